@@ -1,0 +1,1 @@
+"""What every layer shares: errors, the parameter layout, memory checks and random streams."""

@@ -1,0 +1,52 @@
+"""The errors that infometric raises. Each message gives the cause, then the remedy."""
+
+from collections.abc import Collection
+from numbers import Integral
+
+
+class InfometricError(Exception):
+    """The base of every error that infometric raises on purpose."""
+
+
+class ArgumentError(InfometricError, ValueError):
+    """An argument, or a combination of arguments, makes no sense."""
+
+
+class DataError(InfometricError, ValueError):
+    """The data is empty, malformed or in a form that could be read in two ways."""
+
+
+class ShapeError(InfometricError, ValueError):
+    """A tensor's shape or name does not fit what it is used with."""
+
+
+class NonFiniteError(InfometricError, ArithmeticError):
+    """An output, a gradient or a result is NaN, infinite or outside its domain."""
+
+
+class ModelError(InfometricError):
+    """The model has no well-defined gradient per example."""
+
+
+class MixingError(ModelError):
+    """One example's output depends on the other examples of its batch."""
+
+
+class TooLargeError(InfometricError):
+    """A request needs more memory, or more backward passes, than there is or than was allowed."""
+
+
+class ErrorBarWarning(UserWarning):
+    """Error bars were asked for, but the draws cannot support them."""
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    """Refuse anything but a whole number of at least ``least``."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ArgumentError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def check_choice(name: str, value: object, choices: Collection[str | None]) -> None:
+    """Refuse anything but one of ``choices``."""
+    if not isinstance(value, str | None) or value not in choices:
+        raise ArgumentError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")

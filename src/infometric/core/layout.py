@@ -1,0 +1,97 @@
+"""Which parameters a metric covers, and where each lies in a flat vector."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from functools import cached_property
+from itertools import accumulate
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from infometric.core.errors import ArgumentError, ModelError
+from infometric.core.numerics import wide
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Parameter names and shapes, in the order of ``model.named_parameters()``.
+
+    Attributes:
+        shapes: The shape of each parameter.
+        dtype: The type that sums over these parameters are kept in.
+        device: Where they are kept.
+    """
+
+    shapes: dict[str, torch.Size]
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, Tensor]) -> Self:
+        """The layout of a non-empty mapping of tensors."""
+        dtype = max((wide(tensor.dtype) for tensor in tensors.values()), key=lambda dtype: dtype.itemsize)
+        shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        return cls(shapes, dtype, next(iter(tensors.values())).device)
+
+    @cached_property
+    def spans(self) -> dict[str, slice]:
+        """Each parameter's place in a flat vector."""
+        ends = [0, *accumulate(shape.numel() for shape in self.shapes.values())]
+        return {name: slice(ends[i], ends[i + 1]) for i, name in enumerate(self.shapes)}
+
+    @property
+    def size(self) -> int:
+        """The length of a flat vector."""
+        return sum(shape.numel() for shape in self.shapes.values())
+
+    def flatten(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        """One flat vector from a tensor per parameter."""
+        return torch.cat([tensors[name].reshape(-1) for name in self.shapes])
+
+    def unflatten(self, flat: Tensor) -> dict[str, Tensor]:
+        """A view per parameter into flat vectors ``(..., size)``."""
+        batch = flat.shape[:-1]
+        return {name: flat[..., self.spans[name]].reshape(batch + s) for name, s in self.shapes.items()}
+
+
+def select_parameters(model: nn.Module, patterns: str | Iterable[str] | None) -> dict[str, nn.Parameter]:
+    """The parameters that match names or glob patterns; by default, all that require a gradient.
+
+    A tied weight matches under any of its names, and is listed under the one ``named_parameters()`` gives.
+    """
+    if patterns is None:
+        chosen = {id(parameter) for parameter in model.parameters() if parameter.requires_grad}
+    else:
+        aliases = dict(model.named_parameters(remove_duplicate=False))
+        listed = [patterns] if isinstance(patterns, str) else patterns
+        chosen = {id(aliases[name]) for pattern in listed for name in _matches(pattern, aliases)}
+    selected = {name: parameter for name, parameter in model.named_parameters() if id(parameter) in chosen}
+    if not selected:
+        raise ArgumentError(
+            "No parameter is selected: the model has none that requires a gradient, or params is empty.\n"
+            'Name some, frozen or not, as in params=["*"].'
+        )
+    for name, parameter in selected.items():
+        if nn.parameter.is_lazy(parameter) or parameter.is_meta:
+            raise ModelError(f"{name} has no values yet.\nLoad the weights, or run the model once.")
+        if not parameter.is_floating_point():
+            raise ModelError(
+                f"{name} has the type {parameter.dtype}, and only real parameters have a Fisher "
+                "information.\nLeave it out with params=[...]."
+            )
+    return selected
+
+
+def _matches(pattern: object, names: Iterable[str]) -> list[str]:
+    if not isinstance(pattern, str):
+        raise ArgumentError(
+            f"params holds a {type(pattern).__name__}.\nGive names or glob patterns, as in params=['fc.*']."
+        )
+    found = [name for name in names if name == pattern or fnmatchcase(name, pattern)]
+    if not found:
+        nearest = ", ".join(map(repr, get_close_matches(pattern, list(names), cutoff=0)))
+        raise ArgumentError(f"The pattern {pattern!r} matches no parameter.\nThe nearest names: {nearest}.")
+    return found

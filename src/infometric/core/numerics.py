@@ -1,0 +1,46 @@
+"""Small tools that keep results inside the range of their floating-point type."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The type that sums are kept in: float32 or wider."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """The tensor in float32 or wider, without a copy where it already is."""
+    return tensor.to(wide(tensor.dtype))
+
+
+def peak(tensor: Tensor) -> Tensor:
+    """The largest magnitude, NaN if there is one, without a temporary or a trip to the host."""
+    if tensor.numel() == 0:
+        return tensor.new_zeros(())
+    return torch.maximum(tensor.amax(), -tensor.amin())
+
+
+def shift_(tensor: Tensor, exponent: int) -> Tensor:
+    """Multiply in place by ``2**exponent``, which is exact and may itself be beyond float32."""
+    while exponent:
+        step = max(-100, min(100, exponent))
+        tensor.mul_(2.0**step)
+        exponent -= step
+    return tensor
+
+
+def shifted(tensor: Tensor, exponent: int) -> Tensor:
+    """`shift_` into a new tensor."""
+    step = max(-100, min(100, exponent))
+    return shift_(tensor * 2.0**step, exponent - step)
+
+
+def norm(tensor: Tensor) -> float:
+    """The Euclidean norm of all entries, whose squares may be beyond the tensor's type."""
+    largest = float(peak(tensor))
+    if largest == 0:
+        return 0.0
+    return largest * math.sqrt((tensor / largest).square_().sum())

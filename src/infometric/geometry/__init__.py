@@ -1,0 +1,1 @@
+"""Output distributions and factors of their information. Tensors in, tensors out; knows no model."""

@@ -1,0 +1,59 @@
+"""Factors of an output-space matrix: vectors ``s_k`` with ``sum_k s_k s_k^T = M`` at each position."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol, Self
+
+import torch
+from torch import Tensor
+
+from infometric.core.random import signs_like
+
+
+class Factor(Protocol):
+    """A factor of ``M`` at each of ``N`` positions. Its vectors are ``(N, *event)``, heaviest first."""
+
+    def columns(self, count: int) -> Iterator[Tensor]:
+        """The leading ``count`` vectors."""
+
+    def probe(self, skip: int, generator: torch.Generator) -> Tensor:
+        """One random vector ``z`` with ``E[z z^T] = M`` less the leading ``skip`` columns' part.
+
+        It must be linear in independent fair signs: the error bars rest on that.
+        """
+
+
+class Geometry(Protocol):
+    """What the loop needs to know of a metric: the Fisher of a family, or an energetic one."""
+
+    def rank(self, event: torch.Size) -> int:
+        """The number of columns at a position whose output has the shape ``event``."""
+
+    def factor(self, output: Tensor) -> Factor:
+        """The factor at outputs ``(N, *event)``."""
+
+
+@dataclass(frozen=True)
+class ExplicitFactor:
+    """A factor that is small enough to write out.
+
+    Attributes:
+        vectors: ``(rank, N, *event)``.
+    """
+
+    vectors: Tensor
+
+    @classmethod
+    def of_matrices(cls, matrices: Tensor, like: Tensor) -> Self:
+        """Factor positive semidefinite ``(N, C, C)`` matrices into vectors of ``like``'s shape and type."""
+        values, vectors = torch.linalg.eigh(matrices.double())
+        columns = (vectors * values.clamp_min(0).sqrt()[:, None]).permute(2, 0, 1).flip(0)
+        return cls(columns.reshape(len(columns), *like.shape).to(like.dtype))
+
+    def columns(self, count: int) -> Iterator[Tensor]:
+        return iter(self.vectors[:count].unbind())
+
+    def probe(self, skip: int, generator: torch.Generator) -> Tensor:
+        rest = self.vectors[skip:]
+        signs = signs_like(rest.new_empty(rest.shape[:2] + (1,) * (rest.ndim - 2)), generator)
+        return (signs * rest).sum(0)

@@ -1,0 +1,1 @@
+"""Batches, outputs and per-example gradients. Knows no statistics."""

@@ -1,0 +1,74 @@
+"""Move batches, and take examples out of them, whatever they are nested in."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def copy_to(batch: Any, device: torch.device) -> Any:
+    """A copy on ``device``, so that a model that writes to its input leaves the data alone."""
+
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.detach().to(device, copy=True).requires_grad_(leaf.requires_grad)
+        return leaf
+
+    return _map(move, batch)
+
+
+def take(batch: Any, picks: Sequence[int], examples: int, axis: int) -> Any:
+    """The examples ``picks`` of a batch. This is a guess from sizes, so check what the model makes of it.
+
+    Args:
+        batch: Tensors, arrays and lists of plain values, in any containers.
+        picks: The examples to take, in order.
+        examples: How many the batch has.
+        axis: The axis to cut where both of a tensor's leading two have that size.
+    """
+
+    def cut(leaf: Any) -> Any:
+        if isinstance(leaf, list):
+            return [leaf[pick] for pick in picks] if len(leaf) == examples else leaf
+        for candidate in (axis, 1 - axis):
+            if isinstance(leaf, Tensor | np.ndarray) and leaf.shape[candidate:][:1] == (examples,):
+                return leaf[(slice(None),) * candidate + (list(picks),)]
+        return leaf
+
+    return _map(cut, batch)
+
+
+def tensors_in(batch: Any) -> list[Tensor]:
+    """Every tensor of a batch."""
+    leaves: list[Any] = []
+    _map(lambda leaf: leaves.append(leaf) or leaf, batch)  # type: ignore[func-returns-value]
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+
+def _map(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Apply ``function`` to each leaf. A list of strings or numbers is one leaf."""
+    if isinstance(tree, Mapping):
+        items = {key: _map(function, value) for key, value in tree.items()}
+        if not isinstance(tree, MutableMapping):
+            return items
+        clone = copy.copy(tree)  # of the same class, for those who read batch.input_ids
+        for key, value in items.items():
+            clone[key] = value
+        return clone
+    if isinstance(tree, list) and all(isinstance(item, str | int | float) for item in tree):
+        return function(tree)
+    if isinstance(tree, list | tuple):
+        parts = [_map(function, item) for item in tree]
+        if isinstance(tree, torch.nn.utils.rnn.PackedSequence):
+            parts[1] = tree.batch_sizes  # these stay on the CPU
+        return getattr(type(tree), "_make", type(tree))(parts)
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        record = copy.copy(tree)
+        for field in dataclasses.fields(tree):
+            object.__setattr__(record, field.name, _map(function, getattr(tree, field.name)))
+        return record
+    return function(tree)

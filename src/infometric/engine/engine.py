@@ -1,0 +1,173 @@
+"""From a batch and output-space vectors ``z`` to per-example gradients ``J^T z``."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from infometric.core.errors import ModelError
+from infometric.core.layout import Layout, select_parameters
+from infometric.engine.audit import audit
+from infometric.engine.fast import FastPath, allocate, write_gradients
+from infometric.engine.gradients import Explicit, Gradient
+from infometric.engine.independence import Cutter, mixing_error
+from infometric.engine.outputs import Caller, Forward
+from infometric.engine.plan import Plan, make_plan
+from infometric.engine.state import borrowed, unwrap
+from infometric.geometry.exponential import ExponentialFamily
+
+_WRITTEN_OUT = 2**24  # numbers of explicit per-example gradients held at once
+
+
+class Engine:
+    """A model and its selected parameters, with what has been learnt about it over a run.
+
+    Attributes:
+        call: Runs the model on a batch.
+        parameters: The selected parameters.
+        layout: Their layout.
+        paths: The paths that each has taken so far.
+        checked: The largest batch size, up to 2, at which the model has passed its checks.
+        cut_axis: The axis along which batches can be cut into examples, if any.
+        distrusted: Parameters whose fast path disagreed with plain autograd.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        family: ExponentialFamily,
+        params: str | Sequence[str] | None = None,
+        forward: Forward | None = None,
+    ) -> None:
+        self.call = Caller(unwrap(model), forward, family)
+        self.parameters = select_parameters(self.call.model, params)
+        self.layout = Layout.of(self.parameters)
+        self.paths: dict[str, set[str]] = defaultdict(set)
+        self.checked = 0
+        self.cut_axis: int | None = None
+        self.distrusted: set[str] = set()
+
+    def borrow(self) -> AbstractContextManager[None]:
+        """The context that every `Evaluation` must be made and used in."""
+        return borrowed(self.call.model, self.parameters.values())
+
+    @cached_property
+    def dtypes(self) -> set[torch.dtype]:
+        """The floating-point types of all the model's parameters."""
+        return {p.dtype for p in self.call.model.parameters() if p.is_floating_point()}
+
+
+class Evaluation:
+    """One batch, run through the model and ready for any number of backward passes.
+
+    Attributes:
+        engine: The model.
+        batch: The batch, as it was given.
+        output: Its output.
+        examples: How many examples it has.
+    """
+
+    def __init__(self, engine: Engine, batch: Any) -> None:
+        self.engine, self.batch = engine, batch
+        self.output = engine.call(batch)
+        self.examples = len(self.output.values)
+        self._dtypes = engine.dtypes | {self.output.values.dtype}
+        self._cutter = Cutter(engine.call, batch, self.output, self._tolerance())
+
+    @property
+    def footprint(self) -> int:
+        """How many numbers each vector given to `gradients` keeps alive."""
+        return self._fast.footprint + self.output.values.numel() + self._written_out
+
+    def gradients(self, vectors: Sequence[Tensor]) -> Iterator[tuple[slice, dict[str, Gradient]]]:
+        """Pull back K vectors of the output's shape.
+
+        Yields:
+            Consecutive ranges of examples, each with the gradients of the parameters that are in use.
+        """
+        vectors, scales = self._fit_to_model(vectors)
+        pulled = self._fast.pull(vectors, scales)
+        step = max(1, _WRITTEN_OUT // max(1, len(vectors) * self._written_out))
+        for start in range(0, self.examples, step):
+            examples = slice(start, min(start + step, self.examples))
+            found = self._fast.collect(pulled, len(vectors), examples)
+            for name, values in self._one_at_a_time(vectors, examples).items():
+                found[name] = Explicit(values if scales is None else values * scales[:, examples, None])
+            self._refuse_hidden_uses()
+            yield examples, found
+
+    @cached_property
+    def plan(self) -> Plan:
+        """The path of each parameter on this batch. The model is checked when a run first needs one."""
+        engine = self.engine
+        plan = make_plan(self.output.values, engine.parameters)
+        if engine.checked < min(self.examples, 2) or plan.pooled:
+            engine.cut_axis, sample = self._cutter.check() or (None, self.output.values)
+            if plan.pooled and engine.cut_axis is None:
+                raise mixing_error()
+            engine.distrusted |= audit(sample, engine.parameters, self._cutter.tolerance)
+            engine.checked = min(self.examples, 2)
+        # What is pooled but changes no output, such as a maximum taken off the logits, is harmless alone.
+        plan.general |= plan.used if plan.pooled else plan.used & engine.distrusted
+        for name, paths in plan.paths().items():
+            engine.paths[name] |= paths
+        return plan
+
+    @cached_property
+    def _fast(self) -> FastPath:
+        return FastPath(self.output.values, self.plan, self.engine.parameters)
+
+    @cached_property
+    def _general(self) -> Mapping[str, Tensor]:
+        return {name: p for name, p in self.engine.parameters.items() if name in self.plan.general}
+
+    @cached_property
+    def _written_out(self) -> int:
+        return sum(p.numel() for p in [*self._general.values(), *self._fast.derived.values()])
+
+    def _one_at_a_time(self, vectors: Sequence[Tensor], examples: slice) -> dict[str, Tensor]:
+        """The general path: plain autograd on each example alone or, failing that, within its batch."""
+        values = allocate(self._general, len(vectors), examples.stop - examples.start)
+        axis = self.engine.cut_axis if self.examples > 1 else None
+        for example in range(examples.start, examples.stop) if values else ():
+            alone = None if axis is None else self._cutter.part([example], axis)
+            for k, vector in enumerate(vectors):
+                if alone is not None and alone.requires_grad:
+                    output, seed = alone, vector[example, None]
+                else:
+                    output, seed = self.output.values, torch.zeros_like(vector)
+                    seed[example] = vector[example]
+                write_gradients(values, (k, example - examples.start), [output], [seed], self._general)
+        return values
+
+    def _fit_to_model(self, vectors: Sequence[Tensor]) -> tuple[list[Tensor], Tensor | None]:
+        """Cast to the output's type. For float16's narrow range, take each example's size out first."""
+        dtype = self.output.values.dtype
+        if torch.float16 not in self._dtypes:
+            return [vector.to(dtype) for vector in vectors], None
+        stack = torch.stack(list(vectors))
+        scales = stack.flatten(2).abs().amax(-1).clamp_min(1e-30)
+        return list((stack / scales.view(*scales.shape, *[1] * (stack.ndim - 2))).to(dtype)), scales
+
+    def _tolerance(self) -> float:
+        """The relative difference that rounding can explain between two ways to the same number."""
+        values = self.output.values
+        dtypes = set(self._dtypes)
+        if torch.is_autocast_enabled(values.device.type):
+            dtypes.add(torch.get_autocast_dtype(values.device.type))
+        if values.is_cuda and torch.float32 in dtypes:
+            dtypes.add(torch.float16)  # TF32, the default for convolutions, has as few digits
+        eps = max(torch.finfo(dtype).eps for dtype in dtypes)
+        return 8 * eps if eps > 1e-4 else max(1e3 * eps, 1e-10)
+
+    def _refuse_hidden_uses(self) -> None:
+        for name, parameter in self.engine.parameters.items():
+            if parameter.grad is not None:
+                raise ModelError(
+                    f"The model calls backward() itself and so writes to {name}.grad, out of autograd's "
+                    "sight, as reversible layers and some checkpointing do.\nSwitch that memory saving off."
+                )

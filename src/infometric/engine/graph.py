@@ -1,0 +1,88 @@
+"""The few things that we read off autograd's graph."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import torch
+
+Node = Any  # its ``_saved_*`` attributes differ from one operation to the next
+Edge = tuple[Node, int]  # a tensor: the node that made it, and which of its outputs it is
+
+
+def operation(node: Node) -> str:
+    """A built-in operation's name, such as ``"Addmm"``; empty for any other node."""
+    return _name(type(node))  # type: ignore[arg-type]
+
+
+@cache
+def _name(kind: type) -> str:
+    found = re.fullmatch(r"(\w+)Backward\d+", kind.__name__)
+    return found[1] if found else ""
+
+
+def shape_of(edge: Edge) -> torch.Size:
+    """The shape of a tensor of the forward pass."""
+    return torch.Size(edge[0]._input_metadata[edge[1]].shape)
+
+
+def is_complex(edge: Edge) -> bool:
+    """Whether a tensor of the forward pass is complex."""
+    return bool(edge[0]._input_metadata[edge[1]].dtype.is_complex)
+
+
+def is_irregular(edge: Edge) -> bool:
+    """Whether a tensor of the forward pass is ragged or empty, so that no axis can be followed."""
+    metadata = edge[0]._input_metadata[edge[1]]
+    return bool(metadata.is_nested_tensor) or 0 in metadata.shape
+
+
+def empty_like(edge: Edge) -> torch.Tensor:
+    """A new tensor with the shape, type and device of one of the forward pass."""
+    metadata = edge[0]._input_metadata[edge[1]]
+    return torch.empty(metadata.shape, dtype=metadata.dtype, device=metadata.device)
+
+
+def operands(node: Node) -> list[tuple[int, Edge]]:
+    """The inputs that depend on a parameter, each with its place among the operation's inputs."""
+    return [(slot, edge) for slot, edge in enumerate(node.next_functions) if edge[0] is not None]
+
+
+def dimension(saved: int, ndim: int) -> int:
+    """A saved axis as a non-negative index. Autograd hands negative ones back as unsigned."""
+    return (saved - 2**64 if saved >= 2**63 else saved) % ndim
+
+
+def permutation(node: Node, ndim: int) -> list[int] | None:
+    """For an operation that reorders axes, the input axis behind each output axis."""
+    order = list(range(ndim))
+    match operation(node):
+        case "T":
+            return order[::-1]
+        case "Permute":
+            return [dimension(axis, ndim) for axis in node._saved_dims]
+        case "Transpose" if ndim:
+            first, second = dimension(node._saved_dim0, ndim), dimension(node._saved_dim1, ndim)
+            order[first], order[second] = second, first
+            return order
+    return None
+
+
+def from_output(root: Node) -> Iterator[Node]:
+    """Every node, each after all those that use its result."""
+    users: Counter[Node] = Counter()
+    inputs, stack = {}, [root]
+    while stack:
+        if (node := stack.pop()) not in inputs:
+            inputs[node] = [edge[0] for _, edge in operands(node)]
+            users.update(inputs[node])
+            stack += inputs[node]
+    ready = [root]
+    while ready:
+        yield (node := ready.pop())
+        for source in inputs[node]:
+            users[source] -= 1
+            if not users[source]:
+                ready.append(source)

@@ -1,0 +1,168 @@
+"""Read one batch's autograd graph, and decide the path of each parameter.
+
+The graph holds every use of every parameter, whichever module or function made it. A parameter takes
+the fast path only if each of its routes to the output leads through a use that has a rule.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from infometric.engine.axes import RESHAPES, Axis, Reach, follow
+from infometric.engine.graph import (
+    Edge,
+    Node,
+    from_output,
+    is_complex,
+    is_irregular,
+    operands,
+    operation,
+    permutation,
+    shape_of,
+)
+from infometric.engine.measure import measure
+from infometric.engine.rules import Rule, Use, linear, rule_for
+
+
+@dataclass(frozen=True)
+class Site:
+    """A use with its rule.
+
+    Attributes:
+        use: The operation and its shared operand.
+        rule: How to differentiate it.
+        sources: The parameters that the operand depends on.
+        direct: Whether the operand is its one source, at most cast, reshaped or transposed.
+        transposed: Whether it is transposed.
+    """
+
+    use: Use
+    rule: Rule
+    sources: frozenset[str]
+    direct: bool
+    transposed: bool
+
+
+@dataclass
+class Plan:
+    """How to find each parameter's per-example gradients on one batch.
+
+    Attributes:
+        sites: The uses that have a rule.
+        used: The parameters that the output depends on.
+        general: Those of them that the sites do not cover.
+        pooled: Whether a tensor with an example axis is also shared, as in ``x - x.mean(0)``.
+    """
+
+    sites: list[Site] = field(default_factory=list)
+    used: set[str] = field(default_factory=set)
+    general: set[str] = field(default_factory=set)
+    pooled: bool = False
+
+    def paths(self) -> dict[str, set[str]]:
+        """The paths that each used parameter takes."""
+        paths = defaultdict(set)
+        for site in self.sites:
+            for name in site.sources:
+                paths[name].add(site.rule.path if site.direct else "derived")
+        return {name: {"general"} if name in self.general else paths[name] for name in self.used}
+
+
+def make_plan(output: Tensor, parameters: Mapping[str, Tensor]) -> Plan:
+    """Plan for an ``output`` that has the examples on axis 0."""
+    plan, examples = Plan(), len(output)
+    if not output.requires_grad:
+        return plan
+    names = {get_gradient_edge(parameter).node: name for name, parameter in parameters.items()}
+    root = get_gradient_edge(output)
+    arrivals: dict[Node, set[tuple[int, Axis | Reach]]] = defaultdict(set)
+    arrivals[root.node].add((root.output_nr, Axis(0, 1)))
+    for node in from_output(root.node):
+        reaches = {reach for _, reach in arrivals[node]}
+        inputs = dict(operands(node))
+        if node in names:
+            plan.used.add(names[node])
+            if reaches != {Reach.SHARED}:
+                plan.general.add(names[node])
+        if not inputs:
+            continue
+        axes = {number: reach for number, reach in arrivals[node] if isinstance(reach, Axis)}
+        plan.pooled |= bool(axes) and Reach.SHARED in reaches
+        found: Mapping[int, Axis | Reach]
+        if len(axes) < len(arrivals[node]):
+            found = dict.fromkeys(inputs, Reach.SHARED if reaches == {Reach.SHARED} else Reach.TANGLED)
+        else:
+            found, sites = _step(node, inputs, axes, examples, names)
+            plan.sites += sites
+        for slot, (source, number) in inputs.items():
+            arrivals[source].add((number, found[slot]))
+    return plan
+
+
+def _step(
+    node: Node, inputs: Mapping[int, Edge], axes: Mapping[int, Axis], examples: int, names: Mapping[Node, str]
+) -> tuple[dict[int, Axis | Reach], list[Site]]:
+    """Carry the example axis from a node's outputs to its operands; the shared ones become sites."""
+    number, axis = next(iter(axes.items()))
+    if any(is_irregular(edge) for edge in [*inputs.values(), (node, number)]):
+        return dict.fromkeys(inputs, Reach.TANGLED), []
+    output = shape_of((node, number))
+    found: dict[int, Axis | Reach] = {}
+    for slot, edge in inputs.items():
+        reach: Axis | Reach | None
+        if examples == 1:  # all belongs to the one example, so any axis will do
+            axis = Axis(0, 1)
+            weight = output and _view_of(edge, names) and rule_for(node, slot)
+            reach = Reach.SHARED if weight else axis
+        else:
+            reach = follow(node, slot, axis, output, shape_of(edge), examples)
+        if reach is None or len(set(axes.values())) > 1:
+            return measure(node, axes, examples), []
+        found[slot] = reach
+
+    sites = []
+    for slot in [slot for slot, reach in found.items() if reach is Reach.SHARED]:
+        if is_complex((node, number)) or (rule := rule_for(node, slot)) is None:
+            found[slot] = Reach.TANGLED
+        else:
+            sites.append(_site(Use(node, slot, axis, examples), rule, names))
+    return found, sites
+
+
+def _site(use: Use, rule: Rule, names: Mapping[Node, str]) -> Site:
+    if view := _view_of(use.operand, names):
+        name, swapped = view
+        matrix = _long_axes(use.operand) == list(shape_of(use.operand)[-2:])
+        if not swapped or (rule.apply is linear and matrix and swapped == _long_axes(use.operand)):
+            return Site(use, rule, frozenset([name]), direct=True, transposed=bool(swapped))
+    sources = frozenset(names[node] for node in from_output(use.operand[0]) if node in names)
+    return Site(use, rule, sources, direct=False, transposed=False)
+
+
+def _view_of(edge: Edge, names: Mapping[Node, str]) -> tuple[str, list[int]] | None:
+    """The parameter that a tensor is a reshape of, or of whose transpose; then also that one's shape."""
+    swapped: list[int] = []
+    while (node := edge[0]) not in names:
+        shape = shape_of(edge)
+        if (order := permutation(node, len(shape))) is not None:
+            long = [source for source, size in zip(order, shape, strict=True) if size != 1]
+            if long != sorted(long):
+                if len(long) > 2 or (swapped and swapped[::-1] != _long_axes(edge)):
+                    return None
+                swapped = [] if swapped else _long_axes(edge)
+        elif operation(node) not in RESHAPES and not _expands_nothing(edge):
+            return None
+        edge = node.next_functions[0]
+    return names[node], swapped
+
+
+def _expands_nothing(edge: Edge) -> bool:
+    node = edge[0]
+    return operation(node) == "Expand" and shape_of(edge).numel() == shape_of(node.next_functions[0]).numel()
+
+
+def _long_axes(edge: Edge) -> list[int]:
+    return [size for size in shape_of(edge) if size != 1]

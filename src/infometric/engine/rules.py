@@ -1,0 +1,169 @@
+"""Fast rules: from the gradient at an operation's output to per-example gradients of a shared operand."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from infometric.core.numerics import widen
+from infometric.engine.axes import BATCH_NORMS, MATRIX_PRODUCTS, Axis
+from infometric.engine.gradients import Convolution, Explicit, Gradient, Lookup, Product
+from infometric.engine.graph import Edge, Node, operation, shape_of
+
+
+@dataclass(frozen=True)
+class Use:
+    """An operation that applies one shared tensor to every example.
+
+    Attributes:
+        node: The operation.
+        slot: The shared operand's place among its inputs.
+        axis: Where its output has the examples.
+        examples: How many there are.
+    """
+
+    node: Node
+    slot: int
+    axis: Axis
+    examples: int
+
+    @cached_property
+    def operand(self) -> Edge:
+        """The shared tensor."""
+        edge: Edge = self.node.next_functions[self.slot]
+        return edge
+
+    def saved(self, name: str) -> Tensor:
+        """A tensor that the forward pass kept, in float32 or wider."""
+        return widen(getattr(self.node, f"_saved_{name}").detach())
+
+    def split(self, tensor: Tensor) -> Tensor:
+        """A tensor that has the examples where the output does, as ``(B, ...)``."""
+        return self.axis.split(tensor, self.examples)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How to differentiate one kind of use.
+
+    Attributes:
+        path: Its name in ``Metric.paths``.
+        apply: Takes the use and the gradient at its output, ``(K, B, ...)``.
+    """
+
+    path: str
+    apply: Callable[[Use, Tensor], Gradient]
+
+
+def rule_for(node: Node, slot: int) -> Rule | None:
+    """The rule for an operand that every example shares, if there is one."""
+    name = operation(node)
+    if name in MATRIX_PRODUCTS:
+        if slot < MATRIX_PRODUCTS[name]:
+            return Rule("linear", _broadcast)
+        other = getattr(node, f"_saved_{_other_matrix(node, slot)}")
+        return Rule("linear", linear) if other.layout == torch.strided else None
+    if name == "Convolution" and slot:
+        return Rule("convolution", _convolution if slot == 1 else _channel_bias)
+    if name == "Embedding" and not node._saved_scale_grad_by_freq:
+        return Rule("embedding", _embedding)
+    if name == "NativeLayerNorm" and slot:
+        return Rule("normalisation", _layer_scale if slot == 1 else _broadcast)
+    if slot and (name == "NativeGroupNorm" or (name in BATCH_NORMS and not node._saved_training)):
+        return Rule("normalisation", _channel_scale if slot == 1 else _channel_bias)
+    if name in ("Add", "Div", "Expand", "Mul", "Repeat", "Sub"):
+        rounds = getattr(node, "_saved_rounding_mode", None)
+        return None if rounds else Rule("elementwise", _broadcast)
+    return None
+
+
+def _other_matrix(node: Node, slot: int) -> str:
+    name = operation(node)
+    saved = {"Addmm": ("mat1", "mat2"), "Baddbmm": ("batch1", "batch2")}.get(name, ("self", "mat2"))
+    return saved[1 - slot + MATRIX_PRODUCTS[name]]
+
+
+def linear(use: Use, gradient: Tensor) -> Gradient:
+    """Either operand of a matrix product, or of a stack of them."""
+    inputs = use.split(use.saved(_other_matrix(use.node, use.slot)))[None]
+    if (alpha := getattr(use.node, "_saved_alpha", 1)) != 1:
+        gradient = gradient * alpha
+    if gradient.ndim == 4:
+        gradient, inputs = gradient[:, :, None], inputs[:, :, None]
+    if use.slot > MATRIX_PRODUCTS[operation(use.node)]:
+        return Product(gradient, inputs, transposed=True)  # x @ W
+    return Product(gradient.mT, inputs.mT, transposed=False)  # W @ x
+
+
+def _convolution(use: Use, gradient: Tensor) -> Gradient:
+    node, kernel = use.node, shape_of(use.operand)[2:]
+    stride, padding, dilation = (
+        tuple(values) * (len(kernel) // len(values))
+        for values in (node._saved_stride, node._saved_padding, node._saved_dilation)
+    )
+    inputs = use.split(use.saved("input"))[None]
+    return Convolution(
+        gradient, inputs, node._saved_transposed, tuple(kernel), stride, padding, dilation, node._saved_groups
+    )
+
+
+def _embedding(use: Use, gradient: Tensor) -> Gradient:
+    rows, width = shape_of(use.operand)
+    index = use.node._saved_indices.long()
+    index = (use.split(index) if index.ndim else index).reshape(use.examples, -1)
+    values = gradient.reshape(len(gradient), use.examples, -1, width)
+    if 0 <= (padding := use.node._saved_padding_idx) < rows:
+        values = values * (index != padding)[..., None]
+    return Lookup(values, index, rows)
+
+
+def _layer_scale(use: Use, gradient: Tensor) -> Gradient:
+    normalised = (use.saved("input") - use.saved("result1")).mul_(use.saved("result2"))
+    return _broadcast(use, gradient * use.split(normalised))
+
+
+def _channel_scale(use: Use, gradient: Tensor) -> Gradient:
+    node, inputs = use.node, use.saved("input")
+    eps = node._saved_eps if hasattr(node, "_saved_eps") else node._saved_epsilon
+    if operation(node) in BATCH_NORMS:
+        normalised = functional.batch_norm(
+            inputs, use.saved("running_mean"), use.saved("running_var"), eps=eps
+        )
+    else:
+        normalised = torch.group_norm(inputs, node._saved_group, eps=eps)
+    return _channel_bias(use, gradient * use.split(normalised))
+
+
+def _channel_bias(use: Use, gradient: Tensor) -> Gradient:
+    return Explicit(gradient.sum([2, *range(4, gradient.ndim)]))
+
+
+def _broadcast(use: Use, gradient: Tensor) -> Gradient:
+    """An operand that is broadcast or repeated over the output, and added, multiplied or divided."""
+    node, output = use.node, shape_of((use.node, 0))
+    match operation(node), use.slot:
+        case "Mul", slot if len(node.next_functions) == 2:
+            gradient = gradient * use.split(use.saved("self" if slot else "other").expand(output))
+        case "Div", 0 if len(node.next_functions) == 2:
+            gradient = gradient / use.split(use.saved("other").expand(output))
+        case "Div", 1:
+            gradient = gradient * use.split(-use.saved("self") / use.saved("other").square())
+        case "Mul", _:
+            gradient = gradient * node._saved_other
+        case "Div", _:
+            gradient = gradient / node._saved_other
+        case "Sub", 1:
+            gradient = gradient * -node._saved_alpha
+        case "Add", 1 if node._saved_alpha != 1:
+            gradient = gradient * node._saved_alpha
+        case "Addmm" | "Baddbmm", _ if node._saved_beta != 1:
+            gradient = gradient * node._saved_beta
+    shape = shape_of(use.operand)
+    padded = (1,) * (len(output) - len(shape)) + shape
+    sizes = [n for full, own in zip(gradient.shape[2:], padded, strict=True) for n in (full // own, own)]
+    copies = [2 + axis for axis in range(0, len(sizes), 2) if sizes[axis] > 1]
+    gradient = gradient.reshape(*gradient.shape[:2], *sizes)
+    return Explicit((gradient.sum(copies) if copies else gradient).reshape(*gradient.shape[:2], -1))

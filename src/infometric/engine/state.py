@@ -1,0 +1,95 @@
+"""Borrow a model, and give it back as it was."""
+
+import random
+import sys
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointFunction
+
+from infometric.core.errors import ArgumentError
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside ``torch.compile`` and data-parallel wrappers, which hide its graph."""
+    if not isinstance(model, nn.Module):
+        raise ArgumentError(
+            f"The model must be a torch.nn.Module, not a {type(model).__name__}.\n"
+            "To call it in a special way, pass forward=lambda model, batch: ..."
+        )
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrap(model.module)
+    inner = model._modules.get("_orig_mod") if "_orig_mod" in model._modules else None
+    return model if inner is None else unwrap(inner)
+
+
+@contextmanager
+def borrowed(model: nn.Module, selected: Collection[Tensor]) -> Iterator[None]:
+    """Put ``model`` in eval mode, with autograd on for the ``selected`` parameters alone.
+
+    On leaving, by an exception too, its modes, buffers, gradients and flags and the global random
+    states are as before.
+    """
+    with ExitStack() as undo:
+        undo.enter_context(torch.inference_mode(False))
+        undo.enter_context(torch.enable_grad())
+        _keep_random_states(undo, {tensor.device for tensor in selected})
+        _keep_graph_plain(undo)
+        for module in model.modules():
+            # Not eval(): overrides of it may change weights, as LoRA layers do when they merge.
+            _assign(undo, module, "training", False)
+            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+                undo.callback(module._buffers.__setitem__, name, buffer)
+                _keep_values(undo, buffer)
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+                _keep_values(undo, module.weight)
+        wanted = {id(tensor) for tensor in selected}
+        for parameter in model.parameters():
+            _assign(undo, parameter, "requires_grad", id(parameter) in wanted)
+            _assign(undo, parameter, "grad", None)
+        yield
+
+
+@contextmanager
+def unfused_recurrence() -> Iterator[None]:
+    """Run RNNs step by step: fused kernels hide the weights, and cuDNN's has no backward in eval mode."""
+    with ExitStack() as undo:
+        _assign(undo, torch.backends.cudnn, "enabled", False)
+        _assign(undo, torch.backends.mkldnn, "enabled", False)
+        yield
+
+
+def _assign(undo: ExitStack, owner: object, name: str, value: object) -> None:
+    undo.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
+
+
+def _keep_values(undo: ExitStack, tensor: Tensor) -> None:
+    """Undo writes to ``tensor``. Through ``.data``, so that a graph the caller holds stays valid."""
+    if not (nn.parameter.is_lazy(tensor) or tensor.is_inference()):
+        undo.callback(tensor.data.copy_, tensor.detach().clone())
+
+
+def _keep_random_states(undo: ExitStack, devices: set[torch.device]) -> None:
+    undo.enter_context(torch.random.fork_rng([device for device in devices if device.type == "cuda"]))
+    undo.callback(random.setstate, random.getstate())
+    undo.callback(np.random.set_state, np.random.get_state())
+
+
+def _keep_graph_plain(undo: ExitStack) -> None:
+    """Switch off what would hide parameters from the autograd graph, or make outputs depend on it."""
+    undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+    torch.backends.mha.set_fastpath_enabled(False)
+    if "torch._dynamo" in sys.modules:  # slow to import, and nothing can be compiled without it
+        undo.enter_context(torch.compiler.set_stance("force_eager"))
+    if "apply" not in vars(CheckpointFunction):
+        undo.callback(delattr, CheckpointFunction, "apply")
+        CheckpointFunction.apply = staticmethod(_without_checkpoint)  # type: ignore[method-assign]
+
+
+def _without_checkpoint(function: Callable[..., Any], _preserve_rng: bool, *args: Any) -> Any:
+    return function(*args)

@@ -1,0 +1,1 @@
+"""Which output-space vectors to pull back, with what weight, and the noise that follows."""

@@ -1,0 +1,63 @@
+"""The positions of a batch that count, as rows of one table."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from infometric.core.errors import NonFiniteError
+from infometric.core.memory import tile_size
+from infometric.core.numerics import wide, widen
+from infometric.engine.outputs import Output
+from infometric.geometry.exponential import ExponentialFamily
+
+Piece = tuple[Tensor, Tensor]  # row numbers, and a vector for each
+
+
+class Positions:
+    """A batch's outputs with one row per position, checked and detached.
+
+    The bookkeeping stays on the CPU, so that it never waits for an accelerator.
+
+    Attributes:
+        mask: Which positions count, ``(examples, positions)``.
+        counts: How many do in each example.
+        event: The shape of one position's output.
+    """
+
+    def __init__(self, output: Output, family: ExponentialFamily) -> None:
+        self._shape = output.values.shape
+        self._table = output.values.detach().flatten(0, 1)
+        self.mask = (
+            torch.ones(self._shape[:2], dtype=torch.bool) if output.mask is None else output.mask.cpu()
+        )
+        self.counts = self.mask.sum(1)
+        self.event = self._shape[2:]
+        try:
+            family.check(self._table)
+        except NonFiniteError:  # which is no fault where it does not count
+            for rows in self.chunks():
+                family.check(self.at(rows))
+
+    def at(self, rows: Tensor) -> Tensor:
+        """The outputs of some rows, in float32 or wider."""
+        return widen(self._table.index_select(0, rows.to(self._table.device)))
+
+    def chunks(self, examples: Tensor | None = None) -> Iterator[Tensor]:
+        """The rows of the chosen examples, in runs that are short enough to work on in the cache."""
+        mask = self.mask if examples is None else self.mask & examples[:, None]
+        rows = mask.flatten().nonzero()[:, 0]
+        size = max(1, 4 * tile_size(self._table.device) // self.event.numel())
+        return iter(rows.split(size) if len(rows) else ())
+
+    def layers(self, examples: Tensor) -> Iterator[Tensor]:
+        """The rows of each chosen example's first position that counts, then of its second, and so on."""
+        order = (self.mask.cumsum(1) * (self.mask & examples[:, None])).flatten()
+        return ((order == place).nonzero()[:, 0] for place in range(1, int(order.max()) + 1))
+
+    def assemble(self, pieces: Iterable[Piece]) -> Tensor:
+        """A vector in the output's shape that is zero outside the pieces."""
+        table = self._table.new_zeros(self._table.shape, dtype=wide(self._table.dtype))
+        for rows, vectors in pieces:
+            table.index_copy_(0, rows.to(table.device), vectors.to(table.dtype))
+        return table.view(self._shape)

@@ -1,0 +1,1 @@
+"""The loop that joins geometry, estimator, engine and structure."""

@@ -1,0 +1,1 @@
+"""The forms that a metric takes: how each accumulates, and its algebra."""

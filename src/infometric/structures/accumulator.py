@@ -1,0 +1,96 @@
+"""The seam between the loop and a structure."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Protocol, Self
+
+import torch
+from torch import Tensor
+
+from infometric.core.layout import Layout
+from infometric.core.provenance import ErrorMode, Provenance
+from infometric.estimators.base import Squares, Term
+from infometric.structures.metric import Metric
+from infometric.structures.sums import RunningSum
+
+
+class Accumulator(ABC):
+    """Sums over batches. Its whole state between batches is `sums` and `weight`.
+
+    Attributes:
+        layout: The parameters.
+        error: What the error bars are to measure.
+        sums: Running sums by name, each made when it is first needed.
+        weight: The number of examples, less what has decayed.
+    """
+
+    #: The kinds of term that it can hold.
+    accepts: tuple[type[Term], ...] = (Squares,)
+
+    def __init__(self, layout: Layout, error: ErrorMode = None) -> None:
+        self.layout, self.error = layout, error
+        self.sums: dict[str, RunningSum] = {}
+        self.weight = 0.0
+
+    @abstractmethod
+    def update(self, term: Term) -> None:
+        """Add a term of the current batch."""
+
+    @abstractmethod
+    def finalize(self, provenance: Provenance) -> Metric:
+        """The mean over the examples so far. The accumulator stays as it is."""
+
+    def close_batch(self, examples: int) -> None:
+        """Mark the end of a batch."""
+        self.weight += examples
+        for running in self.sums.values():
+            running.close_batch()
+
+    def merge(self, other: Self) -> None:
+        """Add what another accumulator has gathered from other examples. That one is used up."""
+        self.weight += other.weight
+        for key, running in other.sums.items():
+            if self.sums.setdefault(key, running) is not running:
+                self.sums[key].merge(running)
+
+    def decay(self, factor: float) -> None:
+        """Weigh all examples so far by ``factor``, for a running average without error bars."""
+        self.weight *= factor
+        for running in self.sums.values():
+            running.decay(factor)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The state as plain tensors, which are not copies."""
+        state = {"weight": torch.tensor(self.weight, dtype=torch.float64)}
+        for key, running in self.sums.items():
+            state |= {f"{key}/{part}": tensor for part, tensor in running.state_dict().items()}
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Replace the state by a copy of one from `state_dict`."""
+        parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for name, tensor in state.items():
+            key, _, part = name.rpartition("/")
+            parts[key][part] = tensor
+        self.weight = float(parts.pop("")["weight"])
+        self.sums = {key: RunningSum.from_state(own, self.layout.device) for key, own in parts.items()}
+
+
+class Sweeper(Protocol):
+    """The loop, as a structure sees it."""
+
+    @property
+    def layout(self) -> Layout:
+        """The parameters."""
+
+    @property
+    def error(self) -> ErrorMode:
+        """What the error bars are to measure."""
+
+    @property
+    def replayable(self) -> bool:
+        """Whether the data can be read more than once."""
+
+    def sweep(self, accumulator: Accumulator) -> Provenance:
+        """Feed all the data to ``accumulator``."""

@@ -1,0 +1,146 @@
+"""Accumulate a diagonal and its error bars."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from infometric.core.errors import NonFiniteError
+from infometric.core.layout import Layout
+from infometric.core.memory import require_memory
+from infometric.core.numerics import shift_
+from infometric.core.provenance import ErrorMode
+from infometric.engine.gradients import Gradient
+from infometric.estimators.base import Squares, Term
+from infometric.structures.accumulator import Accumulator
+from infometric.structures.powers import Powers, tiles
+from infometric.structures.sums import RunningSum
+
+# Gradients are scaled so that the largest is below 2**20. Then fourth powers can be summed 2**47 times
+# without overflow in float32, and those of gradients 2**51 times smaller do not underflow.
+_CEILING = 20
+_SLACK = 4
+
+
+class Moments(Accumulator):
+    """The sums behind a diagonal and its standard errors; the base of every structure that has those.
+
+    For ``error="dataset"`` the variance is the estimator's own, from fourth powers. For
+    ``"population"`` it is the sample variance of each example's whole contribution, which already
+    holds the estimator's noise.
+    """
+
+    def __init__(self, layout: Layout, error: ErrorMode = None) -> None:
+        super().__init__(layout, error)
+        self._partial: dict[str, Tensor] = {}
+
+    def update(self, term: Term) -> None:
+        assert isinstance(term, Squares)
+        count, population = term.examples.stop - term.examples.start, self.error == "population"
+        noisy = self.error == "dataset" and any(isinstance(noise, Tensor) or noise for noise in term.noise)
+        for name, bound in finite_bounds(term.gradients, self.layout.device).items():
+            if not bound:
+                continue
+            exponent, gradient = self._make_room(name, bound), term.gradients[name]
+            if population and not term.whole:
+                partial = self._partial_for(name, term.batch_size)[term.examples]
+                for rows, span, tile in tiles(
+                    gradient.shifted(-exponent), len(term.noise), count, partial[0]
+                ):
+                    partial[rows, span] += tile.square_().sum(0).to(partial)
+            else:
+                fourths = self._fourths_for(name) if noisy or population else None
+                noise = None if population else term.noise
+                squares = self.sums[f"squares/{name}"].head
+                Powers(squares, fourths, noise, count, len(term.noise)).add(gradient, -exponent)
+
+    def close_batch(self, examples: int) -> None:
+        while self._partial:
+            name, contributions = self._partial.popitem()
+            self.sums[f"squares/{name}"].head.add_(contributions.sum(0))
+            self._fourths_for(name).add_(contributions.square_().sum(0))
+        super().close_batch(examples)
+
+    def diagonal(self) -> dict[str, Tensor]:
+        """The mean diagonal of each parameter."""
+        means = {}
+        for name, shape in self.layout.shapes.items():
+            squares = self.sums.get(f"squares/{name}")
+            means[name] = (
+                self._zeros(shape) if squares is None else squares.total(1 / self.weight).view(shape)
+            )
+            if not means[name].sum().isfinite():
+                raise NonFiniteError(
+                    f"The information of {name} is beyond the range of {self.layout.dtype}.\n"
+                    "Rescale the inputs or the outputs, or use model.double()."
+                )
+        return means
+
+    def stderr(self) -> dict[str, Tensor]:
+        """The standard error of each entry of `diagonal`."""
+        return {name: self._stderr(name).view(shape) for name, shape in self.layout.shapes.items()}
+
+    def _stderr(self, name: str) -> Tensor:
+        fourths, count = self.sums.get(f"fourths/{name}"), self.weight
+        if fourths is None:
+            return self._zeros(self.layout.shapes[name])
+        squares = self.sums[f"squares/{name}"]
+        fourths.rescale(2 * squares.exponent)
+        variance, total = fourths.scaled_total(1), squares.scaled_total(1)
+        if self.error == "population":
+            variance.addcmul_(total, total, value=-1 / count).clamp_min_(0).mul_(count / (count - 1))
+        # Where even the scaled fourth powers underflow, claim no digit rather than all of them.
+        floor = total.clamp_max_(2**10 * math.sqrt(torch.finfo(total.dtype).tiny))
+        return shift_(torch.maximum(variance.sqrt_(), floor, out=variance).div_(count), squares.exponent)
+
+    def _make_room(self, name: str, bound: float) -> int:
+        """The power of two that this parameter's gradients are measured in, raised if ``bound`` asks."""
+        lowest = -900 if self.layout.dtype == torch.float64 else -90
+        needed = max(math.frexp(bound)[1] - _CEILING, lowest)
+        squares = self.sums.get(key := f"squares/{name}")
+        if squares is None:
+            squares = self.sums[key] = self._new_sum(name, 2 * (needed + _SLACK))
+        elif squares.exponent < 2 * needed:
+            if name in self._partial:
+                shift_(self._partial[name], squares.exponent - 2 * (needed + _SLACK))
+            squares.rescale(2 * (needed + _SLACK))
+        return squares.exponent // 2
+
+    def _fourths_for(self, name: str) -> Tensor:
+        exponent = 2 * self.sums[f"squares/{name}"].exponent
+        if (key := f"fourths/{name}") not in self.sums:
+            self.sums[key] = self._new_sum(name, exponent)
+        self.sums[key].rescale(exponent)
+        return self.sums[key].head
+
+    def _partial_for(self, name: str, examples: int) -> Tensor:
+        """Each example's contribution so far, for when its directions come in several terms."""
+        if name not in self._partial:
+            size = self.layout.shapes[name].numel()
+            require_memory(
+                examples * size * self.layout.dtype.itemsize,
+                self.layout.device,
+                f'error="population" with this many passes over {examples} examples of {name}',
+                "Use smaller batches, or fewer passes.",
+            )
+            self._partial[name] = self._zeros(torch.Size([examples, size]))
+        return self._partial[name]
+
+    def _new_sum(self, name: str, exponent: int) -> RunningSum:
+        return RunningSum([self.layout.shapes[name].numel()], self.layout.dtype, self.layout.device, exponent)
+
+    def _zeros(self, shape: torch.Size) -> Tensor:
+        return torch.zeros(shape, dtype=self.layout.dtype, device=self.layout.device)
+
+
+def finite_bounds(gradients: dict[str, Gradient], device: torch.device) -> dict[str, float]:
+    """A bound on each parameter's gradients, in one trip to the host. NaN and infinity are refused."""
+    bounds = [gradient.bound().to(device) for gradient in gradients.values()]
+    found = dict(zip(gradients, torch.stack(bounds).tolist() if bounds else [], strict=True))
+    for name, bound in found.items():
+        if not math.isfinite(bound):
+            raise NonFiniteError(
+                f"The gradient of {name} is NaN or infinite, although the outputs are not.\nLook for a root, "
+                "logarithm or division at zero, attention over nothing but padding, or float16 overflow."
+            )
+    return found

@@ -3,8 +3,10 @@
 import io
 import math
 import textwrap
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from html import escape
 from typing import Self
 
 from rich import box
@@ -16,6 +18,7 @@ from torch import Tensor
 from infometric.core.numerics import norm
 from infometric.core.provenance import Provenance
 
+_COLUMNS = ("parameter", "shape", "trace", "share", "rel. error", "path")
 _MEANING = {"dataset": "from the exact matrix of these inputs", "population": "from the population's matrix"}
 
 
@@ -29,6 +32,8 @@ class Row:
         trace: The sum of its diagonal.
         size: The Euclidean norm of its diagonal.
         noise: The Euclidean norm of its standard errors, if there are any.
+        trace_noise: The sum of its standard errors. Entries err together, so their squares do not add up
+            to the trace's variance; this is the trace's standard error if they all err the same way.
     """
 
     name: str
@@ -36,12 +41,13 @@ class Row:
     trace: float
     size: float
     noise: float | None
+    trace_noise: float | None
 
     @classmethod
     def of(cls, name: str, diagonal: Tensor, stderr: Tensor | None) -> Self:
         """Summarise one parameter's diagonal."""
-        noise = None if stderr is None else norm(stderr)
-        return cls(name, tuple(diagonal.shape), float(diagonal.sum()), norm(diagonal), noise)
+        noises = (None, None) if stderr is None else (norm(stderr), float(stderr.sum()))
+        return cls(name, tuple(diagonal.shape), float(diagonal.sum()), norm(diagonal), *noises)
 
     @property
     def relative_error(self) -> float | None:
@@ -58,16 +64,25 @@ def summarise(diagonal: Mapping[str, Tensor], stderr: Mapping[str, Tensor] | Non
     return [Row.of(name, part, None if stderr is None else stderr[name]) for name, part in diagonal.items()]
 
 
-def total(rows: list[Row]) -> Row:
-    """The row for all parameters together."""
+def total(rows: list[Row], name: str = "total") -> Row:
+    """The row for several parameters together."""
     noises = [row.noise for row in rows if row.noise is not None]
     return Row(
-        "total",
+        name,
         (sum(math.prod(row.shape) for row in rows),),
         math.fsum(row.trace for row in rows),
         math.hypot(*(row.size for row in rows)),
         math.hypot(*noises) if noises else None,
+        math.fsum(row.trace_noise or 0 for row in rows) if noises else None,
     )
+
+
+def by_layer(rows: list[Row]) -> list[Row]:
+    """A row for each module that holds parameters."""
+    layers = defaultdict(list)
+    for row in rows:
+        layers[row.name.rpartition(".")[0] or row.name].append(row)
+    return [total(members, name) for name, members in layers.items()]
 
 
 def format_percent(value: float | None) -> str:
@@ -85,27 +100,60 @@ def format_percent(value: float | None) -> str:
     return "<0.1%" if 0 < value < 1e-3 else f"{value:.1%}" if value < 0.9995 else f"{value:,.0%}"
 
 
+def headline(structure: str, provenance: Provenance) -> str:
+    """What a result is, in a line."""
+    return (
+        f"{provenance.kind[0].upper()}{provenance.kind[1:]} information ({structure}) of "
+        f"{provenance.family} over {provenance.examples:,} examples, by {provenance.estimator}"
+    )
+
+
+def plain_table(columns: Sequence[Column], cells: Iterable[Sequence[str]]) -> str:
+    """A table in plain text, as wide as it needs to be."""
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in cells:
+        table.add_row(*map(Text, row))
+    text = io.StringIO()
+    Console(file=text, width=400, color_system=None, force_jupyter=False).print(table)
+    return "\n".join(line.rstrip().replace("─", "-") for line in text.getvalue().splitlines())
+
+
 def render(structure: str, provenance: Provenance, rows: list[Row]) -> str:
     """The text of ``print(info)``."""
+    columns = [Column(title, justify="right" if title in _COLUMNS[1:-1] else "left") for title in _COLUMNS]
+    footnotes = (textwrap.fill(note, 100) for note in _footnotes(provenance, rows))
+    table = plain_table(columns, _cells(provenance, rows))
+    return "\n".join([headline(structure, provenance), table, *footnotes])
+
+
+def render_html(structure: str, provenance: Provenance, rows: list[Row]) -> str:
+    """The same table for a notebook."""
+
+    def line(tag: str, cells: Sequence[str]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    body = "".join(line("td", cells) for cells in _cells(provenance, rows))
+    footnotes = "".join(f"<p>{escape(note)}</p>" for note in _footnotes(provenance, rows))
+    return (
+        f"<div><p><b>{escape(headline(structure, provenance))}</b></p>"
+        f"<table><thead>{line('th', _COLUMNS)}</thead><tbody>{body}</tbody></table>{footnotes}</div>"
+    )
+
+
+def _cells(provenance: Provenance, rows: list[Row]) -> Iterator[tuple[str, ...]]:
     whole = total(rows)
-    numbers = (Column(title, justify="right") for title in ("shape", "trace", "share", "rel. error"))
-    table = Table("parameter", *numbers, "path", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in [*rows, whole]:
-        table.add_row(
-            Text(row.name),
+        yield (
+            row.name,
             " x ".join(f"{size:,}" for size in row.shape) or "1",
             f"{row.trace:.4g}",
             format_percent(row.trace / whole.trace if whole.trace else None),
             format_percent(row.relative_error),
             "" if row is whole else provenance.paths.get(row.name, ""),
         )
-    text = io.StringIO()
-    Console(file=text, width=400, color_system=None, force_jupyter=False).print(table)
-    lines = [
-        f"{provenance.kind[0].upper()}{provenance.kind[1:]} information ({structure}) of "
-        f"{provenance.family} over {provenance.examples:,} examples, by {provenance.estimator}",
-        *(line.rstrip().replace("─", "-") for line in text.getvalue().splitlines()),
-    ]
-    if provenance.error and whole.noise is not None:
-        lines.append(f"Errors are root-mean-square distances of the diagonal {_MEANING[provenance.error]}.")
-    return "\n".join(lines + [textwrap.fill(f"Note: {note}", 100) for note in provenance.notes])
+
+
+def _footnotes(provenance: Provenance, rows: list[Row]) -> Iterator[str]:
+    if provenance.error and total(rows).noise is not None:
+        yield f"Errors are root-mean-square distances of the diagonal {_MEANING[provenance.error]}."
+    yield from (f"Note: {note}" for note in provenance.notes)

@@ -1,0 +1,17 @@
+"""Distances between outcomes, for the energetic information, and divergences between distributions."""
+
+from infometric.geometry.distances import Euclidean, FisherInducing, Matrix, Ordinal, ZeroOne
+from infometric.geometry.embedding import euclidean_embedding, violating_vector
+from infometric.geometry.losses import kl_divergence, squared_energy_distance
+
+__all__ = [
+    "Euclidean",
+    "FisherInducing",
+    "Matrix",
+    "Ordinal",
+    "ZeroOne",
+    "euclidean_embedding",
+    "kl_divergence",
+    "squared_energy_distance",
+    "violating_vector",
+]

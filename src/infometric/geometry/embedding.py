@@ -1,0 +1,116 @@
+"""Check a matrix of distances, and write it as squared distances between points.
+
+``D`` is conditionally negative definite if ``v^T D v <= 0`` for every ``v`` that sums to zero. By
+Schoenberg's theorem that holds exactly when ``D_ij = |x_i - x_j|^2`` for some points ``x``, and then
+``-v^T D v = 2 |sum_i v_i x_i|^2`` (Thomas et al., Theorem 1 and Corollary 1).
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from infometric.core.errors import ArgumentError
+
+
+class DistanceError(ArgumentError):
+    """A distance is malformed, or would give an indefinite metric."""
+
+
+def violating_vector(matrix: Any) -> Tensor | None:
+    """Test a ``(C, C)`` matrix of distances for conditional negative definiteness, up to rounding.
+
+    Returns:
+        None if it passes. Otherwise the unit vector ``v`` with ``sum(v) = 0`` and the largest
+        ``v^T D v``, which is positive.
+
+    Example:
+        A star whose leaves are four times as far from each other as from the centre:
+
+        >>> v = violating_vector([[0, 1, 1, 1], [1, 0, 4, 4], [1, 4, 0, 4], [1, 4, 4, 0]])
+        >>> (v / v[1]).round()
+        tensor([-3.,  1.,  1.,  1.], dtype=torch.float64)
+    """
+    values, vectors, slack = _spectrum(as_matrix(matrix))
+    return vectors[:, 0] if values[0] < -slack else None
+
+
+def euclidean_embedding(matrix: Any) -> Tensor:
+    """Points ``x`` with ``|x_i - x_j|^2 = D_ij`` (Thomas et al., Corollary 1).
+
+    Returns:
+        ``(C, r)`` in float64: centred, in as few dimensions as will do, the widest first.
+
+    Example:
+        >>> euclidean_embedding([[0, 1, 4], [1, 0, 1], [4, 1, 0]]).abs().round()
+        tensor([[1.],
+                [0.],
+                [1.]], dtype=torch.float64)
+    """
+    values, vectors, slack = definite_spectrum(as_matrix(matrix))
+    count = max(1, int((values > slack).sum()))
+    return (vectors * values.clamp_min(0).sqrt()).flip(1)[:, :count]
+
+
+def as_real(values: Any, name: str) -> Tensor:
+    """Finite numbers as a detached floating-point tensor. Whole numbers are exact, so they get float64."""
+    try:
+        tensor = values.detach() if isinstance(values, Tensor) else torch.tensor(np.array(values))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise DistanceError(f"{name} must be an array of numbers, not {values!r:.80}.") from error
+    if tensor.is_complex() or not tensor.isfinite().all():
+        raise DistanceError(
+            f"There is a NaN, infinite or complex entry in {name}.\nGive finite real numbers."
+        )
+    return tensor if tensor.is_floating_point() else tensor.double()
+
+
+def as_matrix(values: Any) -> Tensor:
+    """A square, finite and symmetric matrix with a zero diagonal."""
+    matrix = as_real(values, "the distances")
+    if matrix.ndim != 2 or not 2 <= len(matrix) == matrix.shape[1]:
+        raise DistanceError(
+            f"The distances have the shape {tuple(matrix.shape)}.\n"
+            "Give a square matrix, with a row and a column for each of at least 2 outcomes."
+        )
+    # Distances from inner products, as torch.cdist's are, keep half their digits near zero.
+    slack = 4 * torch.finfo(matrix.dtype).eps ** 0.5 * matrix.abs().max()
+    skew = (matrix - matrix.T).abs()
+    if skew.max() > slack:
+        i, j = divmod(int(skew.argmax()), len(matrix))
+        raise DistanceError(
+            f"The distances are not symmetric: d({i}, {j}) = {matrix[i, j]:.6g}, but d({j}, {i}) = "
+            f"{matrix[j, i]:.6g}.\nUse (D + D.T) / 2."
+        )
+    if matrix.diagonal().abs().max() > slack:
+        i = int(matrix.diagonal().abs().argmax())
+        raise DistanceError(
+            f"Outcome {i} is at a distance of {matrix[i, i]:.6g} from itself.\n"
+            "Make the diagonal zero. A similarity K gives the distances K_ii + K_jj - 2 K_ij."
+        )
+    return matrix
+
+
+def definite_spectrum(matrices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """`_spectrum`, of matrices ``(..., C, C)`` that must be conditionally negative definite."""
+    values, vectors, slack = _spectrum(matrices)
+    if (failed := values[..., 0] < -slack).any():
+        vector, excess = vectors[failed][0, :, 0], -2 * values[failed][0, 0]
+        entries = ", ".join(f"{entry:.3g}" for entry in vector[:8].tolist()) + ", ..." * (len(vector) > 8)
+        raise DistanceError(
+            f"The distances are not conditionally negative definite: v = ({entries}) sums to zero, but "
+            f"v^T D v = {excess:.3g} > 0, so the metric would be indefinite.\nUse Euclidean distances "
+            "between features of the outcomes, as im.distances.Euclidean(embedding) does. "
+            "im.distances.violating_vector returns v."
+        )
+    return values, vectors, slack
+
+
+def _spectrum(matrices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The rising eigenvalues and the eigenvectors of the points' Gram matrix, and their rounding error."""
+    gram = (matrices.double() + matrices.double().mT) / -4
+    gram = gram - gram.mean(-1, keepdim=True)
+    values, vectors = torch.linalg.eigh(gram - gram.mean(-2, keepdim=True))
+    eps = max(torch.finfo(matrices.dtype).eps, 64 * torch.finfo(torch.float64).eps)
+    return values, vectors, eps * torch.linalg.matrix_norm(matrices.double())

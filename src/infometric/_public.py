@@ -1,7 +1,9 @@
 """The public names of ``infometric``, and nothing else."""
 
+import infometric.distances as distances
 import infometric.families as families
-from infometric.api import fisher
+import infometric.losses as losses
+from infometric.api import energetic, fisher
 from infometric.core.errors import (
     ArgumentError,
     DataError,
@@ -13,8 +15,10 @@ from infometric.core.errors import (
     ShapeError,
     TooLargeError,
 )
+from infometric.estimators.adaptive import Adaptive
 from infometric.estimators.factored import Exact, Probe
 from infometric.estimators.labelled import Empirical, Score
+from infometric.geometry.embedding import DistanceError
 from infometric.structures.metric import Metric
 
 __all__ = [  # noqa: RUF022
@@ -22,11 +26,16 @@ __all__ = [  # noqa: RUF022
     "fisher",
     "Metric",
     "families",
+    "energetic",
     # Estimators
     "Exact",
     "Probe",
     "Score",
     "Empirical",
+    "Adaptive",
+    # Outputs and distances
+    "distances",
+    "losses",
     # Errors
     "InfometricError",
     "ArgumentError",
@@ -37,4 +46,5 @@ __all__ = [  # noqa: RUF022
     "ShapeError",
     "TooLargeError",
     "ErrorBarWarning",
+    "DistanceError",
 ]

@@ -9,10 +9,14 @@ from infometric.core.errors import ArgumentError, check_choice, check_count
 from infometric.core.provenance import ErrorMode
 from infometric.engine.engine import Engine
 from infometric.engine.outputs import Forward
+from infometric.estimators.adaptive import Adaptive
 from infometric.estimators.base import Estimator
 from infometric.estimators.factored import Probe
+from infometric.geometry.distances import DistanceLike
+from infometric.geometry.energetic import energetic_geometry
 from infometric.geometry.exponential import ExponentialFamily
 from infometric.geometry.lookup import as_family
+from infometric.run.adaptive import AdaptiveRun
 from infometric.run.source import as_source
 from infometric.run.sweep import Run
 from infometric.structures.lookup import STRUCTURES
@@ -66,13 +70,54 @@ def fisher(
         (tensor([[5., 2.]]), 0.0)
     """
     family = as_family(family)
+    engine, source = Engine(model, family, params, forward), as_source(data, batch_size)
+    return _compute(structure, Run(engine, source, family, estimator, error, seed, progress))
+
+
+def energetic(
+    model: nn.Module,
+    data: Any,
+    family: str | ExponentialFamily,
+    *,
+    distance: DistanceLike,
+    structure: str = "diagonal",
+    estimator: Estimator = Probe(passes=2),
+    params: str | Sequence[str] | None = None,
+    forward: Forward | None = None,
+    error: ErrorMode = "dataset",
+    seed: int = 0,
+    batch_size: int | None = None,
+    progress: bool | None = None,
+) -> Metric:
+    """The energetic information of a model's parameters (Thomas et al., 2016), with error bars.
+
+        E = -(1/B) sum over examples of E[d(y, y') s(y) s(y')^T]
+
+    Here ``y`` and ``y'`` are independent outcomes of the model, and ``s`` is the gradient of the
+    log-likelihood. Unlike the Fisher, it knows how far apart outcomes are. ``distance`` gives ``d``: a
+    C x C matrix, an object of `infometric.distances`, or a function of the distribution. All other
+    arguments are those of `fisher`; the estimator is `Exact`, `Probe` or `Adaptive`.
+
+    Example:
+        >>> import torch, infometric as im
+        >>> model, inputs = torch.nn.Linear(3, 5), torch.randn(8, 3)
+        >>> im.energetic(model, inputs, "categorical", distance=im.distances.Ordinal())
+        <Metric: diagonal, 20 parameters, 8 examples>
+    """
+    family = as_family(family)
+    geometry = energetic_geometry(family, distance)
+    engine, source = Engine(model, family, params, forward), as_source(data, batch_size)
+    return _compute(structure, Run(engine, source, geometry, estimator, error, seed, progress, "energetic"))
+
+
+def _compute(structure: str, run: Run) -> Metric:
     check_choice("structure", structure, STRUCTURES)
-    check_choice("error", error, ("dataset", "population", None))
-    check_count("seed", seed, least=0)
+    check_choice("error", run.error, ("dataset", "population", None))
+    check_count("seed", run.seed, least=0)
+    estimator = run.estimator
     if not isinstance(estimator, Estimator):
         raise ArgumentError(f"{estimator!r} is not an estimator.\nUse one such as im.Probe() or im.Exact().")
-    if not (forward is None or callable(forward)):
-        raise ArgumentError(f"forward must be a function of the model and a batch, not {forward!r}.")
-    engine = Engine(model, family, params, forward)
-    run = Run(engine, as_source(data, batch_size), family, estimator, error, int(seed), progress)
-    return STRUCTURES[structure](run)
+    if run.kind != "Fisher" and not estimator.any_geometry:
+        raise ArgumentError(f"{estimator!r} estimates the Fisher alone.\nUse im.Probe() or im.Exact().")
+    kind = AdaptiveRun if isinstance(estimator, Adaptive) else Run
+    return STRUCTURES[structure](kind(**vars(run) | {"seed": int(run.seed)}))

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from infometric.core.errors import ModelError
+from infometric.core.errors import ArgumentError, ModelError
 from infometric.core.layout import Layout, select_parameters
 from infometric.engine.audit import audit
+from infometric.engine.batches import take
 from infometric.engine.fast import FastPath, allocate, write_gradients
 from infometric.engine.gradients import Explicit, Gradient
 from infometric.engine.independence import Cutter, mixing_error
-from infometric.engine.outputs import Caller, Forward
+from infometric.engine.outputs import Caller, Forward, Output
 from infometric.engine.plan import Plan, make_plan
 from infometric.engine.state import borrowed, unwrap
 from infometric.geometry.exponential import ExponentialFamily
@@ -43,6 +44,8 @@ class Engine:
         params: str | Sequence[str] | None = None,
         forward: Forward | None = None,
     ) -> None:
+        if not (forward is None or callable(forward)):
+            raise ArgumentError(f"forward must be a function of the model and a batch, not {forward!r}.")
         self.call = Caller(unwrap(model), forward, family)
         self.parameters = select_parameters(self.call.model, params)
         self.layout = Layout.of(self.parameters)
@@ -71,9 +74,9 @@ class Evaluation:
         examples: How many examples it has.
     """
 
-    def __init__(self, engine: Engine, batch: Any) -> None:
+    def __init__(self, engine: Engine, batch: Any, output: Output | None = None) -> None:
         self.engine, self.batch = engine, batch
-        self.output = engine.call(batch)
+        self.output = engine.call(batch) if output is None else output
         self.examples = len(self.output.values)
         self._dtypes = engine.dtypes | {self.output.values.dtype}
         self._cutter = Cutter(engine.call, batch, self.output, self._tolerance())
@@ -99,6 +102,14 @@ class Evaluation:
                 found[name] = Explicit(values if scales is None else values * scales[:, examples, None])
             self._refuse_hidden_uses()
             yield examples, found
+
+    def subset(self, picks: Sequence[int]) -> "Evaluation | None":
+        """Some of the examples, run again by themselves; None if the batch cannot be cut."""
+        axis = self.engine.cut_axis
+        if axis is None or (values := self._cutter.part(picks, axis)) is None:
+            return None
+        mask = None if self.output.mask is None else self.output.mask[list(picks)]
+        return Evaluation(self.engine, take(self.batch, picks, self.examples, axis), Output(values, mask))
 
     @cached_property
     def plan(self) -> Plan:

@@ -59,6 +59,11 @@ class RunningSum:
         """A new tensor: ``factor`` times the sum."""
         return shift_(self.scaled_total(factor), self.exponent)
 
+    def reduce(self, order: int) -> Tensor:
+        """The sum's 1-norm or 2-norm, in float64 and on its device."""
+        whole = self.head if len(self._levels) == 1 else self.scaled_total(1)
+        return shift_(torch.linalg.vector_norm(whole, order, dtype=torch.float64), self.exponent)
+
     def merge(self, other: "RunningSum") -> None:
         """Add another sum."""
         self.rescale(max(self.exponent, other.exponent))

@@ -1,7 +1,7 @@
 """Which parameters a metric covers, and where each lies in a flat vector."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -11,7 +11,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from infometric.core.errors import ArgumentError, ModelError
+from infometric.core.errors import ArgumentError, ModelError, ShapeError
 from infometric.core.numerics import wide
 
 
@@ -53,8 +53,58 @@ class Layout:
 
     def unflatten(self, flat: Tensor) -> dict[str, Tensor]:
         """A view per parameter into flat vectors ``(..., size)``."""
-        batch = flat.shape[:-1]
-        return {name: flat[..., self.spans[name]].reshape(batch + s) for name, s in self.shapes.items()}
+        # One split, since the backward pass of each separate slice would fill a whole vector.
+        parts = flat.split([shape.numel() for shape in self.shapes.values()], -1)
+        return {
+            name: part.reshape(flat.shape[:-1] + shape)
+            for (name, shape), part in zip(self.shapes.items(), parts, strict=True)
+        }
+
+    def only(self, names: Iterable[str]) -> Self:
+        """The layout of some of the parameters, in the order given."""
+        return replace(self, shapes={name: self.shapes[name] for name in names})
+
+    def cast(self, tensor: Tensor) -> Tensor:
+        """The tensor in this type and on this device."""
+        return tensor.to(self.device, self.dtype)
+
+    def pick(self, tensors: Mapping[str, object], what: str, *, others: bool = False) -> dict[str, Tensor]:
+        """These parameters' entries of a mapping, after `check`."""
+        given = {name: value for name, value in tensors.items() if name in self.shapes or not others}
+        found = {name: value for name, value in given.items() if isinstance(value, Tensor)}
+        if strays := [name for name in given if name not in found]:
+            raise ShapeError(
+                f"{what} has a {type(given[strays[0]]).__name__} for {strays[0]!r}.\n"
+                "Give a tensor of the parameter's shape: zeros, where there is no gradient."
+            )
+        self.check({name: tensor.shape for name, tensor in found.items()}, what)
+        return {name: found[name] for name in self.shapes}
+
+    def check(self, shapes: Mapping[str, torch.Size], what: str) -> None:
+        """Refuse other names or shapes than these, and say which. ``what`` is the subject of the message."""
+        faults = {
+            "lacks": [repr(name) for name in self.shapes if name not in shapes],
+            "has the unknown": [repr(name) for name in shapes if name not in self.shapes],
+            "has": [
+                f"{name!r} of shape {tuple(shapes[name])} instead of {tuple(shape)}"
+                for name, shape in self.shapes.items()
+                if shapes.get(name, shape) != shape
+            ],
+        }
+        if found := [f"{verb} {abridge(items)}" for verb, items in faults.items() if items]:
+            raise ShapeError(
+                f"{what} does not fit the metric: it {'; it '.join(found)}.\n"
+                "Use the same model and the same params=... for both; info.layout.shapes lists the metric's."
+            )
+
+
+def abridge(items: Sequence[str], most: int = 6) -> str:
+    """Write a list that may be long.
+
+    >>> abridge(["a", "b", "c"], most=2)
+    'a, b and 1 more'
+    """
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
 
 
 def select_parameters(model: nn.Module, patterns: str | Iterable[str] | None) -> dict[str, nn.Parameter]:

@@ -1,7 +1,7 @@
 """How a result came about."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
 
 ErrorMode = Literal["dataset", "population"] | None
 
@@ -20,6 +20,9 @@ class Provenance:
         passes: Backward passes per example, on average.
         paths: For each parameter, how its per-example gradients were found.
         notes: What a reader of the result must know, a sentence or two each.
+        converged: Whether an estimator that aims at a tolerance reached it; None for the others.
+        scale: What the result has been multiplied by since.
+        settings: What else a command recorded, such as the names of the model and the data.
     """
 
     kind: str
@@ -31,3 +34,10 @@ class Provenance:
     passes: float
     paths: dict[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    converged: bool | None = None
+    scale: float = 1.0
+    settings: dict[str, str] = field(default_factory=dict)
+
+    def noting(self, *notes: str) -> Self:
+        """The same, with more notes."""
+        return replace(self, notes=(*self.notes, *notes))

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Protocol, Self
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from infometric.core.layout import Layout
 from infometric.core.provenance import ErrorMode, Provenance
-from infometric.estimators.base import Squares, Term
+from infometric.estimators.base import Estimator, Squares, Step, Term
 from infometric.structures.metric import Metric
 from infometric.structures.sums import RunningSum
 
@@ -32,6 +32,10 @@ class Accumulator(ABC):
         self.layout, self.error = layout, error
         self.sums: dict[str, RunningSum] = {}
         self.weight = 0.0
+
+    def terms(self, estimator: Estimator, step: Step) -> Iterator[Term]:
+        """Open a batch, and give the terms to `update` with. A structure may look at the batch here."""
+        return estimator.terms(step)
 
     @abstractmethod
     def update(self, term: Term) -> None:

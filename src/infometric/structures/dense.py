@@ -6,27 +6,20 @@ from infometric.core.layout import Layout
 from infometric.core.provenance import ErrorMode, Provenance
 from infometric.estimators.base import Term
 from infometric.structures.accumulator import Sweeper
+from infometric.structures.blocks import DenseBlock
 from infometric.structures.metric import Metric, require_dense
 from infometric.structures.moments import Moments
+from infometric.structures.stored import BlockDiagonal
 from infometric.structures.sums import RunningSum
 
 
-class Dense(Metric):
+class Dense(BlockDiagonal):
     """A metric that is stored whole."""
-
-    structure = "dense"
 
     def __init__(
         self, matrix: Tensor, layout: Layout, provenance: Provenance, stderr: dict[str, Tensor] | None
     ):
-        super().__init__(layout, provenance, stderr)
-        self._matrix = matrix
-
-    def diagonal(self) -> dict[str, Tensor]:
-        return self.layout.unflatten(self._matrix.diagonal().clone())
-
-    def to_dense(self) -> Tensor:
-        return self._matrix
+        super().__init__("dense", [DenseBlock(tuple(layout.shapes), matrix)], layout, provenance, stderr)
 
 
 class DenseAccumulator(Moments):

@@ -1,30 +1,22 @@
 """The diagonal structure: one number per parameter entry."""
 
-import torch
 from torch import Tensor
 
 from infometric.core.layout import Layout
 from infometric.core.provenance import Provenance
 from infometric.structures.accumulator import Sweeper
-from infometric.structures.metric import Metric, require_dense
+from infometric.structures.blocks import DiagonalBlock
+from infometric.structures.metric import Metric
 from infometric.structures.moments import Moments
+from infometric.structures.stored import BlockDiagonal
 
 
-class Diagonal(Metric):
+class Diagonal(BlockDiagonal):
     """A metric that is zero off its diagonal."""
 
-    structure = "diagonal"
-
     def __init__(self, values: dict[str, Tensor], provenance: Provenance, stderr: dict[str, Tensor] | None):
-        super().__init__(Layout.of(values), provenance, stderr)
-        self._values = values
-
-    def diagonal(self) -> dict[str, Tensor]:
-        return dict(self._values)
-
-    def to_dense(self) -> Tensor:
-        require_dense(self.layout)
-        return torch.diag(self.layout.flatten(self._values))
+        blocks = [DiagonalBlock((name,), part) for name, part in values.items()]
+        super().__init__("diagonal", blocks, Layout.of(values), provenance, stderr)
 
 
 class DiagonalAccumulator(Moments):

@@ -1,0 +1,73 @@
+"""Safetensors files, written atomically and read with clear errors."""
+
+import os
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from infometric.core.errors import InfometricError
+
+PathLike = str | os.PathLike[str]
+
+
+class FileError(InfometricError, OSError):
+    """A file cannot be read or written, or does not hold what was expected."""
+
+
+def write_tensors(path: PathLike, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
+    """Write a file in one step: a reader, or a crash, sees the old file or the whole new one."""
+    target = Path(os.path.realpath(path))  # write through a link, rather than replace it
+    if target.exists() and not target.is_file():
+        raise FileError(f"{path} is not a regular file.\nGive a file's name, such as fisher.safetensors.")
+    partial = target.parent / f".{secrets.token_hex(8)}.partial"
+    try:
+        try:
+            partial.touch(exist_ok=False)
+            mode = (target if target.exists() else partial).stat().st_mode
+            save_file(_separate(tensors), partial, dict(metadata))
+            with partial.open("r+b") as file:
+                os.fsync(file.fileno())
+            partial.chmod(mode)  # safetensors would leave it to its owner alone
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except (OSError, SafetensorError) as error:
+        raise FileError(
+            f"{path} could not be written: {getattr(error, 'strerror', None) or error}.\n"
+            "Check that its folder exists, can be written to and has room. An older file there is unchanged."
+        ) from error
+
+
+def read_tensors(path: PathLike) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """A file's tensors, on the CPU, and its metadata."""
+    if not Path(path).is_file():
+        raise FileError(f"There is no file {path}.\nCheck the path.")
+    try:
+        with safe_open(os.fspath(path), "pt") as file:
+            # Copies, since a mapped tensor would change with the file, or fault if that shrank.
+            return {key: file.get_tensor(key).clone() for key in file.keys()}, file.metadata() or {}  # noqa: SIM118
+    except SafetensorError as error:
+        raise FileError(
+            f"{path} is truncated, or is not a safetensors file ({error}).\n"
+            "Copy or compute it again. Pickles, such as those of torch.save, are never read."
+        ) from error
+    except OSError as error:
+        raise FileError(f"{path} could not be read: {error}.\nCheck its permissions.") from error
+
+
+def _separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Contiguous tensors on the CPU that share no memory, as safetensors demands."""
+    separate, seen = {}, set()
+    for key, tensor in tensors.items():
+        plain = tensor.detach().cpu()
+        storage = plain.untyped_storage()
+        if storage.data_ptr() in seen or storage.nbytes() != plain.nbytes or not plain.is_contiguous():
+            plain = plain.clone(memory_format=torch.contiguous_format)
+        seen.add(plain.untyped_storage().data_ptr())
+        separate[key] = plain
+    return separate

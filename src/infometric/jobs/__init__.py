@@ -1,0 +1,1 @@
+"""What a metric is for: continual learning, merging, and judging an approximation."""

@@ -1,0 +1,152 @@
+"""Fisher-weighted averaging of models (Matena and Raffel, 2022)."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from infometric.core.errors import ArgumentError, ShapeError
+from infometric.core.layout import abridge
+from infometric.structures.metric import Metric
+from infometric.structures.pooling import as_metrics
+from infometric.structures.solvers import ConjugateGradients, as_amount, require_finite
+
+State = Mapping[str, Any]
+
+
+def merge(
+    state_dicts: Iterable[State],
+    infos: Iterable[Metric],
+    *,
+    weights: Sequence[float] | None = None,
+    damping: float = 0.0,
+) -> dict[str, Any]:
+    """The parameters that are closest to all the models, each measured in its own metric.
+
+        argmin over theta of  sum_i w_i (theta - theta_i)^T (G_i + damping Id) (theta - theta_i)
+
+    With diagonal metrics that is the average weighted by ``w_i G_i``, entry by entry. Where all those
+    weights vanish, and for buffers and parameters that the metrics do not cover, it is the plain average.
+    What is not floating-point comes from the first model. Tied weights stay tied.
+
+    Args:
+        state_dicts: Each model's ``state_dict()``.
+        infos: Each model's metric, in any structure.
+        weights: The ``w_i``, which are scaled to sum to 1. Equal by default.
+        damping: Pulls towards the plain average. Metrics that are not diagonal need some, and are merged
+            by conjugate gradients.
+
+    Returns:
+        A new state dict, with the first one's types and devices.
+
+    Example:
+        >>> import torch, infometric as im
+        >>> model = torch.nn.Linear(2, 1, bias=False)
+        >>> infos = [im.fisher(model, torch.tensor([[x, 0.0]]), "gaussian") for x in (1.0, 2.0)]
+        >>> im.merge([{"weight": torch.zeros(1, 2)}, {"weight": torch.ones(1, 2)}], infos)
+        {'weight': tensor([[0.8000, 0.5000]])}
+    """
+    metrics, damping = as_metrics(infos), as_amount("damping", damping)
+    states = _check_states(state_dicts, len(metrics))
+    shares, layout, first = _shares(weights, len(metrics)), metrics[0].layout, states[0]
+    covered = [layout.pick(state, f"State dict {n}", others=True) for n, state in enumerate(states)]
+    if all(metric.structure == "diagonal" for metric in metrics):
+        merged = _entrywise(covered, metrics, shares, damping)
+    else:
+        merged = _jointly(covered, metrics, shares, damping)
+    result = {}
+    for name, value in first.items():
+        if not (isinstance(value, Tensor) and value.is_floating_point()):
+            result[name] = value.clone() if isinstance(value, Tensor) else value
+        elif source := name if name in merged else _tied_to(name, merged, states):
+            found = require_finite(merged[source], f"The merged {name}", "Check the models' weights.")
+            result[name] = found.to(value)
+        else:
+            result[name] = _average([state[name] for state in states], shares).to(value)
+    return result
+
+
+def _entrywise(
+    states: Sequence[State], metrics: Sequence[Metric], shares: Sequence[float], damping: float
+) -> dict[str, Tensor]:
+    diagonals, merged = [metric.diagonal() for metric in metrics], {}
+    for name in metrics[0].layout.shapes:
+        centre = _average([state[name] for state in states], shares)
+        pull, total = torch.zeros_like(centre), torch.zeros_like(centre)
+        for state, diagonal, share in zip(states, diagonals, shares, strict=True):
+            if (diagonal[name] < 0).any():
+                raise ArgumentError(
+                    f"A metric has negative entries for {name}, which cannot serve as weights.\n"
+                    "Use an estimator that is positive semidefinite, such as im.Probe()."
+                )
+            weight = share * (diagonal[name].to(centre) + damping)
+            pull.addcmul_(weight, state[name].detach().to(centre) - centre)
+            total += weight
+        merged[name] = (centre + pull / total.where(total > 0, 1)).to(states[0][name].dtype)
+    return merged
+
+
+def _jointly(
+    states: Sequence[State], metrics: Sequence[Metric], shares: Sequence[float], damping: float
+) -> dict[str, Tensor]:
+    layout = metrics[0].layout
+    scales = layout.cast(_average([layout.flatten(metric.diagonal()).abs() for metric in metrics], shares))
+    if not damping:
+        raise ArgumentError(
+            "Metrics that are not diagonal are singular as a rule, so merging needs damping.\nPass "
+            f"damping=..., for a start {float(scales.mean()) / 100:.1g}: a hundredth of the mean eigenvalue."
+        )
+    points = [layout.flatten({n: layout.cast(part.detach()) for n, part in s.items()}) for s in states]
+    centre = layout.cast(_average(points, shares))
+    pulls = [metric @ (point - centre) for metric, point in zip(metrics, points, strict=True)]
+    pull = require_finite(layout.cast(_average(pulls, shares)), "A model's weight", "Check the models.")
+
+    def apply(rows: Tensor) -> Tensor:
+        return layout.cast(_average([metric @ rows.T for metric in metrics], shares)).T
+
+    solver = ConjugateGradients(max_iterations=10_000, precondition=lambda rows: rows / (scales + damping))
+    return layout.unflatten(centre + solver.solve(apply, pull[None], damping).value[0])
+
+
+def _average(tensors: Sequence[Tensor], shares: Sequence[float]) -> Tensor:
+    """In float64, and exact where all agree, as on the infinities of an attention mask."""
+    first = tensors[0].detach().double()
+    total = first.clone()
+    for tensor, share in zip(tensors[1:], shares[1:], strict=True):
+        other = tensor.detach().to(first)
+        total.add_((other - first).where(other != first, 0), alpha=share)
+    return total
+
+
+def _tied_to(name: str, merged: Iterable[str], states: Sequence[State]) -> str | None:
+    """The covered parameter that ``name`` equals in every model. Copying a state dict may untie memory."""
+    return next((other for other in merged if all(_same(s[name], s[other]) for s in states)), None)
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and first.device == second.device and torch.equal(first, second)
+
+
+def _shares(weights: Sequence[float] | None, count: int) -> list[float]:
+    amounts = [1.0] * count if weights is None else [as_amount("A weight", weight) for weight in weights]
+    if len(amounts) != count or not sum(amounts):
+        raise ArgumentError(f"weights is {weights!r}.\nGive {count} numbers that are not all zero.")
+    return [amount / sum(amounts) for amount in amounts]
+
+
+def _check_states(state_dicts: Iterable[State], count: int) -> list[State]:
+    states = list(state_dicts) if isinstance(state_dicts, Iterable) else []
+    if len(states) != count or not all(isinstance(state, Mapping) for state in states):
+        raise ArgumentError(
+            f"There are {count} metrics, but not as many state dicts.\n"
+            "Give a list with one model.state_dict() for each metric."
+        )
+    shapes = [{name: getattr(value, "shape", ()) for name, value in state.items()} for state in states]
+    for number, own in enumerate(shapes):
+        if unlike := [repr(name) for name in shapes[0] | own if shapes[0].get(name) != own.get(name)]:
+            raise ShapeError(
+                f"State dicts 0 and {number} differ in the presence or shape of {abridge(unlike)}.\n"
+                "Merge models of one architecture, and leave out what they do not share, such as their heads."
+            )
+    return states

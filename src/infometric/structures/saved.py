@@ -1,0 +1,125 @@
+"""The saved format of a stored metric; docs/file-format.md specifies it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from infometric.core.files import FileError, PathLike, read_tensors, write_tensors
+from infometric.core.layout import Layout
+from infometric.core.provenance import Provenance
+from infometric.structures.blocks import Block, DenseBlock, DiagonalBlock
+from infometric.structures.kronecker import CorrectedBlock, KroneckerBlock
+
+VERSION = 1
+
+_KINDS: dict[str, type[Block]] = {
+    kind.kind: kind for kind in (DiagonalBlock, DenseBlock, KroneckerBlock, CorrectedBlock)
+}
+_STRUCTURES = {
+    "diagonal": {"diagonal"},
+    "dense": {"dense"},
+    "block": {"dense"},
+    "kfac": {"kronecker", "diagonal"},
+    "ekfac": {"corrected", "diagonal"},
+}
+_TEXTS = ("kind", "family", "estimator")  # provenance that is stored as it is; the rest is JSON
+
+
+@dataclass(frozen=True)
+class Contents:
+    """All that a file holds."""
+
+    structure: str
+    blocks: Sequence[Block]
+    layout: Layout
+    provenance: Provenance
+    stderr: dict[str, Tensor] | None
+
+    def write(self, path: PathLike) -> None:
+        """Write the file, atomically."""
+        tensors = {f"stderr/{name}": part for name, part in (self.stderr or {}).items()}
+        entries = []
+        for block in self.blocks:
+            keys = {field: _key(block, field) for field in block.tensors}
+            tensors |= {keys[field]: tensor for field, tensor in block.tensors.items()}
+            plain = {
+                field.name: getattr(block, field.name) for field in fields(block) if field.name not in keys
+            }
+            entries.append({"kind": block.kind, **plain, "tensors": keys})
+        metadata = {
+            "format": "pt",  # what readers of PyTorch weights look for
+            "infometric_format": str(VERSION),
+            "structure": self.structure,
+            "parameters": json.dumps(list(self.layout.shapes.items())),
+            "blocks": json.dumps(entries),
+        }
+        for key, value in asdict(self.provenance).items():
+            metadata[key] = value if key in _TEXTS else json.dumps(value)
+        write_tensors(path, tensors, metadata)
+
+    @classmethod
+    def read(cls, path: PathLike) -> Self:
+        """Read a file, and check that its parts fit together."""
+        tensors, metadata = read_tensors(path)
+        version = metadata.get("infometric_format", "")
+        if not version.isdecimal():
+            raise FileError(
+                f"{path} is a safetensors file, but not a metric that infometric saved.\n"
+                "Give a file from info.save(...). For a model's weights, use safetensors.torch.load_file."
+            )
+        if int(version) > VERSION:
+            raise FileError(
+                f"{path} has the format version {version}, and this release reads up to {VERSION}.\n"
+                "Upgrade infometric."
+            )
+        try:
+            contents = cls._parse(tensors, metadata)
+            contents._check(tensors)
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            reason = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
+            raise FileError(f"{path} is damaged: {reason}.\nCopy or compute it again.") from error
+        return contents
+
+    @classmethod
+    def _parse(cls, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> Self:
+        shapes = {name: torch.Size(shape) for name, shape in json.loads(metadata["parameters"])}
+        blocks = []
+        for entry in json.loads(metadata["blocks"]):
+            kind, keys, names = _KINDS[entry.pop("kind")], entry.pop("tensors"), tuple(entry.pop("names"))
+            blocks.append(kind(names, **entry, **{field: tensors[key] for field, key in keys.items()}))
+        known = [field.name for field in fields(Provenance) if field.name in metadata]
+        facts: dict[str, Any] = {
+            key: metadata[key] if key in _TEXTS else json.loads(metadata[key]) for key in known
+        }
+        provenance = Provenance(**facts | {"notes": tuple(facts["notes"])})
+        has_stderr = provenance.error or any(f"stderr/{name}" in tensors for name in shapes)
+        stderr = {name: tensors[f"stderr/{name}"] for name in shapes} if has_stderr else None
+        layout = Layout(shapes, blocks[0].tensors[blocks[0].linear_in].dtype, torch.device("cpu"))
+        return cls(metadata["structure"], blocks, layout, provenance, stderr)
+
+    def _check(self, tensors: Mapping[str, Tensor]) -> None:
+        shapes = self.layout.shapes
+        if sorted(name for block in self.blocks for name in block.names) != sorted(shapes):
+            raise ValueError("its blocks do not cover each parameter once")
+        if self.structure == "dense" and self.blocks[0].names != tuple(shapes):
+            raise ValueError("its matrix is not over all the parameters")
+        for block in self.blocks:
+            if (
+                block.kind not in _STRUCTURES[self.structure]
+                or block.size != self.layout.only(block.names).size
+            ):
+                raise ValueError(f"the block of {block.names[0]} does not fit its parameters")
+        for name, part in (self.stderr or {}).items():
+            if part.shape != shapes[name]:
+                raise ValueError(f"the standard errors of {name} do not have its shape")
+        for key, tensor in tensors.items():
+            if tensor.dtype not in (torch.float32, torch.float64) or tensor.isnan().any():
+                raise ValueError(f"{key} holds NaN, or is neither float32 nor float64")
+
+
+def _key(block: Block, field: str) -> str:
+    return block.names[0] if isinstance(block, DiagonalBlock) else f"{field}/{block.names[0]}"

@@ -1,0 +1,160 @@
+"""Linear algebra for a matrix that is known by its products alone."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+from scipy.sparse.linalg import ArpackError, LinearOperator, eigsh
+from torch import Tensor
+
+from infometric.core.errors import ArgumentError, InfometricError, NonFiniteError, check_count
+from infometric.core.layout import Layout
+
+Operator = Callable[[Tensor], Tensor]  # from rows (n, P) to rows (n, P)
+Value = TypeVar("Value")
+
+
+class SolveError(InfometricError, ArithmeticError):
+    """A matrix is singular or has negative curvature, or an iteration did not converge."""
+
+
+@dataclass(frozen=True)
+class Solution(Generic[Value]):
+    """The result of a linear solve.
+
+    Attributes:
+        value: The solution ``x``, in the form of the right-hand side ``v``.
+        iterations: Steps of conjugate gradients; 0 for a direct solve.
+        residual: ``|(G + damping Id) x - v| / |v|``, measured; the largest over columns.
+    """
+
+    value: Value
+    iterations: int
+    residual: float
+
+
+def as_amount(name: str, value: object) -> float:
+    """A finite number that is not negative, which may come as a tensor."""
+    number = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+    if not isinstance(number, Real) or not 0 <= float(number) < math.inf:
+        raise ArgumentError(f"{name} must be a finite number that is not negative, not {value!r}.")
+    return float(number)
+
+
+@dataclass(frozen=True)
+class ConjugateGradients:
+    """Preconditioned conjugate gradients on several right-hand sides, which share each product.
+
+    SciPy's would leave the device, take one at a time, and not see negative curvature.
+
+    Attributes:
+        rtol: The relative residual to reach. By default 1e-10 in float64 and 1e-4 in float32.
+        max_iterations: When to give up.
+        precondition: An approximation of the inverse.
+    """
+
+    rtol: float | None = None
+    max_iterations: int = 1000
+    precondition: Operator | None = None
+
+    def __post_init__(self) -> None:
+        check_count("max_iterations", self.max_iterations)
+        if self.rtol is not None and not 0 < as_amount("rtol", self.rtol) < 1:
+            raise ArgumentError(f"rtol must be between 0 and 1, not {self.rtol!r}.")
+
+    def solve(self, apply: Operator, rows: Tensor, damping: float) -> Solution[Tensor]:
+        """Solve ``(G + damping Id) x = row`` for each row, where ``apply`` multiplies by ``G``."""
+        rtol = self.rtol or (1e-10 if rows.dtype == torch.float64 else 1e-4)
+        sizes = _norms(rows)
+        target = rows.detach() / sizes  # so that squares stay in range
+        value, residual, used, best = torch.zeros_like(target), target, 0, math.inf
+
+        def damped(vectors: Tensor) -> Tensor:
+            return apply(vectors).add(vectors, alpha=damping)
+
+        # The recurrence's residual drifts from the true one, so measure that, and go on from it.
+        while not (reached := float(residual.norm(dim=1).max())) <= rtol:
+            if used >= self.max_iterations or not reached < 0.9 * best:
+                raise SolveError(
+                    f"Conjugate gradients {'stalled at' if used < self.max_iterations else 'only reached'} a "
+                    f"relative residual of {reached:.2g} after {used:,} iterations; rtol is {rtol:.2g}.\nUse "
+                    "more damping, a KFAC metric as the preconditioner, more iterations, a larger rtol, or "
+                    "float64."
+                )
+            best = reached
+            used += self._descend(damped, value, residual.clone(), rtol / 2, self.max_iterations - used)
+            residual = target - damped(value)
+        return Solution(value * sizes, used, reached)
+
+    def _descend(self, damped: Operator, value: Tensor, residual: Tensor, rtol: float, budget: int) -> int:
+        """Improve ``value`` in place, and count the steps."""
+        direction, previous = torch.zeros_like(value), torch.ones_like(value[:, :1])
+        for step in range(budget):
+            if not len(active := (residual.norm(dim=1) > rtol).nonzero()[:, 0]):
+                return step
+            left = residual[active]
+            guess = left if self.precondition is None else self.precondition(left)
+            alignment = _dots(left, guess)
+            heading = guess + alignment / previous[active] * direction[active]
+            curvature = _dots(heading, image := damped(heading))
+            if not (curvature > 0).all():
+                raise SolveError(
+                    f"Conjugate gradients met {'negative' if (curvature < 0).any() else 'no'} curvature at "
+                    f"iteration {step + 1}: the matrix is not positive definite.\nUse more damping."
+                )
+            value.index_add_(0, active, alignment / curvature * heading)
+            residual.index_add_(0, active, alignment / curvature * image, alpha=-1)
+            direction[active], previous[active] = heading, alignment
+        return budget
+
+
+def relative_residual(found: Tensor, wanted: Tensor) -> float:
+    """The largest of ``|found - wanted| / |wanted|`` over rows."""
+    return float(((found - wanted).detach() / _norms(wanted)).norm(dim=1).max())
+
+
+def require_finite(tensor: Tensor, what: str, remedy: str) -> Tensor:
+    """The tensor, unless it holds a NaN or an infinity."""
+    if not (tensor.detach().sum().isfinite() or tensor.isfinite().all()):  # the sum is the quick way
+        raise NonFiniteError(f"{what} is NaN or infinite.\n{remedy}")
+    return tensor
+
+
+def as_scipy(apply: Operator, layout: Layout) -> LinearOperator:
+    """A symmetric matrix for ``scipy.sparse.linalg``."""
+
+    def multiply(columns: Any) -> Any:
+        if np.iscomplexobj(columns):
+            return multiply(columns.real) + 1j * multiply(columns.imag)
+        rows = torch.tensor(np.asarray(columns).reshape(layout.size, -1).T.copy())
+        return apply(layout.cast(rows)).T.numpy(force=True)
+
+    dtype = np.float64 if layout.dtype == torch.float64 else np.float32
+    return LinearOperator((layout.size,) * 2, multiply, multiply, multiply, dtype, multiply)
+
+
+def lanczos(apply: Operator, layout: Layout, k: int, scale: float) -> tuple[Tensor, Tensor]:
+    """The ``k`` largest eigenvalues and their vectors as rows, for a matrix whose norm is about ``scale``."""
+    # ARPACK's tolerance is relative to each eigenvalue, which a zero one never meets without a shift.
+    operator = as_scipy(lambda rows: apply(rows) / scale + rows, layout)
+    start = np.random.default_rng(0).standard_normal(layout.size).astype(operator.dtype)
+    try:
+        values, vectors = eigsh(operator, k, which="LA", v0=start, maxiter=300)
+    except ArpackError as error:
+        raise SolveError(f"Lanczos iteration failed ({error}).\nAsk for fewer, or use float64.") from error
+    ordered, order = layout.cast(torch.from_numpy(values)).sort(descending=True)
+    return (ordered - 1) * scale, layout.cast(torch.from_numpy(vectors)).T[order]
+
+
+def _dots(first: Tensor, second: Tensor) -> Tensor:
+    return (first * second).sum(1, keepdim=True)
+
+
+def _norms(rows: Tensor) -> Tensor:
+    """Each row's length ``(n, 1)``, whose square may be out of range; 1 for a row of zeros."""
+    peaks = rows.detach().abs().amax(1, keepdim=True)
+    return torch.where(peaks > 0, peaks * (rows.detach() / peaks).norm(dim=1, keepdim=True), 1)

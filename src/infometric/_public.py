@@ -15,11 +15,18 @@ from infometric.core.errors import (
     ShapeError,
     TooLargeError,
 )
+from infometric.core.files import FileError
 from infometric.estimators.adaptive import Adaptive
 from infometric.estimators.factored import Exact, Probe
 from infometric.estimators.labelled import Empirical, Score
 from infometric.geometry.embedding import DistanceError
+from infometric.jobs.comparison import approximation_error
+from infometric.jobs.ewc import ewc_penalty
+from infometric.jobs.merging import merge
 from infometric.structures.metric import Metric
+from infometric.structures.pooling import combine
+from infometric.structures.solvers import SolveError
+from infometric.structures.stored import load
 
 __all__ = [  # noqa: RUF022
     # Compute
@@ -36,6 +43,12 @@ __all__ = [  # noqa: RUF022
     # Outputs and distances
     "distances",
     "losses",
+    # Use a result
+    "load",
+    "combine",
+    "approximation_error",
+    "ewc_penalty",
+    "merge",
     # Errors
     "InfometricError",
     "ArgumentError",
@@ -47,4 +60,6 @@ __all__ = [  # noqa: RUF022
     "TooLargeError",
     "ErrorBarWarning",
     "DistanceError",
+    "SolveError",
+    "FileError",
 ]

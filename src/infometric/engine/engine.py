@@ -103,6 +103,11 @@ class Evaluation:
             self._refuse_hidden_uses()
             yield examples, found
 
+    def alone(self, example: int) -> Tensor | None:
+        """One example's output from a run by itself; None if it is alone already, or cannot be cut out."""
+        axis = self.engine.cut_axis if self.plan.used and self.examples > 1 else None
+        return None if axis is None else self._cutter.part([example], axis)
+
     def subset(self, picks: Sequence[int]) -> "Evaluation | None":
         """Some of the examples, run again by themselves; None if the batch cannot be cut."""
         axis = self.engine.cut_axis
@@ -143,9 +148,8 @@ class Evaluation:
     def _one_at_a_time(self, vectors: Sequence[Tensor], examples: slice) -> dict[str, Tensor]:
         """The general path: plain autograd on each example alone or, failing that, within its batch."""
         values = allocate(self._general, len(vectors), examples.stop - examples.start)
-        axis = self.engine.cut_axis if self.examples > 1 else None
         for example in range(examples.start, examples.stop) if values else ():
-            alone = None if axis is None else self._cutter.part([example], axis)
+            alone = self.alone(example)
             for k, vector in enumerate(vectors):
                 if alone is not None and alone.requires_grad:
                     output, seed = alone, vector[example, None]

@@ -67,7 +67,7 @@ class Cutter:
                 "The model gives different outputs for the same batch, even in eval mode.\nSwitch off its "
                 "sampling or functional dropout, or draw the noise beforehand and pass it in the batch."
             )
-        if suspects and not any(all(self._ignores_others(e, axis) for e in picks) for axis in suspects):
+        if suspects and not any(all(self._ignores_others(e, axis) for e in {0, last}) for axis in suspects):
             raise mixing_error()
         return None
 

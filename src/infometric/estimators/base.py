@@ -21,6 +21,7 @@ Tally = defaultdict[str, float]  # counts over a run; those of two runs add up
 Noise = float | Tensor
 
 _ROWS_AT_ONCE = 1024
+_KEPT_WHOLE = 2**27  # numbers
 
 
 @dataclass(frozen=True)
@@ -129,7 +130,7 @@ class Step:
     def squares(self, directions: Iterator[Direction], count: int) -> Iterator[Squares]:
         """Pull ``count`` directions back through the model, as many at once as is worthwhile."""
         evaluation = self.evaluation
-        room = max(8 * tile_size(self.generator.device), 2**27 * self.keep_whole)
+        room = max(8 * tile_size(self.generator.device), _KEPT_WHOLE * self.keep_whole)
         size = max(1, room // evaluation.footprint)
         self.tally["passes"] += count * evaluation.examples
         for _ in range(0, count, size):

@@ -38,7 +38,7 @@ class Score(Estimator):
             outputs = step.positions.at(rows)
             with as_global(step.generator):
                 scores = step.family.score(outputs, step.family.draw(outputs))
-            _record(step.tally, scores, step.family.trace(outputs))
+            record_draws(step.tally, scores, step.family.trace(outputs))
             return rows, scores / math.sqrt(self.samples)
 
         # Var(g^2) <= E g^4. The sample variance would be tighter, but errs low when it matters.
@@ -67,7 +67,8 @@ class Score(Estimator):
         return Assessment(has_error=False, notes=(note,), warn=True)
 
 
-def _record(tally: Tally, scores: Tensor, traces: Tensor) -> None:
+def record_draws(tally: Tally, scores: Tensor, traces: Tensor) -> None:
+    """Count what `Score.assess` judges by: drawn scores ``(N, *event)``, and their expected squares."""
     sizes = scores.reshape(len(scores), -1).square().sum(1).double()
     sums = torch.stack([traces.double(), sizes, sizes**2, sizes**4]).sum(1).tolist()
     for key, value in zip(["expected score^2", "score^2", "score^4", "score^8"], sums, strict=True):

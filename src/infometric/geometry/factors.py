@@ -57,3 +57,7 @@ class ExplicitFactor:
         rest = self.vectors[skip:]
         signs = signs_like(rest.new_empty(rest.shape[:2] + (1,) * (rest.ndim - 2)), generator)
         return (signs * rest).sum(0)
+
+    def signed(self, skip: int) -> Iterator[Tensor]:
+        """The vectors to which `probe` gives a sign each."""
+        return iter(self.vectors[skip:].unbind())

@@ -9,6 +9,7 @@ There are C - 1 of them, and on a confident model the leading one or two hold ne
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -44,6 +45,18 @@ class SoftmaxFactor:
         tail = signs_like(roots, generator).mul_(roots).mul_((ranking.log_q[:, -1:] / 2).exp() / mass.sqrt())
         share = (head[:, -1:] - tail.sum(-1, keepdim=True)) / mass
         return ranking.unsort(head, tail.addcmul_(roots.square_(), share))
+
+    def signed(self, skip: int) -> Iterator[Tensor]:
+        """The vectors to which `probe` gives a sign each."""
+        classes = self.logits.shape[-1]
+        count = min(skip + _SIGNED_COLUMNS, classes - 1)
+        yield from islice(self.columns(count), skip, None)
+        if count < classes - 1:
+            ranking = _Ranking(self.logits, count)
+            shares = ranking.roots.square() / ranking.mass
+            for index in torch.split(shares.topk(classes - count).indices, 1, -1):
+                weight = (ranking.log_q[:, -1:] / 2).exp() * shares.gather(-1, index).sqrt()
+                yield weight * (-shares).scatter_add_(-1, index, torch.ones_like(weight))
 
 
 class _Ranking:

@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
 
 from infometric.core.layout import Layout
 from infometric.core.provenance import ErrorMode, Provenance
+from infometric.engine.engine import Engine, Evaluation
 from infometric.estimators.base import Estimator, Squares, Step, Term
 from infometric.structures.metric import Metric
 from infometric.structures.sums import RunningSum
@@ -32,6 +33,10 @@ class Accumulator(ABC):
         self.layout, self.error = layout, error
         self.sums: dict[str, RunningSum] = {}
         self.weight = 0.0
+
+    def evaluate(self, engine: Engine, batch: Any) -> Evaluation:
+        """Run the model on a batch. A structure may have it carry more than the outputs."""
+        return Evaluation(engine, batch)
 
     def terms(self, estimator: Estimator, step: Step) -> Iterator[Term]:
         """Open a batch, and give the terms to `update` with. A structure may look at the batch here."""

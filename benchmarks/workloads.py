@@ -4,6 +4,7 @@ import statistics
 import time
 from functools import cache
 from importlib.resources import files
+from pydoc_data.topics import topics
 
 import numpy as np
 import torch
@@ -37,6 +38,26 @@ def cnn(activation=nn.ReLU):
         *(nn.Conv2d(1, 32, 3), activation(), nn.Conv2d(32, 64, 3), activation(), nn.MaxPool2d(2)),
         *(nn.Flatten(), nn.Linear(9216, 128), activation(), nn.Linear(128, 10)),
     )
+
+
+def small_language_model():
+    """A two-layer GPT-2 trained briefly on the letters of a page of Python's manual, and 128 passages of 16."""
+    import transformers
+
+    text = " ".join(topics["execmodel"].lower().split())
+    letters = [ord(c) - 96 if "a" <= c <= "z" else 0 for c in text]
+    tokens = torch.tensor(letters[: len(letters) // 16 * 16]).view(-1, 16)
+    config = transformers.GPT2Config(
+        vocab_size=27, n_positions=16, n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0
+    )
+    model = transformers.GPT2LMHeadModel(config)
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    for _ in range(150):
+        batch = tokens[torch.randint(len(tokens), (32,))]
+        optimizer.zero_grad()
+        model(batch, labels=batch).loss.backward()
+        optimizer.step()
+    return model, tokens[:128]
 
 
 def train(model, inputs, labels, epochs, batch_size=128, lr=1e-3):

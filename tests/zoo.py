@@ -181,6 +181,7 @@ ZOO = {
             d=(1,),
         )
     ),
+    "where": Case(lambda: around(lambda m, h: m.b.where(h < -0.3, h.where(h < 0.3, m.a)), a=(4,), b=())),
     "class_token": Case(lambda: class_token(lambda token, n: token.expand(n, -1, -1)), SEQUENCES),
     "class_token_repeated": Case(lambda: class_token(lambda token, n: token.repeat(n, 1, 1)), SEQUENCES),
     "position_table": Case(lambda: around(lambda m, h: h + m.table, table=(4, 4)), SEQUENCES),

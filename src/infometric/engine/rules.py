@@ -74,7 +74,7 @@ def rule_for(node: Node, slot: int) -> Rule | None:
         return Rule("normalisation", _layer_scale if slot == 1 else _broadcast)
     if slot and (name == "NativeGroupNorm" or (name in BATCH_NORMS and not node._saved_training)):
         return Rule("normalisation", _channel_scale if slot == 1 else _channel_bias)
-    if name in ("Add", "Div", "Expand", "Mul", "Repeat", "Sub"):
+    if name in ("Add", "Div", "Expand", "Mul", "Repeat", "Sub", "Where"):
         rounds = getattr(node, "_saved_rounding_mode", None)
         return None if rounds else Rule("elementwise", _broadcast)
     return None
@@ -142,7 +142,7 @@ def _channel_bias(use: Use, gradient: Tensor) -> Gradient:
 
 
 def _broadcast(use: Use, gradient: Tensor) -> Gradient:
-    """An operand that is broadcast or repeated over the output, and added, multiplied or divided."""
+    """An operand that is broadcast or repeated over the output, and combined with it entry by entry."""
     node, output = use.node, shape_of((use.node, 0))
     match operation(node), use.slot:
         case "Mul", slot if len(node.next_functions) == 2:
@@ -155,6 +155,8 @@ def _broadcast(use: Use, gradient: Tensor) -> Gradient:
             gradient = gradient * node._saved_other
         case "Div", _:
             gradient = gradient / node._saved_other
+        case "Where", slot:
+            gradient = gradient.where(use.split(node._saved_condition.expand(output)) != bool(slot), 0)
         case "Sub", 1:
             gradient = gradient * -node._saved_alpha
         case "Add", 1 if node._saved_alpha != 1:

@@ -1,0 +1,131 @@
+"""Forms of data, and models whose batches cannot simply be cut along axis 0."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import infometric as im
+from infometric.engine import engine
+from infometric.estimators import base
+from infometric.structures import powers
+from tests import oracle
+from tests.zoo import ZOO, Net, around, lin
+
+
+def assert_exact(info, truth):
+    assert oracle.distance(oracle.flat(info.diagonal()), truth.diagonal()) < 1e-10
+
+
+FORMS = {
+    "tensor": lambda x, y: x,
+    "array": lambda x, y: x.numpy(),
+    "split": lambda x, y: x.split(4),
+    "halves": lambda x, y: x.split(3),
+    "generator": lambda x, y: (batch for batch in x.split(4)),
+    "pairs": lambda x, y: [(x, y)],
+    "dataset": TensorDataset,
+    "loader": lambda x, y: DataLoader(TensorDataset(x, y), 4, shuffle=True),
+    "mapping": lambda x, y: {"x": x, "labels": y},
+    "with_an_empty_batch": lambda x, y: [x[:0], x],
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_forms_of_data(form):
+    model, inputs = around(lambda m, h: h).double(), torch.randn(6, 4, dtype=torch.float64)
+    info = im.fisher(model, FORMS[form](inputs, torch.zeros(6, dtype=torch.long)), "categorical")
+    assert info.examples == 6
+    assert_exact(info, oracle.fisher(model, inputs))
+
+
+@pytest.mark.parametrize("examples", [2, 3, 4])
+def test_sequence_first_input(examples):
+    model = Net(lambda m, x: m.head(m.act(m.rnn(x)[0][-1])), rnn=nn.RNN(4, 4), act=nn.PReLU(), head=lin(4, 3))
+    inputs = torch.randn(examples, examples, 4, dtype=torch.float64)
+    assert_exact(im.fisher(model.double(), [inputs], "categorical"), oracle.fisher(model, inputs.split(1, 1)))
+
+
+class Opaque:
+    def __init__(self, inputs):
+        self.inputs = inputs
+
+
+@dataclass
+class Record:
+    inputs: torch.Tensor
+
+
+@pytest.mark.parametrize("wrap", [Opaque, Record])
+@pytest.mark.parametrize("size", [2, 5])
+def test_batches_of_a_users_own_class(wrap, size):
+    model, inputs = ZOO["experts"].make()
+    batches = [wrap(part) for part in inputs.split(size)]
+    info = im.fisher(model, batches, "categorical", estimator=im.Exact(), forward=lambda m, b: m(b.inputs))
+    assert_exact(info, oracle.fisher(model, inputs))
+
+
+def test_graphs_of_different_sizes_in_one_batch():
+    def pool(model, batch):
+        nodes, graph = batch
+        hidden = model.stem(nodes).tanh()
+        return model.head(hidden.new_zeros(int(graph.max()) + 1, 4).index_add(0, graph, hidden))
+
+    model, nodes = around(None).double(), torch.randn(6, 4, dtype=torch.float64)
+    # Regular at first, so that nothing learnt from the first batch may be trusted on the second.
+    graphs = [torch.tensor([0, 0, 1, 1, 2, 2]), torch.tensor([0, 0, 0, 1, 2, 2])]
+    info = im.fisher(model, [(nodes, graph) for graph in graphs], "categorical", forward=pool)
+    alone = [(nodes[graph == n], graph[graph == n] * 0) for graph in graphs for n in range(3)]
+    assert_exact(info, oracle.fisher(model, alone, call=pool))
+    assert info.paths["stem.weight"] == "general+linear"
+
+
+def test_more_examples_than_there_are_tags():
+    model = around(lambda m, h: h.flip(0).roll(1, 1).flip(0)[:, [1, 0, 3, 2]]).double()
+    inputs = torch.randn(40, 4, dtype=torch.float64)
+    assert_exact(im.fisher(model, [inputs], "categorical"), oracle.fisher(model, inputs))
+
+
+@pytest.mark.parametrize("name", ["tied", "conv_grouped", "class_token", "experts", "weight_norm", "mlp"])
+@pytest.mark.parametrize("error", ["dataset", "population"])
+def test_tiling_and_grouping_change_nothing(name, error, monkeypatch):
+    model, inputs = ZOO[name].make()
+    options = {"family": "categorical", "error": error, "estimator": im.Probe(3)}
+    whole = im.fisher(model, inputs, **options)
+    monkeypatch.setattr(powers, "tile_size", lambda device: 8)
+    monkeypatch.setattr(base, "tile_size", lambda device: 0)
+    monkeypatch.setattr(base, "_KEPT_WHOLE", 0)
+    monkeypatch.setattr(engine, "_WRITTEN_OUT", 50)
+    pieces = im.fisher(model, inputs, **options)
+    torch.testing.assert_close(pieces.diagonal(), whole.diagonal(), rtol=1e-9, atol=1e-20)
+    torch.testing.assert_close(pieces.stderr(), whole.stderr(), rtol=1e-6, atol=1e-12)
+
+
+def test_params_and_paths():
+    model, inputs = ZOO["tied"].make()
+    model.spare = lin()
+    model.mix.bias.requires_grad_(False)
+    info = im.fisher(
+        model, inputs, "categorical", estimator=im.Exact(), params=["spare.b*", "mix.bias", "head.weight"]
+    )
+    assert info.paths == {"embed.weight": "embedding+linear", "mix.bias": "linear", "spare.bias": "unused"}
+    assert_exact(info, oracle.fisher(model, inputs, names=list(info.paths)))
+
+
+def test_a_mask_hides_even_nan():
+    model, inputs = ZOO["sequences"].make()
+    mask = torch.tensor([True, False, True, False]).expand(len(inputs), 4)
+
+    def forward(model, batch):
+        return model(batch[0]).masked_fill(~batch[1][..., None], torch.nan), batch[1]
+
+    info = im.fisher(model, [(inputs, mask)], "categorical", estimator=im.Exact(), forward=forward)
+    assert_exact(info, oracle.fisher(model, inputs[:, ::2]))
+
+
+def test_classes_on_another_axis():
+    model, inputs = nn.Conv2d(2, 3, 2).double(), torch.randn(3, 2, 3, 3, dtype=torch.float64)
+    info = im.fisher(model, inputs, im.families.Categorical(dim=1), estimator=im.Exact())
+    assert_exact(info, oracle.fisher(model, inputs, call=lambda m, x: m(x).movedim(1, -1)))

@@ -1,0 +1,102 @@
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import infometric as im
+from tests import oracle
+from tests.zoo import Net, around, lin
+
+
+class Restless(nn.Module):
+    """Changes whatever a forward pass can."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(lin(), nn.BatchNorm1d(4), nn.Dropout(), nn.PReLU(), lin(4, 3))
+        self.table = nn.Embedding(2, 4, max_norm=0.1)
+        self.register_buffer("calls", torch.zeros(()))
+        self.register_buffer("last", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls += 1
+        self.last = torch.rand(()) + random.random() + np.random.rand()
+        return self.body(x.mul_(2) + self.table(torch.tensor(0)))
+
+
+def state(model):
+    return {
+        "tensors": {name: tensor.tolist() for name, tensor in model.state_dict().items()},
+        "modes": [module.training for module in model.modules()],
+        "hooks": [len(m._forward_hooks) + len(m._backward_hooks) for m in model.modules()],
+        "flags": [p.requires_grad for p in model.parameters()],
+        "gradients": [p.grad if p.grad is None else p.grad.tolist() for p in model.parameters()],
+        "random": (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1:3][1]),
+        "switches": (torch.is_grad_enabled(), torch.backends.mha.get_fastpath_enabled()),
+    }
+
+
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.parametrize("context", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_everything_is_as_it_was(context, fails):
+    model = Restless()
+    model.body[2].eval()
+    model.body[0].bias.requires_grad_(False)
+    model.body[4].weight.grad = torch.ones(3, 4)
+    expected = im.fisher(copy.deepcopy(model), torch.ones(5, 4), "categorical", params="body.[03].*")
+    with context():
+        inputs = torch.ones(5, 4)
+        before = state(model)
+        if fails:
+            with pytest.raises(im.NonFiniteError):
+                im.fisher(model, [inputs, inputs * torch.nan], "categorical", params="body.[03].*")
+        else:
+            info = im.fisher(model, inputs, "categorical", params="body.[03].*")
+            assert torch.equal(oracle.flat(info.diagonal()), oracle.flat(expected.diagonal()))
+        assert state(model) == before
+        assert (inputs == 1).all()
+
+
+def test_a_graph_that_the_caller_holds_survives():
+    model, inputs = nn.Sequential(lin(), nn.BatchNorm1d(4), lin()), torch.randn(5, 4)
+    loss = model(inputs).square().sum()
+    expected = torch.autograd.grad(loss, model[0].weight, retain_graph=True)[0]
+    im.fisher(model, inputs, "categorical", params="2.*")
+    loss.backward()
+    assert torch.equal(model[0].weight.grad, expected)
+
+
+@pytest.mark.parametrize("params", [None, ["mid.*"]])
+def test_reentrant_checkpoints_hide_nothing(params):
+    model = around(lambda m, h: checkpoint(m.mid, h, use_reentrant=True), mid=lin()).double()
+    inputs = torch.randn(5, 4, dtype=torch.float64)
+    info = im.fisher(model, inputs, "categorical", params=params)
+    model.function = lambda m, x: m.head(m.mid(m.stem(x)).tanh())
+    truth = oracle.fisher(model, inputs, names=list(info.diagonal()))
+    assert oracle.distance(oracle.flat(info.diagonal()), truth.diagonal()) < 1e-12
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("wrap", [torch.compile, nn.DataParallel, torch.jit.script])
+def test_wrapped_models(wrap):
+    model, inputs = (
+        nn.Sequential(lin(), nn.Tanh(), nn.Dropout(), lin(4, 3)).double(),
+        torch.randn(7, 4).double(),
+    )
+    info = im.fisher(wrap(model), inputs, "categorical", batch_size=2)
+    assert list(info.diagonal()) == [name for name, _ in model.named_parameters()]
+    assert (
+        oracle.distance(oracle.flat(info.diagonal()), oracle.fisher(model.cpu(), inputs).diagonal()) < 1e-12
+    )
+
+
+def test_autocast():
+    model, inputs = Net(lambda m, x: m.b(m.a(x).tanh()), a=lin(), b=lin(4, 3)), torch.randn(64, 4)
+    with torch.autocast("cpu", torch.bfloat16):
+        info = im.fisher(model, inputs, "categorical")
+    assert set(info.paths.values()) == {"linear"}
+    assert oracle.distance(oracle.flat(info.diagonal()), oracle.fisher(model, inputs).diagonal()) < 0.02

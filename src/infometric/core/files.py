@@ -2,7 +2,8 @@
 
 import os
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -19,17 +20,21 @@ class FileError(InfometricError, OSError):
     """A file cannot be read or written, or does not hold what was expected."""
 
 
-def write_tensors(path: PathLike, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
-    """Write a file in one step: a reader, or a crash, sees the old file or the whole new one."""
+@contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """A file to write, which then takes the place of ``path`` in one step.
+
+    A reader, or a crash, sees the old file or the whole new one.
+    """
     target = Path(os.path.realpath(path))  # write through a link, rather than replace it
     if target.exists() and not target.is_file():
-        raise FileError(f"{path} is not a regular file.\nGive a file's name, such as fisher.safetensors.")
+        raise FileError(f"{path} is not a regular file.\nGive the name of the file itself.")
     partial = target.parent / f".{secrets.token_hex(8)}.partial"
     try:
         try:
             partial.touch(exist_ok=False)
             mode = (target if target.exists() else partial).stat().st_mode
-            save_file(_separate(tensors), partial, dict(metadata))
+            yield partial
             with partial.open("r+b") as file:
                 os.fsync(file.fileno())
             partial.chmod(mode)  # safetensors would leave it to its owner alone
@@ -41,6 +46,12 @@ def write_tensors(path: PathLike, tensors: Mapping[str, Tensor], metadata: Mappi
             f"{path} could not be written: {getattr(error, 'strerror', None) or error}.\n"
             "Check that its folder exists, can be written to and has room. An older file there is unchanged."
         ) from error
+
+
+def write_tensors(path: PathLike, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
+    """Write a safetensors file, atomically."""
+    with replacing(path) as partial:
+        save_file(_separate(tensors), partial, dict(metadata))
 
 
 def read_tensors(path: PathLike) -> tuple[dict[str, Tensor], dict[str, str]]:

@@ -14,7 +14,7 @@ from infometric.geometry.embedding import (
     DistanceError,
     as_matrix,
     as_real,
-    definite_spectrum,
+    require_definite,
     euclidean_embedding,
 )
 from infometric.geometry.factors import ExplicitFactor, Factor
@@ -208,7 +208,7 @@ class Varying(Distance):
         for table in tables:
             _check_size(self, len(table), classes)
         matrices = torch.stack(tables)
-        definite_spectrum(matrices)
+        require_definite(matrices)
         return matrices.to(rows).reshape(*probs.shape, classes)
 
     def factor(self, logits: Tensor) -> Factor:

@@ -32,8 +32,8 @@ def violating_vector(matrix: Any) -> Tensor | None:
         >>> (v / v[1]).round()
         tensor([-3.,  1.,  1.,  1.], dtype=torch.float64)
     """
-    values, vectors, slack = _spectrum(as_matrix(matrix))
-    return vectors[:, 0] if values[0] < -slack else None
+    violation = _violation(as_matrix(matrix))
+    return None if violation is None else violation[0]
 
 
 def euclidean_embedding(matrix: Any) -> Tensor:
@@ -48,9 +48,12 @@ def euclidean_embedding(matrix: Any) -> Tensor:
                 [0.],
                 [1.]], dtype=torch.float64)
     """
-    values, vectors, slack = definite_spectrum(as_matrix(matrix))
+    require_definite(table := as_matrix(matrix))
+    gram, slack = _gram(table)
+    values, vectors = torch.linalg.eigh(gram)
     count = max(1, int((values > slack).sum()))
-    return (vectors * values.clamp_min(0).sqrt()).flip(1)[:, :count]
+    points: Tensor = vectors * values.clamp_min(0).sqrt()
+    return points.flip(1)[:, :count]
 
 
 def as_real(values: Any, name: str) -> Tensor:
@@ -92,11 +95,10 @@ def as_matrix(values: Any) -> Tensor:
     return matrix
 
 
-def definite_spectrum(matrices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """`_spectrum`, of matrices ``(..., C, C)`` that must be conditionally negative definite."""
-    values, vectors, slack = _spectrum(matrices)
-    if (failed := values[..., 0] < -slack).any():
-        vector, excess = vectors[failed][0, :, 0], -2 * values[failed][0, 0]
+def require_definite(matrices: Tensor) -> None:
+    """Refuse matrices ``(..., C, C)`` that are not conditionally negative definite."""
+    if (violation := _violation(matrices)) is not None:
+        vector, excess = violation
         entries = ", ".join(f"{entry:.3g}" for entry in vector[:8].tolist()) + ", ..." * (len(vector) > 8)
         raise DistanceError(
             f"The distances are not conditionally negative definite: v = ({entries}) sums to zero, but "
@@ -104,13 +106,22 @@ def definite_spectrum(matrices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             "between features of the outcomes, as im.distances.Euclidean(embedding) does. "
             "im.distances.violating_vector returns v."
         )
-    return values, vectors, slack
 
 
-def _spectrum(matrices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The rising eigenvalues and the eigenvectors of the points' Gram matrix, and their rounding error."""
+def _violation(matrices: Tensor) -> tuple[Tensor, float] | None:
+    """The worst ``v`` of the first matrix that has one, and its ``v^T D v``."""
+    gram, slack = _gram(matrices.reshape(-1, *matrices.shape[-2:]))
+    gram.diagonal(dim1=1, dim2=2).add_(slack[:, None])
+    for number in torch.linalg.cholesky_ex(gram).info.nonzero()[:, 0]:  # far quicker than eigenvalues
+        values, vectors = torch.linalg.eigh(gram[number])
+        if values[0] < 0:
+            return vectors[:, 0], 2 * float(slack[number] - values[0])
+    return None
+
+
+def _gram(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """The inner products of the centred points, and how far rounding may have moved their eigenvalues."""
     gram = (matrices.double() + matrices.double().mT) / -4
     gram = gram - gram.mean(-1, keepdim=True)
-    values, vectors = torch.linalg.eigh(gram - gram.mean(-2, keepdim=True))
     eps = max(torch.finfo(matrices.dtype).eps, 64 * torch.finfo(torch.float64).eps)
-    return values, vectors, eps * torch.linalg.matrix_norm(matrices.double())
+    return gram - gram.mean(-2, keepdim=True), eps * torch.linalg.matrix_norm(matrices.double())

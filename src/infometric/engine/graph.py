@@ -1,7 +1,7 @@
 """The few things that we read off autograd's graph."""
 
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -24,19 +24,14 @@ def _name(kind: type) -> str:
 
 
 def shape_of(edge: Edge) -> torch.Size:
-    """The shape of a tensor of the forward pass."""
-    return torch.Size(edge[0]._input_metadata[edge[1]].shape)
+    """The shape of a tensor of the forward pass. A ragged one, having none, counts as empty."""
+    metadata = edge[0]._input_metadata[edge[1]]
+    return torch.Size([0] if metadata.is_nested_tensor else metadata.shape)
 
 
 def is_complex(edge: Edge) -> bool:
     """Whether a tensor of the forward pass is complex."""
     return bool(edge[0]._input_metadata[edge[1]].dtype.is_complex)
-
-
-def is_irregular(edge: Edge) -> bool:
-    """Whether a tensor of the forward pass is ragged or empty, so that no axis can be followed."""
-    metadata = edge[0]._input_metadata[edge[1]]
-    return bool(metadata.is_nested_tensor) or 0 in metadata.shape
 
 
 def empty_like(edge: Edge) -> torch.Tensor:
@@ -45,9 +40,9 @@ def empty_like(edge: Edge) -> torch.Tensor:
     return torch.empty(metadata.shape, dtype=metadata.dtype, device=metadata.device)
 
 
-def operands(node: Node) -> list[tuple[int, Edge]]:
-    """The inputs that depend on a parameter, each with its place among the operation's inputs."""
-    return [(slot, edge) for slot, edge in enumerate(node.next_functions) if edge[0] is not None]
+def operands(node: Node) -> dict[int, Edge]:
+    """The inputs that depend on a parameter, by their place among the operation's inputs."""
+    return {slot: edge for slot, edge in enumerate(node.next_functions) if edge[0] is not None}
 
 
 def dimension(saved: int, ndim: int) -> int:
@@ -70,19 +65,20 @@ def permutation(node: Node, ndim: int) -> list[int] | None:
     return None
 
 
-def from_output(root: Node) -> Iterator[Node]:
-    """Every node, each after all those that use its result."""
-    users: Counter[Node] = Counter()
+def from_output(root: Node) -> Iterator[tuple[Node, dict[int, Edge]]]:
+    """Every node with its `operands`, each after all the nodes that use its result."""
+    users: dict[Node, int] = defaultdict(int)
     inputs, stack = {}, [root]
     while stack:
         if (node := stack.pop()) not in inputs:
-            inputs[node] = [edge[0] for _, edge in operands(node)]
-            users.update(inputs[node])
-            stack += inputs[node]
+            inputs[node] = operands(node)
+            for source, _ in inputs[node].values():
+                users[source] += 1
+                stack.append(source)
     ready = [root]
     while ready:
-        yield (node := ready.pop())
-        for source in inputs[node]:
+        yield (node := ready.pop()), inputs[node]
+        for source, _ in inputs[node].values():
             users[source] -= 1
             if not users[source]:
                 ready.append(source)

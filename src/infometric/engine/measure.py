@@ -24,7 +24,7 @@ def measure(node: Node, axes: Mapping[int, Axis], examples: int) -> dict[int, Ax
     for tensor in noise.values():
         tensor.normal_(generator=torch.Generator(tensor.device).manual_seed(0))
     plain = _backward(node, noise)
-    candidates = {slot: list(_candidates(shape_of(edge), examples)) for slot, edge in operands(node)}
+    candidates = {slot: list(_candidates(shape_of(edge), examples)) for slot, edge in operands(node).items()}
     for tags in _tag_rounds(examples):
         tagged = _backward(node, {output: _tag(noise[output], axes[output], tags) for output in axes})
         for slot, remaining in candidates.items():
@@ -44,7 +44,7 @@ def _backward(node: Node, gradients: Mapping[int, Tensor]) -> list[Tensor | None
     ):
         torch.autograd.grad(
             [GradientEdge(node, output) for output in gradients],
-            [GradientEdge(*edge) for _, edge in operands(node)],
+            [GradientEdge(*edge) for edge in operands(node).values()],
             [gradient.clone() for gradient in gradients.values()],
             retain_graph=True,
             allow_unused=True,

@@ -17,8 +17,6 @@ from infometric.engine.graph import (
     Node,
     from_output,
     is_complex,
-    is_irregular,
-    operands,
     operation,
     permutation,
     shape_of,
@@ -76,13 +74,15 @@ def make_plan(output: Tensor, parameters: Mapping[str, Tensor]) -> Plan:
     plan, examples = Plan(), len(output)
     if not output.requires_grad:
         return plan
-    names = {get_gradient_edge(parameter).node: name for name, parameter in parameters.items()}
     root = get_gradient_edge(output)
+    graph = list(from_output(root.node))
+    by_identity = {id(parameter): name for name, parameter in parameters.items()}
+    leaves = {node: id(getattr(node, "variable", None)) for node, inputs in graph if not inputs}
+    names = {node: by_identity[leaf] for node, leaf in leaves.items() if leaf in by_identity}
     arrivals: dict[Node, set[tuple[int, Axis | Reach]]] = defaultdict(set)
     arrivals[root.node].add((root.output_nr, Axis(0, 1)))
-    for node in from_output(root.node):
+    for node, inputs in graph:
         reaches = {reach for _, reach in arrivals[node]}
-        inputs = dict(operands(node))
         if node in names:
             plan.used.add(names[node])
             if reaches != {Reach.SHARED}:
@@ -107,9 +107,9 @@ def _step(
 ) -> tuple[dict[int, Axis | Reach], list[Site]]:
     """Carry the example axis from a node's outputs to its operands; the shared ones become sites."""
     number, axis = next(iter(axes.items()))
-    if any(is_irregular(edge) for edge in [*inputs.values(), (node, number)]):
+    output, shapes = shape_of((node, number)), {slot: shape_of(edge) for slot, edge in inputs.items()}
+    if any(0 in shape for shape in (output, *shapes.values())):
         return dict.fromkeys(inputs, Reach.TANGLED), []
-    output = shape_of((node, number))
     found: dict[int, Axis | Reach] = {}
     for slot, edge in inputs.items():
         reach: Axis | Reach | None
@@ -118,7 +118,7 @@ def _step(
             weight = output and _view_of(edge, names) and rule_for(node, slot)
             reach = Reach.SHARED if weight else axis
         else:
-            reach = follow(node, slot, axis, output, shape_of(edge), examples)
+            reach = follow(node, slot, axis, output, shapes[slot], examples)
         if reach is None or len(set(axes.values())) > 1:
             return measure(node, axes, examples), []
         found[slot] = reach
@@ -135,10 +135,9 @@ def _step(
 def _site(use: Use, rule: Rule, names: Mapping[Node, str]) -> Site:
     if view := _view_of(use.operand, names):
         name, swapped = view
-        matrix = _long_axes(use.operand) == list(shape_of(use.operand)[-2:])
-        if not swapped or (rule.apply is linear and matrix and swapped == _long_axes(use.operand)):
+        if not swapped or (rule.apply is linear and swapped == list(shape_of(use.operand)[-2:])):
             return Site(use, rule, frozenset([name]), direct=True, transposed=bool(swapped))
-    sources = frozenset(names[node] for node in from_output(use.operand[0]) if node in names)
+    sources = frozenset(names[node] for node, _ in from_output(use.operand[0]) if node in names)
     return Site(use, rule, sources, direct=False, transposed=False)
 
 

@@ -1,14 +1,16 @@
-"""A progress bar on standard error, for runs that turn out to be long."""
+"""Progress on standard error, for runs that turn out to be long."""
 
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
+from rich.progress import MofNCompleteColumn, Progress, Task
 
 _PATIENCE = 2.0  # seconds
+_BETWEEN_LINES = 30.0
 
 
 @contextmanager
@@ -17,21 +19,35 @@ def progress_bar(batches: int | None, show: bool | None) -> Iterator[Callable[[]
 
     Args:
         batches: How many there will be, if that is known.
-        show: Whether to show the bar. None shows it in a terminal, once the run has taken two seconds.
+        show: Whether to show progress: a bar in a terminal or notebook, and in a log a line now and then.
+            None shows it in a terminal, once the run has taken two seconds.
     """
     if not (show or (show is None and sys.stderr is not None and sys.stderr.isatty())):
         yield lambda: None
         return
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    bar = Progress(*columns, console=Console(stderr=True), transient=not show, redirect_stdout=False)
-    task, due = bar.add_task("batches", total=batches), time.monotonic() + _PATIENCE
+    columns, console = (*Progress.get_default_columns(), MofNCompleteColumn()), Console(stderr=True)
+    bar = Progress(*columns, console=console, transient=not show, redirect_stdout=False)
+    task, due = bar.add_task("batches", total=batches), time.monotonic() + (0 if show else _PATIENCE)
+    live = console.is_interactive or console.is_jupyter
     with ExitStack() as stack:
 
         def advance() -> None:
+            nonlocal due
             bar.advance(task)
-            if not bar.live.is_started and time.monotonic() > due:
+            if bar.live.is_started or (time.monotonic() < due and not (show and bar.finished)):
+                return
+            if live:
                 stack.enter_context(bar)
+            else:
+                print(_line(bar.tasks[0]), file=sys.stderr, flush=True)
+                due = time.monotonic() + _BETWEEN_LINES
 
-        if show:
+        if show and live:
             stack.enter_context(bar)
         yield advance
+
+
+def _line(task: Task) -> str:
+    total = "" if task.total is None else f"/{task.total:,.0f}"
+    left = f", about {timedelta(seconds=task.time_remaining)} left" if task.time_remaining else ""
+    return f"batches: {task.completed:,.0f}{total}{left}"

@@ -1,9 +1,13 @@
 """The one loop: batch, outputs, directions, per-example gradients, sums."""
 
 import warnings
-from collections import defaultdict
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
+
+import torch.distributed as dist
 
 from infometric.core.errors import ArgumentError, DataError, ErrorBarWarning, ModelError
 from infometric.core.layout import Layout
@@ -12,8 +16,12 @@ from infometric.core.random import keyed_generator
 from infometric.engine.engine import Engine, Evaluation
 from infometric.estimators.base import Estimator, Step, Tally
 from infometric.geometry.factors import Geometry
+from infometric.run.checkpoint import Journal
+from infometric.run.identity import Identity, digest, identify
 from infometric.run.progress import progress_bar
+from infometric.run.ranks import Ranks, check_same_job, check_shards
 from infometric.run.source import Source
+from infometric.run.state import State
 from infometric.structures.accumulator import Accumulator
 
 
@@ -29,6 +37,8 @@ class Run:
     seed: int = 0
     progress: bool | None = None
     kind: str = "Fisher"
+    group: "dist.ProcessGroup | None" = None
+    checkpoint: Journal | None = None
 
     @property
     def layout(self) -> Layout:
@@ -41,18 +51,18 @@ class Run:
         return self.source.replayable
 
     def sweep(self, accumulator: Accumulator) -> Provenance:
-        """Feed all the data to ``accumulator``."""
+        """Feed all the data to ``accumulator``. In a group, each rank feeds its own and gets the sum."""
         if not set(self.estimator.yields) <= set(accumulator.accepts):
             raise ArgumentError(
                 f"This structure cannot hold the terms of {self.estimator!r}.\n"
                 'Use structure="diagonal" or "dense", or the estimator im.Probe().'
             )
-        tally: Tally = defaultdict(float)
-        with self.engine.borrow(), progress_bar(self.source.length, self.progress) as advance:
-            for index, batch in enumerate(self.source.batches):
-                self.feed(accumulator, batch, tally, (0, index))
-                advance()
-        return self.conclude(tally, accumulator.error)
+        tally, notes = self._gather(accumulator, self.progress)
+        return self.conclude(tally, accumulator.error).noting(*notes)
+
+    def replay(self, accumulator: Accumulator) -> None:
+        """Sweep again with the same draws. It is saved and shown only as part of a checkpointed run."""
+        self._gather(accumulator, self.progress if self.checkpoint and self.checkpoint.active else False)
 
     def feed(self, accumulator: Accumulator, batch: Any, tally: Tally, key: tuple[int, int]) -> None:
         """Add one batch, with draws keyed by rank and batch index. The model must be borrowed."""
@@ -62,7 +72,7 @@ class Run:
         generator = keyed_generator(evaluation.output.values.device, self.seed, *key)
         whole = accumulator.error == "population"
         step = Step(evaluation, self.engine.call.family, self.geometry, generator, tally, whole)
-        for term in self.estimator.terms(step):
+        for term in accumulator.terms(self.estimator, step):
             accumulator.update(term)
             del term  # or it would stay alive while the next is computed
         accumulator.close_batch(evaluation.examples)
@@ -95,6 +105,53 @@ class Run:
             notes=tuple(notes),
         )
 
+    def _gather(self, accumulator: Accumulator, progress: bool | None) -> tuple[Tally, tuple[str, ...]]:
+        """Feed the batches of all ranks, and return their counts and any notes on how they went together."""
+        state = State(accumulator, self.engine.paths)
+        if self.group is None:
+            self._read(state, 0, progress, lambda batch: None)
+            return state.tally, ()
+        ranks, first = Ranks(self.group, self.layout.device), list[str]()
+        notes = check_same_job(ranks.gather(self._identify(accumulator)))
+        with ranks.working() as answer:
+
+            def after(batch: Any) -> None:
+                if not first:
+                    first.append(digest(batch))
+                answer()
+
+            self._read(state, ranks.rank, progress if ranks.rank == 0 else False, after)
+        notes += check_shards(ranks.gather(first), accumulator.error)
+        ranks.reduce(state)
+        return state.tally, notes
+
+    def _read(self, state: State, rank: int, progress: bool | None, after: Callable[[Any], None]) -> None:
+        """Feed this process's batches, but for those that a checkpoint covers."""
+        if self.checkpoint is not None and self.checkpoint.active:
+            draws = {"seed": str(self.seed), "kind of device": self.layout.device.type}
+            bookmark = self.checkpoint.begin(state, self._identify(state.accumulator) | draws, rank)
+            batches = bookmark.pending(self.source.batches)
+        else:
+            batches = _all_pending(self.source.batches)
+        with self.engine.borrow(), progress_bar(self.source.length, progress) as advance, closing(batches):
+            for index, (batch, to_do) in enumerate(batches):
+                if to_do:
+                    self.feed(state.accumulator, batch, state.tally, (rank, index))
+                after(batch)
+                advance()
+
+    def _identify(self, accumulator: Accumulator) -> Identity:
+        return self._identity | {
+            "structure": type(accumulator).__name__,
+            "estimator": repr(self.estimator),
+            "kind of error bars": str(accumulator.error),
+            "number of ranks": str(1 if self.group is None else self.group.size()),
+        }
+
+    @cached_property
+    def _identity(self) -> Identity:
+        return identify(self.engine, self.geometry)
+
     def _refuse_nothing(self, tally: Tally) -> None:
         if not tally["examples"]:
             raise DataError(
@@ -111,3 +168,9 @@ class Run:
                 "The output depends on none of the parameters, as far as autograd can see.\n"
                 "Look for torch.no_grad(), .detach() or an argmax in the model's forward."
             )
+
+
+def _all_pending(batches: Iterable[Any]) -> Generator[tuple[Any, bool], None, None]:
+    """Lazily, so that a shuffling loader draws from the global random state only while that is borrowed."""
+    for batch in batches:
+        yield batch, True

@@ -1,0 +1,172 @@
+"""Share a sweep among the processes of a ``torch.distributed`` group.
+
+Shards may differ in length by hours, and a collective times out after minutes. So ranks keep one tiny
+all-reduce in flight, a roll call, which tells a rank that has finished that the others are still at work,
+and tells all of them within a batch or two when one has failed.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from enum import IntEnum
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from infometric.core.errors import ArgumentError, DataError, InfometricError
+from infometric.core.provenance import ErrorMode
+from infometric.run.identity import Identity, differences
+from infometric.run.state import Snapshot, State
+
+T = TypeVar("T")
+
+
+class RankError(InfometricError):
+    """Another rank has failed or died, or the ranks do not run the same job."""
+
+
+class _Status(IntEnum):
+    """A roll call gives the highest of any rank."""
+
+    DONE = 0
+    WORKING = 1
+    FAILED = 2
+
+
+class Ranks:
+    """This process among the others of its group.
+
+    Attributes:
+        rank: Its number in the group.
+        size: How many there are.
+    """
+
+    def __init__(self, group: "dist.ProcessGroup", device: torch.device) -> None:
+        if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+            raise ArgumentError(
+                f"group must be a process group that this process is in, not {group!r}.\n"
+                "Call torch.distributed.init_process_group(), and pass torch.distributed.group.WORLD."
+            )
+        self._group = group
+        self._device = torch.device("cpu") if "gloo" in dist.get_backend(group) else device
+        self.rank, self.size = group.rank(), group.size()
+        self._call: tuple[Any, Tensor] | None = None
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's ``value``."""
+        values = [value] * self.size
+        with self._in_contact():
+            dist.all_gather_object(values, value, self._group)
+        return values
+
+    @contextmanager
+    def working(self) -> Iterator[Callable[[], None]]:
+        """Give a function to call now and then. On leaving, wait until all are done or one has failed."""
+        try:
+            yield self._answer
+        except RankError:
+            raise
+        except Exception as error:
+            with suppress(RankError):
+                self._finish(_Status.FAILED, f"{type(error).__name__}: {error}")
+            raise
+        self._finish(_Status.DONE)
+
+    def reduce(self, state: State) -> None:
+        """Give every rank the sum of all their states, bit for bit the same: up a tree, then to all."""
+        group, step = self._group, 1
+        while step < self.size and self.rank % step == 0:
+            if self.rank % (2 * step):
+                to = {"group": group, "group_dst": self.rank - step}
+                self._send(state.snapshot(), partial(dist.send_object_list, **to), partial(dist.send, **to))
+            elif self.rank + step < self.size:
+                of = {"group": group, "group_src": self.rank + step}
+                state.merge(self._receive(partial(dist.recv_object_list, **of), partial(dist.recv, **of)))
+            step *= 2
+        casts = [partial(f, group=group, group_src=0) for f in (dist.broadcast_object_list, dist.broadcast)]
+        if self.rank == 0:
+            self._send(state.snapshot(), *casts)
+        else:
+            state.restore(self._receive(*casts))
+
+    def _send(self, snapshot: Snapshot, objects: Callable[..., Any], tensor: Callable[..., Any]) -> None:
+        record, tensors = snapshot
+        with self._in_contact():
+            objects([record, {name: (part.shape, part.dtype) for name, part in tensors.items()}])
+            for part in tensors.values():
+                tensor(part.to(self._device).contiguous())
+
+    def _receive(self, objects: Callable[..., Any], tensor: Callable[..., Any]) -> Snapshot:
+        header: list[Any] = [None, None]
+        tensors = {}
+        with self._in_contact():
+            objects(header)
+            for name, (shape, dtype) in header[1].items():
+                tensors[name] = torch.empty(shape, dtype=dtype, device=self._device)
+                tensor(tensors[name])
+        return header[0], tensors
+
+    def _answer(self) -> None:
+        """Take part in the roll call, without waiting for anyone."""
+        if self._call is None or self._call[0].is_completed():
+            self._hear()
+            self._say(_Status.WORKING)
+
+    def _finish(self, status: _Status, failure: str | None = None) -> None:
+        while self._hear(failure) != _Status.DONE:
+            self._say(status)
+
+    def _say(self, status: _Status) -> None:
+        flag = torch.tensor([int(status)], device=self._device)
+        with self._in_contact():
+            self._call = dist.all_reduce(flag, dist.ReduceOp.MAX, self._group, async_op=True), flag
+
+    def _hear(self, failure: str | None = None) -> _Status:
+        if self._call is None:
+            return _Status.WORKING
+        (work, flag), self._call = self._call, None
+        with self._in_contact():
+            work.wait()
+        if (status := _Status(int(flag))) == _Status.FAILED:
+            rank, cause = next((rank, cause) for rank, cause in enumerate(self.gather(failure)) if cause)
+            raise RankError(f"Rank {rank} failed with {cause}")
+        return status
+
+    @contextmanager
+    def _in_contact(self) -> Iterator[None]:
+        try:
+            with torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():
+                yield
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0]
+            raise RankError(
+                f"Rank {self.rank} lost contact with another rank, which has probably died "
+                f"({cause}).\nLook at that rank's output; with a checkpoint, resume."
+            ) from error
+
+
+def check_same_job(identities: list[Identity]) -> tuple[str, ...]:
+    """Refuse ranks whose sums would not belong together, and return notes for the result."""
+    changed = {name for identity in identities for name in differences(identities[0], identity)}
+    if serious := changed - {"model buffers"}:  # DistributedDataParallel leaves those a step apart
+        raise RankError(
+            f"The ranks do not run the same job. What differs: {'; '.join(sorted(serious))}.\n"
+            "Give every rank the same weights and arguments, and only its data of its own."
+        )
+    return ("The ranks' models differ in their buffers, and each used its own.",) * bool(changed)
+
+
+def check_shards(first_batches: list[list[str]], error: ErrorMode) -> tuple[str, ...]:
+    """Notice, by the digest of each rank's first batch if it has one, data that was not sharded."""
+    digests = [digest for found in first_batches for digest in found]
+    if len(set(digests)) == len(digests):
+        return ()
+    cause = "Several ranks began with the same batch, so examples seem to be counted more than once"
+    if error == "population":
+        raise DataError(
+            f"{cause}, which would make the error bars too small.\n"
+            "Give each rank its own shard, as in batches[rank::size]."
+        )
+    return (f"{cause}. Give each rank its own shard.",)

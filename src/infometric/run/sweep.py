@@ -13,7 +13,7 @@ from infometric.core.errors import ArgumentError, DataError, ErrorBarWarning, Mo
 from infometric.core.layout import Layout
 from infometric.core.provenance import ErrorMode, Provenance
 from infometric.core.random import keyed_generator
-from infometric.engine.engine import Engine, Evaluation
+from infometric.engine.engine import Engine
 from infometric.estimators.base import Estimator, Step, Tally
 from infometric.geometry.factors import Geometry
 from infometric.run.checkpoint import Journal
@@ -66,7 +66,7 @@ class Run:
 
     def feed(self, accumulator: Accumulator, batch: Any, tally: Tally, key: tuple[int, int]) -> None:
         """Add one batch, with draws keyed by rank and batch index. The model must be borrowed."""
-        evaluation = Evaluation(self.engine, batch)
+        evaluation = accumulator.evaluate(self.engine, batch)
         if evaluation.examples == 0:
             return
         generator = keyed_generator(evaluation.output.values.device, self.seed, *key)

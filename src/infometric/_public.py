@@ -23,6 +23,7 @@ from infometric.geometry.embedding import DistanceError
 from infometric.jobs.comparison import approximation_error
 from infometric.jobs.ewc import ewc_penalty
 from infometric.jobs.merging import merge
+from infometric.scores import from_scores, per_sample_scores
 from infometric.structures.metric import Metric
 from infometric.structures.pooling import combine
 from infometric.structures.solvers import SolveError
@@ -34,6 +35,8 @@ __all__ = [  # noqa: RUF022
     "Metric",
     "families",
     "energetic",
+    "from_scores",
+    "per_sample_scores",
     # Estimators
     "Exact",
     "Probe",

@@ -8,6 +8,7 @@ from typing import Any, Protocol, Self
 import torch
 from torch import Tensor
 
+from infometric.core.errors import DataError
 from infometric.core.layout import Layout
 from infometric.core.provenance import ErrorMode, Provenance
 from infometric.engine.engine import Engine, Evaluation
@@ -46,9 +47,9 @@ class Accumulator(ABC):
     def update(self, term: Term) -> None:
         """Add a term of the current batch."""
 
-    @abstractmethod
     def finalize(self, provenance: Provenance) -> Metric:
-        """The mean over the examples so far. The accumulator stays as it is."""
+        """The mean over the examples so far, if it is a matrix. The accumulator stays as it is."""
+        raise NotImplementedError(f"The sums of {type(self).__name__} are not a matrix.")
 
     def close_batch(self, examples: int) -> None:
         """Mark the end of a batch."""
@@ -103,3 +104,25 @@ class Sweeper(Protocol):
 
     def sweep(self, accumulator: Accumulator) -> Provenance:
         """Feed all the data to ``accumulator``."""
+
+    def replay(self, accumulator: Accumulator) -> None:
+        """Sweep again with the same draws, silently and without a checkpoint."""
+
+
+def require_replay(run: Sweeper, structure: str, instead: str) -> None:
+    """Refuse one-shot data before any of it is used up."""
+    if not run.replayable:
+        raise DataError(
+            f'structure="{structure}" reads the data more than once, and an iterator or generator can be '
+            f'read only once.\nGive a list or a DataLoader, or use structure="{instead}".'
+        )
+
+
+def sweep_again(run: Sweeper, accumulator: Accumulator, first: Provenance) -> None:
+    """`Sweeper.replay`, refusing data that has changed its length since the ``first`` sweep."""
+    run.replay(accumulator)
+    if accumulator.weight != first.examples:
+        raise DataError(
+            f"The data had {first.examples:,} examples when it was first read, and now has "
+            f"{accumulator.weight:,.0f}.\nGive data that stays the same, such as list(loader)."
+        )

@@ -1,6 +1,7 @@
 """The saved format of a stored metric; docs/file-format.md specifies it."""
 
 import json
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Self
@@ -103,6 +104,8 @@ class Contents:
 
     def _check(self, tensors: Mapping[str, Tensor]) -> None:
         shapes = self.layout.shapes
+        if operator.index(self.provenance.examples) < 1:
+            raise ValueError("it counts no examples")
         if sorted(name for block in self.blocks for name in block.names) != sorted(shapes):
             raise ValueError("its blocks do not cover each parameter once")
         if self.structure == "dense" and self.blocks[0].names != tuple(shapes):

@@ -37,6 +37,11 @@ class Solution(Generic[Value]):
     residual: float
 
 
+def default_rtol(dtype: torch.dtype) -> float:
+    """A relative residual that products in this type can reach."""
+    return 1e-10 if dtype == torch.float64 else 1e-4
+
+
 def as_amount(name: str, value: object) -> float:
     """A finite number that is not negative, which may come as a tensor."""
     number = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
@@ -68,7 +73,7 @@ class ConjugateGradients:
 
     def solve(self, apply: Operator, rows: Tensor, damping: float) -> Solution[Tensor]:
         """Solve ``(G + damping Id) x = row`` for each row, where ``apply`` multiplies by ``G``."""
-        rtol = self.rtol or (1e-10 if rows.dtype == torch.float64 else 1e-4)
+        rtol = self.rtol or default_rtol(rows.dtype)
         sizes = _norms(rows)
         target = rows.detach() / sizes  # so that squares stay in range
         value, residual, used, best = torch.zeros_like(target), target, 0, math.inf
@@ -88,13 +93,21 @@ class ConjugateGradients:
             best = reached
             used += self._descend(damped, value, residual.clone(), rtol / 2, self.max_iterations - used)
             residual = target - damped(value)
-        return Solution(value * sizes, used, reached)
+        return Solution(
+            symmetric(rows, value * sizes, lambda v: self.solve(apply, v, damping).value), used, reached
+        )
 
     def _descend(self, damped: Operator, value: Tensor, residual: Tensor, rtol: float, budget: int) -> int:
         """Improve ``value`` in place, and count the steps."""
         direction, previous = torch.zeros_like(value), torch.ones_like(value[:, :1])
         for step in range(budget):
-            if not len(active := (residual.norm(dim=1) > rtol).nonzero()[:, 0]):
+            lengths = residual.norm(dim=1)
+            if not lengths.max() < 1 / torch.finfo(lengths.dtype).eps:
+                raise SolveError(
+                    f"Conjugate gradients diverged at iteration {step}: the matrix is singular.\n"
+                    "Use more damping."
+                )
+            if not len(active := (lengths > rtol).nonzero()[:, 0]):
                 return step
             left = residual[active]
             guess = left if self.precondition is None else self.precondition(left)
@@ -110,6 +123,23 @@ class ConjugateGradients:
             residual.index_add_(0, active, alignment / curvature * image, alpha=-1)
             direction[active], previous[active] = heading, alignment
         return budget
+
+
+class _Symmetric(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, value: Tensor, operator: Operator) -> Tensor:
+        ctx.operator = operator
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.operator(gradient), None, None
+
+
+def symmetric(rows: Tensor, value: Tensor, operator: Operator) -> Tensor:
+    """Tell autograd that ``value`` is a symmetric linear ``operator`` applied to ``rows``."""
+    attached: Tensor = _Symmetric.apply(rows, value, operator) if rows.requires_grad else value
+    return attached
 
 
 def relative_residual(found: Tensor, wanted: Tensor) -> float:

@@ -1,0 +1,64 @@
+import pytest
+import torch
+from torch import nn
+
+import infometric as im
+from tests import oracle
+from tests.structures.cases import STRUCTURES, compute, network
+from tests.zoo import ZOO
+
+
+@pytest.mark.parametrize("structure", STRUCTURES)
+def test_it_minimises_the_weighted_quadratics(structure):
+    infos, states = (
+        [compute(structure, seed) for seed in (0, 1)],
+        [network(s)[0].state_dict() for s in (0, 1)],
+    )
+    first, second = (
+        w * (info.to_dense() + 0.5 * torch.eye(53)) for w, info in zip((1, 3), infos, strict=True)
+    )
+    expected = torch.linalg.solve(
+        first + second, first @ oracle.flat(states[0]) + second @ oracle.flat(states[1])
+    )
+    assert oracle.distance(oracle.flat(im.merge(states, infos, weights=[1, 3], damping=0.5)), expected) < 1e-8
+
+
+def test_where_no_weight_speaks_it_is_the_plain_average():
+    models = [nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)) for _ in range(2)]
+    for model in models:
+        model(torch.randn(4, 2))
+        model.register_buffer("mask", torch.tensor([0, -torch.inf]))
+    models[1](torch.randn(4, 2))
+    inputs = [torch.tensor([[1.0, 0.0]]), torch.zeros(1, 2)]
+    infos = [im.fisher(m, x, "gaussian", params="0.weight") for m, x in zip(models, inputs, strict=True)]
+    first, second = (model.state_dict() for model in models)
+    merged = im.merge([first, second], infos)
+    torch.testing.assert_close(merged["0.weight"][:, 0], first["0.weight"][:, 0])
+    torch.testing.assert_close(merged["0.weight"][:, 1], (first["0.weight"] + second["0.weight"])[:, 1] / 2)
+    for name in ("0.bias", "1.running_mean", "mask"):
+        torch.testing.assert_close(merged[name], (first[name] + second[name]) / 2)
+    assert merged["1.num_batches_tracked"] == 1
+    models[0].load_state_dict(merged)
+
+
+def test_tied_weights_stay_tied():
+    (first, inputs), (second, _) = ZOO["tied"].make(), ZOO["tied"].make()
+    second.embed.weight.data += 1
+    infos = [im.fisher(model, inputs, "categorical") for model in (first, second)]
+    merged = im.merge([{k: v.clone() for k, v in m.state_dict().items()} for m in (first, second)], infos)
+    assert torch.equal(merged["head.weight"], merged["embed.weight"])
+    assert not torch.allclose(merged["head.weight"], first.embed.weight + 0.5)
+
+
+def test_bad_arguments_are_named():
+    info, state = compute("diagonal"), network()[0].state_dict()
+    for states, infos, options, message in [
+        ([state], [info, info], {}, "not as many"),
+        ([state, state | {"5.bias": torch.ones(2)}], [info, info], {}, "'5.bias'"),
+        ([{"w": torch.ones(1)}], [info], {}, "lacks '0.weight'"),
+        ([state, state], [info, info], {"weights": [0, 0]}, "not all zero"),
+        ([state, state], [info, compute("kfac")], {}, "needs damping"),
+        ([state | {"5.bias": torch.ones(3) / 0}, state], [info, info], {}, "merged 5.bias"),
+    ]:
+        with pytest.raises(im.InfometricError, match=message):
+            im.merge(states, infos, **options)

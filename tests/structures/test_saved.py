@@ -113,3 +113,10 @@ def test_a_failed_write_keeps_the_old_file(path, monkeypatch):
         info.save(path)
     assert im.load(path).structure == "dense"
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_metric_from_scores_is_saved_too(path):
+    scores = torch.arange(12.0).view(3, 4).double()
+    (info := im.from_scores(scores)).save(path)
+    for loaded in (im.load(path), im.load(FIXTURES / "version1" / "sampled.safetensors")):
+        torch.testing.assert_close((loaded + loaded).to_dense(), 2 * info.to_dense())

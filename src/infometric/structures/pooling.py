@@ -100,10 +100,12 @@ def _weighted_sum(parts: Sequence[Metric], weights: Sequence[float]) -> BlockDia
         for weight, block in zip(weights, alike, strict=True):
             total.add_(block.tensors[field].view_as(total), alpha=weight)
         blocks.append(replace(alike[0], **{field: total}))  # type: ignore[arg-type]
-    return BlockDiagonal(structures[0], blocks, parts[0].layout, _joint([part.provenance for part in parts]))
+    return BlockDiagonal(structures[0], blocks, parts[0].layout, joint([part.provenance for part in parts]))
 
 
-def _joint(records: Sequence[Provenance]) -> Provenance:
+def joint(records: Sequence[Provenance]) -> Provenance:
+    """The provenance of a sum."""
+
     def listed(values: Iterable[str]) -> str:
         return " and ".join(dict.fromkeys(values))
 
@@ -127,6 +129,9 @@ def _joint(records: Sequence[Provenance]) -> Provenance:
         converged=all(verdicts) if verdicts else None,
         scale=1.0,
     )
+
+
+_joint = joint
 
 
 def _noise(parts: Sequence[Metric], weights: Sequence[float], sources: Sequence[int]) -> dict[str, Tensor]:

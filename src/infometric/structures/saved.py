@@ -14,11 +14,12 @@ from infometric.core.layout import Layout
 from infometric.core.provenance import Provenance
 from infometric.structures.blocks import Block, DenseBlock, DiagonalBlock
 from infometric.structures.kronecker import CorrectedBlock, KroneckerBlock
+from infometric.structures.lowrank import LowRankBlock
 
 VERSION = 1
 
 _KINDS: dict[str, type[Block]] = {
-    kind.kind: kind for kind in (DiagonalBlock, DenseBlock, KroneckerBlock, CorrectedBlock)
+    kind.kind: kind for kind in (DiagonalBlock, DenseBlock, KroneckerBlock, CorrectedBlock, LowRankBlock)
 }
 _STRUCTURES = {
     "diagonal": {"diagonal"},
@@ -26,6 +27,7 @@ _STRUCTURES = {
     "block": {"dense"},
     "kfac": {"kronecker", "diagonal"},
     "ekfac": {"corrected", "diagonal"},
+    "sampled": {"low-rank"},
 }
 _TEXTS = ("kind", "family", "estimator")  # provenance that is stored as it is; the rest is JSON
 
@@ -108,7 +110,7 @@ class Contents:
             raise ValueError("it counts no examples")
         if sorted(name for block in self.blocks for name in block.names) != sorted(shapes):
             raise ValueError("its blocks do not cover each parameter once")
-        if self.structure == "dense" and self.blocks[0].names != tuple(shapes):
+        if self.structure in ("dense", "sampled") and self.blocks[0].names != tuple(shapes):
             raise ValueError("its matrix is not over all the parameters")
         for block in self.blocks:
             if (

@@ -91,14 +91,14 @@ class ConjugateGradients:
                     "float64."
                 )
             best = reached
-            used += self._descend(damped, value, residual.clone(), rtol / 2, self.max_iterations - used)
+            used += self.descend(damped, value, residual.clone(), rtol / 2, self.max_iterations - used)
             residual = target - damped(value)
         return Solution(
             symmetric(rows, value * sizes, lambda v: self.solve(apply, v, damping).value), used, reached
         )
 
-    def _descend(self, damped: Operator, value: Tensor, residual: Tensor, rtol: float, budget: int) -> int:
-        """Improve ``value`` in place, and count the steps."""
+    def descend(self, damped: Operator, value: Tensor, residual: Tensor, rtol: float, budget: int) -> int:
+        """Improve ``value`` and its ``residual`` in place, for at most ``budget`` steps, and count them."""
         direction, previous = torch.zeros_like(value), torch.ones_like(value[:, :1])
         for step in range(budget):
             lengths = residual.norm(dim=1)
@@ -123,6 +123,8 @@ class ConjugateGradients:
             residual.index_add_(0, active, alignment / curvature * image, alpha=-1)
             direction[active], previous[active] = heading, alignment
         return budget
+
+    _descend = descend
 
 
 class _Symmetric(torch.autograd.Function):

@@ -11,6 +11,7 @@ from infometric.core.layout import Layout
 from infometric.core.provenance import Provenance
 from infometric.structures.algebra import require_dense, unit_rows
 from infometric.structures.blocks import Block
+from infometric.structures.lowrank import LowRankBlock
 from infometric.structures.metric import Metric
 from infometric.structures.saved import Contents
 from infometric.structures.solvers import ConjugateGradients, Solution
@@ -61,27 +62,27 @@ class BlockDiagonal(Metric):
         Contents(self.structure, self.blocks, self.layout, self.provenance, self._stderr).write(path)
 
     def _apply(self, rows: Tensor) -> Tensor:
-        return self._blockwise(rows, lambda block, own: block.apply(own))
+        return self.blockwise(rows, lambda block, own: block.apply(own))
 
     def _solve(self, rows: Tensor, damping: float, solver: ConjugateGradients) -> Solution[Tensor]:
-        return Solution(self._blockwise(rows, lambda block, own: block.solve(own, damping)), 0, math.nan)
+        return Solution(self.blockwise(rows, lambda block, own: block.solve(own, damping)), 0, math.nan)
 
     def _logdet(self, damping: float) -> float:
         return math.fsum(float(block.damped(damping).double().log().sum()) for block in self.blocks)
 
     def _eigh(self, k: int) -> tuple[Tensor, Tensor]:
         blank = torch.empty(1, self.layout.size, device="meta")
-        values, order = self._blockwise(blank, lambda block, _: block.eigenvalues[None])[0].topk(k)
-        return values, self._blockwise(unit_rows(order, self.layout), lambda block, own: block.unrotate(own))
+        values, order = self.blockwise(blank, lambda block, _: block.eigenvalues[None])[0].topk(k)
+        return values, self.blockwise(unit_rows(order, self.layout), lambda block, own: block.unrotate(own))
 
     def _sample(self, n: int, damping: float, generator: torch.Generator) -> Tensor:
         noise = self._noise(n, generator)
-        return self._blockwise(noise, lambda block, own: block.unrotate(own * block.damped(damping).rsqrt()))
+        return self.blockwise(noise, lambda block, own: block.unrotate(own * block.damped(damping).rsqrt()))
 
     def _convert(self, factor: float) -> None:
         self.blocks = tuple(block.converted(factor, self.layout) for block in self.blocks)
 
-    def _blockwise(self, rows: Tensor, function: Callable[[Block, Tensor], Tensor]) -> Tensor:
+    def blockwise(self, rows: Tensor, function: Callable[[Block, Tensor], Tensor]) -> Tensor:
         """Give each block its entries of ``rows``, and put the results in their places."""
         shapes = self.layout.shapes
         if [name for block in self.blocks for name in block.names] == list(shapes):  # the usual case
@@ -94,6 +95,8 @@ class BlockDiagonal(Metric):
             parts.update(zip(block.names, pieces, strict=True))
         return torch.cat(list(parts.values()), 1)
 
+    _blockwise = blockwise
+
 
 def load(path: PathLike, device: torch.device | str = "cpu") -> Metric:
     """Read a file that `Metric.save` wrote. It holds tensors and JSON alone: nothing in it is run.
@@ -101,7 +104,10 @@ def load(path: PathLike, device: torch.device | str = "cpu") -> Metric:
     Raises:
         FileError: The file is missing, truncated, foreign, or of a newer format.
     """
+    from infometric.structures.sampled import Sampled  # a subclass of this module's
+
     found = Contents.read(path)
-    return BlockDiagonal(found.structure, found.blocks, found.layout, found.provenance, found.stderr).to(
-        device
-    )
+    if isinstance(block := found.blocks[0], LowRankBlock):
+        return Sampled(block, found.layout, found.provenance, found.stderr).to(device)
+    metric = BlockDiagonal(found.structure, found.blocks, found.layout, found.provenance, found.stderr)
+    return metric.to(device)

@@ -23,6 +23,8 @@ from infometric.geometry.embedding import DistanceError
 from infometric.jobs.comparison import approximation_error
 from infometric.jobs.ewc import ewc_penalty
 from infometric.jobs.merging import merge
+from infometric.run.checkpoint import Checkpoint, CheckpointError
+from infometric.run.ranks import RankError
 from infometric.scores import from_scores, per_sample_scores
 from infometric.structures.metric import Metric
 from infometric.structures.pooling import combine
@@ -37,6 +39,7 @@ __all__ = [  # noqa: RUF022
     "energetic",
     "from_scores",
     "per_sample_scores",
+    "Checkpoint",
     # Estimators
     "Exact",
     "Probe",
@@ -65,4 +68,6 @@ __all__ = [  # noqa: RUF022
     "DistanceError",
     "SolveError",
     "FileError",
+    "CheckpointError",
+    "RankError",
 ]

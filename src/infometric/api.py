@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 
 from infometric.core.errors import ArgumentError, check_choice, check_count
+from infometric.core.files import PathLike
 from infometric.core.provenance import ErrorMode
 from infometric.engine.engine import Engine
 from infometric.engine.outputs import Forward
@@ -17,6 +19,7 @@ from infometric.geometry.energetic import energetic_geometry
 from infometric.geometry.exponential import ExponentialFamily
 from infometric.geometry.lookup import as_family
 from infometric.run.adaptive import AdaptiveRun
+from infometric.run.checkpoint import Checkpoint, journal
 from infometric.run.source import as_source
 from infometric.run.sweep import Run
 from infometric.structures.lookup import STRUCTURES
@@ -36,6 +39,8 @@ def fisher(
     seed: int = 0,
     batch_size: int | None = None,
     progress: bool | None = None,
+    group: "dist.ProcessGroup | None" = None,
+    checkpoint: Checkpoint | PathLike | None = None,
 ) -> Metric:
     """The Fisher information of a model's parameters, with error bars.
 
@@ -61,6 +66,10 @@ def fisher(
         seed: The seed of the draws.
         batch_size: How to cut a whole tensor, mapping or Dataset; 32 by default.
         progress: Whether to show a bar. By default it appears on long runs in a terminal.
+        group: A ``torch.distributed`` process group. Every rank makes the same call with its own shard
+            as ``data``, which may be empty, and gets the result for all shards.
+        checkpoint: A folder, or an `infometric.Checkpoint`, to save to every few minutes. The same call
+            again goes on from there, and a finished run removes it.
 
     Example:
         >>> import torch, infometric as im
@@ -71,7 +80,9 @@ def fisher(
     """
     family = as_family(family)
     engine, source = Engine(model, family, params, forward), as_source(data, batch_size)
-    return _compute(structure, Run(engine, source, family, estimator, error, seed, progress))
+    return _compute(
+        structure, Run(engine, source, family, estimator, error, seed, progress, group=group), checkpoint
+    )
 
 
 def energetic(
@@ -88,6 +99,8 @@ def energetic(
     seed: int = 0,
     batch_size: int | None = None,
     progress: bool | None = None,
+    group: "dist.ProcessGroup | None" = None,
+    checkpoint: Checkpoint | PathLike | None = None,
 ) -> Metric:
     """The energetic information of a model's parameters (Thomas et al., 2016), with error bars.
 
@@ -107,10 +120,14 @@ def energetic(
     family = as_family(family)
     geometry = energetic_geometry(family, distance)
     engine, source = Engine(model, family, params, forward), as_source(data, batch_size)
-    return _compute(structure, Run(engine, source, geometry, estimator, error, seed, progress, "energetic"))
+    return _compute(
+        structure,
+        Run(engine, source, geometry, estimator, error, seed, progress, "energetic", group),
+        checkpoint,
+    )
 
 
-def _compute(structure: str, run: Run) -> Metric:
+def _compute(structure: str, run: Run, checkpoint: Checkpoint | PathLike | None) -> Metric:
     check_choice("structure", structure, STRUCTURES)
     check_choice("error", run.error, ("dataset", "population", None))
     check_count("seed", run.seed, least=0)
@@ -120,4 +137,5 @@ def _compute(structure: str, run: Run) -> Metric:
     if run.kind != "Fisher" and not estimator.any_geometry:
         raise ArgumentError(f"{estimator!r} estimates the Fisher alone.\nUse im.Probe() or im.Exact().")
     kind = AdaptiveRun if isinstance(estimator, Adaptive) else Run
-    return STRUCTURES[structure](kind(**vars(run) | {"seed": int(run.seed)}))
+    with journal(checkpoint) as opened:
+        return STRUCTURES[structure](kind(**vars(run) | {"seed": int(run.seed), "checkpoint": opened}))

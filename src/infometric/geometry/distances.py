@@ -14,8 +14,8 @@ from infometric.geometry.embedding import (
     DistanceError,
     as_matrix,
     as_real,
-    require_definite,
     euclidean_embedding,
+    require_definite,
 )
 from infometric.geometry.factors import ExplicitFactor, Factor
 from infometric.geometry.points import Cloud, Points, PointsFactor, Simplex, Staircase, softmax_product

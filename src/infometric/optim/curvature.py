@@ -1,0 +1,117 @@
+"""The optimizer's metric: measured on the observed batches, averaged, and inverted when it changes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from infometric.core.layout import Layout
+from infometric.core.numerics import norm
+from infometric.core.provenance import Provenance
+from infometric.core.random import keyed_generator
+from infometric.engine.engine import Engine
+from infometric.estimators.base import Estimator
+from infometric.estimators.positions import Positions
+from infometric.geometry.factors import Geometry
+from infometric.optim.direction import mean_eigenvalue, preconditioner
+from infometric.run.source import Source
+from infometric.run.sweep import Run
+from infometric.structures.accumulator import Accumulator
+from infometric.structures.dense import DenseAccumulator
+from infometric.structures.diagonal import DiagonalAccumulator
+from infometric.structures.kfac import KfacAccumulator
+from infometric.structures.lookup import STRUCTURES
+from infometric.structures.metric import Metric
+from infometric.structures.solvers import Operator, SolveError
+
+_ACCUMULATORS: dict[str, Callable[[Layout], Accumulator]] = {
+    "dense": DenseAccumulator,
+    "kfac": KfacAccumulator,
+    "diagonal": DiagonalAccumulator,
+}
+
+
+class Curvature:
+    """A running average of a metric.
+
+    Attributes:
+        engine: The model, which is checked only once.
+        structure: The metric's structure.
+        kind: ``"Fisher"`` or ``"energetic"``.
+        metric: The average so far; None before the first measurement.
+        output_trace: The average trace of the matrix in output space, per example. A step that moves
+            the outputs by ``r`` has a ``v^T G v`` of about ``r**2`` times this.
+    """
+
+    def __init__(self, engine: Engine, geometry: Geometry, structure: str, estimator: Estimator) -> None:
+        self.engine, self.structure = engine, structure
+        self.kind = "Fisher" if geometry is engine.call.family else "energetic"
+        self._geometry, self._estimator = geometry, estimator
+        self.load_state_dict({})
+
+    def measure(self, batches: Sequence[Any], decay: float, seed: int) -> None:
+        """Add batches, after weighing all earlier ones by ``decay``. A batch that fails changes nothing."""
+        source = Source(batches, replayable=True, length=len(batches))
+        run = Run(self.engine, source, self._geometry, self._estimator, None, seed, False, self.kind)
+        if self.structure not in _ACCUMULATORS:
+            metric = STRUCTURES[self.structure](run)
+            self._adopt(metric, self._total_trace(batches, seed) / metric.examples, None)
+            return
+        sums = _ACCUMULATORS[self.structure](run.layout)
+        provenance, trace = run.sweep(sums), self._total_trace(batches, seed)
+        if self._sums is not None and decay:
+            self._sums.decay(decay)
+            trace += self._sums.weight * self.output_trace
+            self._sums.merge(sums)
+            sums = self._sums
+        self._adopt(sums.finalize(provenance), trace / sums.weight, sums)
+
+    def solve(self, gradient: Tensor, relative_damping: float, extra: float) -> Tensor:
+        """The direction for a flat gradient. ``extra`` is absolute damping, such as weight decay's."""
+        assert self.metric is not None
+        if self._inverse is None or self._inverse[0] != (relative_damping, extra):
+            damping = relative_damping * mean_eigenvalue(self.metric) + extra
+            if not damping:
+                raise SolveError(
+                    "The metric is zero where the gradient is not: the outputs are saturated, or the batch "
+                    "does not use the parameters.\nObserve the batch of the loss, or rescale the inputs."
+                )
+            self._inverse = (relative_damping, extra), preconditioner(self.metric, damping)
+        return self._inverse[1](gradient[None])[0]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Copies of all that outlives a step, as tensors and plain values. The inverse follows from it."""
+        if self._sums is None or self.metric is None:
+            return {}
+        sums = {name: tensor.clone() for name, tensor in self._sums.state_dict().items()}
+        return {"sums": sums, "provenance": asdict(self.metric.provenance), "trace": self.output_trace}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The inverse of `state_dict`."""
+        if not state:
+            self._adopt(None, 0.0, None)
+            return
+        sums = _ACCUMULATORS[self.structure](self.engine.layout)
+        sums.load_state_dict(state["sums"])
+        self._adopt(sums.finalize(Provenance(**state["provenance"])), state["trace"], sums)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_inverse": None}
+
+    def _adopt(self, metric: Metric | None, trace: float, sums: Accumulator | None) -> None:
+        self.metric, self.output_trace, self._sums = metric, trace, sums
+        self._inverse: tuple[tuple[float, float], Operator] | None = None
+
+    def _total_trace(self, batches: Sequence[Any], seed: int) -> float:
+        """From one probe per position: a scale needs no more."""
+        total, call = 0.0, self.engine.call
+        with self.engine.borrow(), torch.no_grad():
+            for index, batch in enumerate(batches):
+                output = call(batch)
+                positions = Positions(output, call.family)
+                generator = keyed_generator(output.values.device, seed, index)
+                for rows in positions.chunks():
+                    total += norm(self._geometry.factor(positions.at(rows)).probe(0, generator)) ** 2
+        return total

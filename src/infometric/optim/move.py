@@ -1,0 +1,109 @@
+"""One step's view of the parameters: where they start, their gradient, and moves along a direction."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from infometric.core.errors import ArgumentError, NonFiniteError
+from infometric.engine.engine import Engine
+from infometric.structures.solvers import require_finite
+
+_UNCHANGED = "The parameters were left as they were."
+
+
+class Move:
+    """The start of a step. As in any torch optimizer, a parameter without a gradient stays where it is.
+
+    Attributes:
+        returned: What the closure returned there; None without one.
+        loss: That as a number, with the weight decay's penalty.
+        noise: The change in it that rounding can hide.
+        gradient: The flat gradient, with the penalty's.
+    """
+
+    def __init__(self, engine: Engine, weight_decay: float, closure: Callable[[], Any] | None) -> None:
+        self._layout, self._weight_decay, self._closure = engine.layout, weight_decay, closure
+        self._devices = list({p.device for p in engine.parameters.values() if p.is_cuda})
+        self.returned, self.loss, self.noise = None, math.nan, 0.0
+        if closure is not None:
+            self._random = torch.get_rng_state(), [torch.cuda.get_rng_state(d) for d in self._devices]
+            with torch.enable_grad():
+                self.returned = closure()
+        self._parameters = {name: p for name, p in engine.parameters.items() if p.grad is not None}
+        if not self._parameters:
+            raise ArgumentError(
+                "No parameter has a gradient.\nCall loss.backward() first, or in the closure."
+            )
+        parts = {name: self._gradient_of(parameter) for name, parameter in engine.parameters.items()}
+        self.gradient = require_finite(self._layout.flatten(parts), "The gradient", _UNCHANGED)
+        self._start = {name: p if closure is None else p.clone() for name, p in self._parameters.items()}
+        self._direction: dict[str, Tensor] = {}
+        if closure is not None:
+            self.loss = self._penalised(self.returned)
+            if not math.isfinite(self.loss):
+                raise NonFiniteError(f"The closure's loss is {self.loss}.\n{_UNCHANGED}")
+            dtype = self.returned.dtype if isinstance(self.returned, Tensor) else self._layout.dtype
+            self.noise = 4 * torch.finfo(dtype).eps * abs(self.loss)
+
+    def aim(self, direction: Tensor) -> float:
+        """Set the flat direction to subtract, and return how fast the loss falls along it."""
+        self._direction = self._layout.unflatten(direction)
+        if not math.isfinite(slope := float(self.gradient @ direction)):
+            raise NonFiniteError(f"The step is NaN or infinite. {_UNCHANGED}\nUse more damping, or float64.")
+        return slope
+
+    def go(self, length: float) -> None:
+        """Move to ``length`` times the direction from the start: all parameters, or none."""
+        if not self._try(length):
+            raise NonFiniteError(f"The step would overflow a parameter. {_UNCHANGED}\nUse a smaller lr.")
+
+    def loss_at(self, length: float) -> float:
+        """Move, and call the closure with the random draws of its first call, such as dropout's."""
+        assert self._closure is not None
+        if not self._try(length):
+            return math.inf
+        with torch.random.fork_rng(self._devices), torch.enable_grad():
+            torch.set_rng_state(self._random[0])
+            for device, state in zip(self._devices, self._random[1], strict=True):
+                torch.cuda.set_rng_state(state, device)
+            returned = self._closure()
+        return self._penalised(returned)
+
+    @contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        """Go back to the start if a trial raises, or is interrupted."""
+        try:
+            yield
+        except BaseException:
+            self.go(0.0)
+            raise
+
+    def _try(self, length: float) -> bool:
+        ends = [
+            start.add(self._direction[name].to(start.device), alpha=-length).to(start.dtype)
+            for name, start in self._start.items()
+        ]
+        if finite := all(end.sum().isfinite() or end.isfinite().all() for end in ends):
+            for parameter, end in zip(self._parameters.values(), ends, strict=True):
+                parameter.copy_(end)
+        return finite
+
+    def _gradient_of(self, parameter: Tensor) -> Tensor:
+        if parameter.grad is None:
+            return self._layout.cast(torch.zeros_like(parameter))
+        gradient = self._layout.cast(parameter.grad.to_dense())
+        return (
+            gradient + self._weight_decay * self._layout.cast(parameter) if self._weight_decay else gradient
+        )
+
+    def _penalised(self, returned: Any) -> float:
+        if not isinstance(returned, float | int) and not (
+            isinstance(returned, Tensor) and returned.numel() == 1
+        ):
+            raise ArgumentError(f"The closure returned {returned!r:.60}.\nReturn the mean loss, one number.")
+        squares = (float(p.double().square().sum()) for p in self._parameters.values())
+        return float(returned) + (self._weight_decay / 2 * sum(squares) if self._weight_decay else 0)

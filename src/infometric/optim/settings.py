@@ -1,0 +1,91 @@
+"""The optimizer's hyperparameters, their checks, and what they default to."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, Self
+
+from infometric.core.errors import ArgumentError, check_count
+from infometric.structures.solvers import as_amount
+
+LR = 0.1
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """What suits a structure on minibatches."""
+
+    damping: float
+    averaging: float
+    refresh: int
+    passes: int
+
+
+# A large model's mean eigenvalue is tiny beside its leading ones, so a damping above 1 is still mild.
+DEFAULTS = {
+    "dense": Defaults(damping=0.01, averaging=0.9, refresh=1, passes=32),
+    "kfac": Defaults(damping=3.0, averaging=0.9, refresh=10, passes=1),
+    "implicit": Defaults(damping=1.0, averaging=0.0, refresh=1, passes=32),
+    "diagonal": Defaults(damping=0.1, averaging=0.9, refresh=1, passes=1),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """One step's hyperparameters, checked and with the defaults filled in.
+
+    Attributes:
+        lr: The longest step on a minibatch.
+        longest: The longest step of a line search on a loss that repeats.
+        damping: The relative damping on a minibatch.
+        first_damping: Where the adaptive damping starts.
+        max_divergence: The trust region; None if it follows the model's uncertainty.
+        weight_decay: The factor of the penalty.
+        averaging: What a step leaves of the running average.
+        refresh: Steps between measurements.
+    """
+
+    lr: float
+    longest: float
+    damping: float
+    first_damping: float
+    max_divergence: float | None
+    weight_decay: float
+    averaging: float
+    refresh: int
+
+    @classmethod
+    def of(cls, group: Mapping[str, Any], structure: str, closure: bool) -> Self:
+        """Read a parameter group, which schedulers and users may change between steps."""
+        usual, lr = DEFAULTS[structure], as_amount("lr", group["lr"])
+        damping, divergence = group["relative_damping"], group["max_divergence"]
+        if damping is not None and not as_amount("relative_damping", damping):
+            raise ArgumentError(
+                "relative_damping must be positive.\nFor the pseudo-inverse, use im.optim.natural_direction."
+            )
+        if divergence is not None and not (isinstance(divergence, Real) and float(divergence) > 0):
+            raise ArgumentError(f"max_divergence must be positive, or inf for no limit, not {divergence!r}.")
+        averaging, refresh = group["averaging"], group["refresh"]
+        if averaging is None:
+            averaging = 0.0 if closure else usual.averaging
+        if refresh is None:
+            refresh = 1 if closure else usual.refresh
+        check_count("refresh", refresh)
+        if as_amount("averaging", averaging) >= 1:
+            raise ArgumentError(f"averaging must be below 1, not {averaging!r}.")
+        if structure == "implicit" and (averaging or refresh > 1):
+            raise ArgumentError(
+                "An implicit metric stores no matrix to average or to use again.\n"
+                'Leave out averaging and refresh, or use structure="kfac".'
+            )
+        return cls(
+            lr=lr,
+            longest=math.inf if group["default_lr"] and lr == LR else lr,
+            damping=float(damping or usual.damping),
+            first_damping=float(damping or 1e-3),
+            max_divergence=divergence,
+            weight_decay=as_amount("weight_decay", group["weight_decay"]),
+            averaging=averaging,
+            refresh=refresh,
+        )

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from infometric.core.errors import ArgumentError, ShapeError
+from infometric.geometry.cumulants import Cumulants, Tabulated, scalar, symmetric
 from infometric.geometry.exponential import ExponentialFamily
 from infometric.geometry.factors import ExplicitFactor, Factor
 
@@ -44,6 +45,10 @@ class Gaussian(ExponentialFamily):
     def factor(self, output: Tensor) -> Factor:
         return ExplicitFactor(torch.full_like(output, 1 / self.std)[None])
 
+    def _cumulants(self, output: Tensor) -> Cumulants:
+        zero = torch.zeros_like(output)
+        return scalar(output, zero + self.std**2, zero, zero)
+
 
 class _TwoParameters(ExponentialFamily):
     """A family that reads a last axis of size 2."""
@@ -58,9 +63,17 @@ class _TwoParameters(ExponentialFamily):
             )
         return output
 
+    def check(self, output: Tensor) -> None:
+        super().check(self.arrange(output))
 
-def _two_columns(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> Factor:
+
+def _two_columns(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> ExplicitFactor:
     return ExplicitFactor(torch.stack([torch.stack(first, -1), torch.stack(second, -1)]))
+
+
+def _normal_columns(mean: Tensor, std: Tensor) -> ExplicitFactor:
+    """How ``(y, y^2)`` depends on ``e = (y - mean) / std`` and on ``(e^2 - 1) / sqrt(2)``."""
+    return _two_columns((std, 2 * mean * std), (torch.zeros_like(std), math.sqrt(2) * std.square()))
 
 
 class _Normal(_TwoParameters):
@@ -76,6 +89,13 @@ class _Normal(_TwoParameters):
     def sample(self, natural: Tensor) -> Tensor:
         mean, std = mean_and_std(natural)
         return mean + std * torch.randn_like(mean)
+
+    def _cumulants(self, output: Tensor) -> Cumulants:
+        mean, std = mean_and_std(self.natural(output))
+        tables = ((1, 0, 1), (0, math.sqrt(2), 0, math.sqrt(8)), (0, 0, 4, 0, 12))
+        cores = [symmetric([torch.full_like(mean, entry) for entry in table]) for table in tables]
+        basis = _normal_columns(mean, std).vectors.movedim(0, -1)
+        return Tabulated(torch.stack([mean, mean.square() + std.square()], -1), basis, cores)
 
 
 def mean_and_std(natural: Tensor) -> tuple[Tensor, Tensor]:
@@ -94,8 +114,7 @@ class NaturalGaussian(_Normal):
             raise self._invalid("a second natural parameter that is not negative")
 
     def factor(self, output: Tensor) -> Factor:
-        mean, std = mean_and_std(output)
-        return _two_columns((std, 2 * mean * std), (torch.zeros_like(std), math.sqrt(2) * std.square()))
+        return _normal_columns(*mean_and_std(output))
 
 
 @dataclass(frozen=True)
@@ -138,3 +157,22 @@ class Gamma(_TwoParameters):
         )
         root, rest = shape.sqrt().to(output), excess.sqrt().to(output)
         return _two_columns((root, -root), (rest, torch.zeros_like(rest)))
+
+    def _cumulants(self, output: Tensor) -> Cumulants:
+        # For a large shape k, log y and y are nearly collinear. With x = rate * y, work in the
+        # uncorrelated pair (k log x - x, x / sqrt(k)), whose cumulants do not cancel.
+        k, rate = output.exp().unbind(-1)
+
+        def entry(m: int, n: int) -> Tensor:
+            if n:
+                falling = math.prod(range(1 - n, 1 - n - m, -1))
+                return math.factorial(n - 1) * falling * k ** (1 - n / 2)
+            tail: Tensor = 1 + k**m * torch.special.zeta(m, k + 1) - k / (m - 1)
+            sign = -1 if m % 2 else 1
+            return sign * math.factorial(m - 1) * tail.where(k < 1e4, 1 / 2 + m / (12 * k))
+
+        cores = [symmetric([entry(order - n, n) for n in range(order + 1)]) for order in (2, 3, 4)]
+        basis = _two_columns((1 / k, torch.zeros_like(k)), (k.rsqrt(), k.sqrt() / rate)).vectors
+        return Tabulated(
+            torch.stack([k.digamma() - output[..., 1], k / rate], -1), basis.movedim(0, -1), cores
+        )

@@ -7,6 +7,8 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from infometric.core.errors import DataError, ShapeError, check_count
+from infometric.geometry.classes import ClassCumulants
+from infometric.geometry.cumulants import Cumulants, scalar
 from infometric.geometry.exponential import ExponentialFamily
 from infometric.geometry.factors import ExplicitFactor, Factor
 from infometric.geometry.softmax import SoftmaxFactor
@@ -74,6 +76,12 @@ class Categorical(ExponentialFamily):
         top = probs.argmax(-1, keepdim=True)
         return score.scatter_(-1, top, -score.scatter_(-1, top, 0).sum(-1, keepdim=True))
 
+    def residual(self, output: Tensor, outcome: Tensor) -> Tensor:
+        return self.score(output.double(), outcome)
+
+    def _cumulants(self, output: Tensor) -> Cumulants:
+        return ClassCumulants(output)
+
 
 def _one_hot(labels: Tensor, like: Tensor) -> Tensor:
     count, classes = like.shape
@@ -112,6 +120,11 @@ class Bernoulli(ExponentialFamily):
     def factor(self, output: Tensor) -> Factor:
         return ExplicitFactor(((logsigmoid(output) + logsigmoid(-output)) / 2).exp()[None])
 
+    def _cumulants(self, output: Tensor) -> Cumulants:
+        variance = output.sigmoid() * (-output).sigmoid()
+        third, fourth = -variance * (output / 2).tanh(), variance * (1 - 6 * variance)
+        return scalar(output.sigmoid(), variance, third, fourth)
+
 
 @dataclass(frozen=True)
 class Poisson(ExponentialFamily):
@@ -128,3 +141,7 @@ class Poisson(ExponentialFamily):
 
     def factor(self, output: Tensor) -> Factor:
         return ExplicitFactor((output / 2).exp()[None])
+
+    def _cumulants(self, output: Tensor) -> Cumulants:
+        rate = output.exp()
+        return scalar(rate, rate, rate, rate)

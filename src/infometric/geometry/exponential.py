@@ -8,6 +8,7 @@ from torch import Tensor
 from infometric.core.errors import DataError, NonFiniteError, ShapeError
 from infometric.core.memory import require_memory
 from infometric.core.numerics import peak
+from infometric.geometry.cumulants import Cumulants, Differentiated
 from infometric.geometry.factors import ExplicitFactor, Factor
 
 
@@ -111,7 +112,14 @@ class ExponentialFamily(ABC):
         """The gradient of ``log p(outcome)`` with respect to outputs ``(N, *event)``."""
         with torch.enable_grad():
             point = output.detach().double().requires_grad_()
-            natural = self.natural(point)
+            return torch.autograd.grad(self.natural(point), point, self.residual(output, outcome))[0].to(
+                output
+            )
+
+    def residual(self, output: Tensor, outcome: Tensor) -> Tensor:
+        """``t(outcome) - E[t]`` at outputs ``(N, *event)``: the score with respect to ``h``."""
+        with torch.enable_grad():
+            natural = self.natural(output.detach().double().requires_grad_())
             statistic = self.statistic(outcome.double() if outcome.is_floating_point() else outcome)
             if statistic.numel() != natural.numel():
                 raise ShapeError(
@@ -120,11 +128,27 @@ class ExponentialFamily(ABC):
                 )
             if not statistic.isfinite().all():
                 raise DataError(f"A label is NaN or no outcome of {self!r}.\nRemove or correct it.")
-            residual = statistic.reshape(natural.shape) - self._mean(natural, output).detach()
-            return torch.autograd.grad(natural, point, residual)[0].to(output.dtype)
+            return statistic.reshape(natural.shape) - self._mean(natural, output).detach()
+
+    def cumulants(self, output: Tensor) -> Cumulants:
+        """The cumulants of ``t`` at outputs ``(..., *event)``, with respect to the natural parameter."""
+        places = output.shape[: max(0, output.ndim - self.event_ndim)]
+        table = output.detach().double().reshape(-1, *output.shape[len(places) :])
+        self.check(table)
+        return self._cumulants(table.view(output.shape))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
+
+    def _cumulants(self, output: Tensor) -> Cumulants:
+        """`cumulants`, at checked outputs in float64."""
+        places = output.shape[: output.ndim - self.event_ndim]
+        natural = self.natural(output.reshape(-1, *output.shape[len(places) :]))
+
+        def gradient(flat: Tensor) -> Tensor:
+            return self._mean(flat.view(-1, *natural.shape[1:]), flat).reshape(flat.shape)
+
+        return Differentiated(gradient, natural.reshape(*places, -1))
 
     def _mean(self, natural: Tensor, output: Tensor) -> Tensor:
         """``E[t] = grad A(h)``, itself differentiable."""

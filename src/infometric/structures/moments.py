@@ -8,11 +8,13 @@ from torch import Tensor
 from infometric.core.errors import NonFiniteError
 from infometric.core.layout import Layout
 from infometric.core.memory import require_memory
-from infometric.core.numerics import shift_
-from infometric.core.provenance import ErrorMode
+from infometric.core.numerics import peak, shift_, shifted
+from infometric.core.provenance import ErrorMode, Provenance
 from infometric.engine.gradients import Gradient
 from infometric.estimators.base import Squares, Term
+from infometric.estimators.hessian import Signed
 from infometric.structures.accumulator import Accumulator
+from infometric.structures.definiteness import judge
 from infometric.structures.powers import Powers, tiles
 from infometric.structures.sums import RunningSum
 
@@ -30,11 +32,16 @@ class Moments(Accumulator):
     holds the estimator's noise.
     """
 
+    accepts: tuple[type[Term], ...] = (Squares, Signed)
+
     def __init__(self, layout: Layout, error: ErrorMode = None) -> None:
         super().__init__(layout, error)
         self._partial: dict[str, Tensor] = {}
 
     def update(self, term: Term) -> None:
+        if isinstance(term, Signed):
+            self._add_signed(term)
+            return
         assert isinstance(term, Squares)
         count, population = term.examples.stop - term.examples.start, self.error == "population"
         noisy = self.error == "dataset" and any(isinstance(noise, Tensor) or noise for noise in term.noise)
@@ -79,6 +86,19 @@ class Moments(Accumulator):
     def stderr(self) -> dict[str, Tensor]:
         """The standard error of each entry of `diagonal`."""
         return {name: self._stderr(name).view(shape) for name, shape in self.layout.shapes.items()}
+
+    def judge(self, provenance: Provenance, *matrices: Tensor) -> Provenance:
+        """Where the estimator may give an indefinite result, say whether it has; by ``matrices`` if given."""
+        return judge(provenance, matrices, self.diagonal)
+
+    def _add_signed(self, term: Signed) -> None:
+        fourths = term.squares if self.error == "population" else term.variance
+        for name, span in self.layout.spans.items():
+            if bound := float(torch.maximum(peak(term.squares[span]), peak(fourths[span]))) ** 0.25:
+                exponent = self._make_room(name, bound)
+                self.sums[f"squares/{name}"].head.add_(shifted(term.diagonal[span], -2 * exponent))
+                if self.error and fourths[span].any():
+                    self._fourths_for(name).add_(shifted(fourths[span], -4 * exponent))
 
     def _stderr(self, name: str) -> Tensor:
         fourths, count = self.sums.get(f"fourths/{name}"), self.weight

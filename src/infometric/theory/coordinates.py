@@ -1,0 +1,131 @@
+"""The estimators in other coordinates (Soen and Sun, appendix C)."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from infometric.core.errors import ArgumentError, NonFiniteError, ShapeError
+from infometric.core.layout import Layout, select_parameters
+from infometric.core.memory import require_memory
+from infometric.engine.second import gradient, jacobian_rows
+from infometric.engine.state import unwrap
+from infometric.theory.expansion import Expansion, hessians, require_pairs
+from infometric.theory.pairings import Full
+
+
+class ChangeOfCoordinates:
+    """A differentiable map from new coordinates ``xi`` to a model's flat parameters ``theta``.
+
+    It need not be invertible, nor keep the dimension. Results are in float64.
+
+    Args:
+        function: Takes a flat ``xi`` of size Q, in float64, to a flat ``theta`` of size P.
+        point: The ``xi`` at which ``function`` gives the model's present parameters.
+
+    Attributes:
+        point: That ``xi``.
+        jacobian: ``M = dtheta/dxi``, ``(P, Q)``.
+
+    Example:
+        >>> import torch, infometric as im
+        >>> cube = im.ChangeOfCoordinates(lambda xi: xi**3, torch.tensor([2.0]))
+        >>> cube.matrix(torch.tensor([[1.0]])).item()
+        144.0
+    """
+
+    def __init__(self, function: Callable[[Tensor], Tensor], point: Tensor) -> None:
+        if not callable(function) or not isinstance(point, Tensor) or point.ndim != 1:
+            raise ArgumentError(
+                "A change of coordinates takes a function, and the flat tensor to apply it at."
+            )
+        self.point = point.detach().double().clone()
+        with torch.enable_grad():
+            self._xi = self.point.clone().requires_grad_()
+            self._theta = function(self._xi).reshape(-1).double()
+        if not self._theta.requires_grad:
+            raise ArgumentError("Autograd cannot see through the function.\nWrite it with torch operations.")
+        size, what = 16 * len(self._theta) * len(point), f"a map from {len(point):,} coordinates"
+        require_memory(size, point.device, what, "Select fewer parameters.")
+        self.jacobian = torch.stack(list(jacobian_rows(self._theta, [self._xi])))
+        if not self.jacobian.isfinite().all():
+            raise NonFiniteError("The function has no finite derivative at this point.\nChoose another map.")
+
+    @classmethod
+    def weight_norm(cls, model: nn.Module, params: str | Sequence[str] | None = None) -> Self:
+        """Weight normalisation (Salimans and Kingma, 2016): ``w = g v / |v|`` for each row of each weight.
+
+        In ``xi``, each selected parameter of two or more axes gives way to its rows' norms ``g`` and then
+        ``v``, as under ``torch.nn.utils.parametrizations.weight_norm``. The others stay as they are.
+        """
+        start = {}
+        for name, parameter in select_parameters(unwrap(model), params).items():
+            if parameter.ndim > 1:
+                start[f"{name}/g"] = parameter.detach().double().flatten(1).norm(dim=1, keepdim=True)
+            start[name] = parameter.detach().double()
+        layout = Layout.of(start)
+
+        def function(xi: Tensor) -> Tensor:
+            parts = layout.unflatten(xi)
+            for name in [name for name in parts if f"{name}/g" in parts]:
+                rows = parts[name].flatten(1)
+                parts[name] = parts.pop(f"{name}/g") * rows / rows.square().sum(1, keepdim=True).sqrt()
+            return torch.cat([part.reshape(-1) for part in parts.values()])
+
+        return cls(function, layout.flatten(start))
+
+    def matrix(self, matrix: Tensor) -> Tensor:
+        """``M^T F M``: the Fisher (A.3), or an estimate by `Score` or `Probe` (Theorem A.2)."""
+        return self.jacobian.T @ self._checked(matrix, 2) @ self.jacobian
+
+    def negative_hessian(self, matrix: Tensor, score: Tensor) -> Tensor:
+        """An estimate by `NegativeHessian`, which also feels the map's curvature (Theorem A.2).
+
+        Args:
+            matrix: The estimate in ``theta``, ``(P, P)``.
+            score: The mean gradient of the log-likelihood in ``theta`` on the same labels, ``(P,)``.
+        """
+        return self.matrix(matrix) - self._bend(self._checked(score, 1))
+
+    def covariance(self, covariance: Tensor) -> Tensor:
+        """The covariance ``(P, P, P, P)`` of `Score` or `Probe` (Theorem A.3).
+
+        That of `NegativeHessian` has further terms: use ``change.expansion(at).covariance(...)``.
+        """
+        require_pairs(max(self.jacobian.shape), Full(), self.point.device)
+        covariance = self._checked(covariance, 4)
+        for _ in range(4):
+            covariance = torch.tensordot(covariance, self.jacobian, ([0], [0]))
+        return covariance
+
+    def expansion(self, at: Expansion) -> Expansion:
+        """The model in the new coordinates, for any estimate, covariance or bound (Theorems A.2 and A.3)."""
+        theta = self._theta.detach()
+        if (self._checked(at.point, 1) - theta).norm() > 1e-5 * theta.norm() + 1e-12:
+            raise ArgumentError(
+                "The function does not give the expansion's parameters at this point.\n"
+                "Select the same parameters for both, in the order of model.named_parameters()."
+            )
+        jacobian, hessian = at.jacobian @ self.jacobian, None
+        if at.hessian is not None:
+            bends = torch.stack([self._bend(row) for row in at.jacobian.flatten(0, 1)])
+            hessian = (self.jacobian.T @ hessians(at) @ self.jacobian + bends).view(*jacobian.shape, -1)
+        return replace(at, point=self.point, jacobian=jacobian, hessian=hessian)
+
+    def _bend(self, weights: Tensor) -> Tensor:
+        """The Hessian of ``weights . theta(xi)``."""
+        with torch.enable_grad():
+            slope = gradient(self._theta, [self._xi], weights, again=True)
+            return torch.stack(list(jacobian_rows(slope, [self._xi])))
+
+    def _checked(self, tensor: Tensor, order: int) -> Tensor:
+        expected = (len(self.jacobian),) * order
+        if not isinstance(tensor, Tensor) or tensor.shape != expected:
+            found = tuple(tensor.shape) if isinstance(tensor, Tensor) else type(tensor).__name__
+            raise ShapeError(
+                f"The map gives {expected[0]:,} parameters, so this needs a tensor of shape {expected}, not "
+                f"{found}.\nSelect the same parameters for both; for a Metric, pass info.to_dense()."
+            )
+        return tensor.detach().to(self.jacobian)

@@ -1,0 +1,87 @@
+"""The second moments that every variance is made of."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from infometric.core.errors import ArgumentError
+from infometric.estimators.allotments import Allotment
+from infometric.estimators.base import Step
+from infometric.estimators.hessian import Mixed
+from infometric.estimators.labelled import Score
+from infometric.geometry.factors import ExplicitFactor
+from infometric.geometry.softmax import SoftmaxFactor
+
+
+@dataclass
+class Parts:
+    """Sums over examples, for one draw each. A part that was not computed is None.
+
+    Attributes:
+        fisher: The exact Fisher.
+        squares: Its products with itself, from which a population's spread follows.
+        first: The variance of the estimator that needs first derivatives only: `Score` or `Probe`.
+        second: That of `NegativeHessian`.
+        cross: The covariance of `Score` with `NegativeHessian`.
+    """
+
+    fisher: Tensor
+    squares: Tensor
+    first: Tensor
+    second: Tensor | None = None
+    cross: Tensor | None = None
+
+    def add_(self, other: Self) -> Self:
+        """Take in other examples."""
+        for field in fields(self):
+            if (part := getattr(self, field.name)) is not None:
+                part += getattr(other, field.name)
+        return self
+
+    def mixed(self, alpha: float) -> Tensor:
+        """The variance of `Mixed` (Soen and Sun, A.11), or of the first estimator if ``alpha`` is 1."""
+        if alpha == 1:
+            return self.first
+        assert self.second is not None
+        assert self.cross is not None
+        both = self.cross + self.cross.permute(2, 3, 0, 1) if self.cross.ndim == 4 else 2 * self.cross
+        return alpha**2 * self.first + (1 - alpha) ** 2 * self.second + alpha * (1 - alpha) * both
+
+    def entries(self, span: slice) -> "Parts":
+        """Some entries of flat parts."""
+        return Parts(**{name: part[span] for name, part in vars(self).items() if part is not None})
+
+    def best_alpha(self, shared: bool) -> Tensor:
+        """The unclipped ``alpha`` of least variance; 1 where the two estimators are the same."""
+        assert self.second is not None
+        assert self.cross is not None
+        first, second, cross = (p.sum() if shared else p for p in (self.first, self.second, self.cross))
+        gap = first + second - 2 * cross
+        return torch.where(gap > 1e-12 * (first + second), (second - cross) / gap, 1)
+
+
+def weights_of(estimator: object) -> tuple[float, int]:
+    """The ``alpha`` and the samples of an estimator that draws labels."""
+    if isinstance(estimator, Mixed):
+        return float(estimator.alpha), estimator.samples
+    if isinstance(estimator, Score):
+        return 1.0, estimator.samples
+    raise ArgumentError(
+        f"There is no closed form for {estimator!r} here.\nUse im.Score(), im.NegativeHessian() or "
+        "im.Mixed(alpha); im.variance and im.covariance also take im.Probe() and im.Exact()."
+    )
+
+
+def probe_vectors(step: Step, allotment: Allotment) -> Iterator[tuple[Tensor, Tensor, bool]]:
+    """A factor of the Fisher as `Probe` cuts it: rows, a vector for each, and whether it gets a sign."""
+    rank = step.family.rank(step.positions.event)
+    for rows in step.positions.layers(allotment.examples):
+        factor = step.family.factor(step.positions.at(rows))
+        assert isinstance(factor, ExplicitFactor | SoftmaxFactor)
+        if allotment.columns:
+            yield from ((rows, column, False) for column in factor.columns(min(allotment.columns, rank)))
+        if allotment.probes:
+            yield from ((rows, vector, True) for vector in factor.signed(allotment.columns))

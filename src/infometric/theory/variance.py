@@ -1,0 +1,233 @@
+"""How far each estimator strays, in closed form."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from infometric.core.errors import DataError, check_choice, check_count
+from infometric.engine.outputs import Forward
+from infometric.engine.second import gradient
+from infometric.engine.units import Units
+from infometric.estimators.allotments import allot
+from infometric.estimators.base import Estimator, Step
+from infometric.estimators.factored import Exact, Probe
+from infometric.estimators.hessian import MAX_PASSES, require_passes
+from infometric.geometry.exponential import ExponentialFamily
+from infometric.theory.diagonal import affordable_curvature, label_parts, label_passes, probe_parts
+from infometric.theory.expansion import example_outputs, expand_example, parts_at, require_pairs
+from infometric.theory.pairings import Entrywise, Full, Pairing
+from infometric.theory.parts import Parts, probe_vectors, weights_of
+from infometric.theory.survey import Survey
+
+Error = Literal["dataset", "population"]
+_PAIRINGS: dict[str, Pairing | None] = {"diagonal": None, "dense": Entrywise(), "full": Full()}
+
+
+def variance(
+    model: nn.Module,
+    data: Any,
+    family: str | ExponentialFamily,
+    estimator: Estimator,
+    *,
+    structure: str = "diagonal",
+    params: str | Sequence[str] | None = None,
+    forward: Forward | None = None,
+    error: Error = "dataset",
+    batch_size: int | None = None,
+    max_passes: int | None = MAX_PASSES,
+    progress: bool | None = None,
+) -> Any:
+    """The variance of each entry of what `fisher` would return, without sampling.
+
+    These are Theorems 4 and 6 and equation A.11 of Soen and Sun, extended to data sets, to several
+    positions and to `Probe`. For a diagonal, `Score` and `Probe` cost about as much as `Exact`.
+
+    Args:
+        model: As for `fisher`, like the other arguments that it has.
+        data: The inputs. For one input, give a batch of one.
+        family: What the output means.
+        estimator: `Score`, `NegativeHessian`, `Mixed`, `Probe` or `Exact`.
+        structure: ``"diagonal"`` or ``"dense"``.
+        params: Names or glob patterns.
+        forward: How to call the model.
+        error: ``"dataset"`` holds the inputs fixed. ``"population"`` draws as many anew from the
+            population that they came from, whose spread it estimates from them without bias.
+        batch_size: How to cut a whole tensor, mapping or Dataset.
+        max_passes: Refuse a batch that needs more backward passes. None lifts the limit.
+        progress: Whether to show a bar.
+
+    Returns:
+        In float64: a tensor per parameter for ``"diagonal"``, a ``(P, P)`` tensor for ``"dense"``.
+
+    Example:
+        >>> import torch, infometric as im
+        >>> model, inputs = torch.nn.Linear(2, 1), torch.tensor([[1.0, 2.0]])
+        >>> im.variance(model, inputs, "gaussian", im.Score(samples=4))["weight"]
+        tensor([[0.5000, 8.0000]], dtype=torch.float64)
+    """
+    check_choice("structure", structure, ("diagonal", "dense"))
+    survey = Survey(model, data, family, params, forward, batch_size, max_passes, progress)
+    return _shaped(survey, _of_estimator(survey, estimator, structure, error).clamp_min_(0))
+
+
+def covariance(
+    model: nn.Module,
+    data: Any,
+    family: str | ExponentialFamily,
+    estimator: Estimator,
+    *,
+    params: str | Sequence[str] | None = None,
+    forward: Forward | None = None,
+    error: Error = "dataset",
+    batch_size: int | None = None,
+    max_passes: int | None = MAX_PASSES,
+    progress: bool | None = None,
+) -> Tensor:
+    """The covariance of the entries ``ij`` and ``kl`` of a dense estimate, ``(P, P, P, P)``.
+
+    The arguments are those of `variance`.
+    """
+    survey = Survey(model, data, family, params, forward, batch_size, max_passes, progress)
+    return _of_estimator(survey, estimator, "full", error)
+
+
+def cross_covariance(
+    model: nn.Module,
+    data: Any,
+    family: str | ExponentialFamily,
+    *,
+    samples: int = 1,
+    structure: str = "diagonal",
+    params: str | Sequence[str] | None = None,
+    forward: Forward | None = None,
+    error: Error = "dataset",
+    batch_size: int | None = None,
+    max_passes: int | None = MAX_PASSES,
+    progress: bool | None = None,
+) -> Any:
+    """The covariance of `Score` with `NegativeHessian` on the same ``samples`` labels (appendix F).
+
+    The other arguments and the result are those of `variance`. ``structure="full"`` gives the covariance
+    of the first's entry ``ij`` with the second's ``kl``, ``(P, P, P, P)``.
+    """
+    check_choice("structure", structure, _PAIRINGS)
+    check_choice("error", error, ("dataset", "population"))
+    check_count("samples", samples)
+    survey = Survey(model, data, family, params, forward, batch_size, max_passes, progress)
+    parts = gather_labels(survey, structure, second=True)
+    assert parts.cross is not None
+    return _shaped(survey, _of_mean(survey, parts, parts.cross / samples, structure, error))
+
+
+def optimal_alpha(
+    model: nn.Module,
+    data: Any,
+    family: str | ExponentialFamily,
+    *,
+    structure: str = "diagonal",
+    params: str | Sequence[str] | None = None,
+    forward: Forward | None = None,
+    per_entry: bool = False,
+    clip: bool = True,
+    batch_size: int | None = None,
+    max_passes: int | None = MAX_PASSES,
+    progress: bool | None = None,
+) -> Any:
+    """The ``alpha`` at which `Mixed` has the least total variance.
+
+        alpha = (V2 - X) / (V1 + V2 - 2 X)
+
+    Here ``V1`` and ``V2`` are the variances of `Score` and `NegativeHessian`, and ``X`` their covariance.
+    It is the same for a data set and its population and for any number of samples, and as no label is
+    drawn, using it adds no bias. Where the two estimators coincide it is 1.
+
+    The arguments are those of `variance`, and two more. ``per_entry`` gives each entry's own best, in the
+    form that `variance` returns, in place of one float. ``clip=False`` lets it leave [0, 1].
+    """
+    check_choice("structure", structure, ("diagonal", "dense"))
+    survey = Survey(model, data, family, params, forward, batch_size, max_passes, progress)
+    alpha = gather_labels(survey, structure, second=True).best_alpha(shared=not per_entry)
+    alpha = alpha.clamp(0, 1) if clip else alpha
+    return _shaped(survey, alpha) if per_entry else float(alpha)
+
+
+def gather_labels(survey: Survey, structure: str, second: bool) -> Parts:
+    """The parts of the estimators that draw labels; of `Score` alone unless ``second``."""
+    pairing = _pairing_for(survey, structure)
+
+    def measure(step: Step) -> Iterator[Parts]:
+        passes = label_passes(step) * (1 + survey.engine.layout.size if pairing and second else 1)
+        require_passes("The closed form", passes, survey.max_passes)
+        if pairing is None:
+            units = Units(step.evaluation)
+            curvature = affordable_curvature(step, units, survey.max_passes) if second else None
+            yield label_parts(step, units, curvature)
+        else:
+            yield from (parts_at(expand_example(step, e, second), pairing, second) for e in _counted(step))
+
+    return survey.total(measure, second)
+
+
+def gather_probes(survey: Survey, structure: str, passes: int) -> Parts:
+    """The parts of ``Probe(passes)``."""
+    pairing = _pairing_for(survey, structure)
+    if pairing is None:
+        return survey.total(lambda step: [probe_parts(step, passes)], second=False)
+    return survey.total(lambda step: (_probe_at(step, e, passes, pairing) for e in _counted(step)), False)
+
+
+def spread(parts: Parts, examples: int, pairing: Pairing) -> Tensor:
+    """The variance that the mean Fisher of so many examples has from their being a sample."""
+    return (parts.squares - pairing.pair(parts.fisher, parts.fisher) / examples) / (examples * (examples - 1))
+
+
+def _of_estimator(survey: Survey, estimator: Estimator, structure: str, error: Error) -> Tensor:
+    check_choice("error", error, ("dataset", "population"))
+    if isinstance(estimator, Probe | Exact):
+        parts = gather_probes(survey, structure, getattr(estimator, "passes", sys.maxsize))
+        return _of_mean(survey, parts, parts.first, structure, error)
+    alpha, samples = weights_of(estimator)
+    parts = gather_labels(survey, structure, second=alpha != 1)
+    return _of_mean(survey, parts, parts.mixed(alpha) / samples, structure, error)
+
+
+def _of_mean(survey: Survey, parts: Parts, summed: Tensor, structure: str, error: Error) -> Tensor:
+    """From the sum of the examples' variances to the variance of their mean."""
+    if error == "dataset":
+        return summed / survey.examples**2
+    if survey.examples < 2:
+        raise DataError('One example says nothing of a population.\nGive more, or use error="dataset".')
+    # The spread of the exact matrices has no sampling noise in it, so the two add.
+    return summed / survey.examples**2 + spread(parts, survey.examples, _PAIRINGS[structure] or Entrywise())
+
+
+def _probe_at(step: Step, example: int, passes: int, pairing: Pairing) -> Parts:
+    """For ``g = sum_k sign_k w_k``, ``Cov(g g^T)`` is a normal vector's less twice ``sum_k w_k^4``."""
+    outputs, parameters = example_outputs(step, example), list(step.evaluation.engine.parameters.values())
+    (allotment,) = allot(step, torch.arange(step.evaluation.examples) == example, passes - 1, 1)
+    places = step.positions.mask[example].cumsum(0) - 1
+    found, signs = [], []
+    for rows, vectors, signed in probe_vectors(step, allotment):
+        found.append(gradient(outputs[places[rows % len(places)]], parameters, vectors.to(outputs)).double())
+        signs.append(signed)
+    columns = torch.stack(found)
+    probed, fisher = columns[torch.tensor(signs)], columns.T @ columns
+    noise = pairing.crossed(probed.T @ probed) - 2 * pairing.fourth(probed.new_ones(len(probed)), probed)
+    return Parts(fisher, pairing.pair(fisher, fisher), noise / max(1, allotment.probes))
+
+
+def _pairing_for(survey: Survey, structure: str) -> Pairing | None:
+    if (pairing := _PAIRINGS[structure]) is not None:
+        require_pairs(survey.engine.layout.size, pairing, survey.engine.layout.device)
+    return pairing
+
+
+def _counted(step: Step) -> list[int]:
+    return step.positions.counts.nonzero()[:, 0].tolist()
+
+
+def _shaped(survey: Survey, values: Tensor) -> Tensor | dict[str, Tensor]:
+    return survey.engine.layout.unflatten(values) if values.ndim == 1 else values

@@ -3,6 +3,7 @@
 import infometric.distances as distances
 import infometric.families as families
 import infometric.losses as losses
+import infometric.optim as optim
 from infometric.api import energetic, fisher
 from infometric.core.errors import (
     ArgumentError,
@@ -55,6 +56,8 @@ __all__ = [  # noqa: RUF022
     "approximation_error",
     "ewc_penalty",
     "merge",
+    # Train
+    "optim",
     # Errors
     "InfometricError",
     "ArgumentError",

@@ -52,7 +52,8 @@ def approximation_error(info: Metric, reference: Metric, *, probes: int = 32, se
     check_count("seed", seed, least=0)
     exact, generator = layout.size <= probes, keyed_generator(layout.device, seed)
     count, step = min(probes, layout.size), max(1, _NUMBERS_AT_ONCE // layout.size)
-    dtype, lengths = torch.promote_types(layout.dtype, reference.layout.dtype), []
+    dtype = torch.promote_types(layout.dtype, reference.layout.dtype)
+    lengths: list[tuple[float, float]] = []
     for start in range(0, count, step):
         rows = torch.zeros(min(step, count - start), layout.size, dtype=dtype, device=layout.device)
         if exact:

@@ -99,7 +99,7 @@ def _weighted_sum(parts: Sequence[Metric], weights: Sequence[float]) -> BlockDia
         total = torch.zeros_like(alike[0].tensors[field])
         for weight, block in zip(weights, alike, strict=True):
             total.add_(block.tensors[field].view_as(total), alpha=weight)
-        blocks.append(replace(alike[0], **{field: total}))  # type: ignore[arg-type]
+        blocks.append(replace(alike[0], **{field: total}))
     return BlockDiagonal(structures[0], blocks, parts[0].layout, joint([part.provenance for part in parts]))
 
 

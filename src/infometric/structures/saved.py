@@ -98,7 +98,8 @@ class Contents:
         facts: dict[str, Any] = {
             key: metadata[key] if key in _TEXTS else json.loads(metadata[key]) for key in known
         }
-        provenance = Provenance(**facts | {"notes": tuple(facts["notes"])})
+        facts["notes"] = tuple(facts["notes"])
+        provenance = Provenance(**facts)
         has_stderr = provenance.error or any(f"stderr/{name}" in tensors for name in shapes)
         stderr = {name: tensors[f"stderr/{name}"] for name in shapes} if has_stderr else None
         layout = Layout(shapes, blocks[0].tensors[blocks[0].linear_in].dtype, torch.device("cpu"))

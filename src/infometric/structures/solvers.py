@@ -140,8 +140,9 @@ class _Symmetric(torch.autograd.Function):
 
 def symmetric(rows: Tensor, value: Tensor, operator: Operator) -> Tensor:
     """Tell autograd that ``value`` is a symmetric linear ``operator`` applied to ``rows``."""
-    attached: Tensor = _Symmetric.apply(rows, value, operator) if rows.requires_grad else value
-    return attached
+    if rows.requires_grad:
+        value = _Symmetric.apply(rows, value, operator)  # type: ignore[no-untyped-call]
+    return value
 
 
 def relative_residual(found: Tensor, wanted: Tensor) -> float:

@@ -24,9 +24,14 @@ class Witness(Accumulator):
         order = step.generator.initial_seed() % 2**32  # which tells the rank and the batch's place
         for tensor in tensors_in(step.evaluation.batch):
             if tensor.layout == torch.strided and not tensor.is_nested:
-                order = zlib.crc32(
-                    tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy(), order
+                octets = (
+                    tensor.detach()
+                    .cpu()
+                    .flatten()
+                    .clone(memory_format=torch.contiguous_format)
+                    .view(torch.uint8)
                 )
+                order = zlib.crc32(octets.numpy().data, order)
         self.record("outputs", float((sizes if output.mask is None else sizes[output.mask]).sum()))
         self.record("order", order)
         self.record("rounding", min(100 * torch.finfo(output.values.dtype).eps, 1e-3) * len(sizes))

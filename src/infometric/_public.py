@@ -1,5 +1,6 @@
 """The public names of ``infometric``, and nothing else."""
 
+import infometric.bounds as bounds
 import infometric.distances as distances
 import infometric.families as families
 import infometric.losses as losses
@@ -19,6 +20,7 @@ from infometric.core.errors import (
 from infometric.core.files import FileError
 from infometric.estimators.adaptive import Adaptive
 from infometric.estimators.factored import Exact, Probe
+from infometric.estimators.hessian import Mixed, NegativeHessian
 from infometric.estimators.labelled import Empirical, Score
 from infometric.geometry.embedding import DistanceError
 from infometric.jobs.comparison import approximation_error
@@ -31,6 +33,11 @@ from infometric.structures.metric import Metric
 from infometric.structures.pooling import combine
 from infometric.structures.solvers import SolveError
 from infometric.structures.stored import load
+from infometric.theory.advice import Advice, advise
+from infometric.theory.coordinates import ChangeOfCoordinates
+from infometric.theory.expansion import Expansion, expand
+from infometric.theory.residual import residual
+from infometric.theory.variance import covariance, cross_covariance, optimal_alpha, variance
 
 __all__ = [  # noqa: RUF022
     # Compute
@@ -47,6 +54,8 @@ __all__ = [  # noqa: RUF022
     "Score",
     "Empirical",
     "Adaptive",
+    "NegativeHessian",
+    "Mixed",
     # Outputs and distances
     "distances",
     "losses",
@@ -58,6 +67,18 @@ __all__ = [  # noqa: RUF022
     "merge",
     # Train
     "optim",
+    # Variance theory
+    "variance",
+    "covariance",
+    "cross_covariance",
+    "optimal_alpha",
+    "advise",
+    "Advice",
+    "bounds",
+    "ChangeOfCoordinates",
+    "expand",
+    "Expansion",
+    "residual",
     # Errors
     "InfometricError",
     "ArgumentError",

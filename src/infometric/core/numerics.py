@@ -40,6 +40,10 @@ def shifted(tensor: Tensor, exponent: int) -> Tensor:
 
 def norm(tensor: Tensor) -> float:
     """The Euclidean norm of all entries, whose squares may be beyond the tensor's type."""
+    if tensor.ndim > 1:  # row by row, as one long float32 sum would lose digits
+        rough = float(torch.linalg.vector_norm(torch.linalg.vector_norm(tensor, dim=-1).double()))
+        if 1e-12 < rough < math.inf:
+            return rough
     largest = float(peak(tensor))
     if largest == 0:
         return 0.0

@@ -5,15 +5,15 @@ Each form stands for a tensor ``(K, B, size)``: K directions, B examples, and th
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from infometric.core.numerics import peak, shifted
+from infometric.core.numerics import shifted
 
 
 class Gradient(ABC):
@@ -24,6 +24,11 @@ class Gradient(ABC):
     def grain(self) -> int:
         """What the ends of a span given to `dense` must be multiples of."""
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        """The floating-point tensors that it is made of."""
+        return [part for part in vars(self).values() if isinstance(part, Tensor) and part.is_floating_point()]
+
     @abstractmethod
     def dense(self, span: slice = slice(None)) -> Tensor:
         """A span of the flat gradients as a new tensor, ``(K, B, length)``."""
@@ -33,8 +38,8 @@ class Gradient(ABC):
         """Some of the examples."""
 
     @abstractmethod
-    def bound(self) -> Tensor:
-        """A cheap upper bound on every entry's magnitude, in float64."""
+    def bound(self, peak: Callable[[Tensor], float]) -> float:
+        """An upper bound on every entry's magnitude, given the largest magnitude in each of `tensors`."""
 
     @abstractmethod
     def shifted(self, exponent: int) -> Self:
@@ -54,8 +59,8 @@ class Explicit(Gradient):
     def select(self, examples: slice) -> Self:
         return replace(self, values=self.values[:, examples])
 
-    def bound(self) -> Tensor:
-        return peak(self.values).double()
+    def bound(self, peak: Callable[[Tensor], float]) -> float:
+        return peak(self.values)
 
     def shifted(self, exponent: int) -> Self:
         return replace(self, values=shifted(self.values, exponent))
@@ -78,9 +83,9 @@ class Bilinear(Gradient):
     def select(self, examples: slice) -> Self:
         return replace(self, backward=self.backward[:, examples], forward=self.forward[:, examples])
 
-    def bound(self) -> Tensor:
+    def bound(self, peak: Callable[[Tensor], float]) -> float:
         terms = self.backward[0, 0].numel() // self.outputs
-        return peak(self.backward).double() * peak(self.forward) * terms
+        return peak(self.backward) * peak(self.forward) * terms
 
     def shifted(self, exponent: int) -> Self:
         if self.backward.numel() < self.forward.numel():
@@ -217,8 +222,8 @@ class Lookup(Gradient):
     def select(self, examples: slice) -> Self:
         return replace(self, values=self.values[:, examples], index=self.index[examples])
 
-    def bound(self) -> Tensor:
-        return peak(self.values).double() * self.index.shape[1]
+    def bound(self, peak: Callable[[Tensor], float]) -> float:
+        return peak(self.values) * self.index.shape[1]
 
     def shifted(self, exponent: int) -> Self:
         return replace(self, values=shifted(self.values, exponent))
@@ -234,6 +239,10 @@ class Sum(Gradient):
     def grain(self) -> int:
         return math.lcm(*(part.grain for part in self.parts))
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for part in self.parts for tensor in part.tensors]
+
     def dense(self, span: slice = slice(None)) -> Tensor:
         first, *others = sorted(self.parts, key=lambda part: isinstance(part, Lookup))
         tile = first.dense(span).contiguous()
@@ -244,8 +253,8 @@ class Sum(Gradient):
     def select(self, examples: slice) -> Self:
         return replace(self, parts=tuple(part.select(examples) for part in self.parts))
 
-    def bound(self) -> Tensor:
-        return reduce(torch.add, (part.bound() for part in self.parts))
+    def bound(self, peak: Callable[[Tensor], float]) -> float:
+        return sum(part.bound(peak) for part in self.parts)
 
     def shifted(self, exponent: int) -> Self:
         return replace(self, parts=tuple(part.shifted(exponent) for part in self.parts))

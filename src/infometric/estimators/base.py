@@ -13,6 +13,7 @@ from infometric.core.layout import Layout
 from infometric.core.memory import tile_size
 from infometric.engine.engine import Evaluation
 from infometric.engine.gradients import Gradient
+from infometric.engine.peaks import Peaks
 from infometric.estimators.positions import Positions
 from infometric.geometry.exponential import ExponentialFamily
 from infometric.geometry.factors import Geometry
@@ -64,10 +65,15 @@ class Squares(Term):
     Attributes:
         gradients: Those of each parameter in use.
         noise: That of each `Direction`, for these examples.
+        peaks: How large the gradients are.
     """
 
     gradients: dict[str, Gradient]
     noise: tuple[Noise, ...]
+    peaks: Peaks = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "peaks", Peaks(self.gradients))
 
     def add_to(self, matrix: Tensor, layout: Layout) -> None:
         for rows in self.rows(layout):
@@ -130,7 +136,7 @@ class Step:
     def squares(self, directions: Iterator[Direction], count: int) -> Iterator[Squares]:
         """Pull ``count`` directions back through the model, as many at once as is worthwhile."""
         evaluation = self.evaluation
-        room = max(8 * tile_size(self.generator.device), _KEPT_WHOLE * self.keep_whole)
+        room = max(16 * tile_size(self.generator.device), _KEPT_WHOLE * self.keep_whole)
         size = max(1, room // evaluation.footprint)
         self.tally["passes"] += count * evaluation.examples
         for _ in range(0, count, size):

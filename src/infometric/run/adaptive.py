@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
 from infometric.core.errors import ArgumentError
 from infometric.core.provenance import Provenance
 from infometric.core.summary import format_percent
@@ -52,7 +50,7 @@ class AdaptiveRun(Run):
             self._pilot(batch, tally, (key[0], -1 - key[1]))
         super().feed(accumulator, batch, tally, key)
         tally["batches"] += 1
-        signal, tally["variance"] = _signal_and_variance(accumulator)
+        signal, tally["variance"] = accumulator.signal_and_variance()
         if tally["weight"]:
             tally["signal per weight"] = signal / tally["weight"]
         if tally["predicted"] and tally["gain"]:
@@ -64,7 +62,7 @@ class AdaptiveRun(Run):
         scratch = DiagonalAccumulator(self.layout, "dataset")
         counts: Tally = defaultdict(float)
         super().feed(scratch, batch, counts, key)
-        signal, variance = _signal_and_variance(scratch)
+        signal, variance = scratch.signal_and_variance()
         tally["passes"] += counts["passes"]
         if variance and counts["predicted"]:
             tally["gain"] = tally["pilot gain"] = variance / counts["predicted"]
@@ -78,7 +76,7 @@ class AdaptiveRun(Run):
 
     def _bound(self, accumulator: Moments) -> float:
         """The upper confidence bound on the relative error."""
-        signal, variance = _signal_and_variance(accumulator)
+        signal, variance = accumulator.signal_and_variance()
         error = 0 if variance == 0 else math.sqrt(variance / signal) if signal > 0 else math.inf
         return error * self.estimator.rtol / self.estimator.target
 
@@ -93,19 +91,3 @@ class AdaptiveRun(Run):
             f"Not converged: the error may be {format_percent(bound)}, and {format_percent(rtol)} was asked "
             f"for. {'More examples are needed.' if population else remedy}",
         )
-
-
-def _signal_and_variance(moments: Moments) -> tuple[float, float]:
-    """For the sum over examples: the true diagonal's squared norm, and the variance of all entries."""
-    parts = {
-        kind: [torch.zeros((), dtype=torch.float64, device=moments.layout.device)]
-        for kind in ("squares", "fourths")
-    }
-    for key, running in moments.sums.items():
-        if (kind := key.partition("/")[0]) in parts:
-            parts[kind].append(running.reduce(2) ** 2 if kind == "squares" else running.reduce(1))
-    size, variance = torch.stack([torch.stack(part).sum() for part in parts.values()]).tolist()
-    if moments.error == "population":
-        count = moments.weight
-        variance = max(variance - size / count, 0) * count / (count - 1) if count > 1 else math.inf
-    return max(size - variance, 0), variance

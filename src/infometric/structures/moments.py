@@ -10,7 +10,6 @@ from infometric.core.layout import Layout
 from infometric.core.memory import require_memory
 from infometric.core.numerics import peak, shift_, shifted
 from infometric.core.provenance import ErrorMode, Provenance
-from infometric.engine.gradients import Gradient
 from infometric.estimators.base import Squares, Term
 from infometric.estimators.hessian import Signed
 from infometric.structures.accumulator import Accumulator
@@ -45,7 +44,8 @@ class Moments(Accumulator):
         assert isinstance(term, Squares)
         count, population = term.examples.stop - term.examples.start, self.error == "population"
         noisy = self.error == "dataset" and any(isinstance(noise, Tensor) or noise for noise in term.noise)
-        for name, bound in finite_bounds(term.gradients, self.layout.device).items():
+        powers = Powers(term, by_example=population)
+        for name, bound in term.peaks.bounds.items():
             if not bound:
                 continue
             exponent, gradient = self._make_room(name, bound), term.gradients[name]
@@ -57,15 +57,13 @@ class Moments(Accumulator):
                     partial[rows, span] += tile.square_().sum(0).to(partial)
             else:
                 fourths = self._fourths_for(name) if noisy or population else None
-                noise = None if population else term.noise
-                squares = self.sums[f"squares/{name}"].head
-                Powers(squares, fourths, noise, count, len(term.noise)).add(gradient, -exponent)
+                powers.add(name, self.sums[f"squares/{name}"], fourths)
 
     def close_batch(self, examples: int) -> None:
         while self._partial:
             name, contributions = self._partial.popitem()
             self.sums[f"squares/{name}"].head.add_(contributions.sum(0))
-            self._fourths_for(name).add_(contributions.square_().sum(0))
+            self._fourths_for(name).head.add_(contributions.square_().sum(0))
         super().close_batch(examples)
 
     def diagonal(self) -> dict[str, Tensor]:
@@ -87,6 +85,19 @@ class Moments(Accumulator):
         """The standard error of each entry of `diagonal`."""
         return {name: self._stderr(name).view(shape) for name, shape in self.layout.shapes.items()}
 
+    def signal_and_variance(self) -> tuple[float, float]:
+        """For the sum over examples: the true diagonal's squared norm, and the variance of all entries."""
+        figures = torch.zeros(2, dtype=torch.float64, device=self.layout.device)
+        for name in self.layout.shapes:
+            if squares := self.sums.get(f"squares/{name}"):
+                figures[0] += squares.norm(2) ** 2
+            if fourths := self.sums.get(f"fourths/{name}"):
+                figures[1] += fourths.norm(1)
+        (size, variance), count = figures.tolist(), self.weight
+        if self.error == "population":
+            variance = max(variance - size / count, 0) * count / (count - 1) if count > 1 else math.inf
+        return max(size - variance, 0), variance
+
     def judge(self, provenance: Provenance, *matrices: Tensor) -> Provenance:
         """Where the estimator may give an indefinite result, say whether it has; by ``matrices`` if given."""
         return judge(provenance, matrices, self.diagonal)
@@ -98,7 +109,7 @@ class Moments(Accumulator):
                 exponent = self._make_room(name, bound)
                 self.sums[f"squares/{name}"].head.add_(shifted(term.diagonal[span], -2 * exponent))
                 if self.error and fourths[span].any():
-                    self._fourths_for(name).add_(shifted(fourths[span], -4 * exponent))
+                    self._fourths_for(name).head.add_(shifted(fourths[span], -4 * exponent))
 
     def _stderr(self, name: str) -> Tensor:
         fourths, count = self.sums.get(f"fourths/{name}"), self.weight
@@ -126,12 +137,12 @@ class Moments(Accumulator):
             squares.rescale(2 * (needed + _SLACK))
         return squares.exponent // 2
 
-    def _fourths_for(self, name: str) -> Tensor:
+    def _fourths_for(self, name: str) -> RunningSum:
         exponent = 2 * self.sums[f"squares/{name}"].exponent
         if (key := f"fourths/{name}") not in self.sums:
             self.sums[key] = self._new_sum(name, exponent)
         self.sums[key].rescale(exponent)
-        return self.sums[key].head
+        return self.sums[key]
 
     def _partial_for(self, name: str, examples: int) -> Tensor:
         """Each example's contribution so far, for when its directions come in several terms."""
@@ -151,16 +162,3 @@ class Moments(Accumulator):
 
     def _zeros(self, shape: torch.Size) -> Tensor:
         return torch.zeros(shape, dtype=self.layout.dtype, device=self.layout.device)
-
-
-def finite_bounds(gradients: dict[str, Gradient], device: torch.device) -> dict[str, float]:
-    """A bound on each parameter's gradients, in one trip to the host. NaN and infinity are refused."""
-    bounds = [gradient.bound().to(device) for gradient in gradients.values()]
-    found = dict(zip(gradients, torch.stack(bounds).tolist() if bounds else [], strict=True))
-    for name, bound in found.items():
-        if not math.isfinite(bound):
-            raise NonFiniteError(
-                f"The gradient of {name} is NaN or infinite, although the outputs are not.\nLook for a root, "
-                "logarithm or division at zero, attention over nothing but padding, or float16 overflow."
-            )
-    return found

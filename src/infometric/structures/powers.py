@@ -1,93 +1,146 @@
 """Sums of squares and of fourth powers of per-example gradients, each form in its cheapest way."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from infometric.core.memory import tile_size
-from infometric.core.numerics import peak
-from infometric.engine.gradients import Convolution, Gradient, Lookup, Product
-from infometric.estimators.base import Noise
+from infometric.core.numerics import shifted
+from infometric.engine.gradients import Convolution, Explicit, Gradient, Lookup, Product
+from infometric.engine.peaks import identity
+from infometric.estimators.base import Noise, Squares
+from infometric.structures.sums import RunningSum
+
+# Before they are squared, the two sides of an outer product are scaled to peak at these powers of two.
+_BACKWARD_PEAK, _FORWARD_PEAK = 14, 4
 
 
-@dataclass(frozen=True)
 class Powers:
-    """Where to add powers of gradients ``g`` of shape ``(K, B, size)``.
+    """Adds the powers of one term's gradients ``g``, of shape ``(K, B, size)``, to running sums.
 
-    Attributes:
-        squares: Takes the sum of ``g**2``, flat.
-        fourths: Takes the sum of ``noise * g**4``, flat; None if that is not wanted.
-        noise: A factor for each direction. None asks for the sum of ``(g**2).sum(0)**2`` instead.
-        examples: B.
-        directions: K.
+    The squares are ``g**2``. The fourth powers are ``noise * g**4`` or, ``by_example``, the square of
+    each example's ``(g**2).sum(0)``.
     """
 
-    squares: Tensor
-    fourths: Tensor | None
-    noise: Sequence[Noise] | None
-    examples: int
-    directions: int
+    def __init__(self, term: Squares, by_example: bool) -> None:
+        self._term, self._noise = term, None if by_example else term.noise
+        self._known: dict[Hashable, _Squared] = {}
 
-    def add(self, gradient: Gradient, exponent: int) -> None:
-        """Add the powers of ``gradient * 2**exponent``."""
-        gradient = gradient.shifted(exponent)
+    def add(self, name: str, squares: RunningSum, fourths: RunningSum | None) -> None:
+        """Add one parameter's. The sums must be in units that the gradients fit, as `Moments` keeps them."""
+        gradient = self._term.gradients[name]
         if isinstance(gradient, Product) and gradient.backward.shape[2:4] == (1, 1):
-            self._add_outer(gradient)
-        elif isinstance(gradient, Lookup):
-            self._add_rows(gradient.coalesced())
+            self._add_outer(gradient, squares, fourths)
+        elif isinstance(gradient, Explicit):
+            for total, rows, factor in self._square(gradient.values).parts(squares, fourths):
+                total.add_(rows.sum(0).to(total), alpha=factor)
+        elif isinstance(gradient, Lookup):  # touch only the rows that occur
+            lookup = gradient.coalesced()
+            squared = _Squared(lookup.values.flatten(2), self._term.peaks.bounds[name], self._noise)
+            for total, rows, factor in squared.parts(squares, fourths):
+                index, rows = lookup.index.flatten().to(total.device), rows.view(-1, lookup.grain).to(total)
+                total.view(lookup.rows, -1).index_add_(0, index, rows, alpha=factor)
         else:
-            for examples, span, tile in tiles(gradient, self.directions, self.examples, self.squares):
-                self._add_tile(tile.square_(), examples, span)
+            scaled = gradient.shifted(-squares.exponent // 2)
+            self._add_tiles(scaled, squares.head, None if fourths is None else fourths.head)
 
-    def _add_outer(self, gradient: Product) -> None:
+    def _add_outer(self, gradient: Product, squares: RunningSum, fourths: RunningSum | None) -> None:
         """One vector per example: the powers of an outer product are outer products of powers."""
-        backward, forward = gradient.backward[:, :, 0, 0], gradient.forward[0, :, 0, 0]
-        size = peak(forward)
-        balance = torch.exp2(torch.where(size > 0, size.log2().floor(), 0).clamp(-120, 120))
-        inputs = (forward / balance).square_()
-        self._add_product(self.squares, (outputs := (backward * balance).square_()).sum(0), inputs, gradient)
-        if self.fourths is not None:
-            self._add_product(self.fourths, self._fourths(outputs, slice(None)), inputs.square_(), gradient)
+        exponent = math.frexp(self._term.peaks(gradient.forward))[1] - _FORWARD_PEAK
+        inputs = _scaled_square(gradient.forward.flatten(2)[0], -exponent).to(squares.head)
+        parts = self._square(gradient.backward).parts(squares, fourths, exponent)
+        for order, (total, outputs, factor) in enumerate(parts):
+            inputs, outputs = inputs.square_() if order else inputs, outputs.to(total)
+            rows, columns = (inputs, outputs) if gradient.transposed else (outputs, inputs)
+            total.view(rows.shape[1], -1).addmm_(rows.T, columns, alpha=factor)
 
-    @staticmethod
-    def _add_product(total: Tensor, outputs: Tensor, inputs: Tensor, gradient: Product) -> None:
-        rows, columns = (inputs, outputs) if gradient.transposed else (outputs, inputs)
-        total.view(rows.shape[1], -1).addmm_(rows.T.to(total), columns.to(total))
+    def _square(self, values: Tensor) -> "_Squared":
+        """A layer's weight and bias share the gradient at its output, which is squared once for both."""
+        if (key := identity(values)) not in self._known:
+            self._known[key] = _Squared(values.flatten(2), self._term.peaks(values), self._noise)
+        return self._known[key]
 
-    def _add_rows(self, gradient: Lookup) -> None:
-        """An embedding: touch only the rows that occur."""
-        squares, rows = gradient.values.square(), gradient.index.flatten().to(self.squares.device)
-        table = (gradient.rows, gradient.grain)
-        self.squares.view(table).index_add_(0, rows, squares.sum(0).flatten(0, 1).to(self.squares))
-        if self.fourths is not None:
-            fourths = self._fourths(squares, slice(None)).flatten(0, 1)
-            self.fourths.view(table).index_add_(0, rows, fourths.to(self.fourths))
+    def _add_tiles(self, gradient: Gradient, squares: Tensor, fourths: Tensor | None) -> None:
+        count = self._term.examples.stop - self._term.examples.start
+        for examples, span, tile in tiles(gradient, len(self._term.noise), count, squares):
+            tile = tile.to(squares).square_()
+            if self._noise is None:
+                tile = _total(tile)[None]
+            squares[span].add_(_total(tile.flatten(0, 1)))
+            if fourths is None:
+                continue
+            for square, noise in zip(tile, self._noise or [1.0], strict=True):
+                if isinstance(noise, Tensor):
+                    fourths[span].addmv_(square.square_().T, noise[examples].to(square))
+                elif noise and len(square) == 1:
+                    fourths[span].addcmul_(square[0], square[0], value=noise)
+                elif noise:
+                    fourths[span].add_(square.square_().sum(0), alpha=noise)
 
-    def _add_tile(self, squares: Tensor, examples: slice, span: slice) -> None:
-        squares = squares.to(self.squares)
-        self.squares[span] += _total(squares.flatten(0, 1))
-        if self.fourths is None:
-            return
-        if self.noise is not None and squares.shape[:2] == (1, 1) and isinstance(self.noise[0], float):
-            self.fourths[span].addcmul_(squares[0, 0], squares[0, 0], value=self.noise[0])
-        else:
-            self.fourths[span] += _total(self._fourths(squares, examples))
 
-    def _fourths(self, squares: Tensor, examples: slice) -> Tensor:
-        """Each example's part of `fourths`, from squares ``(K, B, ...)`` that it may overwrite."""
+@dataclass
+class _Squared:
+    """The powers of ``values (K, B, n)``, whose largest magnitude is ``peak``, for each example."""
+
+    values: Tensor
+    peak: float
+    noise: tuple[Noise, ...] | None
+
+    def parts(
+        self, squares: RunningSum, fourths: RunningSum | None, exponent: int = 0
+    ) -> Iterator[tuple[Tensor, Tensor, float]]:
+        """Each sum's tensor, with the rows ``(B, n)`` and the factor to add to it.
+
+        Args:
+            squares: The sum of squares.
+            fourths: The sum of fourth powers, if there is one.
+            exponent: The values are to be multiplied by two to this power.
+        """
+        for order, running in ((2, squares), (4, fourths)):
+            if running is not None:
+                rows, factor = (self._squares, 1.0) if order == 2 else self._fourths
+                gap = order * (self._exponent + exponent) - running.exponent
+                if abs(gap) > 100:  # the factor itself would be beyond float32
+                    rows, gap = shifted(rows, gap), 0
+                yield running.head, rows, factor * 2.0**gap
+
+    @cached_property
+    def _exponent(self) -> int:
+        return math.frexp(self.peak)[1] - _BACKWARD_PEAK
+
+    @cached_property
+    def _squares(self) -> Tensor:
+        total = _scaled_square(self.values[0], -self._exponent)
+        for values in self.values[1:]:  # one at a time, to stay in the cache
+            total += _scaled_square(values, -self._exponent)
+        return total
+
+    @cached_property
+    def _fourths(self) -> tuple[Tensor, float]:
         if self.noise is None:
-            return _total(squares).square_()
-        parts: list[Tensor] = []
-        for square, noise in zip(squares, self.noise, strict=True):
-            if isinstance(noise, Tensor):
-                parts.append(
-                    square.square_().mul_(noise[examples].to(square).view(-1, *[1] * (square.ndim - 1)))
-                )
-            elif noise:
-                parts.append(square.square_().mul_(noise))
-        return sum(parts[1:], parts[0])
+            return self._squares.square(), 1.0
+        rows = []
+        for values, noise in zip(self.values, self.noise, strict=True):
+            if isinstance(noise, Tensor) or noise:
+                square = self._squares if len(self.noise) == 1 else _scaled_square(values, -self._exponent)
+                rows.append((square.square(), noise))
+        if len(rows) == 1 and isinstance(rows[0][1], float):
+            return rows[0][0], rows[0][1]
+        weighted = [
+            row.mul_(noise[:, None].to(row) if isinstance(noise, Tensor) else noise) for row, noise in rows
+        ]
+        return sum(weighted[1:], weighted[0]), 1.0
+
+
+def _scaled_square(tensor: Tensor, exponent: int) -> Tensor:
+    """``(tensor * 2**exponent)**2`` as a new tensor, in one pass where the factor fits float32."""
+    if abs(exponent) > 50:
+        return shifted(tensor, exponent).square_()
+    return torch.addcmul(tensor.new_zeros(()), tensor, tensor, value=4.0**exponent)
 
 
 def tiles(

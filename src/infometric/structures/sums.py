@@ -59,7 +59,7 @@ class RunningSum:
         """A new tensor: ``factor`` times the sum."""
         return shift_(self.scaled_total(factor), self.exponent)
 
-    def reduce(self, order: int) -> Tensor:
+    def norm(self, order: int) -> Tensor:
         """The sum's 1-norm or 2-norm, in float64 and on its device."""
         whole = self.head if len(self._levels) == 1 else self.scaled_total(1)
         return shift_(torch.linalg.vector_norm(whole, order, dtype=torch.float64), self.exponent)

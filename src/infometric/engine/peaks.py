@@ -1,0 +1,42 @@
+"""How large per-example gradients are, found in one trip to the host."""
+
+import math
+from collections.abc import Hashable, Mapping
+
+import torch
+from torch import Tensor
+
+from infometric.core.errors import NonFiniteError
+from infometric.engine.gradients import Gradient
+
+
+class Peaks:
+    """The largest magnitude in each tensor behind some gradients. NaN and infinity are refused.
+
+    Attributes:
+        bounds: An upper bound on each parameter's gradients.
+    """
+
+    def __init__(self, gradients: Mapping[str, Gradient]) -> None:
+        tensors = {identity(t): t for gradient in gradients.values() for t in gradient.tensors if t.numel()}
+        ends = [end for tensor in tensors.values() for end in tensor.aminmax()]
+        found = torch.stack([end.to(ends[0].device) for end in ends]).tolist() if ends else []
+        self._peaks = {key: max(-found[2 * i], found[2 * i + 1]) for i, key in enumerate(tensors)}
+        self.bounds = {name: gradient.bound(self) for name, gradient in gradients.items()}
+        for name, bound in self.bounds.items():
+            if not math.isfinite(bound):
+                raise NonFiniteError(
+                    f"The gradient of {name} is NaN or infinite, although the outputs are not.\nLook for a "
+                    "root, logarithm or division at zero, attention over nothing but padding, or float16 "
+                    "overflow."
+                )
+
+    def __call__(self, tensor: Tensor) -> float:
+        return self._peaks[identity(tensor)] if tensor.numel() else 0.0
+
+
+def identity(tensor: Tensor) -> Hashable:
+    """What live views of the same numbers have in common, such as a layer's weight's and its bias's."""
+    return tensor.data_ptr(), *(
+        axis for axis in zip(tensor.shape, tensor.stride(), strict=True) if axis[0] > 1
+    )

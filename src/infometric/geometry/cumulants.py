@@ -10,6 +10,7 @@ from itertools import combinations_with_replacement
 import torch
 from torch import Tensor
 
+from infometric.core.autodiff import variable
 from infometric.core.errors import ArgumentError, ShapeError
 from infometric.core.memory import require_memory
 
@@ -193,8 +194,7 @@ class Differentiated(Cumulants):
     def _along(self, vectors: Sequence[Tensor]) -> Tensor:
         """The derivative of the mean along each of the vectors in turn."""
         natural, *spread = torch.broadcast_tensors(self._natural, *vectors)
-        with torch.inference_mode(False), torch.enable_grad():
-            point = natural.reshape(-1, natural.shape[-1]).clone().requires_grad_()
+        with variable(natural.reshape(-1, natural.shape[-1])) as point:
             slope = self._gradient(point)
             for vector in spread:
                 if not slope.requires_grad:

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
+from infometric.core.autodiff import variable
 from infometric.core.errors import DataError, NonFiniteError, ShapeError
 from infometric.core.memory import require_memory
 from infometric.core.numerics import peak
@@ -85,8 +86,7 @@ class ExponentialFamily(ABC):
             "Use smaller batches, or give the family a closed-form factor().",
         )
         # With eta held fixed, the Hessian of A(h) - eta . h is J^T Cov(t) J, whatever the link's curvature.
-        with torch.enable_grad():
-            point = output.detach().double().requires_grad_()
+        with variable(output) as point:
             natural = self.natural(point)
             mean = self._mean(natural, output)
             (slope,) = torch.autograd.grad(natural, point, mean - mean.detach(), create_graph=True)
@@ -110,16 +110,15 @@ class ExponentialFamily(ABC):
 
     def score(self, output: Tensor, outcome: Tensor) -> Tensor:
         """The gradient of ``log p(outcome)`` with respect to outputs ``(N, *event)``."""
-        with torch.enable_grad():
-            point = output.detach().double().requires_grad_()
+        with variable(output) as point:
             return torch.autograd.grad(self.natural(point), point, self.residual(output, outcome))[0].to(
                 output
             )
 
     def residual(self, output: Tensor, outcome: Tensor) -> Tensor:
         """``t(outcome) - E[t]`` at outputs ``(N, *event)``: the score with respect to ``h``."""
-        with torch.enable_grad():
-            natural = self.natural(output.detach().double().requires_grad_())
+        with variable(output) as point:
+            natural = self.natural(point)
             statistic = self.statistic(outcome.double() if outcome.is_floating_point() else outcome)
             if statistic.numel() != natural.numel():
                 raise ShapeError(

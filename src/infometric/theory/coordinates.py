@@ -7,6 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from infometric.core.autodiff import variable
 from infometric.core.errors import ArgumentError, NonFiniteError, ShapeError
 from infometric.core.layout import Layout, select_parameters
 from infometric.core.memory import require_memory
@@ -42,8 +43,7 @@ class ChangeOfCoordinates:
                 "A change of coordinates takes a function, and the flat tensor to apply it at."
             )
         self.point = point.detach().double().clone()
-        with torch.enable_grad():
-            self._xi = self.point.clone().requires_grad_()
+        with variable(point) as self._xi:
             self._theta = function(self._xi).reshape(-1).double()
         if not self._theta.requires_grad:
             raise ArgumentError("Autograd cannot see through the function.\nWrite it with torch operations.")
@@ -116,8 +116,8 @@ class ChangeOfCoordinates:
 
     def _bend(self, weights: Tensor) -> Tensor:
         """The Hessian of ``weights . theta(xi)``."""
-        with torch.enable_grad():
-            slope = gradient(self._theta, [self._xi], weights, again=True)
+        with variable(weights) as seed:
+            slope = gradient(self._theta, [self._xi], seed, again=True)
             return torch.stack(list(jacobian_rows(slope, [self._xi])))
 
     def _checked(self, tensor: Tensor, order: int) -> Tensor:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from infometric.core.autodiff import variable
 from infometric.core.errors import check_count
 from infometric.core.memory import require_memory
 from infometric.geometry.exponential import ExponentialFamily
@@ -72,8 +73,7 @@ def residual(
     require_memory(64 * samples * table[0].numel(), table.device, f"{samples:,} draws", "Use fewer samples.")
     values, errors, ratios = [], [], []
     for number, row in enumerate(table.split(1)):
-        with torch.enable_grad():
-            point = row.clone().requires_grad_()
+        with variable(row) as point:
             at = expand_outputs(family, point, [point], second=True)
         labels, parts = at.draw(samples, seed * len(table) + number), parts_at(at, Entrywise(), second=True)
         assert parts.second is not None

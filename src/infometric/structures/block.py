@@ -41,6 +41,7 @@ class BlockAccumulator(Moments):
             matrix = self.sums[f"matrix/{module}"].total(1 / self.weight)
             matrix.diagonal().copy_(own.flatten(diagonal))  # checked, and safe from underflow
             blocks.append(DenseBlock(tuple(own.shapes), matrix))
+        provenance = self.judge(provenance, *(block.matrix for block in blocks))
         stderr = self.stderr() if provenance.error else None
         return BlockDiagonal("block", blocks, self.layout, provenance, stderr)
 

@@ -37,6 +37,7 @@ class DenseAccumulator(Moments):
     def finalize(self, provenance: Provenance) -> Metric:
         matrix = self.sums["matrix"].total(1 / self.weight)
         matrix.diagonal().copy_(self.layout.flatten(self.diagonal()))  # checked, and safe from underflow
+        provenance = self.judge(provenance, matrix)
         return Dense(matrix, self.layout, provenance, self.stderr() if provenance.error else None)
 
 

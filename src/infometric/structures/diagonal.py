@@ -23,7 +23,7 @@ class DiagonalAccumulator(Moments):
     """Accumulates a `Diagonal`."""
 
     def finalize(self, provenance: Provenance) -> Metric:
-        return Diagonal(self.diagonal(), provenance, self.stderr() if provenance.error else None)
+        return Diagonal(self.diagonal(), self.judge(provenance), self.stderr() if provenance.error else None)
 
 
 def build(run: Sweeper) -> Metric:

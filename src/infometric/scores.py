@@ -86,7 +86,7 @@ def from_scores(
 @overload
 def per_sample_scores(
     log_probs: Tensor, parameters: nn.Module | Mapping[str, Tensor]
-) -> dict[str, Tensor]: ...  # type: ignore[overload-overlap]
+) -> dict[str, Tensor]: ...
 @overload
 def per_sample_scores(log_probs: Tensor, parameters: Tensor | Iterable[Tensor]) -> Tensor: ...
 def per_sample_scores(

@@ -148,4 +148,4 @@ def _unit(vectors: Tensor) -> Tensor:
     """Rows of length one, whose squares may have underflowed. Zero stays zero."""
     tiny = torch.finfo(vectors.dtype).tiny
     scaled = vectors / vectors.abs().amax(-1, keepdim=True).clamp_min(tiny)
-    return scaled / scaled.norm(dim=-1, keepdim=True).clamp_min(tiny)
+    return scaled / scaled.square().sum(-1, keepdim=True).sqrt().clamp_min(tiny)

@@ -15,7 +15,8 @@ from infometric.engine.engine import Engine
 from infometric.estimators.base import Estimator
 from infometric.estimators.positions import Positions
 from infometric.geometry.factors import Geometry
-from infometric.optim.direction import mean_eigenvalue, preconditioner
+from infometric.optim.direction import mean_eigenvalue
+from infometric.optim.preconditioner import preconditioner
 from infometric.run.source import Source
 from infometric.run.sweep import Run
 from infometric.structures.accumulator import Accumulator
@@ -44,6 +45,8 @@ class Curvature:
         output_trace: The average trace of the matrix in output space, per example. A step that moves
             the outputs by ``r`` has a ``v^T G v`` of about ``r**2`` times this.
     """
+
+    _inverse: tuple[tuple[float, float], Operator] | None  # with the dampings that it is for
 
     def __init__(self, engine: Engine, geometry: Geometry, structure: str, estimator: Estimator) -> None:
         self.engine, self.structure = engine, structure
@@ -102,7 +105,7 @@ class Curvature:
 
     def _adopt(self, metric: Metric | None, trace: float, sums: Accumulator | None) -> None:
         self.metric, self.output_trace, self._sums = metric, trace, sums
-        self._inverse: tuple[tuple[float, float], Operator] | None = None
+        self._inverse = None
 
     def _total_trace(self, batches: Sequence[Any], seed: int) -> float:
         """From one probe per position: a scale needs no more."""

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from infometric.core.errors import ArgumentError, check_choice, check_count
+from infometric.core.numerics import peak
 from infometric.engine.batches import copy_to
 from infometric.engine.engine import Engine
 from infometric.engine.outputs import Forward
@@ -44,7 +45,7 @@ class NaturalGradient(torch.optim.Optimizer):
         lr: The longest step, as a multiple of the direction. By default 0.1; but while a closure returns
             the same function and no scheduler has changed it, the line search has no such limit.
         relative_damping: The damping over the metric's mean eigenvalue. With a closure it adapts, from
-            this value or 1e-3. Without, the default depends on the structure.
+            this value or 1e-3. Without, the default depends on the structure and the model's size.
         max_divergence: The trust region: the KL divergence or squared energy distance that a step may
             cause per example, to second order. By default it follows the model's uncertainty.
         weight_decay: Adds ``weight_decay / 2`` times the squared parameters to the loss.
@@ -109,7 +110,7 @@ class NaturalGradient(torch.optim.Optimizer):
             "averaging": averaging,
             "refresh": refresh,
         }
-        Settings.of(group, structure, closure=False)
+        Settings.of(group, structure, engine.layout.size, closure=False)
         self._curvature = Curvature(
             engine, geometry, structure, estimator or Probe(DEFAULTS[structure].passes)
         )
@@ -146,10 +147,11 @@ class NaturalGradient(torch.optim.Optimizer):
             NonFiniteError: The loss, the gradient or the step is not finite. The parameters are unchanged.
         """
         self._stepped = True
-        settings = Settings.of(self.param_groups[0], self._curvature.structure, closure is not None)
-        move = Move(self._curvature.engine, settings.weight_decay, closure)
+        structure, engine = self._curvature.structure, self._curvature.engine
+        settings = Settings.of(self.param_groups[0], structure, engine.layout.size, closure is not None)
+        move = Move(engine, settings.weight_decay, closure)
         self._refresh(settings)
-        if move.gradient.any() and settings.lr:
+        if peak(move.gradient) > 0 and settings.lr:
             (self._leap if closure is None else self._search)(move, settings)
         self._history.steps += 1
         return move.returned

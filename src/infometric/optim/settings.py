@@ -14,7 +14,11 @@ LR = 0.1
 
 @dataclass(frozen=True)
 class Defaults:
-    """What suits a structure on minibatches."""
+    """What suits a structure on minibatches.
+
+    The relative damping is ``damping`` times the root of the number of parameters. That is a rule of thumb:
+    the larger a model, the further its mean eigenvalue lies below those that a batch can measure.
+    """
 
     damping: float
     averaging: float
@@ -22,12 +26,11 @@ class Defaults:
     passes: int
 
 
-# A large model's mean eigenvalue is tiny beside its leading ones, so a damping above 1 is still mild.
 DEFAULTS = {
-    "dense": Defaults(damping=0.01, averaging=0.9, refresh=1, passes=32),
-    "kfac": Defaults(damping=3.0, averaging=0.9, refresh=10, passes=1),
-    "implicit": Defaults(damping=1.0, averaging=0.0, refresh=1, passes=32),
-    "diagonal": Defaults(damping=0.1, averaging=0.9, refresh=1, passes=1),
+    "dense": Defaults(damping=3e-4, averaging=0.9, refresh=1, passes=32),
+    "kfac": Defaults(damping=3e-3, averaging=0.9, refresh=10, passes=1),
+    "implicit": Defaults(damping=3e-3, averaging=0.0, refresh=1, passes=32),
+    "diagonal": Defaults(damping=3e-3, averaging=0.9, refresh=1, passes=1),
 }
 
 
@@ -56,7 +59,7 @@ class Settings:
     refresh: int
 
     @classmethod
-    def of(cls, group: Mapping[str, Any], structure: str, closure: bool) -> Self:
+    def of(cls, group: Mapping[str, Any], structure: str, size: int, closure: bool) -> Self:
         """Read a parameter group, which schedulers and users may change between steps."""
         usual, lr = DEFAULTS[structure], as_amount("lr", group["lr"])
         damping, divergence = group["relative_damping"], group["max_divergence"]
@@ -82,9 +85,9 @@ class Settings:
         return cls(
             lr=lr,
             longest=math.inf if group["default_lr"] and lr == LR else lr,
-            damping=float(damping or usual.damping),
+            damping=float(damping or usual.damping * math.sqrt(size)),
             first_damping=float(damping or 1e-3),
-            max_divergence=divergence,
+            max_divergence=None if divergence is None else float(divergence),
             weight_decay=as_amount("weight_decay", group["weight_decay"]),
             averaging=averaging,
             refresh=refresh,

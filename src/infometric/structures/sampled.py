@@ -9,7 +9,7 @@ from infometric.core.layout import Layout
 from infometric.core.provenance import Provenance
 from infometric.structures.lowrank import LowRankBlock
 from infometric.structures.metric import Metric
-from infometric.structures.pooling import _joint, as_metrics
+from infometric.structures.pooling import as_metrics, joint
 from infometric.structures.stored import BlockDiagonal
 
 
@@ -27,5 +27,5 @@ class Sampled(BlockDiagonal):
         parts = as_metrics([self, other])
         sides = [part.blocks[0].tensors for part in parts if isinstance(part, Sampled)]
         left, right = (torch.cat([side[name] for side in sides]) for name in ("left", "right"))
-        provenance = replace(_joint([part.provenance for part in parts]), error=None)
+        provenance = replace(joint([part.provenance for part in parts]), error=None)
         return Sampled(LowRankBlock(self.blocks[0].names, left, right), parts[0].layout, provenance, None)

@@ -1,23 +1,135 @@
 """The command line. Commands import torch only once they run, so that ``--help`` answers at once."""
 
+import dataclasses
 from pathlib import Path
+from typing import Any
 
 import click
 
 from infometric import __version__
+from infometric.cli.fisher_command import fisher
+from infometric.cli.messages import Commands, in_options, say
+from infometric.cli.options import (
+    COUNT,
+    FRACTION,
+    SEED,
+    Inputs,
+    Number,
+    head_option,
+    input_options,
+    json_option,
+    trust_option,
+)
+from infometric.cli.outputs import check_writable
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.group(
+    cls=Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110},
+)
 @click.version_option(__version__, prog_name="infometric")
-def main() -> None:
+@click.option("--traceback", is_flag=True, help="On an error, show where it arose.")
+def main(traceback: bool) -> None:
     """The Fisher information of any PyTorch model, with error bars."""
+
+
+main.add_command(fisher)
 
 
 @main.command()
 @click.option("--report", type=Path, default="infometric-demo.html", help="Where to write the report.")
-@click.option("--seed", type=click.IntRange(min=0), default=0, help="The seed of the training.")
+@click.option("--seed", type=SEED, default=0, metavar="N", help="The seed of the training.")
 def demo(report: Path, seed: int) -> None:
-    """Train a small CNN on handwritten digits, and compare estimators with the truth."""
+    """Train a small CNN on digits, and compare estimators with the truth."""
+    check_writable(report)
     from infometric.cli.demonstration import demonstrate
 
     demonstrate(report, seed)
+
+
+@main.command()
+@click.argument("file", type=Path)
+@click.option("-o", "--output", type=Path, help="The HTML file to write.  [default: FILE, ending in .html]")
+@json_option
+def report(file: Path, output: Path | None, as_json: bool) -> None:
+    """Write the HTML report of a saved result, and print its summary."""
+    output = output or file.parent / f"{file.stem}.html"
+    check_writable(output, [file])
+    import infometric as im
+    from infometric.cli.results import print_result
+    from infometric.report.page import report as write_report
+
+    info = im.load(file)
+    write_report(info, output, title=info.provenance.settings.get("model", file.name))
+    say(f"Wrote {output}.")
+    print_result(info, as_json, {"report": output})
+
+
+@main.command()
+@input_options
+@click.option("--rtol", type=FRACTION, default=0.05, metavar="ERROR", help="The relative error to aim at.")
+@click.option(
+    "--max-passes",
+    type=COUNT,
+    default=2048,
+    metavar="N",
+    help="Refuse to spend more per batch on the advice.",
+)
+@json_option
+def advise(rtol: float, max_passes: int, as_json: bool, **options: Any) -> None:
+    """Predict each estimator's error and cost, and recommend one.
+
+    MODEL and DATA are as for the command fisher. The prediction is in closed form, and takes about a backward
+    pass per class and position: it suits classifiers, not language models.
+    """
+    inputs = Inputs(**options)
+    data = inputs.read_data()
+    import infometric as im
+    from infometric.cli.results import print_json
+    from infometric.cli.workload import Workload, choose_device
+
+    workload = Workload(inputs, data, choose_device(inputs.device))
+    advice = workload.run(im.advise, rtol=rtol, max_passes=max_passes)
+    for note in workload.notes(workload.batches.counts):
+        say(note)
+    if as_json:
+        print_json(dataclasses.asdict(advice))
+    else:
+        click.echo(in_options(str(advice)))
+
+
+@main.command()
+@click.argument("pairs", nargs=-1, required=True, metavar="MODEL FISHER MODEL FISHER...")
+@click.option("-o", "--output", type=Path, required=True, metavar="FOLDER", help="A new or empty folder.")
+@click.option(
+    "--weight",
+    "weights",
+    type=Number(min=0),
+    multiple=True,
+    metavar="W",
+    help="A model's weight; once for each, in order.  [default: equal]",
+)
+@click.option(
+    "--damping",
+    type=Number(min=0),
+    default=0.0,
+    metavar="D",
+    help="Added to the information; pulls towards the plain average.",
+)
+@head_option
+@trust_option
+def merge(pairs: tuple[str, ...], output: Path, weights: tuple[float, ...], **options: Any) -> None:
+    """Merge Hugging Face models, each weight by its Fisher information.
+
+    Each MODEL is followed by the file that the command fisher wrote for it. The folder gets the first
+    model's config and tokenizer, and from_pretrained loads it.
+    """
+    if len(pairs) < 4 or len(pairs) % 2:
+        raise click.UsageError("Give two models or more, each followed by its Fisher file.")
+    if weights and len(weights) != len(pairs) // 2:
+        raise click.UsageError(f"Give --weight once for each of the {len(pairs) // 2} models, or not at all.")
+    check_writable(output, folder=True)
+    from infometric.cli.merging import merge_into
+
+    merge_into(output, pairs[::2], pairs[1::2], weights or None, **options)
+    say(f"Wrote {output}.")

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections import OrderedDict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -52,7 +53,8 @@ def demonstrate(page: Path, seed: int) -> None:
         )
     click.echo(f"{_compare(exact, probes, scores, empirical)}\n\n{_LEGEND}")
     settings = {"model": "two convolutions and two linear layers", "data": CREDIT}
-    report(probes[0], page, title="A small CNN on handwritten digits", settings=settings)
+    probes[0].provenance = replace(probes[0].provenance, settings=settings)
+    report(probes[0], page, title="A small CNN on handwritten digits")
     click.echo(f"\nReport: {click.format_filename(page)}")
 
 

@@ -68,7 +68,8 @@ def _dot(row: Row, axis: _LogAxis) -> str:
         if half := whisker(row):
             ends = axis.of(row.trace - half), axis.of(row.trace + half)
             marks += f'<line class="bar" x1="{ends[0]}" x2="{ends[1]}" y1="12" y2="12"/>'
-            marks += "".join(f'<line class="bar" x1="{x}" x2="{x}" y1="7" y2="17"/>' for x in ends)
+            caps = ends if row.trace - half > 10.0**axis.low else ends[1:]  # open where it leaves the axis
+            marks += "".join(f'<line class="bar" x1="{x}" x2="{x}" y1="7" y2="17"/>' for x in caps)
         marks += f'<circle class="first" cx="{axis.of(row.trace)}" cy="12" r="3"/>'
     label = f"{row.trace:.4g}" + ("" if row.trace_noise is None else f" ± {whisker(row):.2g}")
     return f'<svg role="img"><title>{label}</title>{marks}</svg>'

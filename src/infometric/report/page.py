@@ -1,13 +1,11 @@
 """The report: one HTML file with no script and no link to anything outside it."""
 
-import os
 from collections import Counter
-from collections.abc import Mapping
 from html import escape
 from importlib.resources import files
-from pathlib import Path
 
 from infometric import __version__
+from infometric.core.files import PathLike, replacing
 from infometric.core.summary import format_percent, headline
 from infometric.report.charts import histogram_chart, layer_table
 from infometric.report.series import Histogram, layers_of
@@ -45,13 +43,7 @@ _BARS = (
 )
 
 
-def report(
-    info: Metric,
-    path: str | os.PathLike[str],
-    *,
-    title: str | None = None,
-    settings: Mapping[str, object] | None = None,
-) -> None:
+def report(info: Metric, path: PathLike, *, title: str | None = None) -> None:
     """Write a result as one HTML file that works offline.
 
     It has a verdict in plain words, the information and error of each layer, the distribution of the
@@ -61,12 +53,13 @@ def report(
         info: The result.
         path: The file to write.
         title: The page's heading.
-        settings: More lines for the list of settings, such as the model's name.
     """
-    Path(path).write_bytes(render_page(info, title, settings or {}).encode(errors="replace"))
+    page = _render(info, title).encode(errors="replace")
+    with replacing(path) as partial:
+        partial.write_bytes(page)
 
 
-def render_page(info: Metric, title: str | None, settings: Mapping[str, object]) -> str:
+def _render(info: Metric, title: str | None) -> str:
     """The text of the report. All that goes into the template is escaped here or in the charts."""
     layers, histogram = layers_of(info), Histogram.of(info)
     verdict = judge(info, layers)
@@ -83,8 +76,7 @@ def render_page(info: Metric, title: str | None, settings: Mapping[str, object])
         left_out=escape(_left_out(histogram, info.layout.size)),
         histogram=histogram_chart(histogram),
         settings="".join(
-            f"<dt>{escape(name)}</dt><dd>{escape(str(value))}</dd>"
-            for name, value in {**settings, **_settings(info)}.items()
+            f"<dt>{escape(name)}</dt><dd>{escape(str(value))}</dd>" for name, value in _settings(info).items()
         ),
     )
 
@@ -101,6 +93,8 @@ def _settings(info: Metric) -> dict[str, object]:
     record = info.provenance
     paths = Counter(record.paths.values()).most_common()
     return {
+        **record.settings,
+        **({} if record.scale == 1 else {"multiplied by": f"{record.scale:.6g}"}),
         "structure": info.structure,
         "family": record.family,
         "estimator": record.estimator,

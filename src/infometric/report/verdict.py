@@ -15,7 +15,7 @@ _GRADES: list[tuple[float, Grade, str]] = [
     (math.inf, "poor", "Noisy"),
 ]
 _MEASURE_POPULATION = (
-    'That figure leaves out the noise from having only these examples; error="population" '
+    'The error leaves out the noise from having only these examples; error="population" '
     "(--error population) includes it."
 )
 
@@ -57,7 +57,9 @@ def _remedies(info: Metric, grade: Grade) -> list[str]:
     if info.provenance.error != "population":
         if grade == "good":
             return ["More passes would gain little.", _MEASURE_POPULATION]
-        both = "More passes or more data would help: four times as many of either about halves the error."
+        both = "More passes or more data would help: four times as much of either about halves the error."
+        if info.converged:
+            both = "It meets its rtol. A smaller one would spend more passes."
         return [both, _MEASURE_POPULATION]
     verb = "gain little" if grade == "good" else "help"
     data = f"More data would {verb}: four times as many examples about halve the error."

@@ -79,10 +79,10 @@ class Ranks:
         group, step = self._group, 1
         while step < self.size and self.rank % step == 0:
             if self.rank % (2 * step):
-                to = {"group": group, "group_dst": self.rank - step}
+                to: dict[str, Any] = {"group": group, "group_dst": self.rank - step}
                 self._send(state.snapshot(), partial(dist.send_object_list, **to), partial(dist.send, **to))
             elif self.rank + step < self.size:
-                of = {"group": group, "group_src": self.rank + step}
+                of: dict[str, Any] = {"group": group, "group_src": self.rank + step}
                 state.merge(self._receive(partial(dist.recv_object_list, **of), partial(dist.recv, **of)))
             step *= 2
         casts = [partial(f, group=group, group_src=0) for f in (dist.broadcast_object_list, dist.broadcast)]

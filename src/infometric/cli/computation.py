@@ -1,0 +1,98 @@
+"""The work behind ``infometric fisher``, in one process or under torchrun."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+
+import infometric as im
+from infometric.cli.fisher_command import ESTIMATORS, Job
+from infometric.cli.messages import say
+from infometric.cli.options import Inputs
+from infometric.cli.results import print_result
+from infometric.cli.workload import Workload, choose_device
+from infometric.loaders.collators import TRUNCATED
+from infometric.loaders.data import Data
+from infometric.report.page import report
+from infometric.run.identity import digest
+from infometric.run.ranks import Ranks
+
+
+def compute(job: Job, inputs: Inputs, data: Data) -> None:
+    """Compute, write and print. The checkpoint goes only once the result is safe."""
+    estimator = getattr(im, ESTIMATORS[job.estimator][0])(**job.estimator_arguments)
+    device, checkpoint = choose_device(inputs.device), _open_checkpoint(job)
+    with _launched(device) as group:
+        ranks = None if group is None else Ranks(group, device)
+        shard = (0, 1) if ranks is None else (ranks.rank, ranks.size)
+        with ranks.working() if ranks else nullcontext():
+            workload = Workload(inputs, data, device, shard, labelled=job.estimator == "empirical")
+        if ranks and len(set(ranks.gather(data.digest))) > 1:
+            raise im.RankError(
+                f"The ranks find different contents in {inputs.data}.\nGive all the same file."
+            )
+        same = {"data file": data.digest, "model definition": digest(workload.subject.definition)}
+        same |= {"batch size": str(inputs.batch_size), **workload.subject.settings}
+        try:
+            info = workload.run(
+                im.fisher,
+                structure=job.structure,
+                estimator=estimator,
+                error=None if job.error == "none" else job.error,
+                seed=inputs.seed,
+                group=group,
+                checkpoint=replace(checkpoint, settings=same),
+            )
+        except KeyboardInterrupt:
+            if checkpoint.exists():
+                say(f"The work so far is in {job.checkpoint}. Add --resume to go on.")
+            raise
+        counts = workload.batches.counts
+        counts = sum(ranks.gather(counts), Counter[str]()) if ranks else counts
+        with ranks.working() if ranks else nullcontext():
+            if shard[0] == 0:
+                _write(job, info, workload, counts)
+    checkpoint.clear()
+    if shard[0] == 0:
+        files = {"output": job.output, "report": job.report}
+        print_result(info, job.as_json, {"truncated": counts[TRUNCATED], **files})
+
+
+def _open_checkpoint(job: Job) -> im.Checkpoint:
+    checkpoint = im.Checkpoint(job.checkpoint, every=job.checkpoint_every, keep=True)
+    if job.resume is False:
+        checkpoint.clear()
+    elif job.resume:
+        say(f"Resuming from {job.checkpoint}." if checkpoint.exists() else "No checkpoint: starting afresh.")
+    elif checkpoint.exists():
+        raise im.CheckpointError(
+            f"{job.checkpoint} holds an unfinished run.\nGo on with --resume, or discard it with --restart."
+        )
+    return checkpoint
+
+
+@contextmanager
+def _launched(device: torch.device) -> Iterator["dist.ProcessGroup | None"]:
+    """The group that torchrun describes in the environment, if it does."""
+    if int(os.environ.get("WORLD_SIZE", "1")) < 2:
+        yield None
+        return
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    yield dist.group.WORLD
+    dist.destroy_process_group()  # not after an error, when it could wait for a rank that is gone
+
+
+def _write(job: Job, info: im.Metric, workload: Workload, counts: Counter[str]) -> None:
+    notes, remarks = workload.notes(counts), workload.batches.data.reader.remarks
+    settings = workload.settings | ({"how it was read": " ".join(remarks.values())} if remarks else {})
+    info.provenance = replace(info.provenance.noting(*notes), settings=settings)
+    for note in notes:
+        say(note)
+    info.save(job.output)
+    if job.report:
+        report(info, job.report, title=settings["model"])
+    say(f"Wrote {job.output}{f' and {job.report}' if job.report else ''}.")

@@ -1,0 +1,135 @@
+"""The options of ``infometric fisher``, and the checks that need no torch."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import click
+
+from infometric.cli.messages import is_first_rank
+from infometric.cli.options import COUNT, FRACTION, Inputs, Number, input_options, json_option
+from infometric.cli.outputs import check_writable
+
+STRUCTURES = ("diagonal", "dense", "block", "kfac", "ekfac")
+
+# Each estimator's class, and the argument that each of its options gives.
+ESTIMATORS: dict[str, tuple[str, dict[str, str]]] = {
+    "probe": ("Probe", {"passes": "passes"}),
+    "adaptive": ("Adaptive", {"rtol": "rtol", "max_passes": "max_passes"}),
+    "exact": ("Exact", {"max_passes": "max_passes"}),
+    "score": ("Score", {"passes": "samples"}),
+    "negative-hessian": ("NegativeHessian", {"passes": "samples"}),
+    "mixed": ("Mixed", {"passes": "samples", "alpha": "alpha"}),
+    "empirical": ("Empirical", {}),
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    """What to compute, and where to put it."""
+
+    output: Path
+    report: Path | None
+    as_json: bool
+    structure: str
+    estimator: str
+    estimator_arguments: dict[str, Any]
+    error: str
+    resume: bool | None
+    checkpoint: Path
+    checkpoint_every: float
+
+
+@click.command()
+@click.option("-o", "--output", type=Path, default="fisher.safetensors", help="The file to write.")
+@click.option("--report", type=Path, help="Also write an HTML report.")
+@json_option
+@click.option(
+    "--structure",
+    type=click.Choice(STRUCTURES),
+    default="diagonal",
+    metavar="NAME",
+    help=f"{', '.join(STRUCTURES)}.",
+)
+@click.option(
+    "--estimator",
+    type=click.Choice(list(ESTIMATORS), case_sensitive=False),
+    metavar="NAME",
+    help=f"{', '.join(ESTIMATORS)}.  [default: probe]",
+)
+@click.option(
+    "--passes",
+    type=COUNT,
+    metavar="N",
+    help="Backward passes, or labels drawn.  [default: 2 for probe, else 1]",
+)
+@click.option(
+    "--rtol",
+    type=FRACTION,
+    metavar="ERROR",
+    help="Spend passes until the relative error is below this (adaptive).",
+)
+@click.option(
+    "--max-passes",
+    type=COUNT,
+    metavar="N",
+    help="The limit for adaptive and exact.  [default: 1024 for exact]",
+)
+@click.option("--alpha", type=Number(0, 1), metavar="SHARE", help="For mixed: the share of score.")
+@click.option("--label-column", metavar="NAME", help="For empirical.  [default: label]")
+@click.option(
+    "--error",
+    type=click.Choice(["dataset", "population", "none"]),
+    default="dataset",
+    metavar="KIND",
+    help="dataset: the error on these examples; population: also from having only these; none.",
+)
+@input_options
+@click.option("--resume/--restart", default=None, help="Go on from a checkpoint, or discard it.")
+@click.option(
+    "--checkpoint", type=Path, metavar="FOLDER", help="Where to save.  [default: OUTPUT.checkpoint]"
+)
+@click.option(
+    "--checkpoint-every", type=Number(min=0), default=300, metavar="SECONDS", help="How often to save."
+)
+def fisher(label_column: str | None, **options: Any) -> None:
+    """Compute the Fisher information of MODEL on DATA.
+
+    MODEL is a Hugging Face name or folder, or file.py:function with --family.
+
+    DATA is a .txt (an example a line), .jsonl, .csv, .tsv, .npy or .npz file, or a folder of images. A record
+    may have 1,000,000 characters, an array's row 256 MiB, and an image 80 megapixels.
+
+    Under torchrun, the ranks share the data, and rank 0 writes.
+    """
+    inputs = Inputs(**{field.name: options.pop(field.name) for field in fields(Inputs)})
+    tuning = {name: options.pop(name) for name in ("passes", "rtol", "max_passes", "alpha")}
+    options["estimator"] = options["estimator"] or ("adaptive" if tuning["rtol"] else "probe")
+    options["checkpoint"] = options["checkpoint"] or Path(f"{options['output']}.checkpoint")
+    job = Job(**options, estimator_arguments=_arguments(options["estimator"], tuning))
+    if label_column and job.estimator != "empirical":
+        raise click.UsageError(
+            "--label-column applies only to --estimator empirical: the Fisher needs no labels."
+        )
+    if is_first_rank():
+        sources = [inputs.data, Path(inputs.model.rpartition(":")[0] or inputs.model)]
+        weights = [*sources[1].glob("model*.safetensors"), *sources[1].glob("config.json")]
+        check_writable(job.output, [*sources, *weights, job.checkpoint])
+        if job.report:
+            check_writable(job.report, [*sources, *weights, job.checkpoint, job.output])
+    data = inputs.read_data(job.estimator == "empirical", label_column)
+    from infometric.cli.computation import compute
+
+    compute(job, inputs, data)
+
+
+def _arguments(estimator: str, tuning: dict[str, Any]) -> dict[str, Any]:
+    given, accepted = (
+        {name: value for name, value in tuning.items() if value is not None},
+        ESTIMATORS[estimator][1],
+    )
+    for name in given.keys() - accepted.keys():
+        raise click.UsageError(f"--{name.replace('_', '-')} does not apply to the estimator {estimator}.")
+    if estimator == "mixed" and "alpha" not in given:
+        raise click.UsageError("--estimator mixed needs --alpha. The command advise gives the best.")
+    return {accepted[name]: value for name, value in given.items()}

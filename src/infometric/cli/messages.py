@@ -1,0 +1,88 @@
+"""What the commands say on standard error."""
+
+import os
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+from infometric.core.errors import ErrorBarWarning, InfometricError
+
+# The library's remedies name Python arguments. These are the same on the command line.
+_OPTIONS = {
+    r"im\.Exact\(max_passes=None\)": "--max-passes",
+    r"(?:the estimator )?im\.(Probe|Exact|Score)\(\)": lambda found: f"--estimator {found[1].lower()}",
+    r'\b(structure|error)="(\w+)"(?! \(--)': r"--\1 \2",
+    r'\berror="\w+" \((--error \w+)\)': r"\1",
+    r"\bparams=\[([^\]]*)\]": r"--params \1",
+    r"\bmax_passes\b": "--max-passes",
+    r"model\.double\(\)": "--dtype float64",
+    r"\bdamping=\.\.\.": "--damping",
+}
+
+
+def in_options(message: str) -> str:
+    """A message of the library in the command line's terms.
+
+    >>> in_options('Use structure="kfac", or im.Probe().')
+    'Use --structure kfac, or --estimator probe.'
+    """
+    for pattern, option in _OPTIONS.items():
+        message = re.sub(pattern, option, message)  # type: ignore[call-overload]
+    return message
+
+
+def is_first_rank() -> bool:
+    """Whether this is the one process that writes and speaks: rank 0 under torchrun, or the only one."""
+    return "WORLD_SIZE" not in os.environ or os.environ.get("RANK", "0") == "0"
+
+
+def say(message: str) -> None:
+    """Tell the user, once however many ranks there are."""
+    if is_first_rank():
+        click.echo(_one_line(message), err=True)
+
+
+def describe(error: Exception) -> str:
+    """An error with the place that was noted for it. One from other code also gives its type."""
+    message = (
+        in_options(str(error)) if isinstance(error, InfometricError) else f"{type(error).__name__}: {error}"
+    )
+    return _one_line(": ".join([*getattr(error, "__notes__", ()), message]))
+
+
+def _one_line(message: str) -> str:
+    """Also without control characters, which a file's contents could bring to the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in re.sub(r"\s*\n\s*", " ", message))
+
+
+class Commands(click.Group):
+    """Commands whose errors take one line."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            with _plain_output():
+                return super().invoke(ctx)
+        except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
+            raise
+        except KeyboardInterrupt:
+            say("Interrupted.")
+            ctx.exit(130)
+        except Exception as error:
+            if ctx.params["traceback"]:
+                raise
+            hint = "" if isinstance(error, InfometricError) else " (infometric --traceback ... shows where)"
+            raise click.ClickException(describe(error) + hint) from error
+
+
+@contextmanager
+def _plain_output() -> Iterator[None]:
+    """Survive names that the terminal cannot encode, and leave out a warning that the summary repeats."""
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with warnings.catch_warnings(action="ignore", category=ErrorBarWarning):
+        yield

@@ -1,0 +1,151 @@
+"""The arguments and options that commands share."""
+
+import io
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from infometric.cli.messages import say
+from infometric.loaders.records import counted
+
+if TYPE_CHECKING:
+    from infometric.loaders.data import Data
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+COUNT = click.IntRange(min=1)
+SEED = click.IntRange(min=0)
+HEADS = ("causal-lm", "masked-lm", "text-classification", "token-classification", "image-classification")
+FAMILIES = ("categorical", "bernoulli", "poisson", "gaussian")
+
+
+class Number(click.FloatRange):
+    """A range that NaN and infinity are not in."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not math.isfinite(number := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a finite number.", param, ctx)
+        return number
+
+
+FRACTION = Number(0, 1, min_open=True, max_open=True)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The values of `input_options`."""
+
+    model: str
+    data: Path
+    text_column: tuple[str, ...]
+    no_header: bool
+    encoding: str | None
+    max_examples: int | None
+    max_length: int | None
+    mask_rate: float
+    batch_size: int
+    head: str | None
+    family: str | None
+    params: tuple[str, ...]
+    device: str
+    dtype: str | None
+    seed: int
+    trust_remote_code: bool
+
+    def read_data(self, labelled: bool = False, label: str | None = None) -> "Data":
+        """Check DATA, which needs no torch and so is answered at once."""
+        from infometric.loaders.columns import Wanted
+        from infometric.loaders.data import open_data
+
+        wanted, header = Wanted(self.text_column, labelled, label), not self.no_header
+        data = open_data(self.data, wanted, header=header, encoding=self.encoding, limit=self.max_examples)
+        say(" ".join([f"{self.data}: {counted(data.count, 'example')}.", *data.reader.remarks.values()]))
+        return data
+
+
+def _encoding(_context: click.Context, _option: click.Parameter, name: str | None) -> str | None:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name or "utf-8")
+    except LookupError:
+        raise click.BadParameter(f"{name!r} is not a text encoding. Try one such as cp1251.") from None
+    return name
+
+
+def _columns(_context: click.Context, _option: click.Parameter, names: tuple[str, ...]) -> tuple[str, ...]:
+    if len(names) > 2:
+        raise click.BadParameter("Give one column, or two for a pair of texts.")
+    return names
+
+
+head_option = click.option(
+    "--head",
+    type=click.Choice(HEADS),
+    metavar="HEAD",
+    help=f"{', '.join(HEADS)}.  [default: from the config]",
+)
+trust_option = click.option(
+    "--trust-remote-code", is_flag=True, help="Run the Python code that comes with a model."
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
+
+_INPUTS = [
+    click.argument("model"),
+    click.argument("data", type=Path),
+    click.option(
+        "--text-column",
+        multiple=True,
+        metavar="NAME",
+        callback=_columns,
+        help="The column or JSON key of the text; twice for a pair.  [default: the one candidate]",
+    ),
+    click.option("--no-header", is_flag=True, help="The table has no header. Its columns are 1, 2, ..."),
+    click.option("--encoding", metavar="NAME", callback=_encoding, help="If not Unicode or Windows-1252."),
+    click.option("--max-examples", type=COUNT, metavar="N", help="Read only the first N examples."),
+    click.option(
+        "--max-length",
+        type=COUNT,
+        metavar="N",
+        help="Truncate texts to N tokens.  [default: 512, or the model's limit]",
+    ),
+    click.option(
+        "--mask-rate",
+        type=Number(0, 1),
+        default=0.15,
+        metavar="SHARE",
+        help="The tokens that a masked language model predicts; 0 masks none and scores all.",
+    ),
+    click.option("--batch-size", type=COUNT, default=8, metavar="N", help="Examples per batch."),
+    head_option,
+    click.option(
+        "--family",
+        type=click.Choice(FAMILIES),
+        metavar="FAMILY",
+        help=f"What the output means: {', '.join(FAMILIES)}.  [default: from the config]",
+    ),
+    click.option(
+        "--params",
+        multiple=True,
+        metavar="PATTERN",
+        help="A parameter's name or a glob pattern; may be repeated.  [default: all]",
+    ),
+    click.option("--device", default="auto", metavar="DEVICE", help="cpu, cuda, cuda:1, ..."),
+    click.option(
+        "--dtype",
+        type=click.Choice(["float32", "float64", "bfloat16", "float16"]),
+        metavar="TYPE",
+        help="float32, float64, bfloat16, float16.  [default: float32, or as a function built it]",
+    ),
+    click.option("--seed", type=SEED, default=0, metavar="N", help="The seed of the draws."),
+    trust_option,
+]
+
+
+def input_options(command: F) -> F:
+    """Add MODEL, DATA and the options on how to read them."""
+    for option in reversed(_INPUTS):
+        command = option(command)
+    return command

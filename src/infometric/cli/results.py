@@ -1,0 +1,45 @@
+"""What the commands print on standard output."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import click
+
+from infometric.cli.messages import in_options
+from infometric.core.summary import by_layer, summarise
+from infometric.report.verdict import judge
+from infometric.structures.metric import Metric
+
+
+def print_result(info: Metric, as_json: bool, extra: Mapping[str, object]) -> None:
+    """A table and the verdict for people, or JSON with the ``extra`` keys for scripts."""
+    rows = summarise(info.diagonal(), info.stderr())
+    verdict, record = judge(info, by_layer(rows)), info.provenance
+    if not as_json:
+        click.echo(in_options("\n".join([str(info), "", verdict.finding, *verdict.advice])))
+        return
+    summary = {"examples": info.examples, "trace": info.trace(), "relative_error": info.relative_error}
+    summary |= {
+        key: getattr(record, key) for key in ("error", "converged", "estimator", "family", "passes", "seed")
+    }
+    parameters = {
+        row.name: {"shape": row.shape, "trace": row.trace, "relative_error": row.relative_error}
+        for row in rows
+    }
+    described = {"structure": info.structure, "verdict": verdict.finding, "notes": info.notes}
+    print_json(summary | described | dict(extra) | {"settings": record.settings, "parameters": parameters})
+
+
+def print_json(value: Any) -> None:
+    """Strict JSON, which has no infinity: an unbounded error is null."""
+    click.echo(json.dumps(_finite(value), indent=2, default=str))
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

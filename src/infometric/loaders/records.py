@@ -1,0 +1,55 @@
+"""What every reader of DATA gives, and how it complains."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+from infometric.core.errors import DataError
+
+Kind = Literal["texts", "arrays", "images"]
+
+
+@dataclass(frozen=True)
+class Record:
+    """One example.
+
+    Attributes:
+        row: Its line in a text file, or its place among the others, from 1.
+        value: A text or a pair of them as a tuple, arrays by name, or the path of an image.
+        label: Its label, if labels were asked for.
+    """
+
+    row: int
+    value: Any
+    label: Any = None
+
+
+class Reader(Protocol):
+    """Streams a file's records, as often as it is asked to.
+
+    Attributes:
+        path: The file or folder.
+        kind: What its records hold.
+        remarks: What the user should know about how it has been read, by topic.
+    """
+
+    path: Path
+    kind: Kind
+    remarks: dict[str, str]
+
+    def __iter__(self) -> Iterator[Record]: ...
+
+
+def broken(path: Path, row: int | None, cause: str) -> DataError:
+    """An error of one line that names the file, the row and the cause."""
+    return DataError(f"{path}: {cause}" if row is None else f"{path}, row {row}: {cause}")
+
+
+def counted(count: int, noun: str) -> str:
+    """A number with its noun.
+
+    >>> counted(1, "row"), counted(1200, "row")
+    ('1 row', '1,200 rows')
+    """
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,129 @@
+import math
+import sys
+from collections import OrderedDict
+from dataclasses import replace
+from html.parser import HTMLParser
+
+import pytest
+import torch
+from matplotlib.figure import Figure
+from torch import nn
+
+import infometric as im
+from infometric import plot
+from infometric.report.series import Histogram, layers_of, whisker
+from infometric.report.verdict import judge
+
+MARKUP = "<img src=x>&\"'$^$"
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), set(), ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes |= {name for name, _ in attributes}
+
+    def handle_data(self, text):
+        self.text += text + "\n"
+
+
+@pytest.fixture
+def run():
+    model = nn.Sequential(OrderedDict({"first": nn.Linear(4, 8), "act": nn.Tanh(), MARKUP: nn.Linear(8, 6)}))
+    inputs = 3 * torch.randn(2000, 4)
+    return lambda examples=60, **settings: im.fisher(model, inputs[:examples], "categorical", **settings)
+
+
+def test_the_page_is_escaped_offline_and_in_order(run, tmp_path):
+    info = run()
+    info.provenance = replace(
+        info.provenance.noting(f"note {MARKUP}"), settings={f"key {MARKUP}": f"value {MARKUP}"}
+    )
+    plot.report(info, tmp_path / "a.html", title=f"title {MARKUP} {{0}} \udcff")
+    html = (tmp_path / "a.html").read_text(encoding="utf-8")
+    page = Page(html)
+    assert not page.tags & {"img", "script", "link"}
+    assert not page.attributes & {"src", "href"}
+    assert "url(" not in html
+    parts = [f"title {MARKUP}", judge(info, layers_of(info)).finding, f"note {MARKUP}", f"\n{MARKUP}\n"]
+    parts += ["Distribution of", f"key {MARKUP}", f"value {MARKUP}"]
+    places = [page.text.index(part) for part in parts]
+    assert places == sorted(places)
+    trace = sum(float(part.sum()) for name, part in info.diagonal().items() if name.startswith("first"))
+    assert f"\n{trace:.3g}\n" in page.text
+
+
+def test_a_notebook_gets_an_escaped_table(run):
+    page = Page(run()._repr_html_())
+    assert "table" in page.tags
+    assert "img" not in page.tags
+    assert f"{MARKUP}.weight" in page.text
+
+
+@pytest.mark.parametrize(
+    ("settings", "grade", "words"),
+    [
+        ({"estimator": im.Exact()}, "good", "More passes would change nothing"),
+        ({"estimator": im.Probe(1), "examples": 4}, "poor", "More passes or more data would help"),
+        ({"estimator": im.Probe(4), "examples": 2000}, "good", "More passes would gain little"),
+        ({"estimator": im.Exact(), "error": "population"}, "fair", "More data would help"),
+        ({"error": None}, "unknown", "no error bars"),
+    ],
+)
+def test_the_verdict(run, settings, grade, words):
+    info = run(**settings)
+    verdict = judge(info, layers_of(info))
+    assert verdict.grade == grade
+    assert words in " ".join([verdict.finding, *verdict.advice])
+
+
+def test_the_bars_on_a_trace_cover_it_where_independent_entries_would_not(run):
+    truth, covered, naive = layers_of(run(estimator=im.Exact())), [], []
+    for seed in range(100):
+        for true, row in zip(truth, layers_of(run(estimator=im.Probe(1), seed=seed)), strict=True):
+            covered.append(abs(row.trace - true.trace) <= whisker(row))
+            naive.append(abs(row.trace - true.trace) <= 2 * row.noise)
+    assert sum(covered) >= 0.95 * 200 > sum(naive)
+
+
+def test_the_histogram_counts_each_entry_once():
+    info = im.fisher(nn.Linear(5, 1, bias=False), torch.tensor([[0, 1e-15, 2, 2, 20]]), "gaussian")
+    histogram = Histogram.of(info)
+    bins = zip(histogram.edges, histogram.entries, histogram.information, strict=False)
+    found = [number for own in bins if own[1] for number in own]
+    assert found == pytest.approx([-13, 0.2, 0, 0.5, 0.4, 8 / 408, 2.5, 0.2, 400 / 408])
+    assert (histogram.zeros, histogram.negatives) == (1, 0)
+
+
+@pytest.mark.parametrize(("value", "finding"), [(0.0, "No information"), (1e-18, "Exact"), (1e18, "Exact")])
+def test_extreme_results_still_get_a_page(tmp_path, value, finding):
+    info = im.fisher(nn.Linear(1, 1, bias=False), torch.tensor([[value]]), "gaussian")
+    plot.report(info, tmp_path / "a.html")
+    html = (tmp_path / "a.html").read_text(encoding="utf-8")
+    assert finding in html
+    assert "nan" not in html
+
+
+def test_the_plots_draw_the_results_numbers(run):
+    info, figure = run(), Figure()
+    rows, axes = layers_of(info), figure.subplots(3)
+    assert list(plot.layers(info, axes[0]).lines[0].get_xdata()) == [row.trace for row in rows]
+    widths = [bar.get_width() for bar in plot.errors(info, axes[1]).patches]
+    assert widths == pytest.approx([100 * row.relative_error for row in rows])
+    for steps in plot.entries(info, axes[2]).patches:
+        assert math.isclose(steps.get_data().values.sum(), 100)
+    figure.draw_without_rendering()  # a layer's name is not read as a formula
+    with pytest.raises(im.ArgumentError, match="no error bars"):
+        plot.errors(run(error=None))
+
+
+def test_a_missing_extra_names_its_install_command(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
+    with pytest.raises(
+        im.InfometricError, match=r'needs the package matplotlib(.|\n)*pip install "\.\[plot\]"'
+    ):
+        plot.layers(run())

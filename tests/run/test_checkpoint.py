@@ -1,0 +1,200 @@
+import copy
+import signal
+
+import pytest
+import torch
+from torch import nn
+
+import infometric as im
+from tests.oracle import flat
+
+
+class Crash(Exception):
+    pass
+
+
+class Batches:
+    """Data that calls ``event`` once ``after`` batches have been read, over all sweeps."""
+
+    def __init__(self, batches, after, event):
+        self.batches, self.left, self.event = batches, after, event
+
+    def __iter__(self):
+        for batch in self.batches:
+            if self.left == 0:
+                self.event()
+            self.left -= 1
+            yield batch
+
+
+def crash():
+    raise Crash
+
+
+@pytest.fixture
+def model():
+    return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 5))
+
+
+@pytest.fixture
+def data():
+    return list(torch.randn(400, 4).split(40))
+
+
+def interrupt(model, data, folder, after=4, **settings):
+    checkpoint = im.Checkpoint(folder, every=0)
+    with pytest.raises(Crash):
+        im.fisher(model, Batches(data, after, crash), "categorical", checkpoint=checkpoint, **settings)
+
+
+def counted(model):
+    calls = []
+    model.register_forward_hook(lambda module, inputs, output: calls.append(len(output)))
+    return calls
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"error": "population"},
+        {"structure": "dense", "estimator": im.Score(8)},
+        {"estimator": im.Adaptive(0.05)},
+        {"estimator": im.Adaptive(0.12), "error": "population"},
+    ],
+    ids=str,
+)
+def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(model, data, tmp_path, settings):
+    calls = counted(model)
+    unbroken = im.fisher(model, data, "categorical", **settings)
+    whole = calls.count(40)
+    interrupt(model, data, tmp_path / "saved", after=2, **settings)
+    calls.clear()
+    resumed = im.fisher(model, data, "categorical", checkpoint=tmp_path / "saved", **settings)
+    assert calls.count(40) < whole
+    assert torch.equal(resumed.to_dense(), unbroken.to_dense())
+    assert torch.equal(flat(resumed.stderr()), flat(unbroken.stderr()))
+    assert resumed.provenance == unbroken.provenance
+    assert not (tmp_path / "saved").exists()
+
+
+@pytest.mark.parametrize("after", [4, 14])
+def test_either_sweep_of_ekfac_resumes(model, data, tmp_path, after):
+    unbroken = im.fisher(model, data, "categorical", structure="ekfac")
+    interrupt(model, data, tmp_path, after, structure="ekfac")
+    calls = counted(model)
+    resumed = im.fisher(model, data, "categorical", structure="ekfac", checkpoint=tmp_path)
+    assert calls.count(40) == 20 - after
+    assert torch.equal(resumed.to_dense(), unbroken.to_dense())
+
+
+def test_products_of_an_implicit_result_are_not_saved(model, data, tmp_path):
+    info = im.fisher(model, data, "categorical", structure="implicit", checkpoint=tmp_path / "saved")
+    plain = im.fisher(model, data, "categorical", structure="implicit")
+    for vector in torch.randn(2, info.layout.size):
+        assert torch.equal(info @ vector, plain @ vector)
+    assert not (tmp_path / "saved").exists()
+
+
+def test_a_kept_checkpoint_of_a_finished_run_needs_no_model_pass(model, data, tmp_path):
+    checkpoint = im.Checkpoint(tmp_path, keep=True)
+    first = im.fisher(model, data, "categorical", checkpoint=checkpoint)
+    calls = counted(model)
+    again = im.fisher(model, iter(data), "categorical", checkpoint=checkpoint)
+    assert not calls
+    assert again.provenance == first.provenance
+    assert torch.equal(flat(again.diagonal()), flat(first.diagonal()))
+    with pytest.raises(im.CheckpointError, match="data"):
+        im.fisher(model, [*data, data[0]], "categorical", checkpoint=checkpoint)
+
+
+def test_ctrl_c_saves_at_the_end_of_its_batch(model, data, tmp_path):
+    handlers = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
+    pressed = Batches(data, 6, lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        im.fisher(model, pressed, "categorical", checkpoint=tmp_path)
+    assert (signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)) == handlers
+    calls = counted(model)
+    resumed = im.fisher(model, data, "categorical", checkpoint=tmp_path)
+    assert calls.count(40) == 3
+    assert torch.equal(flat(resumed.diagonal()), flat(im.fisher(model, data, "categorical").diagonal()))
+
+
+def test_a_second_ctrl_c_stops_at_once(model, data, tmp_path):
+    pressed = Batches(data, 6, lambda: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
+    calls = counted(model)
+    with pytest.raises(KeyboardInterrupt):
+        im.fisher(model, pressed, "categorical", checkpoint=tmp_path)
+    assert calls.count(40) == 6
+
+
+def changed(model, change):
+    model = copy.deepcopy(model)
+    with torch.no_grad():
+        change(model)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("cause", "change"),
+    [
+        ("model", lambda model, data: {"model": changed(model, lambda m: m[3].bias[0].add_(1e-6))}),
+        ("model", lambda model, data: {"model": changed(model, lambda m: m.__setitem__(2, nn.ReLU()))}),
+        ("model buffers", lambda model, data: {"model": changed(model, lambda m: m[1].running_var.mul_(2))}),
+        ("model settings", lambda model, data: {"model": changed(model, lambda m: setattr(m[1], "eps", 1))}),
+        ("data", lambda model, data: {"data": data[::-1]}),
+        ("data", lambda model, data: {"data": data[:3]}),
+        ("data", lambda model, data: {"data": torch.cat(data).split(20)}),
+        ("family", lambda model, data: {"family": "bernoulli"}),
+        ("seed", lambda model, data: {"seed": 1}),
+        ("estimator", lambda model, data: {"estimator": im.Probe(3)}),
+        ("structure", lambda model, data: {"structure": "dense"}),
+        ("kind of error bars", lambda model, data: {"error": None}),
+        ("choice of parameters", lambda model, data: {"params": "0.*"}),
+        ("forward", lambda model, data: {"forward": lambda model, batch: 2 * model(batch)}),
+    ],
+)
+def test_another_runs_checkpoint_is_refused_and_kept(model, data, tmp_path, cause, change):
+    interrupt(model, data, tmp_path)
+    (saved,) = tmp_path.iterdir()
+    before = saved.read_bytes()
+    arguments = {"model": model, "data": data, "family": "categorical"} | change(model, data)
+    with pytest.raises(im.CheckpointError, match=f"What differs: {cause}"):
+        im.fisher(**arguments, checkpoint=tmp_path)
+    assert saved.read_bytes() == before
+
+
+def test_another_distance_is_refused(model, data, tmp_path):
+    checkpoint, distance = im.Checkpoint(tmp_path, keep=True), 1 - torch.eye(5)
+    for _ in range(2):
+        im.energetic(model, data, "categorical", distance=distance.clone(), checkpoint=checkpoint)
+    with pytest.raises(im.CheckpointError, match="geometry"):
+        im.energetic(model, data, "categorical", distance=2 * distance, checkpoint=checkpoint)
+
+
+def test_a_damaged_checkpoint_is_refused(model, data, tmp_path):
+    interrupt(model, data, tmp_path)
+    (saved,) = tmp_path.iterdir()
+    saved.write_bytes(saved.read_bytes()[:-9])
+    with pytest.raises(im.CheckpointError, match="damaged"):
+        im.fisher(model, data, "categorical", checkpoint=tmp_path)
+
+
+def test_an_unwritable_folder_is_found_before_any_work(model, data, tmp_path):
+    (tmp_path / "file").touch()
+    calls = counted(model)
+    with pytest.raises(im.CheckpointError, match="No checkpoint can be written"):
+        im.fisher(model, data, "categorical", checkpoint=tmp_path / "file")
+    assert not calls
+
+
+def test_other_files_in_the_folder_are_left(model, data, tmp_path):
+    (tmp_path / "model.safetensors").touch()
+    im.fisher(model, data, "categorical", checkpoint=tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["model.safetensors"]
+
+
+@pytest.mark.parametrize("make", [lambda: True, lambda: im.Checkpoint("x", every=-1)])
+def test_bad_arguments(model, data, make):
+    with pytest.raises(im.ArgumentError):
+        im.fisher(model, data, "categorical", checkpoint=make())

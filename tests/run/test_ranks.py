@@ -1,0 +1,84 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import infometric as im
+from tests import oracle
+from tests.processes import ENVIRONMENT
+from tests.run.ranked import job
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    """For each scenario of ``ranked``, what came of it on each rank that took part and lived."""
+    folder = tmp_path_factory.mktemp("ranks")
+    command = [sys.executable, "-m", "tests.run.ranked"]
+    ranks = [subprocess.Popen([*command, str(rank), folder], env=ENVIRONMENT) for rank in range(3)]
+    try:
+        assert [rank.wait(180) for rank in ranks] == [0, 0, 9]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    found = [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in range(3)]
+    return {name: [own[name] for own in found if name in own] for name in found[0]}
+
+
+@pytest.mark.parametrize("name", ["pair uneven", "pair empty", "pair empty first", "three", "wrapped"])
+def test_ranks_together_give_the_exact_fisher(outcomes, name):
+    model, data = job()
+    assert oracle.distance(outcomes[name][0]["matrix"], oracle.fisher(model, torch.cat(data))) < 1e-12
+    for own in outcomes[name]:
+        assert torch.equal(own["matrix"], outcomes[name][0]["matrix"])
+        assert own["provenance"] == im.fisher(model, data, "categorical", estimator=im.Exact()).provenance
+
+
+@pytest.mark.parametrize("structure", ["block", "kfac", "ekfac", "implicit"])
+def test_every_structure_equals_that_of_one_process(outcomes, structure):
+    alone = im.fisher(*job(), "categorical", structure=structure, estimator=im.Exact()).to_dense()
+    for own in outcomes[structure]:
+        assert oracle.distance(own["matrix"], alone) < 1e-9
+
+
+def test_population_error_bars_cover_all_shards(outcomes):
+    model, data = job()
+    expected = oracle.contributions(model, torch.cat(data)).diagonal(dim1=1, dim2=2).std(0) / 23**0.5
+    for own in outcomes["population"]:
+        assert oracle.distance(oracle.flat(own["stderr"]), expected) < 1e-9
+
+
+def test_ranks_draw_independent_probes(outcomes):
+    """With the same data on both, equal draws would give just the result of one process."""
+    model, data = job()
+    alone = im.fisher(model, data, "categorical", estimator=im.Probe(1))
+    assert oracle.distance(outcomes["same data"][0]["matrix"], alone.to_dense()) > 0.01
+
+
+def test_data_that_was_not_sharded_is_noticed(outcomes):
+    assert "counted more than once" in outcomes["same data"][0]["provenance"].notes[0]
+    assert all(own.startswith("DataError: Several ranks") for own in outcomes["same population"])
+
+
+def test_all_ranks_refuse_no_data_and_different_models(outcomes):
+    assert all(own.startswith("DataError: The data has no examples") for own in outcomes["no data"])
+    assert all("RankError" in own and "What differs: model." in own for own in outcomes["other model"])
+
+
+def test_a_failure_reaches_a_rank_that_waits_and_one_that_would_never_finish(outcomes):
+    told = "RankError: Rank 1 failed with ZeroDivisionError: division by zero"
+    assert outcomes["failure"] == [told, "ZeroDivisionError: division by zero", told]
+
+
+def test_a_death_is_an_error_on_the_other_ranks(outcomes):
+    assert [own[:30] for own in outcomes["death"]] == [f"RankError: Rank {r} lost contact" for r in (0, 1)]
+
+
+def test_ranks_resume(outcomes):
+    assert "ZeroDivisionError" in outcomes["broken"][0]
+    assert torch.equal(outcomes["resumed"][1]["matrix"], outcomes["unbroken"][1]["matrix"])
+
+
+def test_a_group_must_be_one():
+    with pytest.raises(im.ArgumentError, match="process group"):
+        im.fisher(*job(), "categorical", group=2)

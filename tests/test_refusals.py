@@ -1,5 +1,7 @@
 """Bad input gets an error that names the cause."""
 
+from types import SimpleNamespace as Box
+
 import pytest
 import torch
 from torch import nn
@@ -58,6 +60,14 @@ CASES = [
     (im.ShapeError, "size 2", lambda: call(family=im.families.Gamma())),
     (im.ShapeError, "batch axis", lambda: call(after(torch.sum), family="gaussian")),
     (im.ShapeError, "Axis 0", lambda: call(after(lambda h: h.view(-1, 2)))),
+    (im.ShapeError, "Axis 0", lambda: call(after(lambda h: h.flatten(0, 1)), [X[None]])),
+    (im.ShapeError, "Axis 0", lambda: call(after(lambda h: h.transpose(0, 1)), X.view(2, 3, 4))),
+    (im.ShapeError, "be one example", lambda: call(lin(), list(X), "gaussian")),
+    (
+        im.MixingError,
+        "batch norm",
+        lambda: call(MIXERS["batch_statistics"](), [Box(x=X)], forward=lambda m, b: m(b.x)),
+    ),
     (im.ShapeError, "a tuple", lambda: call(nn.LSTM(4, 4))),
     (im.ShapeError, "int64", lambda: call(after(lambda h: h.argmax(-1)))),
     (im.ShapeError, "mask", lambda: call(forward=lambda m, x: (m(x), m(x)))),
@@ -98,6 +108,7 @@ MIXERS = {
     "mean": lambda: around(lambda m, h: h - h.mean(0)),
     "detached_mean": lambda: around(lambda m, h: h - h.mean(0).detach()),
     "mean_of_inputs": lambda: Net(lambda m, x: m.fc(x - x.mean(0)), fc=lin()),
+    "mirrored": lambda: after(lambda h: h + h.flip(0)),
     "softmax": lambda: after(lambda h: h.softmax(0)),
     "running_sum": lambda: after(lambda h: h.cumsum(0)),
     "reversed_running_sum": lambda: after(lambda h: h.flip(0).cumsum(0).flip(0)),

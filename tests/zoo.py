@@ -122,6 +122,12 @@ def sorted_batch(m, h):
     return m.mid(h[order])[order.argsort()]
 
 
+def clamped(m, h):
+    with torch.no_grad():
+        m.mid.weight.clamp_(-0.3, 0.3)
+    return m.act(m.mid(h))
+
+
 def hooked(m, h):
     h = m.mid(h)
     if h.requires_grad:
@@ -181,6 +187,12 @@ ZOO = {
             d=(1,),
         )
     ),
+    "rolled_and_padded": Case(
+        lambda: around(lambda m, h: F.pad(F.pad(h.roll(1, 1), (0, 0, 1, 0)), (1, -1), "reflect")), SEQUENCES
+    ),
+    "clamped_in_place": Case(lambda: around(clamped, mid=lin(), act=nn.PReLU()), general=("act",)),
+    "squeezed_output": Case(lambda: Net(lambda m, x: m.fc(x).squeeze(), fc=lin())),
+    "scaled_weight": Case(lambda: around(lambda m, h: F.linear(h, m.w * 0.5), w=(4, 4))),
     "where": Case(lambda: around(lambda m, h: m.b.where(h < -0.3, h.where(h < 0.3, m.a)), a=(4,), b=())),
     "class_token": Case(lambda: class_token(lambda token, n: token.expand(n, -1, -1)), SEQUENCES),
     "class_token_repeated": Case(lambda: class_token(lambda token, n: token.repeat(n, 1, 1)), SEQUENCES),

@@ -1,6 +1,7 @@
 """The entry points: check the arguments, and start a run."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch.distributed as dist
@@ -79,10 +80,10 @@ def fisher(
         (tensor([[5., 2.]]), 0.0)
     """
     family = as_family(family)
-    engine, source = Engine(model, family, params, forward), as_source(data, batch_size)
-    return _compute(
-        structure, Run(engine, source, family, estimator, error, seed, progress, group=group), checkpoint
-    )
+    source = as_source(data, batch_size)
+    engine = Engine(model, family, params, forward, source.batch_first)
+    run = Run(engine, source, family, estimator, error, seed, progress, group=group)
+    return _compute(structure, run, checkpoint)
 
 
 def energetic(
@@ -119,12 +120,10 @@ def energetic(
     """
     family = as_family(family)
     geometry = energetic_geometry(family, distance)
-    engine, source = Engine(model, family, params, forward), as_source(data, batch_size)
-    return _compute(
-        structure,
-        Run(engine, source, geometry, estimator, error, seed, progress, "energetic", group),
-        checkpoint,
-    )
+    source = as_source(data, batch_size)
+    engine = Engine(model, family, params, forward, source.batch_first)
+    run = Run(engine, source, geometry, estimator, error, seed, progress, "energetic", group)
+    return _compute(structure, run, checkpoint)
 
 
 def _compute(structure: str, run: Run, checkpoint: Checkpoint | PathLike | None) -> Metric:
@@ -136,6 +135,6 @@ def _compute(structure: str, run: Run, checkpoint: Checkpoint | PathLike | None)
         raise ArgumentError(f"{estimator!r} is not an estimator.\nUse one such as im.Probe() or im.Exact().")
     if run.kind != "Fisher" and not estimator.any_geometry:
         raise ArgumentError(f"{estimator!r} estimates the Fisher alone.\nUse im.Probe() or im.Exact().")
-    kind = AdaptiveRun if isinstance(estimator, Adaptive) else Run
     with journal(checkpoint) as opened:
-        return STRUCTURES[structure](kind(**vars(run) | {"seed": int(run.seed), "checkpoint": opened}))
+        run = replace(run, seed=int(run.seed), checkpoint=opened)
+        return STRUCTURES[structure](AdaptiveRun(**vars(run)) if isinstance(estimator, Adaptive) else run)

@@ -23,6 +23,7 @@ FORMS = {
     "tensor": lambda x, y: x,
     "array": lambda x, y: x.numpy(),
     "split": lambda x, y: x.split(4),
+    "arrays": lambda x, y: [x[:4].numpy(), x[4:].numpy()],
     "halves": lambda x, y: x.split(3),
     "generator": lambda x, y: (batch for batch in x.split(4)),
     "pairs": lambda x, y: [(x, y)],
@@ -64,6 +65,7 @@ def test_batches_of_a_users_own_class(wrap, size):
     model, inputs = ZOO["experts"].make()
     batches = [wrap(part) for part in inputs.split(size)]
     info = im.fisher(model, batches, "categorical", estimator=im.Exact(), forward=lambda m, b: m(b.inputs))
+    assert bool(info.notes) == (wrap is Opaque)
     assert_exact(info, oracle.fisher(model, inputs))
 
 
@@ -129,3 +131,15 @@ def test_classes_on_another_axis():
     model, inputs = nn.Conv2d(2, 3, 2).double(), torch.randn(3, 2, 3, 3, dtype=torch.float64)
     info = im.fisher(model, inputs, im.families.Categorical(dim=1), estimator=im.Exact())
     assert_exact(info, oracle.fisher(model, inputs, call=lambda m, x: m(x).movedim(1, -1)))
+
+
+@pytest.mark.parametrize("outputs", [1, 4])
+@pytest.mark.parametrize("forward", [None, lambda model, batch: model(batch)])
+def test_squeeze_may_take_the_axis_of_a_last_example(outputs, forward):
+    model, inputs = (
+        Net(lambda m, x: m.fc(x).squeeze(), fc=lin(4, outputs)).double(),
+        torch.randn(7, 4).double(),
+    )
+    info = im.fisher(model, inputs.split(3), "gaussian", estimator=im.Exact(), forward=forward)
+    assert info.examples == 7
+    assert_exact(info, oracle.fisher(model, inputs, oracle.gaussian))

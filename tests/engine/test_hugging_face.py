@@ -6,6 +6,7 @@ import transformers as hf
 
 import infometric as im
 from tests import oracle
+from tests.zoo import Net
 
 LENGTHS = [4, 2, 3, 4]
 SMALL = {"vocab_size": 7, "hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -103,3 +104,44 @@ def test_empirical_matches_the_models_own_loss():
     losses = torch.stack([model(ids, labels=ids).loss * (ids.numel() - 1) for ids in unpadded(batch)])
     expected = oracle.jacobian(losses, list(model.parameters())).square().mean(0)
     assert oracle.distance(oracle.flat(info.diagonal()), expected) < 1e-5  # the loss is in float32
+
+
+@pytest.mark.parametrize("kept", [slice(None, -1), slice(-1, None)])
+def test_logits_that_forward_has_cut_are_not_shifted_again(kept):
+    def call(model, ids):
+        return model(ids).logits[:, kept]
+
+    ids = torch.randint(1, 7, (3, 4))
+    check(gpt2(), ids, ids, call, forward=call)
+
+
+def test_padding_that_does_not_line_up_is_refused():
+    with pytest.raises(im.ShapeError, match="lines up"):
+        im.fisher(gpt2(), [padded()], "categorical", forward=lambda m, batch: m(**batch).logits[:, :-1])
+
+
+def test_a_pooled_head_on_a_causal_model_keeps_all_its_targets():
+    model = Net(lambda m, ids: m.head(m.body(ids).logits.mean(1)), body=gpt2(), head=torch.nn.Linear(7, 4))
+    info = im.fisher(model, torch.randint(7, (3, 4)), "gaussian", estimator=im.Exact())
+    assert info.diagonal()["head.bias"].tolist() == pytest.approx([1, 1, 1, 1])
+
+
+SEQ2SEQ = {"vocab_size": 7, "d_model": 4, "max_position_embeddings": 8, "decoder_start_token_id": 1} | TOKENS
+for side in ("encoder", "decoder"):
+    SEQ2SEQ |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 4}
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: hf.BartForCausalLM(hf.BartConfig(**SEQ2SEQ)),
+        lambda: hf.M2M100ForConditionalGeneration(hf.M2M100Config(**SEQ2SEQ)),
+        lambda: hf.XLMWithLMHeadModel(hf.XLMConfig(vocab_size=7, emb_dim=4, n_layers=1, n_heads=2)),
+    ],
+)
+def test_labels_are_read_as_the_models_own_loss_reads_them(build):
+    model, ids, labels = build().double().eval(), torch.randint(3, 7, (3, 4)), torch.randint(3, 7, (3, 4))
+    info = im.fisher(model, [{"input_ids": ids, "labels": labels}], "categorical", estimator=im.Empirical())
+    losses = torch.stack([4 * model(ids[i, None], labels=labels[i, None]).loss for i in range(3)])
+    expected = oracle.jacobian(losses, list(model.parameters())).square().mean(0)
+    assert oracle.distance(oracle.flat(info.diagonal()), expected) < 1e-5

@@ -1,5 +1,6 @@
 import copy
 import random
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -21,9 +22,14 @@ class Restless(nn.Module):
         self.table = nn.Embedding(2, 4, max_norm=0.1)
         self.register_buffer("calls", torch.zeros(()))
         self.register_buffer("last", torch.zeros(()))
+        self.register_buffer("cache", None)
+        self.register_buffer("resized", torch.ones(1))
+        self.register_buffer("expanded", torch.ones(4).expand(3, 4))
 
     def forward(self, x):
         self.calls += 1
+        self.cache = self.resized.resize_(3).fill_(2)
+        self.body[4].bias.data = self.body[4].bias.data.clamp(-0.01, 0.01)
         self.last = torch.rand(()) + random.random() + np.random.rand()
         return self.body(x.mul_(2) + self.table(torch.tensor(0)))
 
@@ -94,9 +100,58 @@ def test_wrapped_models(wrap):
     )
 
 
-def test_autocast():
-    model, inputs = Net(lambda m, x: m.b(m.a(x).tanh()), a=lin(), b=lin(4, 3)), torch.randn(64, 4)
-    with torch.autocast("cpu", torch.bfloat16):
+@pytest.mark.parametrize("inside", [False, True])
+def test_autocast(inside):
+    def function(m, x):
+        with torch.autocast("cpu", torch.bfloat16) if inside else nullcontext():
+            return m.b(m.a(x).tanh()).to(x.dtype)
+
+    model, inputs = Net(function, a=lin(), b=lin(4, 3)), torch.randn(64, 4)
+    with torch.autocast("cpu", torch.bfloat16, enabled=not inside):
         info = im.fisher(model, inputs, "categorical")
     assert set(info.paths.values()) == {"linear"}
     assert oracle.distance(oracle.flat(info.diagonal()), oracle.fisher(model, inputs).diagonal()) < 0.02
+
+
+class Tempered(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+        self.train()
+
+    def train(self, mode=True):
+        self.heat = 2 if mode else 1
+        return super().train(mode)
+
+    def forward(self, x):
+        return super().forward(x) * self.heat
+
+
+def test_an_override_of_train_is_honoured_and_undone():
+    model, inputs = nn.Sequential(Tempered()).double(), torch.randn(5, 4).double()
+    info = im.fisher(model, inputs, "categorical")
+    assert oracle.distance(oracle.flat(info.diagonal()), oracle.fisher(model, inputs).diagonal()) < 1e-12
+    assert (model[0].heat, model[0].training) == (2, True)
+
+
+class Merging(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+        self.change, self.merged = nn.Parameter(torch.randn(3, 4)), False
+
+    def train(self, mode=True):
+        if self.merged == mode:
+            self.weight.data += self.change.data * (-1 if mode else 1)
+            self.merged = not mode
+        return super().train(mode)
+
+    def forward(self, x):
+        return super().forward(x) + (0 if self.merged else x @ self.change.T)
+
+
+def test_an_adapter_is_not_merged_away():
+    model = Merging()
+    before, info = state(model), im.fisher(model, torch.ones(5, 4), "categorical")
+    assert info.diagonal()["change"].min() > 0
+    torch.testing.assert_close(info.diagonal()["change"], info.diagonal()["weight"])
+    assert state(model) == before
+    assert not model.merged

@@ -96,11 +96,11 @@ def test_a_population_is_read_only_as_far_as_needed():
     model, _ = confident()
     truth = diagonal(run(model, [torch.randn(100_000, 5, dtype=torch.float64)], im.Exact()))
     endless = iter(lambda: torch.randn(100, 5, dtype=torch.float64), None)
-    loose, tight = (run(model, endless, im.Adaptive(rtol), error="population") for rtol in (0.3, 0.1))
+    loose, tight = (run(model, endless, im.Adaptive(rtol), error="population") for rtol in (0.3, 0.07))
     assert loose.converged
     assert tight.converged
     assert 4 * loose.examples < tight.examples < 20_000
-    assert oracle.distance(diagonal(tight), truth) < 0.1
+    assert oracle.distance(diagonal(tight), truth) < 0.07
 
 
 def test_too_small_a_population_says_so():
@@ -131,3 +131,14 @@ def test_refusals():
     for arguments in [{"rtol": 2}, {"rtol": float("nan")}, {"confidence": 95}, {"max_passes": 0}]:
         with pytest.raises(im.ArgumentError, match=next(iter(arguments))):
             im.Adaptive(**arguments)
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+def test_a_confident_example_with_an_outsize_input_is_not_skipped(classes):
+    model, inputs = nn.Linear(3, classes).double(), torch.randn(2048, 3, dtype=torch.float64)
+    model.weight.data[:, 2], model.weight.data[0, 0], inputs[:, 2] = 0, 3, 0
+    inputs[[700, 1300, 1900]] = torch.tensor([2.0, 0, 300], dtype=torch.float64)
+    truth = diagonal(run(model, [inputs], im.Exact()))
+    for seed in range(10):
+        info = run(model, inputs, im.Adaptive(0.1), batch_size=512, seed=seed)
+        assert oracle.distance(diagonal(info), truth) < 0.1

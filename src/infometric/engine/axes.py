@@ -73,6 +73,7 @@ _ALONG_ONE_AXIS = {
 }
 _ALONG_ONE_AXIS |= {"UnsafeSplit"}
 _REDUCTIONS = {"Amax", "LinalgVectorNorm", "Logsumexp", "Mean", "Select", "Sum", "Unbind", "Var"}
+_PADDINGS = ("PadNd", "Pad1D", "Pad2D", "Pad3D")
 _BY_FIRST_AXIS = ("AdaptiveAvgPool", "AdaptiveMaxPool", "AvgPool", "MaxPool", "ScaledDotProduct", "Upsample")
 
 
@@ -102,6 +103,10 @@ def follow(
     if (order := permutation(node, len(output))) is not None:
         return Axis(order[index], axis.inner)
     if name in _ALONG_ONE_AXIS and index != dimension(node._saved_dim, len(output)):
+        return axis
+    if name in ("Flip", "Roll") and node._saved_dims:
+        return None if index in {dimension(dim, len(output)) for dim in node._saved_dims} else axis
+    if name.endswith(_PADDINGS) and index < len(output) - len(_widths(node)) // 2:
         return axis
     if name == "Stack" and index != (new := dimension(node._saved_dim, len(output))):
         return Axis(index - (new < index), axis.inner)
@@ -136,6 +141,10 @@ def _broadcast(axis: Axis, output: torch.Size, operand: torch.Size) -> Axis | Re
     if size == output[axis.index]:
         return Axis(index, axis.inner)
     return Reach.TANGLED if axis.inner % size else Reach.SHARED
+
+
+def _widths(node: Node) -> tuple[int, ...]:
+    return tuple(node._saved_pad if operation(node) == "ConstantPadNd" else node._saved_padding)
 
 
 def _reduced(node: Node, axis: Axis, ndim: int) -> Axis:

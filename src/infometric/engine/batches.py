@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 
 def copy_to(batch: Any, device: torch.device) -> Any:
@@ -16,9 +17,16 @@ def copy_to(batch: Any, device: torch.device) -> Any:
     def move(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             return leaf.detach().to(device, copy=True).requires_grad_(leaf.requires_grad)
-        return leaf
+        movable = hasattr(leaf, "to") and not isinstance(leaf, torch.nn.Module)  # as a batch of graphs is
+        return copy.copy(leaf).to(device) if movable else leaf
 
     return _map(move, batch)
+
+
+def inputs_of(batch: Any) -> Any:
+    """What goes to the model: a tuple's or list's first item, or else the whole batch."""
+    paired = isinstance(batch, tuple | list) and not isinstance(batch, PackedSequence)
+    return batch[0] if paired and len(batch) else batch
 
 
 def take(batch: Any, picks: Sequence[int], examples: int, axis: int) -> Any:
@@ -63,7 +71,7 @@ def _map(function: Callable[[Any], Any], tree: Any) -> Any:
         return function(tree)
     if isinstance(tree, list | tuple):
         parts = [_map(function, item) for item in tree]
-        if isinstance(tree, torch.nn.utils.rnn.PackedSequence):
+        if isinstance(tree, PackedSequence):
             parts[1] = tree.batch_sizes  # these stay on the CPU
         return getattr(type(tree), "_make", type(tree))(parts)
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +19,7 @@ from infometric.engine.gradients import Explicit, Gradient
 from infometric.engine.independence import Cutter, mixing_error
 from infometric.engine.outputs import Caller, Forward, Output
 from infometric.engine.plan import Plan, make_plan
+from infometric.engine.rules import inputs_at
 from infometric.engine.state import borrowed, unwrap
 from infometric.geometry.exponential import ExponentialFamily
 
@@ -43,16 +45,26 @@ class Engine:
         family: ExponentialFamily,
         params: str | Sequence[str] | None = None,
         forward: Forward | None = None,
+        batch_first: bool = False,
     ) -> None:
         if not (forward is None or callable(forward)):
             raise ArgumentError(f"forward must be a function of the model and a batch, not {forward!r}.")
-        self.call = Caller(unwrap(model), forward, family)
+        self.call = Caller(unwrap(model), forward, family, batch_first)
         self.parameters = select_parameters(self.call.model, params)
         self.layout = Layout.of(self.parameters)
         self.paths: dict[str, set[str]] = defaultdict(set)
         self.checked = 0
         self.cut_axis: int | None = None
         self.distrusted: set[str] = set()
+
+    @property
+    def notes(self) -> list[str]:
+        """What could not be made sure of."""
+        note = (
+            "The batches could not be cut into examples, so only autograd's graph could show that the model "
+            "keeps its examples apart. If they interact, this result depends on the batching."
+        )
+        return [note] if self.checked > 1 and self.cut_axis is None else []
 
     def borrow(self) -> AbstractContextManager[None]:
         """The context that every `Evaluation` must be made and used in."""
@@ -78,8 +90,6 @@ class Evaluation:
         self.engine, self.batch = engine, batch
         self.output = engine.call(batch) if output is None else output
         self.examples = len(self.output.values)
-        self._dtypes = engine.dtypes | {self.output.values.dtype}
-        self._cutter = Cutter(engine.call, batch, self.output, self._tolerance())
 
     @property
     def footprint(self) -> int:
@@ -114,17 +124,24 @@ class Evaluation:
         if axis is None or (values := self._cutter.part(picks, axis)) is None:
             return None
         mask = None if self.output.mask is None else self.output.mask[list(picks)]
-        return Evaluation(self.engine, take(self.batch, picks, self.examples, axis), Output(values, mask))
+        output = replace(self.output, values=values, mask=mask)
+        return Evaluation(self.engine, take(self.batch, picks, self.examples, axis), output)
+
+    def input_peaks(self) -> Tensor:
+        """The largest magnitude that each example feeds to each linear map and convolution, ``(maps, B)``."""
+        inputs = [found for site in self.plan.sites if (found := inputs_at(site.use)) is not None]
+        peaks = [found.abs().flatten(1).amax(1).to(self.output.values.device) for found in inputs]
+        return torch.stack(peaks) if peaks else torch.ones(1, self.examples)
 
     @cached_property
     def plan(self) -> Plan:
         """The path of each parameter on this batch. The model is checked when a run first needs one."""
-        engine = self.engine
-        plan = make_plan(self.output.values, engine.parameters)
+        engine, plan = self.engine, self._draft
         if engine.checked < min(self.examples, 2) or plan.pooled:
             engine.cut_axis, sample = self._cutter.check() or (None, self.output.values)
             if plan.pooled and engine.cut_axis is None:
                 raise mixing_error()
+            sample = sample if sample.requires_grad else self.output.values
             engine.distrusted |= audit(sample, engine.parameters, self._cutter.tolerance)
             engine.checked = min(self.examples, 2)
         # What is pooled but changes no output, such as a maximum taken off the logits, is harmless alone.
@@ -132,6 +149,18 @@ class Evaluation:
         for name, paths in plan.paths().items():
             engine.paths[name] |= paths
         return plan
+
+    @cached_property
+    def _draft(self) -> Plan:
+        return make_plan(self.output.values, self.engine.parameters)
+
+    @cached_property
+    def _dtypes(self) -> set[torch.dtype]:
+        return self.engine.dtypes | self._draft.dtypes() | {self.output.values.dtype}
+
+    @cached_property
+    def _cutter(self) -> Cutter:
+        return Cutter(self.engine.call, self.batch, self.output, self._tolerance())
 
     @cached_property
     def _fast(self) -> FastPath:
@@ -151,7 +180,7 @@ class Evaluation:
         for example in range(examples.start, examples.stop) if values else ():
             alone = self.alone(example)
             for k, vector in enumerate(vectors):
-                if alone is not None and alone.requires_grad:
+                if alone is not None:
                     output, seed = alone, vector[example, None]
                 else:
                     output, seed = self.output.values, torch.zeros_like(vector)
@@ -172,8 +201,6 @@ class Evaluation:
         """The relative difference that rounding can explain between two ways to the same number."""
         values = self.output.values
         dtypes = set(self._dtypes)
-        if torch.is_autocast_enabled(values.device.type):
-            dtypes.add(torch.get_autocast_dtype(values.device.type))
         if values.is_cuda and torch.float32 in dtypes:
             dtypes.add(torch.float16)  # TF32, the default for convolutions, has as few digits
         eps = max(torch.finfo(dtype).eps for dtype in dtypes)

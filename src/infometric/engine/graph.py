@@ -29,9 +29,10 @@ def shape_of(edge: Edge) -> torch.Size:
     return torch.Size([0] if metadata.is_nested_tensor else metadata.shape)
 
 
-def is_complex(edge: Edge) -> bool:
-    """Whether a tensor of the forward pass is complex."""
-    return bool(edge[0]._input_metadata[edge[1]].dtype.is_complex)
+def dtype_of(edge: Edge) -> torch.dtype:
+    """The type of a tensor of the forward pass."""
+    dtype: torch.dtype = edge[0]._input_metadata[edge[1]].dtype
+    return dtype
 
 
 def empty_like(edge: Edge) -> torch.Tensor:

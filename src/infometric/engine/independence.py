@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from infometric.core.errors import MixingError, ModelError
+from infometric.core.errors import MixingError, ModelError, ShapeError
 from infometric.core.numerics import widen
-from infometric.engine.batches import take
+from infometric.engine.batches import inputs_of, take
 from infometric.engine.outputs import Caller, Output
 
 _COMPARED = 2**12  # numbers per example: enough to see any difference, and cheap on a vocabulary
@@ -42,9 +42,11 @@ class Cutter:
     tolerance: float
 
     def part(self, picks: Sequence[int], axis: int) -> Tensor | None:
-        """The outputs of the examples ``picks`` run by themselves, if they are what the batch gave."""
+        """The outputs of the examples ``picks`` run by themselves, if differentiable and as in the batch."""
         values = self._run(picks, axis)
-        return values if values is not None and self._matches(values, picks) else None
+        return (
+            values if values is not None and values.requires_grad and self._matches(values, picks) else None
+        )
 
     def check(self) -> tuple[int, Tensor] | None:
         """Refuse a model that is random or mixes examples.
@@ -55,20 +57,27 @@ class Cutter:
         """
         examples = len(self.output.values)
         last = examples - 1
-        picks = [last, 0] if examples > 2 else [last] * examples
+        picks = [last, 1] if examples > 2 else [last] * examples
         suspects = []
         for axis in (0, 1):
             if (values := self._run(picks, axis)) is not None:
                 if self._matches(values, picks):
                     return axis, values
                 suspects.append(axis)
-        if not self._matches(self.call(self.batch).values, range(examples)):
+        if not self._matches(self.call.again(self.batch), range(examples)):
             raise ModelError(
                 "The model gives different outputs for the same batch, even in eval mode.\nSwitch off its "
-                "sampling or functional dropout, or draw the noise beforehand and pass it in the batch."
+                "sampling, functional dropout or quantisation observers, or draw its noise beforehand and "
+                "pass it in the batch."
             )
         if suspects and not any(all(self._ignores_others(e, axis) for e in {0, last}) for axis in suspects):
             raise mixing_error()
+        inputs = inputs_of(self.batch)
+        if not suspects and self.call.forward is None and getattr(inputs, "shape", None) == (examples,):
+            raise ShapeError(
+                f"A batch has the shape ({examples},), but the model cannot take a part of it, so it seems "
+                "to be one example.\nPass the whole tensor as data, or give each batch an axis of examples."
+            )
         return None
 
     def _ignores_others(self, example: int, axis: int) -> bool:
@@ -79,7 +88,7 @@ class Cutter:
     def _run(self, picks: Sequence[int], axis: int) -> Tensor | None:
         whole = self.output.values
         try:
-            values = self.call(take(self.batch, picks, len(whole), axis)).values
+            values = self.call.again(take(self.batch, picks, len(whole), axis))
         except Exception:  # the whole batch ran, so the cut is at fault, and there is a way without it
             return None
         return values if values.shape == (len(picks), *whole.shape[1:]) else None

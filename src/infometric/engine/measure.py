@@ -6,6 +6,7 @@ Tags are signed powers of two, which floating point carries exactly.
 """
 
 from collections.abc import Iterator, Mapping
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -29,10 +30,11 @@ def measure(node: Node, axes: Mapping[int, Axis], examples: int) -> dict[int, Ax
         tagged = _backward(node, {output: _tag(noise[output], axes[output], tags) for output in axes})
         for slot, remaining in candidates.items():
             before, after = plain[slot], tagged[slot]
-            if before is None or after is None or after.is_sparse:
+            if not remaining or before is None or after is None or after.is_sparse:
                 remaining.clear()
             else:
-                remaining[:] = [axis for axis in remaining if _agree(_tag(before, axis, tags), after)]
+                agreed = torch.stack([_agree(_tag(before, axis, tags), after) for axis in remaining])
+                remaining[:] = compress(remaining, agreed.tolist())
     return {slot: remaining[0] if remaining else Reach.TANGLED for slot, remaining in candidates.items()}
 
 
@@ -71,8 +73,8 @@ def _tag(tensor: Tensor, axis: Axis, tags: Tensor) -> Tensor:
     return tensor * axis.spread(tags.to(tensor), tensor.shape)
 
 
-def _agree(expected: Tensor, found: Tensor) -> bool:
+def _agree(expected: Tensor, found: Tensor) -> Tensor:
     """Equal, but for subnormals and for sums that an accelerator adds in no fixed order."""
     limits = torch.finfo(found.dtype)
-    floor = 8 * min(limits.eps, 2**-23) * float(peak(found.abs())) + limits.tiny
-    return bool(((expected - found).abs() <= 4 * limits.eps * found.abs() + floor).all())
+    floor = 8 * min(limits.eps, 2**-23) * peak(found.abs()) + limits.tiny
+    return torch.le((expected - found).abs(), 4 * limits.eps * found.abs() + floor).all()

@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from infometric.core.errors import ShapeError
-from infometric.engine.batches import copy_to, tensors_in
+from infometric.engine.batches import copy_to, inputs_of, take, tensors_in
 from infometric.engine.state import unfused_recurrence
-from infometric.engine.tokens import LABEL_KEYS, is_causal, scored_positions
+from infometric.engine.tokens import LABEL_KEYS, Scoring
 from infometric.geometry.exponential import ExponentialFamily
 
 Forward = Callable[[Any, Any], Any]
@@ -26,43 +27,63 @@ class Output:
     Attributes:
         values: ``(examples, positions, *event)``, attached to the autograd graph.
         mask: Which positions count, ``(examples, positions)``; None if all do.
+        shifted: Whether position t goes with label t + 1.
     """
 
     values: Tensor
     mask: Tensor | None
+    shifted: bool
 
 
 @dataclass(frozen=True)
 class Caller:
-    """A model, with the way to call it and the family that reads its output."""
+    """A model, with the way to call it and the family that reads its output.
+
+    Attributes:
+        model: The model.
+        forward: The user's way to call it, if any.
+        family: The output distribution.
+        batch_first: Whether the batches are known to have their examples on axis 0.
+    """
 
     model: nn.Module
     forward: Forward | None
     family: ExponentialFamily
+    batch_first: bool = False
 
     def __call__(self, batch: Any) -> Output:
-        batch = copy_to(batch, self._device)
-        with unfused_recurrence() if self._recurrent else nullcontext():
-            result = self._call(batch) if self.forward is None else self.forward(self.model, batch)
-        mask = None
-        if self.forward is not None and type(result) in (tuple, list) and len(result) == 2:
-            result, mask = result
-        values = self.family.arrange(_tensor_of(result))
+        values, mask = self._run(batch)
+        values = self.family.arrange(self._with_examples(values, batch))
         split = values.ndim - self.family.event_ndim
         places, event = values.shape[:split], values.shape[split:]
-        if self.forward is None:
-            _check_examples(len(values), batch)
         if mask is None:
-            mask = scored_positions(self.model, batch, values, places, self.causal, self.forward is None)
+            mask = self._scoring.mask(batch, values, places)
         flat = (len(values), math.prod(places[1:]))
         if mask is not None:
             mask = _spread(mask, places).to(values.device).reshape(flat)
-        return Output(values.reshape(flat + event), mask)
+        return Output(values.reshape(flat + event), mask, self._scoring.shifts(batch, values))
+
+    def again(self, batch: Any) -> Tensor:
+        """The output's values for another batch, leaving the graph of an earlier call valid.
+
+        Some models clamp or mask a weight in place on every call. Doing so again changes nothing, but
+        autograd accepts only one of the two graphs, so the new values then come without theirs.
+        """
+        versions = [tensor._version for tensor in self._state]
+        with self._keeping_versions():
+            values = self(batch).values
+            return values if versions == [tensor._version for tensor in self._state] else values.detach()
+
+    def _keeping_versions(self) -> AbstractContextManager[Any]:
+        return torch.autograd.grad_mode._unsafe_preserve_version_counter(self._state)
 
     @cached_property
-    def causal(self) -> bool:
-        """Whether position t predicts token t + 1."""
-        return is_causal(self.model)
+    def _state(self) -> tuple[Tensor, ...]:
+        return tuple(t for t in (*self.model.parameters(), *self.model.buffers()) if not t.is_inference())
+
+    @cached_property
+    def _scoring(self) -> Scoring:
+        return Scoring.of(self.model)
 
     @cached_property
     def _device(self) -> torch.device:
@@ -72,15 +93,58 @@ class Caller:
     def _recurrent(self) -> bool:
         return any(isinstance(module, nn.RNNBase) for module in self.model.modules())
 
+    def _run(self, batch: Any) -> tuple[Tensor, Any]:
+        """The output as the model gives it, and the mask if ``forward`` gives one."""
+        with unfused_recurrence() if self._recurrent else nullcontext():
+            if self.forward is None:
+                return _tensor_of(self._call(batch)), None
+            result = self.forward(self.model, copy_to(batch, self._device))
+        result, mask = result if type(result) in (tuple, list) and len(result) == 2 else (result, None)
+        return _tensor_of(result), mask
+
     def _call(self, batch: Any) -> Any:
-        if isinstance(batch, Mapping):
-            inputs = {key: value for key, value in batch.items() if key not in LABEL_KEYS}
-            if "labels" in batch and hasattr(self.model, "prepare_decoder_input_ids_from_labels"):
-                teacher_force: Any = self.model.prepare_decoder_input_ids_from_labels
-                inputs.setdefault("decoder_input_ids", teacher_force(labels=batch["labels"]))
-            return self.model(**inputs)
-        packed = isinstance(batch, nn.utils.rnn.PackedSequence)
-        return self.model(batch[0] if isinstance(batch, tuple | list) and not packed else batch)
+        inputs = inputs_of(batch)
+        inputs = copy_to(torch.tensor(inputs) if isinstance(inputs, np.ndarray) else inputs, self._device)
+        try:
+            return self.model(**self._keywords(inputs)) if isinstance(batch, Mapping) else self.model(inputs)
+        except Exception as error:
+            error.add_note(
+                "infometric called the model on a batch, a tuple's first item, or a mapping's entries. "
+                "For any other way, pass forward=lambda model, batch: ..."
+            )
+            raise
+
+    def _keywords(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """A mapping without its labels, unless a decoder makes its inputs of them."""
+        kept = "labels" if self._scoring.translates and "decoder_input_ids" not in batch else None
+        return {key: value for key, value in batch.items() if key not in LABEL_KEYS or key == kept}
+
+    def _with_examples(self, values: Tensor, batch: Any) -> Tensor:
+        """See that axis 0 is the examples: restore it where ``squeeze`` took it, and refuse what is not."""
+        inputs = inputs_of(batch)
+        shapes = [tuple(t.shape) for t in tensors_in(inputs)] if isinstance(inputs, Tensor | Mapping) else []
+        leading = {shape[:1] for shape in shapes if shape}
+        if not leading or values.shape[:1] in leading:
+            return values
+        fits = self.forward is not None or (
+            not self.batch_first and values.shape[:1] in {s[1:2] for s in shapes}
+        )
+        if leading == {(1,)} and (pair := self._doubled(batch)) is not None:
+            if pair.shape[:1] == (2,) and pair.numel() == 2 * values.numel():
+                return values.reshape(1, *pair.shape[1:])
+            fits = fits and (self.forward is not None or pair.shape[:1] == values.shape[:1])
+        if values.ndim and not fits:
+            raise ShapeError(
+                f"Axis 0 of the output must be the examples, but it has size {len(values)} for an input of "
+                f"shape {shapes[0]}.\nPass forward=..., returning an output with one row per example."
+            )
+        return values
+
+    def _doubled(self, batch: Any) -> Tensor | None:
+        """The output for two copies of a batch's one example, if the model takes that."""
+        with self._keeping_versions(), suppress(Exception):
+            return self._run(take(batch, [0, 0], 1, 0))[0]
+        return None
 
 
 def _tensor_of(result: Any) -> Tensor:
@@ -94,17 +158,6 @@ def _tensor_of(result: Any) -> Tensor:
             "Pick the output with forward=lambda model, batch: ..."
         )
     return values
-
-
-def _check_examples(examples: int, batch: Any) -> None:
-    """Catch outputs such as ``(examples * tokens, classes)``, which would change the scale."""
-    inputs = batch[0] if type(batch) in (tuple, list) else batch
-    shapes = [tuple(tensor.shape) for tensor in tensors_in(inputs)]
-    if isinstance(inputs, Tensor | Mapping) and shapes and not any(examples in s[:2] for s in shapes):
-        raise ShapeError(
-            f"Axis 0 of the output must be the examples, but it has size {examples} for an input of "
-            f"shape {shapes[0]}.\nPass forward=..., returning an output with one row per example."
-        )
 
 
 def _spread(mask: Any, places: torch.Size) -> Tensor:

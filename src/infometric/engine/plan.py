@@ -8,15 +8,16 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from infometric.engine.axes import RESHAPES, Axis, Reach, follow
+from infometric.engine.axes import BATCH_NORMS, RESHAPES, Axis, Reach, follow
 from infometric.engine.graph import (
     Edge,
     Node,
+    dtype_of,
     from_output,
-    is_complex,
     operation,
     permutation,
     shape_of,
@@ -60,6 +61,10 @@ class Plan:
     general: set[str] = field(default_factory=set)
     pooled: bool = False
 
+    def dtypes(self) -> set[torch.dtype]:
+        """The types that the sites compute in, which under autocast are not the parameters'."""
+        return {dtype_of((site.use.node, 0)) for site in self.sites}
+
     def paths(self) -> dict[str, set[str]]:
         """The paths that each used parameter takes."""
         paths = defaultdict(set)
@@ -90,7 +95,7 @@ def make_plan(output: Tensor, parameters: Mapping[str, Tensor]) -> Plan:
         if not inputs:
             continue
         axes = {number: reach for number, reach in arrivals[node] if isinstance(reach, Axis)}
-        plan.pooled |= bool(axes) and Reach.SHARED in reaches
+        plan.pooled |= bool(axes) and (Reach.SHARED in reaches or _pools(node, axes, examples))
         found: Mapping[int, Axis | Reach]
         if len(axes) < len(arrivals[node]):
             found = dict.fromkeys(inputs, Reach.SHARED if reaches == {Reach.SHARED} else Reach.TANGLED)
@@ -100,6 +105,11 @@ def make_plan(output: Tensor, parameters: Mapping[str, Tensor]) -> Plan:
         for slot, (source, number) in inputs.items():
             arrivals[source].add((number, found[slot]))
     return plan
+
+
+def _pools(node: Node, axes: Mapping[int, Axis], examples: int) -> bool:
+    """Whether this is a batch norm that takes its statistics across examples, as instance norm does not."""
+    return examples > 1 and operation(node) in BATCH_NORMS and node._saved_training and axes[0].index != 1
 
 
 def _step(
@@ -125,7 +135,7 @@ def _step(
 
     sites = []
     for slot in [slot for slot, reach in found.items() if reach is Reach.SHARED]:
-        if is_complex((node, number)) or (rule := rule_for(node, slot)) is None:
+        if dtype_of((node, number)).is_complex or (rule := rule_for(node, slot)) is None:
             found[slot] = Reach.TANGLED
         else:
             sites.append(_site(Use(node, slot, axis, examples), rule, names))

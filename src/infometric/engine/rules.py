@@ -80,6 +80,14 @@ def rule_for(node: Node, slot: int) -> Rule | None:
     return None
 
 
+def inputs_at(use: Use) -> Tensor | None:
+    """What a linear map or a convolution applies its weight to, ``(B, ...)``."""
+    name = operation(use.node)
+    if name in MATRIX_PRODUCTS and use.slot >= MATRIX_PRODUCTS[name]:
+        return use.split(use.saved(_other_matrix(use.node, use.slot)))
+    return use.split(use.saved("input")) if name == "Convolution" and use.slot == 1 else None
+
+
 def _other_matrix(node: Node, slot: int) -> str:
     name = operation(node)
     saved = {"Addmm": ("mat1", "mat2"), "Baddbmm": ("batch1", "batch2")}.get(name, ("self", "mat2"))
@@ -144,19 +152,24 @@ def _channel_bias(use: Use, gradient: Tensor) -> Gradient:
 def _broadcast(use: Use, gradient: Tensor) -> Gradient:
     """An operand that is broadcast or repeated over the output, and combined with it entry by entry."""
     node, output = use.node, shape_of((use.node, 0))
+    paired = len(node.next_functions) == 2  # or else the other operand is a Python number
+
+    def spread(saved: Tensor) -> Tensor:
+        return use.split(saved.to(gradient.device).expand(output))
+
     match operation(node), use.slot:
-        case "Mul", slot if len(node.next_functions) == 2:
-            gradient = gradient * use.split(use.saved("self" if slot else "other").expand(output))
-        case "Div", 0 if len(node.next_functions) == 2:
-            gradient = gradient / use.split(use.saved("other").expand(output))
+        case "Mul", slot if paired:
+            gradient = gradient * spread(use.saved("self" if slot else "other"))
+        case "Div", 0 if paired:
+            gradient = gradient / spread(use.saved("other"))
         case "Div", 1:
-            gradient = gradient * use.split(-use.saved("self") / use.saved("other").square())
+            gradient = gradient * spread(-use.saved("self") / use.saved("other").square())
         case "Mul", _:
             gradient = gradient * node._saved_other
         case "Div", _:
             gradient = gradient / node._saved_other
         case "Where", slot:
-            gradient = gradient.where(use.split(node._saved_condition.expand(output)) != bool(slot), 0)
+            gradient = gradient.where(spread(node._saved_condition) != bool(slot), 0)
         case "Sub", 1:
             gradient = gradient * -node._saved_alpha
         case "Add", 1 if node._saved_alpha != 1:

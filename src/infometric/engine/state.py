@@ -3,7 +3,7 @@
 import random
 import sys
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -40,17 +40,16 @@ def borrowed(model: nn.Module, selected: Collection[Tensor]) -> Iterator[None]:
         _keep_random_states(undo, {tensor.device for tensor in selected})
         _keep_graph_plain(undo)
         for module in model.modules():
-            # Not eval(): overrides of it may change weights, as LoRA layers do when they merge.
-            _assign(undo, module, "training", False)
-            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-                undo.callback(module._buffers.__setitem__, name, buffer)
-                _keep_values(undo, buffer)
-            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
-                _keep_values(undo, module.weight)
+            undo.callback(setattr, module, "training", module.training)
+            _keep_tensors(undo, module)
+        for parameter in model.parameters():
+            undo.callback(setattr, parameter, "requires_grad", parameter.requires_grad)
+            _assign(undo, parameter, "grad", None)
+            _keep_storage(undo, parameter)
+        _enter_eval_mode(undo, model)
         wanted = {id(tensor) for tensor in selected}
         for parameter in model.parameters():
-            _assign(undo, parameter, "requires_grad", id(parameter) in wanted)
-            _assign(undo, parameter, "grad", None)
+            parameter.requires_grad = id(parameter) in wanted
         yield
 
 
@@ -68,10 +67,47 @@ def _assign(undo: ExitStack, owner: object, name: str, value: object) -> None:
     setattr(owner, name, value)
 
 
+def _enter_eval_mode(undo: ExitStack, model: nn.Module) -> None:
+    """Honour overrides of ``train``, but for those that change weights, as LoRA layers do when they merge."""
+    overriding = [module for module in model.modules() if type(module).train is not nn.Module.train]
+    before = [(m, dict(vars(m)), [(p, p.detach().clone()) for p in m.parameters(False)]) for m in overriding]
+    if overriding:
+        with suppress(NotImplementedError):  # an exported program has no modes
+            model.eval()
+    for module, attributes, weights in before:
+        changed = {key: old for key, old in attributes.items() if vars(module).get(key) is not old}
+        undo.callback(vars(module).update, changed)
+        if not all(torch.equal(weight, old) for weight, old in weights):
+            vars(module).update(changed)
+            for weight, old in weights:
+                weight.data.copy_(old)
+    for module in model.modules():
+        module.training = False
+
+
+def _keep_tensors(undo: ExitStack, module: nn.Module) -> None:
+    """Undo what a forward pass may do to a module's buffers, and to tensors that it holds as attributes."""
+    undo.callback(vars(module).update, {key: t for key, t in vars(module).items() if isinstance(t, Tensor)})
+    for name, buffer in module._buffers.items():
+        undo.callback(module._buffers.__setitem__, name, buffer)
+        if buffer is not None:
+            _keep_values(undo, buffer)
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+        _keep_values(undo, module.weight)
+
+
 def _keep_values(undo: ExitStack, tensor: Tensor) -> None:
     """Undo writes to ``tensor``. Through ``.data``, so that a graph the caller holds stays valid."""
-    if not (nn.parameter.is_lazy(tensor) or tensor.is_inference()):
+    writable = not (nn.parameter.is_lazy(tensor) or tensor.is_inference()) and tensor.layout == torch.strided
+    if writable and 0 not in tensor.stride():
         undo.callback(tensor.data.copy_, tensor.detach().clone())
+        _keep_storage(undo, tensor)
+
+
+def _keep_storage(undo: ExitStack, tensor: Tensor) -> None:
+    """Undo a resize, or an assignment to ``.data``."""
+    if type(tensor) in (Tensor, nn.Parameter) and not tensor.is_inference():
+        undo.callback(setattr, tensor, "data", tensor.data)
 
 
 def _keep_random_states(undo: ExitStack, devices: set[torch.device]) -> None:

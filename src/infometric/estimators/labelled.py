@@ -125,7 +125,7 @@ class Empirical(Estimator):
                 '"labels" key, or say where they are with im.Empirical(labels=lambda batch: ...).'
             )
         labels = torch.as_tensor(found).detach().cpu()
-        if step.evaluation.engine.call.causal and labels.shape == shape:
+        if step.evaluation.output.shifted and labels.shape == shape:
             labels = next_tokens(labels, IGNORED)
         if labels.shape[:1] != shape[:1] or labels.numel() % shape.numel():
             raise ShapeError(

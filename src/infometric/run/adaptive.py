@@ -1,7 +1,6 @@
 """The loop under `Adaptive`: tell the estimator how the error stands, and say whether it got there."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,15 +8,19 @@ from typing import Any
 from infometric.core.errors import ArgumentError
 from infometric.core.provenance import Provenance
 from infometric.core.summary import format_percent
-from infometric.estimators.adaptive import Adaptive
-from infometric.estimators.base import Tally
+from infometric.estimators.adaptive import Adaptive, Reading, Steered
+from infometric.estimators.base import Estimator, Tally, Term
 from infometric.estimators.factored import Probe
 from infometric.run.sweep import Run
 from infometric.structures.accumulator import Accumulator
 from infometric.structures.diagonal import DiagonalAccumulator
 from infometric.structures.moments import Moments
 
-_LEAST_EXAMPLES = 100  # before a population's spread is believed
+_LEAST_EXAMPLES = 500  # before a population's spread is believed
+_STOPS_EARLY = (
+    "Reading stops once there are enough examples. That assumes a random order, and that no rare examples "
+    "outweigh those that were read."
+)
 
 
 @dataclass(frozen=True)
@@ -42,31 +45,17 @@ class AdaptiveRun(Run):
 
     def feed(self, accumulator: Accumulator, batch: Any, tally: Tally, key: tuple[int, int]) -> None:
         assert isinstance(accumulator, Moments)
+        estimator: Estimator = Steered(self.estimator, accumulator.signal_and_variance, self._trial)
         if accumulator.error == "population":  # more examples help against both kinds of noise
-            probe = Probe(min(2, self.estimator.max_passes or 2))
-            Run.feed(replace(self, estimator=probe), accumulator, batch, tally, key)  # type: ignore[arg-type]
-            return
-        if not tally["gain"]:
-            self._pilot(batch, tally, (key[0], -1 - key[1]))
-        super().feed(accumulator, batch, tally, key)
-        tally["batches"] += 1
-        signal, tally["variance"] = accumulator.signal_and_variance()
-        if tally["weight"]:
-            tally["signal per weight"] = signal / tally["weight"]
-        if tally["predicted"] and tally["gain"]:
-            measured = tally["batches"] * tally["variance"] / tally["predicted"]
-            tally["gain"] = (tally["pilot gain"] + measured) / (1 + tally["batches"])
+            estimator = Probe(min(2, self.estimator.max_passes or 2))
+        run: Run = self
+        Run.feed(replace(run, estimator=estimator), accumulator, batch, tally, key)
 
-    def _pilot(self, batch: Any, tally: Tally, key: tuple[int, int]) -> None:
-        """Measure the scale of things with one probe per example, and throw its sums away."""
+    def _trial(self, terms: Iterator[Term]) -> Reading:
         scratch = DiagonalAccumulator(self.layout, "dataset")
-        counts: Tally = defaultdict(float)
-        super().feed(scratch, batch, counts, key)
-        signal, variance = scratch.signal_and_variance()
-        tally["passes"] += counts["passes"]
-        if variance and counts["predicted"]:
-            tally["gain"] = tally["pilot gain"] = variance / counts["predicted"]
-            tally["signal per weight"] = signal / counts["weight"]
+        for term in terms:
+            scratch.update(term)
+        return scratch.signal_and_variance()
 
     def _until_enough(self, accumulator: Moments) -> Iterator[Any]:
         for batch in self.source.batches:
@@ -83,11 +72,12 @@ class AdaptiveRun(Run):
     def _notes(self, bound: float, population: bool) -> tuple[str, ...]:
         rtol = self.estimator.rtol
         if bound <= rtol:
-            return (
-                "Reading stops once there are enough examples, which assumes a random order.",
-            ) * population
-        remedy = "Raise max_passes." if self.estimator.max_passes else "Shuffle the data, or ask for less."
-        return (
-            f"Not converged: the error may be {format_percent(bound)}, and {format_percent(rtol)} was asked "
-            f"for. {'More examples are needed.' if population else remedy}",
-        )
+            return (_STOPS_EARLY,) if population else ()
+        if population:
+            remedy = "More examples are needed."
+        elif self.estimator.max_passes:
+            remedy = "Raise max_passes."
+        else:
+            remedy = "A few examples were noisier than predicted: ask for a smaller rtol, or use im.Exact()."
+        asked = f"the error may be {format_percent(bound)}, and {format_percent(rtol)} was asked for"
+        return (f"Not converged: {asked}. {remedy}",)

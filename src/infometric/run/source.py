@@ -24,18 +24,20 @@ class Source:
         batches: The batches.
         replayable: Whether they can be read more than once.
         length: How many there are, if that is known.
+        batch_first: Whether they were cut here, and so have their examples on axis 0.
     """
 
     batches: Iterable[Any]
     replayable: bool
     length: int | None
+    batch_first: bool = False
 
 
 def as_source(data: Any, batch_size: int | None = None) -> Source:
     """Batches from an iterable of them, or from a whole tensor, mapping or Dataset cut by ``batch_size``."""
     if batch_size is not None:
         check_count("batch_size", batch_size)
-    size = batch_size or DEFAULT_BATCH_SIZE
+    size, given = batch_size or DEFAULT_BATCH_SIZE, data
     if isinstance(data, Tensor | np.ndarray):
         data = _rows(data, "data").split(size)
     elif isinstance(data, Mapping):
@@ -56,7 +58,7 @@ def as_source(data: Any, batch_size: int | None = None) -> Source:
     length = None
     with suppress(TypeError):  # a DataLoader over a stream
         length = len(data) if isinstance(data, Sized) else None
-    return Source(data, not isinstance(getattr(data, "dataset", data), Iterator), length)
+    return Source(data, not isinstance(getattr(data, "dataset", data), Iterator), length, data is not given)
 
 
 def _is_hugging_face_dataset(data: Any) -> bool:

@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 import infometric as im
+from infometric.structures.pooling import resembling_sum
 from tests import oracle
 from tests.structures.cases import STRUCTURES, compute, network
 from tests.zoo import ZOO
@@ -21,6 +22,22 @@ def test_it_minimises_the_weighted_quadratics(structure):
         first + second, first @ oracle.flat(states[0]) + second @ oracle.flat(states[1])
     )
     assert oracle.distance(oracle.flat(im.merge(states, infos, weights=[1, 3], damping=0.5)), expected) < 1e-8
+
+
+@pytest.mark.parametrize("structure", ["kfac", "ekfac"])
+def test_the_preconditioner_is_exact_for_one_kronecker_product(structure):
+    model, inputs = nn.Linear(4, 3).double(), torch.randn(9, 4).double()
+    info = im.fisher(model, inputs, "gaussian", structure=structure, estimator=im.Exact())
+    assert (
+        oracle.distance(resembling_sum([info, 3 * info], [0.5, 0.5]).to_dense(), 2 * info.to_dense()) < 1e-12
+    )
+
+
+def test_structures_can_be_mixed():
+    infos, states = [compute("kfac"), compute("implicit", 1)], [network(s)[0].state_dict() for s in (0, 1)]
+    merged = oracle.flat(im.merge(states, infos, damping=1))
+    changes = [merged - oracle.flat(state) for state in states]
+    assert sum(info @ change + change for info, change in zip(infos, changes, strict=True)).norm() < 1e-8
 
 
 def test_where_no_weight_speaks_it_is_the_plain_average():

@@ -9,7 +9,7 @@ from torch import Tensor
 from infometric.core.errors import ArgumentError, ShapeError
 from infometric.core.layout import abridge
 from infometric.structures.metric import Metric
-from infometric.structures.pooling import as_metrics
+from infometric.structures.pooling import as_metrics, resembling_sum
 from infometric.structures.solvers import ConjugateGradients, as_amount, require_finite
 
 State = Mapping[str, Any]
@@ -21,6 +21,7 @@ def merge(
     *,
     weights: Sequence[float] | None = None,
     damping: float = 0.0,
+    rtol: float | None = None,
 ) -> dict[str, Any]:
     """The parameters that are closest to all the models, each measured in its own metric.
 
@@ -36,6 +37,7 @@ def merge(
         weights: The ``w_i``, which are scaled to sum to 1. Equal by default.
         damping: Pulls towards the plain average. Metrics that are not diagonal need some, and are merged
             by conjugate gradients.
+        rtol: The relative residual at which those stop, as in `Metric.solve_with_report`.
 
     Returns:
         A new state dict, with the first one's types and devices.
@@ -54,7 +56,7 @@ def merge(
     if all(metric.structure == "diagonal" for metric in metrics):
         merged = _entrywise(covered, metrics, shares, damping)
     else:
-        merged = _jointly(covered, metrics, shares, damping)
+        merged = _jointly(covered, metrics, shares, damping, rtol)
     result = {}
     for name, value in first.items():
         if not (isinstance(value, Tensor) and value.is_floating_point()):
@@ -88,14 +90,17 @@ def _entrywise(
 
 
 def _jointly(
-    states: Sequence[State], metrics: Sequence[Metric], shares: Sequence[float], damping: float
+    states: Sequence[State],
+    metrics: Sequence[Metric],
+    shares: Sequence[float],
+    damping: float,
+    rtol: float | None,
 ) -> dict[str, Tensor]:
-    layout = metrics[0].layout
-    scales = layout.cast(_average([layout.flatten(metric.diagonal()).abs() for metric in metrics], shares))
+    layout, alike = metrics[0].layout, resembling_sum(metrics, shares)
     if not damping:
         raise ArgumentError(
             "Metrics that are not diagonal are singular as a rule, so merging needs damping.\nPass "
-            f"damping=..., for a start {float(scales.mean()) / 100:.1g}: a hundredth of the mean eigenvalue."
+            f"damping=..., for a start {alike.trace() / layout.size:.1g}, the mean eigenvalue."
         )
     points = [layout.flatten({n: layout.cast(part.detach()) for n, part in s.items()}) for s in states]
     centre = layout.cast(_average(points, shares))
@@ -105,7 +110,7 @@ def _jointly(
     def apply(rows: Tensor) -> Tensor:
         return layout.cast(_average([metric @ rows.T for metric in metrics], shares)).T
 
-    solver = ConjugateGradients(max_iterations=10_000, precondition=lambda rows: rows / (scales + damping))
+    solver = ConjugateGradients(rtol, 10_000, lambda rows: alike.solve(rows.T, damping=damping).T)
     return layout.unflatten(centre + solver.solve(apply, pull[None], damping).value[0])
 
 

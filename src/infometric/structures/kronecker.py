@@ -1,6 +1,7 @@
 """Blocks that are Kronecker products, or are diagonal in the eigenbasis of one."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -13,7 +14,7 @@ from infometric.structures.blocks import Block, eigenbasis
 
 
 @dataclass(frozen=True, eq=False)
-class _LinearMap(Block):
+class LinearMapBlock(Block):
     """A block over a linear map's weight and, if there is a second name, its bias.
 
     A vector is read as G matrices ``(outputs, inputs)``, in which the bias is the last column.
@@ -37,6 +38,10 @@ class _LinearMap(Block):
     @abstractmethod
     def bases(self) -> tuple[Tensor, Tensor]:
         """The eigenvectors on the side of the outputs, and on that of the inputs, as columns."""
+
+    @abstractmethod
+    def partial_traces(self) -> tuple[Tensor, Tensor]:
+        """The matrix traced over the inputs, and over the outputs: Kronecker factors, up to their scale."""
 
     @property
     def shape(self) -> torch.Size:
@@ -74,7 +79,7 @@ class _LinearMap(Block):
 
 
 @dataclass(frozen=True, eq=False)
-class KroneckerBlock(_LinearMap):
+class KroneckerBlock(LinearMapBlock):
     """The product of two positive semidefinite factors (Martens and Grosse, 2015).
 
     Damping is added to the product itself, not split between the factors.
@@ -96,6 +101,9 @@ class KroneckerBlock(_LinearMap):
         left, right = (factor.diagonal(dim1=1, dim2=2) for factor in (self.outputs, self.inputs))
         return self.unfold((left[:, :, None] * right[:, None])[None])[0]
 
+    def partial_traces(self) -> tuple[Tensor, Tensor]:
+        return self.outputs * _traces(self.inputs), self.inputs * _traces(self.outputs)
+
     def apply(self, rows: Tensor) -> Tensor:
         return self.unfold(self.outputs @ self.fold(rows) @ self.inputs)
 
@@ -113,7 +121,7 @@ class KroneckerBlock(_LinearMap):
 
 
 @dataclass(frozen=True, eq=False)
-class CorrectedBlock(_LinearMap):
+class CorrectedBlock(LinearMapBlock):
     """Free eigenvalues in a Kronecker eigenbasis (George et al., 2018).
 
     Here ``outputs`` and ``inputs`` hold the factors' eigenvectors, and ``values`` is
@@ -139,3 +147,23 @@ class CorrectedBlock(_LinearMap):
 
     def diagonal(self) -> Tensor:
         return self.unfold((self.outputs.square() @ self.values @ self.inputs.square().mT)[None])[0]
+
+    def partial_traces(self) -> tuple[Tensor, Tensor]:
+        left, right = self.outputs * self.values.sum(2)[:, None], self.inputs * self.values.sum(1)[:, None]
+        return left @ self.outputs.mT, right @ self.inputs.mT
+
+
+def like_sum(blocks: Sequence[LinearMapBlock], weights: Sequence[float]) -> KroneckerBlock:
+    """The one Kronecker product that has the partial traces of a weighted sum of blocks."""
+    outputs, inputs = torch.zeros_like(blocks[0].outputs), torch.zeros_like(blocks[0].inputs)
+    for block, weight in zip(blocks, weights, strict=True):
+        for total, part in zip((outputs, inputs), block.partial_traces(), strict=True):
+            total.add_(part, alpha=weight)
+    traces = _traces(inputs)
+    return KroneckerBlock(
+        blocks[0].names, blocks[0].transposed, outputs, inputs / traces.where(traces > 0, 1)
+    )
+
+
+def _traces(matrices: Tensor) -> Tensor:
+    return matrices.diagonal(dim1=1, dim2=2).sum(1)[:, None, None]

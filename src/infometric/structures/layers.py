@@ -13,7 +13,7 @@ from infometric.engine.gradients import Convolution, Gradient, Product, Sum, add
 
 SAMPLE = slice(0, 2)  # the examples of a term by which its gradients are recognised
 
-_PANEL = 256  # rows of a symmetric matrix to fill at once; the part below them is skipped
+_PANEL = 192  # rows of a symmetric matrix to fill at once; the part below them is skipped
 
 
 class Layer(NamedTuple):

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from infometric.core.errors import ArgumentError
 from infometric.core.provenance import Provenance
-from infometric.structures.blocks import DenseBlock
+from infometric.structures.blocks import Block, DenseBlock, DiagonalBlock
+from infometric.structures.kronecker import LinearMapBlock, like_sum
 from infometric.structures.metric import Metric, aligned
 from infometric.structures.stored import BlockDiagonal
 
@@ -93,14 +94,29 @@ def _weighted_sum(parts: Sequence[Metric], weights: Sequence[float]) -> BlockDia
             f"A sum of {' and '.join(structures)} metrics has no structure to be stored in.\nUse "
             '"diagonal", "block" or "dense" for all of them, or compute one metric over all the data.'
         )
-    blocks = []
-    for alike in zip(*(part.blocks for part in parts if isinstance(part, BlockDiagonal)), strict=True):
-        field = alike[0].linear_in
-        total = torch.zeros_like(alike[0].tensors[field])
-        for weight, block in zip(weights, alike, strict=True):
-            total.add_(block.tensors[field].view_as(total), alpha=weight)
-        blocks.append(replace(alike[0], **{field: total}))
-    return BlockDiagonal(structures[0], blocks, parts[0].layout, joint([part.provenance for part in parts]))
+    return resembling_sum(parts, weights)
+
+
+def resembling_sum(parts: Sequence[Metric], weights: Sequence[float]) -> BlockDiagonal:
+    """A weighted sum where its structure can hold it, and otherwise a preconditioner for it."""
+    structure, layout = parts[0].structure, parts[0].layout
+    stored = [part.blocks if isinstance(part, BlockDiagonal) else () for part in parts]
+    forms = {tuple((block.names, block.kind) for block in blocks) for blocks in stored}
+    if len(forms) > 1 or structure not in (*_LINEAR, "kfac", "ekfac"):
+        structure = "diagonal"
+        stored = [tuple(DiagonalBlock((n,), d.abs()) for n, d in part.diagonal().items()) for part in parts]
+    blocks = [_sum_of_blocks(alike, weights) for alike in zip(*stored, strict=True)]
+    return BlockDiagonal(structure, blocks, layout, joint([part.provenance for part in parts]))
+
+
+def _sum_of_blocks(blocks: Sequence[Block], weights: Sequence[float]) -> Block:
+    if maps := [block for block in blocks if isinstance(block, LinearMapBlock)]:
+        return like_sum(maps, weights)
+    field = blocks[0].linear_in
+    total = torch.zeros_like(blocks[0].tensors[field])
+    for weight, block in zip(weights, blocks, strict=True):
+        total.add_(block.tensors[field].view_as(total), alpha=weight)
+    return replace(blocks[0], **{field: total})  # type: ignore[arg-type]
 
 
 def joint(records: Sequence[Provenance]) -> Provenance:

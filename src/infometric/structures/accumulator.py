@@ -51,6 +51,10 @@ class Accumulator(ABC):
         """The mean over the examples so far, if it is a matrix. The accumulator stays as it is."""
         raise NotImplementedError(f"The sums of {type(self).__name__} are not a matrix.")
 
+    def givens(self) -> list[Tensor]:
+        """What the sums are relative to, which must be the same wherever they are added up."""
+        return []
+
     def close_batch(self, examples: int) -> None:
         """Mark the end of a batch."""
         self.weight += examples

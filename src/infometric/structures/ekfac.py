@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 from torch.nn.functional import pad
 
 from infometric.core.memory import tile_size
@@ -40,6 +41,9 @@ class EigenvalueAccumulator(Moments):
                 self._add_compact(block, term)
             elif term.gradients.keys() & block.names:
                 self._add_written_out(block, term)
+
+    def givens(self) -> list[Tensor]:
+        return [basis for block in self._blocks.values() for basis in block.bases]
 
     def finalize(self, provenance: Provenance) -> Metric:
         values = self.diagonal()

@@ -75,6 +75,9 @@ class GradientProducts(Combinations):
         super().__init__(layout, len(rows))
         self._rows = rows
 
+    def givens(self) -> list[Tensor]:
+        return [self._rows]
+
     def coefficients(self, term: Squares, blank: Tensor) -> Tensor:
         for examples, own, tile in self._tiles(term, self._rows):
             blank[..., examples] += (own @ tile.T).view(*blank.shape[:2], -1)

@@ -5,6 +5,7 @@ import infometric.distances as distances
 import infometric.families as families
 import infometric.losses as losses
 import infometric.optim as optim
+import infometric.plot as plot
 from infometric.api import energetic, fisher
 from infometric.core.errors import (
     ArgumentError,
@@ -17,6 +18,7 @@ from infometric.core.errors import (
     ShapeError,
     TooLargeError,
 )
+from infometric.core.extras import MissingExtraError
 from infometric.core.files import FileError
 from infometric.estimators.adaptive import Adaptive
 from infometric.estimators.factored import Exact, Probe
@@ -65,6 +67,7 @@ __all__ = [  # noqa: RUF022
     "approximation_error",
     "ewc_penalty",
     "merge",
+    "plot",
     # Train
     "optim",
     # Variance theory
@@ -94,4 +97,5 @@ __all__ = [  # noqa: RUF022
     "FileError",
     "CheckpointError",
     "RankError",
+    "MissingExtraError",
 ]

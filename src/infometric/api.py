@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -135,6 +136,6 @@ def _compute(structure: str, run: Run, checkpoint: Checkpoint | PathLike | None)
         raise ArgumentError(f"{estimator!r} is not an estimator.\nUse one such as im.Probe() or im.Exact().")
     if run.kind != "Fisher" and not estimator.any_geometry:
         raise ArgumentError(f"{estimator!r} estimates the Fisher alone.\nUse im.Probe() or im.Exact().")
-    with journal(checkpoint) as opened:
+    with torch.inference_mode(False), journal(checkpoint) as opened:
         run = replace(run, seed=int(run.seed), checkpoint=opened)
         return STRUCTURES[structure](AdaptiveRun(**vars(run)) if isinstance(estimator, Adaptive) else run)

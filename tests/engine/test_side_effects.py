@@ -155,3 +155,23 @@ def test_an_adapter_is_not_merged_away():
     torch.testing.assert_close(info.diagonal()["change"], info.diagonal()["weight"])
     assert state(model) == before
     assert not model.merged
+
+
+def test_a_callers_float16_autocast_reaches_only_the_model():
+    model, inputs = around(lambda m, h: h), torch.randn(16, 5, 4)
+    with torch.autocast("cpu", torch.float16):
+        with torch.no_grad():
+            model(inputs)  # which leaves casts without a graph in autocast's cache
+        info = im.fisher(model, inputs, "categorical", estimator=im.Exact())
+    assert (
+        1e-6 < oracle.distance(oracle.flat(info.diagonal()), oracle.fisher(model, inputs).diagonal()) < 0.005
+    )
+
+
+@pytest.mark.parametrize("structure", ["dense", "block", "kfac", "ekfac", "implicit"])
+def test_every_structure_under_inference_mode(structure):
+    model, inputs = lin(), torch.randn(5, 4)
+    expected = im.fisher(model, inputs, "categorical", structure=structure).to_dense()
+    with torch.inference_mode():
+        found = im.fisher(model, inputs, "categorical", structure=structure).to_dense()
+    torch.testing.assert_close(found, expected)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -66,9 +66,11 @@ class Engine:
         )
         return [note] if self.checked > 1 and self.cut_axis is None else []
 
-    def borrow(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def borrow(self) -> Iterator[None]:
         """The context that every `Evaluation` must be made and used in."""
-        return borrowed(self.call.model, self.parameters.values())
+        with borrowed(self.call.model, self.parameters.values()), self.call.confining_autocast():
+            yield
 
     @cached_property
     def dtypes(self) -> set[torch.dtype]:

@@ -1,9 +1,9 @@
 """Call the model on a batch, and bring its output into one form."""
 
 import math
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -35,7 +35,7 @@ class Output:
     shifted: bool
 
 
-@dataclass(frozen=True)
+@dataclass
 class Caller:
     """A model, with the way to call it and the family that reads its output.
 
@@ -50,6 +50,7 @@ class Caller:
     forward: Forward | None
     family: ExponentialFamily
     batch_first: bool = False
+    _autocast: torch.dtype | None = field(default=None, init=False)
 
     def __call__(self, batch: Any) -> Output:
         values, mask = self._run(batch)
@@ -62,6 +63,17 @@ class Caller:
         if mask is not None:
             mask = _spread(mask, places).to(values.device).reshape(flat)
         return Output(values.reshape(flat + event), mask, self._scoring.shifts(batch, values))
+
+    @contextmanager
+    def confining_autocast(self) -> Iterator[None]:
+        """Keep the caller's autocast for the model, and away from our own sums."""
+        kind, before = self._device.type, self._autocast
+        with ExitStack() as stack:
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                stack.callback(setattr, self, "_autocast", before)
+                self._autocast = torch.get_autocast_dtype(kind)
+                stack.enter_context(torch.autocast(kind, enabled=False))
+            yield
 
     def again(self, batch: Any) -> Tensor:
         """The output's values for another batch, leaving the graph of an earlier call valid.
@@ -95,7 +107,11 @@ class Caller:
 
     def _run(self, batch: Any) -> tuple[Tensor, Any]:
         """The output as the model gives it, and the mask if ``forward`` gives one."""
-        with unfused_recurrence() if self._recurrent else nullcontext():
+        with ExitStack() as stack:
+            if self._recurrent:
+                stack.enter_context(unfused_recurrence())
+            if self._autocast:  # not from its cache, whose casts may have been made without a graph
+                stack.enter_context(torch.autocast(self._device.type, self._autocast, cache_enabled=False))
             if self.forward is None:
                 return _tensor_of(self._call(batch)), None
             result = self.forward(self.model, copy_to(batch, self._device))

@@ -17,8 +17,8 @@ COMMAND = [sys.executable, "-m", "infometric"]
 ARRAYS = """
 import numpy as np
 open("mlp.py", "w").write("from benchmarks.workloads import mlp")
-rows = np.random.default_rng(0).random((200_000, 784), np.float32)
-np.save("small.npy", rows[:20_000])
+rows = np.random.default_rng(0).random((100_000, 784), np.float32)
+np.save("small.npy", rows[:10_000])
 np.save("large.npy", rows)
 """
 TEXTS = """

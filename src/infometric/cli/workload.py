@@ -54,7 +54,7 @@ class Workload:
         labelled: bool = False,
     ) -> None:
         say(f"Loading {inputs.model} ...")
-        options = vars(inputs) | {"labelled": labelled}
+        options: dict[str, Any] = vars(inputs) | {"labelled": labelled}
         loading = Loading(**{field.name: options[field.name] for field in fields(Loading)})
         with redirect_stdout(sys.stderr):  # a model's own prints would spoil --json
             self.subject = load_subject(inputs.model, data.reader, loading)

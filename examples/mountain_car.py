@@ -22,8 +22,8 @@ HORIZON = 1000
 CAR = gymnasium.make("MountainCar-v0").unwrapped
 FREQUENCIES = np.pi * np.array(list(itertools.product(range(4), repeat=2))).T
 METHODS = ["plain", "Fisher", "energetic", "blend"]
-DAMPINGS = [1e-2, 1e-1, 1.0]
-LENGTHS = 0.25 * 2.0 ** np.arange(6)  # of a step, in the Fisher norm
+DAMPINGS = [0.003, 0.1, 3.0]
+LENGTHS = np.array([1.0, 2, 4, 8, 16, 32])  # of a step, in the Fisher norm
 TUNING, REPORTED = range(100, 103), range(10)
 
 
@@ -88,13 +88,15 @@ def directions(episodes):
     )
     gradient = (lengths - lengths.double().mean()) @ scores / len(scores)
     fisher = im.from_scores(scores)
-    energetic = im.from_scores(scores, torch.cdist(features, features))
-    blend = fisher / fisher.trace() + energetic / energetic.trace()
+    energetic = im.from_scores(
+        scores, torch.cdist(features, features, compute_mode="donot_use_mm_for_euclid_dist")
+    )
+    blend = fisher / (fisher.trace() or 1) + energetic / (energetic.trace() or 1)
     metrics = {"Fisher": fisher, "energetic": energetic, "blend": blend}
 
     def direction(method, damping):
         found = gradient
-        if method != "plain":
+        if method != "plain" and gradient.any():  # a policy that never arrives has no gradient
             found = im.optim.natural_direction(metrics[method], gradient, relative_damping=damping)
         return (found / fisher.quadratic(found).sqrt().clamp_min(1e-30)).view(16, 3).numpy()
 
@@ -117,7 +119,7 @@ def one_step(repeat, progress, count):
     @cache
     def start(seed):
         policy = (
-            progress * learn("plain", (None, 0.5), seed, repeat, steps=4)[1]
+            progress * learn("plain", (None, 1.0), seed, repeat, steps=8)[1]
             if progress
             else np.zeros((16, 3))
         )
@@ -160,7 +162,9 @@ def compare_learning(axes):
 
     for method in METHODS:  # six settings each
         grid = list(
-            itertools.product([None], LENGTHS) if method == "plain" else itertools.product(DAMPINGS, [1, 2])
+            itertools.product([None], (LENGTHS / 4).tolist())
+            if method == "plain"
+            else itertools.product(DAMPINGS, [2, 4])
         )
         setting = tune(partial(cost, method), grid, TUNING[:2])
         curves = np.array([learn(method, setting, seed)[0] for seed in REPORTED])

@@ -88,7 +88,7 @@ def draw_fits(axes):
         steps = [len(curve) - 1 for curve in curves]
         unfinished = sum(curve[-1] > TOLERANCE for curve in curves)
         print(
-            f"{method:9} median {np.median(steps):g} steps, {min(steps)} to {max(steps)}; {unfinished} cut off"
+            f"{method:9} median {np.median(steps):g} steps, {min(steps)} to {max(steps)}; {unfinished} cut"
         )
         band(axes, method, [np.pad(curve, (0, STEPS + 1 - len(curve)), "edge") for curve in curves])
     axes.set(title="Ten ordered outcomes", xlabel="step", ylabel="loss over its start", yscale="log")

@@ -81,6 +81,14 @@ def test_rounding_is_no_violation_at_any_scale(scale):
     assert violating_vector(scale * torch.cdist(cloud, cloud) ** 2.01) is not None
 
 
+@pytest.mark.parametrize("offset", [0, 10])
+@pytest.mark.parametrize("features", [1, 5])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_what_cdist_makes_of_close_and_equal_points_passes(dtype, features, offset):
+    cloud = offset + torch.randn(400, features, dtype=dtype)[torch.randint(400, (500,))]
+    assert violating_vector(torch.cdist(cloud, cloud)) is None
+
+
 @pytest.mark.parametrize(
     "distance",
     [Ordinal(), Ordinal(np.array([2, 0, 5, 5])), ZeroOne(), FisherInducing(), Euclidean([1, 4, 2, 8])],

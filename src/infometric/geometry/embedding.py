@@ -13,6 +13,8 @@ from torch import Tensor
 
 from infometric.core.errors import ArgumentError
 
+_BLUR = 0.01  # a diagonal up to this share of the largest distance is taken for rounding
+
 
 class DistanceError(ArgumentError):
     """A distance is malformed, or would give an indefinite metric."""
@@ -49,9 +51,8 @@ def euclidean_embedding(matrix: Any) -> Tensor:
                 [1.]], dtype=torch.float64)
     """
     require_definite(table := as_matrix(matrix))
-    gram, slack = _gram(table)
-    values, vectors = torch.linalg.eigh(gram)
-    count = max(1, int((values > slack).sum()))
+    values, vectors = torch.linalg.eigh(_gram(table))
+    count = max(1, int((values > _rounding(table)).sum()))
     points: Tensor = vectors * values.clamp_min(0).sqrt()
     return points.flip(1)[:, :count]
 
@@ -77,16 +78,14 @@ def as_matrix(values: Any) -> Tensor:
             f"The distances have the shape {tuple(matrix.shape)}.\n"
             "Give a square matrix, with a row and a column for each of at least 2 outcomes."
         )
-    # Distances from inner products, as torch.cdist's are, keep half their digits near zero.
-    slack = 4 * torch.finfo(matrix.dtype).eps ** 0.5 * matrix.abs().max()
     skew = (matrix - matrix.T).abs()
-    if skew.max() > slack:
+    if skew.max() > _noise(matrix):
         i, j = divmod(int(skew.argmax()), len(matrix))
         raise DistanceError(
             f"The distances are not symmetric: d({i}, {j}) = {matrix[i, j]:.6g}, but d({j}, {i}) = "
             f"{matrix[j, i]:.6g}.\nUse (D + D.T) / 2."
         )
-    if matrix.diagonal().abs().max() > slack:
+    if matrix.diagonal().abs().max() > _BLUR * matrix.abs().max():
         i = int(matrix.diagonal().abs().argmax())
         raise DistanceError(
             f"Outcome {i} is at a distance of {matrix[i, i]:.6g} from itself.\n"
@@ -110,7 +109,8 @@ def require_definite(matrices: Tensor) -> None:
 
 def _violation(matrices: Tensor) -> tuple[Tensor, float] | None:
     """The worst ``v`` of the first matrix that has one, and its ``v^T D v``."""
-    gram, slack = _gram(matrices.reshape(-1, *matrices.shape[-2:]))
+    matrices = matrices.reshape(-1, *matrices.shape[-2:])
+    gram, slack = _gram(matrices), _rounding(matrices) + _noise(matrices)
     gram.diagonal(dim1=1, dim2=2).add_(slack[:, None])
     for number in torch.linalg.cholesky_ex(gram).info.nonzero()[:, 0]:  # far quicker than eigenvalues
         values, vectors = torch.linalg.eigh(gram[number])
@@ -119,9 +119,24 @@ def _violation(matrices: Tensor) -> tuple[Tensor, float] | None:
     return None
 
 
-def _gram(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    """The inner products of the centred points, and how far rounding may have moved their eigenvalues."""
+def _gram(matrices: Tensor) -> Tensor:
+    """The inner products of the centred points."""
     gram = (matrices.double() + matrices.double().mT) / -4
     gram = gram - gram.mean(-1, keepdim=True)
+    return gram - gram.mean(-2, keepdim=True)
+
+
+def _rounding(matrices: Tensor) -> Tensor:
+    """How far rounding each distance may move the eigenvalues of `_gram`."""
     eps = max(torch.finfo(matrices.dtype).eps, 64 * torch.finfo(torch.float64).eps)
-    return gram - gram.mean(-2, keepdim=True), eps * torch.linalg.matrix_norm(matrices.double())
+    return eps * matrices.double().square().sum((-2, -1)).sqrt()
+
+
+def _noise(matrices: Tensor) -> Tensor:
+    """The error of distances that come from inner products, as torch.cdist's do.
+
+    Near zero those keep half their digits, and fewer far from the origin, which the diagonal then shows.
+    """
+    sizes = matrices.abs().double()
+    half = min(torch.finfo(matrices.dtype).eps ** 0.5, _BLUR)
+    return half * sizes.amax((-2, -1)) + 2 * sizes.diagonal(dim1=-2, dim2=-1).amax(-1)

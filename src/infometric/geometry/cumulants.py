@@ -223,7 +223,7 @@ def dot(u: Tensor, v: Tensor) -> Tensor:
 
 def entrywise_norm(tensor: Tensor, p: float, dim: int | tuple[int, ...] | None = None) -> Tensor:
     """The ``p``-norm of the entries along ``dim``, whose powers may be out of range."""
-    largest = torch.linalg.vector_norm(tensor, math.inf, dim, keepdim=True).clamp_min(1e-300)
+    largest: Tensor = torch.linalg.vector_norm(tensor, math.inf, dim, keepdim=True).clamp_min(1e-300)
     norms: Tensor = torch.linalg.vector_norm(tensor / largest, p, dim)
     return norms * largest.view(norms.shape)
 

@@ -10,7 +10,6 @@ from matplotlib.figure import Figure
 from torch import nn
 
 import infometric as im
-from infometric import plot
 from infometric.report.series import Histogram, layers_of, whisker
 from infometric.report.verdict import judge
 
@@ -43,7 +42,7 @@ def test_the_page_is_escaped_offline_and_in_order(run, tmp_path):
     info.provenance = replace(
         info.provenance.noting(f"note {MARKUP}"), settings={f"key {MARKUP}": f"value {MARKUP}"}
     )
-    plot.report(info, tmp_path / "a.html", title=f"title {MARKUP} {{0}} \udcff")
+    im.plot.report(info, tmp_path / "a.html", title=f"title {MARKUP} {{0}} \udcff")
     html = (tmp_path / "a.html").read_text(encoding="utf-8")
     page = Page(html)
     assert not page.tags & {"img", "script", "link"}
@@ -102,7 +101,7 @@ def test_the_histogram_counts_each_entry_once():
 @pytest.mark.parametrize(("value", "finding"), [(0.0, "No information"), (1e-18, "Exact"), (1e18, "Exact")])
 def test_extreme_results_still_get_a_page(tmp_path, value, finding):
     info = im.fisher(nn.Linear(1, 1, bias=False), torch.tensor([[value]]), "gaussian")
-    plot.report(info, tmp_path / "a.html")
+    im.plot.report(info, tmp_path / "a.html")
     html = (tmp_path / "a.html").read_text(encoding="utf-8")
     assert finding in html
     assert "nan" not in html
@@ -111,14 +110,14 @@ def test_extreme_results_still_get_a_page(tmp_path, value, finding):
 def test_the_plots_draw_the_results_numbers(run):
     info, figure = run(), Figure()
     rows, axes = layers_of(info), figure.subplots(3)
-    assert list(plot.layers(info, axes[0]).lines[0].get_xdata()) == [row.trace for row in rows]
-    widths = [bar.get_width() for bar in plot.errors(info, axes[1]).patches]
+    assert list(im.plot.layers(info, axes[0]).lines[0].get_xdata()) == [row.trace for row in rows]
+    widths = [bar.get_width() for bar in im.plot.errors(info, axes[1]).patches]
     assert widths == pytest.approx([100 * row.relative_error for row in rows])
-    for steps in plot.entries(info, axes[2]).patches:
+    for steps in im.plot.entries(info, axes[2]).patches:
         assert math.isclose(steps.get_data().values.sum(), 100)
     figure.draw_without_rendering()  # a layer's name is not read as a formula
     with pytest.raises(im.ArgumentError, match="no error bars"):
-        plot.errors(run(error=None))
+        im.plot.errors(run(error=None))
 
 
 def test_a_missing_extra_names_its_install_command(run, monkeypatch):
@@ -126,4 +125,4 @@ def test_a_missing_extra_names_its_install_command(run, monkeypatch):
     with pytest.raises(
         im.InfometricError, match=r'needs the package matplotlib(.|\n)*pip install "\.\[plot\]"'
     ):
-        plot.layers(run())
+        im.plot.layers(run())

@@ -53,6 +53,7 @@ def scenarios(rank, pair, folder):
     other = copy.deepcopy(model)
     other[0].bias.data += rank
     yield "other model", lambda: run(uneven, other)
+    yield "other vector", lambda: run(uneven, structure="implicit") @ torch.eye(44).double()[rank]
     yield "failure", lambda: run([[], failing(data, 2, lambda: 1 / 0), endless(data[3])][rank])
     probed = {"estimator": im.Probe(1), "checkpoint": im.Checkpoint(folder / "saved", every=0)}
     yield "unbroken", lambda: run(hollow, estimator=im.Probe(1))

@@ -88,6 +88,15 @@ def test_either_sweep_of_ekfac_resumes(model, data, tmp_path, after):
     assert torch.equal(resumed.to_dense(), unbroken.to_dense())
 
 
+def test_sums_in_another_eigenbasis_are_not_taken_up(model, data, tmp_path, monkeypatch):
+    interrupt(model, data, tmp_path, 14, structure="ekfac")
+    eigh = torch.linalg.eigh
+    monkeypatch.setattr(torch.linalg, "eigh", lambda *args: [part.flip(-1) for part in eigh(*args)])
+    unbroken = im.fisher(model, data, "categorical", structure="ekfac")
+    resumed = im.fisher(model, data, "categorical", structure="ekfac", checkpoint=tmp_path)
+    assert torch.equal(resumed.to_dense(), unbroken.to_dense())
+
+
 def test_products_of_an_implicit_result_are_not_saved(model, data, tmp_path):
     info = im.fisher(model, data, "categorical", structure="implicit", checkpoint=tmp_path / "saved")
     plain = im.fisher(model, data, "categorical", structure="implicit")

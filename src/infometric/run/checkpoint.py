@@ -21,7 +21,7 @@ from typing import Any, Self
 
 from infometric.core.errors import ArgumentError, InfometricError
 from infometric.core.files import FileError, PathLike, read_tensors, write_tensors
-from infometric.run.identity import Identity, differences, digest
+from infometric.run.identity import GIVENS, Identity, differences, digest
 from infometric.run.state import Snapshot, State
 
 _SAVED = "sweep*-rank*.safetensors"
@@ -122,13 +122,13 @@ class Bookmark:
     def pending(self, batches: Iterable[Any]) -> Generator[tuple[Any, bool], None, None]:
         """Each batch, with whether it is still to do. That must be done before the next is asked for."""
         stream, finished = iter(batches), False
-        if self._path.exists():
-            record, tensors = self._load()
+        if saved := self._load():
+            record, tensors = saved
             for batch in islice(stream, record["batches"]):
                 self._pass(batch)
                 yield batch, False
             self._state.restore((record, tensors))  # only now, as a source may end by what the sums say
-            del tensors
+            del saved, tensors
             finished = record["finished"]
             if self._data != record["data"] or (finished and any(True for _ in stream)):
                 raise self._foreign(["data, or the order or size of its batches"])
@@ -154,7 +154,9 @@ class Bookmark:
         with self._writing():
             write_tensors(self._path, tensors, metadata)
 
-    def _load(self) -> Snapshot:
+    def _load(self) -> Snapshot | None:
+        if not self._path.exists():
+            return None
         try:
             tensors, metadata = read_tensors(self._path)
             record = json.loads(metadata["checkpoint"])
@@ -162,7 +164,10 @@ class Bookmark:
             raise CheckpointError(
                 f"{self._path} is damaged, or is not a checkpoint.\nDelete it to do that part again."
             ) from error
-        if changed := differences(record["identity"], self._identity):
+        changed = differences(record["identity"], self._identity)
+        if changed == [GIVENS]:  # another machine may pick other eigenvectors: do this sweep again
+            return None
+        if changed:
             raise self._foreign(changed)
         return record, tensors
 

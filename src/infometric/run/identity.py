@@ -16,6 +16,8 @@ from infometric.geometry.factors import Geometry
 
 Identity = dict[str, str]  # by a name that a message can use
 
+GIVENS = "eigenbases or vectors"
+
 _DEPTH = 12  # far beyond any batch, and an end to cycles
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from infometric.engine.engine import Engine
 from infometric.estimators.base import Tally
 from infometric.structures.accumulator import Accumulator
 
@@ -19,18 +20,21 @@ class State:
 
     Attributes:
         accumulator: The sums.
-        paths: The paths that each parameter has taken.
+        engine: The model, with the paths that its parameters have taken and its notes.
         tally: The counts.
+        notes: Those of other ranks' engines, or from before a checkpoint.
     """
 
     accumulator: Accumulator
-    paths: dict[str, set[str]]
+    engine: Engine
     tally: Tally = field(default_factory=lambda: defaultdict(float))
+    notes: list[str] = field(default_factory=list)
 
     def snapshot(self) -> Snapshot:
         """The state as it is. Its tensors are not copies."""
-        paths = {name: sorted(taken) for name, taken in self.paths.items()}
-        return {"tally": dict(self.tally), "paths": paths}, self.accumulator.state_dict()
+        paths = {name: sorted(taken) for name, taken in self.engine.paths.items()}
+        notes = sorted({*self.notes, *self.engine.notes})
+        return {"tally": dict(self.tally), "paths": paths, "notes": notes}, self.accumulator.state_dict()
 
     def restore(self, snapshot: Snapshot) -> None:
         """Replace the state by a snapshot."""
@@ -46,7 +50,8 @@ class State:
         self._count(snapshot[0])
 
     def _count(self, record: dict[str, Any]) -> None:
+        self.notes += record["notes"]
         for key, count in record["tally"].items():
             self.tally[key] += count
         for name, taken in record["paths"].items():
-            self.paths[name].update(taken)
+            self.engine.paths[name].update(taken)

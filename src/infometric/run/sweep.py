@@ -17,7 +17,7 @@ from infometric.engine.engine import Engine
 from infometric.estimators.base import Estimator, Step, Tally
 from infometric.geometry.factors import Geometry
 from infometric.run.checkpoint import Journal
-from infometric.run.identity import Identity, digest, identify
+from infometric.run.identity import GIVENS, Identity, digest, identify
 from infometric.run.progress import progress_bar
 from infometric.run.ranks import Ranks, check_same_job, check_shards
 from infometric.run.source import Source
@@ -57,8 +57,9 @@ class Run:
                 f"This structure cannot hold the terms of {self.estimator!r}.\n"
                 'Use structure="diagonal" or "dense", or the estimator im.Probe().'
             )
-        tally, notes = self._gather(accumulator, self.progress)
-        return self.conclude(tally, accumulator.error).noting(*notes)
+        state = self._gather(accumulator, self.progress)
+        provenance = self.conclude(state.tally, accumulator.error)
+        return provenance.noting(*sorted(set(state.notes) - set(provenance.notes)))
 
     def replay(self, accumulator: Accumulator) -> None:
         """Sweep again with the same draws. It is saved and shown only as part of a checkpointed run."""
@@ -84,7 +85,7 @@ class Run:
         examples = int(tally["examples"])
         self._refuse_nothing(tally)
         assessment = self.estimator.assess(tally)
-        notes = list(assessment.notes)
+        notes = [*self.engine.notes, *assessment.notes]
         if error and not assessment.has_error:
             error = None
             if assessment.warn:
@@ -105,12 +106,12 @@ class Run:
             notes=tuple(notes),
         )
 
-    def _gather(self, accumulator: Accumulator, progress: bool | None) -> tuple[Tally, tuple[str, ...]]:
-        """Feed the batches of all ranks, and return their counts and any notes on how they went together."""
-        state = State(accumulator, self.engine.paths)
+    def _gather(self, accumulator: Accumulator, progress: bool | None) -> State:
+        """Feed the batches of all ranks."""
+        state = State(accumulator, self.engine)
         if self.group is None:
             self._read(state, 0, progress, lambda batch: None)
-            return state.tally, ()
+            return state
         ranks, first = Ranks(self.group, self.layout.device), list[str]()
         notes = check_same_job(ranks.gather(self._identify(accumulator)))
         with ranks.working() as answer:
@@ -123,7 +124,8 @@ class Run:
             self._read(state, ranks.rank, progress if ranks.rank == 0 else False, after)
         notes += check_shards(ranks.gather(first), accumulator.error)
         ranks.reduce(state)
-        return state.tally, notes
+        state.notes += notes
+        return state
 
     def _read(self, state: State, rank: int, progress: bool | None, after: Callable[[Any], None]) -> None:
         """Feed this process's batches, but for those that a checkpoint covers."""
@@ -143,6 +145,7 @@ class Run:
     def _identify(self, accumulator: Accumulator) -> Identity:
         return self._identity | {
             "structure": type(accumulator).__name__,
+            GIVENS: digest(accumulator.givens()),
             "estimator": repr(self.estimator),
             "kind of error bars": str(accumulator.error),
             "number of ranks": str(1 if self.group is None else self.group.size()),

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs bench
 
 demo: .venv/installed
 	$(BIN)/infometric demo
@@ -13,6 +13,13 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/installed
+	$(BIN)/python docs/reference.py build/reference
+
+bench: .venv/installed
+	$(BIN)/pip install -q --no-deps -r benchmarks/requirements.txt
+	$(BIN)/python -m benchmarks.speed
 
 .venv/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv

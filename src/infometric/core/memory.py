@@ -55,4 +55,4 @@ def format_bytes(size: float) -> str:
 
 def tile_size(device: torch.device) -> int:
     """Numbers to work on at once: what stays in a CPU's cache, or what keeps an accelerator busy."""
-    return 2**19 if device.type == "cpu" else 2**26
+    return 2**20 if device.type == "cpu" else 2**26

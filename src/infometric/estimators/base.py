@@ -136,7 +136,7 @@ class Step:
     def squares(self, directions: Iterator[Direction], count: int) -> Iterator[Squares]:
         """Pull ``count`` directions back through the model, as many at once as is worthwhile."""
         evaluation = self.evaluation
-        room = max(16 * tile_size(self.generator.device), _KEPT_WHOLE * self.keep_whole)
+        room = max(8 * tile_size(self.generator.device), _KEPT_WHOLE * self.keep_whole)
         size = max(1, room // evaluation.footprint)
         self.tally["passes"] += count * evaluation.examples
         for _ in range(0, count, size):

@@ -47,7 +47,7 @@ class Positions:
         """The rows of the chosen examples, in runs that are short enough to work on in the cache."""
         mask = self.mask if examples is None else self.mask & examples[:, None]
         rows = mask.flatten().nonzero()[:, 0]
-        size = max(1, 4 * tile_size(self._table.device) // self.event.numel())
+        size = max(1, 2 * tile_size(self._table.device) // self.event.numel())
         return iter(rows.split(size) if len(rows) else ())
 
     def layers(self, examples: Tensor) -> Iterator[Tensor]:

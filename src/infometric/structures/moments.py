@@ -90,9 +90,9 @@ class Moments(Accumulator):
         figures = torch.zeros(2, dtype=torch.float64, device=self.layout.device)
         for name in self.layout.shapes:
             if squares := self.sums.get(f"squares/{name}"):
-                figures[0] += squares.norm(2) ** 2
+                figures[0] += squares.power_sum(2)
             if fourths := self.sums.get(f"fourths/{name}"):
-                figures[1] += fourths.norm(1)
+                figures[1] += fourths.power_sum(1)
         (size, variance), count = figures.tolist(), self.weight
         if self.error == "population":
             variance = max(variance - size / count, 0) * count / (count - 1) if count > 1 else math.inf

@@ -67,7 +67,11 @@ class Powers:
     def _add_tiles(self, gradient: Gradient, squares: Tensor, fourths: Tensor | None) -> None:
         count = self._term.examples.stop - self._term.examples.start
         for examples, span, tile in tiles(gradient, len(self._term.noise), count, squares):
-            tile = tile.to(squares).square_()
+            tile = tile.to(squares)
+            if fourths is None and tile.shape[:2] == (1, 1):
+                squares[span].addcmul_(tile[0, 0], tile[0, 0])
+                continue
+            tile.square_()
             if self._noise is None:
                 tile = _total(tile)[None]
             squares[span].add_(_total(tile.flatten(0, 1)))
@@ -155,7 +159,8 @@ def tiles(
         like: A flat tensor of the parameter's size, on its device.
     """
     room, size = tile_size(like.device), len(like)
-    width = min(size, max(1, room // directions // gradient.grain) * gradient.grain)
+    spans = math.ceil(size * directions / room)
+    width = math.ceil(size / spans / gradient.grain) * gradient.grain
     cost = directions * width
     if isinstance(gradient, Convolution):
         cost += gradient.patch_size // 4

@@ -1,6 +1,8 @@
 """A running sum that stays accurate and in range in float32."""
 
+import math
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -59,10 +61,13 @@ class RunningSum:
         """A new tensor: ``factor`` times the sum."""
         return shift_(self.scaled_total(factor), self.exponent)
 
-    def norm(self, order: int) -> Tensor:
-        """The sum's 1-norm or 2-norm, in float64 and on its device."""
-        whole = self.head if len(self._levels) == 1 else self.scaled_total(1)
-        return shift_(torch.linalg.vector_norm(whole, order, dtype=torch.float64), self.exponent)
+    def power_sum(self, power: Literal[1, 2]) -> Tensor:
+        """The sum of the entries or of their squares, in float64 and on the sum's device."""
+        whole = (self.head if len(self._levels) == 1 else self.scaled_total(1)).view(-1)
+        if power == 1:
+            return shift_(whole.sum().double(), self.exponent)
+        rows = whole.view(-1, math.gcd(len(whole), 1024))  # short, so that float32 holds their squares
+        return shift_(torch.linalg.vector_norm(rows, dim=1).double().square().sum(), 2 * self.exponent)
 
     def merge(self, other: "RunningSum") -> None:
         """Add another sum."""

@@ -207,3 +207,13 @@ def test_blocks_need_not_be_contiguous():
     assert same(info.solve(vector, damping=1), torch.linalg.solve(matrix + torch.eye(21), vector))
     values, vectors = info.eigh(5)
     assert same(matrix @ vectors, vectors * values)
+
+
+@pytest.mark.parametrize("structure", STRUCTURES)
+def test_inference_mode_and_autocast_leave_no_mark(structure):
+    model, inputs, vector = torch.nn.Linear(3, 3), torch.randn(5, 3), torch.randn(12, requires_grad=True)
+    with torch.inference_mode():
+        info = im.fisher(model, inputs, "categorical", structure=structure)
+    with torch.autocast("cpu", enabled=structure != "implicit"):
+        value = info.quadratic(vector)
+    torch.testing.assert_close(torch.autograd.grad(value, vector)[0], 2 * info.to_dense() @ vector)

@@ -103,6 +103,10 @@ class Sweeper(Protocol):
         """What the error bars are to measure."""
 
     @property
+    def estimator(self) -> Estimator:
+        """What gives the terms."""
+
+    @property
     def replayable(self) -> bool:
         """Whether the data can be read more than once."""
 

@@ -39,7 +39,9 @@ class Algebra(ABC):
     def _solve(self, rows: Tensor, damping: float, solver: ConjugateGradients) -> Solution[Tensor]:
         """A direct solve returns ``Solution(value, 0, nan)``: its residual is measured on demand."""
         if solver.precondition is None:
-            scales = self.layout.flatten(self.diagonal()).abs() + damping
+            # A network's Fisher has a few large eigenvalues, and damping clusters the rest. The diagonal
+            # itself spreads that cluster, which doubled the iterations on MLPs; its fourth root did not.
+            scales = (self.layout.flatten(self.diagonal()).abs() + damping) ** 0.25
             scales = scales.where(scales > 0, 1)
             solver = replace(solver, precondition=lambda rows: rows / scales)
         return solver.solve(self._apply, rows, damping)

@@ -36,11 +36,12 @@ class EigenvalueAccumulator(Moments):
 
     def update(self, term: Term) -> None:
         assert isinstance(term, Squares)
-        for block in self._blocks.values():
-            if _stays_compact(block, term.gradients):
-                self._add_compact(block, term)
-            elif term.gradients.keys() & block.names:
-                self._add_written_out(block, term)
+        with torch.autocast(self.layout.device.type, enabled=False):
+            for block in self._blocks.values():
+                if _stays_compact(block, term.gradients):
+                    self._add_compact(block, term)
+                elif term.gradients.keys() & block.names:
+                    self._add_written_out(block, term)
 
     def givens(self) -> list[Tensor]:
         return [basis for block in self._blocks.values() for basis in block.bases]

@@ -66,6 +66,7 @@ class Implicit(Metric):
 
     def _solve(self, rows: Tensor, damping: float, solver: ConjugateGradients) -> Solution[Tensor]:
         coarsest = max(default_rtol(self._run.layout.dtype), default_rtol(self.layout.dtype))
+        coarsest = max(coarsest, 8 * self._evidence.tolerance)  # for a model in half precision
         return super()._solve(rows, damping, replace(solver, rtol=solver.rtol or coarsest))
 
     @torch.inference_mode(False)
@@ -127,11 +128,6 @@ class _FirstSweep(DiagonalAccumulator, Witness):
     accepts = (Squares,)
 
     def terms(self, estimator: Estimator, step: Step) -> Iterator[Term]:
-        if isinstance(estimator, Adaptive):
-            raise ArgumentError(
-                "Adaptive would choose other directions in each product of an implicit metric.\n"
-                "Use im.Exact(), whose products cost no more, or im.Probe()."
-            )
         for term in super().terms(estimator, step):
             assert isinstance(term, Squares)
             self.record("drawn", any(isinstance(noise, Tensor) or noise for noise in term.noise))
@@ -151,6 +147,11 @@ def _same_shuffle() -> AbstractContextManager[None]:
 def build(run: Sweeper) -> Metric:
     """Sweep the data once, for the diagonal."""
     require_replay(run, "implicit", instead="kfac")
+    if isinstance(run.estimator, Adaptive):
+        raise ArgumentError(
+            "Adaptive would choose other directions in each product of an implicit metric.\n"
+            "Use im.Exact(), whose products cost no more, or im.Probe()."
+        )
     first = _FirstSweep(run.layout, run.error)
     with _same_shuffle():
         diagonal = first.finalize(run.sweep(first))

@@ -147,8 +147,8 @@ class Metric(Algebra, ABC):
             rtol: The relative residual that an iterative solve must reach. By default 1e-10 in float64
                 and 1e-4 in float32.
             max_iterations: When it gives up.
-            preconditioner: A metric that resembles this one and solves quickly, such as its KFAC. By
-                default, the diagonal.
+            preconditioner: A metric that is close to this one and solves quickly. By default, the fourth
+                root of the damped diagonal.
         """
         vectors, damping = Vectors(self.layout, vector), as_amount("damping", damping)
         rows = vectors.rows()

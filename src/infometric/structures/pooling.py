@@ -147,9 +147,6 @@ def joint(records: Sequence[Provenance]) -> Provenance:
     )
 
 
-_joint = joint
-
-
 def _noise(parts: Sequence[Metric], weights: Sequence[float], sources: Sequence[int]) -> dict[str, Tensor]:
     """Standard errors add up within one source of noise, and in quadrature between sources."""
     bars, result = [part.stderr() or {} for part in parts], {}

@@ -87,7 +87,7 @@ class ConjugateGradients:
                 raise SolveError(
                     f"Conjugate gradients {'stalled at' if used < self.max_iterations else 'only reached'} a "
                     f"relative residual of {reached:.2g} after {used:,} iterations; rtol is {rtol:.2g}.\nUse "
-                    "more damping, a larger rtol, a KFAC preconditioner, more iterations or float64."
+                    "more damping, a larger rtol, more iterations or float64."
                 )
             best = reached
             used += self.descend(damped, value, residual.clone(), rtol / 2, self.max_iterations - used)
@@ -122,8 +122,6 @@ class ConjugateGradients:
             residual.index_add_(0, active, alignment / curvature * image, alpha=-1)
             direction[active], previous[active] = heading, alignment
         return budget
-
-    _descend = descend
 
 
 class _Symmetric(torch.autograd.Function):

@@ -84,6 +84,10 @@ class BlockDiagonal(Metric):
 
     def blockwise(self, rows: Tensor, function: Callable[[Block, Tensor], Tensor]) -> Tensor:
         """Give each block its entries of ``rows``, and put the results in their places."""
+        with torch.autocast(self.layout.device.type, enabled=False):  # a penalty may be taken under it
+            return self._by_block(rows, function)
+
+    def _by_block(self, rows: Tensor, function: Callable[[Block, Tensor], Tensor]) -> Tensor:
         shapes = self.layout.shapes
         if [name for block in self.blocks for name in block.names] == list(shapes):  # the usual case
             pairs = zip(self.blocks, rows.split([block.size for block in self.blocks], 1), strict=True)
@@ -94,8 +98,6 @@ class BlockDiagonal(Metric):
             pieces = result.split([shapes[name].numel() for name in block.names], 1)
             parts.update(zip(block.names, pieces, strict=True))
         return torch.cat(list(parts.values()), 1)
-
-    _blockwise = blockwise
 
 
 def load(path: PathLike, device: torch.device | str = "cpu") -> Metric:

@@ -135,13 +135,13 @@ def _layer_scale(use: Use, gradient: Tensor) -> Gradient:
 
 def _channel_scale(use: Use, gradient: Tensor) -> Gradient:
     node, inputs = use.node, use.saved("input")
-    eps = node._saved_eps if hasattr(node, "_saved_eps") else node._saved_epsilon
     if operation(node) in BATCH_NORMS:
-        normalised = functional.batch_norm(
-            inputs, use.saved("running_mean"), use.saved("running_var"), eps=eps
-        )
+        eps = node._saved_eps if operation(node) == "NativeBatchNorm" else node._saved_epsilon
+        mean, variance = use.saved("running_mean"), use.saved("running_var")
+        normalised = functional.batch_norm(inputs, mean, variance, eps=eps)
     else:
-        normalised = torch.group_norm(inputs, node._saved_group, eps=eps)
+        mean, scale = use.saved("result1")[..., None], use.saved("result2")[..., None]
+        normalised = (inputs.reshape(*mean.shape[:2], -1) - mean).mul_(scale).reshape(inputs.shape)
     return _channel_bias(use, gradient * use.split(normalised))
 
 

@@ -236,6 +236,16 @@ def test_a_non_finite_step_is_refused_and_leaves_no_trace(task, fault, closure):
     assert torch.equal(flat(twin.model), flat(task.model))
 
 
+@pytest.mark.parametrize("structure", STRUCTURES)
+def test_a_model_that_is_right_beyond_the_range_of_float32_stays_put(structure):
+    model, inputs, labels = nn.Linear(1, 2, bias=False), torch.ones(1, 1), torch.tensor([0])
+    model.weight.data = torch.tensor([[49.0], [0.0]])
+    optimizer = NaturalGradient(model, "categorical", distance=Ordinal(), structure=structure)
+    step(optimizer, inputs, lambda: im.losses.energy_score(model(inputs), labels, Ordinal()))
+    assert model.weight.grad.any()
+    assert flat(model).tolist() == [49, 0]
+
+
 def test_a_step_that_overflows_the_parameters_type_is_refused():
     model, inputs = nn.Linear(1, 1).half(), torch.ones(2, 1).half()
     optimizer, before = NaturalGradient(model, "gaussian", lr=1e6, max_divergence=math.inf), flat(model)

@@ -151,7 +151,8 @@ class NaturalGradient(torch.optim.Optimizer):
         settings = Settings.of(self.param_groups[0], structure, engine.layout.size, closure is not None)
         move = Move(engine, settings.weight_decay, closure)
         self._refresh(settings)
-        if peak(move.gradient) > 0 and settings.lr:
+        # On separable data the loss falls for ever. Stop before the metric, which falls with it, underflows.
+        if settings.lr and peak(move.gradient) > math.sqrt(torch.finfo(engine.layout.dtype).tiny):
             (self._leap if closure is None else self._search)(move, settings)
         self._history.steps += 1
         return move.returned

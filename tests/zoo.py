@@ -162,7 +162,7 @@ def twice(layer):
 
 ZOO = {
     "mlp": Case(lambda: nn.Sequential(lin(4, 5), nn.ReLU(), lin(5, 3))),
-    "log_softmax": Case(lambda: nn.Sequential(lin(4, 12), nn.LogSoftmax(-1))),
+    "log_softmax": Case(lambda: nn.Sequential(lin(4, 16), nn.LogSoftmax(-1))),
     "train_mode": Case(lambda: then_head(lin(), nn.Dropout(0.5), nn.BatchNorm1d(4)).train()),
     "sequences": Case(lambda: around(lambda m, h: h), SEQUENCES),
     "tied": Case(tied, TOKENS),

@@ -62,7 +62,7 @@ def test_relative_error_matches_the_real_one(error):
     assert 0.9 < ratio < (3 if error == "dataset" else 1.15)
 
 
-@pytest.mark.parametrize(("name", "passes"), [("mlp", 2), ("log_softmax", 11), ("sequences", 8)])
+@pytest.mark.parametrize(("name", "passes"), [("mlp", 2), ("log_softmax", 15), ("sequences", 8)])
 def test_probe_is_exact_when_its_passes_suffice(name, passes):
     model, inputs = ZOO[name].make()
     info = im.fisher(model, inputs, "categorical", estimator=im.Probe(passes))

@@ -24,6 +24,8 @@ class Axis:
     def split(self, tensor: Tensor, examples: int, lead: int = 0) -> Tensor:
         """Give the examples an axis of their own, after ``lead`` axes that are not the tensor's."""
         index = lead + self.index
+        if self.index == 0 and tensor.shape[index] == examples * self.inner:  # the usual case, in one step
+            return torch.unflatten(tensor, index, (examples, self.inner))
         parts = torch.unflatten(tensor, index, (-1, examples, self.inner))
         return parts.movedim(index + 1, lead).flatten(index + 1, index + 2)
 

@@ -58,12 +58,13 @@ class FastPath:
     ) -> dict[str, Gradient]:
         """Each parameter's gradients for some of the examples, from what `pull` returned."""
         uses: dict[str, list[Gradient]] = defaultdict(list)
+        everyone = examples == slice(0, len(self._output))
         for site, gradient in pulled:
             if site.direct:
                 if site.transposed and isinstance(gradient, Product):
                     gradient = replace(gradient, transposed=not gradient.transposed)
                 (name,) = site.sources
-                uses[name].append(gradient.select(examples))
+                uses[name].append(gradient if everyone else gradient.select(examples))
         if self.derived:
             indirect = [(site, gradient) for site, gradient in pulled if not site.direct]
             for name, values in self._derive(indirect, directions, examples).items():

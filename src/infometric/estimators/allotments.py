@@ -37,19 +37,17 @@ def allot(step: Step, examples: Tensor, columns: int, probes: int) -> list[Allot
 
     Each is judged by its own positions, so its batch and its padding change nothing.
     """
-    counts = step.positions.counts * examples
+    counts = step.positions.counts.numpy() * examples.numpy()  # numpy is quicker at such small sums
     needed = counts * step.geometry.rank(step.positions.event)
-    most = int(needed.max())
-    if most <= columns + probes:
-        return [Allotment(examples, most, 0)]
     sampled = needed > columns + probes
-    exact, single = (counts > 0) & ~sampled, sampled & (counts == 1)
+    if not sampled.any():
+        return [Allotment(examples, int(needed.max()), 0)]
     groups = [
-        Allotment(exact, int((needed * exact).max()), 0),
-        Allotment(single, columns, probes),
-        Allotment(sampled & ~single, 0, columns + probes),
+        ((counts > 0) & ~sampled, int(needed[~sampled].max(initial=0)), 0),
+        (sampled & (counts == 1), columns, probes),
+        (sampled & (counts > 1), 0, columns + probes),
     ]
-    return [group for group in groups if group.examples.any()]
+    return [Allotment(torch.from_numpy(mask), exact, rest) for mask, exact, rest in groups if mask.any()]
 
 
 def spend(step: Step, allotments: list[Allotment]) -> Iterator[Squares]:

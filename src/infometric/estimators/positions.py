@@ -40,15 +40,16 @@ class Positions:
                 family.check(self.at(rows))
 
     def at(self, rows: Tensor) -> Tensor:
-        """The outputs of some rows, in float32 or wider."""
-        return widen(self._table.index_select(0, rows.to(self._table.device)))
+        """The outputs of some rows, given in order, in float32 or wider. Do not write to them."""
+        table = self._table
+        return widen(table if len(rows) == len(table) else table.index_select(0, rows.to(table.device)))
 
     def chunks(self, examples: Tensor | None = None) -> Iterator[Tensor]:
         """The rows of the chosen examples, in runs that are short enough to work on in the cache."""
         mask = self.mask if examples is None else self.mask & examples[:, None]
         rows = mask.flatten().nonzero()[:, 0]
         size = max(1, 2 * tile_size(self._table.device) // self.event.numel())
-        return iter(rows.split(size) if len(rows) else ())
+        return (rows[start : start + size] for start in range(0, len(rows), size))
 
     def layers(self, examples: Tensor) -> Iterator[Tensor]:
         """The rows of each chosen example's first position that counts, then of its second, and so on."""
@@ -57,7 +58,10 @@ class Positions:
 
     def assemble(self, pieces: Iterable[Piece]) -> Tensor:
         """A vector in the output's shape that is zero outside the pieces."""
-        table = self._table.new_zeros(self._table.shape, dtype=wide(self._table.dtype))
+        table, dtype = None, wide(self._table.dtype)
         for rows, vectors in pieces:
-            table.index_copy_(0, rows.to(table.device), vectors.to(table.dtype))
-        return table.view(self._shape)
+            if len(rows) == len(self._table):
+                return vectors.to(dtype).reshape(self._shape)
+            table = torch.zeros_like(self._table, dtype=dtype) if table is None else table
+            table.index_copy_(0, rows.to(table.device), vectors.to(dtype))
+        return (torch.zeros_like(self._table, dtype=dtype) if table is None else table).reshape(self._shape)

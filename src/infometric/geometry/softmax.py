@@ -18,8 +18,9 @@ from torch.nn.functional import pad
 from infometric.core.memory import tile_size
 from infometric.core.random import signs_like
 
-_SIGNED_COLUMNS = 8  # a probe sorts this many classes; sorting further removes next to no variance
+_SIGNED_COLUMNS = 10  # a probe sorts this many classes; sorting further removes next to no variance
 _LOG_ZERO = -1e30  # stands in for -inf, whose differences are NaN
+_TINY = torch.finfo(torch.float64).tiny
 
 
 @dataclass(frozen=True)
@@ -33,72 +34,91 @@ class SoftmaxFactor:
         step = max(1, tile_size(self.logits.device) // self.logits.numel())
         places = torch.arange(count, device=self.logits.device)
         for some in torch.split(places, step):
-            head = ranking.combine(places == some[:, None, None])
-            yield from ranking.unsort(head, ranking.roots.square() * (head[..., -1:] / ranking.mass))
+            yield from ranking.unsort(ranking.combine(places == some[:, None, None]))
 
     def probe(self, skip: int, generator: torch.Generator) -> Tensor:
         ranking = self._ranking_for_probe(skip)
         signs = signs_like(ranking.weights, generator)
-        signs[:, :skip] = 0
-        head, roots = ranking.combine(signs), ranking.roots
-        if not ranking.lumps:
-            return ranking.unsort(head, roots * head[:, -1:])
+        if skip:
+            signs[:, :skip] = 0
+        head, lump = ranking.combine(signs), ranking.lump
+        if lump is None:
+            return ranking.unsort(head)
         # The lumped classes are a categorical t of total probability r. They take their share of the
         # sorted columns, and sqrt(r) (sqrt(t) xi - t (sqrt(t) . xi)) for their own covariance.
-        tail = signs_like(roots, generator).mul_(roots).mul_(ranking.lump_scale())
-        share = (head[:, -1:] - tail.sum(-1, keepdim=True)) / ranking.mass
-        return ranking.unsort(head, tail.addcmul_(roots.square_(), share))
+        own = signs_like(lump.roots, generator).mul_(lump.roots).mul_(ranking.lump_scale(lump))
+        head[:, -1:] -= own.sum(-1, keepdim=True)
+        return ranking.unsort(head, own)
 
     def signed(self, skip: int) -> Iterator[Tensor]:
         """The vectors to which `probe` gives a sign each."""
         ranking = self._ranking_for_probe(skip)
-        count, roots = ranking.classes.shape[1], ranking.roots
+        count = ranking.weights.shape[1]
         yield from islice(self.columns(count), skip, None)
-        for index in torch.split(roots.topk(roots.shape[1] - count).indices, 1, -1) if ranking.lumps else ():
-            weight = ranking.lump_scale() * roots.gather(-1, index)
-            yield (-weight * roots.square() / ranking.mass).scatter_add_(-1, index, weight)
+        if lump := ranking.lump:
+            for index in torch.split(lump.roots.topk(self.logits.shape[1] - count).indices, 1, -1):
+                weight = ranking.lump_scale(lump) * lump.roots.gather(-1, index)
+                yield (-weight * lump.shares / lump.mass).scatter_add_(-1, index, weight)
 
     def _ranking_for_probe(self, skip: int) -> "_Ranking":
         return _Ranking(self.logits, min(skip + _SIGNED_COLUMNS, self.logits.shape[-1] - 1))
 
 
+class _Lump:
+    """The classes that are left unsorted, relative to the likeliest of them.
+
+    Attributes:
+        shares: Their relative probabilities, and zero for the sorted classes, ``(N, C)``.
+        roots: The square roots of those, which outlast them in float32.
+        mass: Their sum, ``(N, 1)``.
+    """
+
+    def __init__(self, logits: Tensor, likeliest: Tensor, sorted_classes: Tensor) -> None:
+        below = logits - likeliest.clamp_min(_LOG_ZERO)
+        self.roots = below.scatter_(-1, sorted_classes, -torch.inf).mul_(0.5).exp_()
+        self.shares = self.roots.square()
+        self.mass = self.shares.sum(-1, keepdim=True).clamp_min_(1)
+
+
 class _Ranking:
-    """The ``count`` likeliest classes in order, and all others lumped into one last class.
+    """The ``count`` likeliest classes in order, and all others as one last class.
 
     The few sorted classes are handled in float64: in float32, ``q_k r_k`` underflows at a gap of 55.
 
     Attributes:
-        classes: The sorted classes, ``(N, count)``.
-        lumps: Whether more than one class is left for the lump.
+        lump: The others, if they are more than one.
         weights: The root in front of each column, ``(N, count)``.
-        roots: Square roots of the lumped classes' relative probabilities, zero elsewhere, ``(N, C)``.
-        mass: The sum of their squares, ``(N, 1)``.
     """
 
     def __init__(self, logits: Tensor, count: int) -> None:
-        top, classes = logits.topk(count + 1)
-        self.classes, self.lumps = classes[:, :-1], count + 1 < logits.shape[1]
-        below = logits - top[:, -1:].clamp_min(_LOG_ZERO)
-        self.roots = below.scatter_(-1, self.classes, -torch.inf).mul_(0.5).exp_()
-        self.mass = self.roots.square().sum(-1, keepdim=True).clamp_min_(1)
-        top = top.double()
-        top[:, -1:] += self.mass.log()
-        self._probs = top.softmax(-1)
+        top, self._classes = logits.topk(count + 1)
+        self._dtype = logits.dtype
+        self.lump = None
+        if count + 1 < logits.shape[1]:
+            self.lump = _Lump(logits, top[:, -1:], self._classes[:, :-1])
+            top = top.double()
+            top[:, -1:] += self.lump.mass.log()
+        self._probs = top.softmax(-1, dtype=torch.float64)
         onwards = self._probs.flip(-1).cumsum(-1).flip(-1)
-        divisors = onwards.clamp_min(torch.finfo(torch.float64).tiny)
+        divisors = onwards.clamp_min(_TINY)
         self._tails = divisors[:, 1:]
         self.weights = (onwards[:, 1:] / divisors[:, :-1]).mul_(self._probs[:, :-1]).sqrt_()
 
     def combine(self, coefficients: Tensor) -> Tensor:
-        """Weighted sums of the columns, over the sorted classes and the lump: ``(..., N, count + 1)``."""
+        """Weighted sums of the columns, over the sorted classes and the last: ``(..., N, count + 1)``."""
         own = coefficients * self.weights
         taken = pad((own / self._tails).cumsum(-1), (1, 0))
-        return pad(own, (0, 1)).addcmul_(taken, self._probs, value=-1).to(self.roots.dtype)
+        return pad(own, (0, 1)).addcmul_(taken, self._probs, value=-1).to(self._dtype)
 
-    def lump_scale(self) -> Tensor:
-        """What turns `roots` into the square roots of the lumped classes' probabilities."""
-        return (self._probs[:, -1:] / self.mass).sqrt().to(self.roots.dtype)
+    def lump_scale(self, lump: _Lump) -> Tensor:
+        """What turns the lump's roots into the square roots of its classes' probabilities."""
+        return (self._probs[:, -1:] / lump.mass).sqrt().to(self._dtype)
 
-    def unsort(self, head: Tensor, tail: Tensor) -> Tensor:
-        """Write the sorted classes' entries of ``head`` into ``tail``, ``(..., N, C)``."""
-        return tail.scatter_(-1, self.classes.expand(*head.shape[:-1], -1), head[..., :-1])
+    def unsort(self, head: Tensor, onto: Tensor | None = None) -> Tensor:
+        """What `combine` gave, over all classes: ``(..., N, C)``. The lump's part is added ``onto`` a tensor."""
+        classes = self._classes.expand_as(head)
+        if self.lump is None:
+            return torch.empty_like(head).scatter_(-1, classes, head)
+        share = head[..., -1:] / self.lump.mass
+        spread = self.lump.shares * share if onto is None else onto.addcmul_(self.lump.shares, share)
+        return spread.scatter_(-1, classes[..., :-1], head[..., :-1])

@@ -119,8 +119,8 @@ class _Squared:
     @cached_property
     def _squares(self) -> Tensor:
         total = _scaled_square(self.values[0], -self._exponent)
-        for values in self.values[1:]:  # one at a time, to stay in the cache
-            total += _scaled_square(values, -self._exponent)
+        for direction in range(1, len(self.values)):  # one at a time, to stay in the cache
+            _scaled_square(self.values[direction], -self._exponent, onto=total)
         return total
 
     @cached_property
@@ -128,9 +128,10 @@ class _Squared:
         if self.noise is None:
             return self._squares.square(), 1.0
         rows = []
-        for values, noise in zip(self.values, self.noise, strict=True):
+        for k, noise in enumerate(self.noise):
             if isinstance(noise, Tensor) or noise:
-                square = self._squares if len(self.noise) == 1 else _scaled_square(values, -self._exponent)
+                alone = len(self.noise) == 1
+                square = self._squares if alone else _scaled_square(self.values[k], -self._exponent)
                 rows.append((square.square(), noise))
         if len(rows) == 1 and isinstance(rows[0][1], float):
             return rows[0][0], rows[0][1]
@@ -140,11 +141,12 @@ class _Squared:
         return sum(weighted[1:], weighted[0]), 1.0
 
 
-def _scaled_square(tensor: Tensor, exponent: int) -> Tensor:
-    """``(tensor * 2**exponent)**2`` as a new tensor, in one pass where the factor fits float32."""
+def _scaled_square(tensor: Tensor, exponent: int, onto: Tensor | None = None) -> Tensor:
+    """``(tensor * 2**exponent)**2``, new or added ``onto`` a tensor; in one pass if the factor fits float32."""
     if abs(exponent) > 50:
-        return shifted(tensor, exponent).square_()
-    return torch.addcmul(tensor.new_zeros(()), tensor, tensor, value=4.0**exponent)
+        tensor, exponent = shifted(tensor, exponent), 0
+    base = tensor.new_zeros(()) if onto is None else onto
+    return torch.addcmul(base, tensor, tensor, value=4.0**exponent, out=onto)
 
 
 def tiles(

@@ -1,4 +1,7 @@
-"""Are the error bars honest, and does Adaptive keep its promise? Run: python -m benchmarks.accuracy"""
+"""Are the error bars honest, and does Adaptive keep its promise?
+
+Run: python -m benchmarks.accuracy [error_bars adaptive]
+"""
 
 import argparse
 import warnings
@@ -21,10 +24,20 @@ def rms(values):
     return float(torch.tensor(values).square().mean().sqrt())
 
 
+def header(*titles):
+    print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
+
+
 def error_bars(seeds):
     images, labels = digits()
-    print(
-        "| Epochs | Estimator | Real error (RMS) | Worst | Runs with bars | Claimed / real | Within 2 stderr |\n|---|---|---|---|---|---|---|"
+    header(
+        "Epochs",
+        "Estimator",
+        "Real error (RMS)",
+        "Worst",
+        "Runs with bars",
+        "Claimed / real",
+        "Within 2 stderr",
     )
     model, trained = mlp(), 0
     for epochs in (10, 30):
@@ -60,8 +73,15 @@ def adaptive_cases():
 
 
 def adaptive(seeds):
-    print(
-        "| Model | rtol | Runs within | Converged | Real error (RMS) | Worst | Passes per example | `Exact`'s |\n|---|---|---|---|---|---|---|---|"
+    header(
+        "Model",
+        "rtol",
+        "Runs within",
+        "Converged",
+        "Real error (RMS)",
+        "Worst",
+        "Passes per example",
+        "`Exact`'s",
     )
     for name, model, data, rtol in adaptive_cases():
         exact = im.fisher(model, data, "categorical", estimator=im.Exact())

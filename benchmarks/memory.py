@@ -1,4 +1,7 @@
-"""Peak memory for all of distilgpt2 with the default estimator. Run on Linux: python -m benchmarks.memory"""
+"""Peak memory for all of distilgpt2 with the default estimator.
+
+Run on Linux: python -m benchmarks.memory
+"""
 
 import resource
 

@@ -1,5 +1,7 @@
-"""Other ways to a classifier's diagonal Fisher. Each takes a model and batches, and prepares a function
-that returns the flat mean diagonal: the exact one, or with ``sampled`` the one from one drawn label.
+"""Other ways to a classifier's diagonal Fisher.
+
+Each takes a model and batches, and prepares a function that returns the flat mean diagonal: the exact
+one, or with ``sampled`` the one from one drawn label.
 
 curvlinops is absent because it has no diagonal but a stochastic one from many matrix-vector products.
 """

@@ -1,4 +1,6 @@
-"""Our speed beside the peers'. Run: python -m benchmarks.speed [mlp cnn gpt2 bert adaptive10 adaptive100]
+"""Our speed beside the peers'.
+
+Run: python -m benchmarks.speed [mlp cnn gpt2 bert adaptive10 adaptive100]
 
 Ratios are of medians over interleaved runs in one process, and each run covers several batches.
 """

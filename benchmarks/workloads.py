@@ -41,7 +41,7 @@ def cnn(activation=nn.ReLU):
 
 
 def small_language_model():
-    """A two-layer GPT-2 trained briefly on the letters of a page of Python's manual, and 128 passages of 16."""
+    """A two-layer GPT-2 trained on the letters of a page of Python's manual, and 128 passages of 16."""
     import transformers
 
     text = " ".join(topics["execmodel"].lower().split())

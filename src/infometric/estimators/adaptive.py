@@ -40,7 +40,7 @@ class Adaptive(Estimator):
     Args:
         rtol: The relative error to stay within.
         confidence: How sure to be of that.
-        max_passes: The most backward passes that any example may get, besides the pilot's one. None sets no limit.
+        max_passes: The most backward passes for any example, besides a pilot's one. None sets no limit.
     """
 
     rtol: float = 0.05
@@ -114,7 +114,8 @@ class Steered(Estimator):
     def _allowance(self, step: Step, own: float) -> float | None:
         """The predicted variance that this batch may add; None if it shows no information to go by.
 
-        ``own`` is the sum of its examples' squared weights. What is learnt stays in the tally, for checkpoints.
+        ``own`` is the sum of its examples' squared weights. What is
+        learnt stays in the tally, for checkpoints.
         """
         tally, (signal, variance) = step.tally, self.running()
         seen, batches = tally["squared weight"], tally["steered batches"]

@@ -115,7 +115,7 @@ class _Ranking:
         return (self._probs[:, -1:] / lump.mass).sqrt().to(self._dtype)
 
     def unsort(self, head: Tensor, onto: Tensor | None = None) -> Tensor:
-        """What `combine` gave, over all classes: ``(..., N, C)``. The lump's part is added ``onto`` a tensor."""
+        """What `combine` gave, over all classes: ``(..., N, C)``. The lump's part adds to ``onto``."""
         classes = self._classes.expand_as(head)
         if self.lump is None:
             return torch.empty_like(head).scatter_(-1, classes, head)

@@ -142,7 +142,7 @@ class _Squared:
 
 
 def _scaled_square(tensor: Tensor, exponent: int, onto: Tensor | None = None) -> Tensor:
-    """``(tensor * 2**exponent)**2``, new or added ``onto`` a tensor; in one pass if the factor fits float32."""
+    """``(tensor * 2**exponent)**2``, new or added to ``onto``; in one pass if the factor fits float32."""
     if abs(exponent) > 50:
         tensor, exponent = shifted(tensor, exponent), 0
     base = tensor.new_zeros(()) if onto is None else onto

@@ -79,3 +79,18 @@ def test_costly_second_derivatives_are_left_out_with_a_note(case):
     assert json.loads(json.dumps(dataclasses.asdict(advice)))["examples"] == 20
     with pytest.raises(im.ArgumentError, match="rtol"):
         im.advise(*case, "categorical", rtol=0)
+
+
+def test_a_model_without_second_derivatives_still_gets_advice():
+    model = nn.Sequential(nn.Linear(2, 3), nn.Hardsigmoid(), nn.Linear(3, 3))
+    advice = im.advise(model, iter(torch.randn(5, 2).split(3)), "categorical")
+    assert {option.estimator for option in advice.options} == {"Exact", "Probe", "Score"}
+    assert advice.examples == 5
+    assert "no second derivative" in advice.notes[0]
+
+
+def test_the_passes_of_the_mixture_come_true(case):
+    option = im.advise(*case, "categorical", rtol=0.1).options[-1]
+    assert 0 < option.alpha < 1
+    info = im.fisher(*case, "categorical", estimator=im.Mixed(option.alpha, option.samples), error=None)
+    assert info.provenance.passes == option.passes

@@ -1,12 +1,13 @@
 import pytest
 import torch
 from torch import nn
+from torch.autograd.function import once_differentiable
 
 import infometric as im
 from tests.oracle import distance, flat
 from tests.theory import labels
 from tests.theory.labels import F64, LAWS, Network
-from tests.zoo import ZOO
+from tests.zoo import ZOO, around
 
 pytestmark = pytest.mark.filterwarnings("ignore::infometric.ErrorBarWarning")
 
@@ -133,3 +134,59 @@ def test_a_model_without_second_derivatives_is_refused():
 def test_bad_arguments_are_refused(make):
     with pytest.raises(im.ArgumentError):
         make()
+
+
+def sine(backward):
+    class Sine(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            ctx.slope = x.cos()
+            return x.sin()
+
+    Sine.backward = staticmethod(backward)
+    return Sine.apply
+
+
+def recomputing(ctx, gradient):
+    return gradient * ctx.saved_tensors[0].cos()
+
+
+def with_activation(function, dtype):
+    torch.manual_seed(0)
+    model = around(lambda m, h: function(m.mid(h.relu())) + h.tanh(), mid=nn.Linear(4, 4))
+    return model.to(dtype), torch.randn(3, 4, dtype=dtype), "categorical"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, F64])
+@pytest.mark.parametrize("backward", [once_differentiable(recomputing), lambda ctx, g: g * ctx.slope])
+def test_a_custom_function_that_loses_its_curvature_is_refused(backward, dtype):
+    model, inputs, family = with_activation(sine(backward), dtype)
+    for request in [
+        lambda: im.fisher(model, inputs, family, estimator=im.NegativeHessian()),
+        lambda: im.variance(model, inputs, family, im.NegativeHessian()),
+        lambda: im.expand(model, inputs[:1], family),
+    ]:
+        with pytest.raises(im.ModelError, match=r"Sine.*finite differences"):
+            request()
+    assert "left out" in im.advise(model, inputs, family).notes[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, F64])
+@pytest.mark.parametrize("params", [None, "stem.bias"])
+def test_a_sound_custom_function_passes_and_the_weights_stay(dtype, params):
+    custom, plain = (with_activation(function, dtype) for function in (sine(recomputing), torch.sin))
+    found, expected = (flat(im.variance(*args, im.Mixed(0.5), params=params)) for args in (custom, plain))
+    assert distance(found, expected) < 1e-5
+    assert all(map(torch.equal, custom[0].parameters(), plain[0].parameters()))
+
+
+def test_the_error_bars_of_a_mixture_allow_for_a_class_that_was_never_drawn():
+    model, inputs = nn.Linear(1, 3).double(), [torch.randn(400, 1, dtype=F64)]
+    with torch.no_grad():
+        model.bias[2] = -12
+    info = im.fisher(model, inputs, "categorical", estimator=im.Mixed(0.5))
+    errors = flat(info.diagonal()) - exact(model, inputs).diagonal()
+    assert (errors.abs() < 4 * flat(info.stderr())).all()
+    expected = im.variance(model, inputs, "categorical", im.Mixed(0.5))["bias"][2].sqrt()
+    assert distance(info.stderr()["bias"][2], expected) < 0.01

@@ -23,6 +23,10 @@ from infometric.engine.units import Units, link, outputs_at
 from infometric.geometry.discrete import Categorical
 
 
+class SecondDerivativeError(ModelError):
+    """The model can be differentiated only once."""
+
+
 class _PlainWeightNorm(TorchFunctionMode):
     """The fused kernel's second derivative is silently wrong: it holds the norm constant."""
 
@@ -56,11 +60,11 @@ def derive(output: Tensor, inputs: Sequence[Any], seed: Tensor, again: bool = Fa
         try:
             found = torch.autograd.grad(output, inputs, seed, True, create_graph=again, allow_unused=True)
         except NotImplementedError as error:
-            raise _no_second_derivative(error) from error
+            raise no_second_derivative(str(error)) from error
         except RuntimeError as error:
             if "is not implemented" not in str(error) and "differentiate twice" not in str(error):
                 raise
-            raise _no_second_derivative(error) from error
+            raise no_second_derivative(str(error)) from error
     return [
         (_zeros(source) if gradient is None else gradient.to_dense()).reshape(-1)
         for source, gradient in zip(inputs, found, strict=True)
@@ -172,8 +176,9 @@ def _zeros(source: Any) -> Tensor:
     return empty_like((source.node, source.output_nr)).zero_()
 
 
-def _no_second_derivative(error: Exception) -> ModelError:
-    return ModelError(
-        f"An operation of the model has no second derivative: {str(error).splitlines()[0]}\n"
+def no_second_derivative(cause: str) -> SecondDerivativeError:
+    """The refusal, with the first line of its cause."""
+    return SecondDerivativeError(
+        f"An operation of the model has no second derivative: {cause.splitlines()[0]}\n"
         "Replace it, or use im.Probe() or im.Score(), which need only the first."
     )

@@ -15,10 +15,12 @@ from torch import Tensor
 from infometric.core.errors import ArgumentError, TooLargeError, check_count
 from infometric.core.layout import Layout
 from infometric.core.random import as_global
+from infometric.engine.custom import check_custom_functions
 from infometric.engine.engine import Evaluation
 from infometric.engine.second import Curvature, twice_differentiable
 from infometric.engine.units import Units
 from infometric.estimators.base import Assessment, Direction, Estimator, Squares, Step, Tally, Term
+from infometric.estimators.label_moments import label_passes, label_tables
 from infometric.estimators.labelled import Score, record_draws
 
 MAY_BE_INDEFINITE = "An estimate from second derivatives may be indefinite."
@@ -33,7 +35,7 @@ class Signed(Term):
     Attributes:
         diagonal: The sum of the examples' diagonals.
         squares: The sum of their squares.
-        variance: An unbiased estimate of the variance of `diagonal`.
+        variance: An estimate of the variance of `diagonal`.
         write: Does the work of `add_to`, which only some structures ask for.
     """
 
@@ -137,10 +139,12 @@ class _Batch:
         self._rows = step.positions.mask.flatten().nonzero()[:, 0]
         self._groups = min(self._samples, GROUPS)
         self._exact = int(step.positions.counts.max()) * step.family.rank(step.positions.event)
-        require_passes(repr(estimator), self._exact, estimator.max_passes)
+        passes = label_passes(step) if self._alpha else self._exact
+        require_passes(repr(estimator), passes, estimator.max_passes)
         self._units = Units(Evaluation(step.evaluation.engine, step.evaluation.batch))
+        check_custom_functions(self._units.evaluation, self._rows)
         self._curvature = Curvature(self._units, self._rows)
-        passes = self._exact + self._groups * self._curvature.passes
+        passes += self._groups * self._curvature.passes
         require_passes(repr(estimator), passes, estimator.max_passes, self._curvature)
         self._scores: list[Tensor] = []
         self._residuals = self._draw()
@@ -148,20 +152,32 @@ class _Batch:
 
     def term(self) -> Signed:
         units, examples = self._units, self._step.evaluation.examples
-        fisher, variance = units.zeros(), units.zeros()
-        for column in self._columns():
-            fisher += units.squares(column)
-        estimate = fisher.clone()
+        fisher, unseen = self._closed_forms()
+        estimate, variance = fisher.clone(), units.zeros()
         for group, residual in enumerate(self._residuals):
             # The exact diagonal is at hand, so each group's deviation from it is a sample of the error.
-            deviation = self._curvature.diagonal(self._rows, residual).mul_(self._alpha - 1)
+            deviation = units.zeros()
             for score in self._scores[group :: self._groups]:
                 deviation.add_(units.squares(score).sub_(fisher), alpha=self._alpha / self._samples)
+            unseen.addcmul_(deviation, deviation, value=-1)
+            deviation.add_(self._curvature.diagonal(self._rows, residual), alpha=self._alpha - 1)
             estimate += deviation
             variance.addcmul_(deviation, deviation)
         self._step.tally["noisy diagonals"] += bool(self._alpha or self._curvature.costs)
-        sums = units.total(estimate), units.total(estimate.square_(), 2), units.total(variance, 2)
+        # The draws miss the variance that a rare label brings to `Score`. Its closed form makes that up.
+        noise = units.total(variance, 2) + units.total(unseen, 2).clamp_min_(0)
+        sums = units.total(estimate), units.total(estimate.square_(), 2), noise
         return Signed(slice(0, examples), examples, True, *sums, self._write)
+
+    def _closed_forms(self) -> tuple[Tensor, Tensor]:
+        """Tables of the exact diagonal, and of the variance of `Score`'s share of the estimate."""
+        if self._alpha:
+            fisher, variance = label_tables(self._step, self._units, None)
+            return fisher, variance.mul_(self._alpha**2 / self._samples)
+        fisher = self._units.zeros()
+        for column in self._columns():
+            fisher += self._units.squares(column)
+        return fisher, self._units.zeros()
 
     def _draw(self) -> list[Tensor]:
         """Each group's part of the mean residual. The scores are kept if they are needed."""

@@ -14,13 +14,15 @@ from infometric.core.errors import ArgumentError, TooLargeError
 from infometric.core.numerics import norm
 from infometric.core.summary import format_percent, plain_table
 from infometric.engine.outputs import Forward
+from infometric.engine.second import SecondDerivativeError
 from infometric.engine.units import Units
 from infometric.estimators.base import Estimator, Step
 from infometric.estimators.factored import Exact, Probe
 from infometric.estimators.hessian import GROUPS, require_passes
+from infometric.estimators.label_moments import label_passes
 from infometric.estimators.labelled import Score
 from infometric.geometry.exponential import ExponentialFamily
-from infometric.theory.diagonal import affordable_curvature, label_parts, label_passes
+from infometric.theory.diagonal import affordable_curvature, label_parts
 from infometric.theory.pairings import Entrywise
 from infometric.theory.parts import Parts
 from infometric.theory.survey import Survey
@@ -116,17 +118,18 @@ def advise(
 ) -> Advice:
     """Predict each estimator's error on the diagonal, and what it takes to bring that down to ``rtol``.
 
-    Nothing is sampled. The data is read a few times, each at about the cost of `Exact`; one-shot data is
-    kept in memory for that. The estimators that use second derivatives are left out, with a note, where
-    their variance would take more than ``max_passes``. The other arguments are those of `variance`.
+    Nothing is sampled. The data is read once for each count of `Probe` that is tried (1 to 6, then in
+    steps of a third), at about the cost of `Exact`; one-shot data is kept in memory for that. The
+    estimators that use second derivatives are left out, with a note, where the model has none or their
+    variance would take more than ``max_passes``. The other arguments are those of `variance`.
 
     Example:
         >>> import torch, infometric as im
         >>> im.advise(torch.nn.Linear(4, 2), torch.randn(20, 4), "categorical", rtol=0.01).recommendation
         'Exact(max_passes=1024)'
     """
-    if not isinstance(rtol, Real) or not 0 < float(rtol) < math.inf:
-        raise ArgumentError(f"rtol must be a positive number, such as 0.05 for 5%, not {rtol!r}.")
+    if not isinstance(rtol, Real) or not 1e-16 <= float(rtol) < math.inf:
+        raise ArgumentError(f"rtol must be a number of at least 1e-16, such as 0.05 for 5%, not {rtol!r}.")
     survey = Survey(model, data, family, params, forward, batch_size, max_passes, progress)
     if not survey.source.replayable:
         survey.source = replace(survey.source, batches=list(survey.source.batches))
@@ -149,12 +152,12 @@ class _Adviser:
         self._survey, self._rtol = survey, rtol
         self.spans = survey.engine.layout.spans | {_TOTAL: slice(None)}
         self.notes: list[str] = []
-        self._exact, self._single = 0, False
+        self._exact, self._moments, self._single = 0, 0, False
         self._bends = dict.fromkeys(self.spans, 0)
         self._probes: dict[int, dict[str, float]] = {}
         try:
             self.parts = survey.total(lambda step: [self._measure(step, second=True)], second=True)
-        except TooLargeError as refusal:
+        except (TooLargeError, SecondDerivativeError) as refusal:
             self.parts = survey.total(lambda step: [self._measure(step, second=False)], second=False)
             self.notes.append(
                 f"NegativeHessian and Mixed are left out. {' '.join(str(refusal).splitlines())}"
@@ -179,7 +182,7 @@ class _Adviser:
         for title, alpha in (("NegativeHessian", 0.0), ("Mixed", best)):
             error = self.error(self.parts.mixed(alpha), name)
             samples = self._samples(error)
-            curved = self._exact + min(samples, GROUPS) * self._bends[name]
+            curved = (self._moments if alpha else self._exact) + min(samples, GROUPS) * self._bends[name]
             passes = samples * (alpha > 0) + curved * (alpha < 1)
             yield Option(name, title, error, samples, passes, alpha if title == "Mixed" else None)
 
@@ -187,7 +190,8 @@ class _Adviser:
         counts, limit = step.positions.counts, self._survey.max_passes
         self._exact = max(self._exact, int(counts.max()) * step.family.rank(step.positions.event))
         self._single |= bool((counts == 1).any())
-        require_passes("The closed form", label_passes(step), limit)
+        self._moments = max(self._moments, label_passes(step))
+        require_passes("The closed form", self._moments, limit)
         units = Units(step.evaluation)
         curvature = affordable_curvature(step, units, limit) if second else None
         if curvature is not None:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from infometric.core.errors import DataError, ModelError, check_count
+from infometric.engine.custom import check_custom_functions
 from infometric.engine.engine import Engine, Evaluation
 from infometric.engine.outputs import Forward
 from infometric.engine.second import twice_differentiable
@@ -68,6 +69,8 @@ class Survey:
                 if most := int(step.positions.counts.max()):
                     passes = most * step.family.rank(step.positions.event)
                     require_passes("The closed form", passes, self.max_passes)
+                    if second:
+                        check_custom_functions(step.evaluation, step.positions.mask.flatten().nonzero()[:, 0])
                     action(step)
                     counted = True
         if not counted:

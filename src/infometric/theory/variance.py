@@ -15,8 +15,9 @@ from infometric.estimators.allotments import allot
 from infometric.estimators.base import Estimator, Step
 from infometric.estimators.factored import Exact, Probe
 from infometric.estimators.hessian import MAX_PASSES, require_passes
+from infometric.estimators.label_moments import label_passes
 from infometric.geometry.exponential import ExponentialFamily
-from infometric.theory.diagonal import affordable_curvature, label_parts, label_passes, probe_parts
+from infometric.theory.diagonal import affordable_curvature, label_parts, probe_parts
 from infometric.theory.expansion import example_outputs, expand_example, parts_at, require_pairs
 from infometric.theory.pairings import Entrywise, Full, Pairing
 from infometric.theory.parts import Parts, probe_vectors, weights_of

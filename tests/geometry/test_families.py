@@ -177,3 +177,8 @@ def test_bad_input_is_refused():
         cumulants.tensor(5)
     with pytest.raises(im.ShapeError):
         cumulants.contract(torch.ones(3), torch.ones(1))
+
+
+def test_cumulants_find_the_classes_on_their_axis():
+    logits = torch.randn(2, 3, 5, dtype=torch.float64)
+    assert torch.allclose(im.families.Categorical(dim=1).cumulants(logits).mean, logits.softmax(1).mT)

@@ -6,6 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn.utils import prune
 
 import infometric as im
 from infometric.theory import norms
@@ -316,3 +317,42 @@ def test_bad_input_is_refused():
     ]:
         with pytest.raises(error):
             call()
+
+
+def test_layer_jacobians_use_a_pruned_layers_present_weight():
+    model, x = nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 2)), torch.randn(1, 2)
+    prune.l1_unstructured(model[2], "weight", 2)
+    with torch.no_grad():
+        model[2].weight_orig *= 2
+    found = bounds.layer_jacobians(model, x.double())["0"].to_outputs
+    assert distance(found, jacobian(model(x), [model[0].bias]).double()) < 1e-6
+
+
+MISUSES = {
+    "model for expansion": lambda model, at: bounds.score_covariance(model),
+    "model for entries": lambda model, at: bounds.hessian_entries(model),
+    "model for floor": lambda model, at: bounds.eigenvalue_floor(model, at.draw(1)),
+    "model for change": lambda model, at: im.ChangeOfCoordinates.weight_norm(model).expansion(model),
+    "expansion for cumulants": lambda model, at: bounds.excess_moment(at),
+    "matrix for cumulants": lambda model, at: bounds.information(at.fisher()),
+    "no variance": lambda model, at: bounds.confidence_radius({}),
+    "object for fisher": lambda model, at: bounds.confidence_radius(torch.ones(1), fisher=at),
+    "tiny radius": lambda model, at: bounds.samples_needed(torch.ones(1), 1e-200),
+    "tiny rtol": lambda model, at: im.advise(model, torch.ones(1, 2), "categorical", rtol=1e-200),
+    "alpha": lambda model, at: at.estimate(at.draw(1), math.nan),
+    "nan input": lambda model, at: bounds.layer_jacobians(model, torch.full((1, 2), math.nan)),
+    "score": lambda model, at: bounds.layer_jacobians(model, torch.ones(1, 2))["0"].gradient(torch.ones(5)),
+    "map to a list": lambda model, at: im.ChangeOfCoordinates(lambda xi: [xi], at.point),
+    "one logit": lambda model, at: at.family.cumulants(torch.tensor(1.0)),
+    "order": lambda model, at: at.cumulants.tensor(2.0),
+    "no outputs": lambda model, at: im.residual("poisson", torch.zeros(0)),
+    "seed": lambda model, at: im.residual("poisson", torch.zeros(1), seed="a"),
+}
+
+
+@pytest.mark.parametrize("misuse", MISUSES.values(), ids=MISUSES)
+def test_a_misuse_gets_an_error_of_ours(misuse):
+    model = nn.Sequential(nn.Linear(2, 3))
+    at = im.expand(model, torch.ones(1, 2), "categorical")
+    with pytest.raises(im.InfometricError):
+        misuse(model, at)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, reduce
 from itertools import combinations_with_replacement
+from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -229,7 +230,7 @@ def entrywise_norm(tensor: Tensor, p: float, dim: int | tuple[int, ...] | None =
 
 
 def _check_order(order: int) -> None:
-    if order not in (1, 2, 3, 4):
+    if not isinstance(order, Integral) or order not in (1, 2, 3, 4):
         raise ArgumentError(f"There are cumulants of order 1 to 4, not {order!r}.")
 
 

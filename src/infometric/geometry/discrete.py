@@ -79,6 +79,10 @@ class Categorical(ExponentialFamily):
     def residual(self, output: Tensor, outcome: Tensor) -> Tensor:
         return self.score(output.double(), outcome)
 
+    def cumulants(self, output: Tensor) -> Cumulants:
+        """With more than two axes the classes are on ``dim``, as in a model's output; they move last."""
+        return super().cumulants(self.arrange(output) if getattr(output, "ndim", 0) > 2 else output)
+
     def _cumulants(self, output: Tensor) -> Cumulants:
         return ClassCumulants(output)
 

@@ -111,9 +111,8 @@ class ExponentialFamily(ABC):
     def score(self, output: Tensor, outcome: Tensor) -> Tensor:
         """The gradient of ``log p(outcome)`` with respect to outputs ``(N, *event)``."""
         with variable(output) as point:
-            return torch.autograd.grad(self.natural(point), point, self.residual(output, outcome))[0].to(
-                output
-            )
+            (score,) = torch.autograd.grad(self.natural(point), point, self.residual(output, outcome))
+        return score.to(output)
 
     def residual(self, output: Tensor, outcome: Tensor) -> Tensor:
         """``t(outcome) - E[t]`` at outputs ``(N, *event)``: the score with respect to ``h``."""
@@ -131,7 +130,12 @@ class ExponentialFamily(ABC):
 
     def cumulants(self, output: Tensor) -> Cumulants:
         """The cumulants of ``t`` at outputs ``(..., *event)``, with respect to the natural parameter."""
-        places = output.shape[: max(0, output.ndim - self.event_ndim)]
+        if not isinstance(output, Tensor) or output.ndim < self.event_ndim or not output.numel():
+            raise ShapeError(
+                f"{self!r} needs a tensor of outputs whose last {self.event_ndim} axes describe one "
+                f"distribution, not {output!r}.\nGive the model's output."
+            )
+        places = output.shape[: output.ndim - self.event_ndim]
         table = output.detach().double().reshape(-1, *output.shape[len(places) :])
         self.check(table)
         return self._cumulants(table.view(output.shape))

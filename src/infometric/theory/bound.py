@@ -36,6 +36,12 @@ def upper(value: float, note: str = "", actual: float | None = None) -> Bound:
     return Bound(value, False, note, actual) if math.isfinite(value) else Bound(math.inf, True, note, actual)
 
 
+def check_kind(value: object, kind: type, source: str) -> None:
+    """Refuse an argument that is not of the ``kind`` that the call ``source`` gives."""
+    if not isinstance(value, kind):
+        raise ArgumentError(f"This needs the result of {source}, not a {type(value).__name__}.")
+
+
 def conjugate(p: float) -> float:
     """The ``q`` of the Hoelder pair ``1/p + 1/q = 1``."""
     if not isinstance(p, Real) or not float(p) >= 1:

@@ -13,7 +13,7 @@ from infometric.core.layout import Layout, select_parameters
 from infometric.core.memory import require_memory
 from infometric.engine.second import gradient, jacobian_rows
 from infometric.engine.state import unwrap
-from infometric.theory.expansion import Expansion, hessians, require_pairs
+from infometric.theory.expansion import Expansion, check_expansion, hessians, require_pairs
 from infometric.theory.pairings import Full
 
 
@@ -44,9 +44,12 @@ class ChangeOfCoordinates:
             )
         self.point = point.detach().double().clone()
         with variable(point) as self._xi:
-            self._theta = function(self._xi).reshape(-1).double()
-        if not self._theta.requires_grad:
-            raise ArgumentError("Autograd cannot see through the function.\nWrite it with torch operations.")
+            theta = function(self._xi)
+            if not isinstance(theta, Tensor) or not theta.requires_grad:
+                raise ArgumentError(
+                    "Autograd cannot see through the function.\nReturn one tensor, made by torch operations."
+                )
+            self._theta = theta.reshape(-1).double()
         size, what = 16 * len(self._theta) * len(point), f"a map from {len(point):,} coordinates"
         require_memory(size, point.device, what, "Select fewer parameters.")
         self.jacobian = torch.stack(list(jacobian_rows(self._theta, [self._xi])))
@@ -102,6 +105,7 @@ class ChangeOfCoordinates:
 
     def expansion(self, at: Expansion) -> Expansion:
         """The model in the new coordinates, for any estimate, covariance or bound (Theorems A.2 and A.3)."""
+        check_expansion(at)
         theta = self._theta.detach()
         if (self._checked(at.point, 1) - theta).norm() > 1e-5 * theta.norm() + 1e-12:
             raise ArgumentError(

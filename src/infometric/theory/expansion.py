@@ -1,8 +1,10 @@
 """A model to second order at one input: all that the theorems of Soen and Sun speak of."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Real
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from infometric.engine.units import link
 from infometric.estimators.base import Estimator, Step
 from infometric.geometry.cumulants import Cumulants
 from infometric.geometry.exponential import ExponentialFamily
+from infometric.theory.bound import check_kind
 from infometric.theory.pairings import Entrywise, Full, Pairing, second_moment
 from infometric.theory.parts import Parts, weights_of
 from infometric.theory.survey import Survey
@@ -76,6 +79,8 @@ class Expansion:
 
     def estimate(self, labels: Tensor, alpha: float) -> Tensor:
         """What ``Mixed(alpha)`` makes of some labels, ``(P, P)``: `Score` at 1, `NegativeHessian` at 0."""
+        if not isinstance(alpha, Real) or not math.isfinite(alpha):
+            raise ArgumentError(f"alpha must be a number, such as 1 for Score, not {alpha!r}.")
         residuals = self.residuals(labels).flatten(1)
         scores = residuals @ self.jacobian.flatten(0, 1)
         first = scores.T @ scores / len(scores)
@@ -193,6 +198,12 @@ def expand_outputs(
         jacobian.view(*natural.shape, size),
         None if hessian is None else hessian.view(*natural.shape, size, size),
     )
+
+
+def check_expansion(at: Expansion, samples: int = 1) -> None:
+    """Refuse the arguments of a statement about one input, if they are of the wrong kind."""
+    check_kind(at, Expansion, "im.expand(model, inputs[:1], family)")
+    check_count("samples", samples)
 
 
 def hessians(at: Expansion) -> Tensor:

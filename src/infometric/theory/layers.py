@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from infometric.core.errors import ModelError, ShapeError
+from infometric.core.errors import ModelError, NonFiniteError, ShapeError
 from infometric.core.memory import require_memory
 from infometric.engine.second import jacobian_rows
 from infometric.engine.state import borrowed, unwrap
@@ -52,6 +52,11 @@ class Layer:
 
     def gradient(self, score: Tensor) -> Tensor:
         """The gradient of the log-likelihood for the weight, from that for the outputs, ``(C,)``."""
+        if score.shape != self.to_outputs.shape[:1]:
+            raise ShapeError(
+                f"The score has the shape {tuple(score.shape)}.\n"
+                f"Give one vector of size {len(self.to_outputs)}."
+            )
         return torch.outer(score.to(self.inputs) @ self.to_outputs, self.inputs)
 
 
@@ -82,9 +87,9 @@ def layer_jacobians(model: nn.Module, example: Tensor) -> dict[str, Layer]:
         )
     chain = [module for _, module in modules]
     with borrowed(model, []):
-        hidden = nn.Sequential(*chain[: starts[0]])(
-            example.detach().to(next(model.parameters()).device, copy=True)
-        )
+        like, example = next(model.parameters()), torch.as_tensor(example).detach()
+        dtype = like.dtype if example.is_floating_point() else example.dtype
+        hidden = nn.Sequential(*chain[: starts[0]])(example.to(like.device, dtype, copy=True))
         stages = []
         for start, stop in zip(starts, [*starts[1:], len(chain)], strict=True):
             stages.append(stage := _Stage(modules[start][0], chain[start:stop], hidden))
@@ -103,13 +108,19 @@ class _Stage:
                 f"The layer {name!r} gets an input of shape {tuple(hidden.shape)}, not one vector of size "
                 f"{linear.in_features}.\nGive a batch of one example, such as inputs[:1]."
             )
-        self.name, self.weight = name, linear.weight.detach().double()
         flat = hidden.reshape(-1).double()
         self.inputs = flat if linear.bias is None else torch.cat([flat, flat.new_ones(1)])
         middle = linear(hidden).detach().requires_grad_()
+        # Only now: pruning's hook renews the weight when the layer is called.
+        self.name, self.weight = name, linear.weight.detach().double()
         result = nn.Sequential(*after)(middle.clone())
         self.result = result.detach()
         self.slopes = torch.stack(list(jacobian_rows(result, [middle]))).double()
+        if not (middle.isfinite().all() and self.slopes.isfinite().all()):
+            raise NonFiniteError(
+                f"The layer {name!r} has an output or a slope that is NaN or infinite.\n"
+                "Check the input and the weights."
+            )
         self.unknown = [type(module).__name__ for module in after if _slope(module) is None]
         known = math.prod(_slope(module) or 1.0 for module in after)
         self.gain = _spectral(self.slopes) if self.unknown else known

@@ -10,14 +10,14 @@ import math
 import torch
 from torch import Tensor
 
-from infometric.core.errors import check_count
 from infometric.geometry.classes import ClassCumulants
 from infometric.geometry.cumulants import Cumulants, entrywise_norm
 from infometric.geometry.discrete import Categorical
-from infometric.theory.bound import Bound, conjugate, upper
-from infometric.theory.expansion import Expansion, hessians, require_pairs
+from infometric.theory.bound import Bound, check_kind, conjugate, upper
+from infometric.theory.expansion import Expansion, check_expansion, hessians, require_pairs
 from infometric.theory.pairings import Entrywise, Full, Pairing
 
+_CUMULANTS = "family.cumulants(output), or an expansion's .cumulants"
 _WRITTEN_OUT = 2**22  # entries of T, beyond which its norms other than Frobenius's are bounded instead
 
 
@@ -31,14 +31,14 @@ def score_covariance(at: Expansion, *, samples: int = 1, p: float = 2, sharp: bo
         sharp: Subtract from a softmax's derivatives their mean over the classes, which changes neither
             estimator, and at ``p=2`` use the spectral norm.
     """
-    check_count("samples", samples)
+    check_expansion(at, samples)
     excess, note = _excess_norm(at.cumulants, conjugate(p))
     return upper(float(_norm(_derivatives(at, 1, sharp), p, sharp) ** 4 * excess / samples), note)
 
 
 def hessian_covariance(at: Expansion, *, samples: int = 1, p: float = 2, sharp: bool = False) -> Bound:
     """``|Cov NegativeHessian|_p <= |H|_p^2 |I|_q / N``: Theorems 8 and A.6. See `score_covariance`."""
-    check_count("samples", samples)
+    check_expansion(at, samples)
     second = _information_norm(at.cumulants, conjugate(p))
     return upper(float(_norm(_derivatives(at, 2, sharp), p, sharp) ** 2 * second / samples))
 
@@ -75,6 +75,7 @@ def excess_moment(cumulants: Cumulants, *, sharp: bool = False) -> Bound:
         cumulants: From ``family.cumulants(output)`` or an `Expansion`. Positions are parts of one label.
         sharp: Use the trace ``E|delta|^4 - |I|_F^2`` instead, as ``T`` is positive semidefinite.
     """
+    check_kind(cumulants, Cumulants, _CUMULANTS)
     variances, fourths = cumulants.marginals()
     if sharp:
         value = cumulants.excess_trace().sum() + _across(variances.sum(-1))
@@ -85,6 +86,7 @@ def excess_moment(cumulants: Cumulants, *, sharp: bool = False) -> Bound:
 
 def information(cumulants: Cumulants) -> Bound:
     """``|I|_F <= tr I``: Lemma 9. See `excess_moment`."""
+    check_kind(cumulants, Cumulants, _CUMULANTS)
     return upper(float(cumulants.marginals()[0].sum()), actual=float(_information_norm(cumulants, 2)))
 
 
@@ -104,7 +106,7 @@ def _norm(table: Tensor, p: float, sharp: bool) -> Tensor:
 
 
 def _pairing(at: Expansion, samples: int, full: bool) -> Pairing:
-    check_count("samples", samples)
+    check_expansion(at, samples)
     pairing = Full() if full else Entrywise()
     require_pairs(len(at.point), pairing, at.point.device)
     return pairing

@@ -40,7 +40,8 @@ class Residual:
             return f"The residual is zero within its noise (at most {self.z:.1f} standard errors)."
         return (
             f"The residual is {self.z:.1f} standard errors from zero: sample(), statistic() and "
-            "log_partition() do not describe one distribution."
+            "log_partition() do not describe one distribution, unless an outcome is too rare for this many "
+            "samples."
         )
 
 
@@ -67,9 +68,10 @@ def residual(
     """
     family = as_family(family)
     check_count("samples", samples)
+    check_count("seed", seed, least=0)
     arranged = family.arrange(torch.as_tensor(output).detach().double())
     table = arranged.reshape(-1, *arranged.shape[arranged.ndim - family.event_ndim :])
-    family.check(table)
+    family.cumulants(table)  # which checks the outputs
     require_memory(64 * samples * table[0].numel(), table.device, f"{samples:,} draws", "Use fewer samples.")
     values, errors, ratios = [], [], []
     for number, row in enumerate(table.split(1)):

@@ -7,11 +7,11 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from infometric.core.errors import ArgumentError, check_count
+from infometric.core.errors import ArgumentError
 from infometric.core.numerics import norm
 from infometric.estimators.hessian import NegativeHessian
 from infometric.theory.bound import Bound
-from infometric.theory.expansion import Expansion, hessians
+from infometric.theory.expansion import Expansion, check_expansion, hessians
 
 Entries = Tensor | Mapping[str, Tensor]
 
@@ -30,7 +30,7 @@ def psd_probability(at: Expansion, *, samples: int = 1, sharp: bool = False) -> 
         sharp: Use the better of two numerators that are never larger: ``|rho|^2 tr I``, and the total
             variance of the estimate's entries.
     """
-    check_count("samples", samples)
+    check_expansion(at, samples)
     radii, spectrum = _radii(at), torch.linalg.eigvalsh(at.fisher())
     if spectrum[0] <= len(spectrum) * torch.finfo(spectrum.dtype).eps * spectrum[-1]:
         return Bound(
@@ -56,6 +56,7 @@ def eigenvalue_floor(at: Expansion, labels: Tensor, *, sharp: bool = False) -> B
         labels: Such as those of ``at.draw(samples)``.
         sharp: Add the Fisher's smallest eigenvalue, which the theorem drops.
     """
+    check_expansion(at)
     floor = -_radii(at) @ at.residuals(labels).mean(0).flatten().abs()
     if sharp:
         floor += torch.linalg.eigvalsh(at.fisher())[0].clamp_min(0)
@@ -93,7 +94,12 @@ def samples_needed(variance: Entries, radius: float, *, confidence: float = 0.95
     """
     if not isinstance(radius, Real) or not float(radius) > 0:
         raise ArgumentError(f"radius must be a positive number, not {radius!r}.")
-    return max(1, math.ceil(_mean_square(variance, confidence) / radius**2 * (1 - 1e-12)))
+    needed = _mean_square(variance, confidence) / radius / radius
+    if not math.isfinite(needed):
+        raise ArgumentError(
+            f"No number of samples brings this variance within {radius:g}.\nAllow a larger radius."
+        )
+    return max(1, math.ceil(needed * (1 - 1e-12)))
 
 
 def _radii(at: Expansion) -> Tensor:
@@ -113,4 +119,10 @@ def _mean_square(variance: Entries, confidence: float) -> float:
 
 def _flat(entries: Entries) -> Tensor:
     parts = entries.values() if isinstance(entries, Mapping) else [entries]
-    return torch.cat([torch.as_tensor(part, dtype=torch.float64).reshape(-1) for part in parts])
+    try:
+        return torch.cat([torch.as_tensor(part, dtype=torch.float64).reshape(-1) for part in parts])
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(
+            f"This {type(entries).__name__} holds no entries to read.\nGive a tensor, or one for each "
+            "parameter; for a Metric, pass info.diagonal() or info.to_dense()."
+        ) from error

@@ -18,11 +18,13 @@ from infometric.geometry.discrete import Bernoulli, Categorical, Poisson
 from infometric.geometry.distances import Distance, DistanceLike, Euclidean, Ordinal, as_distance
 from infometric.geometry.embedding import DistanceError
 from infometric.geometry.exponential import ExponentialFamily
-from infometric.geometry.factors import ExplicitFactor, Factor, Geometry
+from infometric.geometry.factors import ExplicitFactor, Factor
 
 
 @dataclass(frozen=True, repr=False)
-class _Energetic(ABC):
+class Energetic(ABC):
+    """A family's energetic information. ``family`` is the one that reads the model's output."""
+
     family: ExponentialFamily
     distance: Distance
 
@@ -37,7 +39,7 @@ class _Energetic(ABC):
         return f"{self.family!r} with the distance {self.distance!r}"
 
 
-class _Classes(_Energetic):
+class _Classes(Energetic):
     def rank(self, event: torch.Size) -> int:
         return self.distance.rank(event[0])
 
@@ -45,7 +47,7 @@ class _Classes(_Energetic):
         return self.distance.factor(output)
 
 
-class _Coin(_Energetic):
+class _Coin(Energetic):
     """Two classes, of which the first has the logit zero."""
 
     def factor(self, output: Tensor) -> Factor:
@@ -54,7 +56,7 @@ class _Coin(_Energetic):
         return ExplicitFactor(column[None, :, 1])
 
 
-class _Counts(_Energetic):
+class _Counts(Energetic):
     """``2 sum_k (d CDF_k)^2 = 2 rate^2 sum_k p_k^2``, and the last sum is a Bessel function."""
 
     def factor(self, output: Tensor) -> Factor:
@@ -62,7 +64,7 @@ class _Counts(_Energetic):
         return ExplicitFactor((rate * (2 * torch.special.i0e(2 * rate)).sqrt()).to(output)[None])
 
 
-class _Normal(_Energetic):
+class _Normal(Energetic):
     """``diag(1, 1/2) / (std sqrt(pi))`` in ``(mean, std)``, where the Fisher is ``diag(1, 2) / std^2``."""
 
     def factor(self, output: Tensor) -> Factor:
@@ -76,7 +78,7 @@ class _Normal(_Energetic):
         return ExplicitFactor(torch.stack([scale * of_mean, scale * of_std / 2]))
 
 
-def energetic_geometry(family: ExponentialFamily, distance: DistanceLike) -> Geometry:
+def energetic_geometry(family: ExponentialFamily, distance: DistanceLike) -> Energetic:
     """The energetic information of a family under a distance. Its ``repr`` names both."""
     distance = as_distance(distance)
     if isinstance(family, Categorical):

@@ -109,6 +109,14 @@ def test_score_says_when_its_draws_cannot_support_error_bars(gap):
     assert "Too few" in str(info)
 
 
+def test_score_notices_one_class_that_is_never_drawn():
+    model, inputs = nn.Linear(3, 3), torch.randn(2000, 3)
+    assert im.fisher(model, inputs, "categorical", estimator=im.Score()).relative_error > 0
+    model.bias.data[2] = -12
+    with pytest.warns(im.ErrorBarWarning, match="some classes"):
+        assert im.fisher(model, inputs, "categorical", estimator=im.Score()).stderr() is None
+
+
 def test_exact_refuses_a_vocabulary_before_any_backward_pass():
     model = nn.Sequential(nn.Embedding(5, 2), nn.Linear(2, 50_000))
     passes = []

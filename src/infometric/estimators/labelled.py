@@ -13,8 +13,11 @@ from infometric.core.random import as_global
 from infometric.engine.tokens import IGNORED, labels_of, next_tokens
 from infometric.estimators.base import Assessment, Direction, Estimator, Step, Tally, Term
 from infometric.estimators.positions import Piece
+from infometric.geometry.discrete import Categorical
 
-_ENOUGH_DRAWS = 20
+_ENOUGH_DRAWS = 50
+_ENOUGH_SURPRISES = 10  # for each class, or its own weights' bars would be too small
+_WATCHED_CLASSES = 64
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Score(Estimator):
             with as_global(step.generator):
                 scores = step.family.score(outputs, step.family.draw(outputs))
             record_draws(step.tally, scores, step.family.trace(outputs))
+            if isinstance(step.family, Categorical):
+                _record_surprises(step.tally, scores)
             return rows, scores / math.sqrt(self.samples)
 
         # Var(g^2) <= E g^4. The sample variance would be tighter, but errs low when it matters.
@@ -53,13 +58,15 @@ class Score(Estimator):
         effective = second / fourth * second if fourth else 0.0
         # Draws that all hit the likeliest label agree with each other, but not with the closed form.
         representative = abs(tally["score^2"] - tally["expected score^2"]) <= 4 * math.sqrt(second)
-        if effective >= _ENOUGH_DRAWS and representative:
+        scarce = [count < _ENOUGH_SURPRISES for key, count in tally.items() if key.startswith("surprises/")]
+        if not representative:
+            reason = "they missed the rare labels that carry most of the information"
+        elif effective < _ENOUGH_DRAWS:
+            reason = f"the variance rests on about {effective:.0f} of them"
+        elif 10 * sum(scarce) > len(scarce):
+            reason = "for some classes, next to none went against the odds"
+        else:
             return Assessment()
-        reason = (
-            f"the variance rests on about {effective:.0f} of them"
-            if representative
-            else "they missed the rare labels that carry most of the information"
-        )
         note = (
             f"Too few of Score's draws were informative to support error bars: {reason}. The estimate may be "
             "far off. Use im.Probe(), or more samples."
@@ -73,6 +80,13 @@ def record_draws(tally: Tally, scores: Tensor, traces: Tensor) -> None:
     sums = torch.stack([traces.double(), sizes, sizes**2, sizes**4]).sum(1).tolist()
     for key, value in zip(["expected score^2", "score^2", "score^4", "score^8"], sums, strict=True):
         tally[key] += value
+
+
+def _record_surprises(tally: Tally, scores: Tensor) -> None:
+    """Count for each class, or for some of very many, the draws that went against its odds."""
+    watched = scores[:, :: math.ceil(scores.shape[1] / _WATCHED_CLASSES)]
+    for number, count in enumerate((watched.abs() >= 0.5).sum(0).tolist()):
+        tally[f"surprises/{number}"] += count
 
 
 @dataclass(frozen=True, repr=False)

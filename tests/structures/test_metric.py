@@ -217,3 +217,10 @@ def test_inference_mode_and_autocast_leave_no_mark(structure):
     with torch.autocast("cpu", enabled=structure != "implicit"):
         value = info.quadratic(vector)
     torch.testing.assert_close(torch.autograd.grad(value, vector)[0], 2 * info.to_dense() @ vector)
+
+
+def test_a_block_without_entries_is_not_singular():
+    model = torch.nn.Sequential(torch.nn.Linear(1, 1, bias=False))
+    model.empty = torch.nn.Parameter(torch.zeros(0))
+    info = im.fisher(model, 2 * torch.ones(3, 1), "gaussian", structure="block")
+    assert info.solve(torch.ones(1)).item() == pytest.approx(0.25)

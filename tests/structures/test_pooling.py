@@ -14,7 +14,7 @@ def parts(seeds, **options):
 
 @pytest.mark.parametrize("structure", ["diagonal", "block", "dense"])
 def test_combining_gives_the_run_over_all_the_data(structure):
-    pooled = im.combine(parts([0, 0, 0], structure=structure, error="population"))
+    pooled = im.combine(parts([1, 2, 3], structure=structure, error="population"))
     diagonals = oracle.contributions(*network()).diagonal(dim1=1, dim2=2)
     assert oracle.distance(pooled.to_dense(), compute(structure).to_dense()) < 1e-12
     assert oracle.distance(oracle.flat(pooled.stderr()), diagonals.std(0) / 12**0.5) < 1e-10
@@ -62,3 +62,28 @@ def test_what_cannot_be_pooled_is_refused():
     ]:
         with pytest.raises(im.InfometricError, match=message):
             im.combine(infos)
+
+
+def test_exact_parts_have_no_draws_to_share():
+    pooled = im.combine(parts([0, 0, 0], estimator=im.Exact(), error="population"))
+    whole = compute("diagonal", estimator=im.Exact(), error="population")
+    torch.testing.assert_close(pooled.stderr(), whole.stderr())
+    assert not pooled.notes
+
+
+def test_population_bars_allow_for_shared_draws():
+    """Copies of a part with its seed have its very noise, so pooling them must not shrink its bars."""
+    model, inputs = network()
+    same = inputs[:1].expand(64, -1, -1)
+    part = im.fisher(model, same, "categorical", estimator=im.Probe(1), error="population")
+    pooled = im.combine([part] * 9)
+    assert oracle.distance(oracle.flat(pooled.stderr()), oracle.flat(part.stderr())) < 0.01
+    assert "share a seed" in str(pooled)
+
+
+def test_a_pooled_result_remembers_all_its_seeds(tmp_path):
+    first, second, third = parts([1, 2, 2], estimator=im.Probe(1))
+    im.combine([first, second]).save(tmp_path / "early.safetensors")
+    stepwise = im.combine([im.load(tmp_path / "early.safetensors"), third])
+    assert (oracle.flat(stepwise.stderr()) >= oracle.flat(im.combine([first, second, third]).stderr())).all()
+    assert "share a seed" in str(stepwise)

@@ -25,6 +25,10 @@ def metadata_of(path):
         return file.metadata()
 
 
+def reworded(old, new):
+    return lambda tensors, metadata: metadata.update(blocks=metadata["blocks"].replace(old, new))
+
+
 @pytest.mark.parametrize("structure", STORED)
 def test_a_round_trip_keeps_everything(structure, path):
     info = 2 * compute(structure, estimator=im.Probe(1))
@@ -87,6 +91,15 @@ def test_missing_and_foreign_files_are_refused(path):
         (lambda tensors, metadata: tensors.pop("inputs/0.weight"), "inputs/0.weight"),
         (lambda tensors, metadata: tensors.update({"inputs/0.weight": torch.ones(1, 2, 2)}), "0.weight"),
         (lambda tensors, metadata: tensors["1.bias"].fill_(torch.nan), "NaN"),
+        (lambda tensors, metadata: tensors["1.bias"].fill_(torch.inf), "infinite"),
+        (lambda tensors, metadata: tensors["1.bias"].unsqueeze_(0), "1.bias does not fit"),
+        (lambda tensors, metadata: metadata.update(infometric_format="0"), "not a metric"),
+        (lambda tensors, metadata: metadata.update(scale='"x"'), "its scale"),
+        (lambda tensors, metadata: metadata.update(error='"some"'), "its error"),
+        (lambda tensors, metadata: metadata.update(paths="3"), "its paths"),
+        (lambda tensors, metadata: metadata.update(notes='"abc"'), "its notes"),
+        (reworded('"0.weight", "0.bias"', '"0.bias", "0.weight"'), "does not fit"),
+        (reworded("false", '"no"'), "does not fit"),
     ],
 )
 def test_newer_and_damaged_files_are_refused(path, change, message):
@@ -120,3 +133,60 @@ def test_a_metric_from_scores_is_saved_too(path):
     (info := im.from_scores(scores)).save(path)
     for loaded in (im.load(path), im.load(FIXTURES / "version1" / "sampled.safetensors")):
         torch.testing.assert_close((loaded + loaded).to_dense(), 2 * info.to_dense())
+
+
+def test_negative_standard_errors_are_refused(path):
+    compute("diagonal").save(path)
+    save_file(
+        load_file(path) | {"stderr/5.bias": -torch.ones(3)}, other := path.with_stem("b"), metadata_of(path)
+    )
+    with pytest.raises(im.FileError, match="negative"):
+        im.load(other)
+
+
+def test_what_could_not_be_read_back_is_not_written(path):
+    with pytest.raises(im.NonFiniteError):
+        (1e45 * compute("diagonal").to(torch.float32)).save(path)
+    model = torch.nn.Linear(2, 2)
+    model.register_parameter("stderr/bias", torch.nn.Parameter(torch.ones(2)))
+    with pytest.raises(im.FileError, match="another use"):
+        im.fisher(model, torch.ones(1, 2), "gaussian").save(path)
+    assert not path.exists()
+
+
+def test_bad_arguments_are_named():
+    info = compute("diagonal")
+    for call, message in [
+        (lambda: info.save(None), "path is a NoneType"),
+        (lambda: im.load(None), "path is a NoneType"),
+        (lambda: im.load(FIXTURES / "version1" / "kfac.safetensors", "gpu"), "no device 'gpu'"),
+        (lambda: info / 0, "divided by zero"),
+        (lambda: compute("diagonal", params=3), "params holds"),
+    ]:
+        with pytest.raises(im.ArgumentError, match=message):
+            call()
+
+
+@pytest.mark.parametrize("structure", ["kfac", "ekfac"])
+def test_another_reader_can_follow_the_specification(structure, path):
+    """Grouped and transposed weights, decoded from docs/file-format.md alone."""
+    nn = torch.nn
+    model = nn.Sequential(nn.Conv1d(4, 6, 2, groups=2), nn.Tanh(), nn.ConvTranspose1d(6, 4, 3, groups=2))
+    info = im.fisher(model.double(), torch.randn(5, 4, 3).double(), "gaussian", structure=structure)
+    info.save(path)
+    vector = {name: torch.randn_like(parameter) for name, parameter in model.named_parameters()}
+    blocks = [block for block in json.loads(metadata_of(path)["blocks"]) if block["kind"] != "diagonal"]
+    assert [block["transposed"] for block in blocks] == [False, True]
+    for block in blocks:
+        parts = {field: load_file(path)[key] for field, key in block["tensors"].items()}
+        left, right = parts["outputs"], parts["inputs"]
+
+        def matrices(named, block=block, shape=left.shape[:2]):
+            weight, *bias = (named[name] for name in block["names"])
+            weight = weight.reshape(shape[0], -1, shape[1]).mT if block["transposed"] else weight
+            return torch.cat([part.reshape(*shape, -1) for part in (weight, *bias)], 2)
+
+        inner = (
+            parts["values"] * (left.mT @ matrices(vector) @ right) if "values" in parts else matrices(vector)
+        )
+        torch.testing.assert_close(left @ inner @ right.mT, matrices(info @ vector))

@@ -5,13 +5,14 @@ import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from infometric.core.errors import InfometricError
+from infometric.core.errors import ArgumentError, InfometricError
 
 PathLike = str | os.PathLike[str]
 
@@ -26,7 +27,7 @@ def replacing(path: PathLike) -> Iterator[Path]:
 
     A reader, or a crash, sees the old file or the whole new one.
     """
-    target = Path(os.path.realpath(path))  # write through a link, rather than replace it
+    target = Path(os.path.realpath(_as_path(path)))  # write through a link, rather than replace it
     if target.exists() and not target.is_file():
         raise FileError(f"{path} is not a regular file.\nGive the name of the file itself.")
     partial = target.parent / f".{secrets.token_hex(8)}.partial"
@@ -56,12 +57,29 @@ def write_tensors(path: PathLike, tensors: Mapping[str, Tensor], metadata: Mappi
 
 def read_tensors(path: PathLike) -> tuple[dict[str, Tensor], dict[str, str]]:
     """A file's tensors, on the CPU, and its metadata."""
-    if not Path(path).is_file():
-        raise FileError(f"There is no file {path}.\nCheck the path.")
+    with _opened(path) as file:
+        # Copies, since a mapped tensor would change with the file, or fault if that shrank.
+        return {key: file.get_tensor(key).clone() for key in file.keys()}, file.metadata() or {}  # noqa: SIM118
+
+
+def read_metadata(path: PathLike) -> dict[str, str]:
+    """A file's metadata, without reading its tensors."""
+    with _opened(path) as file:
+        return file.metadata() or {}
+
+
+def _as_path(path: PathLike) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"The path is a {type(path).__name__}.\nGive a file's name, as a str or a Path.")
+    return Path(path)
+
+
+@contextmanager
+def _opened(path: PathLike) -> Iterator[Any]:
     try:
-        with safe_open(os.fspath(path), "pt") as file:
-            # Copies, since a mapped tensor would change with the file, or fault if that shrank.
-            return {key: file.get_tensor(key).clone() for key in file.keys()}, file.metadata() or {}  # noqa: SIM118
+        if found := _as_path(path).is_file():
+            with safe_open(os.fspath(path), "pt") as file:
+                yield file
     except SafetensorError as error:
         raise FileError(
             f"{path} is truncated, or is not a safetensors file ({error}).\n"
@@ -69,6 +87,8 @@ def read_tensors(path: PathLike) -> tuple[dict[str, Tensor], dict[str, str]]:
         ) from error
     except OSError as error:
         raise FileError(f"{path} could not be read: {error}.\nCheck its permissions.") from error
+    if not found:
+        raise FileError(f"There is no file {path}.\nCheck the path.")
 
 
 def _separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -98,6 +98,16 @@ class Layout:
             )
 
 
+def as_device(device: torch.device | str) -> torch.device:
+    """A device that can be used, with its index."""
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, TypeError, AssertionError) as error:  # the last from a torch without CUDA
+        raise ArgumentError(
+            f'There is no device {device!r} here.\nGive one such as "cpu", or "cuda" where it is available.'
+        ) from error
+
+
 def abridge(items: Sequence[str], most: int = 6) -> str:
     """Write a list that may be long.
 
@@ -116,7 +126,7 @@ def select_parameters(model: nn.Module, patterns: str | Iterable[str] | None) ->
         chosen = {id(parameter) for parameter in model.parameters() if parameter.requires_grad}
     else:
         aliases = dict(model.named_parameters(remove_duplicate=False))
-        listed = [patterns] if isinstance(patterns, str) else patterns
+        listed = patterns if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]
         chosen = {id(aliases[name]) for pattern in listed for name in _matches(pattern, aliases)}
     selected = {name: parameter for name, parameter in model.named_parameters() if id(parameter) in chosen}
     if not selected:

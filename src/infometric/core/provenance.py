@@ -23,6 +23,7 @@ class Provenance:
         converged: Whether an estimator that aims at a tolerance reached it; None for the others.
         scale: What the result has been multiplied by since.
         settings: What else a command recorded, such as the names of the model and the data.
+        other_seeds: Those of further parts, if the result was pooled or summed.
     """
 
     kind: str
@@ -37,6 +38,7 @@ class Provenance:
     converged: bool | None = None
     scale: float = 1.0
     settings: dict[str, str] = field(default_factory=dict)
+    other_seeds: tuple[int, ...] = ()
 
     def noting(self, *notes: str) -> Self:
         """The same, with more notes."""

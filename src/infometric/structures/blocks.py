@@ -11,6 +11,7 @@ from torch import Tensor
 
 from infometric.core.layout import Layout, abridge
 from infometric.core.memory import require_memory
+from infometric.core.numerics import peak
 from infometric.structures.solvers import SolveError
 
 _ROUNDING = 8  # eigenvalues within this many epsilons of the largest cannot be told from zero
@@ -99,7 +100,7 @@ class Block(ABC):
     @property
     def _noise(self) -> float:
         """What rounding may have made of an eigenvalue of zero."""
-        return _ROUNDING * torch.finfo(self.eigenvalues.dtype).eps * float(self.eigenvalues.max())
+        return _ROUNDING * torch.finfo(self.eigenvalues.dtype).eps * float(peak(self.eigenvalues))
 
 
 @dataclass(frozen=True, eq=False)

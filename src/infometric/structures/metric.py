@@ -13,7 +13,7 @@ from torch import Tensor
 
 from infometric.core.errors import ArgumentError, check_count
 from infometric.core.files import PathLike
-from infometric.core.layout import Layout
+from infometric.core.layout import Layout, as_device
 from infometric.core.memory import require_memory
 from infometric.core.provenance import Provenance
 from infometric.core.random import keyed_generator
@@ -195,7 +195,7 @@ class Metric(Algebra, ABC):
             device, dtype = None, device
         if dtype not in (None, torch.float32, torch.float64):
             raise ArgumentError(f"A metric would lose its small entries in {dtype}.\nUse float32 or float64.")
-        place = self.layout.device if device is None else torch.empty(0, device=device).device
+        place = self.layout.device if device is None else as_device(device)
         return self._converted(1.0, replace(self.layout, device=place, dtype=dtype or self.layout.dtype))
 
     def save(self, path: PathLike) -> None:
@@ -214,7 +214,9 @@ class Metric(Algebra, ABC):
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: float) -> Self:
-        return self * (1 / divisor)
+        if not as_amount("A metric's divisor", divisor):
+            raise ArgumentError("A metric cannot be divided by zero.\nCheck where the divisor comes from.")
+        return self * (1 / float(divisor))
 
     def __add__(self, other: "Metric") -> "Metric":
         from infometric.structures.pooling import add  # which builds subclasses of this class

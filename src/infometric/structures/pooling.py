@@ -20,8 +20,8 @@ _LINEAR = ("diagonal", "block", "dense")  # the structures that a sum stays in
 def combine(infos: Iterable[Metric]) -> Metric:
     """Pool results from disjoint data into the mean over all their examples, error bars included.
 
-    Give each part its own ``seed``. Parts with the same one share their draws, so their
-    ``error="dataset"`` bars are added as if they were perfectly correlated.
+    Give each part its own ``seed``. Parts with the same one share their draws, so their error bars
+    are added as if they were perfectly correlated.
 
     Args:
         infos: Diagonal, block or dense metrics of one structure, model and family.
@@ -46,12 +46,12 @@ def combine(infos: Iterable[Metric]) -> Metric:
     passes = sum(weight * part.provenance.passes for weight, part in zip(weights, parts, strict=True))
     provenance = replace(pooled.provenance, examples=examples, passes=passes, scale=parts[0].provenance.scale)
     stderr = None
-    if provenance.error == "population":
-        stderr = _spread(parts, pooled)
-    elif provenance.error:
-        stderr = _noise(parts, weights, [part.provenance.seed for part in parts])
-        seeds = [part.provenance.seed for part in parts if part.relative_error]
-        if len(set(seeds)) < len(seeds):
+    if provenance.error:
+        sources = _sources(parts)
+        stderr = _noise(parts, weights, sources)
+        if provenance.error == "population":
+            stderr = _with_spread(stderr, parts, pooled)
+        if len(set(sources)) < len(sources):
             provenance = provenance.noting(
                 "Some of the pooled parts share a seed, so their errors were added as if fully correlated. "
                 "Give each part its own seed for tighter error bars."
@@ -144,7 +144,23 @@ def joint(records: Sequence[Provenance]) -> Provenance:
         notes=tuple(dict.fromkeys(notes)),
         converged=all(verdicts) if verdicts else None,
         scale=1.0,
+        other_seeds=tuple(sorted(set().union(*map(_seeds, records)) - {records[0].seed})),
     )
+
+
+def _seeds(record: Provenance) -> set[int]:
+    return {record.seed, *record.other_seeds}
+
+
+def _sources(parts: Sequence[Metric]) -> list[int]:
+    """A number for each part, which is the same for those that may have draws in common."""
+    sources, holders = list(range(len(parts))), dict[int, int]()
+    for number, part in enumerate(parts):
+        exact = all(name.startswith("Exact(") for name in part.provenance.estimator.split(" and "))
+        for seed in () if exact or not part.relative_error else _seeds(part.provenance):
+            if (earlier := sources[holders.setdefault(seed, number)]) != number:
+                sources = [number if source == earlier else source for source in sources]
+    return sources
 
 
 def _noise(parts: Sequence[Metric], weights: Sequence[float], sources: Sequence[int]) -> dict[str, Tensor]:
@@ -158,10 +174,18 @@ def _noise(parts: Sequence[Metric], weights: Sequence[float], sources: Sequence[
     return result
 
 
-def _spread(parts: Sequence[Metric], pooled: Metric) -> dict[str, Tensor]:
-    """The standard error of a mean over all examples: their spread within the parts, and between them."""
+def _with_spread(noise: dict[str, Tensor], parts: Sequence[Metric], pooled: Metric) -> dict[str, Tensor]:
+    """The standard error of a mean over all examples: their spread within the parts, and between them.
+
+    That misses the covariance of parts that share draws, which is at most what `_noise` gave beyond a sum
+    in quadrature.
+    """
     examples, centre = sum(part.examples for part in parts), pooled.diagonal()
-    result = {name: torch.zeros_like(mean) for name, mean in centre.items()}
+    apart = _noise(parts, [part.examples / examples for part in parts], range(len(parts)))
+    result = {
+        name: (bar - apart[name]).clamp_min(0).sqrt() * (bar + apart[name]).sqrt()
+        for name, bar in noise.items()
+    }
     for part in parts:
         share, means = part.examples / (examples * (examples - 1)), part.diagonal()
         for name, bar in (part.stderr() or {}).items():

@@ -1,20 +1,21 @@
 """The saved format of a stored metric; docs/file-format.md specifies it."""
 
 import json
-import operator
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from infometric.core.files import FileError, PathLike, read_tensors, write_tensors
+from infometric.core.files import FileError, PathLike, read_metadata, read_tensors, write_tensors
 from infometric.core.layout import Layout
 from infometric.core.provenance import Provenance
 from infometric.structures.blocks import Block, DenseBlock, DiagonalBlock
-from infometric.structures.kronecker import CorrectedBlock, KroneckerBlock
+from infometric.structures.kronecker import CorrectedBlock, KroneckerBlock, LinearMapBlock
 from infometric.structures.lowrank import LowRankBlock
+from infometric.structures.solvers import require_finite
 
 VERSION = 1
 
@@ -30,6 +31,18 @@ _STRUCTURES = {
     "sampled": {"low-rank"},
 }
 _TEXTS = ("kind", "family", "estimator")  # provenance that is stored as it is; the rest is JSON
+_FACTS: dict[str, Callable[[Any], bool]] = {  # what that JSON may hold
+    "seed": lambda value: type(value) is int,
+    "error": lambda value: value in ("dataset", "population", None),
+    "examples": lambda value: type(value) is int and value > 0,
+    "passes": lambda value: type(value) in (int, float) and 0 <= value < math.inf,
+    "paths": lambda value: _holds(value, dict, str),
+    "notes": lambda value: _holds(value, list, str),
+    "converged": lambda value: value is None or type(value) is bool,
+    "scale": lambda value: type(value) in (int, float) and 0 <= value < math.inf,
+    "settings": lambda value: _holds(value, dict, str),
+    "other_seeds": lambda value: _holds(value, list, int),
+}
 
 
 @dataclass(frozen=True)
@@ -48,7 +61,10 @@ class Contents:
         entries = []
         for block in self.blocks:
             keys = {field: _key(block, field) for field in block.tensors}
-            tensors |= {keys[field]: tensor for field, tensor in block.tensors.items()}
+            for field, tensor in block.tensors.items():
+                if keys[field] in tensors or keys[field] == "__metadata__":
+                    raise FileError(f"The name {keys[field]!r} has another use in the file.\nRename it.")
+                tensors[keys[field]] = require_finite(tensor, keys[field], "Scale less, or use float64.")
             plain = {
                 field.name: getattr(block, field.name) for field in fields(block) if field.name not in keys
             }
@@ -67,9 +83,8 @@ class Contents:
     @classmethod
     def read(cls, path: PathLike) -> Self:
         """Read a file, and check that its parts fit together."""
-        tensors, metadata = read_tensors(path)
-        version = metadata.get("infometric_format", "")
-        if not version.isdecimal():
+        version = read_metadata(path).get("infometric_format", "")  # first: a foreign file may be huge
+        if not version.isdecimal() or not int(version):
             raise FileError(
                 f"{path} is a safetensors file, but not a metric that infometric saved.\n"
                 "Give a file from info.save(...). For a model's weights, use safetensors.torch.load_file."
@@ -79,6 +94,7 @@ class Contents:
                 f"{path} has the format version {version}, and this release reads up to {VERSION}.\n"
                 "Upgrade infometric."
             )
+        tensors, metadata = read_tensors(path)
         try:
             contents = cls._parse(tensors, metadata)
             contents._check(tensors)
@@ -94,12 +110,7 @@ class Contents:
         for entry in json.loads(metadata["blocks"]):
             kind, keys, names = _KINDS[entry.pop("kind")], entry.pop("tensors"), tuple(entry.pop("names"))
             blocks.append(kind(names, **entry, **{field: tensors[key] for field, key in keys.items()}))
-        known = [field.name for field in fields(Provenance) if field.name in metadata]
-        facts: dict[str, Any] = {
-            key: metadata[key] if key in _TEXTS else json.loads(metadata[key]) for key in known
-        }
-        facts["notes"] = tuple(facts["notes"])
-        provenance = Provenance(**facts)
+        provenance = _provenance(metadata)
         has_stderr = provenance.error or any(f"stderr/{name}" in tensors for name in shapes)
         stderr = {name: tensors[f"stderr/{name}"] for name in shapes} if has_stderr else None
         layout = Layout(shapes, blocks[0].tensors[blocks[0].linear_in].dtype, torch.device("cpu"))
@@ -107,24 +118,47 @@ class Contents:
 
     def _check(self, tensors: Mapping[str, Tensor]) -> None:
         shapes = self.layout.shapes
-        if operator.index(self.provenance.examples) < 1:
-            raise ValueError("it counts no examples")
         if sorted(name for block in self.blocks for name in block.names) != sorted(shapes):
             raise ValueError("its blocks do not cover each parameter once")
         if self.structure in ("dense", "sampled") and self.blocks[0].names != tuple(shapes):
             raise ValueError("its matrix is not over all the parameters")
         for block in self.blocks:
-            if (
-                block.kind not in _STRUCTURES[self.structure]
-                or block.size != self.layout.only(block.names).size
-            ):
+            if block.kind not in _STRUCTURES[self.structure] or not _fits(block, self.layout):
                 raise ValueError(f"the block of {block.names[0]} does not fit its parameters")
+            if not all(tensor.isfinite().all() for tensor in block.tensors.values()):
+                raise ValueError(f"the block of {block.names[0]} is NaN or infinite")
         for name, part in (self.stderr or {}).items():
-            if part.shape != shapes[name]:
-                raise ValueError(f"the standard errors of {name} do not have its shape")
+            if part.shape != shapes[name] or not (part >= 0).all():
+                raise ValueError(f"the standard errors of {name} are negative, NaN or not of its shape")
         for key, tensor in tensors.items():
-            if tensor.dtype not in (torch.float32, torch.float64) or tensor.isnan().any():
-                raise ValueError(f"{key} holds NaN, or is neither float32 nor float64")
+            if tensor.dtype not in (torch.float32, torch.float64):
+                raise ValueError(f"{key} is neither float32 nor float64")
+
+
+def _provenance(metadata: Mapping[str, str]) -> Provenance:
+    facts: dict[str, Any] = {key: metadata[key] for key in _TEXTS}
+    for key in _FACTS.keys() & metadata.keys():
+        if not _FACTS[key](value := json.loads(metadata[key])):
+            raise ValueError(f"its {key} cannot be {metadata[key]:.60}")
+        facts[key] = tuple(value) if isinstance(value, list) else value
+    return Provenance(**facts)
+
+
+def _holds(value: Any, container: type, kind: type) -> bool:
+    items = value.values() if isinstance(value, dict) else value
+    return type(value) is container and all(type(item) is kind for item in items)
+
+
+def _fits(block: Block, layout: Layout) -> bool:
+    """Whether the block's tensors have the shapes that its parameters call for."""
+    first, *others = (layout.shapes[name] for name in block.names)
+    if isinstance(block, DiagonalBlock):
+        return not others and block.values.shape == first
+    if isinstance(block, LinearMapBlock):
+        biases = [shape.numel() for shape in others]
+        if type(block.transposed) is not bool or biases not in ([], [block.shape[0] * block.shape[1]]):
+            return False
+    return block.size == layout.only(block.names).size
 
 
 def _key(block: Block, field: str) -> str:

@@ -104,3 +104,41 @@ def test_what_it_cannot_do_is_refused(tmp_path):
         compute("implicit").save(tmp_path / "info.safetensors")
     with pytest.raises(im.ArgumentError, match="Adaptive"):
         compute("implicit", estimator=im.Adaptive())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_lanczos_finds_each_copy_of_a_repeated_eigenvalue(dtype):
+    torch.manual_seed(0)
+    model, inputs = nn.Linear(30, 12).to(dtype), torch.randn(200, 30, dtype=dtype)
+    info = im.fisher(model, [inputs], "gaussian", structure="implicit", estimator=im.Exact())
+    (values, vectors), matrix, tolerance = info.eigh(10), info.to_dense(), 500 * torch.finfo(dtype).eps
+    assert oracle.distance(values, torch.linalg.eigvalsh(matrix).flip(0)[:10]) < tolerance
+    assert oracle.distance(matrix @ vectors, vectors * values) < tolerance
+    assert oracle.distance(vectors.T @ vectors, torch.eye(10)) < tolerance
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_new_order_is_seen_in_batches_without_tensors(dtype):
+    model, inputs = network()
+    texts, ones = [str(number) for number in range(12)], torch.ones(53)
+
+    def forward(model, batch):
+        return model(inputs[[int(text) for text in batch]].to(dtype))
+
+    def product(generator):
+        loader = DataLoader(texts, 5, shuffle=True, generator=generator)
+        options = {"structure": "implicit", "estimator": im.Probe(1), "forward": forward}
+        return im.fisher(model.to(dtype), loader, "categorical", **options) @ ones
+
+    assert torch.equal(product(None), product(None))
+    with pytest.raises(im.DataError, match="another order"):
+        product(torch.Generator())
+
+
+def test_new_parameters_are_seen_where_the_outputs_stay_the_same():
+    model = nn.Sequential(nn.Linear(2, 3, bias=False), nn.ReLU(), nn.Linear(3, 2))
+    info = im.fisher(model, torch.randn(5, 2), "categorical", structure="implicit")
+    model[0].weight.data *= 4
+    model[2].weight.data /= 4
+    with pytest.raises(im.DataError, match="have changed"):
+        info @ torch.ones(14)

@@ -155,6 +155,4 @@ def build(run: Sweeper) -> Metric:
     first = _FirstSweep(run.layout, run.error)
     with _same_shuffle():
         diagonal = first.finalize(run.sweep(first))
-    order = first.recorded("order") if first.recorded("drawn") else None
-    tolerance = first.recorded("rounding") / first.weight
-    return Implicit(run, diagonal, Evidence(first.recorded("outputs"), order, tolerance))
+    return Implicit(run, diagonal, Evidence.of(first))

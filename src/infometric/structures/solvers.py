@@ -168,16 +168,37 @@ def as_scipy(apply: Operator, layout: Layout) -> LinearOperator:
 
 
 def lanczos(apply: Operator, layout: Layout, k: int, scale: float) -> tuple[Tensor, Tensor]:
-    """The ``k`` largest eigenvalues and their vectors as rows, for a matrix whose norm is about ``scale``."""
-    # ARPACK's tolerance is relative to each eigenvalue, which a zero one never meets without a shift.
-    operator = as_scipy(lambda rows: apply(rows) / scale + rows, layout)
-    start = np.random.default_rng(0).standard_normal(layout.size).astype(operator.dtype)
-    try:
-        values, vectors = eigsh(operator, k, which="LA", v0=start, maxiter=300)
-    except ArpackError as error:
-        raise SolveError(f"Lanczos iteration failed ({error}).\nAsk for fewer, or use float64.") from error
-    ordered, order = layout.cast(torch.from_numpy(values)).sort(descending=True)
-    return (ordered - 1) * scale, layout.cast(torch.from_numpy(vectors)).T[order]
+    """The ``k`` largest eigenvalues and their vectors as rows, for a matrix whose norm is about ``scale``.
+
+    From one start, Lanczos iteration sees a repeated eigenvalue once, and a Fisher has many of those. So
+    it is started again outside the vectors found, until nothing larger is left there.
+    """
+    random, rounding = np.random.default_rng(0), torch.finfo(layout.dtype).eps
+
+    def largest(count: int, found: Tensor, tolerance: float = 0) -> tuple[Tensor, Tensor]:
+        def outside(rows: Tensor) -> Tensor:
+            return rows - rows @ found.T @ found
+
+        # ARPACK's tolerance is relative to each eigenvalue, which a zero one never meets without a shift.
+        operator = as_scipy(lambda rows: outside(apply(outside(rows)) / scale + rows), layout)
+        start = random.standard_normal(layout.size).astype(operator.dtype)
+        try:
+            values, vectors = eigsh(operator, count, which="LA", v0=start, maxiter=300, tol=tolerance)
+        except ArpackError as error:
+            raise SolveError(
+                f"Lanczos iteration failed ({error}).\nAsk for fewer, or use float64."
+            ) from error
+        return layout.cast(torch.from_numpy(values)), layout.cast(torch.from_numpy(vectors)).T
+
+    rows = torch.empty(0, layout.size, dtype=layout.dtype, device=layout.device)
+    values = rows.new_empty(0)
+    for _ in range(k):  # each round settles at least one
+        more, vectors = largest(k, rows)
+        values, order = torch.cat([values, more]).topk(k)
+        rows = torch.cat([rows, vectors])[order]
+        if k == 1 or largest(1, rows, math.sqrt(rounding))[0] <= values[-1] + 100 * rounding * values[0]:
+            break
+    return (values - 1) * scale, rows
 
 
 def _dots(first: Tensor, second: Tensor) -> Tensor:

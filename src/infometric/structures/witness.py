@@ -4,36 +4,38 @@ import math
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 
 from infometric.core.errors import DataError
+from infometric.core.random import keyed_generator
 from infometric.engine.batches import tensors_in
 from infometric.estimators.base import Estimator, Step, Term
 from infometric.structures.accumulator import Accumulator
 from infometric.structures.sums import RunningSum
 
+_SKETCHES = 4  # one could come out the same for two orders by chance
+
 
 class Witness(Accumulator):
-    """An accumulator that keeps two checksums: one of the outputs, and one of the examples' order."""
+    """An accumulator that keeps checksums of the parameters, the outputs and the examples' order."""
 
     def terms(self, estimator: Estimator, step: Step) -> Iterator[Term]:
-        output = step.evaluation.output
+        output, place = step.evaluation.output, step.generator.initial_seed()  # of the rank and the batch
         sizes = output.values.detach().nan_to_num(0, 0, 0).abs_()
         sizes = sizes.reshape(*sizes.shape[:2], -1).sum(2, dtype=torch.float64)
-        order = step.generator.initial_seed() % 2**32  # which tells the rank and the batch's place
-        for tensor in tensors_in(step.evaluation.batch):
-            if tensor.layout == torch.strided and not tensor.is_nested:
-                octets = (
-                    tensor.detach()
-                    .cpu()
-                    .flatten()
-                    .clone(memory_format=torch.contiguous_format)
-                    .view(torch.uint8)
-                )
-                order = zlib.crc32(octets.numpy().data, order)
-        self.record("outputs", float((sizes if output.mask is None else sizes[output.mask]).sum()))
-        self.record("order", order)
+        sizes = (sizes if output.mask is None else sizes * output.mask).sum(1).cpu()
+        if "parameters" not in self.sums:
+            for parameter in step.evaluation.engine.parameters.values():
+                self.record("parameters", float(parameter.detach().abs().sum(dtype=torch.float64)))
+        self.record("outputs", float(sizes.sum()))
+        self.record("order", _checksum(step.evaluation.batch, place % 2**32))
+        # A batch may hold text or objects, whose order shows only in the outputs.
+        weights = torch.empty(_SKETCHES, len(sizes), dtype=sizes.dtype, device=sizes.device)
+        weights.normal_(generator=keyed_generator(sizes.device, place))
+        for number, sketch in enumerate((weights @ sizes).tolist()):
+            self.record(f"sketch{number}", sketch)
         self.record("rounding", min(100 * torch.finfo(output.values.dtype).eps, 1e-3) * len(sizes))
         return super().terms(estimator, step)
 
@@ -50,29 +52,60 @@ class Witness(Accumulator):
 
 @dataclass(frozen=True)
 class Evidence:
-    """What a first sweep saw.
+    """What a sweep saw.
 
     Attributes:
-        outputs: The checksum of the outputs.
-        order: That of the batches; None if nothing was drawn, so that their order does not matter.
-        tolerance: The relative change in the first that rounding can explain.
+        parameters: The checksum of the parameters.
+        outputs: That of the outputs.
+        order: That of the batches' tensors.
+        sketches: Sums of the outputs, with random weights for each place in the data.
+        drawn: Whether anything was drawn. If not, the order does not matter.
+        tolerance: The relative change in the outputs that rounding can explain.
     """
 
+    parameters: float
     outputs: float
-    order: float | None
+    order: float
+    sketches: tuple[float, ...]
+    drawn: bool
     tolerance: float
+
+    @classmethod
+    def of(cls, witness: Witness) -> Self:
+        """What ``witness`` has recorded."""
+        return cls(
+            witness.recorded("parameters"),
+            witness.recorded("outputs"),
+            witness.recorded("order"),
+            tuple(witness.recorded(f"sketch{number}") for number in range(_SKETCHES)),
+            bool(witness.recorded("drawn")),
+            witness.recorded("rounding") / witness.weight,
+        )
 
     def check(self, witness: Witness) -> None:
         """Refuse a later sweep that saw something else."""
-        if not math.isclose(witness.recorded("outputs"), self.outputs, rel_tol=self.tolerance):
+        later = self.of(witness)
+        if not (
+            math.isclose(later.outputs, self.outputs, rel_tol=self.tolerance)
+            and math.isclose(later.parameters, self.parameters, rel_tol=1e-12)
+        ):
             raise DataError(
-                "The model's outputs have changed since this implicit metric was made, so it is no longer "
-                "the same matrix. The model was trained or moved, or the data varies (augmentation).\n"
+                "The model's parameters or outputs have changed since this implicit metric was made, so it "
+                "is no longer the same matrix. The model was trained, or the data varies (augmentation).\n"
                 "Compute the metric again, or compute it from copy.deepcopy(model) and list(loader)."
             )
-        if self.order not in (None, witness.recorded("order")):
+        slack = math.sqrt(self.tolerance) * math.hypot(*self.sketches)
+        if self.drawn and (later.order != self.order or math.dist(later.sketches, self.sketches) > slack):
             raise DataError(
                 "The batches come in another order each time they are read, so a sampled implicit metric "
                 "would be another matrix in each product.\nGive list(loader), switch shuffling off, or use "
                 "im.Exact()."
             )
+
+
+def _checksum(batch: object, start: int) -> int:
+    for tensor in tensors_in(batch):
+        if tensor.layout == torch.strided and not tensor.is_nested:
+            flat = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+            start = zlib.crc32(flat.view(torch.uint8).numpy().data, start)
+    return start

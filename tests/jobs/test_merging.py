@@ -74,8 +74,18 @@ def test_bad_arguments_are_named():
         ([state, state | {"5.bias": torch.ones(2)}], [info, info], {}, "'5.bias'"),
         ([{"w": torch.ones(1)}], [info], {}, "lacks '0.weight'"),
         ([state, state], [info, info], {"weights": [0, 0]}, "not all zero"),
+        ([state, state], [info, info], {"weights": 3}, "Give 2 numbers"),
         ([state, state], [info, compute("kfac")], {}, "needs damping"),
         ([state | {"5.bias": torch.ones(3) / 0}, state], [info, info], {}, "merged 5.bias"),
     ]:
         with pytest.raises(im.InfometricError, match=message):
             im.merge(states, infos, **options)
+
+
+def test_a_buffer_is_not_tied_to_a_parameter_that_starts_from_the_same_constant():
+    models = [nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 5)).double() for _ in range(2)]
+    infos = [im.fisher(m, torch.randn(20, 3).double(), "categorical", structure="dense") for m in models]
+    merged = im.merge([model.state_dict() for model in models], infos, damping=1e-3)
+    assert (merged["1.weight"] != 1).any()
+    assert (merged["1.running_var"] == 1).all()
+    assert not merged["1.running_mean"].any()

@@ -125,8 +125,17 @@ def _average(tensors: Sequence[Tensor], shares: Sequence[float]) -> Tensor:
 
 
 def _tied_to(name: str, merged: Iterable[str], states: Sequence[State]) -> str | None:
-    """The covered parameter that ``name`` equals in every model. Copying a state dict may untie memory."""
-    return next((other for other in merged if all(_same(s[name], s[other]) for s in states)), None)
+    """The covered parameter that ``name`` is tied to.
+
+    Copying a state dict may untie memory, so equal values count too, unless they are one constant in all
+    the models: a fresh norm's weight and its running variance are both ones.
+    """
+    own = [state[name] for state in states]
+    equal = [other for other in merged if all(_same(state[name], state[other]) for state in states)]
+    shared = [other for other in equal if states[0][other].data_ptr() == own[0].data_ptr()]
+    if shared or not equal or all((tensor == own[0].flatten()[:1].to(tensor)).all() for tensor in own):
+        return next(iter(shared), None)
+    return equal[0]
 
 
 def _same(first: Tensor, second: Tensor) -> bool:
@@ -134,7 +143,8 @@ def _same(first: Tensor, second: Tensor) -> bool:
 
 
 def _shares(weights: Sequence[float] | None, count: int) -> list[float]:
-    amounts = [1.0] * count if weights is None else [as_amount("A weight", weight) for weight in weights]
+    given = [1.0] * count if weights is None else weights
+    amounts = [as_amount("A weight", weight) for weight in given] if isinstance(given, Iterable) else []
     if len(amounts) != count or not sum(amounts):
         raise ArgumentError(f"weights is {weights!r}.\nGive {count} numbers that are not all zero.")
     return [amount / sum(amounts) for amount in amounts]

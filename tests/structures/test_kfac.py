@@ -143,3 +143,18 @@ def test_one_shot_data_is_refused_unread(structure):
 def test_blocks_that_cannot_fit_are_refused():
     with pytest.raises(im.TooLargeError, match="kfac"):
         im.fisher(nn.Linear(2000, 2000), torch.randn(1, 2000), "gaussian", structure="block")
+
+
+@pytest.mark.parametrize("function", [nn.functional.linear, nn.functional.conv1d])
+def test_a_gain_is_no_bias_though_the_first_examples_have_no_gradient(function):
+    space = () if function is nn.functional.linear else (1,)
+    model = nn.ParameterDict({"weight": torch.ones(3, 2, *space), "gain": 2 * torch.ones(3, *space)})
+    inputs = torch.rand(8, 2, *space)
+    inputs[:2] = 0
+
+    def forward(model, batch):
+        return (function(batch, model["weight"]) * model["gain"]).relu()
+
+    info = im.fisher(model, [inputs], "gaussian", structure="kfac", estimator=im.Exact(), forward=forward)
+    assert info.unfactored == ("gain",)
+    torch.testing.assert_close(info.diagonal()["gain"].flatten(), inputs.sum(1).square().mean().expand(3))

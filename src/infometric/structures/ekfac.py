@@ -17,7 +17,7 @@ from infometric.estimators.base import Squares, Term
 from infometric.structures import kfac
 from infometric.structures.accumulator import Sweeper, require_replay, sweep_again
 from infometric.structures.kronecker import CorrectedBlock, KroneckerBlock
-from infometric.structures.layers import SAMPLE, as_product, is_bias, layer_of, products
+from infometric.structures.layers import is_bias, layer_of, products, sample_of
 from infometric.structures.metric import Metric
 from infometric.structures.moments import Moments
 from infometric.structures.stored import BlockDiagonal
@@ -86,12 +86,12 @@ class EigenvalueAccumulator(Moments):
 def _stays_compact(block: KroneckerBlock, gradients: Mapping[str, Gradient]) -> bool:
     """Whether rotating the two sides of the gradients is right, and cheaper than rotating their products."""
     weight, *biases = block.names
-    if weight not in gradients or not (sample := as_product(gradients[weight].select(SAMPLE))):
+    if weight not in gradients or not (sample := sample_of(gradients[weight])):
         return False
     return (
         layer_of(sample, block.names)[1:] == (block.transposed, *block.shape)
         and sample.backward.shape[3] <= min(block.shape[1:])
-        and all(is_bias(gradients.get(bias), sample) for bias in biases)
+        and all(is_bias(gradients.get(bias), gradients[weight]) for bias in biases)
     )
 
 

@@ -24,10 +24,8 @@ from infometric.structures.block import by_module
 from infometric.structures.blocks import Block, DiagonalBlock, workspace
 from infometric.structures.kronecker import KroneckerBlock
 from infometric.structures.layers import (
-    SAMPLE,
     Layer,
     add_gram,
-    as_product,
     as_table,
     convolutions,
     is_bias,
@@ -35,6 +33,7 @@ from infometric.structures.layers import (
     layer_of,
     mirrored_,
     products,
+    sample_of,
 )
 from infometric.structures.moments import Moments
 from infometric.structures.solvers import require_finite
@@ -116,7 +115,7 @@ class KfacAccumulator(Moments):
 
     def _recognise(self, name: str, gradients: Mapping[str, Gradient], known: Layer | None) -> Layer | None:
         """The layer that ``name`` is the weight of in this term, if it can be factored."""
-        if self._is_diagonal(name) or not (sample := as_product(gradients[name].select(SAMPLE))):
+        if self._is_diagonal(name) or not (sample := sample_of(gradients[name])):
             return None
         if known:
             candidates = list(known.names[1:])
@@ -124,7 +123,7 @@ class KfacAccumulator(Moments):
             siblings = [other for other in self._modules[name.rpartition(".")[0]] if other != name]
             sized = [other for other in siblings if self.layout.shapes[other].numel() == sample.outputs]
             candidates = [other for other in sized if not self._is_diagonal(other)]
-        biases = [other for other in candidates if is_bias(gradients.get(other), sample)]
+        biases = [other for other in candidates if is_bias(gradients.get(other), gradients[name])]
         layer = layer_of(sample, (name, *biases[:1]))
         return layer if layer == known or self._fits(layer) else None
 
@@ -141,24 +140,28 @@ class KfacAccumulator(Moments):
         for span, product in products(gradient, term.examples.stop - term.examples.start):
             add_gram(outputs, as_table(product.backward))
             examples = slice(term.examples.start + span.start, term.examples.start + span.stop)
-            fresh = self._newly_counted(layer, product, examples, image)
+            fresh = self._counting(product, examples, image)
+            if not term.whole:
+                fresh = self._not_yet_counted(layer, fresh, examples)
             if count := int(fresh.sum()):
                 table = as_table(product.forward)
                 add_gram(inputs, table if count == fresh.numel() else table[:, fresh.flatten()])
                 places += count
 
-    def _newly_counted(self, layer: Layer, product: Product, examples: slice, image: bool) -> Tensor:
-        """The places ``(B, T)`` whose inputs count, and have not been added by an earlier term.
+    def _counting(self, product: Product, examples: slice, image: bool) -> Tensor:
+        """The places ``(B, T)`` whose inputs count.
 
         Padding is known by no gradient reaching it, which holds however the model masks it.
         """
         places = product.backward.shape[3]
         if image or places == 1:
-            counts = self._present[examples].expand(-1, places)
-        else:
-            counts = product.backward.any(4).any(2).any(0)
+            return self._present[examples].expand(-1, places)
+        return product.backward.any(4).any(2).any(0)
+
+    def _not_yet_counted(self, layer: Layer, counts: Tensor, examples: slice) -> Tensor:
+        """Those of the places that no earlier term of the batch has added."""
         if layer not in self._counted:
-            self._counted[layer] = counts.new_zeros(len(self._present), places)
+            self._counted[layer] = counts.new_zeros(len(self._present), counts.shape[1])
         fresh = counts & ~self._counted[layer][examples]
         self._counted[layer][examples] |= counts
         return fresh

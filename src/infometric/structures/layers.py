@@ -9,9 +9,7 @@ from torch import Tensor
 
 from infometric.core.memory import tile_size
 from infometric.core.numerics import peak
-from infometric.engine.gradients import Convolution, Gradient, Product, Sum, add_up
-
-SAMPLE = slice(0, 2)  # the examples of a term by which its gradients are recognised
+from infometric.engine.gradients import Bilinear, Convolution, Explicit, Gradient, Product, Sum, add_up
 
 _PANEL = 192  # rows of a symmetric matrix to fill at once; the part below them is skipped
 
@@ -64,26 +62,55 @@ def as_product(gradient: Gradient) -> Product | None:
     return gradient if isinstance(gradient, Product) else None
 
 
-def is_bias(candidate: Gradient | None, sample: Product) -> bool:
-    """Whether a parameter is added to a map's output, and used nowhere else. Its name would not tell."""
+def sample_of(gradient: Gradient) -> Product | None:
+    """`as_product` for the sake of its shapes, without cutting out the patches of a whole batch."""
+    return gradient if isinstance(gradient, Product) else as_product(gradient.select(slice(0, 1)))
+
+
+def is_bias(candidate: Gradient | None, weight: Gradient) -> bool:
+    """Whether a parameter is added to a map's output, and used nowhere else. Its name would not tell.
+
+    All examples are compared, since a few may be masked, and then any parameter would pass.
+    """
     if candidate is None:
         return False
-    found, expected = candidate.select(SAMPLE).dense(), sample.backward.sum(3).flatten(2)
+    found = candidate.values if isinstance(candidate, Explicit) else candidate.dense()
+    expected = _at_outputs(weight)
     if found.shape != expected.shape:
         return False
-    return bool(
-        peak(found.to(expected) - expected) <= 1e-5 * sample.backward.shape[3] * peak(sample.backward)
-    )
+    if found.data_ptr() == expected.data_ptr() and found.is_contiguous() and expected.is_contiguous():
+        return True
+    # Sums may cancel to rounding, as those of a key's bias do, so the scale is that of their terms.
+    backward = [use.backward for use in _uses(weight)]
+    scale = sum(peak(part) * (part.numel() // expected.numel()) for part in backward)
+    return bool(peak(found.to(expected) - expected) <= 1e-5 * scale)
+
+
+def _at_outputs(weight: Gradient) -> Tensor:
+    """The gradients ``(K, B, outputs)`` that a bias of the map would have."""
+    sums = []
+    for use in _uses(weight):
+        axes = [3] if isinstance(use, Product) else [2, *range(4, use.backward.ndim)]
+        places = [axis for axis in axes if use.backward.shape[axis] != 1]
+        sums.append((use.backward.sum(places) if places else use.backward).flatten(2))
+    return sum(sums[1:], sums[0])
+
+
+def _uses(gradient: Gradient) -> list[Bilinear]:
+    parts = gradient.parts if isinstance(gradient, Sum) else (gradient,)
+    return [part for part in parts if isinstance(part, Bilinear)]
 
 
 def convolutions(gradient: Gradient) -> list[Convolution]:
     """The uses that are convolutions."""
-    parts = gradient.parts if isinstance(gradient, Sum) else (gradient,)
-    return [part for part in parts if isinstance(part, Convolution)]
+    return [use for use in _uses(gradient) if isinstance(use, Convolution)]
 
 
 def products(gradient: Gradient, examples: int) -> Iterator[tuple[slice, Product]]:
     """Ranges of examples with their gradients, so few that the patches of a convolution stay small."""
+    if isinstance(gradient, Product):
+        yield slice(0, examples), gradient
+        return
     step = examples
     if found := convolutions(gradient):
         step = max(1, 4 * tile_size(found[0].forward.device) // sum(part.patch_size for part in found))
@@ -103,16 +130,15 @@ def as_table(side: Tensor) -> Tensor:
 def add_gram(total: Tensor, table: Tensor) -> None:
     """Add ``table^T table`` to the upper part of ``total``. A larger one implies a column of ones."""
     table, width = table.to(total), table.shape[2]
-    if total.shape[2] > width:
-        total[:, :width, width] += table.sum(1)
-        total[:, width, width] += table.shape[1]
-    for start in range(0, width, _PANEL):
-        stop = min(start + _PANEL, width)
-        target, left, right = total[:, start:stop, start:width], table[..., start:stop].mT, table[..., start:]
-        if len(total) == 1:  # the batched product would copy a target that is not contiguous
-            target[0].addmm_(left[0], right[0])
-        else:
-            target.baddbmm_(left, right)
+    if len(total) == 1:  # the batched product would copy a target that is not contiguous
+        total, table = total[0], table[0]
+    if total.shape[-1] > width:
+        total[..., :width, width].add_(table.sum(-2))
+        total[..., width, width].add_(table.shape[-2])
+    for number, panel in enumerate(table.mT.split(_PANEL, -2)):
+        start = number * _PANEL
+        target = total[..., start : start + panel.shape[-2], start:width]
+        (target.addmm_ if target.ndim == 2 else target.baddbmm_)(panel, table[..., start:])
 
 
 def mirrored_(total: Tensor) -> Tensor:

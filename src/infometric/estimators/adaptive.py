@@ -87,7 +87,7 @@ class Steered(Estimator):
 
     def terms(self, step: Step) -> Iterator[Term]:
         counted = step.positions.counts > 0
-        if int(step.positions.counts.max()) * step.geometry.rank(step.positions.event) <= 1:
+        if step.exact_passes <= 1:
             yield from Probe(1).terms(step)  # exact, and lots would save little
             return
         demand = _demand(step, self.goal.max_passes or math.inf)

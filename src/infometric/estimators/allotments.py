@@ -52,7 +52,7 @@ def allot(step: Step, examples: Tensor, columns: int, probes: int) -> list[Allot
 
 def spend(step: Step, allotments: list[Allotment]) -> Iterator[Squares]:
     """The terms of disjoint allotments, which share their backward passes."""
-    streams = [_vectors(step, allotment) for allotment in allotments]
+    streams = [pieces_by_pass(step, allotment) for allotment in allotments]
     directions = (
         Direction(step.positions.assemble(chain(*pieces)), _noise(step, allotments, number))
         for number, pieces in enumerate(zip_longest(*streams, fillvalue=()))
@@ -60,7 +60,7 @@ def spend(step: Step, allotments: list[Allotment]) -> Iterator[Squares]:
     return step.squares(directions, max(allotment.columns + allotment.probes for allotment in allotments))
 
 
-def _vectors(step: Step, allotment: Allotment) -> Iterator[Iterable[Piece]]:
+def pieces_by_pass(step: Step, allotment: Allotment) -> Iterator[Iterable[Piece]]:
     """For each pass, the allotment's vectors."""
     positions, skip = step.positions, allotment.columns
     for rows in positions.layers(allotment.examples) if skip else ():

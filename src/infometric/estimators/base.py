@@ -133,6 +133,11 @@ class Step:
     def __post_init__(self) -> None:
         self.positions = Positions(self.evaluation.output, self.family)
 
+    @property
+    def exact_passes(self) -> int:
+        """The backward passes that make every example exact."""
+        return int(self.positions.counts.max()) * self.geometry.rank(self.positions.event)
+
     def squares(self, directions: Iterator[Direction], count: int) -> Iterator[Squares]:
         """Pull ``count`` directions back through the model, as many at once as is worthwhile."""
         evaluation = self.evaluation

@@ -24,11 +24,10 @@ class Exact(Estimator):
             check_count("max_passes", self.max_passes)
 
     def terms(self, step: Step) -> Iterator[Term]:
-        positions, rank = int(step.positions.counts.max()), step.geometry.rank(step.positions.event)
-        passes = positions * rank
+        passes, rank = step.exact_passes, step.geometry.rank(step.positions.event)
         if self.max_passes is not None and passes > self.max_passes:
             raise TooLargeError(
-                f"Exact needs {passes:,} backward passes per batch ({positions:,} positions x {rank:,} "
+                f"Exact needs {passes:,} backward passes per batch ({passes // rank:,} positions x {rank:,} "
                 f"directions); max_passes is {self.max_passes:,}.\nUse im.Probe(), which takes 2 and reports "
                 "its error, or lift the limit with im.Exact(max_passes=None)."
             )

@@ -19,6 +19,7 @@ from infometric.engine.custom import check_custom_functions
 from infometric.engine.engine import Evaluation
 from infometric.engine.second import Curvature, twice_differentiable
 from infometric.engine.units import Units
+from infometric.estimators.allotments import Allotment, pieces_by_pass
 from infometric.estimators.base import Assessment, Direction, Estimator, Squares, Step, Tally, Term
 from infometric.estimators.label_moments import label_passes, label_tables
 from infometric.estimators.labelled import Score, record_draws
@@ -138,7 +139,7 @@ class _Batch:
         self._alpha, self._samples, self._step = float(estimator.alpha), estimator.samples, step
         self._rows = step.positions.mask.flatten().nonzero()[:, 0]
         self._groups = min(self._samples, GROUPS)
-        self._exact = int(step.positions.counts.max()) * step.family.rank(step.positions.event)
+        self._exact = step.exact_passes
         passes = label_passes(step) if self._alpha else self._exact
         require_passes(repr(estimator), passes, estimator.max_passes)
         self._units = Units(Evaluation(step.evaluation.engine, step.evaluation.batch))
@@ -199,10 +200,8 @@ class _Batch:
         return sums
 
     def _columns(self) -> Iterator[Tensor]:
-        positions, family = self._step.positions, self._step.family
-        for rows in positions.layers(positions.counts > 0):
-            for column in family.factor(positions.at(rows)).columns(family.rank(positions.event)):
-                yield positions.assemble([(rows, column)])
+        everyone = Allotment(self._step.positions.counts > 0, self._exact, 0)
+        return map(self._step.positions.assemble, pieces_by_pass(self._step, everyone))
 
     def _write(self, matrix: Tensor, layout: Layout) -> None:
         parts = [

@@ -188,7 +188,7 @@ class _Adviser:
 
     def _measure(self, step: Step, second: bool) -> Parts:
         counts, limit = step.positions.counts, self._survey.max_passes
-        self._exact = max(self._exact, int(counts.max()) * step.family.rank(step.positions.event))
+        self._exact = max(self._exact, step.exact_passes)
         self._single |= bool((counts == 1).any())
         self._moments = max(self._moments, label_passes(step))
         require_passes("The closed form", self._moments, limit)

@@ -45,8 +45,8 @@ class Survey:
     ) -> None:
         if max_passes is not None:
             check_count("max_passes", max_passes)
-        self.engine = Engine(model, as_family(family), params, forward)
         self.source = as_source(data, batch_size)
+        self.engine = Engine(model, as_family(family), params, forward, self.source.batch_first)
         self.max_passes, self._progress, self.examples = max_passes, progress, 0
 
     def total(self, measure: Callable[[Step], Iterable[Parts]], second: bool) -> Parts:
@@ -66,8 +66,7 @@ class Survey:
         with self.engine.borrow(), twice_differentiable() if second else nullcontext():
             for step in self._steps():
                 self.examples += step.evaluation.examples
-                if most := int(step.positions.counts.max()):
-                    passes = most * step.family.rank(step.positions.event)
+                if passes := step.exact_passes:
                     require_passes("The closed form", passes, self.max_passes)
                     if second:
                         check_custom_functions(step.evaluation, step.positions.mask.flatten().nonzero()[:, 0])

@@ -81,6 +81,19 @@ def test_rounding_is_no_violation_at_any_scale(scale):
     assert violating_vector(scale * torch.cdist(cloud, cloud) ** 2.01) is not None
 
 
+def test_whole_numbers_in_float32_get_no_allowance_for_cdist():
+    def line(ends):
+        return torch.tensor([[0.0, 2500, ends], [2500, 0, 2500], [ends, 2500, 0]])
+
+    assert violating_vector(line(10_000)) is None
+    assert violating_vector(line(10_001).to_sparse()) is not None
+
+
+def test_the_epsilon_of_pairwise_distance_passes():
+    cloud = torch.randn(50, 3, dtype=torch.float64)
+    assert violating_vector(torch.pairwise_distance(cloud[:, None], cloud[None])) is None
+
+
 @pytest.mark.parametrize("offset", [0, 10])
 @pytest.mark.parametrize("features", [1, 5])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -109,6 +122,8 @@ def test_each_distance_agrees_with_its_matrix(distance):
         (lambda: Matrix([[0, np.inf], [np.inf, 0]]), "NaN, infinite"),
         (lambda: Matrix(torch.ones(2, 3)), "square"),
         (lambda: Matrix(torch.eye(3)), "from itself"),
+        (lambda: Matrix([[0.005, 1], [1, 0.005]]), "from itself"),
+        (lambda: Matrix(torch.tensor([[0.0, 10_000], [10_001, 0]])), "not symmetric"),
         (lambda: Matrix([[0, -1], [-1, 0]]), "not conditionally negative"),
         (lambda: Matrix([[0, 1], [1]]), "array of numbers"),
         (lambda: Ordinal([0, np.nan]), "NaN"),

@@ -69,6 +69,33 @@ def test_kl_matches_scipy_and_has_a_gradient_where_classes_are_impossible():
     assert kl_divergence(torch.tensor([0.0, 0.5, 0.5]), p) == torch.inf
 
 
+def test_a_small_kl_survives_the_rounding_of_float32_probabilities():
+    logits = torch.randn(20, 10, dtype=torch.float64) + 1e-4 * torch.randn(2, 20, 10)
+    p, q = logits.softmax(-1)
+    assert kl_divergence(p.float(), q.float()).numpy() == pytest.approx(stats.entropy(p, q, axis=1), rel=0.01)
+
+
+def test_lists_and_arrays_keep_their_digits():
+    assert kl_divergence([0.1, 0.9], np.array([0.3, 0.7])).item() == pytest.approx(
+        stats.entropy([0.1, 0.9], [0.3, 0.7]), rel=1e-12
+    )
+    assert gaussian_crps([0.1], 0.0, np.array([0.3])).item() == pytest.approx(0.2, rel=1e-12)
+
+
+def test_crps_has_the_gradient_of_a_point_forecast_at_a_tiny_spread():
+    mean, std = torch.zeros(3, requires_grad=True), torch.tensor([1e-18, 1e-30, 0], requires_grad=True)
+    gaussian_crps(mean, std, torch.full((3,), 1e4), reduction="sum").backward()
+    assert mean.grad.tolist() == [-1] * 3
+    assert std.grad.tolist() == pytest.approx([-(np.pi**-0.5)] * 3)
+
+
+def test_autocast_does_not_round_the_energy_score():
+    arguments = torch.randn(4, 6), torch.arange(4), Euclidean(torch.randn(6, 2))
+    with torch.autocast("cpu"):
+        found = energy_score(*arguments)
+    torch.testing.assert_close(found, energy_score(*arguments))
+
+
 @pytest.mark.parametrize(
     ("call", "reason"),
     [
@@ -80,6 +107,8 @@ def test_kl_matches_scipy_and_has_a_gradient_where_classes_are_impossible():
         (lambda: energy_score(torch.zeros(2, 3), torch.tensor([0]), Ordinal()), "shape"),
         (lambda: kl_divergence(torch.ones(3), torch.ones(3) / 3), "not probabilities"),
         (lambda: squared_energy_distance(torch.ones(2) / 2, torch.ones(3) / 3, Ordinal()), "same classes"),
+        (lambda: kl_divergence(torch.ones(2, 4) / 4, torch.ones(3, 4) / 4), "broadcast"),
+        (lambda: energy_score(torch.zeros(1, 2), ["yes"], Ordinal()), "not an array of numbers"),
     ],
 )
 def test_refusals(call, reason):

@@ -5,6 +5,7 @@ Schoenberg's theorem that holds exactly when ``D_ij = |x_i - x_j|^2`` for some p
 ``-v^T D v = 2 |sum_i v_i x_i|^2`` (Thomas et al., Theorem 1 and Corollary 1).
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,7 @@ def euclidean_embedding(matrix: Any) -> Tensor:
 def as_real(values: Any, name: str) -> Tensor:
     """Finite numbers as a detached floating-point tensor. Whole numbers are exact, so they get float64."""
     try:
-        tensor = values.detach() if isinstance(values, Tensor) else torch.tensor(np.array(values))
+        tensor = values.detach().to_dense() if isinstance(values, Tensor) else torch.tensor(np.array(values))
     except (TypeError, ValueError, RuntimeError) as error:
         raise DistanceError(f"{name} must be an array of numbers, not {values!r:.80}.") from error
     if tensor.is_complex() or not tensor.isfinite().all():
@@ -85,11 +86,13 @@ def as_matrix(values: Any) -> Tensor:
             f"The distances are not symmetric: d({i}, {j}) = {matrix[i, j]:.6g}, but d({j}, {i}) = "
             f"{matrix[j, i]:.6g}.\nUse (D + D.T) / 2."
         )
-    if matrix.diagonal().abs().max() > _BLUR * matrix.abs().max():
-        i = int(matrix.diagonal().abs().argmax())
+    own, largest = matrix.diagonal().abs(), matrix.abs().max()
+    if own.max() > _BLUR * largest or own.min() > _BLUR / 10 * largest:  # rounding leaves some near zero
+        i = int(own.argmax())
         raise DistanceError(
             f"Outcome {i} is at a distance of {matrix[i, i]:.6g} from itself.\n"
-            "Make the diagonal zero. A similarity K gives the distances K_ii + K_jj - 2 K_ij."
+            "Make the diagonal zero. A similarity K gives the distances K_ii + K_jj - 2 K_ij. If these are "
+            "from torch.cdist, centre the points first, or give them in float64."
         )
     return matrix
 
@@ -138,5 +141,11 @@ def _noise(matrices: Tensor) -> Tensor:
     Near zero those keep half their digits, and fewer far from the origin, which the diagonal then shows.
     """
     sizes = matrices.abs().double()
-    half = min(torch.finfo(matrices.dtype).eps ** 0.5, _BLUR)
-    return half * sizes.amax((-2, -1)) + 2 * sizes.diagonal(dim1=-2, dim2=-1).amax(-1)
+    return _resolution(matrices) * sizes.amax((-2, -1)) + 2 * sizes.diagonal(dim1=-2, dim2=-1).amax(-1)
+
+
+def _resolution(matrices: Tensor) -> float:
+    """Half the digits; but a table of whole numbers, with digits to spare, was not rounded."""
+    eps = torch.finfo(matrices.dtype).eps
+    whole = eps * matrices.abs().max() < 0.1 and not matrices.frac().any()
+    return 0.0 if whole else min(math.sqrt(eps), _BLUR)

@@ -1,8 +1,9 @@
 """Divergences between distributions, and the losses whose curvature is the energetic information."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,7 +22,10 @@ def kl_divergence(p: Tensor, q: Tensor) -> Tensor:
     tensor(0.6931)
     """
     p, q = _distributions(p, q)
-    return (p * (p.where(p > 0, 1).log() - q.where(p > 0, 1).log())).sum(-1)
+    dtype, p, q = torch.result_type(p, q), p.double(), q.double()
+    # q - p sums to the probabilities' rounding, which would otherwise swamp a small divergence.
+    terms = p * (p.where(p > 0, 1).log() - q.where(p > 0, 1).log()) + (q - p).detach()
+    return terms.sum(-1).to(dtype)
 
 
 def squared_energy_distance(p: Tensor, q: Tensor, distance: DistanceLike) -> Tensor:
@@ -36,7 +40,7 @@ def squared_energy_distance(p: Tensor, q: Tensor, distance: DistanceLike) -> Ten
     tensor(4.)
     """
     p, q = _distributions(p, q)
-    return as_distance(distance).energy(p, q - p)
+    return _energy(distance, p, q - p)
 
 
 def energy_score(
@@ -59,6 +63,7 @@ def energy_score(
         >>> energy_score(torch.zeros(1, 2), torch.tensor([0]), im.distances.Ordinal())
         tensor(0.2500)
     """
+    logits, target = _tensors(logits, target)
     if logits.ndim == 0 or target.shape not in (logits.shape, logits.shape[:-1]):
         raise ShapeError(
             f"The target has the shape {tuple(target.shape)}, and the logits {tuple(logits.shape)}.\n"
@@ -68,7 +73,7 @@ def energy_score(
     target = (
         _distributions(target)[0].reshape(rows.shape) if target.shape == logits.shape else target.flatten()
     )
-    energy = as_distance(distance).energy(rows.softmax(-1), Categorical().score(rows, target))
+    energy = _energy(distance, rows.softmax(-1), Categorical().score(rows, target))
     return _reduce(energy.view(logits.shape[:-1]) / 2, reduction)
 
 
@@ -87,7 +92,7 @@ def gaussian_crps(
         >>> gaussian_crps(torch.zeros(1), 1.0, torch.zeros(1))
         tensor(0.2337)
     """
-    mean = widen(mean)
+    mean, target = map(widen, _tensors(mean, target))
     std = torch.as_tensor(std, dtype=mean.dtype, device=mean.device)
     sizes = zip(reversed(std.shape), reversed(mean.shape), strict=False)
     if target.shape != mean.shape or std.ndim > mean.ndim or any(own not in (1, size) for own, size in sizes):
@@ -98,17 +103,40 @@ def gaussian_crps(
     if (std < 0).any():
         raise DataError("A standard deviation is negative.\nIf these are logarithms, pass log_std.exp().")
     error = target - mean
-    z = error / (math.sqrt(2) * std.clamp_min(torch.finfo(std.dtype).tiny ** 0.5))
+    # Beyond 40 standard deviations nothing depends on z, and its derivative could overflow.
+    least = (error.detach().abs() / 40).clamp_min(torch.finfo(std.dtype).tiny ** 0.5)
+    z = error / (math.sqrt(2) * std.maximum(least))
     spread = (math.sqrt(2) * (-z.square()).exp() - 1) / math.sqrt(math.pi)
     return _reduce(error * z.erf() + std * spread, reduction)
 
 
-def _distributions(*tensors: Tensor) -> tuple[Tensor, ...]:
+def _energy(distance: DistanceLike, probs: Tensor, change: Tensor) -> Tensor:
+    """In full precision under autocast too, as torch's own losses are."""
+    with torch.autocast(probs.device.type, enabled=False):
+        return as_distance(distance).energy(probs, change)
+
+
+def _tensors(*arrays: Any) -> list[Tensor]:
+    """Lists and NumPy arrays as tensors, on the device of those that already are."""
+    device = next((array.device for array in arrays if isinstance(array, Tensor)), None)
+    try:
+        return [a if isinstance(a, Tensor) else torch.tensor(np.array(a), device=device) for a in arrays]
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise DataError("A forecast or a target is not an array of numbers.\nGive tensors.") from error
+
+
+def _distributions(*arrays: Any) -> tuple[Tensor, ...]:
     """Probabilities in one shape. NaN passes, as it does through any loss."""
+    tensors = _tensors(*arrays)
     for tensor in tensors:
-        if tensor.ndim == 0 or tensor.shape[-1] != tensors[0].shape[-1]:
+        sizes = zip(reversed(tensor.shape), reversed(tensors[0].shape), strict=False)
+        clash = any(1 not in pair and pair[0] != pair[1] for pair in sizes)
+        if tensor.ndim == 0 or tensor.shape[-1] != tensors[0].shape[-1] or clash:
             shapes = " and ".join(str(tuple(tensor.shape)) for tensor in tensors)
-            raise ShapeError(f"The shapes are {shapes}.\nPut the same classes on each one's last axis.")
+            raise ShapeError(
+                f"The shapes are {shapes}.\nPut the same classes on each one's last axis, and let the "
+                "other axes broadcast."
+            )
         slack = max(1e-3, 2 * torch.finfo(tensor.dtype).eps) if tensor.is_floating_point() else 0
         if (tensor < 0).any() or ((tensor.sum(-1) - 1).abs() > slack).any():
             raise DataError(

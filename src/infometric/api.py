@@ -119,10 +119,9 @@ def energetic(
         >>> im.energetic(model, inputs, "categorical", distance=im.distances.Ordinal())
         <Metric: diagonal, 20 parameters, 8 examples>
     """
-    family = as_family(family)
-    geometry = energetic_geometry(family, distance)
+    geometry = energetic_geometry(as_family(family), distance)
     source = as_source(data, batch_size)
-    engine = Engine(model, family, params, forward, source.batch_first)
+    engine = Engine(model, geometry.family, params, forward, source.batch_first)
     run = Run(engine, source, geometry, estimator, error, seed, progress, "energetic", group)
     return _compute(structure, run, checkpoint)
 

@@ -2,6 +2,7 @@
 
 from infometric.geometry.distances import Euclidean, FisherInducing, Matrix, Ordinal, ZeroOne
 from infometric.geometry.embedding import euclidean_embedding, violating_vector
+from infometric.geometry.joint import gaussian_information
 from infometric.geometry.losses import kl_divergence, squared_energy_distance
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "Ordinal",
     "ZeroOne",
     "euclidean_embedding",
+    "gaussian_information",
     "kl_divergence",
     "squared_energy_distance",
     "violating_vector",

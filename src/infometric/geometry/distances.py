@@ -141,9 +141,14 @@ class Euclidean(_Fixed):
     Args:
         embedding: A vector for each class, ``(C, k)``. Leave it out for a Gaussian, Poisson or
             Bernoulli family.
+        joint: For a Gaussian family, read the last axis of outcomes as one vector, and take the length
+            of ``y - y'``. That matches the multivariate energy score.
     """
 
-    def __init__(self, embedding: Array | None = None) -> None:
+    def __init__(self, embedding: Array | None = None, *, joint: bool = False) -> None:
+        if joint and embedding is not None:
+            raise DistanceError("joint=True is for a Gaussian's outcomes, not for classes.\nLeave it out.")
+        self.joint = joint
         self.embedding: Tensor | None = None
         self._table: Matrix | None = None
         if embedding is not None:
@@ -172,7 +177,7 @@ class Euclidean(_Fixed):
         return self._table
 
     def __repr__(self) -> str:
-        return f"Euclidean({_describe(self.embedding)})"
+        return f"Euclidean({'joint=True' if self.joint else _describe(self.embedding)})"
 
 
 class FisherInducing(Distance):
@@ -195,7 +200,7 @@ class FisherInducing(Distance):
 
 
 class Varying(Distance):
-    """A user's function from one distribution's probabilities ``(C,)`` to its distances ``(C, C)``."""
+    """A user's function from float64 probabilities ``(C,)`` to their distances ``(C, C)``."""
 
     def __init__(self, function: Callable[[Tensor], Any]) -> None:
         self._function = function

@@ -19,6 +19,7 @@ from infometric.geometry.distances import Distance, DistanceLike, Euclidean, Ord
 from infometric.geometry.embedding import DistanceError
 from infometric.geometry.exponential import ExponentialFamily
 from infometric.geometry.factors import ExplicitFactor, Factor
+from infometric.geometry.joint import Joint, JointFactor
 
 
 @dataclass(frozen=True, repr=False)
@@ -78,14 +79,30 @@ class _Normal(Energetic):
         return ExplicitFactor(torch.stack([scale * of_mean, scale * of_std / 2]))
 
 
+@dataclass(frozen=True, repr=False)
+class _NormalVector(Energetic):
+    family: Joint
+
+    def factor(self, output: Tensor) -> Factor:
+        return JointFactor(self.family.each, output)
+
+
 def energetic_geometry(family: ExponentialFamily, distance: DistanceLike) -> Energetic:
     """The energetic information of a family under a distance. Its ``repr`` names both."""
     distance = as_distance(distance)
+    normal = isinstance(family, Gaussian | HeteroscedasticGaussian | NaturalGaussian)
+    if isinstance(distance, Euclidean) and distance.joint:
+        if not normal:
+            raise DistanceError(
+                f"{distance!r} has a closed form for Gaussians alone, not for {family!r}.\n"
+                "Leave out joint=True to sum the distance over positions, or use im.from_scores."
+            )
+        return _NormalVector(Joint(family), distance)
     if isinstance(family, Categorical):
         return _Classes(family, distance)
     if isinstance(family, Bernoulli):
         return _Coin(family, distance)
-    if not isinstance(family, Gaussian | HeteroscedasticGaussian | NaturalGaussian | Poisson):
+    if not normal and not isinstance(family, Poisson):
         raise DistanceError(
             f"The energetic information of {family!r} has no closed form here.\n"
             "Estimate it from sampled outcomes with im.from_scores(scores, distances)."

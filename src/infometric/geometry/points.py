@@ -8,8 +8,10 @@ Only products with ``X`` are needed, and for ordered or equidistant classes thos
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -94,22 +96,11 @@ def softmax_product(probs: Tensor, vectors: Tensor) -> Tensor:
     return probs * (gaps - (probs * gaps).sum(-1, keepdim=True))
 
 
-class PointsFactor:
-    """The columns of ``A Q`` at logits ``(N, C)``, for a rotation ``Q`` that puts the heavy ones first.
+class MappedFactor(ABC):
+    """A factor that is known by its products with directions ``(N, rank)``."""
 
-    Any rotation gives a factor, so a rough one costs no accuracy. This one is a few Householder
-    reflections, each towards the result of one power iteration from a likely class's row of ``A``.
-    """
-
-    def __init__(self, logits: Tensor, points: Points) -> None:
-        self._probs, self._points = logits.softmax(-1), points
-        self._mirrors: list[Tensor] = []
-        likeliest = logits.topk(min(_LEADING, points.rank - 1)).indices
-        for k, start in enumerate(likeliest.T):
-            heavy = self._adjoint(torch.zeros_like(logits).scatter_(-1, start[:, None], 1), k)
-            heavy = self._adjoint(_unit(self._apply(heavy)), k)
-            heavy[:, k] += torch.where(heavy[:, k] < 0, -1, 1)
-            self._mirrors.append(_unit(heavy))
+    def __init__(self, output: Tensor, rank: int) -> None:
+        self._zeros = partial(output.new_zeros, len(output), rank)
 
     def columns(self, count: int) -> Iterator[Tensor]:
         for k in range(count):
@@ -121,6 +112,29 @@ class PointsFactor:
         signs = signs_like(self._zeros(), generator)
         signs[:, :skip] = 0
         return self._apply(signs)
+
+    @abstractmethod
+    def _apply(self, direction: Tensor) -> Tensor:
+        """The sum of the columns with these weights."""
+
+
+class PointsFactor(MappedFactor):
+    """The columns of ``A Q`` at logits ``(N, C)``, for a rotation ``Q`` that puts the heavy ones first.
+
+    Any rotation gives a factor, so a rough one costs no accuracy. This one is a few Householder
+    reflections, each towards the result of one power iteration from a likely class's row of ``A``.
+    """
+
+    def __init__(self, logits: Tensor, points: Points) -> None:
+        super().__init__(logits, points.rank)
+        self._probs, self._points = logits.softmax(-1), points
+        self._mirrors: list[Tensor] = []
+        likeliest = logits.topk(min(_LEADING, points.rank - 1)).indices
+        for k, start in enumerate(likeliest.T):
+            heavy = self._adjoint(torch.zeros_like(logits).scatter_(-1, start[:, None], 1), k)
+            heavy = self._adjoint(_unit(self._apply(heavy)), k)
+            heavy[:, k] += torch.where(heavy[:, k] < 0, -1, 1)
+            self._mirrors.append(_unit(heavy))
 
     def _apply(self, direction: Tensor) -> Tensor:
         """``A Q u``."""
@@ -135,9 +149,6 @@ class PointsFactor:
             direction = _reflect(direction, mirror)
         direction[:, :skip] = 0
         return _unit(direction)
-
-    def _zeros(self) -> Tensor:
-        return self._probs.new_zeros(len(self._probs), self._points.rank)
 
 
 def _reflect(vectors: Tensor, mirrors: Tensor) -> Tensor:

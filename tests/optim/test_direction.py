@@ -45,5 +45,7 @@ def test_kronecker_factors_share_the_damping(features, examples, damping, tolera
 def test_refusals():
     with pytest.raises(im.ArgumentError, match="metric is a Tensor"):
         natural_direction(torch.eye(2), torch.ones(2))
+    with pytest.raises(im.InfometricError, match="nothing for the damping"):
+        natural_direction(im.from_scores(torch.eye(2), torch.zeros(2, 2)), torch.ones(2))
     with pytest.raises(im.NonFiniteError):
         natural_direction(im.from_scores(torch.eye(2)), torch.tensor([1, torch.nan]), relative_damping=0)

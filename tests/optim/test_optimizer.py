@@ -5,9 +5,11 @@ import math
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 from torch.nn.utils import parameters_to_vector
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import infometric as im
 from examples import regression, simplex
@@ -128,6 +130,20 @@ def test_the_trust_region_is_in_the_metrics_own_divergence(task, distance, closu
     assert 0.8e-11 < moved.mean() < 1.001e-11
 
 
+@pytest.mark.parametrize("structure", ["kfac", "diagonal"])
+def test_the_trust_region_holds_for_entries_that_the_structure_leaves_out(structure):
+    model = nn.Sequential(nn.Linear(20, 30), nn.ReLU(), nn.Linear(30, 4)).double()
+    inputs, labels = torch.rand(50, 20).double(), torch.zeros(50).long()
+    options = {"structure": structure, "max_divergence": 1e-8, "estimator": im.Exact()}
+    before = model(inputs).softmax(1)
+    step(
+        NaturalGradient(model, "categorical", **options), inputs, lambda: cross_entropy(model(inputs), labels)
+    )
+    assert im.distances.kl_divergence(before, model(inputs).softmax(1)).mean().item() == pytest.approx(
+        1e-8, 0.01
+    )
+
+
 def test_the_units_of_a_distance_change_nothing():
     ends = []
     for unit in (1, 1e6):
@@ -200,6 +216,27 @@ def test_a_scheduler_sets_the_length_of_the_step(closure):
         step(optimizer, inputs, lambda: model(inputs).square().sum() / 2, closure)
         scheduler.step()
         assert model.weight.item() == pytest.approx((1 - lr) * before)
+
+
+def test_a_schedule_holds_where_it_passes_the_default_lr():
+    model, inputs = nn.Linear(1, 1, bias=False).double(), torch.ones(1, 1).double()
+    optimizer, before = NaturalGradient(model, "gaussian", relative_damping=1e-9), model.weight.item()
+    torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10)
+    step(optimizer, inputs, lambda: model(inputs).square().sum() / 2, closure=True)
+    assert model.weight.item() == pytest.approx(0.9 * before)
+
+
+@pytest.mark.parametrize("structure", STRUCTURES)
+def test_a_search_under_autocast_sees_its_trials(task, structure):
+    task.model, task.inputs = task.model.float(), task.inputs.float()
+    before, gains = task.loss().item(), []
+    for mixed in (False, True):
+        twin = copy.deepcopy(task)
+        optimizer = NaturalGradient(twin.model, "categorical", structure=structure, relative_damping=0.1)
+        with torch.autocast("cpu", enabled=mixed):
+            step(optimizer, twin.inputs, twin.loss, closure=True)
+        gains.append(before - twin.loss().item())
+    assert gains[1] == pytest.approx(gains[0], rel=0.05)
 
 
 def test_trials_see_the_same_dropout_and_never_raise_the_loss():
@@ -309,15 +346,35 @@ def test_bad_settings_are_refused(task, options, reason):
 def test_misuse_is_refused(task):
     optimizer = NaturalGradient(task.model, "categorical")
     other = NaturalGradient(task.model, "categorical", structure="kfac")
+    ordered, shuffled = (
+        NaturalGradient(task.model, "categorical", distance=Ordinal(values))
+        for values in (None, [1, 3, 0, 2])
+    )
     misuses = {
         "backward": optimizer.step,
         "observe": lambda: optimizer.step(closure_of(optimizer, task.loss)),
         "Return the mean loss": lambda: optimizer.step(lambda: task.loss().backward()),
         "single group": lambda: optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]}),
         "another structure": lambda: optimizer.load_state_dict(other.state_dict()),
+        "distance": lambda: ordered.load_state_dict(shuffled.state_dict()),
         "torch.nn.Module": lambda: NaturalGradient(task.model.parameters(), "categorical"),
         "frozen": lambda: NaturalGradient(task.model.requires_grad_(False), "categorical", params="*"),
     }
     for reason, misuse in misuses.items():
         with pytest.raises(im.ArgumentError, match=reason):
             misuse()
+
+
+def test_data_parallel_training_is_refused_over_several_ranks(task):
+    def build(ranks):
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+        try:
+            return NaturalGradient(nn.parallel.DistributedDataParallel(task.model), "categorical")
+        finally:
+            dist.destroy_process_group()
+
+    before = task.loss()
+    task.train(build(ranks=1), range(3))
+    assert task.loss() < before
+    with pytest.raises(im.ArgumentError, match="one process"):
+        build(ranks=2)

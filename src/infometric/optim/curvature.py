@@ -40,6 +40,7 @@ class Curvature:
     Attributes:
         engine: The model, which is checked only once.
         structure: The metric's structure.
+        geometry: The matrix in output space.
         kind: ``"Fisher"`` or ``"energetic"``.
         metric: The average so far; None before the first measurement.
         output_trace: The average trace of the matrix in output space, per example. A step that moves
@@ -51,13 +52,12 @@ class Curvature:
     def __init__(self, engine: Engine, geometry: Geometry, structure: str, estimator: Estimator) -> None:
         self.engine, self.structure = engine, structure
         self.kind = "Fisher" if geometry is engine.call.family else "energetic"
-        self._geometry, self._estimator = geometry, estimator
+        self.geometry, self._estimator = geometry, estimator
         self.load_state_dict({})
 
     def measure(self, batches: Sequence[Any], decay: float, seed: int) -> None:
         """Add batches, after weighing all earlier ones by ``decay``. A batch that fails changes nothing."""
-        source = Source(batches, replayable=True, length=len(batches))
-        run = Run(self.engine, source, self._geometry, self._estimator, None, seed, False, self.kind)
+        run = self._run(batches, seed)
         if self.structure not in _ACCUMULATORS:
             metric = STRUCTURES[self.structure](run)
             self._adopt(metric, self._total_trace(batches, seed) / metric.examples, None)
@@ -73,16 +73,15 @@ class Curvature:
 
     def solve(self, gradient: Tensor, relative_damping: float, extra: float) -> Tensor:
         """The direction for a flat gradient. ``extra`` is absolute damping, such as weight decay's."""
-        assert self.metric is not None
-        if self._inverse is None or self._inverse[0] != (relative_damping, extra):
-            damping = relative_damping * mean_eigenvalue(self.metric) + extra
-            if not damping:
-                raise SolveError(
-                    "The metric is zero where the gradient is not: the outputs are saturated, or the batch "
-                    "does not use the parameters.\nObserve the batch of the loss, or rescale the inputs."
-                )
-            self._inverse = (relative_damping, extra), preconditioner(self.metric, damping)
-        return self._inverse[1](gradient[None])[0]
+        with self.engine.call.confining_autocast():
+            if self._inverse is None or self._inverse[0] != (relative_damping, extra):
+                self._inverse = (relative_damping, extra), self._invert(relative_damping, extra)
+            return self._inverse[1](gradient[None])[0]
+
+    def quadratic(self, direction: Tensor, batches: Sequence[Any], seed: int) -> float:
+        """``d^T G d`` on these batches, with the entries that the structure leaves out."""
+        with self.engine.call.confining_autocast():
+            return float(STRUCTURES["implicit"](self._run(batches, seed)).quadratic(direction))
 
     def state_dict(self) -> dict[str, Any]:
         """Copies of all that outlives a step, as tensors and plain values. The inverse follows from it."""
@@ -107,6 +106,19 @@ class Curvature:
         self.metric, self.output_trace, self._sums = metric, trace, sums
         self._inverse = None
 
+    def _run(self, batches: Sequence[Any], seed: int) -> Run:
+        source = Source(batches, replayable=True, length=len(batches))
+        return Run(self.engine, source, self.geometry, self._estimator, None, seed, False, self.kind)
+
+    def _invert(self, relative_damping: float, extra: float) -> Operator:
+        assert self.metric is not None
+        if not (damping := relative_damping * mean_eigenvalue(self.metric) + extra):
+            raise SolveError(
+                "The metric is zero where the gradient is not: the outputs are saturated, or the batch "
+                "does not use the parameters.\nObserve the batch of the loss, or rescale the inputs."
+            )
+        return preconditioner(self.metric, damping)
+
     def _total_trace(self, batches: Sequence[Any], seed: int) -> float:
         """From one probe per position: a scale needs no more."""
         total, call = 0.0, self.engine.call
@@ -116,5 +128,5 @@ class Curvature:
                 positions = Positions(output, call.family)
                 generator = keyed_generator(output.values.device, seed, index)
                 for rows in positions.chunks():
-                    total += norm(self._geometry.factor(positions.at(rows)).probe(0, generator)) ** 2
+                    total += norm(self.geometry.factor(positions.at(rows)).probe(0, generator)) ** 2
         return total

@@ -10,7 +10,7 @@ from infometric.core.errors import ArgumentError
 from infometric.core.vectors import Vector, Vectors
 from infometric.structures.blocks import Block, DenseBlock
 from infometric.structures.metric import Metric
-from infometric.structures.solvers import as_amount, require_finite
+from infometric.structures.solvers import SolveError, as_amount, require_finite
 from infometric.structures.stored import BlockDiagonal
 
 
@@ -39,7 +39,13 @@ def natural_direction(metric: Metric, gradient: Vector, *, relative_damping: flo
     if not isinstance(metric, Metric):
         raise ArgumentError(f"metric is a {type(metric).__name__}.\nGive a result of im.fisher or its like.")
     if as_amount("relative_damping", relative_damping):
-        return metric.solve(gradient, damping=relative_damping * mean_eigenvalue(metric))
+        if (scale := mean_eigenvalue(metric)) <= 0:
+            raise SolveError(
+                f"The metric's mean eigenvalue is {scale:.3g}, so there is nothing for the damping to be "
+                "relative to.\nUse outcomes that differ and leave out unbiased=True, or call "
+                "metric.solve(gradient, damping=...)."
+            )
+        return metric.solve(gradient, damping=relative_damping * scale)
     vectors = Vectors(metric.layout, gradient)
     rows = require_finite(vectors.rows(), "The gradient", "Check the loss.")
     if isinstance(metric, BlockDiagonal):

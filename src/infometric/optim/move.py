@@ -90,6 +90,7 @@ class Move:
         if finite := all(end.sum().isfinite() or end.isfinite().all() for end in ends):
             for parameter, end in zip(self._parameters.values(), ends, strict=True):
                 parameter.copy_(end)
+            torch.clear_autocast_cache()  # or a closure under the caller's autocast sees the old weights
         return finite
 
     def _gradient_of(self, parameter: Tensor) -> Tensor:

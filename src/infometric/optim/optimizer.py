@@ -43,7 +43,7 @@ class NaturalGradient(torch.optim.Optimizer):
         structure: ``"dense"`` (the default up to 1,000 parameters), ``"kfac"`` (the default above),
             ``"implicit"`` or ``"diagonal"``.
         lr: The longest step, as a multiple of the direction. By default 0.1; but while a closure returns
-            the same function and no scheduler has changed it, the line search has no such limit.
+            the same function and there is no scheduler, the line search has no such limit.
         relative_damping: The damping over the metric's mean eigenvalue. With a closure it adapts, from
             this value or 1e-3. Without, the default depends on the structure and the model's size.
         max_divergence: The trust region: the KL divergence or squared energy distance that a step may
@@ -92,7 +92,8 @@ class NaturalGradient(torch.optim.Optimizer):
         seed: int = 0,
     ) -> None:
         family = as_family(family)
-        engine = Engine(model, family, params, forward)
+        energetic = None if distance is None else energetic_geometry(family, distance)
+        engine = Engine(model, energetic.family if energetic else family, params, forward)
         _check_trainable(model, engine)
         if structure is None:
             structure = "dense" if engine.layout.size <= _DENSE_UP_TO else "kfac"
@@ -100,7 +101,6 @@ class NaturalGradient(torch.optim.Optimizer):
         check_count("seed", seed, least=0)
         if not isinstance(estimator, Exact | Probe | None):
             raise ArgumentError(f"The optimizer cannot use {estimator!r}.\nUse im.Probe() or im.Exact().")
-        geometry = family if distance is None else energetic_geometry(family, distance)
         group = {
             "lr": LR if lr is None else lr,
             "default_lr": lr is None,
@@ -112,7 +112,7 @@ class NaturalGradient(torch.optim.Optimizer):
         }
         Settings.of(group, structure, engine.layout.size, closure=False)
         self._curvature = Curvature(
-            engine, geometry, structure, estimator or Probe(DEFAULTS[structure].passes)
+            engine, energetic or family, structure, estimator or Probe(DEFAULTS[structure].passes)
         )
         self._history = _History(int(seed))
         self._control = Control()
@@ -176,8 +176,8 @@ class NaturalGradient(torch.optim.Optimizer):
         own = state_dict.get("state", {}).get("natural", {})
         if own.get("for") != self._identity():
             raise ArgumentError(
-                "The state is from another kind of optimizer, or one with another structure, metric or "
-                "parameters.\nBuild this one with the model and the arguments of the one that was saved."
+                "The state is from another kind of optimizer, or one with another structure, family, "
+                "distance or parameters.\nBuild this one with the model and arguments of the saved one."
             )
         self._curvature.load_state_dict(own["curvature"])
         self._history, self._control = _History(**own["history"]), Control(**own["control"])
@@ -193,17 +193,13 @@ class NaturalGradient(torch.optim.Optimizer):
         age = history.steps - history.measured
         if self.metric is not None and age < min(settings.refresh, 2 * history.measured):
             return
-        if not self._batches:
-            raise ArgumentError(
-                "There is no batch to measure the metric on.\nCall observe(batch) before step()."
-            )
-        self._curvature.measure(self._batches, settings.averaging**age, history.seed << 40 | history.steps)
+        self._curvature.measure(self._observed(), settings.averaging**age, history.key)
         history.measured = history.steps
 
     def _leap(self, move: Move, settings: Settings) -> None:
         """A step of a length that is fixed beforehand."""
-        slope = move.aim(self._curvature.solve(move.gradient, settings.damping, settings.weight_decay))
-        move.go(min(settings.lr, self._trusted(settings, slope, _REACH)))
+        _, trusted = self._aim(move, settings, settings.damping, _REACH)
+        move.go(min(settings.lr, trusted))
 
     def _search(self, move: Move, settings: Settings) -> None:
         """A step whose length is found by trial."""
@@ -212,8 +208,7 @@ class NaturalGradient(torch.optim.Optimizer):
         if not (repeats := control.repeats(move.loss, move.noise)):
             # One batch's loss cannot show the harm that a bold step does to the others.
             damping, reach, longest = max(damping, settings.damping), _REACH, settings.lr
-        slope = move.aim(self._curvature.solve(move.gradient, damping, settings.weight_decay))
-        trusted = self._trusted(settings, slope, reach)
+        slope, trusted = self._aim(move, settings, damping, reach)
         limit = min(longest, trusted)
         with move.undone_on_error():
             length, control.loss = line_search(move.loss_at, move.loss, slope, limit, move.noise)
@@ -223,18 +218,30 @@ class NaturalGradient(torch.optim.Optimizer):
             if repeats and length >= 0.8 * trusted and settings.max_divergence is None:
                 control.reach *= 4
 
-    def _trusted(self, settings: Settings, slope: float, reach: float) -> float:
-        """The longest step within the trust region. ``slope`` bounds the direction's ``d^T G d``."""
+    def _aim(self, move: Move, settings: Settings, damping: float, reach: float) -> tuple[float, float]:
+        """Set the direction ``d``. Return its slope, and the longest step within the trust region."""
+        curvature = self._curvature
+        direction = curvature.solve(move.gradient, damping, settings.weight_decay)
+        size = slope = move.aim(direction)  # which bounds d^T G d, for the G that was solved with
         if settings.max_divergence is None:
-            room = reach * reach * self._curvature.output_trace
+            room = reach * reach * curvature.output_trace
         else:  # KL is v^T F v / 2, and the squared energy distance v^T E v
-            room = settings.max_divergence * (2 if self._curvature.kind == "Fisher" else 1)
-        return math.sqrt(room / slope) if slope > 0 else 0.0
+            room = settings.max_divergence * (2 if curvature.kind == "Fisher" else 1)
+            if room < math.inf and curvature.structure in ("kfac", "diagonal"):
+                size = max(slope, curvature.quadratic(direction, self._observed(), self._history.key))
+        return slope, math.sqrt(room / size) if slope > 0 else 0.0
+
+    def _observed(self) -> list[Any]:
+        if not self._batches:
+            raise ArgumentError(
+                "There is no batch to measure the metric on.\nCall observe(batch) before step()."
+            )
+        return self._batches
 
     def _identity(self) -> dict[str, Any]:
         curvature = self._curvature
         shapes = {name: list(shape) for name, shape in curvature.engine.layout.shapes.items()}
-        return {"structure": curvature.structure, "kind": curvature.kind, "shapes": shapes}
+        return {"structure": curvature.structure, "geometry": repr(curvature.geometry), "shapes": shapes}
 
 
 @dataclass
@@ -244,6 +251,11 @@ class _History:
     seed: int
     steps: int = 0
     measured: int = 0
+
+    @property
+    def key(self) -> int:
+        """The seed of this step's probes."""
+        return self.seed << 40 | self.steps
 
 
 def _check_trainable(model: nn.Module, engine: Engine) -> None:

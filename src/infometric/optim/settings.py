@@ -82,9 +82,10 @@ class Settings:
                 "An implicit metric stores no matrix to average or to use again.\n"
                 'Leave out averaging and refresh, or use structure="kfac".'
             )
+        scheduled = "initial_lr" in group or lr != LR
         return cls(
             lr=lr,
-            longest=math.inf if group["default_lr"] and lr == LR else lr,
+            longest=math.inf if group["default_lr"] and not scheduled else lr,
             damping=float(damping or usual.damping * math.sqrt(size)),
             first_damping=float(damping or 1e-3),
             max_divergence=None if divergence is None else float(divergence),

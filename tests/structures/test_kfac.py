@@ -5,7 +5,7 @@ from torch.nn import functional as F
 
 import infometric as im
 from infometric.estimators import base
-from infometric.structures import kfac, layers
+from infometric.structures import grams, kfac, layers
 from tests import oracle
 from tests.zoo import ZOO, Net
 
@@ -31,7 +31,7 @@ def test_it_is_the_block_for_one_example_through_an_mlp_but_not_for_two(structur
 
 @pytest.mark.parametrize("panel", [256, 4])
 def test_a_convolution_follows_the_expand_convention(panel, monkeypatch):
-    monkeypatch.setattr(layers, "_PANEL", panel)
+    monkeypatch.setattr(grams, "_PANEL", panel)
     monkeypatch.setattr(layers, "tile_size", lambda device: panel)
     model = nn.Sequential(nn.Conv2d(2, 3, 2, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()).double()
     inputs = torch.randn(5, 2, 3, 3).double()
@@ -158,3 +158,19 @@ def test_a_gain_is_no_bias_though_the_first_examples_have_no_gradient(function):
     info = im.fisher(model, [inputs], "gaussian", structure="kfac", estimator=im.Exact(), forward=forward)
     assert info.unfactored == ("gain",)
     torch.testing.assert_close(info.diagonal()["gain"].flatten(), inputs.sum(1).square().mean().expand(3))
+
+
+@pytest.mark.parametrize("depth", [1, 7, 1024])
+def test_rows_that_wait_for_others_are_neither_lost_nor_changed(depth, monkeypatch):
+    """The loader fills one tensor again and again, and the sum is saved, decayed and merged midway."""
+    monkeypatch.setattr(grams, "_DEPTH", depth)
+    tables, reused = torch.randn(9, 2, 3, 20).double(), torch.empty(2, 3, 20).double()
+    first, second = (grams.GramSum((2, 21, 21), torch.float64, reused.device) for _ in range(2))
+    for number, table in enumerate(tables):
+        (first if number % 3 else second).add(reused.copy_(table))
+        if number == 4:
+            first = grams.GramSum.from_state(first.state_dict(), reused.device)
+    first.decay(0.25)
+    first.merge(second)
+    rows = F.pad(tables, (0, 1), value=1) * torch.tensor([1, 0.5, 0.5] * 3).view(-1, 1, 1, 1)
+    assert oracle.distance(first.total(), torch.einsum("ngri,ngrj->gij", rows, rows)) < 1e-14

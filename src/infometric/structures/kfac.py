@@ -7,9 +7,10 @@ For a map with inputs ``a``, to which a bias appends a 1, and gradients ``g`` at
 Tokens, pixels and repeated calls are all places: the "expand" convention of Eschenhagen et al. (2023).
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -22,16 +23,15 @@ from infometric.estimators.base import Estimator, Squares, Step, Term
 from infometric.structures.accumulator import Sweeper, sweep_again
 from infometric.structures.block import by_module
 from infometric.structures.blocks import Block, DiagonalBlock, workspace
+from infometric.structures.grams import GramSum
 from infometric.structures.kronecker import KroneckerBlock
 from infometric.structures.layers import (
     Layer,
-    add_gram,
     as_table,
     convolutions,
     is_bias,
     layer_from,
     layer_of,
-    mirrored_,
     products,
     sample_of,
 )
@@ -76,6 +76,16 @@ class KfacAccumulator(Moments):
                     del rest[taken]
         if rest:
             super().update(replace(term, gradients=rest))
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        factors: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        rest = dict(state)
+        for name in state:
+            if name.startswith(("outputs/", "inputs/")):
+                key, _, part = name.rpartition("/")
+                factors[key][part] = rest.pop(name)
+        super().load_state_dict(rest)
+        self.sums |= {key: GramSum.from_state(own, self.layout.device) for key, own in factors.items()}
 
     def unsettled(self) -> set[str]:
         """The parameters of layers that were not the same linear map in every batch."""
@@ -132,21 +142,19 @@ class KfacAccumulator(Moments):
         return side <= LARGEST_FACTOR and workspace(layer.groups * side**2) <= free_memory(self.layout.device)
 
     def _add(self, layer: Layer, gradient: Gradient, term: Squares) -> None:
-        outputs = self._head(f"outputs/{layer.key}", layer.groups, layer.outputs, layer.outputs)
-        inputs = self._head(f"inputs/{layer.key}", layer.groups, layer.inputs, layer.inputs)
-        places = self._head(f"places/{layer.key}")
+        outputs, inputs, places = self._sums_of(layer)
         # In an image, pooling leaves many pixels without a gradient, and by convention they count.
         image = not self._masked and any(len(part.kernel) > 1 for part in convolutions(gradient))
         for span, product in products(gradient, term.examples.stop - term.examples.start):
-            add_gram(outputs, as_table(product.backward))
+            outputs.add(as_table(product.backward))
             examples = slice(term.examples.start + span.start, term.examples.start + span.stop)
             fresh = self._counting(product, examples, image)
             if not term.whole:
                 fresh = self._not_yet_counted(layer, fresh, examples)
             if count := int(fresh.sum()):
                 table = as_table(product.forward)
-                add_gram(inputs, table if count == fresh.numel() else table[:, fresh.flatten()])
-                places += count
+                inputs.add(table if count == fresh.numel() else table[:, fresh.flatten()])
+                places.head.add_(count)
 
     def _counting(self, product: Product, examples: slice, image: bool) -> Tensor:
         """The places ``(B, T)`` whose inputs count.
@@ -166,20 +174,22 @@ class KfacAccumulator(Moments):
         self._counted[layer][examples] |= counts
         return fresh
 
-    def _head(self, key: str, *shape: int) -> Tensor:
-        if key not in self.sums:
-            self.sums[key] = RunningSum(
-                shape, self.layout.dtype if shape else torch.float64, self.layout.device
-            )
-        return self.sums[key].head
+    def _sums_of(self, layer: Layer) -> tuple[GramSum, GramSum, RunningSum]:
+        """Those over its outputs and its inputs, and the number of places in the latter."""
+        key, layout = layer.key, self.layout
+        if f"places/{key}" not in self.sums:
+            self.sums[f"places/{key}"] = RunningSum((), torch.float64, layout.device)
+            for side, size in (("outputs", layer.outputs), ("inputs", layer.inputs)):
+                self.sums[f"{side}/{key}"] = GramSum((layer.groups, size, size), layout.dtype, layout.device)
+        outputs, inputs = (cast(GramSum, self.sums[f"{side}/{key}"]) for side in ("outputs", "inputs"))
+        return outputs, inputs, self.sums[f"places/{key}"]
 
     def _block(self, layer: Layer) -> KroneckerBlock:
-        places = float(self.sums[f"places/{layer.key}"].total())
-        factors = []
-        for side, count in (("outputs", self.weight), ("inputs", places or 1)):
-            factors.append(mirrored_(self.sums[f"{side}/{layer.key}"].total(1 / count)))
+        outputs, inputs, places = self._sums_of(layer)
+        factors = outputs.total(1 / self.weight), inputs.total(1 / (float(places.total()) or 1))
+        for side, factor in zip(("outputs", "inputs"), factors, strict=True):
             require_finite(
-                factors[-1].diagonal(dim1=1, dim2=2),
+                factor.diagonal(dim1=1, dim2=2),
                 f"The factor over the {side} of {layer.names[0]}",
                 "Rescale the inputs or the outputs, or use model.double().",
             )

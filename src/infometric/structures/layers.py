@@ -1,4 +1,4 @@
-"""Recognise linear maps and their biases in per-example gradients, and sum the products of their sides."""
+"""Recognise linear maps and their biases in per-example gradients."""
 
 import json
 from collections.abc import Iterator
@@ -10,8 +10,6 @@ from torch import Tensor
 from infometric.core.memory import tile_size
 from infometric.core.numerics import peak
 from infometric.engine.gradients import Bilinear, Convolution, Explicit, Gradient, Product, Sum, add_up
-
-_PANEL = 192  # rows of a symmetric matrix to fill at once; the part below them is skipped
 
 
 class Layer(NamedTuple):
@@ -125,27 +123,3 @@ def as_table(side: Tensor) -> Tensor:
     if side.stride(4) == 1:
         return side.movedim(2, 0).flatten(1, 3)
     return side.movedim((2, 4), (0, 1)).flatten(2).mT
-
-
-def add_gram(total: Tensor, table: Tensor) -> None:
-    """Add ``table^T table`` to the upper part of ``total``. A larger one implies a column of ones."""
-    table, width = table.to(total), table.shape[2]
-    if len(total) == 1:  # the batched product would copy a target that is not contiguous
-        total, table = total[0], table[0]
-    if total.shape[-1] > width:
-        total[..., :width, width].add_(table.sum(-2))
-        total[..., width, width].add_(table.shape[-2])
-    for number, panel in enumerate(table.mT.split(_PANEL, -2)):
-        start = number * _PANEL
-        target = total[..., start : start + panel.shape[-2], start:width]
-        (target.addmm_ if target.ndim == 2 else target.baddbmm_)(panel, table[..., start:])
-
-
-def mirrored_(total: Tensor) -> Tensor:
-    """Complete, in place, the symmetric matrices that `add_gram` filled."""
-    for start in range(0, total.shape[2], _PANEL):
-        own, below = slice(start, start + _PANEL), slice(start + _PANEL, None)
-        corner = total[:, own, own]
-        corner.copy_(corner.triu() + corner.triu(1).mT)
-        total[:, below, own] = total[:, own, below].mT
-    return total

@@ -52,3 +52,10 @@ def test_an_anchor_that_follows_the_model_and_mismatches_are_refused():
     anchor, model[5] = copy.deepcopy(model), torch.nn.Linear(4, 7)
     with pytest.raises(im.ShapeError, match=r"The model .* '5.weight' of shape \(7, 4\) instead of \(3, 4\)"):
         im.ewc_penalty(model, anchor, info)
+
+
+def test_the_anchor_may_be_the_state_of_a_wrapped_model():
+    info, anchor = compute("dense"), network()[0]
+    model, change = moved(anchor, 1)
+    penalty = im.ewc_penalty(model, torch.nn.DataParallel(anchor).cpu().state_dict(), info)
+    assert penalty.item() == pytest.approx(float(change @ info.to_dense() @ change / 2), rel=1e-10)

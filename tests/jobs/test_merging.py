@@ -89,3 +89,18 @@ def test_a_buffer_is_not_tied_to_a_parameter_that_starts_from_the_same_constant(
     assert (merged["1.weight"] != 1).any()
     assert (merged["1.running_var"] == 1).all()
     assert not merged["1.running_mean"].any()
+
+
+def test_the_states_of_wrapped_models_keep_their_names():
+    models, infos = [network(seed)[0] for seed in (0, 1)], [compute("diagonal", seed) for seed in (0, 1)]
+    expected = im.merge([model.state_dict() for model in models], infos)
+    merged = im.merge([models[0].state_dict(prefix="module._orig_mod."), models[1].state_dict()], infos)
+    torch.testing.assert_close(merged, {f"module._orig_mod.{name}": part for name, part in expected.items()})
+
+
+@pytest.mark.parametrize(("weights", "expected"), [([1, 1], -torch.inf), ([0, 1], 0)])
+def test_an_infinite_buffer_gives_no_nan(weights, expected):
+    masks = torch.tensor([-torch.inf, -torch.inf]), torch.tensor([-torch.inf, 0])
+    states = [network()[0].state_dict() | {"mask": mask} for mask in masks]
+    merged = im.merge(states, [compute("diagonal")] * 2, weights=weights)
+    assert merged["mask"].tolist() == [-torch.inf, expected]

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from infometric.core.errors import ArgumentError
 from infometric.engine.state import unwrap
+from infometric.jobs.states import unwrapped
 from infometric.structures.metric import Metric, aligned
 
 
@@ -33,9 +34,8 @@ def ewc_penalty(model: nn.Module, anchor: Mapping[str, Tensor] | nn.Module, info
     if not isinstance(anchor, Mapping | nn.Module):
         raise ArgumentError(f"The anchor is a {type(anchor).__name__}.\nGive a model or its state_dict().")
     now = layout.pick(_parameters(model), "The model", others=True)
-    then = layout.pick(
-        anchor if isinstance(anchor, Mapping) else _parameters(anchor), "The anchor", others=True
-    )
+    state = unwrapped(anchor, layout)[0] if isinstance(anchor, Mapping) else _parameters(anchor)
+    then = layout.pick(state, "The anchor", others=True)
     for name, parameter in now.items():
         if parameter.requires_grad and parameter.numel() and parameter.data_ptr() == then[name].data_ptr():
             raise ArgumentError(

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from infometric.core.errors import ArgumentError, ShapeError
-from infometric.core.layout import abridge
+from infometric.core.layout import Layout, abridge
+from infometric.jobs.states import unwrapped
 from infometric.structures.metric import Metric
 from infometric.structures.pooling import as_metrics, resembling_sum
 from infometric.structures.solvers import ConjugateGradients, as_amount, require_finite
@@ -40,7 +41,7 @@ def merge(
         rtol: The relative residual at which those stop, as in `Metric.solve_with_report`.
 
     Returns:
-        A new state dict, with the first one's types and devices.
+        A new state dict, with the first one's names, types and devices.
 
     Example:
         >>> import torch, infometric as im
@@ -50,15 +51,15 @@ def merge(
         {'weight': tensor([[0.8000, 0.5000]])}
     """
     metrics, damping = as_metrics(infos), as_amount("damping", damping)
-    states = _check_states(state_dicts, len(metrics))
-    shares, layout, first = _shares(weights, len(metrics)), metrics[0].layout, states[0]
+    shares, layout = _shares(weights, len(metrics)), metrics[0].layout
+    states, prefix = _check_states(state_dicts, len(metrics), layout)
     covered = [layout.pick(state, f"State dict {n}", others=True) for n, state in enumerate(states)]
     if all(metric.structure == "diagonal" for metric in metrics):
         merged = _entrywise(covered, metrics, shares, damping)
     else:
         merged = _jointly(covered, metrics, shares, damping, rtol)
     result = {}
-    for name, value in first.items():
+    for name, value in states[0].items():
         if not (isinstance(value, Tensor) and value.is_floating_point()):
             result[name] = value.clone() if isinstance(value, Tensor) else value
         elif source := name if name in merged else _tied_to(name, merged, states):
@@ -66,7 +67,7 @@ def merge(
             result[name] = found.to(value)
         else:
             result[name] = _average([state[name] for state in states], shares).to(value)
-    return result
+    return {prefix + name: value for name, value in result.items()}
 
 
 def _entrywise(
@@ -115,12 +116,12 @@ def _jointly(
 
 
 def _average(tensors: Sequence[Tensor], shares: Sequence[float]) -> Tensor:
-    """In float64, and exact where all agree, as on the infinities of an attention mask."""
-    first = tensors[0].detach().double()
-    total = first.clone()
-    for tensor, share in zip(tensors[1:], shares[1:], strict=True):
-        other = tensor.detach().to(first)
-        total.add_((other - first).where(other != first, 0), alpha=share)
+    """In float64, and exact where all agree. An attention mask may hold infinities."""
+    origin = tensors[0].detach().double().nan_to_num(0, 0, 0)
+    total = origin.clone()
+    for tensor, share in zip(tensors, shares, strict=True):
+        if share:
+            total.add_(tensor.detach().to(origin) - origin, alpha=share)
     return total
 
 
@@ -150,13 +151,15 @@ def _shares(weights: Sequence[float] | None, count: int) -> list[float]:
     return [amount / sum(amounts) for amount in amounts]
 
 
-def _check_states(state_dicts: Iterable[State], count: int) -> list[State]:
-    states = list(state_dicts) if isinstance(state_dicts, Iterable) else []
-    if len(states) != count or not all(isinstance(state, Mapping) for state in states):
+def _check_states(state_dicts: Iterable[State], count: int, layout: Layout) -> tuple[Sequence[State], str]:
+    """The states under the metrics' names, and what the first has before those."""
+    given = list(state_dicts) if isinstance(state_dicts, Iterable) else []
+    if len(given) != count or not all(isinstance(state, Mapping) for state in given):
         raise ArgumentError(
             f"There are {count} metrics, but not as many state dicts.\n"
             "Give a list with one model.state_dict() for each metric."
         )
+    states, prefixes = zip(*(unwrapped(state, layout) for state in given), strict=True)
     shapes = [{name: getattr(value, "shape", ()) for name, value in state.items()} for state in states]
     for number, own in enumerate(shapes):
         if unlike := [repr(name) for name in shapes[0] | own if shapes[0].get(name) != own.get(name)]:
@@ -164,4 +167,4 @@ def _check_states(state_dicts: Iterable[State], count: int) -> list[State]:
                 f"State dicts 0 and {number} differ in the presence or shape of {abridge(unlike)}.\n"
                 "Merge models of one architecture, and leave out what they do not share, such as their heads."
             )
-    return states
+    return states, prefixes[0]

@@ -224,3 +224,15 @@ def test_a_block_without_entries_is_not_singular():
     model.empty = torch.nn.Parameter(torch.zeros(0))
     info = im.fisher(model, 2 * torch.ones(3, 1), "gaussian", structure="block")
     assert info.solve(torch.ones(1)).item() == pytest.approx(0.25)
+
+
+@pytest.mark.parametrize("structure", ["dense", "kfac"])
+def test_use_in_inference_mode_leaves_it_differentiable(structure, tmp_path):
+    compute(structure).save(tmp_path / "info.safetensors")
+    with torch.inference_mode():
+        info = im.load(tmp_path / "info.safetensors")
+        info.logdet(damping=1)
+    vector = torch.ones(53, dtype=torch.float64, requires_grad=True)
+    (info.solve(vector, damping=1) + info @ vector).sum().backward()
+    matrix = info.to_dense()
+    torch.testing.assert_close(vector.grad, (torch.linalg.inv(matrix + torch.eye(53)) + matrix).sum(0))

@@ -1,5 +1,6 @@
 import json
 import shutil
+import zlib
 from pathlib import Path
 
 import pytest
@@ -99,6 +100,12 @@ def test_missing_and_foreign_files_are_refused(path):
         (lambda tensors, metadata: metadata.update(paths="3"), "its paths"),
         (lambda tensors, metadata: metadata.update(notes='"abc"'), "its notes"),
         (reworded('"0.weight", "0.bias"', '"0.bias", "0.weight"'), "does not fit"),
+        (lambda tensors, metadata: metadata.update(kind=""), "its kind"),
+        (lambda tensors, metadata: tensors.update({"1.bias": torch.ones(3).half()}), "neither float32"),
+        (
+            lambda _, metadata: metadata.update(parameters='[["1.bias", [3]], ' + metadata["parameters"][1:]),
+            "twice",
+        ),
         (reworded("false", '"no"'), "does not fit"),
     ],
 )
@@ -190,3 +197,20 @@ def test_another_reader_can_follow_the_specification(structure, path):
             parts["values"] * (left.mT @ matrices(vector) @ right) if "values" in parts else matrices(vector)
         )
         torch.testing.assert_close(left @ inner @ right.mT, matrices(info @ vector))
+
+
+def test_zeros_in_place_of_the_numbers_are_refused(path):
+    compute("diagonal", error=None).save(path)
+    specified = zlib.crc32(b"".join(part.numpy().tobytes() for _, part in sorted(load_file(path).items())))
+    assert metadata_of(path)["crc32"] == str(specified)
+    path.write_bytes(path.read_bytes()[:-8] + bytes(8))
+    with pytest.raises(im.FileError, match="not those that were saved"):
+        im.load(path)
+
+
+def test_what_a_later_writer_may_add_is_ignored_and_no_digit_is_lost(path):
+    source = FIXTURES / "version1" / "diagonal.safetensors"
+    tensors = load_file(source)
+    tensors |= {"0.weight": tensors["0.weight"].float(), "counts/0.weight": torch.ones(2, dtype=torch.int64)}
+    save_file(tensors, path, metadata_of(source) | {"author": "someone"})
+    assert torch.equal(im.load(path).diagonal()["2.weight"], tensors["2.weight"])

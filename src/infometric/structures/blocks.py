@@ -2,9 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,7 +15,14 @@ from infometric.core.memory import require_memory
 from infometric.core.numerics import peak
 from infometric.structures.solvers import SolveError
 
+T = TypeVar("T")
+
 _ROUNDING = 8  # eigenvalues within this many epsilons of the largest cannot be told from zero
+
+
+def kept(compute: Callable[[Any], T]) -> cached_property[T]:
+    """A cached property that autograd can use later, though it was first asked for in inference mode."""
+    return cached_property(torch.inference_mode(False)(compute))
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,7 +188,7 @@ class DenseBlock(Block):
                 return torch.cholesky_solve(rows.double().T, factor).T.to(rows)
         return super().solve(rows, damping)
 
-    @cached_property
+    @kept
     def _eigen(self) -> tuple[Tensor, Tensor]:
         values, vectors = eigenbasis(self.matrix)
         rounding = _ROUNDING * torch.finfo(self.matrix.dtype).eps * values.norm()

@@ -3,14 +3,13 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from infometric.core.layout import Layout
-from infometric.structures.blocks import Block, eigenbasis
+from infometric.structures.blocks import Block, eigenbasis, kept
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +87,7 @@ class KroneckerBlock(LinearMapBlock):
     kind = "kronecker"
     linear_in = "outputs"
 
-    @cached_property
+    @kept
     def eigenvalues(self) -> Tensor:
         (left, _), (right, _) = self._eigen
         return (left[:, :, None] * right[:, None]).flatten()
@@ -114,7 +113,7 @@ class KroneckerBlock(LinearMapBlock):
             vars(block)["_eigen"] = [(values * factor, vectors), inputs]
         return block
 
-    @cached_property
+    @kept
     def _eigen(self) -> list[tuple[Tensor, Tensor]]:
         pairs = map(eigenbasis, (self.outputs, self.inputs))
         return [(values.clamp_min(0).to(self.inputs), vectors.to(self.inputs)) for values, vectors in pairs]

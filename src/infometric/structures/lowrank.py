@@ -1,13 +1,12 @@
 """A block of low rank, whose algebra happens in the space of its n rows."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from infometric.structures.blocks import Block, DenseBlock
+from infometric.structures.blocks import Block, DenseBlock, kept
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,12 +56,12 @@ class LowRankBlock(Block):
         mirrors, scales = self._reflections
         return torch.ormqr(mirrors, scales, rows.double(), left=False, transpose=back)
 
-    @cached_property
+    @kept
     def _reflections(self) -> tuple[Tensor, Tensor]:
         mirrors, scales = torch.geqrf(self.left.double().T)
         return mirrors, scales
 
-    @cached_property
+    @kept
     def _corner(self) -> DenseBlock:
         rank = min(self.left.shape)
         corner = self._reflections[0][:rank].triu() @ self._reflect(self.right)[:, :rank]

@@ -2,6 +2,7 @@
 
 import json
 import math
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Self
@@ -75,6 +76,7 @@ class Contents:
             "structure": self.structure,
             "parameters": json.dumps(list(self.layout.shapes.items())),
             "blocks": json.dumps(entries),
+            "crc32": _checksum(tensors),
         }
         for key, value in asdict(self.provenance).items():
             metadata[key] = value if key in _TEXTS else json.dumps(value)
@@ -97,7 +99,9 @@ class Contents:
         tensors, metadata = read_tensors(path)
         try:
             contents = cls._parse(tensors, metadata)
-            contents._check(tensors)
+            contents._check()
+            if "crc32" in metadata and metadata["crc32"] != _checksum(tensors):
+                raise ValueError("its numbers are not those that were saved, as its key crc32 shows")
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             reason = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
             raise FileError(f"{path} is damaged: {reason}.\nCopy or compute it again.") from error
@@ -105,7 +109,9 @@ class Contents:
 
     @classmethod
     def _parse(cls, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> Self:
-        shapes = {name: torch.Size(shape) for name, shape in json.loads(metadata["parameters"])}
+        pairs = json.loads(metadata["parameters"])
+        if len(shapes := {name: torch.Size(shape) for name, shape in pairs}) < len(pairs):
+            raise ValueError("it lists a parameter twice")
         blocks = []
         for entry in json.loads(metadata["blocks"]):
             kind, keys, names = _KINDS[entry.pop("kind")], entry.pop("tensors"), tuple(entry.pop("names"))
@@ -113,10 +119,13 @@ class Contents:
         provenance = _provenance(metadata)
         has_stderr = provenance.error or any(f"stderr/{name}" in tensors for name in shapes)
         stderr = {name: tensors[f"stderr/{name}"] for name in shapes} if has_stderr else None
-        layout = Layout(shapes, blocks[0].tensors[blocks[0].linear_in].dtype, torch.device("cpu"))
+        used = [part for block in blocks for part in block.tensors.values()] + list((stderr or {}).values())
+        if not (types := {part.dtype for part in used}) <= {torch.float32, torch.float64}:
+            raise ValueError("a tensor is neither float32 nor float64")
+        layout = Layout(shapes, max(types, key=lambda dtype: dtype.itemsize), torch.device("cpu"))
         return cls(metadata["structure"], blocks, layout, provenance, stderr)
 
-    def _check(self, tensors: Mapping[str, Tensor]) -> None:
+    def _check(self) -> None:
         shapes = self.layout.shapes
         if sorted(name for block in self.blocks for name in block.names) != sorted(shapes):
             raise ValueError("its blocks do not cover each parameter once")
@@ -130,13 +139,21 @@ class Contents:
         for name, part in (self.stderr or {}).items():
             if part.shape != shapes[name] or not (part >= 0).all():
                 raise ValueError(f"the standard errors of {name} are negative, NaN or not of its shape")
-        for key, tensor in tensors.items():
-            if tensor.dtype not in (torch.float32, torch.float64):
-                raise ValueError(f"{key} is neither float32 nor float64")
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> str:
+    """An interrupted download can have the right length and zeros in it, which would pass for a metric."""
+    checksum = 0
+    for key in sorted(tensors):
+        flat = tensors[key].detach().cpu().contiguous()
+        checksum = zlib.crc32(flat.as_strided([flat.numel()], [1]).view(torch.uint8).numpy().data, checksum)
+    return str(checksum)
 
 
 def _provenance(metadata: Mapping[str, str]) -> Provenance:
     facts: dict[str, Any] = {key: metadata[key] for key in _TEXTS}
+    if empty := [key for key, text in facts.items() if not text]:
+        raise ValueError(f"its {empty[0]} is empty")
     for key in _FACTS.keys() & metadata.keys():
         if not _FACTS[key](value := json.loads(metadata[key])):
             raise ValueError(f"its {key} cannot be {metadata[key]:.60}")

@@ -100,6 +100,7 @@ class BlockDiagonal(Metric):
         return torch.cat(list(parts.values()), 1)
 
 
+@torch.inference_mode(False)
 def load(path: PathLike, device: torch.device | str = "cpu") -> Metric:
     """Read a file that `Metric.save` wrote. It holds tensors and JSON alone: nothing in it is run.
 

@@ -214,7 +214,7 @@ def test_inference_mode_and_autocast_leave_no_mark(structure):
     model, inputs, vector = torch.nn.Linear(3, 3), torch.randn(5, 3), torch.randn(12, requires_grad=True)
     with torch.inference_mode():
         info = im.fisher(model, inputs, "categorical", structure=structure)
-    with torch.autocast("cpu", enabled=structure != "implicit"):
+    with torch.autocast("cpu"):
         value = info.quadratic(vector)
     torch.testing.assert_close(torch.autograd.grad(value, vector)[0], 2 * info.to_dense() @ vector)
 
@@ -236,3 +236,16 @@ def test_use_in_inference_mode_leaves_it_differentiable(structure, tmp_path):
     (info.solve(vector, damping=1) + info @ vector).sum().backward()
     matrix = info.to_dense()
     torch.testing.assert_close(vector.grad, (torch.linalg.inv(matrix + torch.eye(53)) + matrix).sum(0))
+
+
+@pytest.mark.parametrize("structure", ["kfac", "ekfac", "implicit"])
+def test_the_callers_autocast_changes_no_operation(structure):
+    model, inputs = network()
+    info = im.fisher(model.float(), inputs.float(), "categorical", structure=structure)
+
+    def results():
+        return info.diagonal(), info.to_dense(), info @ torch.ones(53), info.eigh(3)[0]
+
+    with torch.autocast("cpu"):
+        found = results()
+    torch.testing.assert_close(found, results())

@@ -53,7 +53,8 @@ class Algebra(ABC):
         """Eigenvalues, and eigenvectors as rows."""
         if self.layout.size > max(_SMALL, 2 * k + 1):
             if scale := float(self.layout.flatten(self.diagonal()).abs().max()):
-                return lanczos(self._apply, self.layout, k, scale)
+                with self._full_precision():
+                    return lanczos(self._apply, self.layout, k, scale)
             rows = torch.eye(k, self.layout.size, dtype=self.layout.dtype, device=self.layout.device)
             return rows.new_zeros(k), rows
         whole = self._whole()
@@ -67,6 +68,10 @@ class Algebra(ABC):
     def _noise(self, n: int, generator: torch.Generator) -> Tensor:
         layout = self.layout
         return torch.randn(n, layout.size, generator=generator, dtype=layout.dtype, device=layout.device)
+
+    def _full_precision(self) -> torch.autocast:
+        """Switch off the caller's autocast, under which a penalty may well be taken."""
+        return torch.autocast(self.layout.device.type, enabled=False)
 
     def _whole(self) -> DenseBlock:
         return DenseBlock(tuple(self.layout.shapes), self.to_dense())

@@ -47,6 +47,8 @@ class Implicit(Metric):
         super().__init__(diagonal.layout, diagonal.provenance, diagonal.stderr())
         self._run, self._evidence, self._diagonal = run, evidence, diagonal.diagonal()
         self._trace, self._scale, self._tangents = diagonal.trace(), 1.0, True
+        kind = run.layout.device.type  # the model is to run as it did, wherever a product is asked for
+        self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
 
     def diagonal(self) -> dict[str, Tensor]:
         return dict(self._diagonal)
@@ -117,7 +119,7 @@ class Implicit(Metric):
         return bool((((rows * products).sum(1) - energies).abs() <= tolerance * scales).all())
 
     def _replay(self, witness: Witness) -> None:
-        with _same_shuffle():
+        with _same_shuffle(), torch.autocast(*self._autocast):
             sweep_again(self._run, witness, self.provenance)
         self._evidence.check(witness)
 

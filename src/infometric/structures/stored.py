@@ -43,8 +43,9 @@ class BlockDiagonal(Metric):
 
     def diagonal(self) -> dict[str, Tensor]:
         parts: dict[str, Tensor] = {}
-        for block in self.blocks:
-            parts |= self.layout.only(block.names).unflatten(block.diagonal())
+        with self._full_precision():
+            for block in self.blocks:
+                parts |= self.layout.only(block.names).unflatten(block.diagonal())
         return {name: parts[name] for name in self.layout.shapes}
 
     def to_dense(self) -> Tensor:
@@ -53,9 +54,10 @@ class BlockDiagonal(Metric):
         require_dense(self.layout, copies=3)
         places = torch.arange(self.layout.size, device=self.layout.device)
         matrix = torch.zeros(len(places), len(places), dtype=self.layout.dtype, device=places.device)
-        for block in self.blocks:
-            own = torch.cat([places[self.layout.spans[name]] for name in block.names])
-            matrix[own[:, None], own] = block.to_dense()
+        with self._full_precision():
+            for block in self.blocks:
+                own = torch.cat([places[self.layout.spans[name]] for name in block.names])
+                matrix[own[:, None], own] = block.to_dense()
         return matrix
 
     def save(self, path: PathLike) -> None:
@@ -84,7 +86,7 @@ class BlockDiagonal(Metric):
 
     def blockwise(self, rows: Tensor, function: Callable[[Block, Tensor], Tensor]) -> Tensor:
         """Give each block its entries of ``rows``, and put the results in their places."""
-        with torch.autocast(self.layout.device.type, enabled=False):  # a penalty may be taken under it
+        with self._full_precision():
             return self._by_block(rows, function)
 
     def _by_block(self, rows: Tensor, function: Callable[[Block, Tensor], Tensor]) -> Tensor:

@@ -7,10 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-CREDIT = (
-    "Optical Recognition of Handwritten Digits, by E. Alpaydin and C. Kaynak "
-    "(UCI Machine Learning Repository, CC BY 4.0)"
-)
+CREDIT = "Optical Recognition of Handwritten Digits, by E. Alpaydin (UCI Machine Learning Repository)"
 
 
 def load_digits() -> tuple[Tensor, Tensor]:

@@ -31,6 +31,9 @@ def build():
 def with_tokenizer():
     return build(), lambda texts: torch.tensor([[text.count(c) for c in "abcd"] for text in texts]).double()
 
+def with_hidden_state():
+    return nn.GRU(4, 2)
+
 def for_images():
     return nn.Sequential(nn.Flatten(), nn.Linear(12, 2))
 """

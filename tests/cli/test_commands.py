@@ -98,7 +98,14 @@ def test_advise(command, script):
     assert [option["error"] for option in summary["options"]] == pytest.approx(
         [o.error for o in expected.options]
     )
-    assert "Score" in command("advise net.py:build x.npy --family categorical").stdout
+
+
+@pytest.mark.parametrize("rtol", [0.01, 0.1, 0.5])
+def test_the_recommendation_can_be_pasted(command, script, rtol):
+    advice = command(f"advise net.py:build x.npy --family categorical --rtol {rtol}").stdout
+    options = advice.partition("Recommended: ")[2].splitlines()[0]
+    expected = im.advise(*script, "categorical", rtol=rtol).recommendation
+    assert f"by {expected}" in command(f"{FISHER} {options}").stdout
 
 
 @pytest.mark.parametrize(
@@ -113,11 +120,16 @@ def test_advise(command, script):
         (f"{FISHER} --rtol 0.1 --passes 2", "--passes does not apply to the estimator adaptive"),
         (f"{FISHER} --rtol nan", "--rtol"),
         (f"{FISHER} --estimator exact --max-passes 2", "Use --estimator probe"),
+        ("advise net.py:build x.npy --family categorical --max-passes 2", "the limit with --max-passes."),
+        (f"{FISHER} --structure kfac --rtol 0.1", "--structure diagonal or dense with --error dataset or"),
+        (f"{FISHER} --estimator empirical", "Save them as y in a .npz file"),
+        ("fisher net.py:with_hidden_state x.npy --family gaussian", "with a module that wraps the model"),
+        (f"{FISHER} --seed {2**64}", "--seed"),
         (f"{FISHER} --max-length 9", "--max-length applies only"),
         (f"{FISHER} --encoding klingon", "not a text encoding"),
         (
             "fisher net.py:for_images x.npy --family gaussian",
-            "x.npy, rows 1 to 8: RuntimeError: mat1 and mat2",
+            "Error: x.npy, rows 1 to 8: RuntimeError: mat1 and mat2",
         ),
         ("report x.npy", "not a safetensors file"),
         ("merge a b c -o out", "two models or more"),

@@ -164,7 +164,7 @@ def test_merge_writes_a_folder_that_loads(command):
     states = [save(name, "GPT2LMHeadModel").state_dict() for name in "ab"]
     for name in "ab":
         command(f"fisher {name} texts.txt -o {name}.st")
-    assert "was computed for b" in command.error("merge a b.st b a.st -o out")
+    assert "was computed for b" in command.error("merge a/ b.st ./b a.st -o out")
     command("merge a a.st b b.st --weight 1 --weight 3 -o out")
     merged = transformers.AutoModelForCausalLM.from_pretrained("out")
     name = "transformer.wte.weight"
@@ -174,5 +174,5 @@ def test_merge_writes_a_folder_that_loads(command):
     assert transformers.AutoTokenizer.from_pretrained("out")("a b")["input_ids"] == [5, 6]
     assert "exists already" in command.error("merge a a.st b b.st -o out")
     save("wide", "GPT2LMHeadModel", n_embd=6)
-    assert "differ in" in command.error("merge a a.st wide b.st -o other")
+    assert "a (0), wide (1): State dicts 0 and 1 differ" in command.error("merge a a.st wide b.st -o other")
     assert not [*Path().glob("other"), *Path().glob(".partial*")]

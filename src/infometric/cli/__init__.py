@@ -8,7 +8,7 @@ import click
 
 from infometric import __version__
 from infometric.cli.fisher_command import fisher
-from infometric.cli.messages import Commands, in_options, say
+from infometric.cli.messages import Commands, say
 from infometric.cli.options import (
     COUNT,
     FRACTION,
@@ -21,6 +21,7 @@ from infometric.cli.options import (
     trust_option,
 )
 from infometric.cli.outputs import check_writable
+from infometric.cli.terms import in_options
 
 
 @click.group(

@@ -9,19 +9,9 @@ import click
 from infometric.cli.messages import is_first_rank
 from infometric.cli.options import COUNT, FRACTION, Inputs, Number, input_options, json_option
 from infometric.cli.outputs import check_writable
+from infometric.cli.terms import ESTIMATORS, flag
 
 STRUCTURES = ("diagonal", "dense", "block", "kfac", "ekfac")
-
-# Each estimator's class, and the argument that each of its options gives.
-ESTIMATORS: dict[str, tuple[str, dict[str, str]]] = {
-    "probe": ("Probe", {"passes": "passes"}),
-    "adaptive": ("Adaptive", {"rtol": "rtol", "max_passes": "max_passes"}),
-    "exact": ("Exact", {"max_passes": "max_passes"}),
-    "score": ("Score", {"passes": "samples"}),
-    "negative-hessian": ("NegativeHessian", {"passes": "samples"}),
-    "mixed": ("Mixed", {"passes": "samples", "alpha": "alpha"}),
-    "empirical": ("Empirical", {}),
-}
 
 
 @dataclass(frozen=True)
@@ -129,7 +119,7 @@ def _arguments(estimator: str, tuning: dict[str, Any]) -> dict[str, Any]:
         ESTIMATORS[estimator][1],
     )
     for name in given.keys() - accepted.keys():
-        raise click.UsageError(f"--{name.replace('_', '-')} does not apply to the estimator {estimator}.")
+        raise click.UsageError(f"{flag(name)} does not apply to the estimator {estimator}.")
     if estimator == "mixed" and "alpha" not in given:
         raise click.UsageError("--estimator mixed needs --alpha. The command advise gives the best.")
     return {accepted[name]: value for name, value in given.items()}

@@ -3,10 +3,9 @@
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import infometric as im
-from infometric.cli.messages import say
+from infometric.cli.messages import Place, say
 from infometric.loaders.pretrained import Pretrained, quiet_transformers
 
 
@@ -25,11 +24,14 @@ def merge_into(
     _check_order(names, files, infos)
     sources = [Pretrained(name, trust_remote_code) for name in names]
     models, heads = zip(*(source.model(head, "auto") for source in sources), strict=True)
-    _check_alike(names, models)
-    model = models[0]
-    model.load_state_dict(
-        im.merge([own.state_dict() for own in models], infos, weights=weights, damping=damping)
-    )
+    model, states = models[0], [own.state_dict() for own in models]
+    try:
+        model.load_state_dict(im.merge(states, infos, weights=weights, damping=damping))
+    except im.ShapeError as error:  # it calls the models by their numbers
+        error.add_note(Place(", ".join(f"{name} ({number})" for number, name in enumerate(names))))
+        raise
+    if any(own.config.id2label != model.config.id2label for own in models):
+        say(f"The models name their classes differently. The names of {names[0]} are kept.")
     if plain := [name for name, _ in model.named_parameters() if name not in infos[0].layout.shapes]:
         say(f"{len(plain)} parameters, such as {plain[0]}, have no Fisher and get the plain average.")
     target = folder.resolve()
@@ -46,20 +48,10 @@ def merge_into(
 
 
 def _check_order(names: Sequence[str], files: Sequence[str], infos: Sequence[im.Metric]) -> None:
-    for name, file, info in zip(names, files, infos, strict=True):
-        if (own := info.provenance.settings.get("model")) != name and own in names:
+    paths = [Path(name).resolve() for name in names]
+    for name, path, file, info in zip(names, paths, files, infos, strict=True):
+        own = info.provenance.settings.get("model", name)
+        if Path(own).resolve() in set(paths) - {path}:
             raise im.ArgumentError(
                 f"{file} was computed for {own}, not {name}.\nPut each file after its own model."
             )
-
-
-def _check_alike(names: Sequence[str], models: Sequence[Any]) -> None:
-    first = {key: value.shape for key, value in models[0].state_dict().items()}
-    for name, model in zip(names[1:], models[1:], strict=True):
-        own = {key: value.shape for key, value in model.state_dict().items()}
-        if odd := [key for key in first | own if first.get(key) != own.get(key)]:
-            raise im.ShapeError(
-                f"{name} and {names[0]} differ in {odd[0]}.\nMerge models of one architecture."
-            )
-        if model.config.id2label != models[0].config.id2label:
-            say(f"{name} and {names[0]} name their classes differently. The first model's names are kept.")

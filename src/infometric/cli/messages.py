@@ -10,30 +10,12 @@ from typing import Any
 
 import click
 
+from infometric.cli.terms import in_options
 from infometric.core.errors import ErrorBarWarning, InfometricError
 
-# The library's remedies name Python arguments. These are the same on the command line.
-_OPTIONS = {
-    r"im\.Exact\(max_passes=None\)": "--max-passes",
-    r"(?:the estimator )?im\.(Probe|Exact|Score)\(\)": lambda found: f"--estimator {found[1].lower()}",
-    r'\b(structure|error)="(\w+)"(?! \(--)': r"--\1 \2",
-    r'\berror="\w+" \((--error \w+)\)': r"\1",
-    r"\bparams=\[([^\]]*)\]": r"--params \1",
-    r"\bmax_passes\b": "--max-passes",
-    r"model\.double\(\)": "--dtype float64",
-    r"\bdamping=\.\.\.": "--damping",
-}
 
-
-def in_options(message: str) -> str:
-    """A message of the library in the command line's terms.
-
-    >>> in_options('Use structure="kfac", or im.Probe().')
-    'Use --structure kfac, or --estimator probe.'
-    """
-    for pattern, option in _OPTIONS.items():
-        message = re.sub(pattern, option, message)  # type: ignore[call-overload]
-    return message
+class Place(str):
+    """A note on an exception that says where it arose. Other notes are meant for a traceback."""
 
 
 def is_first_rank() -> bool:
@@ -52,7 +34,8 @@ def describe(error: Exception) -> str:
     message = (
         in_options(str(error)) if isinstance(error, InfometricError) else f"{type(error).__name__}: {error}"
     )
-    return _one_line(": ".join([*getattr(error, "__notes__", ()), message]))
+    places = [note for note in getattr(error, "__notes__", ()) if isinstance(note, Place)]
+    return _one_line(": ".join([*places, message]))
 
 
 def _one_line(message: str) -> str:

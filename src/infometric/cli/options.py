@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 F = TypeVar("F", bound=Callable[..., Any])
 
 COUNT = click.IntRange(min=1)
-SEED = click.IntRange(min=0)
+SEED = click.IntRange(0, 2**64 - 1)
 HEADS = ("causal-lm", "masked-lm", "text-classification", "token-classification", "image-classification")
 FAMILIES = ("categorical", "bernoulli", "poisson", "gaussian")
 

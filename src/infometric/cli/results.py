@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from infometric.cli.messages import in_options
+from infometric.cli.terms import in_options
 from infometric.core.summary import by_layer, summarise
 from infometric.report.verdict import judge
 from infometric.structures.metric import Metric

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from infometric.cli.messages import say
+from infometric.cli.messages import Place, say
 from infometric.cli.options import Inputs
 from infometric.core.errors import ArgumentError, InfometricError, NonFiniteError
 from infometric.loaders.collators import TRUNCATED, UNSCORED
@@ -84,10 +84,8 @@ class Workload:
                 isinstance(error, NonFiniteError) or not isinstance(error, InfometricError)
             ):
                 first, last = self.batches.rows
-                error.add_note(
-                    f"{self._inputs.data}, "
-                    + (f"row {first}" if first == last else f"rows {first} to {last}")
-                )
+                rows = f"row {first}" if first == last else f"rows {first} to {last}"
+                error.add_note(Place(f"{self._inputs.data}, {rows}"))
             raise
 
     def notes(self, counts: Counter[str]) -> list[str]:

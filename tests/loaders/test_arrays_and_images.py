@@ -4,6 +4,7 @@ from PIL import Image
 
 from infometric.core.errors import DataError
 from infometric.loaders import arrays, images
+from infometric.loaders.columns import Wanted
 from infometric.loaders.data import open_data
 
 VALUES = np.arange(60.0).reshape(5, 3, 4)
@@ -27,6 +28,14 @@ def test_labels_are_told_from_inputs(tmp_path):
     ]
 
 
+def test_labels_by_the_users_name(tmp_path):
+    np.savez(tmp_path / "a.npz", y=VALUES, digit=np.arange(5))
+    *_, last = open_data(tmp_path / "a.npz", Wanted(labelled=True, label="Digit"))
+    assert (list(last.value), last.label) == (["y"], 4)
+    with pytest.raises(DataError, match="no labels named 'class'"):
+        open_data(tmp_path / "a.npz", Wanted(labelled=True, label="class"))
+
+
 @pytest.mark.parametrize(
     ("contents", "message"),
     [
@@ -37,6 +46,7 @@ def test_labels_are_told_from_inputs(tmp_path):
         ({"x": np.float64(1)}, "one row per example"),
         ({"x": VALUES[:0]}, "no examples"),
         ({"x": np.zeros((1, 126))}, "the limit is 1,000"),
+        ({"arr_0": VALUES, "arr_1": np.arange(5)}, "no names"),
         ({}, "no NumPy arrays"),
     ],
 )

@@ -92,6 +92,18 @@ def test_a_table_however_it_is_laid_out(opened, title, delimiter, column, named)
         ("a.csv", "text,label\ngood film,very positive\n", ["good film"]),
         ("a.csv", "内容,n\n这部电影很好看,1\n", ["这部电影很好看"]),
         ("a.tsv", 'sentence\tn\n"Go" he said\t1\n" open quote\t0\n', ['"Go" he said', '" open quote']),
+        ("a.csv", "id,text\n1,good film\nID,Text\n2,bad film\n", ["good film", "bad film"]),
+        ("a.csv", "text\ngood film\ntext\nbad film\n", ["good film", "bad film"]),
+        ("a.csv", "Report:,Reviews,Date:,today\nid,text\n1,good film\n", ["good film"]),
+        ("a.csv", "Reviews;\nid;remark\n1;good film\n2;bad film\n", ["good film", "bad film"]),
+        ("a.csv", "Our reviews, May;\nid;remark\n1;good film\n2;bad film\n", ["good film", "bad film"]),
+        ("a.csv", "Export,,\ntext,,\ngood film,,\nbad film,,\n", ["good film", "bad film"]),
+        ("a.csv", "text,label,label_text\ngood film,1,positive\n", ["good film"]),
+        (
+            "a.txt",
+            "schön\nViel Spaß…\nCAFÉ”\nthé\xa0»".encode("cp1252"),
+            ["schön", "Viel Spaß…", "CAFÉ”", "thé\xa0»"],
+        ),
         ("a.txt", "one\u2028line\x0cstill\n", ["one\u2028line\x0cstill"]),
         ("a.jsonl", '"bare text"\n" kept as is "\n', ["bare text", " kept as is "]),
         ("a.jsonl", '{"Text": "a b", "url": "x"}\n{"text": "c d"}\n', ["a b", "c d"]),
@@ -100,6 +112,32 @@ def test_a_table_however_it_is_laid_out(opened, title, delimiter, column, named)
 )
 def test_awkward_files(opened, name, content, expected):
     assert texts(opened(name, content)) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (",type,text\n0,image,a car\n1,text,hello\n2,text,bye\n", ["a car", "hello", "bye"]),
+        ('id,text\n1,a car\n2,"home | text | about"\n3,bye\n', ["a car", "home | text | about", "bye"]),
+        ("text\na car\nsound, text, video\nbye\n", ["a car", "sound, text, video", "bye"]),
+    ],
+)
+def test_a_row_that_holds_the_columns_name_is_not_the_header(opened, content, expected):
+    assert texts(opened("a.csv", content, "text")) == expected
+
+
+def test_an_open_quote_in_a_long_table(opened):
+    content = 'id,text\n1,"open\n' + f"2,{'word ' * 200}\n" * 1100
+    with pytest.raises(DataError, match=r"row 2: .* close a quote"):
+        opened("a.csv", content)
+    data = opened("a.tsv", content.replace(",", "\t"))
+    assert (data.count, texts(data)[0]) == (1101, '"open')
+    assert "read as part of the texts" in data.reader.remarks["quotes"]
+
+
+def test_quotes_that_swallow_rows_of_a_tsv_are_pointed_out(opened):
+    data = opened("a.tsv", 'id\ttext\n1\t"Stop there\n2\tshe said"\n3\tthe end\n')
+    assert "join row 2" in data.reader.remarks["joined"]
 
 
 @given(
@@ -128,6 +166,8 @@ def test_what_a_csv_writer_wrote_comes_back(tmp_path_factory, written, delimiter
             "row 1: this does not look like a header",
         ),
         ("a.csv", "id,text\n1,a b\n\n2,well, well\n3,c d\n", "row 4: 3 cells for 2 columns"),
+        ("a.csv", "id,text,,\n1,a b,,\n2,well, well,\n3,c d,,\n", "row 3: 4 cells for 2 columns"),
+        ("a.csv", "Export\nremark\ngood film\n", "row 1: the header could be 'Export' or 'remark'"),
         ("a.csv", "id,text,n\n1,a b,1\n2,cut sh", "row 3: 2 cells for 3 columns"),
         ("a.csv", 'id,text\n1,a b\n2,"open\n3,c d\n', "row 3: a quoted cell is never closed"),
         ("a.csv", "id,text\n", "row 1: there is a header, but no rows"),

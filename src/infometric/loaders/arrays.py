@@ -25,14 +25,14 @@ _BLOCK_BYTES = 2**26
 class Arrays:
     """Rows of a .npy file, or of all arrays of a .npz file side by side.
 
-    They are read in order, not mapped, so that memory does not grow with the file. An array named
-    ``labels``, ``y`` or ``target`` gives the labels.
+    They are read in order, not mapped, so that memory does not grow with the file. The labels are the array
+    named ``label``, by default one named ``labels``, ``y`` or ``target``.
     """
 
     kind: Kind = "arrays"
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, label: str | None = None) -> None:
+        self.path, self._label = path, label
         self.remarks: dict[str, str] = {}
 
     def __iter__(self) -> Iterator[Record]:
@@ -43,7 +43,7 @@ class Arrays:
                 if len({count for count, _ in columns.values()}) > 1:
                     counts = ", ".join(f"{name} has {count:,}" for name, (count, _) in columns.items())
                     raise broken(self.path, None, f"the arrays need one row per example each, but {counts}.")
-                label = next((name for name in columns if name.lower() in _LABEL_NAMES), None)
+                label = self._find_label(list(columns))
                 for row, values in enumerate(
                     zip(*(rows for _, rows in columns.values()), strict=True), start=1
                 ):
@@ -51,15 +51,23 @@ class Arrays:
                     for name, value in found.items():
                         if not np.isfinite(value).all():
                             raise broken(self.path, row, f"{name} holds NaN or infinity.")
-                    yield Record(
-                        row, label=found.pop(label) if label and len(found) > 1 else None, value=found
-                    )
+                    yield Record(row, label=found.pop(label) if label else None, value=found)
         except DataError:
             raise
         except EOFError as error:
             raise broken(self.path, row + 1, "the file ends too early. Copy or save it again.") from error
         except (OSError, ValueError, TokenError, zipfile.BadZipFile, zlib.error) as error:
             raise broken(self.path, None, f"cannot be read as a NumPy file ({error}).") from error
+
+    def _find_label(self, names: list[str]) -> str | None:
+        if len(names) > 1 and "arr_0" in names:
+            cause = "the arrays have no names to tell inputs from labels."
+            raise broken(self.path, None, f"{cause} Save them as in np.savez(file, x=inputs, y=labels).")
+        wanted = _LABEL_NAMES if self._label is None else (self._label.lower(),)
+        found = [name for name in names if name.lower() in wanted and len(names) > 1]
+        if self._label and not found:
+            raise broken(self.path, None, f"there are no labels named {self._label!r} beside the inputs.")
+        return next(iter(found), None)
 
     def _open(self, stack: ExitStack) -> dict[str, IO[bytes]]:
         file = stack.enter_context(self.path.open("rb"))

@@ -50,7 +50,8 @@ def canonical(name: str) -> str:
 def names_text(name: str) -> bool:
     """Whether a column's name is one of the usual ones for a text."""
     words = canonical(name).split()
-    return 1 <= len(words) <= 2 and words[-1].rstrip("0123456789").removesuffix("s") in TEXT_NAMES
+    usual = 1 <= len(words) <= 2 and words[-1].rstrip("0123456789").removesuffix("s") in TEXT_NAMES
+    return usual and words[0] != "label"
 
 
 def is_number(cell: str) -> bool:

@@ -76,7 +76,7 @@ def _reader(path: Path, wanted: Wanted, header: bool, encoding: str | None) -> R
     if path.is_dir() or path.suffix.lower() in (".npy", ".npz"):
         if wanted.texts or encoding:
             raise ArgumentError(f"{path} holds no texts, so --text-column and --encoding do not apply.")
-        return Images(path) if path.is_dir() else Arrays(path)
+        return Images(path) if path.is_dir() else Arrays(path, wanted.label)
     lines = Lines(path, encoding)
     if suffix in (".csv", ".tsv"):
         return Table(lines, wanted, header)

@@ -53,19 +53,24 @@ def find_header(
         name: The text's column, if the user has named it.
     """
     best = max(splits, key=lambda reading: reading.fit)
-    found = [
-        (split, start) for split in splits for start in _named(split, name) if split.rows[start - 1][1][1:]
-    ]
-    if name or not _is_table(best):  # or what seems to name one column may be the table's title
+    if not name and _is_table(best):  # a usual name in a title, or under another delimiter, is chance
+        usual = _commonest([span(cells) for _, cells in best.rows])
+        found = [(best, start) for start in _named(best, None) if span(best.rows[start - 1][1]) >= usual]
+    else:
+        found = [(own, start) for own in splits for start in _named(own, name) if own.rows[start - 1][1][1:]]
         found += [(whole, start) for start in _named(whole, name)]
     if found:
-        return max(found, key=lambda pair: _merit(pair[0].rows[pair[1] - 1]))
-    reading = best if best.fit else whole
-    start = _first_full(reading)
+        reading, start = max(found, key=lambda pair: _merit(*pair))
+    else:
+        reading = best if best.fit else whole
+        start = _first_full(reading)
     row, cells = reading.rows[start - 1]
+    if not name and _may_be_title(reading, start):
+        cause = f"the header could be {cells[0][:40]!r} or {reading.rows[start][1][0][:40]!r}, below it."
+        raise broken(path, row, f"{cause} Choose with --text-column.")
     over_numbers = any(cell and is_numeric(reading.column(place, start)) for place, cell in enumerate(cells))
     plain = start == 1 and not any(" " in cell for cell in cells)
-    if not (name or (_could_be_header(cells) and (over_numbers or plain))):
+    if not (found or name or (_could_be_header(cells) and (over_numbers or plain))):
         remedy = "Name the text's column with --text-column, or pass --no-header if there is none."
         raise broken(path, row, f"this does not look like a header. {remedy}")
     return reading, start
@@ -92,15 +97,31 @@ def _named(reading: Reading, name: str | None) -> list[int]:
     ]
 
 
-def _merit(row: Row) -> tuple[int, bool, int]:
-    """A title may also hold the column's name, but the header has more cells or a plainer name."""
-    return _filled(row[1]), any(canonical(cell) in TEXT_NAMES for cell in row[1]), -row[0]
+def _merit(reading: Reading, start: int) -> tuple[bool, int, bool, int]:
+    """Titles and texts may hold the column's name too.
+
+    The header is the row that most rows below it fit. Among such, it has the most columns, then the plainest
+    name, and then it comes first.
+    """
+    row, cells = reading.rows[start - 1]
+    fits = _commonest([len(below) for _, below in reading.rows[start:]]) >= span(cells)
+    return fits, span(cells), any(canonical(cell) in TEXT_NAMES for cell in cells), -row
+
+
+def _may_be_title(reading: Reading, start: int) -> bool:
+    """Whether the header of a single column has no usual name, and a lone word above the texts follows it."""
+    (_, names), *below = reading.rows[start - 1 :]
+    if len(names) > 1 or len(below) < 2 or canonical(names[0]) in TEXT_NAMES:
+        return False
+    word, texts = below[0][1][0], reading.column(0, start + 1)
+    return _could_be_header(names) and word.isascii() and word.isidentifier() and is_prose(texts)
 
 
 def _is_table(reading: Reading) -> bool:
     """Whether there are several columns throughout, under a row that could be their header."""
     rows = [cells for _, cells in reading.rows[_first_full(reading) - 1 :]]
-    return 1 < len(rows) == reading.fit and _could_be_header(rows[0])
+    even = all(len(cells) == reading.width > 1 for cells in rows)
+    return len(rows) > 1 and even and _could_be_header(rows[0])
 
 
 def _first_full(reading: Reading) -> int:
@@ -117,6 +138,11 @@ def _could_be_header(cells: list[str]) -> bool:
     return all(
         len(c) <= 64 and len(c.split()) <= 5 and not is_number(c) and not c.endswith("!") for c in cells
     )
+
+
+def span(cells: list[str]) -> int:
+    """How many columns a header has: up to its last name, as the index that pandas writes has none."""
+    return max(place + 1 for place, cell in enumerate(cells) if cell)
 
 
 def _filled(cells: list[str]) -> int:

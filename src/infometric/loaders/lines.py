@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 from infometric.loaders.records import broken
 
 MAX_CHARACTERS = 1_000_000  # of one record
+TOO_LONG = f"the record is longer than the limit of {MAX_CHARACTERS:,} characters."
 
 _MARKS = {  # UTF-32's begins like UTF-16's, so it comes first
     codecs.BOM_UTF32_LE: "utf-32-le",
@@ -22,7 +23,8 @@ _MARKS = {  # UTF-32's begins like UTF-16's, so it comes first
     codecs.BOM_UTF8: "utf-8",
 }
 _UNDECODED = re.compile("[\udc00-\udcff]")
-_DECODED = re.compile("[^\x00-\x7f\udc00-\udcff]")
+# In Windows-1252, É or ß before punctuation, and é before a spaced », happen to be valid UTF-8.
+_DECODED = re.compile("[^\x00-\x7f\udc00-\udcff\u0240-\u027f\u07c0-\u07ff\u983b]")
 _BINARY = re.compile("[\x00-\x06]")
 # Western words have few accents in a row, and these symbols do not stand before letters. In other
 # code pages (Cyrillic, Greek, Mac Roman, the East Asian ones) the same bytes are the letters themselves.
@@ -67,7 +69,7 @@ class Lines:
             for number, raw in enumerate(iter(lambda: text.readline(MAX_CHARACTERS + 2), ""), start=1):
                 line = raw.removeprefix("\ufeff")  # on any line, as files get joined
                 if len(line.removesuffix("\n")) > MAX_CHARACTERS:
-                    raise too_long(self.path, number)
+                    raise broken(self.path, number, f"{TOO_LONG} Split it.")
                 if not (known or line.isascii()):
                     guess = guess or ("cp1252" if _UNDECODED.search(line) else "utf-8")
                     line = self._as_western(number, line) if guess == "cp1252" else line
@@ -88,7 +90,7 @@ class Lines:
         return "utf-16-le" if odd > even else "utf-16-be"
 
     def _as_western(self, number: int, line: str) -> str:
-        if not _UNDECODED.search(line) or len(_DECODED.findall(line)) > len(_UNDECODED.findall(line)):
+        if len(_DECODED.findall(line)) > len(_UNDECODED.findall(line)):
             raise broken(self.path, number, f"the file mixes UTF-8 with another encoding. {_NAME_IT}")
         line = line.encode(errors="surrogateescape").decode("cp1252", "infometric-escape")
         if _UNDECODED.search(line) or _NOT_WESTERN.search(line):
@@ -102,10 +104,3 @@ class Lines:
         if found := _UNDECODED.search(line):
             byte = ord(found[0]) - 0xDC00
             raise broken(self.path, number, f"the byte 0x{byte:02x} is not valid in {encoding}. {_NAME_IT}")
-
-
-def too_long(path: Path, row: int) -> Exception:
-    """The error for a record past the limit."""
-    return broken(
-        path, row, f"the record is longer than the limit of {MAX_CHARACTERS:,} characters. Split it."
-    )

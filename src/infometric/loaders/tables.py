@@ -9,8 +9,8 @@ from itertools import islice
 
 from infometric.core.errors import DataError
 from infometric.loaders.columns import SAMPLE, Wanted, choose
-from infometric.loaders.headers import Reading, Row, find_header
-from infometric.loaders.lines import MAX_CHARACTERS, Lines, too_long
+from infometric.loaders.headers import Reading, Row, find_header, span
+from infometric.loaders.lines import MAX_CHARACTERS, TOO_LONG, Lines
 from infometric.loaders.records import Record, broken, counted
 from infometric.loaders.texts import TextReader
 
@@ -35,7 +35,7 @@ class Table(TextReader):
         if not reading.rows:
             return
         row, names = reading.rows[max(start - 1, 0)]
-        names = names if self._has_header else [str(place + 1) for place in range(reading.width)]
+        names = names[: span(names)] if self._has_header else [str(n + 1) for n in range(reading.width)]
         if start == len(reading.rows):
             raise broken(self.path, row, "there is a header, but no rows below it.")
         cells = {place: reading.column(place, start) for place in range(len(names))}
@@ -45,17 +45,25 @@ class Table(TextReader):
             self.remarks["title"] = (
                 f"The header is row {row}; left out above it: {counted(start - 1, 'row')}."
             )
-        named = max(place + 1 for place, name in enumerate(names) if name)
-        for number, found in islice(self._rows(self._lines, reading), start, None):
-            if self._has_header and len(names) > 1 and found == names:  # files that were joined
-                continue
-            if len(found) < named or any(found[len(names) :]):
-                cause = f"{counted(len(found), 'cell')} for {len(names)} columns."
-                remedy = f"Quote texts that hold {reading.delimiter!r} or a line break."
-                raise broken(self.path, number, f"{cause} {remedy}")
-            found += [""] * (len(names) - len(found))
+        for number, found in self._body(reading, start, names):
             label = None if chosen.label is None else found[chosen.label]
             yield Record(number, tuple(found[place] for place in chosen.texts), label)
+
+    def _body(self, reading: Reading, start: int, names: list[str]) -> Iterator[Row]:
+        """The rows below the header, which must fit it. Files that were joined repeat it."""
+        header, repeats = [name.casefold() for name in names], 0
+        for number, found in islice(self._rows(self._lines, reading), start, None):
+            if len(found) < len(names) or any(found[len(names) :]):
+                cause = f"{counted(len(found), 'cell')} for {counted(len(names), 'column')}."
+                remedy = f"Quote texts that hold {reading.delimiter!r} or a line break, and name each column."
+                raise broken(self.path, number, f"{cause} {remedy}")
+            if reading.delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in found):
+                self.remarks.setdefault("joined", f"Quotes join row {number} with the next, as one example.")
+            if self._has_header and [cell.casefold() for cell in found[: len(names)]] == header:
+                repeats += 1
+                self.remarks["repeats"] = f"Left out for repeating the header: {counted(repeats, 'row')}."
+            else:
+                yield number, found
 
     @cached_property
     def _layout(self) -> tuple[Reading, int]:
@@ -68,7 +76,8 @@ class Table(TextReader):
         if reading.delimiter == "\t" or (reading is whole and ".tsv" in self.path.name.lower()):
             try:
                 deque(self._rows(self._lines, reading), maxlen=0)
-            except _QuoteError:  # spreadsheets quote in TSV; most programs do not, and then a quote is text
+            except _QuoteError:  # spreadsheets quote in TSV; most programs do not
+                self.remarks["quotes"] = "Its quotes do not pair up, so they were read as part of the texts."
                 reading = self._sample(reading.delimiter, quoted=False)
         return reading, start
 
@@ -87,9 +96,10 @@ class Table(TextReader):
                     continue
                 first, size = first or number, size + len(line)
                 if size > MAX_CHARACTERS + 1:
-                    if strict:
-                        raise too_long(self.path, first)
-                    return
+                    if not strict:
+                        return
+                    cause = f"{TOO_LONG} Split it, or close a quote that was left open."
+                    raise _QuoteError(broken(self.path, first, cause))
                 yield line
 
         csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS + 1))

@@ -17,7 +17,7 @@ from torch import nn
 import infometric as im
 from benchmarks.workloads import cnn, digits, median_times, mlp, train
 
-WORKLOADS = {"mlp": (mlp, 2048, 128, 7), "cnn": (cnn, 256, 64, 3)}  # model, examples, batch size, rounds
+WORKLOADS = {"mlp": (mlp, 2048, 128, 15), "cnn": (cnn, 256, 64, 3)}  # model, examples, batch size, rounds
 AGREEMENT = 1e-4  # in float32
 
 

@@ -31,7 +31,8 @@ class Verdict:
 
 def judge(info: Metric, layers: list[Row]) -> Verdict:
     """The verdict on a result with these layers."""
-    error, examples = info.relative_error, f"{info.examples:,}"
+    error = info.relative_error
+    examples = "this example" if info.examples == 1 else f"these {info.examples:,} examples"
     if error is None:
         unasked = 'Ask for them with error="dataset" (--error dataset) and the diagonal structure.'
         finding = "Unknown accuracy: this result has no error bars."
@@ -42,14 +43,14 @@ def judge(info: Metric, layers: list[Row]) -> Verdict:
     population = info.provenance.error == "population"
     if error == 0 and not population:
         advice = ["More passes would change nothing. Only more data can.", _MEASURE_POPULATION]
-        return Verdict("good", f"Exact for these {examples} examples: the error is 0.", advice)
+        return Verdict("good", f"Exact for {examples}: the error is 0.", advice)
     if error == math.inf:
         grade, finding = _GRADES[-1][1], "Too noisy to use: the noise is as large as the estimate."
     else:
         grade, word = next((grade, word) for limit, grade, word in _GRADES if error <= limit)
-        truth = "what unlimited data would give" if population else f"exact for these {examples} examples"
-        distance = format_percent(error).replace("<", "")
-        finding = f"{word}: the diagonal is within about {distance} of {truth}."
+        truth = "what unlimited data would give" if population else f"exact for {examples}"
+        distance = f"about {format_percent(error)}".replace("about <", "under ")  # typical, and not a bound
+        finding = f"{word}: the diagonal is {distance} from {truth}."
     return Verdict(grade, finding, [*_remedies(info, grade), *_noisiest(layers, error)])
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import signal
 import sys
 import time
 from functools import partial
@@ -23,12 +24,19 @@ def job():
 def failing(batches, after, failure):
     yield from batches[:after]
     failure()
+    yield from batches[after:]
 
 
 def endless(batch):
     while True:
         time.sleep(0.01)
         yield batch
+
+
+def signalled(batches):
+    """Gets SIGTERM in the batch at whose end it hears that the others have gone."""
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    return failing(batches, 1, lambda: (time.sleep(0.5), signal.raise_signal(signal.SIGTERM)))
 
 
 def scenarios(rank, pair, folder):
@@ -59,6 +67,8 @@ def scenarios(rank, pair, folder):
     yield "unbroken", lambda: run(hollow, estimator=im.Probe(1))
     yield "broken", lambda: run(failing(hollow, 2, lambda: 1 / 0) if rank == 2 else hollow, **probed)
     yield "resumed", lambda: run(hollow, **probed)
+    stopped = [signalled(data), failing(data, 0, lambda: 1 / 0), []][rank]
+    yield "stopped", lambda: run(stopped, checkpoint=folder / "stopped")
     yield "death", lambda: run([[], endless(data[0]), failing(data, 2, lambda: os._exit(9))][rank])
 
 

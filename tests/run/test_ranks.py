@@ -11,9 +11,13 @@ from tests.run.ranked import job
 
 
 @pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("ranks")
+
+
+@pytest.fixture(scope="module")
+def outcomes(folder):
     """For each scenario of ``ranked``, what came of it on each rank that took part and lived."""
-    folder = tmp_path_factory.mktemp("ranks")
     command = [sys.executable, "-m", "tests.run.ranked"]
     ranks = [subprocess.Popen([*command, str(rank), folder], env=ENVIRONMENT) for rank in range(3)]
     try:
@@ -78,6 +82,11 @@ def test_a_death_is_an_error_on_the_other_ranks(outcomes):
 def test_ranks_resume(outcomes):
     assert "ZeroDivisionError" in outcomes["broken"][0]
     assert torch.equal(outcomes["resumed"][1]["matrix"], outcomes["unbroken"][1]["matrix"])
+
+
+def test_a_signalled_rank_saves_though_another_has_stopped_first(outcomes, folder):
+    assert outcomes["stopped"][0].startswith("RankError: Rank 1 failed")
+    assert (folder / "stopped/sweep1-rank0.safetensors").exists()
 
 
 def test_a_group_must_be_one():

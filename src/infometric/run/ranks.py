@@ -2,7 +2,7 @@
 
 Shards may differ in length by hours, and a collective times out after minutes. So ranks keep one tiny
 all-reduce in flight, a roll call, which tells a rank that has finished that the others are still at work,
-and tells all of them within a batch or two when one has failed.
+and tells all of them within a few batches when one has failed.
 """
 
 from collections.abc import Callable, Iterator
@@ -53,6 +53,7 @@ class Ranks:
         self._device = torch.device("cpu") if "gloo" in dist.get_backend(group) else device
         self.rank, self.size = group.rank(), group.size()
         self._call: tuple[Any, Tensor] | None = None
+        self._bad_news: RankError | None = None
 
     def gather(self, value: T) -> list[T]:
         """Every rank's ``value``."""
@@ -109,12 +110,23 @@ class Ranks:
         return header[0], tensors
 
     def _answer(self) -> None:
-        """Take part in the roll call, without waiting for anyone."""
+        """Take part in the roll call, without waiting for anyone.
+
+        Bad news is kept until the next call, so that a rank that got the same signal as one that is gone
+        can first save its checkpoint.
+        """
+        if self._bad_news:
+            raise self._bad_news
         if self._call is None or self._call[0].is_completed():
-            self._hear()
-            self._say(_Status.WORKING)
+            try:
+                self._hear()
+                self._say(_Status.WORKING)
+            except RankError as error:
+                self._bad_news = error
 
     def _finish(self, status: _Status, failure: str | None = None) -> None:
+        if self._bad_news:
+            raise self._bad_news
         while self._hear(failure) != _Status.DONE:
             self._say(status)
 

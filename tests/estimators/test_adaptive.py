@@ -3,7 +3,8 @@ import torch
 from torch import nn
 
 import infometric as im
-from infometric.estimators import adaptive
+from infometric.engine import pool
+from infometric.estimators import steering
 from tests import oracle
 from tests.zoo import ZOO
 
@@ -34,7 +35,7 @@ def diagonal(info):
 
 @pytest.fixture(autouse=True)
 def _split_batches(monkeypatch):
-    monkeypatch.setattr(adaptive, "_CALL_COST", 1e3)  # as if these tiny models were worth running twice
+    monkeypatch.setattr(steering, "_CALL_COST", 1e3)  # as if these tiny models were worth running twice
 
 
 def vectors(classes):
@@ -45,7 +46,9 @@ def vectors(classes):
 @pytest.mark.parametrize(
     ("problem", "rtol"), [(lambda: vectors(6), 0.3), (lambda: vectors(50), 0.15), (padded_sequences, 0.4)]
 )
-def test_within_rtol_unbiased_and_cheaper(problem, rtol):
+@pytest.mark.parametrize("pooled", [1, 32])
+def test_within_rtol_unbiased_and_cheaper(problem, rtol, pooled, monkeypatch):
+    monkeypatch.setattr(pool, "_MOST_BATCHES", pooled)
     model, data = problem()
     exact = run(model, data, im.Exact())
     truth, results = diagonal(exact), [run(model, data, im.Adaptive(rtol), seed=seed) for seed in range(60)]
@@ -87,7 +90,7 @@ def test_sorted_data(descending):
 def test_the_budget_holds_and_is_reported():
     model, batches = padded_sequences()
     info = run(model, batches, im.Adaptive(0.01, max_passes=3))
-    assert info.provenance.passes <= 3 + 1 / len(batches)  # and the pilot's
+    assert info.provenance.passes <= 3 + 1  # and the pilot's
     assert info.converged is False
     assert "Raise max_passes" in info.notes[0]
 

@@ -13,7 +13,7 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 def widen(tensor: Tensor) -> Tensor:
     """The tensor in float32 or wider, without a copy where it already is."""
-    return tensor.to(wide(tensor.dtype))
+    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
 
 
 def peak(tensor: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 
-def copy_to(batch: Any, device: torch.device) -> Any:
-    """A copy on ``device``, so that a model that writes to its input leaves the data alone."""
+def copy_to(batch: Any, device: torch.device | None) -> Any:
+    """A copy on ``device`` or where it is, so that a model that writes to its input leaves the data alone."""
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
@@ -29,7 +29,7 @@ def inputs_of(batch: Any) -> Any:
     return batch[0] if paired and len(batch) else batch
 
 
-def take(batch: Any, picks: Sequence[int], examples: int, axis: int) -> Any:
+def take(batch: Any, picks: Iterable[int], examples: int, axis: int) -> Any:
     """The examples ``picks`` of a batch. This is a guess from sizes, so check what the model makes of it.
 
     Args:
@@ -38,23 +38,49 @@ def take(batch: Any, picks: Sequence[int], examples: int, axis: int) -> Any:
         examples: How many the batch has.
         axis: The axis to cut where both of a tensor's leading two have that size.
     """
+    index = np.fromiter(picks, np.int64)
 
     def cut(leaf: Any) -> Any:
         if isinstance(leaf, list):
-            return [leaf[pick] for pick in picks] if len(leaf) == examples else leaf
+            return [leaf[pick] for pick in index] if len(leaf) == examples else leaf
         for candidate in (axis, 1 - axis):
             if isinstance(leaf, Tensor | np.ndarray) and leaf.shape[candidate:][:1] == (examples,):
-                return leaf[(slice(None),) * candidate + (list(picks),)]
+                if isinstance(leaf, np.ndarray):
+                    return leaf.take(index, candidate)
+                return leaf.index_select(candidate, torch.from_numpy(index).to(leaf.device))
         return leaf
 
     return _map(cut, batch)
 
 
+def form_of(batch: Any) -> str | None:
+    """What batches must have in common for `join`; None unless this is all tensors of one length."""
+    lengths = {
+        len(leaf) if isinstance(leaf, Tensor) and leaf.layout == torch.strided and leaf.ndim else 0
+        for leaf in _leaves(batch)
+    }
+    if len(lengths) != 1 or 0 in lengths:
+        return None
+    return repr(_map(lambda leaf: (leaf.shape[1:], leaf.dtype, leaf.device), batch))
+
+
+def join(batches: Sequence[Any]) -> Any:
+    """Batches of one form as one, along axis 0."""
+    if len(batches) == 1:
+        return batches[0]
+    columns = zip(*map(_leaves, batches), strict=True)
+    return _map(lambda _: torch.cat(next(columns)), batches[0])
+
+
 def tensors_in(batch: Any) -> list[Tensor]:
     """Every tensor of a batch."""
+    return [leaf for leaf in _leaves(batch) if isinstance(leaf, Tensor)]
+
+
+def _leaves(tree: Any) -> list[Any]:
     leaves: list[Any] = []
-    _map(lambda leaf: leaves.append(leaf) or leaf, batch)  # type: ignore[func-returns-value]
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    _map(lambda leaf: leaves.append(leaf) or leaf, tree)  # type: ignore[func-returns-value]
+    return leaves
 
 
 def _map(function: Callable[[Any], Any], tree: Any) -> Any:

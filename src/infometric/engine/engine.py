@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +12,6 @@ from torch import Tensor, nn
 from infometric.core.errors import ArgumentError, ModelError
 from infometric.core.layout import Layout, select_parameters
 from infometric.engine.audit import audit
-from infometric.engine.batches import take
 from infometric.engine.fast import FastPath, allocate, write_gradients
 from infometric.engine.gradients import Explicit, Gradient
 from infometric.engine.independence import Cutter, mixing_error
@@ -120,20 +118,24 @@ class Evaluation:
         axis = self.engine.cut_axis if self.plan.used and self.examples > 1 else None
         return None if axis is None else self._cutter.part([example], axis)
 
-    def subset(self, picks: Sequence[int]) -> "Evaluation | None":
-        """Some of the examples, run again by themselves; None if the batch cannot be cut."""
-        axis = self.engine.cut_axis
-        if axis is None or (values := self._cutter.part(picks, axis)) is None:
-            return None
-        mask = None if self.output.mask is None else self.output.mask[list(picks)]
-        output = replace(self.output, values=values, mask=mask)
-        return Evaluation(self.engine, take(self.batch, picks, self.examples, axis), output)
-
     def input_peaks(self) -> Tensor:
-        """The largest magnitude that each example feeds to each linear map and convolution, ``(maps, B)``."""
-        inputs = [found for site in self.plan.sites if (found := inputs_at(site.use)) is not None]
-        peaks = [found.abs().flatten(1).amax(1).to(self.output.values.device) for found in inputs]
-        return torch.stack(peaks) if peaks else torch.ones(1, self.examples)
+        """The largest magnitude that each example feeds to each parameter's linear maps and convolutions."""
+        rows = {name: row for row, name in enumerate(self.engine.parameters)}
+        peaks = torch.zeros(len(rows), self.examples, device=self.output.values.device)
+        for site in self.plan.sites:
+            if site.sources and (inputs := inputs_at(site.use)) is not None:
+                peaks[rows[min(site.sources)]].clamp_min_(inputs.abs().flatten(1).amax(1).to(peaks))
+        return peaks
+
+    @cached_property
+    def tolerance(self) -> float:
+        """The relative difference that rounding can explain between two ways to the same number."""
+        values = self.output.values
+        dtypes = set(self._dtypes)
+        if values.is_cuda and torch.float32 in dtypes:
+            dtypes.add(torch.float16)  # TF32, the default for convolutions, has as few digits
+        eps = max(torch.finfo(dtype).eps for dtype in dtypes)
+        return 8 * eps if eps > 1e-4 else max(1e3 * eps, 1e-10)
 
     @cached_property
     def plan(self) -> Plan:
@@ -144,7 +146,7 @@ class Evaluation:
             if plan.pooled and engine.cut_axis is None:
                 raise mixing_error()
             sample = sample if sample.requires_grad else self.output.values
-            engine.distrusted |= audit(sample, engine.parameters, self._cutter.tolerance)
+            engine.distrusted |= audit(sample, engine.parameters, self.tolerance)
             engine.checked = min(self.examples, 2)
         # What is pooled but changes no output, such as a maximum taken off the logits, is harmless alone.
         plan.general |= plan.used if plan.pooled else plan.used & engine.distrusted
@@ -162,7 +164,7 @@ class Evaluation:
 
     @cached_property
     def _cutter(self) -> Cutter:
-        return Cutter(self.engine.call, self.batch, self.output, self._tolerance())
+        return Cutter(self.engine.call, self.batch, self.output, self.tolerance)
 
     @cached_property
     def _fast(self) -> FastPath:
@@ -198,15 +200,6 @@ class Evaluation:
         stack = torch.stack(list(vectors))
         scales = stack.flatten(2).abs().amax(-1).clamp_min(1e-30)
         return list((stack / scales.view(*scales.shape, *[1] * (stack.ndim - 2))).to(dtype)), scales
-
-    def _tolerance(self) -> float:
-        """The relative difference that rounding can explain between two ways to the same number."""
-        values = self.output.values
-        dtypes = set(self._dtypes)
-        if values.is_cuda and torch.float32 in dtypes:
-            dtypes.add(torch.float16)  # TF32, the default for convolutions, has as few digits
-        eps = max(torch.finfo(dtype).eps for dtype in dtypes)
-        return 8 * eps if eps > 1e-4 else max(1e3 * eps, 1e-10)
 
     def _refuse_hidden_uses(self) -> None:
         for name, parameter in self.engine.parameters.items():

@@ -41,8 +41,11 @@ class Cutter:
     output: Output
     tolerance: float
 
-    def part(self, picks: Sequence[int], axis: int) -> Tensor | None:
-        """The outputs of the examples ``picks`` run by themselves, if differentiable and as in the batch."""
+    def part(self, picks: Sequence[int], axis: int | None) -> Tensor | None:
+        """The outputs of the examples ``picks`` run by themselves, if differentiable and as in the batch.
+
+        Without an ``axis`` to cut along, the picks are all the examples.
+        """
         values = self._run(picks, axis)
         return (
             values if values is not None and values.requires_grad and self._matches(values, picks) else None
@@ -85,10 +88,12 @@ class Cutter:
         values = self._run([example] * len(self.output.values), axis)
         return values is None or self._matches(values[example : example + 1], [example])
 
-    def _run(self, picks: Sequence[int], axis: int) -> Tensor | None:
+    def _run(self, picks: Sequence[int], axis: int | None) -> Tensor | None:
         whole = self.output.values
         try:
-            values = self.call.again(take(self.batch, picks, len(whole), axis))
+            values = self.call.again(
+                self.batch if axis is None else take(self.batch, picks, len(whole), axis)
+            )
         except Exception:  # the whole batch ran, so the cut is at fault, and there is a way without it
             return None
         return values if values.shape == (len(picks), *whole.shape[1:]) else None

@@ -37,6 +37,7 @@ class Peaks:
 
 def identity(tensor: Tensor) -> Hashable:
     """What live views of the same numbers have in common, such as a layer's weight's and its bias's."""
-    return tensor.data_ptr(), *(
-        axis for axis in zip(tensor.shape, tensor.stride(), strict=True) if axis[0] > 1
-    )
+    if tensor.is_contiguous():
+        return tensor.data_ptr(), tensor.numel()
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    return tensor.data_ptr(), *(axis for axis in axes if axis[0] > 1)

@@ -1,15 +1,19 @@
-"""Share out backward passes so that a batch's predicted variance stays within an allowance.
+"""Share out backward passes so that some examples' predicted variance stays within an allowance.
 
 The prediction uses the forward pass alone. A vector's *weight* is its squared length in output space,
 and a probe of weight ``w`` is taken to add ``w**2`` of variance, up to a factor that the run measures.
 The cheapest way to a given total then caps every probe's weight at one threshold.
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
+from infometric.engine.pool import Rows
 from infometric.estimators.allotments import PROBE_NOISE
 
 Floats = NDArray[np.float64]
@@ -23,80 +27,106 @@ _FORWARD_COST, _SUMS_COST = 1, 2  # in backward passes
 class Tier:
     """Examples that are run together, with the passes that they get."""
 
-    examples: NDArray[np.int64]
+    examples: Rows
     columns: int
     probes: int
 
 
 @dataclass(frozen=True)
 class Demand:
-    """What a batch's examples would need.
+    """What some examples would need.
 
     Attributes:
         tails: Each one's weight that is left after 0, 1, ... exact columns, ``(B, L + 1)``.
         exact: The passes that make each one exact, ``(B,)``.
         budget: The most passes that any may get.
+        overhead: The fixed cost of a tier, in passes of one example.
+        batch_size: The most examples in a tier.
     """
 
     tails: Floats
     exact: Floats
     budget: float
+    overhead: float
+    batch_size: int
+
+    @cached_property
+    def weights(self) -> Floats:
+        """Each example's whole weight."""
+        return self.tails[:, 0].copy()
 
     def threshold(self, allowance: float) -> float:
         """About the largest weight per probe at which the predicted variance is within ``allowance``."""
-        weights = self.tails[:, 0]
-        low, high = np.log([max(weights.max() * 1e-12, 1e-300), max(weights.sum(), 1e-300)])
-        for _ in range(8):
-            middle = (low + high) / 2
-            threshold = np.exp(middle)
-            fits = self.variance(*self.passes(threshold), self.chances(threshold)) <= allowance
-            low, high = (middle, high) if fits else (low, middle)
-        return float(np.exp(low))
+
+        def fits(threshold: float) -> bool:
+            chances = self.chances(threshold)
+            return self.variance(self._likely_tiers(chances, threshold), chances) <= allowance
+
+        total = self.weights.sum()
+        safe = max(allowance / total, 1e-12 * total)  # no example adds more than its weight times this
+        if np.isfinite(self.budget) and not fits(safe):
+            return float(1e-12 * total)
+        return _bisect(fits, min(safe, total), total)[0]
+
+    def sample(self, size: int) -> Floats:
+        """Chances at which those drawn will most likely number under ``size``."""
+        total = self.weights.sum()
+        _, threshold = _bisect(lambda t: self.chances(t).sum() > 0.7 * size, 1e-12 * total, total / size * 2)
+        return self.chances(threshold)
 
     def chances(self, threshold: float) -> Floats:
         """Each example's chance of getting a backward pass at all."""
-        weights = self.tails[:, 0]
-        light = (weights < threshold) & (self.exact > 0)
-        chances = np.maximum(weights / threshold, _LEAST_CHANCE)
+        light = (self.weights < threshold) & (self.exact > 0)
+        chances = np.maximum(self.weights / threshold, _LEAST_CHANCE)
         boost = max(1, _LEAST_DRAWS / chances[light].sum()) if light.any() else 1
         return np.where(light, np.minimum(chances * boost, 1), self.exact > 0)
 
-    def passes(self, threshold: float) -> tuple[Floats, Floats]:
-        """The fewest columns and probes that bring each example's probes down to ``threshold``."""
-        return self._cheapest(self.tails, self.exact, threshold)
-
-    def variance(self, columns: Floats, probes: Floats, chances: Floats) -> float:
-        """The predicted variance of the whole batch."""
-        left = self.tails[np.arange(len(self.tails)), columns.astype(int)]
-        certain = PROBE_NOISE * left**2 / probes * (columns + probes < self.exact)
-        by_lot = self.tails[:, 0] ** 2 * (1 / np.maximum(chances, _LEAST_CHANCE) - 1 + PROBE_NOISE)
+    def variance(self, tiers: list[Tier], chances: Floats) -> float:
+        """The predicted variance of all the examples' sum. Those in no tier count with one probe."""
+        left, probes, passes = self.weights.copy(), np.ones(len(chances)), np.ones(len(chances))
+        for tier in tiers:
+            left[tier.examples] = self.tails[tier.examples, tier.columns]
+            probes[tier.examples], passes[tier.examples] = tier.probes, tier.columns + tier.probes
+        certain = PROBE_NOISE * left**2 / probes * (passes < self.exact)
+        by_lot = self.weights**2 * (1 / np.maximum(chances, _LEAST_CHANCE) - 1 + PROBE_NOISE)
         return float(np.where(chances < 1, by_lot, certain).sum())
 
-    def pays_to_split(self, threshold: float, overhead: float) -> bool:
+    def pays_to_split(self, threshold: float) -> bool:
         """Whether to run tiers again by themselves, rather than give all what the neediest needs."""
-        chances, whole = self.chances(threshold), self.tier(np.arange(len(self.exact)), threshold)
-        tiers = self.tiers(np.flatnonzero(chances == 1), threshold, overhead)
-        passes = sum(len(t.examples) * (t.columns + t.probes) for t in tiers) + chances[chances < 1].sum()
-        split = passes + chances.sum() * (_FORWARD_COST + _SUMS_COST) + overhead * max(len(tiers) - 1, 0)
-        return bool(split < len(chances) * (whole.columns + whole.probes + _SUMS_COST))
 
-    def tiers(self, kept: NDArray[np.int64], threshold: float, overhead: float) -> list[Tier]:
-        """Group the ``kept`` examples by need, where that saves more than ``overhead`` passes of one."""
-        needs = np.add(*self.passes(threshold))[kept]
-        kept, needs = kept[np.argsort(-needs)], -np.sort(-needs)
-        tiers, start = [], 0
-        while start < len(kept):
-            savings = (needs[start] - needs[start:]) * np.arange(len(kept) - start, 0, -1)
-            stop = start + int(savings.argmax()) if savings.max() > overhead else len(kept)
-            tiers.append(self.tier(kept[start:stop], threshold))
-            start = stop
+        def cost(tier: Tier) -> float:
+            return len(tier.examples) * (tier.columns + tier.probes + _SUMS_COST) + self.overhead
+
+        tiers = self._likely_tiers(self.chances(threshold), threshold)
+        split = sum(cost(tier) + len(tier.examples) * _FORWARD_COST for tier in tiers)
+        return split < cost(self.tier(np.arange(len(self.exact)), threshold))
+
+    def tiers(self, kept: Rows, threshold: float) -> list[Tier]:
+        """Group the ``kept`` examples by need. A tier ends early where that saves more than its overhead."""
+        needs, heavy = np.ones(len(kept)), self.weights[kept] > threshold
+        needs[heavy] = np.add(*self._cheapest(self.tails[kept[heavy]], self.exact[kept[heavy]], threshold))
+        order = np.lexsort((-self.weights[kept], -needs))
+        kept, needs, tiers = kept[order], needs[order], []
+        while some := min(self.batch_size, len(kept)):
+            savings = (needs[0] - needs[:some]) * np.arange(some, 0, -1)
+            stop = int(savings.argmax()) if savings.max() > self.overhead else some
+            tiers.append(self.tier(kept[:stop], threshold))
+            kept, needs = kept[stop:], needs[stop:]
         return tiers
 
-    def tier(self, examples: NDArray[np.int64], threshold: float) -> Tier:
+    def tier(self, examples: Rows, threshold: float) -> Tier:
         """The passes that serve all of ``examples``."""
         tails, exact = self.tails[examples].max(0, keepdims=True), self.exact[examples].max(keepdims=True)
         columns, probes = self._cheapest(tails, exact, threshold)
         return Tier(examples, int(columns[0]), int(probes[0]))
+
+    def _likely_tiers(self, chances: Floats, threshold: float) -> list[Tier]:
+        """The tiers if the lots fall on the heaviest of the light examples."""
+        return self.tiers(self._heaviest_first[: round(chances.sum())], threshold)
+
+    @cached_property
+    def _heaviest_first(self) -> Rows:
+        return np.argsort(-self.weights)
 
     def _cheapest(self, tails: Floats, exact: Floats, threshold: float) -> tuple[Floats, Floats]:
         columns = np.arange(tails.shape[1])
@@ -109,3 +139,11 @@ class Demand:
         cost = np.where(room < 1, np.inf, columns + probes + short + noise / 2)
         best = cost.argmin(1)
         return best.astype(np.float64), probes[np.arange(len(tails)), best]
+
+
+def _bisect(low_enough: Callable[[float], bool], low: float, high: float) -> tuple[float, float]:
+    """Two close numbers, between which ``low_enough`` ends."""
+    while high > 1.1 * low:
+        middle = math.sqrt(low) * math.sqrt(high)
+        low, high = (middle, high) if low_enough(middle) else (low, middle)
+    return low, high

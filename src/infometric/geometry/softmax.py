@@ -50,6 +50,10 @@ class SoftmaxFactor:
         head[:, -1:] -= own.sum(-1, keepdim=True)
         return ranking.unsort(head, own)
 
+    def tails(self, count: int) -> Tensor:
+        """The trace that is left after 0, 1, ... ``count`` columns, ``(N, count + 1)``."""
+        return _Ranking(self.logits, count).tails()
+
     def signed(self, skip: int) -> Iterator[Tensor]:
         """The vectors to which `probe` gives a sign each."""
         ranking = self._ranking_for_probe(skip)
@@ -99,7 +103,7 @@ class _Ranking:
             top = top.double()
             top[:, -1:] += self.lump.mass.log()
         self._probs = top.softmax(-1, dtype=torch.float64)
-        onwards = self._probs.flip(-1).cumsum(-1).flip(-1)
+        onwards = _onwards(self._probs)
         divisors = onwards.clamp_min(_TINY)
         self._tails = divisors[:, 1:]
         self.weights = (onwards[:, 1:] / divisors[:, :-1]).mul_(self._probs[:, :-1]).sqrt_()
@@ -109,6 +113,14 @@ class _Ranking:
         own = coefficients * self.weights
         taken = pad((own / self._tails).cumsum(-1), (1, 0))
         return pad(own, (0, 1)).addcmul_(taken, self._probs, value=-1).to(self._dtype)
+
+    def tails(self) -> Tensor:
+        """The variance among the classes from each one onwards, times their probability."""
+        pairs = pad(2 * self._probs[:, :-1] * self._tails, (0, 1))
+        if self.lump is not None:
+            alike = (self.lump.shares / self.lump.mass).square_().sum(-1)
+            pairs[:, -1] = self._probs[:, -1].square() * (1 - alike).clamp_min_(0)
+        return _onwards(pairs) / _onwards(self._probs).clamp_min_(_TINY)
 
     def lump_scale(self, lump: _Lump) -> Tensor:
         """What turns the lump's roots into the square roots of its classes' probabilities."""
@@ -122,3 +134,7 @@ class _Ranking:
         share = head[..., -1:] / self.lump.mass
         spread = self.lump.shares * share if onto is None else onto.addcmul_(self.lump.shares, share)
         return spread.scatter_(-1, classes[..., :-1], head[..., :-1])
+
+
+def _onwards(values: Tensor) -> Tensor:
+    return values.flip(-1).cumsum(-1).flip(-1)

@@ -1,16 +1,20 @@
 """The loop under `Adaptive`: tell the estimator how the error stands, and say whether it got there."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from infometric.core.errors import ArgumentError
 from infometric.core.provenance import Provenance
 from infometric.core.summary import format_percent
-from infometric.estimators.adaptive import Adaptive, Reading, Steered
-from infometric.estimators.base import Estimator, Tally, Term
+from infometric.engine.batches import copy_to, form_of
+from infometric.engine.engine import Evaluation
+from infometric.estimators.adaptive import Adaptive
+from infometric.estimators.base import Term
 from infometric.estimators.factored import Probe
+from infometric.estimators.steering import Reading, Steered
+from infometric.run.state import State
 from infometric.run.sweep import Run
 from infometric.structures.accumulator import Accumulator
 from infometric.structures.diagonal import DiagonalAccumulator
@@ -43,13 +47,33 @@ class AdaptiveRun(Run):
         notes = self._notes(bound, accumulator.error == "population")
         return replace(provenance, converged=bound <= self.estimator.rtol, notes=provenance.notes + notes)
 
-    def feed(self, accumulator: Accumulator, batch: Any, tally: Tally, key: tuple[int, int]) -> None:
-        assert isinstance(accumulator, Moments)
-        estimator: Estimator = Steered(self.estimator, accumulator.signal_and_variance, self._trial)
-        if accumulator.error == "population":  # more examples help against both kinds of noise
-            estimator = Probe(min(2, self.estimator.max_passes or 2))
-        run: Run = self
-        Run.feed(replace(run, estimator=estimator), accumulator, batch, tally, key)
+    def feed(self, state: State, batch: Any, rank: int, index: int) -> None:
+        """Hold batches back while they can be pooled, so that their passes go where they matter most."""
+        if state.accumulator.error == "population":  # more examples help against both kinds of noise
+            probe = Probe(min(2, self.estimator.max_passes or 2))
+            self._add(state, Evaluation(self.engine, batch), probe, (rank, index))
+            return
+        pool = state.pool
+        if not pool.expects(batch):
+            self.flush(state, rank)
+        pool.live = None  # never two graphs at once
+        if form_of(batch) and not isinstance(self.source.batches, Sequence):
+            batch = copy_to(batch, None)  # a stream may fill the same tensors again
+        evaluation = Evaluation(self.engine, batch)
+        if not pool.accepts(evaluation):
+            self.flush(state, rank)
+        if evaluation.examples:
+            pool.add(evaluation)
+        shape = evaluation.output.values.shape
+        if pool.full or shape[1] * self.geometry.rank(shape[2:]) <= 1:  # or one pass is exact
+            self.flush(state, rank)
+
+    def flush(self, state: State, rank: int) -> None:
+        assert isinstance(state.accumulator, Moments)
+        if state.pool:
+            steered = Steered(self.estimator, state.pool, state.accumulator.signal_and_variance, self._trial)
+            self._add(state, state.pool.whole(), steered, (rank, int(state.tally["examples"])))
+            state.pool.clear()
 
     def _trial(self, terms: Iterator[Term]) -> Reading:
         scratch = DiagonalAccumulator(self.layout, "dataset")

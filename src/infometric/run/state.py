@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from infometric.engine.engine import Engine
+from infometric.engine.pool import Pool
 from infometric.estimators.base import Tally
 from infometric.structures.accumulator import Accumulator
 
@@ -23,12 +24,17 @@ class State:
         engine: The model, with the paths that its parameters have taken and its notes.
         tally: The counts.
         notes: Those of other ranks' engines, or from before a checkpoint.
+        pool: The latest batches, if they are held back. They are in no sum yet, and in no snapshot.
     """
 
     accumulator: Accumulator
     engine: Engine
     tally: Tally = field(default_factory=lambda: defaultdict(float))
     notes: list[str] = field(default_factory=list)
+    pool: Pool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.pool = Pool(self.engine)
 
     def snapshot(self) -> Snapshot:
         """The state as it is. Its tensors are not copies."""

@@ -13,7 +13,7 @@ from infometric.core.errors import ArgumentError, DataError, ErrorBarWarning, Mo
 from infometric.core.layout import Layout
 from infometric.core.provenance import ErrorMode, Provenance
 from infometric.core.random import keyed_generator
-from infometric.engine.engine import Engine
+from infometric.engine.engine import Engine, Evaluation
 from infometric.estimators.base import Estimator, Step, Tally
 from infometric.geometry.factors import Geometry
 from infometric.run.checkpoint import Journal
@@ -65,20 +65,12 @@ class Run:
         """Sweep again with the same draws. It is saved and shown only as part of a checkpointed run."""
         self._gather(accumulator, self.progress if self.checkpoint and self.checkpoint.active else False)
 
-    def feed(self, accumulator: Accumulator, batch: Any, tally: Tally, key: tuple[int, int]) -> None:
+    def feed(self, state: State, batch: Any, rank: int, index: int) -> None:
         """Add one batch, with draws keyed by rank and batch index. The model must be borrowed."""
-        evaluation = accumulator.evaluate(self.engine, batch)
-        if evaluation.examples == 0:
-            return
-        generator = keyed_generator(evaluation.output.values.device, self.seed, *key)
-        whole = accumulator.error == "population"
-        step = Step(evaluation, self.engine.call.family, self.geometry, generator, tally, whole)
-        for term in accumulator.terms(self.estimator, step):
-            accumulator.update(term)
-            del term  # or it would stay alive while the next is computed
-        accumulator.close_batch(evaluation.examples)
-        tally["examples"] += evaluation.examples
-        tally["positions"] += int(step.positions.counts.sum())
+        self._add(state, state.accumulator.evaluate(self.engine, batch), self.estimator, (rank, index))
+
+    def flush(self, state: State, rank: int) -> None:
+        """Add the batches that `feed` has held back, if it does that."""
 
     def conclude(self, tally: Tally, error: ErrorMode) -> Provenance:
         """Judge a finished sweep by its counts, and record it."""
@@ -96,7 +88,7 @@ class Run:
         paths = {name: "+".join(sorted(self.engine.paths[name])) or "unused" for name in self.layout.shapes}
         return Provenance(
             kind=self.kind,
-            family=repr(self.engine.call.family),
+            family=repr(self.geometry),
             estimator=repr(self.estimator),
             seed=self.seed,
             error=error,
@@ -105,6 +97,20 @@ class Run:
             paths=paths,
             notes=tuple(notes),
         )
+
+    def _add(self, state: State, evaluation: Evaluation, estimator: Estimator, key: tuple[int, int]) -> None:
+        if evaluation.examples == 0:
+            return
+        accumulator, tally = state.accumulator, state.tally
+        generator = keyed_generator(evaluation.output.values.device, self.seed, *key)
+        whole = accumulator.error == "population"
+        step = Step(evaluation, self.engine.call.family, self.geometry, generator, tally, whole)
+        for term in accumulator.terms(estimator, step):
+            accumulator.update(term)
+            del term  # or it would stay alive while the next is computed
+        accumulator.close_batch(evaluation.examples)
+        tally["examples"] += evaluation.examples
+        tally["positions"] += int(step.positions.counts.sum())
 
     def _gather(self, accumulator: Accumulator, progress: bool | None) -> State:
         """Feed the batches of all ranks."""
@@ -138,9 +144,10 @@ class Run:
         with self.engine.borrow(), progress_bar(self.source.length, progress) as advance, closing(batches):
             for index, (batch, to_do) in enumerate(batches):
                 if to_do:
-                    self.feed(state.accumulator, batch, state.tally, (rank, index))
+                    self.feed(state, batch, rank, index)
                 after(batch)
                 advance()
+            self.flush(state, rank)
 
     def _identify(self, accumulator: Accumulator) -> Identity:
         return self._identity | {

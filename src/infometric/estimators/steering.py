@@ -1,0 +1,148 @@
+"""`Adaptive` at work: from a pool's outputs and the running error to the passes that each example gets."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from infometric.engine.pool import Pool, Rows
+from infometric.estimators.adaptive import Adaptive
+from infometric.estimators.allocation import Demand, Floats, Tier
+from infometric.estimators.allotments import Allotment, allot, spend
+from infometric.estimators.base import Estimator, Step, Term
+from infometric.geometry.factors import Factor
+from infometric.geometry.softmax import SoftmaxFactor
+
+Reading = tuple[float, float]  # the true diagonal's squared norm, and the variance of all its entries
+
+_KNOWN_COLUMNS = 32
+_PILOT = 128  # examples, or a batch if that is more
+_MARGIN = 0.6  # the share of the allowed variance that is planned for; the rest absorbs misprediction
+_CALL_COST = 8e8  # Python's share of a forward and backward pass, in multiplications
+
+
+@dataclass(frozen=True)
+class Steered(Estimator):
+    """It keeps the run within its target after every pool of batches, as any may be the last.
+
+    Attributes:
+        goal: The accuracy and the budget.
+        pool: The batches, which it is given as one.
+        running: Reads the sum over the earlier pools.
+        trial: Reads the sum of some terms, and throws it away.
+    """
+
+    goal: Adaptive
+    pool: Pool
+    running: Callable[[], Reading]
+    trial: Callable[[Iterator[Term]], Reading]
+
+    def terms(self, step: Step) -> Iterator[Term]:
+        engine, count = step.evaluation.engine, step.evaluation.examples
+        everyone, certain = np.arange(count), np.ones(count)
+        if step.exact_passes <= 1:  # exact, and lots would save little
+            yield from self._probe(step, everyone, certain)
+            return
+        tails = _tails(step)
+        demand = Demand(
+            tails * _leverage(self.pool.input_peaks())[:, None],
+            exact=step.positions.counts.double().numpy() * step.geometry.rank(step.positions.event),
+            budget=self.goal.max_passes or math.inf,
+            overhead=_CALL_COST / (engine.layout.size * step.positions.mask.shape[1]),
+            batch_size=self.pool.batch_size,
+        )
+        if (allowance := self._allowance(step, demand, float(np.square(tails[:, 0]).sum()))) is None:
+            yield from self._probe(step, everyone, certain)
+            return
+        threshold = demand.threshold(allowance)
+        # This choice changes the examples' weights, so it must come before the lots are drawn.
+        if self.pool.live and (engine.cut_axis is None or not demand.pays_to_split(threshold)):
+            tiers, chances = [demand.tier(everyone, threshold)], certain
+        else:
+            chances = demand.chances(threshold)
+            tiers = demand.tiers(_draw(step, chances), threshold)
+        for tier in tiers:
+            yield from self._run(step, tier, chances)
+        step.tally["predicted variance"] += demand.variance(tiers, chances)
+        step.tally["steered pools"] += 1
+
+    def _allowance(self, step: Step, demand: Demand, own: float) -> float | None:
+        """The predicted variance that this pool may add; None if it shows no information to go by.
+
+        ``own`` is the sum of its examples' squared weights. The tally keeps what is learnt, for checkpoints.
+        """
+        if not (own and np.isfinite(demand.weights).all()):
+            return None
+        tally, (signal, variance) = step.tally, self.running()
+        seen, pools = tally["squared weight"], tally["steered pools"]
+        tally["squared weight"] += own
+        if not (signal and tally["pilot gain"]) or own > 3 * seen:  # the past is no guide to this pool
+            size = max(_PILOT, self.pool.batch_size)
+            chances = np.ones(len(demand.exact)) if self.pool.live else demand.sample(size)
+            piloted, noise = self.trial(self._probe(step, _draw(step, chances), chances))
+            if not noise:
+                return None
+            signal, seen = signal + piloted, seen + own
+            tally["pilot gain"] = noise / demand.variance([], chances)
+        # The gain turns predicted variance into real variance. The pilot's counts as one pool's.
+        gain = tally["pilot gain"]
+        if tally["predicted variance"]:
+            gain = (gain + pools * variance / tally["predicted variance"]) / (1 + pools)
+        allowed = _MARGIN * self.goal.target**2 * signal * min(tally["squared weight"] / seen, 2)
+        return max(allowed - variance, allowed / (100 + pools)) / gain
+
+    def _probe(self, step: Step, examples: Rows, chances: Floats) -> Iterator[Term]:
+        """One pass for each of ``examples``."""
+        for start in range(0, len(examples), size := self.pool.batch_size):
+            yield from self._run(step, Tier(examples[start : start + size], 0, 1), chances)
+
+    def _run(self, step: Step, tier: Tier, chances: Floats) -> Iterator[Term]:
+        for evaluation, rows in self.pool.rerun(tier.examples):
+            own = step if evaluation is step.evaluation else replace(step, evaluation=evaluation)
+            chosen, chance = torch.from_numpy(np.isin(rows, tier.examples)), torch.from_numpy(chances[rows])
+            allotments = allot(own, chosen & (chance == 1), tier.columns, tier.probes)
+            if (by_lot := chosen & (chance < 1)).any():
+                allotments.append(Allotment(by_lot, 0, 1, chance))
+            yield from spend(own, allotments)
+
+
+def _draw(step: Step, chances: Floats) -> Rows:
+    device = step.generator.device
+    lots = torch.rand(len(chances), dtype=torch.float64, device=device, generator=step.generator)
+    return np.flatnonzero(lots.cpu().numpy() < chances)
+
+
+def _tails(step: Step) -> Floats:
+    """Each example's weight that is left after 0, 1, ... exact columns."""
+    positions, rank = step.positions, step.geometry.rank(step.positions.event)
+    single = positions.counts == 1
+    known = min(rank, _KNOWN_COLUMNS) if single.any() else 0
+    tails = torch.zeros(len(single), known + 1, dtype=torch.float64)
+    for examples, count in ((single, known), (~single, 0)):
+        for rows in positions.chunks(examples):
+            found = _tails_of(step.geometry.factor(positions.at(rows)), count, rank, step.generator)
+            owners = rows // positions.mask.shape[1]
+            tails.index_add_(0, owners, found.cpu().double().expand(-1, known + 1))
+    return tails.numpy()
+
+
+def _tails_of(factor: Factor, count: int, rank: int, generator: torch.Generator) -> Tensor:
+    if isinstance(factor, SoftmaxFactor):
+        return factor.tails(max(count, 1))[:, : count + 1]
+    vectors = list(factor.columns(count)) if count else []
+    # A probe that is thrown away weighs what the columns leave.
+    vectors.append(factor.probe(count, generator) if count < rank else 0 * vectors[0])
+    weights = torch.stack(vectors[::-1], 1).reshape(len(vectors[0]), count + 1, -1).square().sum(-1)
+    return weights.cumsum(1).flip(1)
+
+
+def _leverage(input_peaks: Tensor) -> Floats:
+    """What to multiply each example's weight by: an outsize input to a layer makes outsize gradients."""
+    leverage = np.ones(input_peaks.shape[1])
+    for peaks in input_peaks.cpu().double().numpy():
+        if peaks.any():
+            leverage = np.maximum(leverage, peaks / np.median(peaks[peaks > 0]))
+    return leverage**2

@@ -1,0 +1,114 @@
+"""Pooled batches, seen through Adaptive: at a tolerance that leaves no room for noise, it must be exact."""
+
+import pytest
+import torch
+from torch import nn
+
+import infometric as im
+from infometric.engine import pool
+from infometric.estimators import steering
+from tests import oracle
+from tests.zoo import ZOO
+
+STRICT = im.Adaptive(1e-9)
+
+
+@pytest.fixture(autouse=True)
+def _split_batches(monkeypatch):
+    monkeypatch.setattr(steering, "_CALL_COST", 0)
+
+
+@pytest.fixture
+def model():
+    return nn.Sequential(nn.Linear(3, 6), nn.Tanh(), nn.Linear(6, 4)).double()
+
+
+def batches(*shapes):
+    return [torch.randn(*shape, 3, dtype=torch.float64) for shape in shapes]
+
+
+def assert_exact(model, data, given=None, **options):
+    exact = im.fisher(model, data, "categorical", estimator=im.Exact(), **options)
+    found = im.fisher(model, given or data, "categorical", estimator=STRICT, **options)
+    assert found.examples == exact.examples
+    assert oracle.distance(oracle.flat(found.diagonal()), oracle.flat(exact.diagonal())) < 1e-9
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_the_zoo(name):
+    model, inputs = ZOO[name].make()
+    assert_exact(model, [inputs[:2], inputs[2:], inputs[1:2], inputs])
+
+
+def test_batches_of_changing_form(model):
+    assert_exact(model, batches((4,), (3,), (0,), (4, 2), (1, 2), (4, 5), (4,), (1,)))
+
+
+def test_masks_in_some_batches(model):
+    def forward(model, batch):
+        return model(batch) if len(batch) == 3 else (model(batch), batch[..., 0] > 0)
+
+    assert_exact(model, batches((4, 2), (3, 2), (5, 2)), forward=forward)
+
+
+def test_inputs_with_the_examples_on_axis_one(model):
+    data = batches((2, 4), (2, 4), (4, 4), (4, 4))
+    assert_exact(model, data, forward=lambda model, batch: model(batch).transpose(0, 1))
+
+
+def test_outputs_whose_length_depends_on_the_data(model):
+    data = [
+        {"x": x, "lengths": torch.full((4,), n)}
+        for x, n in zip(batches(*[(4, 3)] * 3), (2, 2, 3), strict=True)
+    ]
+    assert_exact(model, data, forward=lambda model, batch: model(batch["x"][:, : batch["lengths"].max()]))
+
+
+def test_a_model_that_changes_with_the_batch_size(model):
+    def forward(model, batch):
+        return model(batch) * (2 if len(batch) == 5 else 1)
+
+    assert_exact(model, batches((4,), (5,), (3,), (5,)), forward=forward)
+
+
+def test_a_stream_that_fills_one_tensor_again_and_again(model):
+    data = batches(*[(4,)] * 5)
+    buffer = torch.empty_like(data[0])
+    assert_exact(model, data, given=(buffer.copy_(batch) for batch in data))
+
+
+def test_no_run_is_larger_than_a_batch_and_the_pool_is_bounded(model, monkeypatch):
+    monkeypatch.setattr(pool, "_MOST_NUMBERS", 3 * 10 * (3 + 4))
+    sizes, passes_before = [], []
+    model.register_forward_hook(lambda module, inputs, output: sizes.append(len(output)))
+
+    def stream():
+        for batch in batches(*[(10,)] * 7):
+            passes_before.append(len(sizes))
+            yield batch
+
+    im.fisher(model, stream(), "categorical", estimator=STRICT)
+    assert max(sizes) == 10
+    assert [calls > 1 for calls in torch.tensor(passes_before).diff()[1:]] == [
+        False,
+        True,
+        False,
+        False,
+        True,
+    ]
+
+
+def test_early_batches_without_information_get_next_to_no_passes(model, monkeypatch):
+    model = nn.Linear(3, 8).double()
+    model.weight.data[:, 0] = 3 * torch.arange(8)
+    inputs = torch.randn(2000, 3, dtype=torch.float64)
+    inputs[:1800, 0], inputs[1800:, 0] = 3, 0
+
+    def passes():
+        info = im.fisher(model, inputs, "categorical", estimator=im.Adaptive(0.1), batch_size=100)
+        assert info.converged
+        return info.provenance.passes
+
+    pooled = passes()
+    monkeypatch.setattr(pool, "_MOST_BATCHES", 1)
+    assert pooled < 0.8 * passes()

@@ -76,6 +76,7 @@ CASES = [
     (im.ModelError, "none of the parameters", lambda: call(after(torch.detach))),
     (im.ModelError, "backward", lambda: call(around(lambda m, h: Reversible.apply(h, m.mid), mid=lin()))),
     (im.ModelError, "no values yet", lambda: call(nn.LazyLinear(3))),
+    (im.ModelError, "inference_mode", lambda: call(torch.inference_mode()(lin)())),
     (im.ModelError, "complex64", lambda: call(lin(dtype=torch.complex64))),
     (im.ArgumentError, "stem.weight", lambda: call(params=["stem"])),
     (im.ArgumentError, "Parameter", lambda: call(params=list(lin().parameters()))),

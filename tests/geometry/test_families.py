@@ -182,3 +182,13 @@ def test_bad_input_is_refused():
 def test_cumulants_find_the_classes_on_their_axis():
     logits = torch.randn(2, 3, 5, dtype=torch.float64)
     assert torch.allclose(im.families.Categorical(dim=1).cumulants(logits).mean, logits.softmax(1).mT)
+
+
+@pytest.mark.parametrize(("classes", "count"), [(2, 1), (6, 2), (6, 5), (40, 3)])
+def test_the_softmax_tails_are_what_the_columns_leave(classes, count):
+    logits = torch.randn(5, classes, dtype=F64) * torch.tensor([0, 1, 3, 10, 1])[:, None]
+    logits[-1, 1:] = -math.inf
+    factor = im.families.Categorical().factor(logits)
+    weights = torch.stack([*factor.columns(classes - 1), torch.zeros_like(logits)], 1).square().sum(-1)
+    left = torch.stack([weights[:, k:].sum(1) for k in range(count + 1)], 1)
+    assert torch.allclose(factor.tails(count), left, rtol=1e-6, atol=1e-200)

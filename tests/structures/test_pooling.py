@@ -52,7 +52,9 @@ def test_the_errors_of_a_sum_allow_for_shared_draws():
 
 def test_what_cannot_be_pooled_is_refused():
     model, inputs = network()
+    distances = im.distances.Ordinal(), im.distances.ZeroOne()
     for infos, message in [
+        ([im.energetic(model, inputs, "categorical", distance=d) for d in distances], "Ordinal.*ZeroOne"),
         ([], "at least one"),
         (compute("diagonal"), "no list"),
         ([compute("kfac")] * 2, "no structure"),

@@ -142,6 +142,13 @@ def select_parameters(model: nn.Module, patterns: str | Iterable[str] | None) ->
                 f"{name} has the type {parameter.dtype}, and only real parameters have a Fisher "
                 "information.\nLeave it out with params=[...]."
             )
+    for name, parameter in model.named_parameters():
+        needed = name in selected or parameter.requires_grad
+        if needed and not nn.parameter.is_lazy(parameter) and parameter.is_inference():
+            raise ModelError(
+                f"{name} was made under torch.inference_mode(), so autograd cannot use it.\n"
+                "Build or load the model outside that mode, or pass copy.deepcopy(model) from outside it."
+            )
     return selected
 
 

@@ -126,7 +126,9 @@ def _tails(step: Step) -> Floats:
             found = _tails_of(step.geometry.factor(positions.at(rows)), count, rank, step.generator)
             owners = rows // positions.mask.shape[1]
             tails.index_add_(0, owners, found.cpu().double().expand(-1, known + 1))
-    return tails.numpy()
+    # What is left lies in fewer directions, so the same weight makes a noisier diagonal in the last layer.
+    crowding = np.sqrt((rank + 1) / (rank + 1 - np.arange(known + 1)))
+    return np.multiply(tails.numpy(), crowding)
 
 
 def _tails_of(factor: Factor, count: int, rank: int, generator: torch.Generator) -> Tensor:

@@ -1,11 +1,13 @@
 """Our speed beside the peers'.
 
-Run: python -m benchmarks.speed [mlp cnn gpt2 bert adaptive10 adaptive100]
+Run: python -m benchmarks.speed [mlp cnn gpt2 bert adaptive10 adaptive100 call]
 
 Ratios are of medians over interleaved runs in one process, and each run covers several batches.
 """
 
 import argparse
+import re
+import time
 import warnings
 
 import torch
@@ -13,6 +15,8 @@ import torch
 import infometric as im
 from benchmarks import peers
 from benchmarks.workloads import cnn, digits, median_times, mlp, train
+
+PRODUCTS = re.compile(r"^aten::.*(mm_?$|convolution|conv2d|attention)")
 
 
 def batches_of(inputs, labels, size, count, device):
@@ -34,6 +38,18 @@ def gap(result, truth):
     return float((result - truth).double().norm() / truth.double().norm())
 
 
+def profile(run):
+    """The shares of a run's time on the CPU that go to matrix products, to other operations and to Python."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        start = time.perf_counter()
+        run()
+        whole = 1e6 * (time.perf_counter() - start)
+    times = {event.key: event.self_cpu_time_total / whole for event in profiler.key_averages()}
+    products = sum(share for key, share in times.items() if PRODUCTS.search(key))
+    others = sum(share for key, share in times.items() if key.startswith("aten::")) - products
+    return f"products {products:.0%}, other operations {others:.0%}, Python {1 - products - others:.0%}"
+
+
 def race(title, contenders, rounds, truth=None, exact=()):
     """Time the contenders. Those named in ``exact`` must agree with ``truth``."""
     gaps = {}
@@ -46,10 +62,12 @@ def race(title, contenders, rounds, truth=None, exact=()):
         del result
     times = median_times(contenders, rounds)
     print(f"\n{title}\n| | ms | plain passes | times ours | distance from exact |\n|---|---|---|---|---|")
-    for name, time in times.items():
+    for name, seconds in times.items():
         distance = f"{gaps[name]:.1e}" if name in gaps else ""
-        ratios = f"{time / times['plain']:.2f} | {time / times['infometric']:.2f}"
-        print(f"| {name} | {1e3 * time:.0f} | {ratios} | {distance} |", flush=True)
+        ratios = f"{seconds / times['plain']:.2f} | {seconds / times['infometric']:.2f}"
+        print(f"| {name} | {1e3 * seconds:.1f} | {ratios} | {distance} |", flush=True)
+    if not torch.cuda.is_initialized():
+        print(f"Our time: {profile(contenders['infometric'])}")
 
 
 def against_peers(title, model, batches, rounds):
@@ -67,11 +85,11 @@ def against_peers(title, model, batches, rounds):
 
 
 def small_mlp(device):
-    against_peers("MLP, 16 batches of 256", mlp().to(device), batches_of(*digits(), 256, 16, device), 9)
+    against_peers("MLP, 16 batches of 256", mlp().to(device), batches_of(*digits(), 256, 16, device), 21)
 
 
 def small_cnn(device):
-    against_peers("CNN, 8 batches of 32", cnn().to(device), batches_of(*digits(), 32, 8, device), 5)
+    against_peers("CNN, 8 batches of 32", cnn().to(device), batches_of(*digits(), 32, 8, device), 9)
 
 
 def logits_of(model, tokens):
@@ -123,7 +141,7 @@ def adaptive10(device):
         "Trained MLP, all 5,000 digits in batches of 256",
         model,
         batches_of(images, labels, 256, 20, device),
-        9,
+        21,
     )
 
 
@@ -133,7 +151,14 @@ def adaptive100(device):
     pairs, numbers = torch.cat([images[left], images[right]], -1), 10 * labels[left] + labels[right]
     model = train(mlp(100, 2 * 784), pairs[5000:], numbers[5000:], 10).to(device)
     title = "Trained MLP, 5,000 two-digit numbers in batches of 256"
-    adaptive(title, model, batches_of(pairs[:5000], numbers[:5000], 256, 20, device), 3)
+    adaptive(title, model, batches_of(pairs[:5000], numbers[:5000], 256, 20, device), 5)
+
+
+def call(device):
+    model = torch.nn.Linear(20, 10).to(device)
+    batches = batches_of(torch.randn(32, 20), torch.randint(10, (32,)), 32, 1, device)
+    contenders = {"plain": peers.plain(model, batches), "infometric": ours(model, batches, im.Probe())}
+    race("The fixed cost of a call: a linear model and one batch of 32", contenders, 99)
 
 
 WORK = {
@@ -143,6 +168,7 @@ WORK = {
     "bert": bert,
     "adaptive10": adaptive10,
     "adaptive100": adaptive100,
+    "call": call,
 }
 
 if __name__ == "__main__":

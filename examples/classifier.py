@@ -1,6 +1,6 @@
 """What the examples on digits share: the data, a small network, its training, and a table of results.
 
-The 1,797 digits (8 x 8) are by E. Alpaydin and C. Kaynak (UCI Machine Learning Repository, CC BY 4.0).
+The 1,797 digits (8 x 8) are by E. Alpaydin (UCI Machine Learning Repository).
 """
 
 import torch

@@ -31,6 +31,11 @@ def build():
 def with_tokenizer():
     return build(), lambda texts: torch.tensor([[text.count(c) for c in "abcd"] for text in texts]).double()
 
+def with_a_root():
+    model = build()
+    model.register_forward_hook(lambda module, inputs, output: output + (inputs[0][:, :1] + 50).sqrt())
+    return model
+
 def with_hidden_state():
     return nn.GRU(4, 2)
 

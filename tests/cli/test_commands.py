@@ -176,3 +176,13 @@ def test_a_failed_write_leaves_the_old_output_and_loses_no_work(command, script,
 def test_a_missing_extra_names_its_install_command(command, script, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert command.error("fisher some/model x.npy").endswith('run: pip install ".[hf]"')
+
+
+@pytest.mark.parametrize(("options", "place"), [("", "rows 9 to 16"), ("--rtol 0.1", "row 256 or before")])
+def test_a_non_finite_output_is_blamed_on_rows_that_hold_it(command, script, options, place):
+    inputs = np.zeros((300, 4))
+    inputs[10] = -99
+    np.save("bad.npy", inputs)
+    assert f"bad.npy, {place}:" in command.error(
+        f"fisher net.py:with_a_root bad.npy --family categorical {options}"
+    )

@@ -10,6 +10,7 @@ from infometric.estimators import steering
 from tests import oracle
 from tests.zoo import ZOO
 
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 STRICT = im.Adaptive(1e-9)
 
 
@@ -34,10 +35,11 @@ def assert_exact(model, data, given=None, **options):
     assert oracle.distance(oracle.flat(found.diagonal()), oracle.flat(exact.diagonal())) < 1e-9
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("name", ZOO)
-def test_the_zoo(name):
+def test_the_zoo(name, device):
     model, inputs = ZOO[name].make()
-    assert_exact(model, [inputs[:2], inputs[2:], inputs[1:2], inputs])
+    assert_exact(model.to(device), [inputs[:2], inputs[2:], inputs[1:2], inputs])
 
 
 def test_batches_of_changing_form(model):

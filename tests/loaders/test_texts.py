@@ -107,7 +107,7 @@ def test_a_table_however_it_is_laid_out(opened, title, delimiter, column, named)
         ("a.txt", "one\u2028line\x0cstill\n", ["one\u2028line\x0cstill"]),
         ("a.jsonl", '"bare text"\n" kept as is "\n', ["bare text", " kept as is "]),
         ("a.jsonl", '{"Text": "a b", "url": "x"}\n{"text": "c d"}\n', ["a b", "c d"]),
-        ("a.txt.gz", gzip.compress("é b\n".encode()), ["é b"]),
+        ("a.txt.gz", gzip.compress("é b\n".encode(), mtime=0), ["é b"]),
     ],
 )
 def test_awkward_files(opened, name, content, expected):
@@ -180,7 +180,7 @@ def test_what_a_csv_writer_wrote_comes_back(tmp_path_factory, written, delimiter
         ("a.txt", "これは日本語です\n".encode("shift_jis"), "row 1: the (encoding is neither|file mixes)"),
         ("a.txt", "a\nbc".encode("utf-16")[:-1], "row 2: the byte 0x63"),
         ("a.txt", "some text\nmore \0 of it, and then some more\n", "row 2: it holds binary data"),
-        ("a.txt.gz", gzip.compress(b"text\n")[:-6], "cannot be read"),
+        ("a.txt.gz", gzip.compress(b"text\n", mtime=0)[:-6], "cannot be read"),
         ("a.jsonl", '{"text": "a"}\n{"text": "b\n', "row 2: not valid JSON"),
         ("a.jsonl", '{"text": "a"}\n\n{"id": 1}\n', "row 3: the record has no key 'text'"),
         ("a.jsonl", '{"text": "a"}\n{"text": [1]}\n', "row 2: 'text' is not a string"),

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import infometric as im
+from infometric.engine import pool
 from tests.oracle import flat
 
 
@@ -59,7 +60,6 @@ def counted(model):
         {},
         {"error": "population"},
         {"structure": "dense", "estimator": im.Score(8)},
-        {"estimator": im.Adaptive(0.05)},
         {"estimator": im.Adaptive(0.12), "error": "population"},
     ],
     ids=str,
@@ -76,6 +76,31 @@ def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(model, data, tmp_path,
     assert torch.equal(flat(resumed.stderr()), flat(unbroken.stderr()))
     assert resumed.provenance == unbroken.provenance
     assert not (tmp_path / "saved").exists()
+
+
+@pytest.mark.parametrize(("after", "kept"), [(1, 0), (3, 3), (4, 3), (5, 4), (6, 4), (9, 7)])
+def test_batches_that_were_held_back_are_read_again(model, data, tmp_path, monkeypatch, after, kept):
+    monkeypatch.setattr(pool, "_MOST_BATCHES", 3)
+    data = [batch if index < 4 else (batch,) for index, batch in enumerate(data)]  # which ends a pool
+    settings = {"estimator": im.Adaptive(0.05)}
+    unbroken = im.fisher(model, data, "categorical", **settings)
+    interrupt(model, data, tmp_path, after, **settings)
+    seen = []
+    model.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0]))
+    resumed = im.fisher(model, data, "categorical", checkpoint=tmp_path, **settings)
+    assert torch.equal(seen[0], data[kept] if kept < 4 else data[kept][0])
+    assert torch.equal(resumed.to_dense(), unbroken.to_dense())
+    assert resumed.provenance == unbroken.provenance
+
+
+def test_a_failure_in_the_last_pool_loses_no_batch(model, data, tmp_path, monkeypatch):
+    settings = {"estimator": im.Adaptive(0.05)}
+    unbroken = im.fisher(model, data, "categorical", **settings)
+    with monkeypatch.context() as patch:
+        patch.setattr(pool.Pool, "rerun", lambda *_: crash())
+        interrupt(model, data, tmp_path, after=-1, **settings)
+    resumed = im.fisher(model, data, "categorical", checkpoint=tmp_path, **settings)
+    assert torch.equal(resumed.to_dense(), unbroken.to_dense())
 
 
 @pytest.mark.parametrize("after", [4, 14])

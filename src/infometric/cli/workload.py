@@ -13,6 +13,7 @@ import torch
 from infometric.cli.messages import Place, say
 from infometric.cli.options import Inputs
 from infometric.core.errors import ArgumentError, InfometricError, NonFiniteError
+from infometric.estimators.adaptive import Adaptive
 from infometric.loaders.collators import TRUNCATED, UNSCORED
 from infometric.loaders.data import Data
 from infometric.loaders.models import Loading, load_subject
@@ -85,6 +86,8 @@ class Workload:
             ):
                 first, last = self.batches.rows
                 rows = f"row {first}" if first == last else f"rows {first} to {last}"
+                if isinstance(error, NonFiniteError) and isinstance(options.get("estimator"), Adaptive):
+                    rows = f"row {last} or before"  # it works on batches that it has held back
                 error.add_note(Place(f"{self._inputs.data}, {rows}"))
             raise
 

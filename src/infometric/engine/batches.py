@@ -54,7 +54,7 @@ def take(batch: Any, picks: Iterable[int], examples: int, axis: int) -> Any:
 
 
 def form_of(batch: Any) -> str | None:
-    """What batches must have in common for `join`; None unless this is all tensors of one length."""
+    """What batches must have in common for `join`; None if it holds more than tensors of one length."""
     lengths = {
         len(leaf) if isinstance(leaf, Tensor) and leaf.layout == torch.strided and leaf.ndim else 0
         for leaf in _leaves(batch)
@@ -84,7 +84,9 @@ def _leaves(tree: Any) -> list[Any]:
 
 
 def _map(function: Callable[[Any], Any], tree: Any) -> Any:
-    """Apply ``function`` to each leaf. A list of strings or numbers is one leaf."""
+    """Apply ``function`` to each leaf. A list of strings or numbers is one leaf, and None is none."""
+    if tree is None:
+        return None
     if isinstance(tree, Mapping):
         items = {key: _map(function, value) for key, value in tree.items()}
         if not isinstance(tree, MutableMapping):

@@ -116,7 +116,7 @@ def _draw(step: Step, chances: Floats) -> Rows:
 
 
 def _tails(step: Step) -> Floats:
-    """Each example's weight that is left after 0, 1, ... exact columns."""
+    """Each example's weight that is left after 0, 1, ... exact columns, as a guide to a probe's noise."""
     positions, rank = step.positions, step.geometry.rank(step.positions.event)
     single = positions.counts == 1
     known = min(rank, _KNOWN_COLUMNS) if single.any() else 0
@@ -127,8 +127,8 @@ def _tails(step: Step) -> Floats:
             owners = rows // positions.mask.shape[1]
             tails.index_add_(0, owners, found.cpu().double().expand(-1, known + 1))
     # What is left lies in fewer directions, so the same weight makes a noisier diagonal in the last layer.
-    crowding = np.sqrt((rank + 1) / (rank + 1 - np.arange(known + 1)))
-    return np.multiply(tails.numpy(), crowding)
+    crowding = ((rank + 1) / (rank + 1 - torch.arange(known + 1))).sqrt()
+    return (tails * crowding).numpy()
 
 
 def _tails_of(factor: Factor, count: int, rank: int, generator: torch.Generator) -> Tensor:

@@ -115,7 +115,8 @@ class Bookmark:
 
     def __init__(self, path: Path, state: State, identity: Identity, every: float) -> None:
         self._path, self._state, self._identity, self._every = path, state, identity, every
-        self._batches, self._data = 0, ""
+        self._batches = 0
+        self._digests = [""]  # of the batches in the sums, and then with each one that is held back
         with self._writing():
             tempfile.TemporaryFile(dir=path.parent).close()
 
@@ -130,7 +131,7 @@ class Bookmark:
             self._state.restore((record, tensors))  # only now, as a source may end by what the sums say
             del saved, tensors
             finished = record["finished"]
-            if self._data != record["data"] or (finished and any(True for _ in stream)):
+            if self._digests[0] != record["data"] or (finished and any(True for _ in stream)):
                 raise self._foreign(["data, or the order or size of its batches"])
         with _HeldSignal() as held:
             due = time.monotonic() + self._every
@@ -142,14 +143,16 @@ class Bookmark:
                     due = time.monotonic() + self._every
                     held.release()
             if not finished:
-                self._save(finished=True)
+                self._save(finished=not self._state.pool)
 
     def _pass(self, batch: Any) -> None:
-        self._batches, self._data = self._batches + 1, digest(self._data, batch)
+        self._batches += 1
+        self._digests = [*self._digests, digest(self._digests[-1], batch)][-1 - len(self._state.pool) :]
 
     def _save(self, finished: bool) -> None:
         record, tensors = self._state.snapshot()
-        record |= {"identity": self._identity, "batches": self._batches, "data": self._data}
+        summed = self._batches - len(self._state.pool)
+        record |= {"identity": self._identity, "batches": summed, "data": self._digests[0]}
         metadata = {"checkpoint": json.dumps(record | {"finished": finished})}
         with self._writing():
             write_tensors(self._path, tensors, metadata)

@@ -26,6 +26,17 @@ class Net(nn.Module):
         return self.function(self, x)
 
 
+class Power(nn.Module):
+    """A layer that has no rule."""
+
+    def __init__(self):
+        super().__init__()
+        self.exponent = nn.Parameter(torch.tensor([0.7]))
+
+    def forward(self, x):
+        return x * (1 + x * x) ** self.exponent
+
+
 @dataclass
 class Case:
     build: object
@@ -190,7 +201,7 @@ ZOO = {
     "rolled_and_padded": Case(
         lambda: around(lambda m, h: F.pad(F.pad(h.roll(1, 1), (0, 0, 1, 0)), (1, -1), "reflect")), SEQUENCES
     ),
-    "clamped_in_place": Case(lambda: around(clamped, mid=lin(), act=nn.PReLU()), general=("act",)),
+    "clamped_in_place": Case(lambda: around(clamped, mid=lin(), act=Power()), general=("act",)),
     "squeezed_output": Case(lambda: Net(lambda m, x: m.fc(x).squeeze(), fc=lin())),
     "scaled_weight": Case(lambda: around(lambda m, h: F.linear(h, m.w * 0.5), w=(4, 4))),
     "where": Case(lambda: around(lambda m, h: m.b.where(h < -0.3, h.where(h < 0.3, m.a)), a=(4,), b=())),
@@ -263,7 +274,25 @@ ZOO = {
     "frozen_and_unused": Case(frozen),
     "lora": Case(lambda: lora(lambda m, h: m.base(h) + h @ m.a.T @ m.b.T), SEQUENCES),
     "lora_merged": Case(lambda: lora(lambda m, h: F.linear(h, m.base.weight + m.b @ m.a))),
-    "prelu": Case(lambda: then_head(lin(), nn.PReLU(4)), general=("1",)),
+    "prelu": Case(lambda: then_head(lin(), nn.PReLU(4), lin(), nn.PReLU()), SEQUENCES),
+    "addcmul": Case(
+        lambda: around(lambda m, h: m.a.addcmul(h, m.b, value=2).addcmul(m.c, h), a=(4,), b=(4,), c=())
+    ),
+    "attention_pooling": Case(
+        lambda: around(lambda m, h: (h * (h @ m.query).softmax(1)[..., None]).sum(1), query=(4,)), SEQUENCES
+    ),
+    "vector_product": Case(lambda: around(lambda m, h: h * (h @ m.v)[:, None], v=(4,))),
+    "indexed_table": Case(
+        lambda: Net(lambda m, x: m.t[x - 3].flatten(1).tanh().cumsum(1), t=(5, 1, 2)), TOKENS
+    ),
+    "selected_rows": Case(
+        lambda: Net(lambda m, x: m.t.index_select(0, x.T.flatten()).view(4, -1).T.cumsum(1), t=(6,)), TOKENS
+    ),
+    "repeated_batch": Case(lambda: around(lambda m, h: h.repeat(2, 1).sin().view(2, -1, 4).sum(0))),
+    "empty_slice": Case(lambda: around(lambda m, h: torch.cat([h.sin(), h[:, 4:]], 1))),
+    "complex_svd": Case(
+        lambda: around(lambda m, h: torch.linalg.svd(torch.complex(h, h * h)).U.abs()), SEQUENCES, ("stem",)
+    ),
     "bilinear": Case(lambda: around(lambda m, h: m.mid(h, h), mid=nn.Bilinear(4, 4, 4)), general=("mid",)),
     "partly_covered": Case(
         lambda: around(lambda m, h: torch.maximum(h, m.stem.bias)), general=("stem.bias",)
@@ -288,7 +317,7 @@ ZOO = {
     "checkpoint": Case(lambda: around(lambda m, h: checkpoint(m.mid, h, use_reentrant=False), mid=lin())),
     "gradient_inside": Case(lambda: Net(force, stem=lin(), head=lin(4, 1, bias=False)), general=("",)),
     "squeezed": Case(
-        lambda: around(lambda m, h: m.mid(h[..., None].squeeze()).view(-1, 4), mid=nn.PReLU()),
+        lambda: around(lambda m, h: m.mid(h[..., None].squeeze()).view(-1, 4), mid=Power()),
         general=("mid",),
     ),
     "masked_classes": Case(

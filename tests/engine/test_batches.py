@@ -12,7 +12,7 @@ from infometric.engine import engine
 from infometric.estimators import base
 from infometric.structures import powers
 from tests import oracle
-from tests.zoo import ZOO, Net, around, lin
+from tests.zoo import ZOO, Net, Power, around, lin
 
 
 def assert_exact(info, truth):
@@ -44,7 +44,7 @@ def test_forms_of_data(form):
 
 @pytest.mark.parametrize("examples", [2, 3, 4])
 def test_sequence_first_input(examples):
-    model = Net(lambda m, x: m.head(m.act(m.rnn(x)[0][-1])), rnn=nn.RNN(4, 4), act=nn.PReLU(), head=lin(4, 3))
+    model = Net(lambda m, x: m.head(m.act(m.rnn(x)[0][-1])), rnn=nn.RNN(4, 4), act=Power(), head=lin(4, 3))
     inputs = torch.randn(examples, examples, 4, dtype=torch.float64)
     assert_exact(im.fisher(model.double(), [inputs], "categorical"), oracle.fisher(model, inputs.split(1, 1)))
 

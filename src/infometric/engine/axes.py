@@ -48,20 +48,8 @@ BATCH_NORMS = {"NativeBatchNorm", "CudnnBatchNorm", "MiopenBatchNorm"}
 _POINTWISE = {
     *("Abs", "Add", "Clamp", "ClampMin", "Cos", "Div", "Elu", "Erf", "Exp", "Expand", "Gelu", "Hardsigmoid"),
     *("Hardswish", "Hardtanh", "LeakyRelu", "Log", "LogSigmoid", "MaskedFill", "Mish", "Mul", "Neg", "Pow"),
-    *(
-        "Relu",
-        "Repeat",
-        "Rsqrt",
-        "Rsub",
-        "Sigmoid",
-        "Silu",
-        "Sin",
-        "Softplus",
-        "Sqrt",
-        "Sub",
-        "Tanh",
-        "Where",
-    ),
+    *("Addcmul", "PreluKernel", "Relu", "Repeat", "Rsqrt", "Rsub", "Sigmoid", "Silu", "Sin", "Softplus"),
+    *("Sqrt", "Sub", "Tanh", "Where"),
 }
 _ALONG_ONE_AXIS = {
     "Cat",
@@ -96,12 +84,14 @@ def follow(
     if name in RESHAPES:
         return _reshaped(axis, output, operand, examples)
     if name in _POINTWISE or (name.startswith(_BY_FIRST_AXIS) and index == 0):
-        return _broadcast(axis, output, operand)
+        return _broadcast(axis, output, operand, examples)
     if name in MATRIX_PRODUCTS:
         side = slot - MATRIX_PRODUCTS[name]
         if side < 0:
-            return _broadcast(axis, output, operand)
+            return _broadcast(axis, output, operand, examples)
         return Reach.SHARED if index == last - side else axis
+    if name == "Mv":
+        return Reach.SHARED if slot else axis
     if (order := permutation(node, len(output))) is not None:
         return Axis(order[index], axis.inner)
     if name in _ALONG_ONE_AXIS and index != dimension(node._saved_dim, len(output)):
@@ -137,10 +127,10 @@ def _reshaped(axis: Axis, output: torch.Size, operand: torch.Size, examples: int
     return Reach.TANGLED
 
 
-def _broadcast(axis: Axis, output: torch.Size, operand: torch.Size) -> Axis | Reach:
+def _broadcast(axis: Axis, output: torch.Size, operand: torch.Size, examples: int) -> Axis | Reach:
     index = axis.index - len(output) + len(operand)
     size = operand[index] if index >= 0 else 1
-    if size == output[axis.index]:
+    if size % (axis.inner * examples) == 0:  # all the examples, which the output may repeat
         return Axis(index, axis.inner)
     return Reach.TANGLED if axis.inner % size else Reach.SHARED
 

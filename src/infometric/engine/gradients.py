@@ -212,7 +212,7 @@ class Lookup(Gradient):
 
     def coalesced(self) -> Self:
         """The same gradients, in which a row's later occurrences within an example are zero."""
-        index, order = self.index.sort(-1)
+        index, order = self.index.contiguous().sort(-1)
         first = torch.empty_like(order).scatter_(-1, order, torch.searchsorted(index, index))
         first += index.shape[1] * torch.arange(len(index), device=index.device)[:, None]
         values = self.values.flatten(1, 2)

@@ -10,6 +10,7 @@ import torch
 
 Node = Any  # its ``_saved_*`` attributes differ from one operation to the next
 Edge = tuple[Node, int]  # a tensor: the node that made it, and which of its outputs it is
+RAGGED = torch.Size([-1])
 
 
 def operation(node: Node) -> str:
@@ -24,9 +25,9 @@ def _name(kind: type) -> str:
 
 
 def shape_of(edge: Edge) -> torch.Size:
-    """The shape of a tensor of the forward pass. A ragged one, having none, counts as empty."""
+    """The shape of a tensor of the forward pass; `RAGGED` for a nested one, which has none."""
     metadata = edge[0]._input_metadata[edge[1]]
-    return torch.Size([0] if metadata.is_nested_tensor else metadata.shape)
+    return RAGGED if metadata.is_nested_tensor else torch.Size(metadata.shape)
 
 
 def dtype_of(edge: Edge) -> torch.dtype:

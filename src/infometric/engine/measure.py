@@ -14,18 +14,23 @@ from torch.autograd.graph import GradientEdge
 
 from infometric.core.numerics import peak
 from infometric.engine.axes import Axis, Reach
-from infometric.engine.graph import Node, empty_like, operands, shape_of
+from infometric.engine.graph import Edge, Node, empty_like, operands, shape_of
 
 _TAGS = torch.tensor([sign * 2.0**power for power in range(8) for sign in (1, -1)])
 
 
-def measure(node: Node, axes: Mapping[int, Axis], examples: int) -> dict[int, Axis | Reach]:
-    """Where each operand has the examples, given where each output has them."""
+def measure(
+    node: Node, inputs: Mapping[int, Edge], axes: Mapping[int, Axis], examples: int
+) -> dict[int, Axis | Reach]:
+    """Where each of a node's ``inputs`` has the examples, given where each output has them."""
     noise = {output: empty_like((node, output)) for output in axes}
     for tensor in noise.values():
         tensor.normal_(generator=torch.Generator(tensor.device).manual_seed(0))
-    plain = _backward(node, noise)
-    candidates = {slot: list(_candidates(shape_of(edge), examples)) for slot, edge in operands(node).items()}
+    try:
+        plain = _backward(node, noise)
+    except RuntimeError:  # not every gradient is allowed: that of a complex SVD must ignore the phase
+        return dict.fromkeys(inputs, Reach.TANGLED)
+    candidates = {slot: list(_candidates(shape_of(edge), examples)) for slot, edge in inputs.items()}
     for tags in _tag_rounds(examples):
         tagged = _backward(node, {output: _tag(noise[output], axes[output], tags) for output in axes})
         for slot, remaining in candidates.items():

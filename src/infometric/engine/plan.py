@@ -14,6 +14,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from infometric.engine.axes import BATCH_NORMS, RESHAPES, Axis, Reach, follow
 from infometric.engine.graph import (
+    RAGGED,
     Edge,
     Node,
     dtype_of,
@@ -23,7 +24,7 @@ from infometric.engine.graph import (
     shape_of,
 )
 from infometric.engine.measure import measure
-from infometric.engine.rules import Rule, Use, linear, rule_for
+from infometric.engine.rules import Rule, Use, index_of, linear, rule_for
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ def make_plan(output: Tensor, parameters: Mapping[str, Tensor]) -> Plan:
             plan.used.add(names[node])
             if reaches != {Reach.SHARED}:
                 plan.general.add(names[node])
-        if not inputs:
+        if not inputs or not reaches:
             continue
         axes = {number: reach for number, reach in arrivals[node] if isinstance(reach, Axis)}
         plan.pooled |= bool(axes) and (Reach.SHARED in reaches or _pools(node, axes, examples))
@@ -102,8 +103,9 @@ def make_plan(output: Tensor, parameters: Mapping[str, Tensor]) -> Plan:
         else:
             found, sites = _step(node, inputs, axes, examples, names)
             plan.sites += sites
-        for slot, (source, number) in inputs.items():
-            arrivals[source].add((number, found[slot]))
+        for slot, reach in found.items():
+            source, number = inputs[slot]
+            arrivals[source].add((number, reach))
     return plan
 
 
@@ -115,11 +117,16 @@ def _pools(node: Node, axes: Mapping[int, Axis], examples: int) -> bool:
 def _step(
     node: Node, inputs: Mapping[int, Edge], axes: Mapping[int, Axis], examples: int, names: Mapping[Node, str]
 ) -> tuple[dict[int, Axis | Reach], list[Site]]:
-    """Carry the example axis from a node's outputs to its operands; the shared ones become sites."""
+    """Carry the example axis from a node's outputs to its operands; the shared ones become sites.
+
+    Nothing is carried to an empty operand, such as what is left of a head once all of it is rotated.
+    """
     number, axis = next(iter(axes.items()))
     output, shapes = shape_of((node, number)), {slot: shape_of(edge) for slot, edge in inputs.items()}
-    if any(0 in shape for shape in (output, *shapes.values())):
-        return dict.fromkeys(inputs, Reach.TANGLED), []
+    if any(shape is RAGGED or 0 in shape for shape in (output, *shapes.values())):
+        inputs = {slot: edge for slot, edge in inputs.items() if 0 not in shapes[slot]}
+        if operation(node) != "Cat" or RAGGED in shapes.values():
+            return dict.fromkeys(inputs, Reach.TANGLED), []
     found: dict[int, Axis | Reach] = {}
     for slot, edge in inputs.items():
         reach: Axis | Reach | None
@@ -129,8 +136,10 @@ def _step(
             reach = Reach.SHARED if weight else axis
         else:
             reach = follow(node, slot, axis, output, shapes[slot], examples)
+            if reach is None and (index := index_of(node)) is not None and axis.index < index.ndim:
+                reach = Reach.SHARED if _view_of(edge, names) else None  # activations are indexed too
         if reach is None or len(set(axes.values())) > 1:
-            return measure(node, axes, examples), []
+            return measure(node, inputs, axes, examples), []
         found[slot] = reach
 
     sites = []

@@ -11,7 +11,9 @@ from torch.nn import functional
 from infometric.core.numerics import widen
 from infometric.engine.axes import BATCH_NORMS, MATRIX_PRODUCTS, Axis
 from infometric.engine.gradients import Convolution, Explicit, Gradient, Lookup, Product
-from infometric.engine.graph import Edge, Node, operation, shape_of
+from infometric.engine.graph import Edge, Node, dimension, operation, shape_of
+
+_ELEMENTWISE = {"Add", "Addcmul", "Div", "Expand", "Mul", "Repeat", "Sub", "Where"}
 
 
 @dataclass(frozen=True)
@@ -66,18 +68,33 @@ def rule_for(node: Node, slot: int) -> Rule | None:
             return Rule("linear", _broadcast)
         other = getattr(node, f"_saved_{_other_matrix(node, slot)}")
         return Rule("linear", linear) if other.layout == torch.strided else None
+    if name == "Mv" and slot and node._saved_self.layout == torch.strided:
+        return Rule("linear", _vector)
     if name == "Convolution" and slot:
         return Rule("convolution", _convolution if slot == 1 else _channel_bias)
-    if name == "Embedding" and not node._saved_scale_grad_by_freq:
+    if index_of(node) is not None:
         return Rule("embedding", _embedding)
     if name == "NativeLayerNorm" and slot:
         return Rule("normalisation", _layer_scale if slot == 1 else _broadcast)
     if slot and (name == "NativeGroupNorm" or (name in BATCH_NORMS and not node._saved_training)):
         return Rule("normalisation", _channel_scale if slot == 1 else _channel_bias)
-    if name in ("Add", "Div", "Expand", "Mul", "Repeat", "Sub", "Where"):
+    if name in _ELEMENTWISE or (name == "PreluKernel" and slot):
         rounds = getattr(node, "_saved_rounding_mode", None)
         return None if rounds else Rule("elementwise", _broadcast)
     return None
+
+
+def index_of(node: Node) -> Tensor | None:
+    """The rows that an operation takes from a table, if that is all that it does."""
+    index = None
+    match operation(node):
+        case "Embedding" if not node._saved_scale_grad_by_freq:
+            index = node._saved_indices
+        case "Index" if len(node._saved_indices) == 1:
+            (index,) = node._saved_indices
+        case "IndexSelect" if (ndim := len(shape_of((node, 0)))) and not dimension(node._saved_dim, ndim):
+            index = node._saved_index
+    return index if index is not None and index.dtype.is_signed else None
 
 
 def inputs_at(use: Use) -> Tensor | None:
@@ -106,6 +123,12 @@ def linear(use: Use, gradient: Tensor) -> Gradient:
     return Product(gradient.mT, inputs.mT, transposed=False)  # W @ x
 
 
+def _vector(use: Use, gradient: Tensor) -> Gradient:
+    """The vector of ``x @ v``, which is a linear map with one output."""
+    inputs = use.split(use.saved("self"))
+    return Product(gradient[:, :, None, :, None], inputs[None, :, None], transposed=True)
+
+
 def _convolution(use: Use, gradient: Tensor) -> Gradient:
     node, kernel = use.node, shape_of(use.operand)[2:]
     stride, padding, dilation = (
@@ -119,11 +142,13 @@ def _convolution(use: Use, gradient: Tensor) -> Gradient:
 
 
 def _embedding(use: Use, gradient: Tensor) -> Gradient:
-    rows, width = shape_of(use.operand)
-    index = use.node._saved_indices.long()
+    shape, index = shape_of(use.operand), index_of(use.node)
+    assert index is not None
+    rows, width = shape[0], shape[1:].numel()
+    index = index.to(gradient.device, torch.long) % rows
     index = (use.split(index) if index.ndim else index).reshape(use.examples, -1)
     values = gradient.reshape(len(gradient), use.examples, -1, width)
-    if 0 <= (padding := use.node._saved_padding_idx) < rows:
+    if 0 <= (padding := getattr(use.node, "_saved_padding_idx", -1)) < rows:
         values = values * (index != padding)[..., None]
     return Lookup(values, index, rows)
 
@@ -168,6 +193,10 @@ def _broadcast(use: Use, gradient: Tensor) -> Gradient:
             gradient = gradient * node._saved_other
         case "Div", _:
             gradient = gradient / node._saved_other
+        case "Addcmul", 1 | 2 as slot:
+            gradient = gradient * spread(use.saved(f"tensor{3 - slot}")) * node._saved_value
+        case "PreluKernel", _:
+            gradient = gradient * spread(use.saved("self").clamp_max(0))
         case "Where", slot:
             gradient = gradient.where(spread(node._saved_condition) != bool(slot), 0)
         case "Sub", 1:

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import infometric as im
 from tests import oracle
-from tests.zoo import Net, around, lin
+from tests.zoo import Net, Power, around, lin
 
 
 class Restless(nn.Module):
@@ -18,7 +18,7 @@ class Restless(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.body = nn.Sequential(lin(), nn.BatchNorm1d(4), nn.Dropout(), nn.PReLU(), lin(4, 3))
+        self.body = nn.Sequential(lin(), nn.BatchNorm1d(4), nn.Dropout(), Power(), lin(4, 3))
         self.table = nn.Embedding(2, 4, max_norm=0.1)
         self.register_buffer("calls", torch.zeros(()))
         self.register_buffer("last", torch.zeros(()))
@@ -157,6 +157,31 @@ def test_an_adapter_is_not_merged_away():
     assert not model.merged
 
 
+class MergingInto(nn.Module):
+    """Merges into a layer that it wraps."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner, self.change, self.merged = lin(4, 3), nn.Parameter(torch.randn(3, 4)), False
+
+    def train(self, mode=True):
+        if self.merged == mode:
+            self.inner.weight.data += self.change.data * (-1 if mode else 1)
+            self.merged = not mode
+        return super().train(mode)
+
+    def forward(self, x):
+        return self.inner(x) + (0 if self.merged else x @ self.change.T)
+
+
+@pytest.mark.parametrize("merged", [False, True])
+def test_an_adapter_leaves_the_layer_that_it_wraps_as_it_was(merged):
+    model = MergingInto().train(not merged)
+    before, info = state(model), im.fisher(model, torch.ones(5, 4), "categorical")
+    assert (state(model), model.merged) == (before, merged)
+    assert merged or info.diagonal()["change"].min() > 0
+
+
 def test_a_callers_float16_autocast_reaches_only_the_model():
     model, inputs = around(lambda m, h: h), torch.randn(16, 5, 4)
     with torch.autocast("cpu", torch.float16):
@@ -175,3 +200,34 @@ def test_every_structure_under_inference_mode(structure):
     with torch.inference_mode():
         found = im.fisher(model, inputs, "categorical", structure=structure).to_dense()
     torch.testing.assert_close(found, expected)
+
+
+class Caching(nn.Linear):
+    """Keeps a function of its bias in eval mode, as LeViT does, and a table that grows, as RoPE does."""
+
+    def __init__(self):
+        super().__init__(4, 3)
+        self.cache, self.length, self.table = {}, 2, torch.arange(2)
+
+    def train(self, mode=True):
+        if mode and self.cache:
+            self.cache = {}
+        return super().train(mode)
+
+    def forward(self, x):
+        if self.length < 3:
+            self.length, self.table = 3, torch.arange(3)
+        return x @ self.weight.T + self.cache.setdefault("bias", self.bias.sin()) + self.table
+
+
+@pytest.mark.parametrize("warm", [False, True])
+def test_caches_hide_no_parameter_and_stay_consistent(warm):
+    model, inputs = Caching().double().eval(), torch.randn(5, 4).double()
+    truth, expected = oracle.fisher(model, inputs), copy.deepcopy(model)(inputs)
+    if warm:
+        with torch.no_grad():
+            model(inputs)
+    info = im.fisher(model, inputs, "categorical")
+    assert oracle.distance(oracle.flat(info.diagonal()), truth.diagonal()) < 1e-12
+    assert bool(model.cache) == warm
+    assert torch.equal(model(inputs), expected)

@@ -2,6 +2,7 @@
 
 import random
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -40,7 +41,7 @@ def borrowed(model: nn.Module, selected: Collection[Tensor]) -> Iterator[None]:
         _keep_random_states(undo, {tensor.device for tensor in selected})
         _keep_graph_plain(undo)
         for module in model.modules():
-            undo.callback(setattr, module, "training", module.training)
+            _keep_attributes(undo, module)
             _keep_tensors(undo, module)
         for parameter in model.parameters():
             undo.callback(setattr, parameter, "requires_grad", parameter.requires_grad)
@@ -68,28 +69,48 @@ def _assign(undo: ExitStack, owner: object, name: str, value: object) -> None:
 
 
 def _enter_eval_mode(undo: ExitStack, model: nn.Module) -> None:
-    """Honour overrides of ``train``, but for those that change weights, as LoRA layers do when they merge."""
+    """Honour overrides of ``train``, but for those that change weights, as LoRA layers do when they merge.
+
+    The way leads through training mode, which drops what a model such as LeViT caches in eval mode:
+    functions of its parameters, often without their graph.
+    """
     overriding = [module for module in model.modules() if type(module).train is not nn.Module.train]
-    before = [(m, dict(vars(m)), [(p, p.detach().clone()) for p in m.parameters(False)]) for m in overriding]
+    before = [(m, dict(vars(m)), [(p, p.detach().clone()) for p in _weights_of(m)]) for m in overriding]
     if overriding:
         with suppress(NotImplementedError):  # an exported program has no modes
+            model.train()
             model.eval()
     for module, attributes, weights in before:
-        changed = {key: old for key, old in attributes.items() if vars(module).get(key) is not old}
-        undo.callback(vars(module).update, changed)
         if not all(torch.equal(weight, old) for weight, old in weights):
-            vars(module).update(changed)
+            vars(module).update(attributes)
             for weight, old in weights:
                 weight.data.copy_(old)
     for module in model.modules():
         module.training = False
 
 
+def _weights_of(module: nn.Module) -> Iterator[Tensor]:
+    """Those of a layer and of the layers that it wraps, but not all of a network's."""
+    return module.parameters(recurse=not any(child._modules for child in module.children()))
+
+
+def _keep_attributes(undo: ExitStack, module: nn.Module) -> None:
+    """Undo all that a module notes down: a cache that is put back needs its recorded length back too."""
+    tables = [vars(module), *(value for value in vars(module).values() if type(value) in (dict, OrderedDict))]
+    undo.callback(_refill, tables, [table.copy() if table else {} for table in tables])
+
+
+def _refill(tables: list[dict[Any, Any]], copies: list[dict[Any, Any]]) -> None:
+    for table, before in zip(tables, copies, strict=True):
+        if table or before:
+            for key in table.keys() - before.keys():
+                del table[key]
+            table.update(before)
+
+
 def _keep_tensors(undo: ExitStack, module: nn.Module) -> None:
-    """Undo what a forward pass may do to a module's buffers, and to tensors that it holds as attributes."""
-    undo.callback(vars(module).update, {key: t for key, t in vars(module).items() if isinstance(t, Tensor)})
-    for name, buffer in module._buffers.items():
-        undo.callback(module._buffers.__setitem__, name, buffer)
+    """Undo what a forward pass may write to a module's tensors."""
+    for buffer in module._buffers.values():
         if buffer is not None:
             _keep_values(undo, buffer)
     if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from infometric.core.errors import ShapeError
 from infometric.engine.batches import copy_to, inputs_of, take, tensors_in
+from infometric.engine.kernels import mend_batch_norms
 from infometric.engine.state import unfused_recurrence
 from infometric.engine.tokens import LABEL_KEYS, Scoring
 from infometric.geometry.exponential import ExponentialFamily
@@ -51,10 +52,13 @@ class Caller:
     family: ExponentialFamily
     batch_first: bool = False
     _autocast: torch.dtype | None = field(default=None, init=False)
+    _needs_mending: bool = field(default=True, init=False)
 
     def __call__(self, batch: Any) -> Output:
         values, mask = self._run(batch)
         values = self.family.arrange(self._with_examples(values, batch))
+        if self._needs_mending or len(values) == 1:
+            self._needs_mending = mend_batch_norms(values)
         split = values.ndim - self.family.event_ndim
         places, event = values.shape[:split], values.shape[split:]
         if mask is None:

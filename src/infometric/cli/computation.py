@@ -82,7 +82,13 @@ def _launched(device: torch.device) -> Iterator["dist.ProcessGroup | None"]:
     if int(os.environ.get("WORLD_SIZE", "1")) < 2:
         yield None
         return
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    stdout = os.dup(1)
+    os.dup2(2, 1)  # some releases of gloo greet on standard output, which would spoil --json
+    try:
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
     yield dist.group.WORLD
     dist.destroy_process_group()  # not after an error, when it could wait for a rank that is gone
 

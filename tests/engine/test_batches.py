@@ -84,6 +84,19 @@ def test_graphs_of_different_sizes_in_one_batch():
     assert info.paths["stem.weight"] == "general+linear"
 
 
+def test_two_graphs_are_not_cut_along_their_edge_list():
+    def call(model, batch):
+        nodes, (source, target), graph = batch
+        hidden = model.stem(nodes)
+        hidden = hidden.index_add(0, target, hidden[source]).tanh()
+        return model.head(hidden.new_zeros(int(graph.max()) + 1, 4).index_add(0, graph, hidden))
+
+    model, nodes = around(None).double(), torch.randn(6, 4, dtype=torch.float64)
+    edges, graph = torch.tensor([[0, 1, 0], [1, 2, 2]]), torch.arange(6) // 3
+    info = im.fisher(model, [(nodes, torch.cat([edges, edges + 3], 1), graph)], "categorical", forward=call)
+    assert_exact(info, oracle.fisher(model, [(part, edges, graph[:3]) for part in nodes.split(3)], call=call))
+
+
 def test_more_examples_than_there_are_tags():
     model = around(lambda m, h: h.flip(0).roll(1, 1).flip(0)[:, [1, 0, 3, 2]]).double()
     inputs = torch.randn(40, 4, dtype=torch.float64)

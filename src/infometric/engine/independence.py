@@ -66,7 +66,9 @@ class Cutter:
             if (values := self._run(picks, axis)) is not None:
                 if self._matches(values, picks):
                     return axis, values
-                suspects.append(axis)
+                # Two examples run as two show nothing of the cut: a graph's list of edges has two rows too.
+                if examples != 2 or self._run([0, 1, 1], axis) is not None:
+                    suspects.append(axis)
         if not self._matches(self.call.again(self.batch), range(examples)):
             raise ModelError(
                 "The model gives different outputs for the same batch, even in eval mode.\nSwitch off its "

@@ -156,7 +156,8 @@ class Caller:
         if values.ndim and not fits:
             raise ShapeError(
                 f"Axis 0 of the output must be the examples, but it has size {len(values)} for an input of "
-                f"shape {shapes[0]}.\nPass forward=..., returning an output with one row per example."
+                f"shape {shapes[0]}.\nPass forward=..., returning an output with one row per example. "
+                "If it has that already, as for a batch of graphs, return it unchanged."
             )
         return values
 

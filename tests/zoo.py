@@ -128,6 +128,13 @@ def packed(m, x):
     return m.head(m.rnn(sequence)[1][0])
 
 
+def uneven_bags(m, x):
+    """Two weighted bags for each example, of which some are empty."""
+    kept = x.view(-1, 2) > 1
+    tokens, offsets = x.view(-1, 2)[kept], F.pad(kept.sum(1).cumsum(0), (1, 0))
+    return m.bag(tokens, offsets, tokens.to(m.bag.weight).sin()).view(-1, 2, 3).cumsum(1)
+
+
 def sorted_batch(m, h):
     order = h[:, 0].argsort()
     return m.mid(h[order])[order.argsort()]
@@ -220,7 +227,11 @@ ZOO = {
     "embedding_sequence_first": Case(
         lambda: Net(lambda m, x: m.embed(x.T).tanh().sum(0), embed=nn.Embedding(6, 3)), TOKENS
     ),
-    "embedding_bag": Case(lambda: then_head(nn.EmbeddingBag(6, 3)), TOKENS, ("0",)),
+    "embedding_bag": Case(lambda: then_head(nn.EmbeddingBag(6, 3, padding_idx=2)), TOKENS),
+    "embedding_bag_maximum": Case(lambda: then_head(nn.EmbeddingBag(6, 3, mode="max")), TOKENS, ("0",)),
+    "uneven_bags": Case(
+        lambda: Net(uneven_bags, bag=nn.EmbeddingBag(6, 3, mode="sum", include_last_offset=True)), TOKENS
+    ),
     "attention": Case(lambda: then_head(encoder(batch_first=True, norm_first=True)), SEQUENCES),
     "attention_sequence_first": Case(lambda: around(sequence_first, encode=encoder()), SEQUENCES),
     "lstm": Case(

@@ -104,7 +104,7 @@ def follow(
         return Axis(index - (new < index), axis.inner)
     if name in _REDUCTIONS:
         return axis if len(operand) == len(output) else _reduced(node, axis, len(operand))
-    if name == "Embedding" and index < last:
+    if name in ("Embedding", "EmbeddingBag") and index < last and not slot:
         return Reach.SHARED
     if (
         (name in ("Convolution", "NativeGroupNorm") and index == 0)

@@ -14,6 +14,7 @@ from infometric.engine.gradients import Convolution, Explicit, Gradient, Lookup,
 from infometric.engine.graph import Edge, Node, dimension, operation, shape_of
 
 _ELEMENTWISE = {"Add", "Addcmul", "Div", "Expand", "Mul", "Repeat", "Sub", "Where"}
+_MEAN, _MAX = 1, 2  # modes of a bag of embeddings
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ def rule_for(node: Node, slot: int) -> Rule | None:
         return Rule("convolution", _convolution if slot == 1 else _channel_bias)
     if index_of(node) is not None:
         return Rule("embedding", _embedding)
+    if name == "EmbeddingBag" and not slot and node._saved_mode != _MAX and node._saved_indices.numel():
+        return None if node._saved_scale_grad_by_freq else Rule("embedding", _bags)
     if name == "NativeLayerNorm" and slot:
         return Rule("normalisation", _layer_scale if slot == 1 else _broadcast)
     if slot and (name == "NativeGroupNorm" or (name in BATCH_NORMS and not node._saved_training)):
@@ -151,6 +154,23 @@ def _embedding(use: Use, gradient: Tensor) -> Gradient:
     if 0 <= (padding := getattr(use.node, "_saved_padding_idx", -1)) < rows:
         values = values * (index != padding)[..., None]
     return Lookup(values, index, rows)
+
+
+def _bags(use: Use, gradient: Tensor) -> Gradient:
+    """Bags of embeddings, each padded to the longest with rows that weigh nothing."""
+    node, (rows, width) = use.node, shape_of(use.operand)
+    index, bags = node._saved_indices.long(), shape_of((node, 0))[0]
+    bounds = functional.pad(node._saved_offsets.long(), (0, 1), value=len(index))[: bags + 1, None]
+    places = bounds[:-1] + torch.arange(int(bounds.diff(dim=0).max()), device=index.device)
+    inside, places = places < bounds[1:], places.clamp_max(len(index) - 1)
+    index, padding = index[places], node._saved_padding_idx
+    weights = (inside & (index != (padding if padding < rows else -1))).to(gradient.dtype)
+    if node._saved_mode == _MEAN:
+        weights /= weights.sum(1, keepdim=True).clamp_min(1)
+    if node._saved_per_sample_weights is not None:
+        weights *= use.saved("per_sample_weights")[places]
+    values = gradient[..., None, :] * use.split(weights)[..., None]
+    return Lookup(values.reshape(len(gradient), use.examples, -1, width), use.split(index).flatten(1), rows)
 
 
 def _layer_scale(use: Use, gradient: Tensor) -> Gradient:

@@ -18,11 +18,11 @@ def by_hand(norm, x):
 
 
 def to_tokens(m, x):
-    return m.head(m.normalise(m.norm, m.act(x)).flatten(2).transpose(1, 2))
+    return m.head(m.normalise(m.norm, m.act(x)).flatten(2).transpose(1, 2).contiguous())
 
 
 def to_tokens_sequence_first(m, x):
-    return m.head(m.normalise(m.norm, m.act(x)).flatten(2).permute(2, 0, 1)).transpose(0, 1)
+    return m.head(m.normalise(m.norm, m.act(x)).flatten(2).permute(2, 0, 1).contiguous()).transpose(0, 1)
 
 
 def from_tokens(m, x):

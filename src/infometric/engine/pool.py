@@ -25,7 +25,7 @@ class _Held:
 
     def __init__(self, evaluation: Evaluation, start: int) -> None:
         self.batch, self.form = evaluation.batch, _form(evaluation)
-        self.output = replace(evaluation.output, values=evaluation.output.values.detach())
+        self.output = replace(evaluation.output, values=_compact(evaluation.output.values))
         self.rows = np.arange(start, start + evaluation.examples)
         self.peaks = evaluation.input_peaks()
         self.numbers = sum(tensor.numel() for tensor in [*tensors_in(self.batch), self.output.values])
@@ -42,6 +42,7 @@ class Pool:
         self._engine = engine
         self._held: list[_Held] = []
         self._tolerance = 0.0
+        self._output: Output | None = None
         self.live: Evaluation | None = None
 
     def __len__(self) -> int:
@@ -72,14 +73,15 @@ class Pool:
         if not self._held:
             self.live, self._tolerance = evaluation, evaluation.tolerance
         self._held.append(_Held(evaluation, sum(len(held.rows) for held in self._held)))
+        self._output = None
 
     def clear(self) -> None:
         """Let go of all batches."""
-        self._held, self.live = [], None
+        self._held, self._output, self.live = [], None, None
 
     def whole(self) -> Evaluation:
         """All the examples as one batch. Unless that is `live`, it has only outputs."""
-        return self.live or Evaluation(self._engine, None, _joined([held.output for held in self._held]))
+        return self.live or Evaluation(self._engine, None, self._outputs())
 
     def input_peaks(self) -> Tensor:
         """`Evaluation.input_peaks` of all the examples."""
@@ -97,19 +99,23 @@ class Pool:
         ends = np.searchsorted(picks, [held.rows[-1] for held in self._held], side="right")
         parts = zip(self._held, np.split(picks, ends[:-1]), strict=True)
         places = [(held, rows - held.rows[0]) for held, rows in parts if len(rows)]
-        if together := self._together(places):
+        if together := self._together(picks, places):
             yield together, picks
         else:
             for held, _ in places:
                 yield self.live or Evaluation(self._engine, held.batch), held.rows
 
-    def _together(self, places: list[tuple[_Held, Rows]]) -> Evaluation | None:
+    def _outputs(self) -> Output:
+        self._output = self._output or _joined([held.output for held in self._held])
+        return self._output
+
+    def _together(self, picks: Rows, places: list[tuple[_Held, Rows]]) -> Evaluation | None:
         if (axis := self._engine.cut_axis) is None:
             return None
         batch = join([take(held.batch, own, len(held.rows), axis) for held, own in places])
-        expected = _joined([take(held.output, own, len(held.rows), 0) for held, own in places])
+        expected = take(self._outputs(), picks, len(self._outputs().values), 0)
         cutter = Cutter(self._engine.call, batch, expected, self._tolerance)
-        values = cutter.part(range(len(expected.values)), None)
+        values = cutter.part(range(len(picks)), None)
         return None if values is None else Evaluation(self._engine, batch, replace(expected, values=values))
 
 
@@ -119,6 +125,12 @@ def _form(evaluation: Evaluation) -> tuple[str, torch.Size] | None:
     if form is None or len(tensors_in(evaluation.batch)[0]) != evaluation.examples:
         return None
     return form, evaluation.output.values.shape[1:]
+
+
+def _compact(values: Tensor) -> Tensor:
+    """Detached, and copied if it is part of something larger, as a last token's logits are."""
+    values = values.detach()
+    return values.clone() if values.untyped_storage().nbytes() > values.nbytes else values
 
 
 def _joined(outputs: list[Output]) -> Output:

@@ -36,8 +36,8 @@ class AdaptiveRun(Run):
     def sweep(self, accumulator: Accumulator) -> Provenance:
         if not isinstance(accumulator, Moments) or accumulator.error is None:
             raise ArgumentError(
-                'Adaptive steers by error bars, and these settings have none.\nUse structure="diagonal" or '
-                '"dense" with error="dataset" or "population", or the estimator im.Probe().'
+                'Adaptive steers by error bars, and these settings have none.\nUse structure="diagonal", '
+                '"block" or "dense" with error="dataset" or "population", or the estimator im.Probe().'
             )
         run = self
         if accumulator.error == "population":
@@ -57,7 +57,7 @@ class AdaptiveRun(Run):
         if not pool.expects(batch):
             self.flush(state, rank)
         pool.live = None  # never two graphs at once
-        if form_of(batch) and not isinstance(self.source.batches, Sequence):
+        if not isinstance(self.source.batches, Sequence) and form_of(batch):
             batch = copy_to(batch, None)  # a stream may fill the same tensors again
         evaluation = Evaluation(self.engine, batch)
         if not pool.accepts(evaluation):
@@ -65,6 +65,7 @@ class AdaptiveRun(Run):
         if evaluation.examples:
             pool.add(evaluation)
         shape = evaluation.output.values.shape
+        del evaluation  # the pool alone says whether its graph is kept
         if pool.full or shape[1] * self.geometry.rank(shape[2:]) <= 1:  # or one pass is exact
             self.flush(state, rank)
 
@@ -79,6 +80,7 @@ class AdaptiveRun(Run):
         scratch = DiagonalAccumulator(self.layout, "dataset")
         for term in terms:
             scratch.update(term)
+            del term  # or it would stay alive while the next is computed
         return scratch.signal_and_variance()
 
     def _until_enough(self, accumulator: Moments) -> Iterator[Any]:

@@ -55,7 +55,7 @@ class Run:
         if not set(self.estimator.yields) <= set(accumulator.accepts):
             raise ArgumentError(
                 f"This structure cannot hold the terms of {self.estimator!r}.\n"
-                'Use structure="diagonal" or "dense", or the estimator im.Probe().'
+                'Use structure="diagonal", "block" or "dense", or the estimator im.Probe().'
             )
         state = self._gather(accumulator, self.progress)
         provenance = self.conclude(state.tally, accumulator.error)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import infometric as im
 from infometric.engine import pool
@@ -98,6 +99,22 @@ def test_no_run_is_larger_than_a_batch_and_the_pool_is_bounded(model, monkeypatc
         False,
         True,
     ]
+
+
+@pytest.mark.parametrize("layer", [1, 2], ids=["activations", "the tensor that the output is cut from"])
+def test_a_pool_keeps_nothing_else_alive(model, layer):
+    storages, alive = [], []
+
+    def watch(module, inputs, output):
+        if len(output) > 2:  # not the engine's checks
+            alive.append(sum(not storage.expired() for storage in storages))
+        storages.append(StorageWeakRef(output.untyped_storage()))
+
+    model[layer].register_forward_hook(watch)
+    data = batches(*[(8, 5)] * 40)
+    im.fisher(model, data, "categorical", estimator=STRICT, forward=lambda model, batch: model(batch)[:, -1])
+    assert len(alive) > 80
+    assert max(alive) == 0
 
 
 def test_early_batches_without_information_get_next_to_no_passes(model, monkeypatch):

@@ -145,3 +145,20 @@ def test_a_confident_example_with_an_outsize_input_is_not_skipped(classes):
     for seed in range(10):
         info = run(model, inputs, im.Adaptive(0.1), batch_size=512, seed=seed)
         assert oracle.distance(diagonal(info), truth) < 0.1
+
+
+@pytest.mark.parametrize("batch_size", [10, 100, 600])
+def test_parameters_that_only_a_few_confident_examples_touch(batch_size):
+    trunk, inputs = confident()
+    model = nn.ModuleDict({"trunk": trunk, "expert": nn.Linear(5, 6).double()})
+    routed = inputs[:, 0].abs().kthvalue(3).values
+
+    def forward(model, x):
+        return model["trunk"](x) + model["expert"](x) * (x[:, :1].abs() <= routed)
+
+    options = {"forward": forward, "params": "expert.*", "batch_size": batch_size}
+    truth = diagonal(run(model, inputs, im.Exact(), **options))
+    for seed in range(4):
+        info = run(model, inputs, im.Adaptive(0.05), seed=seed, **options)
+        assert info.converged
+        assert oracle.distance(diagonal(info), truth) < 0.05

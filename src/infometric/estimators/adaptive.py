@@ -27,7 +27,7 @@ class Adaptive(Estimator):
     Args:
         rtol: The relative error to stay within.
         confidence: How sure to be of that.
-        max_passes: The most backward passes for any example, besides a pilot's one. None sets no limit.
+        max_passes: The most backward passes for any example, besides a pilot's. None sets no limit.
     """
 
     rtol: float = 0.05

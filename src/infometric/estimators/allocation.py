@@ -7,7 +7,7 @@ The cheapest way to a given total then caps every probe's weight at one threshol
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -54,6 +54,11 @@ class Demand:
     def weights(self) -> Floats:
         """Each example's whole weight."""
         return self.tails[:, 0].copy()
+
+    def levelled(self) -> "Demand":
+        """The same with equal weights, whose squares have the same sum."""
+        shares = self.tails / np.maximum(self.tails[:, :1], 1e-300)
+        return replace(self, tails=shares * np.sqrt(np.square(self.weights).mean()))
 
     def threshold(self, allowance: float) -> float:
         """About the largest weight per probe at which the predicted variance is within ``allowance``."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from infometric.engine.pool import Pool, Rows
 from infometric.estimators.adaptive import Adaptive
 from infometric.estimators.allocation import Demand, Floats, Tier
 from infometric.estimators.allotments import Allotment, allot, spend
-from infometric.estimators.base import Estimator, Step, Term
+from infometric.estimators.base import Estimator, Squares, Step, Term
 from infometric.geometry.factors import Factor
 from infometric.geometry.softmax import SoftmaxFactor
 
@@ -20,6 +21,7 @@ Reading = tuple[float, float]  # the true diagonal's squared norm, and the varia
 
 _KNOWN_COLUMNS = 32
 _PILOT = 128  # examples, or a batch if that is more
+_WIDEST_GAIN = 20  # of an example's squared gradient per weight, over the median; ordinary models give 2 to 4
 _MARGIN = 0.6  # the share of the allowed variance that is planned for; the rest absorbs misprediction
 _CALL_COST = 8e8  # Python's share of a forward and backward pass, in multiplications
 
@@ -57,6 +59,7 @@ class Steered(Estimator):
         if (allowance := self._allowance(step, demand, float(np.square(tails[:, 0]).sum()))) is None:
             yield from self._probe(step, everyone, certain)
             return
+        demand = demand.levelled() if step.tally["levelled"] else demand
         threshold = demand.threshold(allowance)
         # This choice changes the examples' weights, so it must come before the lots are drawn.
         if self.pool.live and (engine.cut_axis is None or not demand.pays_to_split(threshold)):
@@ -80,13 +83,11 @@ class Steered(Estimator):
         seen, pools = tally["squared weight"], tally["steered pools"]
         tally["squared weight"] += own
         if not (signal and tally["pilot gain"]) or own > 3 * seen:  # the past is no guide to this pool
-            size = max(_PILOT, self.pool.batch_size)
-            chances = np.ones(len(demand.exact)) if self.pool.live else demand.sample(size)
-            piloted, noise = self.trial(self._probe(step, _draw(step, chances), chances))
+            piloted, noise, predicted = self._pilot(step, demand)
             if not noise:
                 return None
             signal, seen = signal + piloted, seen + own
-            tally["pilot gain"] = noise / demand.variance([], chances)
+            tally["pilot gain"] = noise / predicted
         # The gain turns predicted variance into real variance. The pilot's counts as one pool's.
         gain = tally["pilot gain"]
         if tally["predicted variance"]:
@@ -94,19 +95,56 @@ class Steered(Estimator):
         allowed = _MARGIN * self.goal.target**2 * signal * min(tally["squared weight"] / seen, 2)
         return max(allowed - variance, allowed / (100 + pools)) / gain
 
-    def _probe(self, step: Step, examples: Rows, chances: Floats) -> Iterator[Term]:
+    def _pilot(self, step: Step, demand: Demand) -> tuple[float, float, float]:
+        """A trial's signal and variance, and the variance that was predicted for it.
+
+        Where a sample's gradients are far from following its weights, as when few examples touch the
+        parameters, the run is *levelled*: from then on all examples weigh the same, and all are tried.
+        """
+        certain = np.ones(len(demand.exact))
+        if not step.tally["levelled"]:
+            chances = certain if self.pool.live else demand.sample(max(_PILOT, self.pool.batch_size))
+            drawn, sizes = _draw(step, chances), np.zeros(len(chances))
+            reading = self.trial(self._probe(step, drawn, chances, sizes))
+            drawn = drawn[demand.weights[drawn] > 0]
+            gains = sizes[drawn] * chances[drawn] / demand.weights[drawn]
+            if len(gains) and gains.max() < _WIDEST_GAIN * np.median(gains):
+                return *reading, demand.variance([], chances)
+            step.tally["levelled"] = 1
+        reading = self.trial(self._probe(step, np.arange(len(certain)), certain))
+        return *reading, demand.levelled().variance([], certain)
+
+    def _probe(
+        self, step: Step, examples: Rows, chances: Floats, sizes: Floats | None = None
+    ) -> Iterator[Term]:
         """One pass for each of ``examples``."""
         for start in range(0, len(examples), size := self.pool.batch_size):
-            yield from self._run(step, Tier(examples[start : start + size], 0, 1), chances)
+            yield from self._run(step, Tier(examples[start : start + size], 0, 1), chances, sizes)
 
-    def _run(self, step: Step, tier: Tier, chances: Floats) -> Iterator[Term]:
+    def _run(self, step: Step, tier: Tier, chances: Floats, sizes: Floats | None = None) -> Iterator[Term]:
+        """A tier's terms. The `_sizes` of their gradients are added to ``sizes``, if that is given."""
         for evaluation, rows in self.pool.rerun(tier.examples):
             own = step if evaluation is step.evaluation else replace(step, evaluation=evaluation)
             chosen, chance = torch.from_numpy(np.isin(rows, tier.examples)), torch.from_numpy(chances[rows])
             allotments = allot(own, chosen & (chance == 1), tier.columns, tier.probes)
             if (by_lot := chosen & (chance < 1)).any():
                 allotments.append(Allotment(by_lot, 0, 1, chance))
-            yield from spend(own, allotments)
+            for term in spend(own, allotments):
+                if sizes is not None:
+                    sizes[rows[term.examples]] += _sizes(term, step.generator.device)
+                yield term
+                del term  # or it would stay alive while the next is computed
+            del evaluation, own  # and so would their graph
+
+
+def _sizes(term: Squares, device: torch.device) -> Floats:
+    """Roughly each example's squared gradient: `Gradient.bound` from its own peaks, over all parameters."""
+
+    def peaks(tensor: Tensor) -> Any:
+        return tensor.abs().transpose(0, 1).flatten(1).amax(1).double().to(device) if tensor.numel() else 0.0
+
+    total = sum(gradient.bound(peaks) ** 2 for gradient in term.gradients.values())
+    return torch.as_tensor(total).cpu().numpy()
 
 
 def _draw(step: Step, chances: Floats) -> Rows:

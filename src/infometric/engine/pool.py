@@ -62,7 +62,8 @@ class Pool:
 
     def expects(self, batch: Any) -> bool:
         """Whether a batch has the form of those here."""
-        return not self._held or form_of(batch) == form_of(self._held[0].batch)
+        form = self._held[0].form if self._held else None
+        return form is None or form_of(batch) == form[0]
 
     def accepts(self, evaluation: Evaluation) -> bool:
         """Whether its output has too."""

@@ -3,23 +3,19 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from infometric.engine.pool import Pool, Rows
 from infometric.estimators.adaptive import Adaptive
 from infometric.estimators.allocation import Demand, Floats, Tier
 from infometric.estimators.allotments import Allotment, allot, spend
-from infometric.estimators.base import Estimator, Squares, Step, Term
-from infometric.geometry.factors import Factor
-from infometric.geometry.softmax import SoftmaxFactor
+from infometric.estimators.base import Estimator, Step, Term
+from infometric.estimators.weights import gradient_sizes, leverage_of, tail_weights
 
 Reading = tuple[float, float]  # the true diagonal's squared norm, and the variance of all its entries
 
-_KNOWN_COLUMNS = 32
 _PILOT = 128  # examples, or a batch if that is more
 _WIDEST_GAIN = 20  # of an example's squared gradient per weight, over the median; ordinary models give 2 to 4
 _MARGIN = 0.6  # the share of the allowed variance that is planned for; the rest absorbs misprediction
@@ -48,9 +44,9 @@ class Steered(Estimator):
         if step.exact_passes <= 1:  # exact, and lots would save little
             yield from self._probe(step, everyone, certain)
             return
-        tails = _tails(step)
+        tails = tail_weights(step)
         demand = Demand(
-            tails * _leverage(self.pool.input_peaks())[:, None],
+            tails * leverage_of(self.pool.input_peaks())[:, None],
             exact=step.positions.counts.double().numpy() * step.geometry.rank(step.positions.event),
             budget=self.goal.max_passes or math.inf,
             overhead=_CALL_COST / (engine.layout.size * step.positions.mask.shape[1]),
@@ -122,7 +118,7 @@ class Steered(Estimator):
             yield from self._run(step, Tier(examples[start : start + size], 0, 1), chances, sizes)
 
     def _run(self, step: Step, tier: Tier, chances: Floats, sizes: Floats | None = None) -> Iterator[Term]:
-        """A tier's terms. The `_sizes` of their gradients are added to ``sizes``, if that is given."""
+        """A tier's terms. The sizes of their gradients are added to ``sizes``, if that is given."""
         for evaluation, rows in self.pool.rerun(tier.examples):
             own = step if evaluation is step.evaluation else replace(step, evaluation=evaluation)
             chosen, chance = torch.from_numpy(np.isin(rows, tier.examples)), torch.from_numpy(chances[rows])
@@ -131,58 +127,13 @@ class Steered(Estimator):
                 allotments.append(Allotment(by_lot, 0, 1, chance))
             for term in spend(own, allotments):
                 if sizes is not None:
-                    sizes[rows[term.examples]] += _sizes(term, step.generator.device)
+                    sizes[rows[term.examples]] += gradient_sizes(term, step.generator.device)
                 yield term
                 del term  # or it would stay alive while the next is computed
             del evaluation, own  # and so would their graph
-
-
-def _sizes(term: Squares, device: torch.device) -> Floats:
-    """Roughly each example's squared gradient: `Gradient.bound` from its own peaks, over all parameters."""
-
-    def peaks(tensor: Tensor) -> Any:
-        return tensor.abs().transpose(0, 1).flatten(1).amax(1).double().to(device) if tensor.numel() else 0.0
-
-    total = sum(gradient.bound(peaks) ** 2 for gradient in term.gradients.values())
-    return torch.as_tensor(total).cpu().numpy()
 
 
 def _draw(step: Step, chances: Floats) -> Rows:
     device = step.generator.device
     lots = torch.rand(len(chances), dtype=torch.float64, device=device, generator=step.generator)
     return np.flatnonzero(lots.cpu().numpy() < chances)
-
-
-def _tails(step: Step) -> Floats:
-    """Each example's weight that is left after 0, 1, ... exact columns, as a guide to a probe's noise."""
-    positions, rank = step.positions, step.geometry.rank(step.positions.event)
-    single = positions.counts == 1
-    known = min(rank, _KNOWN_COLUMNS) if single.any() else 0
-    tails = torch.zeros(len(single), known + 1, dtype=torch.float64)
-    for examples, count in ((single, known), (~single, 0)):
-        for rows in positions.chunks(examples):
-            found = _tails_of(step.geometry.factor(positions.at(rows)), count, rank, step.generator)
-            owners = rows // positions.mask.shape[1]
-            tails.index_add_(0, owners, found.cpu().double().expand(-1, known + 1))
-    # What is left lies in fewer directions, so the same weight makes a noisier diagonal in the last layer.
-    crowding = ((rank + 1) / (rank + 1 - torch.arange(known + 1))).sqrt()
-    return (tails * crowding).numpy()
-
-
-def _tails_of(factor: Factor, count: int, rank: int, generator: torch.Generator) -> Tensor:
-    if isinstance(factor, SoftmaxFactor):
-        return factor.tails(max(count, 1))[:, : count + 1]
-    vectors = list(factor.columns(count)) if count else []
-    # A probe that is thrown away weighs what the columns leave.
-    vectors.append(factor.probe(count, generator) if count < rank else 0 * vectors[0])
-    weights = torch.stack(vectors[::-1], 1).reshape(len(vectors[0]), count + 1, -1).square().sum(-1)
-    return weights.cumsum(1).flip(1)
-
-
-def _leverage(input_peaks: Tensor) -> Floats:
-    """What to multiply each example's weight by: an outsize input to a layer makes outsize gradients."""
-    leverage = np.ones(input_peaks.shape[1])
-    for peaks in input_peaks.cpu().double().numpy():
-        if peaks.any():
-            leverage = np.maximum(leverage, peaks / np.median(peaks[peaks > 0]))
-    return leverage**2

@@ -1,6 +1,6 @@
 """Appendices G and H of Soen and Sun (NeurIPS 2021): figures A.1 to A.5, with closed forms beside samples.
 
-python examples/appendix_g.py [--data FOLDER] [--out FOLDER]
+python -m examples.appendix_g [--data FOLDER] [--out FOLDER]
 """
 
 import argparse

@@ -84,7 +84,7 @@ class Bilinear(Gradient):
         return replace(self, backward=self.backward[:, examples], forward=self.forward[:, examples])
 
     def bound(self, peak: Callable[[Tensor], float]) -> float:
-        terms = self.backward[0, 0].numel() // self.outputs
+        terms = self.backward.shape[2:].numel() // self.outputs
         return peak(self.backward) * peak(self.forward) * terms
 
     def shifted(self, exponent: int) -> Self:

@@ -19,8 +19,7 @@ class Peaks:
 
     def __init__(self, gradients: Mapping[str, Gradient]) -> None:
         tensors = {identity(t): t for gradient in gradients.values() for t in gradient.tensors if t.numel()}
-        ends = [end for tensor in tensors.values() for end in tensor.aminmax()]
-        found = torch.stack([end.to(ends[0].device) for end in ends]).tolist() if ends else []
+        found = _to_host([end for tensor in tensors.values() for end in tensor.aminmax()])
         self._peaks = {key: max(-found[2 * i], found[2 * i + 1]) for i, key in enumerate(tensors)}
         self.bounds = {name: gradient.bound(self) for name, gradient in gradients.items()}
         for name, bound in self.bounds.items():
@@ -33,6 +32,13 @@ class Peaks:
 
     def __call__(self, tensor: Tensor) -> float:
         return self._peaks[identity(tensor)] if tensor.numel() else 0.0
+
+
+def _to_host(scalars: list[Tensor]) -> list[float]:
+    if all(scalar.is_cpu for scalar in scalars):
+        return [scalar.item() for scalar in scalars]
+    found: list[float] = torch.stack([scalar.to(scalars[0].device) for scalar in scalars]).tolist()
+    return found
 
 
 def identity(tensor: Tensor) -> Hashable:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -46,10 +47,10 @@ class Positions:
 
     def chunks(self, examples: Tensor | None = None) -> Iterator[Tensor]:
         """The rows of the chosen examples, in runs that are short enough to work on in the cache."""
-        mask = self.mask if examples is None else self.mask & examples[:, None]
-        rows = mask.flatten().nonzero()[:, 0]
+        mask = self.mask.numpy() if examples is None else self.mask.numpy() & examples.numpy()[:, None]
+        rows = np.flatnonzero(mask)
         size = max(1, 2 * tile_size(self._table.device) // self.event.numel())
-        return (rows[start : start + size] for start in range(0, len(rows), size))
+        return (torch.from_numpy(rows[start : start + size]) for start in range(0, len(rows), size))
 
     def layers(self, examples: Tensor) -> Iterator[Tensor]:
         """The rows of each chosen example's first position that counts, then of its second, and so on."""

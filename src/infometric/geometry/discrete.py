@@ -47,10 +47,10 @@ class Categorical(ExponentialFamily):
                 f'output\'s shape is {tuple(output.shape)}.\nFor a single logit use "bernoulli", for '
                 'regression "gaussian", and for classes on another axis Categorical(dim=...).'
             )
-        return output.movedim(self.dim, -1)
+        return output if self.dim == -1 else output.movedim(self.dim, -1)
 
     def check(self, output: Tensor) -> None:
-        if not output.amax(-1).isfinite().all():
+        if output.amax(-1).mul_(0).sum().item():  # zero unless NaN, and in fewer steps than isfinite
             raise self._invalid("NaN, +inf, or -inf for every class of a position")
 
     def rank(self, event: torch.Size) -> int:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor
@@ -145,8 +145,13 @@ def _scaled_square(tensor: Tensor, exponent: int, onto: Tensor | None = None) ->
     """``(tensor * 2**exponent)**2``, new or added to ``onto``; in one pass if the factor fits float32."""
     if abs(exponent) > 50:
         tensor, exponent = shifted(tensor, exponent), 0
-    base = tensor.new_zeros(()) if onto is None else onto
+    base = _zero(tensor.dtype, tensor.device) if onto is None else onto
     return torch.addcmul(base, tensor, tensor, value=4.0**exponent, out=onto)
+
+
+@cache
+def _zero(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.zeros((), dtype=dtype, device=device)
 
 
 def tiles(

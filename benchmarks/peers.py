@@ -130,4 +130,3 @@ def plain(model, batches, call=lambda model, inputs: model(inputs)):
 
 
 LIBRARIES = {"BackPACK": backpack, "ASDL": asdl, "NNGeometry": nngeometry}
-PEERS = LIBRARIES | {"vmap": vmap, "loop": loop}

@@ -74,11 +74,11 @@ def against_peers(title, model, batches, rounds):
     truth = peers.flat(ours(model, batches, im.Exact())().diagonal().values())
     for sampled, estimator in ((False, im.Exact()), (True, im.Probe(passes=1))):
         contenders = {"plain": peers.plain(model, batches), "infometric": ours(model, batches, estimator)}
-        quick = {name: peers.PEERS[name](model, batches, sampled) for name in ("BackPACK", "ASDL")}
+        quick = {name: prepare(model, batches, sampled) for name, prepare in peers.LIBRARIES.items()}
         race(f"{title}, {estimator}", contenders | quick, rounds, truth, () if sampled else quick)
     # The others take minutes on all the batches, so they race on the first.
     first = batches[:1]
-    slow = {name: peers.PEERS[name](model, first, False) for name in ("NNGeometry", "vmap", "loop")}
+    slow = {"vmap": peers.vmap(model, first, False), "loop": peers.loop(model, first, False)}
     contenders = {"plain": peers.plain(model, first), "infometric": ours(model, first, im.Exact())}
     truth = peers.flat(contenders["infometric"]().diagonal().values())
     race(f"{title}, {im.Exact()}, one batch", contenders | slow, 1, truth, slow)

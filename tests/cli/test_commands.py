@@ -121,7 +121,10 @@ def test_the_recommendation_can_be_pasted(command, script, rtol):
         (f"{FISHER} --rtol nan", "--rtol"),
         (f"{FISHER} --estimator exact --max-passes 2", "Use --estimator probe"),
         ("advise net.py:build x.npy --family categorical --max-passes 2", "the limit with --max-passes."),
-        (f"{FISHER} --structure kfac --rtol 0.1", "--structure diagonal or dense with --error dataset or"),
+        (
+            f"{FISHER} --structure kfac --rtol 0.1",
+            "--structure diagonal, block or dense with --error dataset or",
+        ),
         (f"{FISHER} --estimator empirical", "Save them as y in a .npz file"),
         ("fisher net.py:with_hidden_state x.npy --family gaussian", "with a module that wraps the model"),
         (f"{FISHER} --seed {2**64}", "--seed"),

@@ -34,8 +34,9 @@ _REWRITES: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"im\.variance\(\)": "infometric advise",
     r"\b([Mm]ore) samples\b": r"\1 --passes",
     r'\berror="\w+" \((--error \w+)\)': r"\1",
-    r'\b(structure|error)="(\w+)" or "(\w+)"': r"--\1 \2 or \3",
-    r'\b(structure|error)="(\w+)"': r"--\1 \2",
+    r'\b(structure|error)=("\w+"(?:(?:, | or )"\w+")*)': lambda found: f"--{found[1]} {found[2]}".replace(
+        '"', ""
+    ),
     r"\bparams=\[([^\]]*)\]": r"--params \1",
     r"\bmax_passes\b(?!=)": "--max-passes",
     r"model\.double\(\)": "--dtype float64",

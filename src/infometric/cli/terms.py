@@ -27,6 +27,10 @@ def _estimator(call: re.Match[str]) -> str:
     return " ".join([f"--estimator {name}", *options])
 
 
+def _choices(argument: re.Match[str]) -> str:
+    return f"--{argument[1]} {argument[2]}".replace('"', "")
+
+
 _REWRITES: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"im\.Exact\(max_passes=None\)|(?<!\()max_passes=None": "--max-passes",
     r"Give batches as .*im\.Empirical\(.*": "Save them as y in a .npz file, or have your function add them.",
@@ -34,9 +38,7 @@ _REWRITES: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"im\.variance\(\)": "infometric advise",
     r"\b([Mm]ore) samples\b": r"\1 --passes",
     r'\berror="\w+" \((--error \w+)\)': r"\1",
-    r'\b(structure|error)=("\w+"(?:(?:, | or )"\w+")*)': lambda found: f"--{found[1]} {found[2]}".replace(
-        '"', ""
-    ),
+    r'\b(structure|error)=("\w+"(?:(?:, | or )"\w+")*)': _choices,
     r"\bparams=\[([^\]]*)\]": r"--params \1",
     r"\bmax_passes\b(?!=)": "--max-passes",
     r"model\.double\(\)": "--dtype float64",

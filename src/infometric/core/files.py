@@ -102,3 +102,9 @@ def _separate(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         seen.add(plain.untyped_storage().data_ptr())
         separate[key] = plain
     return separate
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    """A tensor's numbers in row-major order, as a file holds them."""
+    plain = tensor.detach().to_dense().cpu().resolve_conj().contiguous()
+    return plain.as_strided([plain.numel()], [1]).view(torch.uint8).numpy().data

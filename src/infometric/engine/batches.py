@@ -85,8 +85,10 @@ def _leaves(tree: Any) -> list[Any]:
 
 def _map(function: Callable[[Any], Any], tree: Any) -> Any:
     """Apply ``function`` to each leaf. A list of strings or numbers is one leaf, and None is none."""
-    if tree is None or isinstance(tree, Tensor):
-        return None if tree is None else function(tree)
+    if isinstance(tree, Tensor):  # the usual leaf, ahead of the slower tests
+        return function(tree)
+    if tree is None:
+        return None
     if isinstance(tree, Mapping):
         items = {key: _map(function, value) for key, value in tree.items()}
         if not isinstance(tree, MutableMapping):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from infometric import __version__
+from infometric.core.files import bytes_of
 from infometric.engine.engine import Engine
 from infometric.geometry.factors import Geometry
 
@@ -57,10 +58,9 @@ def _is_torch(module: torch.nn.Module) -> bool:
 def _pieces(thing: object, depth: int) -> Iterator[str | memoryview]:
     yield f"<{type(thing).__name__}>"
     if isinstance(thing, Tensor):
-        plain = thing.detach().to_dense().cpu().resolve_conj()
-        yield f"{plain.dtype}{tuple(plain.shape)}"
-        if plain.numel():
-            yield plain.contiguous().as_strided([plain.numel()], [1]).view(torch.uint8).numpy().data
+        yield f"{thing.dtype}{tuple(thing.shape)}"
+        if thing.numel():
+            yield bytes_of(thing)
     elif isinstance(thing, np.ndarray) and not thing.dtype.hasobject:
         yield from (f"{thing.dtype}{thing.shape}", memoryview(thing.tobytes()))
     elif isinstance(thing, str | bytes | int | float | complex | np.generic | torch.dtype):

@@ -88,7 +88,11 @@ class Accumulator(ABC):
             key, _, part = name.rpartition("/")
             parts[key][part] = tensor
         self.weight = float(parts.pop("")["weight"])
-        self.sums = {key: RunningSum.from_state(own, self.layout.device) for key, own in parts.items()}
+        self.sums = {key: self._kind(key).from_state(own, self.layout.device) for key, own in parts.items()}
+
+    def _kind(self, key: str) -> type[RunningSum]:
+        """The class of the sum that has this name."""
+        return RunningSum
 
 
 class Sweeper(Protocol):

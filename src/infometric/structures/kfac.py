@@ -7,7 +7,7 @@ For a map with inputs ``a``, to which a bias appends a 1, and gradients ``g`` at
 Tokens, pixels and repeated calls are all places: the "expand" convention of Eschenhagen et al. (2023).
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import cast
@@ -76,16 +76,6 @@ class KfacAccumulator(Moments):
                     del rest[taken]
         if rest:
             super().update(replace(term, gradients=rest))
-
-    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        factors: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        rest = dict(state)
-        for name in state:
-            if name.startswith(("outputs/", "inputs/")):
-                key, _, part = name.rpartition("/")
-                factors[key][part] = rest.pop(name)
-        super().load_state_dict(rest)
-        self.sums |= {key: GramSum.from_state(own, self.layout.device) for key, own in factors.items()}
 
     def unsettled(self) -> set[str]:
         """The parameters of layers that were not the same linear map in every batch."""
@@ -173,6 +163,9 @@ class KfacAccumulator(Moments):
         fresh = counts & ~self._counted[layer][examples]
         self._counted[layer][examples] |= counts
         return fresh
+
+    def _kind(self, key: str) -> type[RunningSum]:
+        return GramSum if key.startswith(("outputs/", "inputs/")) else RunningSum
 
     def _sums_of(self, layer: Layer) -> tuple[GramSum, GramSum, RunningSum]:
         """Those over its outputs and its inputs, and the number of places in the latter."""

@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from infometric.core.files import FileError, PathLike, read_metadata, read_tensors, write_tensors
+from infometric.core.files import FileError, PathLike, bytes_of, read_metadata, read_tensors, write_tensors
 from infometric.core.layout import Layout
 from infometric.core.provenance import Provenance
 from infometric.structures.blocks import Block, DenseBlock, DiagonalBlock
@@ -145,8 +145,7 @@ def _checksum(tensors: Mapping[str, Tensor]) -> str:
     """An interrupted download can have the right length and zeros in it, which would pass for a metric."""
     checksum = 0
     for key in sorted(tensors):
-        flat = tensors[key].detach().cpu().contiguous()
-        checksum = zlib.crc32(flat.as_strided([flat.numel()], [1]).view(torch.uint8).numpy().data, checksum)
+        checksum = zlib.crc32(bytes_of(tensors[key]), checksum)
     return str(checksum)
 
 

@@ -1,0 +1,56 @@
+"""A run that a release began goes on from where it stopped."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.released import cases
+
+
+def watched(name, checkpoint):
+    """The result of a case, and the examples that went through the model."""
+    seen = []
+    with cases.watching(seen.append):
+        info = cases.run(name, checkpoint)
+    return info, torch.cat(seen)
+
+
+def has_the_released_eigenvectors(info, fixture, tmp_path):
+    info.save(tmp_path / "today.safetensors")
+    today, released = load_file(tmp_path / "today.safetensors"), load_file(f"{fixture}.safetensors")
+    return all(torch.equal(today[key], released[key]) for key in released if key.startswith(("in", "out")))
+
+
+def check_resumes(fixture, checkpoint):
+    name, scratch = fixture.name, checkpoint.parent
+    unbroken, whole = watched(name, scratch / "empty")
+    info, seen = watched(name, checkpoint)
+    assert not checkpoint.exists()
+    if name.startswith("adaptive"):  # which may start again if it says so, and is free to draw otherwise
+        resumed = not (seen == cases.INPUTS[0]).all(1).any()
+        assert resumed or set(info.notes) - set(unbroken.notes), "It started again without a note."
+        assert info.examples == len(cases.INPUTS)
+        assert info.trace() == pytest.approx(cases.result("diagonal").trace(), rel=0.1)
+        return
+    spared = cases.CHECKPOINTS[name][0]
+    if name == "ekfac-second-sweep" and not has_the_released_eigenvectors(info, fixture, scratch):
+        spared = len(cases.BATCHES)  # sums in another machine's eigenbasis are of no use
+    assert len(whole) - len(seen) >= spared * cases.BATCH_SIZE, "It started again."
+    today, released = cases.summary(info), cases.read_json(fixture.with_suffix(".json"))
+    assert today["provenance"].pop("settings").items() >= released["provenance"].pop("settings").items()
+    assert today["provenance"] == released["provenance"]
+    for key, numbers in released["numbers"].items():
+        assert today["numbers"][key] == pytest.approx(numbers, rel=1e-9, abs=1e-13), key
+
+
+@pytest.mark.parametrize("fixture", **cases.recorded("checkpoints/*/"))
+def test_a_released_checkpoint_resumes(fixture, tmp_path):
+    check_resumes(fixture, shutil.copytree(fixture, tmp_path / "checkpoint"))
+
+
+@pytest.mark.parametrize("name", ["diagonal", "adaptive", "command"])
+def test_the_check_notices_a_silent_restart(name, tmp_path):
+    with pytest.raises(AssertionError, match="It started again"):
+        check_resumes(cases.FIXTURES / "version1" / "checkpoints" / name, tmp_path / "checkpoint")

@@ -1,0 +1,36 @@
+"""Exact results, and the files that hold them, are what a release wrote."""
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+
+import infometric as im
+from tests.released import cases
+
+pytestmark = pytest.mark.parametrize("fixture", **cases.recorded("results/*.safetensors"))
+
+
+def contents(path):
+    with safe_open(path, "pt") as file:
+        tensors, metadata = load_file(path), file.metadata()
+    metadata["crc32"] = metadata["crc32"].isdecimal()  # its value depends on rounding
+    for key, tensor in tensors.items():
+        if metadata["structure"] == "ekfac" and key.startswith(("inputs/", "outputs/")):
+            tensors[key] = tensor * tensor[:, :1].sign()  # an eigenvector's sign is arbitrary
+    return tensors, metadata
+
+
+def check_writes(info, fixture, path):
+    info.save(path)
+    (tensors, metadata), (released, released_metadata) = contents(path), contents(fixture)
+    assert {key: metadata.get(key) for key in released_metadata} == released_metadata
+    torch.testing.assert_close({key: tensors[key] for key in released}, released, rtol=1e-9, atol=1e-12)
+
+
+def test_todays_code_writes_what_the_release_wrote(fixture, tmp_path):
+    check_writes(cases.result(fixture.stem), fixture, tmp_path / "info.safetensors")
+
+
+def test_a_released_file_loses_nothing_when_it_is_loaded(fixture, tmp_path):
+    check_writes(im.load(fixture), fixture, tmp_path / "info.safetensors")

@@ -1,10 +1,12 @@
 """A run that a release began goes on from where it stopped."""
 
+import json
 import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save
 
 from tests.released import cases
 
@@ -48,6 +50,17 @@ def check_resumes(fixture, checkpoint):
 @pytest.mark.parametrize("fixture", **cases.recorded("checkpoints/*/"))
 def test_a_released_checkpoint_resumes(fixture, tmp_path):
     check_resumes(fixture, shutil.copytree(fixture, tmp_path / "checkpoint"))
+
+
+@pytest.mark.parametrize("fixture", **cases.recorded("checkpoints/*/"))
+def test_a_checkpoint_resumes_although_the_version_differs(fixture, tmp_path):
+    (checkpoint := tmp_path / "checkpoint").mkdir()
+    for path in fixture.iterdir():
+        with safe_open(path, "pt") as file:
+            record = json.loads(file.metadata()["checkpoint"])
+        record["identity"]["version of infometric"] = "0.0.1"
+        (checkpoint / path.name).write_bytes(save(load_file(path), {"checkpoint": json.dumps(record)}))
+    check_resumes(fixture, checkpoint)
 
 
 @pytest.mark.parametrize("name", ["diagonal", "adaptive", "command"])

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import infometric as im
+from infometric.accumulate.lookup import STRUCTURES
 from infometric.distances import Euclidean, FisherInducing, Ordinal, ZeroOne
 from infometric.optim import natural_direction
-from infometric.structures.lookup import STRUCTURES
 from tests import oracle
 from tests.geometry.test_energetic import between_quantiles, gaps
 

@@ -7,6 +7,9 @@ import infometric.losses as losses
 import infometric.optim as optim
 import infometric.plot as plot
 from infometric.api import energetic, fisher
+from infometric.applications.comparison import approximation_error
+from infometric.applications.ewc import ewc_penalty
+from infometric.applications.merging import merge
 from infometric.core.errors import (
     ArgumentError,
     DataError,
@@ -20,21 +23,18 @@ from infometric.core.errors import (
 )
 from infometric.core.extras import MissingExtraError
 from infometric.core.files import FileError
-from infometric.estimators.adaptive import Adaptive
-from infometric.estimators.factored import Exact, Probe
 from infometric.estimators.hessian import Mixed, NegativeHessian
-from infometric.estimators.labelled import Empirical, Score
-from infometric.geometry.embedding import DistanceError
-from infometric.jobs.comparison import approximation_error
-from infometric.jobs.ewc import ewc_penalty
-from infometric.jobs.merging import merge
+from infometric.estimators.probe import Exact, Probe
+from infometric.estimators.score import Empirical, Score
+from infometric.geometry.energetic.embedding import DistanceError
+from infometric.metric.base import Metric
+from infometric.metric.block_diagonal import load
+from infometric.metric.combine import combine
+from infometric.metric.solvers import SolveError
 from infometric.run.checkpoint import Checkpoint, CheckpointError
 from infometric.run.ranks import RankError
+from infometric.schedules.adaptive import Adaptive
 from infometric.scores import from_scores, per_sample_scores
-from infometric.structures.metric import Metric
-from infometric.structures.pooling import combine
-from infometric.structures.solvers import SolveError
-from infometric.structures.stored import load
 from infometric.theory.advice import Advice, advise
 from infometric.theory.coordinates import ChangeOfCoordinates
 from infometric.theory.expansion import Expansion, expand

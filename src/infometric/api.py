@@ -8,24 +8,24 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from infometric.accumulate.lookup import STRUCTURES
 from infometric.core.errors import ArgumentError, check_choice, check_count
 from infometric.core.files import PathLike
 from infometric.core.provenance import ErrorMode
 from infometric.engine.engine import Engine
-from infometric.engine.outputs import Forward
-from infometric.estimators.adaptive import Adaptive
 from infometric.estimators.base import Estimator
-from infometric.estimators.factored import Probe
-from infometric.geometry.distances import DistanceLike
-from infometric.geometry.energetic import energetic_geometry
-from infometric.geometry.exponential import ExponentialFamily
-from infometric.geometry.lookup import as_family
+from infometric.estimators.probe import Probe
+from infometric.geometry.energetic.distances import DistanceLike
+from infometric.geometry.energetic.information import energetic_geometry
+from infometric.geometry.families.exponential import ExponentialFamily
+from infometric.geometry.families.lookup import as_family
+from infometric.metric.base import Metric
+from infometric.model.outputs import Forward
 from infometric.run.adaptive import AdaptiveRun
 from infometric.run.checkpoint import Checkpoint, journal
+from infometric.run.loop import Run
 from infometric.run.source import as_source
-from infometric.run.sweep import Run
-from infometric.structures.lookup import STRUCTURES
-from infometric.structures.metric import Metric
+from infometric.schedules.adaptive import Adaptive
 
 
 def fisher(

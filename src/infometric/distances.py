@@ -1,9 +1,9 @@
 """Distances between outcomes, for the energetic information, and divergences between distributions."""
 
-from infometric.geometry.distances import Euclidean, FisherInducing, Matrix, Ordinal, ZeroOne
-from infometric.geometry.embedding import euclidean_embedding, violating_vector
-from infometric.geometry.joint import gaussian_information
-from infometric.geometry.losses import kl_divergence, squared_energy_distance
+from infometric.geometry.energetic.distances import Euclidean, FisherInducing, Matrix, Ordinal, ZeroOne
+from infometric.geometry.energetic.embedding import euclidean_embedding, violating_vector
+from infometric.geometry.energetic.joint import gaussian_information
+from infometric.geometry.energetic.losses import kl_divergence, squared_energy_distance
 
 __all__ = [
     "Euclidean",

@@ -1,9 +1,9 @@
 """Output distributions: what the model's output says about the label."""
 
-from infometric.geometry.continuous import Gamma, Gaussian, HeteroscedasticGaussian, NaturalGaussian
-from infometric.geometry.cumulants import Cumulants
-from infometric.geometry.discrete import Bernoulli, Categorical, Poisson
-from infometric.geometry.exponential import ExponentialFamily
+from infometric.geometry.families.continuous import Gamma, Gaussian, HeteroscedasticGaussian, NaturalGaussian
+from infometric.geometry.families.cumulants import Cumulants
+from infometric.geometry.families.discrete import Bernoulli, Categorical, Poisson
+from infometric.geometry.families.exponential import ExponentialFamily
 
 __all__ = [
     "Bernoulli",

@@ -13,12 +13,12 @@ from infometric.core.memory import require_memory
 from infometric.core.numerics import norm, widen
 from infometric.core.provenance import Provenance
 from infometric.core.random import keyed_generator, signs_like
-from infometric.geometry.distances import Array
-from infometric.geometry.embedding import DistanceError, as_matrix, require_definite
-from infometric.structures.lowrank import LowRankBlock
-from infometric.structures.metric import Metric
-from infometric.structures.sampled import Sampled
-from infometric.structures.solvers import require_finite
+from infometric.geometry.energetic.distances import Array
+from infometric.geometry.energetic.embedding import DistanceError, as_matrix, require_definite
+from infometric.metric.base import Metric
+from infometric.metric.lowrank import LowRankBlock
+from infometric.metric.sampled import Sampled
+from infometric.metric.solvers import require_finite
 
 
 def from_scores(

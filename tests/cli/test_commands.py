@@ -168,7 +168,7 @@ def test_a_failed_write_leaves_the_old_output_and_loses_no_work(command, script,
 
     Path("fisher.safetensors").write_text("old")
     with monkeypatch.context() as patch:
-        patch.setattr("infometric.structures.stored.BlockDiagonal.save", disk_full)
+        patch.setattr("infometric.metric.block_diagonal.BlockDiagonal.save", disk_full)
         assert "No space" in command.error(FISHER)
     assert Path("fisher.safetensors").read_text() == "old"
     assert "--resume" in command.error(FISHER)

@@ -8,9 +8,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import infometric as im
-from infometric.engine import engine
+from infometric.engine import engine, powers
 from infometric.estimators import base
-from infometric.structures import powers
 from tests import oracle
 from tests.zoo import ZOO, Net, Power, around, lin
 

@@ -6,8 +6,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import infometric as im
-from infometric.engine import pool
-from infometric.estimators import steering
+from infometric.schedules import pool, steering
 from tests import oracle
 from tests.zoo import ZOO
 

@@ -3,8 +3,7 @@ import torch
 from torch import nn
 
 import infometric as im
-from infometric.engine import pool
-from infometric.estimators import steering
+from infometric.schedules import pool, steering
 from tests import oracle
 from tests.zoo import ZOO
 

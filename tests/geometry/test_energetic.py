@@ -9,7 +9,7 @@ from scipy import integrate, stats
 
 import infometric as im
 from infometric.distances import Euclidean, FisherInducing, Ordinal, ZeroOne
-from infometric.geometry.energetic import energetic_geometry
+from infometric.geometry.energetic.information import energetic_geometry
 
 VALUES = torch.tensor([3.0, -1.0, 0.5, 3.0, 7.0, 2.0], dtype=torch.float64)
 CLOUD = torch.randn(6, 2, dtype=torch.float64, generator=torch.Generator().manual_seed(0))

@@ -9,7 +9,7 @@ from torch import nn
 import infometric as im
 from infometric.distances import Euclidean, gaussian_information
 from infometric.families import Gaussian, HeteroscedasticGaussian, NaturalGaussian
-from infometric.geometry.energetic import energetic_geometry
+from infometric.geometry.energetic.information import energetic_geometry
 from tests import oracle
 from tests.geometry.test_energetic import information
 

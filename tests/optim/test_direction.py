@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 import infometric as im
+from infometric.accumulate.lookup import STRUCTURES
 from infometric.optim import natural_direction
 from infometric.optim.preconditioner import preconditioner
-from infometric.structures.lookup import STRUCTURES
 from tests import oracle
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import infometric as im
-from infometric.engine import pool
+from infometric.schedules import pool
 from tests.oracle import flat
 
 

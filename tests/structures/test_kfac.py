@@ -4,8 +4,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import infometric as im
+from infometric.accumulate import grams, kfac, layers
 from infometric.estimators import base
-from infometric.structures import grams, kfac, layers
 from tests import oracle
 from tests.zoo import ZOO, Net
 

@@ -6,7 +6,7 @@ import scipy.sparse.linalg
 import torch
 
 import infometric as im
-from infometric.structures.dense import Dense
+from infometric.accumulate.dense import Dense
 from tests import oracle
 from tests.structures.cases import STRUCTURES, compute, network
 

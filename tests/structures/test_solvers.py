@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import infometric as im
-from infometric.structures.solvers import ConjugateGradients
+from infometric.metric.solvers import ConjugateGradients
 
 
 def solve(values, rows, **options):

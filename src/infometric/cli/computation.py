@@ -10,14 +10,14 @@ import torch
 import torch.distributed as dist
 
 import infometric as im
+from infometric.cli.data.source import Data
 from infometric.cli.fisher_command import Job
 from infometric.cli.messages import say
+from infometric.cli.models.collators import TRUNCATED
 from infometric.cli.options import Inputs
 from infometric.cli.results import print_result
 from infometric.cli.terms import ESTIMATORS
 from infometric.cli.workload import Workload, choose_device
-from infometric.loaders.collators import TRUNCATED
-from infometric.loaders.data import Data
 from infometric.report.page import report
 from infometric.run.identity import digest
 from infometric.run.ranks import Ranks

@@ -14,8 +14,8 @@ from rich.table import Column
 from torch import Tensor, nn
 
 import infometric as im
-from infometric.core.summary import Row, by_layer, format_percent, plain_table, summarise, total
-from infometric.loaders.digits import CREDIT, load_digits
+from infometric.cli.digits import CREDIT, load_digits
+from infometric.metric.summary import Row, by_layer, format_percent, plain_table, summarise, total
 from infometric.report.page import report
 
 _TRAINING = 1000  # digits; the other 797 are held out

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import infometric as im
 from infometric.cli.messages import Place, say
-from infometric.loaders.pretrained import Pretrained, quiet_transformers
+from infometric.cli.models.pretrained import Pretrained, quiet_transformers
 
 
 def merge_into(

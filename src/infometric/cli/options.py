@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from infometric.cli.data.records import counted
 from infometric.cli.messages import say
-from infometric.loaders.records import counted
 
 if TYPE_CHECKING:
-    from infometric.loaders.data import Data
+    from infometric.cli.data.source import Data
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -58,8 +58,8 @@ class Inputs:
 
     def read_data(self, labelled: bool = False, label: str | None = None) -> "Data":
         """Check DATA, which needs no torch and so is answered at once."""
-        from infometric.loaders.columns import Wanted
-        from infometric.loaders.data import open_data
+        from infometric.cli.data.columns import Wanted
+        from infometric.cli.data.source import open_data
 
         wanted, header = Wanted(self.text_column, labelled, label), not self.no_header
         data = open_data(self.data, wanted, header=header, encoding=self.encoding, limit=self.max_examples)

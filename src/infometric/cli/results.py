@@ -8,9 +8,9 @@ from typing import Any
 import click
 
 from infometric.cli.terms import in_options
-from infometric.core.summary import by_layer, summarise
+from infometric.metric.base import Metric
+from infometric.metric.summary import by_layer, summarise
 from infometric.report.verdict import judge
-from infometric.structures.metric import Metric
 
 
 def print_result(info: Metric, as_json: bool, extra: Mapping[str, object]) -> None:

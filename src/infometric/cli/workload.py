@@ -10,15 +10,15 @@ from typing import Any, TypeVar
 
 import torch
 
+from infometric.cli.data.records import counted
+from infometric.cli.data.source import Data
 from infometric.cli.messages import Place, say
+from infometric.cli.models.collators import TRUNCATED, UNSCORED
+from infometric.cli.models.loading import Loading, load_subject
+from infometric.cli.models.subject import Batches, float_type
 from infometric.cli.options import Inputs
 from infometric.core.errors import ArgumentError, InfometricError, NonFiniteError
-from infometric.estimators.adaptive import Adaptive
-from infometric.loaders.collators import TRUNCATED, UNSCORED
-from infometric.loaders.data import Data
-from infometric.loaders.models import Loading, load_subject
-from infometric.loaders.records import counted
-from infometric.loaders.subject import Batches, float_type
+from infometric.schedules.adaptive import Adaptive
 
 T = TypeVar("T")
 

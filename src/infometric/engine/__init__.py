@@ -1,1 +1,1 @@
-"""Batches, outputs and per-example gradients. Knows no statistics."""
+"""From a batch and output-space vectors to per-example gradients. It knows no statistics."""

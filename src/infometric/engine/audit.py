@@ -7,7 +7,7 @@ from torch import Tensor
 
 from infometric.core.numerics import peak
 from infometric.core.random import keyed_generator, signs_like
-from infometric.engine.fast import FastPath
+from infometric.engine.backward import FastPath
 from infometric.engine.plan import make_plan
 
 

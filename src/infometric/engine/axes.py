@@ -11,7 +11,7 @@ from enum import Enum, auto
 import torch
 from torch import Tensor
 
-from infometric.engine.graph import Node, dimension, operation, permutation
+from infometric.core.graph import Node, dimension, operation, permutation
 
 
 @dataclass(frozen=True, slots=True)

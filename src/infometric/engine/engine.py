@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from infometric.core.errors import ArgumentError, ModelError
 from infometric.core.layout import Layout, select_parameters
 from infometric.engine.audit import audit
-from infometric.engine.fast import FastPath, allocate, write_gradients
+from infometric.engine.backward import FastPath, allocate, write_gradients
 from infometric.engine.gradients import Explicit, Gradient
-from infometric.engine.independence import Cutter, mixing_error
-from infometric.engine.outputs import Caller, Forward, Output
 from infometric.engine.plan import Plan, make_plan
 from infometric.engine.rules import inputs_at
-from infometric.engine.state import borrowed, unwrap
-from infometric.geometry.exponential import ExponentialFamily
+from infometric.geometry.families.exponential import ExponentialFamily
+from infometric.model.borrowing import borrowed, unwrap
+from infometric.model.independence import Cutter, mixing_error
+from infometric.model.outputs import Caller, Forward, Output
 
 _WRITTEN_OUT = 2**24  # numbers of explicit per-example gradients held at once
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from infometric.core.graph import Edge, Node, empty_like, operands, shape_of
 from infometric.core.numerics import peak
 from infometric.engine.axes import Axis, Reach
-from infometric.engine.graph import Edge, Node, empty_like, operands, shape_of
 
 _TAGS = torch.tensor([sign * 2.0**power for power in range(8) for sign in (1, -1)])
 

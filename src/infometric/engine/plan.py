@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from infometric.engine.axes import BATCH_NORMS, RESHAPES, Axis, Reach, follow
-from infometric.engine.graph import (
+from infometric.core.graph import (
     RAGGED,
     Edge,
     Node,
@@ -23,6 +22,7 @@ from infometric.engine.graph import (
     permutation,
     shape_of,
 )
+from infometric.engine.axes import BATCH_NORMS, RESHAPES, Axis, Reach, follow
 from infometric.engine.measure import measure
 from infometric.engine.rules import Rule, Use, index_of, linear, rule_for
 

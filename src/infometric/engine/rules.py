@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from infometric.core.graph import Edge, Node, dimension, operation, shape_of
 from infometric.core.numerics import widen
 from infometric.engine.axes import BATCH_NORMS, MATRIX_PRODUCTS, Axis
 from infometric.engine.gradients import Convolution, Explicit, Gradient, Lookup, Product
-from infometric.engine.graph import Edge, Node, dimension, operation, shape_of
 
 _ELEMENTWISE = {"Add", "Addcmul", "Div", "Expand", "Mul", "Repeat", "Sub", "Where"}
 _MEAN, _MAX = 1, 2  # modes of a bag of embeddings

@@ -15,8 +15,8 @@ from infometric.engine.engine import Evaluation
 from infometric.engine.gradients import Gradient
 from infometric.engine.peaks import Peaks
 from infometric.estimators.positions import Positions
-from infometric.geometry.exponential import ExponentialFamily
 from infometric.geometry.factors import Geometry
+from infometric.geometry.families.exponential import ExponentialFamily
 
 Tally = defaultdict[str, float]  # counts over a run; those of two runs add up
 Noise = float | Tensor

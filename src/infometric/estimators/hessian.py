@@ -15,14 +15,14 @@ from torch import Tensor
 from infometric.core.errors import ArgumentError, TooLargeError, check_count
 from infometric.core.layout import Layout
 from infometric.core.random import as_global
-from infometric.engine.custom import check_custom_functions
 from infometric.engine.engine import Evaluation
-from infometric.engine.second import Curvature, twice_differentiable
-from infometric.engine.units import Units
+from infometric.engine.second_order.custom import check_custom_functions
+from infometric.engine.second_order.derivatives import Curvature, twice_differentiable
+from infometric.engine.second_order.units import Units
 from infometric.estimators.allotments import Allotment, pieces_by_pass
 from infometric.estimators.base import Assessment, Direction, Estimator, Squares, Step, Tally, Term
 from infometric.estimators.label_moments import label_passes, label_tables
-from infometric.estimators.labelled import Score, record_draws
+from infometric.estimators.score import Score, record_draws
 
 MAY_BE_INDEFINITE = "An estimate from second derivatives may be indefinite."
 MAX_PASSES = 10_000

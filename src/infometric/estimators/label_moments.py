@@ -6,8 +6,8 @@ of position ``t`` and ``F`` their sum, ``Var(score^2) = sum_t (E score_t^4 - 3 f
 
 from torch import Tensor
 
-from infometric.engine.second import Curvature
-from infometric.engine.units import Units
+from infometric.engine.second_order.derivatives import Curvature
+from infometric.engine.second_order.units import Units
 from infometric.estimators.base import Step
 
 

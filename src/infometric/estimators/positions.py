@@ -9,8 +9,8 @@ from torch import Tensor
 from infometric.core.errors import NonFiniteError
 from infometric.core.memory import tile_size
 from infometric.core.numerics import wide, widen
-from infometric.engine.outputs import Output
-from infometric.geometry.exponential import ExponentialFamily
+from infometric.geometry.families.exponential import ExponentialFamily
+from infometric.model.outputs import Output
 
 Piece = tuple[Tensor, Tensor]  # row numbers, and a vector for each
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from infometric.core.errors import ArgumentError
-from infometric.core.vectors import Vector, Vectors
-from infometric.structures.blocks import Block, DenseBlock
-from infometric.structures.metric import Metric
-from infometric.structures.solvers import SolveError, as_amount, require_finite
-from infometric.structures.stored import BlockDiagonal
+from infometric.metric.base import Metric
+from infometric.metric.block_diagonal import BlockDiagonal
+from infometric.metric.blocks import Block, DenseBlock
+from infometric.metric.solvers import SolveError, as_amount, require_finite
+from infometric.metric.vectors import Vector, Vectors
 
 
 @overload

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from infometric.core.errors import ArgumentError, NonFiniteError
 from infometric.engine.engine import Engine
-from infometric.structures.solvers import require_finite
+from infometric.metric.solvers import require_finite
 
 _UNCHANGED = "The parameters were left as they were."
 

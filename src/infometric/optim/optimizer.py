@@ -10,19 +10,19 @@ from torch import nn
 
 from infometric.core.errors import ArgumentError, check_choice, check_count
 from infometric.core.numerics import peak
-from infometric.engine.batches import copy_to
 from infometric.engine.engine import Engine
-from infometric.engine.outputs import Forward
-from infometric.estimators.factored import Exact, Probe
-from infometric.geometry.distances import DistanceLike
-from infometric.geometry.energetic import energetic_geometry
-from infometric.geometry.exponential import ExponentialFamily
-from infometric.geometry.lookup import as_family
+from infometric.estimators.probe import Exact, Probe
+from infometric.geometry.energetic.distances import DistanceLike
+from infometric.geometry.energetic.information import energetic_geometry
+from infometric.geometry.families.exponential import ExponentialFamily
+from infometric.geometry.families.lookup import as_family
+from infometric.metric.base import Metric
+from infometric.model.batches import copy_to
+from infometric.model.outputs import Forward
+from infometric.optim.average import Curvature
 from infometric.optim.control import Control, line_search
-from infometric.optim.curvature import Curvature
 from infometric.optim.move import Move
 from infometric.optim.settings import DEFAULTS, LR, Settings
-from infometric.structures.metric import Metric
 
 _DENSE_UP_TO = 1000  # parameters
 _REACH = 0.14  # how far a step on a minibatch may move the outputs, such as logits

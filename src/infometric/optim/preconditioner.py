@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from infometric.core.random import keyed_generator
-from infometric.structures.blocks import Block
-from infometric.structures.kronecker import KroneckerBlock
-from infometric.structures.metric import Metric
-from infometric.structures.solvers import ConjugateGradients, Operator
-from infometric.structures.stored import BlockDiagonal
+from infometric.metric.base import Metric
+from infometric.metric.block_diagonal import BlockDiagonal
+from infometric.metric.blocks import Block
+from infometric.metric.kronecker import KroneckerBlock
+from infometric.metric.solvers import ConjugateGradients, Operator
 
 _PRODUCTS = 50  # the most that a step spends on a matrix-free metric
 _RESIDUAL = 1e-3  # where it stops sooner

@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any, Self
 
 from infometric.core.errors import ArgumentError, check_count
-from infometric.structures.solvers import as_amount
+from infometric.metric.solvers import as_amount
 
 LR = 0.1
 

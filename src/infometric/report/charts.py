@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from html import escape
 
-from infometric.core.summary import Row, format_percent, total
+from infometric.metric.summary import Row, format_percent, total
 from infometric.report.series import Histogram, whisker
 
 _MOST_TICKS = 8

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 from infometric.core.errors import ArgumentError
 from infometric.core.extras import require
-from infometric.core.summary import Row, format_percent
+from infometric.metric.base import Metric
+from infometric.metric.summary import Row, format_percent
 from infometric.report.series import Histogram, layers_of, whisker
-from infometric.structures.metric import Metric
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -6,11 +6,11 @@ from importlib.resources import files
 
 from infometric import __version__
 from infometric.core.files import PathLike, replacing
-from infometric.core.summary import format_percent, headline
+from infometric.metric.base import Metric
+from infometric.metric.summary import format_percent, headline
 from infometric.report.charts import histogram_chart, layer_table
 from infometric.report.series import Histogram, layers_of
 from infometric.report.verdict import judge
-from infometric.structures.metric import Metric
 
 _PAGE = """\
 <!doctype html>

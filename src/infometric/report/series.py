@@ -6,8 +6,8 @@ from typing import Self
 
 import torch
 
-from infometric.core.summary import Row, by_layer, summarise
-from infometric.structures.metric import Metric
+from infometric.metric.base import Metric
+from infometric.metric.summary import Row, by_layer, summarise
 
 BINS_PER_DECADE = 4
 _MOST_DECADES = 16

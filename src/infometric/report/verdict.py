@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from infometric.core.summary import Row, format_percent
-from infometric.structures.metric import Metric
+from infometric.metric.base import Metric
+from infometric.metric.summary import Row, format_percent
 
 Grade = Literal["good", "fair", "poor", "unknown"]
 

@@ -5,20 +5,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from infometric.accumulate.base import Accumulator
+from infometric.accumulate.diagonal import DiagonalAccumulator
+from infometric.accumulate.moments import Moments
 from infometric.core.errors import ArgumentError
 from infometric.core.provenance import Provenance
-from infometric.core.summary import format_percent
-from infometric.engine.batches import copy_to, form_of
 from infometric.engine.engine import Evaluation
-from infometric.estimators.adaptive import Adaptive
 from infometric.estimators.base import Term
-from infometric.estimators.factored import Probe
-from infometric.estimators.steering import Reading, Steered
+from infometric.estimators.probe import Probe
+from infometric.metric.summary import format_percent
+from infometric.model.batches import copy_to, form_of
+from infometric.run.loop import Run
 from infometric.run.state import State
-from infometric.run.sweep import Run
-from infometric.structures.accumulator import Accumulator
-from infometric.structures.diagonal import DiagonalAccumulator
-from infometric.structures.moments import Moments
+from infometric.schedules.adaptive import Adaptive
+from infometric.schedules.steering import Reading, Steered
 
 _LEAST_EXAMPLES = 500  # before a population's spread is believed
 _STOPS_EARLY = (

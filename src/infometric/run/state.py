@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
+from infometric.accumulate.base import Accumulator
 from infometric.engine.engine import Engine
-from infometric.engine.pool import Pool
 from infometric.estimators.base import Tally
-from infometric.structures.accumulator import Accumulator
+from infometric.schedules.pool import Pool
 
 Snapshot = tuple[dict[str, Any], dict[str, Tensor]]  # values that JSON can hold, and tensors
 

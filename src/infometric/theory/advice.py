@@ -12,16 +12,16 @@ from torch import Tensor, nn
 
 from infometric.core.errors import ArgumentError, TooLargeError
 from infometric.core.numerics import norm
-from infometric.core.summary import format_percent, plain_table
-from infometric.engine.outputs import Forward
-from infometric.engine.second import SecondDerivativeError
-from infometric.engine.units import Units
+from infometric.engine.second_order.derivatives import SecondDerivativeError
+from infometric.engine.second_order.units import Units
 from infometric.estimators.base import Estimator, Step
-from infometric.estimators.factored import Exact, Probe
 from infometric.estimators.hessian import GROUPS, require_passes
 from infometric.estimators.label_moments import label_passes
-from infometric.estimators.labelled import Score
-from infometric.geometry.exponential import ExponentialFamily
+from infometric.estimators.probe import Exact, Probe
+from infometric.estimators.score import Score
+from infometric.geometry.families.exponential import ExponentialFamily
+from infometric.metric.summary import format_percent, plain_table
+from infometric.model.outputs import Forward
 from infometric.theory.diagonal import affordable_curvature, label_parts
 from infometric.theory.pairings import Entrywise
 from infometric.theory.parts import Parts

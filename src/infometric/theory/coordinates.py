@@ -11,8 +11,8 @@ from infometric.core.autodiff import variable
 from infometric.core.errors import ArgumentError, NonFiniteError, ShapeError
 from infometric.core.layout import Layout, select_parameters
 from infometric.core.memory import require_memory
-from infometric.engine.second import gradient, jacobian_rows
-from infometric.engine.state import unwrap
+from infometric.engine.second_order.derivatives import gradient, jacobian_rows
+from infometric.model.borrowing import unwrap
 from infometric.theory.expansion import Expansion, check_expansion, hessians, require_pairs
 from infometric.theory.pairings import Full
 

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from infometric.engine.second import Curvature
-from infometric.engine.units import Units
+from infometric.engine.second_order.derivatives import Curvature
+from infometric.engine.second_order.units import Units
 from infometric.estimators.allotments import allot
 from infometric.estimators.base import Step
 from infometric.estimators.hessian import require_passes

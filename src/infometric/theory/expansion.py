@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from infometric.core.errors import ArgumentError, DataError, NonFiniteError, ShapeError, check_count
 from infometric.core.memory import require_memory
 from infometric.core.random import as_global, keyed_generator
-from infometric.engine.outputs import Forward
-from infometric.engine.second import isolate, jacobian_rows
-from infometric.engine.units import link
+from infometric.engine.second_order.derivatives import isolate, jacobian_rows
+from infometric.engine.second_order.units import link
 from infometric.estimators.base import Estimator, Step
-from infometric.geometry.cumulants import Cumulants
-from infometric.geometry.exponential import ExponentialFamily
+from infometric.geometry.families.cumulants import Cumulants
+from infometric.geometry.families.exponential import ExponentialFamily
+from infometric.model.outputs import Forward
 from infometric.theory.bound import check_kind
 from infometric.theory.pairings import Entrywise, Full, Pairing, second_moment
 from infometric.theory.parts import Parts, weights_of

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from infometric.core.errors import ModelError, NonFiniteError, ShapeError
 from infometric.core.memory import require_memory
-from infometric.engine.second import jacobian_rows
-from infometric.engine.state import borrowed, unwrap
+from infometric.engine.second_order.derivatives import jacobian_rows
+from infometric.model.borrowing import borrowed, unwrap
 from infometric.theory.bound import Bound, upper
 
 # The steepest slope of each activation, rounded up. The lemmas assume that it is at most 1.

@@ -10,9 +10,9 @@ import math
 import torch
 from torch import Tensor
 
-from infometric.geometry.classes import ClassCumulants
-from infometric.geometry.cumulants import Cumulants, entrywise_norm
-from infometric.geometry.discrete import Categorical
+from infometric.geometry.families.classes import ClassCumulants
+from infometric.geometry.families.cumulants import Cumulants, entrywise_norm
+from infometric.geometry.families.discrete import Categorical
 from infometric.theory.bound import Bound, check_kind, conjugate, upper
 from infometric.theory.expansion import Expansion, check_expansion, hessians, require_pairs
 from infometric.theory.pairings import Entrywise, Full, Pairing

@@ -11,7 +11,7 @@ from infometric.core.errors import ArgumentError
 from infometric.estimators.allotments import Allotment
 from infometric.estimators.base import Step
 from infometric.estimators.hessian import Mixed
-from infometric.estimators.labelled import Score
+from infometric.estimators.score import Score
 from infometric.geometry.factors import ExplicitFactor
 from infometric.geometry.softmax import SoftmaxFactor
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from infometric.core.autodiff import variable
 from infometric.core.errors import check_count
 from infometric.core.memory import require_memory
-from infometric.geometry.exponential import ExponentialFamily
-from infometric.geometry.lookup import as_family
+from infometric.geometry.families.exponential import ExponentialFamily
+from infometric.geometry.families.lookup import as_family
 from infometric.theory.expansion import expand_outputs, parts_at
 from infometric.theory.pairings import Entrywise
 

@@ -9,14 +9,14 @@ import torch
 from torch import nn
 
 from infometric.core.errors import DataError, ModelError, check_count
-from infometric.engine.custom import check_custom_functions
 from infometric.engine.engine import Engine, Evaluation
-from infometric.engine.outputs import Forward
-from infometric.engine.second import twice_differentiable
+from infometric.engine.second_order.custom import check_custom_functions
+from infometric.engine.second_order.derivatives import twice_differentiable
 from infometric.estimators.base import Step
 from infometric.estimators.hessian import require_passes
-from infometric.geometry.exponential import ExponentialFamily
-from infometric.geometry.lookup import as_family
+from infometric.geometry.families.exponential import ExponentialFamily
+from infometric.geometry.families.lookup import as_family
+from infometric.model.outputs import Forward
 from infometric.run.progress import progress_bar
 from infometric.run.source import as_source
 from infometric.theory.parts import Parts

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from infometric.core.errors import DataError, check_choice, check_count
-from infometric.engine.outputs import Forward
-from infometric.engine.second import gradient
-from infometric.engine.units import Units
+from infometric.engine.second_order.derivatives import gradient
+from infometric.engine.second_order.units import Units
 from infometric.estimators.allotments import allot
 from infometric.estimators.base import Estimator, Step
-from infometric.estimators.factored import Exact, Probe
 from infometric.estimators.hessian import MAX_PASSES, require_passes
 from infometric.estimators.label_moments import label_passes
-from infometric.geometry.exponential import ExponentialFamily
+from infometric.estimators.probe import Exact, Probe
+from infometric.geometry.families.exponential import ExponentialFamily
+from infometric.model.outputs import Forward
 from infometric.theory.diagonal import affordable_curvature, label_parts, probe_parts
 from infometric.theory.expansion import example_outputs, expand_example, parts_at, require_pairs
 from infometric.theory.pairings import Entrywise, Full, Pairing

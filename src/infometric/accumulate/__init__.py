@@ -1,0 +1,1 @@
+"""How each structure's sums grow, and become a result."""

@@ -1,0 +1,198 @@
+"""KFAC: a Kronecker product for each linear map (Martens and Grosse, 2015).
+
+For a map with inputs ``a``, to which a bias appends a 1, and gradients ``g`` at its outputs, the block is
+
+    (sum of g g^T over examples, directions and places) / examples  (x)  mean of a a^T over the places.
+
+Tokens, pixels and repeated calls are all places: the "expand" convention of Eschenhagen et al. (2023).
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from infometric.accumulate.base import Sweeper, sweep_again
+from infometric.accumulate.block import by_module
+from infometric.accumulate.grams import GramSum
+from infometric.accumulate.layers import (
+    Layer,
+    as_table,
+    convolutions,
+    is_bias,
+    layer_from,
+    layer_of,
+    products,
+    sample_of,
+)
+from infometric.accumulate.moments import Moments
+from infometric.core.layout import Layout, abridge
+from infometric.core.memory import free_memory
+from infometric.core.provenance import Provenance
+from infometric.core.sums import RunningSum
+from infometric.engine.gradients import Gradient, Product
+from infometric.estimators.base import Estimator, Squares, Step, Term
+from infometric.metric.block_diagonal import BlockDiagonal
+from infometric.metric.blocks import Block, DiagonalBlock, workspace
+from infometric.metric.kronecker import KroneckerBlock
+from infometric.metric.solvers import require_finite
+
+LARGEST_FACTOR = 2**14 + 1  # features and a bias; such a factor takes 1 GiB, and many minutes to decompose
+
+
+class KfacAccumulator(Moments):
+    """Accumulates Kronecker factors, and a diagonal for the parameters that have none.
+
+    Args:
+        layout: The parameters.
+        unfactored: Those to keep diagonal whatever their gradients look like.
+    """
+
+    accepts = (Squares,)
+
+    def __init__(self, layout: Layout, unfactored: Collection[str] = ()) -> None:
+        super().__init__(layout, None)
+        self._unfactored, self._modules = frozenset(unfactored), by_module(layout)
+
+    def terms(self, estimator: Estimator, step: Step) -> Iterator[Term]:
+        batch, mask = step.evaluation.batch, step.evaluation.output.mask
+        self._masked = (mask is not None and mask.shape[1] > 1) or (
+            isinstance(batch, Mapping) and "attention_mask" in batch
+        )
+        self._present = (step.positions.counts > 0)[:, None]
+        self._counted: dict[Layer, Tensor] = {}
+        return super().terms(estimator, step)
+
+    def update(self, term: Term) -> None:
+        assert isinstance(term, Squares)
+        rest, known = dict(term.gradients), {layer.names[0]: layer for layer in self._layers()}
+        for name in self.layout.shapes:
+            if name in rest and (layer := self._recognise(name, rest, known.get(name))):
+                self._add(layer, rest[name], term)
+                for taken in layer.names:
+                    del rest[taken]
+        if rest:
+            super().update(replace(term, gradients=rest))
+
+    def unsettled(self) -> set[str]:
+        """The parameters of layers that were not the same linear map in every batch."""
+        layers = self._layers()
+        forms = Counter(name for layer in layers for name in layer.names)
+        changed = {name for name, count in forms.items() if count > 1 or self._is_diagonal(name)}
+        return {name for layer in layers if changed & set(layer.names) for name in layer.names}
+
+    def finalize(self, provenance: Provenance) -> BlockDiagonal:
+        unsettled, factored = self.unsettled(), [self._block(layer) for layer in self._layers()]
+        blocks: dict[str, Block] = {b.names[0]: b for b in factored if b.names[0] not in unsettled}
+        covered = {name for block in blocks.values() for name in block.names}
+        provenance = replace(provenance, error=None)
+        if rest := [name for name in self.layout.shapes if name not in covered]:
+            diagonal = self.diagonal()
+            for block in (block for block in factored if block.names[0] in unsettled):
+                for name, part in self.layout.only(block.names).unflatten(block.diagonal()).items():
+                    diagonal[name] += part
+            blocks |= {name: DiagonalBlock((name,), diagonal[name]) for name in rest}
+            provenance = provenance.noting(
+                f"Diagonal blocks stand for {abridge(rest)}: each is not the weight or bias of one linear "
+                "map, or its factor would be too large. info.unfactored lists them all."
+            )
+        if unsettled:
+            provenance = provenance.noting(
+                f"The diagonal of {abridge(sorted(unsettled))} is in part that of a Kronecker product, since "
+                "only some batches could be factored. Data that can be read twice makes it exact."
+            )
+        ordered = [blocks[name] for name in self.layout.shapes if name in blocks]
+        return BlockDiagonal("kfac", ordered, self.layout, provenance)
+
+    def _layers(self) -> list[Layer]:
+        return [layer_from(key.removeprefix("places/")) for key in self.sums if key.startswith("places/")]
+
+    def _is_diagonal(self, name: str) -> bool:
+        return name in self._unfactored or f"squares/{name}" in self.sums
+
+    def _recognise(self, name: str, gradients: Mapping[str, Gradient], known: Layer | None) -> Layer | None:
+        """The layer that ``name`` is the weight of in this term, if it can be factored."""
+        if self._is_diagonal(name) or not (sample := sample_of(gradients[name])):
+            return None
+        if known:
+            candidates = list(known.names[1:])
+        else:
+            siblings = [other for other in self._modules[name.rpartition(".")[0]] if other != name]
+            sized = [other for other in siblings if self.layout.shapes[other].numel() == sample.outputs]
+            candidates = [other for other in sized if not self._is_diagonal(other)]
+        biases = [other for other in candidates if is_bias(gradients.get(other), gradients[name])]
+        layer = layer_of(sample, (name, *biases[:1]))
+        return layer if layer == known or self._fits(layer) else None
+
+    def _fits(self, layer: Layer) -> bool:
+        side = max(layer.outputs, layer.inputs)
+        return side <= LARGEST_FACTOR and workspace(layer.groups * side**2) <= free_memory(self.layout.device)
+
+    def _add(self, layer: Layer, gradient: Gradient, term: Squares) -> None:
+        outputs, inputs, places = self._sums_of(layer)
+        # In an image, pooling leaves many pixels without a gradient, and by convention they count.
+        image = not self._masked and any(len(part.kernel) > 1 for part in convolutions(gradient))
+        for span, product in products(gradient, term.examples.stop - term.examples.start):
+            outputs.add(as_table(product.backward))
+            examples = slice(term.examples.start + span.start, term.examples.start + span.stop)
+            fresh = self._counting(product, examples, image)
+            if not term.whole:
+                fresh = self._not_yet_counted(layer, fresh, examples)
+            if count := int(fresh.sum()):
+                table = as_table(product.forward)
+                inputs.add(table if count == fresh.numel() else table[:, fresh.flatten()])
+                places.head.add_(count)
+
+    def _counting(self, product: Product, examples: slice, image: bool) -> Tensor:
+        """The places ``(B, T)`` whose inputs count.
+
+        Padding is known by no gradient reaching it, which holds however the model masks it.
+        """
+        places = product.backward.shape[3]
+        if image or places == 1:
+            return self._present[examples].expand(-1, places)
+        return product.backward.any(4).any(2).any(0)
+
+    def _not_yet_counted(self, layer: Layer, counts: Tensor, examples: slice) -> Tensor:
+        """Those of the places that no earlier term of the batch has added."""
+        if layer not in self._counted:
+            self._counted[layer] = counts.new_zeros(len(self._present), counts.shape[1])
+        fresh = counts & ~self._counted[layer][examples]
+        self._counted[layer][examples] |= counts
+        return fresh
+
+    def _kind(self, key: str) -> type[RunningSum]:
+        return GramSum if key.startswith(("outputs/", "inputs/")) else RunningSum
+
+    def _sums_of(self, layer: Layer) -> tuple[GramSum, GramSum, RunningSum]:
+        """Those over its outputs and its inputs, and the number of places in the latter."""
+        key, layout = layer.key, self.layout
+        if f"places/{key}" not in self.sums:
+            self.sums[f"places/{key}"] = RunningSum((), torch.float64, layout.device)
+            for side, size in (("outputs", layer.outputs), ("inputs", layer.inputs)):
+                self.sums[f"{side}/{key}"] = GramSum((layer.groups, size, size), layout.dtype, layout.device)
+        outputs, inputs = (cast(GramSum, self.sums[f"{side}/{key}"]) for side in ("outputs", "inputs"))
+        return outputs, inputs, self.sums[f"places/{key}"]
+
+    def _block(self, layer: Layer) -> KroneckerBlock:
+        outputs, inputs, places = self._sums_of(layer)
+        factors = outputs.total(1 / self.weight), inputs.total(1 / (float(places.total()) or 1))
+        for side, factor in zip(("outputs", "inputs"), factors, strict=True):
+            require_finite(
+                factor.diagonal(dim1=1, dim2=2),
+                f"The factor over the {side} of {layer.names[0]}",
+                "Rescale the inputs or the outputs, or use model.double().",
+            )
+        return KroneckerBlock(layer.names, layer.transposed, *factors)
+
+
+def build(run: Sweeper) -> BlockDiagonal:
+    """Sweep the data once; again, should a layer turn out not to be one linear map throughout."""
+    accumulator = KfacAccumulator(run.layout)
+    provenance = run.sweep(accumulator)
+    if run.replayable and (unsettled := accumulator.unsettled()):
+        sweep_again(run, accumulator := KfacAccumulator(run.layout, unsettled), provenance)
+    return accumulator.finalize(provenance)

@@ -1,0 +1,1 @@
+"""What people do with a result: merging, EWC and comparison."""

@@ -1,0 +1,1 @@
+"""Readers of the command's DATA. They need no torch."""

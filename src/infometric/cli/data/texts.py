@@ -1,0 +1,110 @@
+"""Readers of texts: one to a line, or in JSON records."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+from unicodedata import normalize
+
+from infometric.cli.data.columns import SAMPLE, Wanted, canonical, choose
+from infometric.cli.data.lines import Lines
+from infometric.cli.data.records import Kind, Record, broken, counted
+
+
+class TextReader(ABC):
+    """Composes accents, which some programs save apart, and leaves out and counts records without text."""
+
+    kind: Kind = "texts"
+
+    def __init__(self, lines: Lines, wanted: Wanted) -> None:
+        self._lines, self._wanted = lines, wanted
+        self.path, self.remarks = lines.path, lines.remarks
+
+    def __iter__(self) -> Iterator[Record]:
+        empty = 0
+        for record in self._records():
+            if any(text.strip() for text in record.value):
+                yield replace(record, value=tuple(normalize("NFC", text) for text in record.value))
+            else:
+                empty += 1
+                self.remarks["empty"] = f"Left out for having no text: {counted(empty, 'row')}."
+
+    @abstractmethod
+    def _records(self) -> Iterator[Record]: ...
+
+    def _remark_on(self, names: list[str]) -> None:
+        if not self._wanted.texts:
+            self.remarks["column"] = f"The text is in the column {names[0]!r}."
+
+
+class PlainText(TextReader):
+    """A text on each line that is not blank, without the spaces around it."""
+
+    def _records(self) -> Iterator[Record]:
+        if self._wanted.texts or self._wanted.label:
+            raise broken(self.path, None, "a .txt file has no columns. Use .csv, .tsv or .jsonl.")
+        return (Record(number, (text,)) for number, line in self._lines if (text := line.strip()))
+
+
+class JsonLines(TextReader):
+    """A JSON object, or a bare string, on each line that is not blank."""
+
+    def _records(self) -> Iterator[Record]:
+        sample = list(islice(self._objects(), SAMPLE))
+        if not sample:
+            return
+        spellings = {canonical(key): key for _, found in sample for key in found}
+        strings: dict[str, list[str]] = {name: [] for name in spellings}
+        for key, value in (item for _, found in sample for item in found.items()):
+            if isinstance(value, str):
+                strings[canonical(key)].append(value)
+        names, cells = list(spellings.values()), dict(enumerate(strings.values()))
+        chosen = choose(self.path, sample[0][0], names, cells, self._wanted)
+        keys = list(self._wanted.texts) or [names[place] for place in chosen.texts]
+        self._remark_on(keys)
+        for number, found in self._objects():
+            label = None if chosen.label is None else self._get(number, found, names[chosen.label])
+            yield Record(number, tuple(self._text(number, found, key) for key in keys), label)
+
+    def _objects(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        for number, line in self._lines:
+            if not line.strip():
+                continue
+            try:
+                found = json.loads(line.strip(), strict=False)
+            except (ValueError, RecursionError) as error:
+                cause = (
+                    f"{error.msg}, at character {error.colno}"
+                    if isinstance(error, json.JSONDecodeError)
+                    else error
+                )
+                raise broken(
+                    self.path, number, f"not valid JSON ({cause}). Put one object on each line."
+                ) from error
+            if not isinstance(found, dict | str):
+                raise broken(
+                    self.path, number, 'not a JSON object. Put one such as {"text": "..."} on each line.'
+                )
+            yield number, {"text": found} if isinstance(found, str) else found
+
+    def _get(self, number: int, found: dict[str, Any], name: str) -> Any:
+        keys = [name] if name in found else [key for key in found if canonical(key) == canonical(name)]
+        if len(keys) != 1:
+            raise broken(
+                self.path, number, f"the record has {'several keys' if keys else 'no key'} {name!r}."
+            )
+        return found[keys[0]]
+
+    def _text(self, number: int, found: dict[str, Any], name: str) -> str:
+        text = self._get(number, found, name)
+        if text is None:
+            return ""
+        if not isinstance(text, str):
+            raise broken(self.path, number, f"{name!r} is not a string, but {json.dumps(text)[:40]}.")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise broken(self.path, number, f"{name!r} holds half of a \\u surrogate pair.") from error
+        return text

@@ -1,0 +1,1 @@
+"""Loaders of the command's MODEL, and the batches that it gets."""

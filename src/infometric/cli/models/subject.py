@@ -1,0 +1,84 @@
+"""A loaded model, and the batches that it gets from DATA."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from infometric.cli.data.records import Record
+from infometric.cli.data.source import Data
+
+#: Turns records into a batch, and counts in its second argument what it did to them, such as truncation.
+Collate = Callable[[Sequence[Record], Counter[str]], Any]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model with all that is needed to run it on records.
+
+    Attributes:
+        model: The model.
+        family: What its output means.
+        collate: Makes its batches.
+        definition: What defines the model besides its weights, for a checkpoint to compare.
+        settings: How it treats the data, for the report.
+    """
+
+    model: nn.Module
+    family: str
+    collate: Collate
+    definition: str
+    settings: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Batches:
+    """One rank's batches, every ``ranks``-th of all, made anew each time they are read.
+
+    Attributes:
+        counts: What has been done to the records of the latest reading.
+        rows: Those of the batch in hand, if any, for messages.
+    """
+
+    data: Data
+    collate: Collate
+    size: int
+    rank: int = 0
+    ranks: int = 1
+    counts: Counter[str] = field(default_factory=Counter)
+    rows: tuple[int, int] | None = None
+
+    def __len__(self) -> int:
+        return len(range(self.rank * self.size, self.data.count, self.ranks * self.size))
+
+    def __iter__(self) -> Iterator[Any]:
+        self.counts.clear()
+        records = iter(self.data)
+        groups = iter(lambda: list(islice(records, self.size)), [])
+        for group in islice(groups, self.rank, None, self.ranks):
+            self.rows = group[0].row, group[-1].row
+            yield self.collate(group, self.counts)
+            self.rows = None
+
+
+def stack_arrays(records: Sequence[Record], dtype: torch.dtype) -> tuple[dict[str, Tensor], Tensor | None]:
+    """Inputs by name, and labels if there are any: fractions in the model's type, whole numbers in int64."""
+
+    def stack(rows: list[Any]) -> Tensor:
+        array = np.stack(rows)
+        if array.dtype.kind == "f":
+            return torch.from_numpy(array.astype(np.float64)).to(dtype)
+        return torch.from_numpy(array if array.dtype.kind == "b" else array.astype(np.int64))
+
+    inputs = {name: stack([record.value[name] for record in records]) for name in records[0].value}
+    return inputs, None if records[0].label is None else stack([record.label for record in records])
+
+
+def float_type(model: nn.Module) -> torch.dtype:
+    """The type that the model's inputs need."""
+    return next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)

@@ -1,0 +1,1 @@
+"""Distances between outcomes, and the energetic information that follows from them."""

@@ -1,0 +1,1 @@
+"""Output distributions, with their Fisher information and cumulants."""

@@ -1,1 +1,0 @@
-"""What a metric is for: continual learning, merging, and judging an approximation."""

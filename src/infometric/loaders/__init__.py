@@ -1,1 +1,0 @@
-"""Data files and models, for the command line."""

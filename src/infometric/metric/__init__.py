@@ -1,0 +1,1 @@
+"""The result and its algebra. It knows no model and no data."""

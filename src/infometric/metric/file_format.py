@@ -1,0 +1,181 @@
+"""The saved format of a stored metric; docs/file-format.md specifies it."""
+
+import json
+import math
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from infometric.core.files import FileError, PathLike, bytes_of, read_metadata, read_tensors, write_tensors
+from infometric.core.layout import Layout
+from infometric.core.provenance import Provenance
+from infometric.metric.blocks import Block, DenseBlock, DiagonalBlock
+from infometric.metric.kronecker import CorrectedBlock, KroneckerBlock, LinearMapBlock
+from infometric.metric.lowrank import LowRankBlock
+from infometric.metric.solvers import require_finite
+
+VERSION = 1
+
+_KINDS: dict[str, type[Block]] = {
+    kind.kind: kind for kind in (DiagonalBlock, DenseBlock, KroneckerBlock, CorrectedBlock, LowRankBlock)
+}
+_STRUCTURES = {
+    "diagonal": {"diagonal"},
+    "dense": {"dense"},
+    "block": {"dense"},
+    "kfac": {"kronecker", "diagonal"},
+    "ekfac": {"corrected", "diagonal"},
+    "sampled": {"low-rank"},
+}
+_TEXTS = ("kind", "family", "estimator")  # provenance that is stored as it is; the rest is JSON
+_FACTS: dict[str, Callable[[Any], bool]] = {  # what that JSON may hold
+    "seed": lambda value: type(value) is int,
+    "error": lambda value: value in ("dataset", "population", None),
+    "examples": lambda value: type(value) is int and value > 0,
+    "passes": lambda value: type(value) in (int, float) and 0 <= value < math.inf,
+    "paths": lambda value: _holds(value, dict, str),
+    "notes": lambda value: _holds(value, list, str),
+    "converged": lambda value: value is None or type(value) is bool,
+    "scale": lambda value: type(value) in (int, float) and 0 <= value < math.inf,
+    "settings": lambda value: _holds(value, dict, str),
+    "other_seeds": lambda value: _holds(value, list, int),
+}
+
+
+@dataclass(frozen=True)
+class Contents:
+    """All that a file holds."""
+
+    structure: str
+    blocks: Sequence[Block]
+    layout: Layout
+    provenance: Provenance
+    stderr: dict[str, Tensor] | None
+
+    def write(self, path: PathLike) -> None:
+        """Write the file, atomically."""
+        tensors = {f"stderr/{name}": part for name, part in (self.stderr or {}).items()}
+        entries = []
+        for block in self.blocks:
+            keys = {field: _key(block, field) for field in block.tensors}
+            for field, tensor in block.tensors.items():
+                if keys[field] in tensors or keys[field] == "__metadata__":
+                    raise FileError(f"The name {keys[field]!r} has another use in the file.\nRename it.")
+                tensors[keys[field]] = require_finite(tensor, keys[field], "Scale less, or use float64.")
+            plain = {
+                field.name: getattr(block, field.name) for field in fields(block) if field.name not in keys
+            }
+            entries.append({"kind": block.kind, **plain, "tensors": keys})
+        metadata = {
+            "format": "pt",  # what readers of PyTorch weights look for
+            "infometric_format": str(VERSION),
+            "structure": self.structure,
+            "parameters": json.dumps(list(self.layout.shapes.items())),
+            "blocks": json.dumps(entries),
+            "crc32": _checksum(tensors),
+        }
+        for key, value in asdict(self.provenance).items():
+            metadata[key] = value if key in _TEXTS else json.dumps(value)
+        write_tensors(path, tensors, metadata)
+
+    @classmethod
+    def read(cls, path: PathLike) -> Self:
+        """Read a file, and check that its parts fit together."""
+        version = read_metadata(path).get("infometric_format", "")  # first: a foreign file may be huge
+        if not version.isdecimal() or not int(version):
+            raise FileError(
+                f"{path} is a safetensors file, but not a metric that infometric saved.\n"
+                "Give a file from info.save(...). For a model's weights, use safetensors.torch.load_file."
+            )
+        if int(version) > VERSION:
+            raise FileError(
+                f"{path} has the format version {version}, and this release reads up to {VERSION}.\n"
+                "Upgrade infometric."
+            )
+        tensors, metadata = read_tensors(path)
+        try:
+            contents = cls._parse(tensors, metadata)
+            contents._check()
+            if "crc32" in metadata and metadata["crc32"] != _checksum(tensors):
+                raise ValueError("its numbers are not those that were saved, as its key crc32 shows")
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            reason = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
+            raise FileError(f"{path} is damaged: {reason}.\nCopy or compute it again.") from error
+        return contents
+
+    @classmethod
+    def _parse(cls, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> Self:
+        pairs = json.loads(metadata["parameters"])
+        if len(shapes := {name: torch.Size(shape) for name, shape in pairs}) < len(pairs):
+            raise ValueError("it lists a parameter twice")
+        blocks = []
+        for entry in json.loads(metadata["blocks"]):
+            kind, keys, names = _KINDS[entry.pop("kind")], entry.pop("tensors"), tuple(entry.pop("names"))
+            blocks.append(kind(names, **entry, **{field: tensors[key] for field, key in keys.items()}))
+        provenance = _provenance(metadata)
+        has_stderr = provenance.error or any(f"stderr/{name}" in tensors for name in shapes)
+        stderr = {name: tensors[f"stderr/{name}"] for name in shapes} if has_stderr else None
+        used = [part for block in blocks for part in block.tensors.values()] + list((stderr or {}).values())
+        if not (types := {part.dtype for part in used}) <= {torch.float32, torch.float64}:
+            raise ValueError("a tensor is neither float32 nor float64")
+        layout = Layout(shapes, max(types, key=lambda dtype: dtype.itemsize), torch.device("cpu"))
+        return cls(metadata["structure"], blocks, layout, provenance, stderr)
+
+    def _check(self) -> None:
+        shapes = self.layout.shapes
+        if sorted(name for block in self.blocks for name in block.names) != sorted(shapes):
+            raise ValueError("its blocks do not cover each parameter once")
+        if self.structure in ("dense", "sampled") and self.blocks[0].names != tuple(shapes):
+            raise ValueError("its matrix is not over all the parameters")
+        for block in self.blocks:
+            if block.kind not in _STRUCTURES[self.structure] or not _fits(block, self.layout):
+                raise ValueError(f"the block of {block.names[0]} does not fit its parameters")
+            if not all(tensor.isfinite().all() for tensor in block.tensors.values()):
+                raise ValueError(f"the block of {block.names[0]} is NaN or infinite")
+        for name, part in (self.stderr or {}).items():
+            if part.shape != shapes[name] or not (part >= 0).all():
+                raise ValueError(f"the standard errors of {name} are negative, NaN or not of its shape")
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> str:
+    """An interrupted download can have the right length and zeros in it, which would pass for a metric."""
+    checksum = 0
+    for key in sorted(tensors):
+        checksum = zlib.crc32(bytes_of(tensors[key]), checksum)
+    return str(checksum)
+
+
+def _provenance(metadata: Mapping[str, str]) -> Provenance:
+    facts: dict[str, Any] = {key: metadata[key] for key in _TEXTS}
+    if empty := [key for key, text in facts.items() if not text]:
+        raise ValueError(f"its {empty[0]} is empty")
+    for key in _FACTS.keys() & metadata.keys():
+        if not _FACTS[key](value := json.loads(metadata[key])):
+            raise ValueError(f"its {key} cannot be {metadata[key]:.60}")
+        facts[key] = tuple(value) if isinstance(value, list) else value
+    return Provenance(**facts)
+
+
+def _holds(value: Any, container: type, kind: type) -> bool:
+    items = value.values() if isinstance(value, dict) else value
+    return type(value) is container and all(type(item) is kind for item in items)
+
+
+def _fits(block: Block, layout: Layout) -> bool:
+    """Whether the block's tensors have the shapes that its parameters call for."""
+    first, *others = (layout.shapes[name] for name in block.names)
+    if isinstance(block, DiagonalBlock):
+        return not others and block.values.shape == first
+    if isinstance(block, LinearMapBlock):
+        biases = [shape.numel() for shape in others]
+        if type(block.transposed) is not bool or biases not in ([], [block.shape[0] * block.shape[1]]):
+            return False
+    return block.size == layout.only(block.names).size
+
+
+def _key(block: Block, field: str) -> str:
+    return block.names[0] if isinstance(block, DiagonalBlock) else f"{field}/{block.names[0]}"

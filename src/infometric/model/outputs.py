@@ -1,0 +1,194 @@
+"""Call the model on a batch, and bring its output into one form."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from infometric.core.errors import ShapeError
+from infometric.geometry.families.exponential import ExponentialFamily
+from infometric.model.batches import copy_to, inputs_of, take, tensors_in
+from infometric.model.borrowing import unfused_recurrence
+from infometric.model.kernels import mend_batch_norms
+from infometric.model.tokens import LABEL_KEYS, Scoring
+
+Forward = Callable[[Any, Any], Any]
+
+
+@dataclass(frozen=True)
+class Output:
+    """A batch's output.
+
+    Attributes:
+        values: ``(examples, positions, *event)``, attached to the autograd graph.
+        mask: Which positions count, ``(examples, positions)``; None if all do.
+        shifted: Whether position t goes with label t + 1.
+    """
+
+    values: Tensor
+    mask: Tensor | None
+    shifted: bool
+
+
+@dataclass
+class Caller:
+    """A model, with the way to call it and the family that reads its output.
+
+    Attributes:
+        model: The model.
+        forward: The user's way to call it, if any.
+        family: The output distribution.
+        batch_first: Whether the batches are known to have their examples on axis 0.
+    """
+
+    model: nn.Module
+    forward: Forward | None
+    family: ExponentialFamily
+    batch_first: bool = False
+    _autocast: torch.dtype | None = field(default=None, init=False)
+    _needs_mending: bool = field(default=True, init=False)
+
+    def __call__(self, batch: Any) -> Output:
+        values, mask = self._run(batch)
+        values = self.family.arrange(self._with_examples(values, batch))
+        if self._needs_mending or len(values) == 1:
+            self._needs_mending = mend_batch_norms(values)
+        split = values.ndim - self.family.event_ndim
+        places, event = values.shape[:split], values.shape[split:]
+        if mask is None:
+            mask = self._scoring.mask(batch, values, places)
+        flat = (len(values), math.prod(places[1:]))
+        if mask is not None:
+            mask = _spread(mask, places).to(values.device).reshape(flat)
+        return Output(values.reshape(flat + event), mask, self._scoring.shifts(batch, values))
+
+    @contextmanager
+    def confining_autocast(self) -> Iterator[None]:
+        """Keep the caller's autocast for the model, and away from our own sums."""
+        kind, before = self._device.type, self._autocast
+        with ExitStack() as stack:
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                stack.callback(setattr, self, "_autocast", before)
+                self._autocast = torch.get_autocast_dtype(kind)
+                stack.enter_context(torch.autocast(kind, enabled=False))
+            yield
+
+    def again(self, batch: Any) -> Tensor:
+        """The output's values for another batch, leaving the graph of an earlier call valid.
+
+        Some models clamp or mask a weight in place on every call. Doing so again changes nothing, but
+        autograd accepts only one of the two graphs, so the new values then come without theirs.
+        """
+        versions = [tensor._version for tensor in self._state]
+        with self._keeping_versions():
+            values = self(batch).values
+            return values if versions == [tensor._version for tensor in self._state] else values.detach()
+
+    def _keeping_versions(self) -> AbstractContextManager[Any]:
+        return torch.autograd.grad_mode._unsafe_preserve_version_counter(self._state)
+
+    @cached_property
+    def _state(self) -> tuple[Tensor, ...]:
+        return tuple(t for t in (*self.model.parameters(), *self.model.buffers()) if not t.is_inference())
+
+    @cached_property
+    def _scoring(self) -> Scoring:
+        return Scoring.of(self.model)
+
+    @cached_property
+    def _device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    @cached_property
+    def _recurrent(self) -> bool:
+        return any(isinstance(module, nn.RNNBase) for module in self.model.modules())
+
+    def _run(self, batch: Any) -> tuple[Tensor, Any]:
+        """The output as the model gives it, and the mask if ``forward`` gives one."""
+        with ExitStack() as stack:
+            if self._recurrent:
+                stack.enter_context(unfused_recurrence())
+            if self._autocast:  # not from its cache, whose casts may have been made without a graph
+                stack.enter_context(torch.autocast(self._device.type, self._autocast, cache_enabled=False))
+            if self.forward is None:
+                return _tensor_of(self._call(batch)), None
+            result = self.forward(self.model, copy_to(batch, self._device))
+        result, mask = result if type(result) in (tuple, list) and len(result) == 2 else (result, None)
+        return _tensor_of(result), mask
+
+    def _call(self, batch: Any) -> Any:
+        inputs = inputs_of(batch)
+        inputs = copy_to(torch.tensor(inputs) if isinstance(inputs, np.ndarray) else inputs, self._device)
+        try:
+            return self.model(**self._keywords(inputs)) if isinstance(batch, Mapping) else self.model(inputs)
+        except Exception as error:
+            error.add_note(
+                "infometric called the model on a batch, a tuple's first item, or a mapping's entries. "
+                "For any other way, pass forward=lambda model, batch: ..."
+            )
+            raise
+
+    def _keywords(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """A mapping without its labels, unless a decoder makes its inputs of them."""
+        kept = "labels" if self._scoring.translates and "decoder_input_ids" not in batch else None
+        return {key: value for key, value in batch.items() if key not in LABEL_KEYS or key == kept}
+
+    def _with_examples(self, values: Tensor, batch: Any) -> Tensor:
+        """See that axis 0 is the examples: restore it where ``squeeze`` took it, and refuse what is not."""
+        inputs = inputs_of(batch)
+        shapes = [tuple(t.shape) for t in tensors_in(inputs)] if isinstance(inputs, Tensor | Mapping) else []
+        leading = {shape[:1] for shape in shapes if shape}
+        if not leading or values.shape[:1] in leading:
+            return values
+        fits = self.forward is not None or (
+            not self.batch_first and values.shape[:1] in {s[1:2] for s in shapes}
+        )
+        if leading == {(1,)} and (pair := self._doubled(batch)) is not None:
+            if pair.shape[:1] == (2,) and pair.numel() == 2 * values.numel():
+                return values.reshape(1, *pair.shape[1:])
+            fits = fits and (self.forward is not None or pair.shape[:1] == values.shape[:1])
+        if values.ndim and not fits:
+            raise ShapeError(
+                f"Axis 0 of the output must be the examples, but it has size {len(values)} for an input of "
+                f"shape {shapes[0]}.\nPass forward=..., returning an output with one row per example. "
+                "If it has that already, as for a batch of graphs, return it unchanged."
+            )
+        return values
+
+    def _doubled(self, batch: Any) -> Tensor | None:
+        """The output for two copies of a batch's one example, if the model takes that."""
+        with self._keeping_versions(), suppress(Exception):
+            return self._run(take(batch, [0, 0], 1, 0))[0]
+        return None
+
+
+def _tensor_of(result: Any) -> Tensor:
+    values = (
+        result.get("logits", result) if isinstance(result, Mapping) else getattr(result, "logits", result)
+    )
+    if not isinstance(values, Tensor) or not values.is_floating_point():
+        found = f"a tensor of {values.dtype}" if isinstance(values, Tensor) else f"a {type(values).__name__}"
+        raise ShapeError(
+            f"The model returned {found}, not a floating-point tensor or an object with .logits.\n"
+            "Pick the output with forward=lambda model, batch: ..."
+        )
+    return values
+
+
+def _spread(mask: Any, places: torch.Size) -> Tensor:
+    """A mask over the leading axes of ``places``, as booleans over all of them."""
+    fits = isinstance(mask, Tensor) and mask.ndim > 0 and mask.shape == places[: mask.ndim]
+    if not fits or not (mask.dtype == torch.bool or ((mask == 0) | (mask == 1)).all()):
+        found = f"a {mask.dtype} tensor of shape {tuple(mask.shape)}" if isinstance(mask, Tensor) else "none"
+        raise ShapeError(
+            f"forward returned a pair, whose second item must be a mask of zeros and ones of shape "
+            f"{tuple(places)}, but is {found}.\nReturn the output alone, or (output, mask)."
+        )
+    spread: Tensor = mask.bool().reshape(mask.shape + (1,) * (len(places) - mask.ndim)).expand(places)
+    return spread

@@ -1,0 +1,132 @@
+"""The optimizer's metric: measured on the observed batches, averaged, and inverted when it changes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from infometric.accumulate.base import Accumulator
+from infometric.accumulate.dense import DenseAccumulator
+from infometric.accumulate.diagonal import DiagonalAccumulator
+from infometric.accumulate.kfac import KfacAccumulator
+from infometric.accumulate.lookup import STRUCTURES
+from infometric.core.layout import Layout
+from infometric.core.numerics import norm
+from infometric.core.provenance import Provenance
+from infometric.core.random import keyed_generator
+from infometric.engine.engine import Engine
+from infometric.estimators.base import Estimator
+from infometric.estimators.positions import Positions
+from infometric.geometry.factors import Geometry
+from infometric.metric.base import Metric
+from infometric.metric.solvers import Operator, SolveError
+from infometric.optim.direction import mean_eigenvalue
+from infometric.optim.preconditioner import preconditioner
+from infometric.run.loop import Run
+from infometric.run.source import Source
+
+_ACCUMULATORS: dict[str, Callable[[Layout], Accumulator]] = {
+    "dense": DenseAccumulator,
+    "kfac": KfacAccumulator,
+    "diagonal": DiagonalAccumulator,
+}
+
+
+class Curvature:
+    """A running average of a metric.
+
+    Attributes:
+        engine: The model, which is checked only once.
+        structure: The metric's structure.
+        geometry: The matrix in output space.
+        kind: ``"Fisher"`` or ``"energetic"``.
+        metric: The average so far; None before the first measurement.
+        output_trace: The average trace of the matrix in output space, per example. A step that moves
+            the outputs by ``r`` has a ``v^T G v`` of about ``r**2`` times this.
+    """
+
+    _inverse: tuple[tuple[float, float], Operator] | None  # with the dampings that it is for
+
+    def __init__(self, engine: Engine, geometry: Geometry, structure: str, estimator: Estimator) -> None:
+        self.engine, self.structure = engine, structure
+        self.kind = "Fisher" if geometry is engine.call.family else "energetic"
+        self.geometry, self._estimator = geometry, estimator
+        self.load_state_dict({})
+
+    def measure(self, batches: Sequence[Any], decay: float, seed: int) -> None:
+        """Add batches, after weighing all earlier ones by ``decay``. A batch that fails changes nothing."""
+        run = self._run(batches, seed)
+        if self.structure not in _ACCUMULATORS:
+            metric = STRUCTURES[self.structure](run)
+            self._adopt(metric, self._total_trace(batches, seed) / metric.examples, None)
+            return
+        sums = _ACCUMULATORS[self.structure](run.layout)
+        provenance, trace = run.sweep(sums), self._total_trace(batches, seed)
+        if self._sums is not None and decay:
+            self._sums.decay(decay)
+            trace += self._sums.weight * self.output_trace
+            self._sums.merge(sums)
+            sums = self._sums
+        self._adopt(sums.finalize(provenance), trace / sums.weight, sums)
+
+    def solve(self, gradient: Tensor, relative_damping: float, extra: float) -> Tensor:
+        """The direction for a flat gradient. ``extra`` is absolute damping, such as weight decay's."""
+        with self.engine.call.confining_autocast():
+            if self._inverse is None or self._inverse[0] != (relative_damping, extra):
+                self._inverse = (relative_damping, extra), self._invert(relative_damping, extra)
+            return self._inverse[1](gradient[None])[0]
+
+    def quadratic(self, direction: Tensor, batches: Sequence[Any], seed: int) -> float:
+        """``d^T G d`` on these batches, with the entries that the structure leaves out."""
+        with self.engine.call.confining_autocast():
+            return float(STRUCTURES["implicit"](self._run(batches, seed)).quadratic(direction))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Copies of all that outlives a step, as tensors and plain values. The inverse follows from it."""
+        if self._sums is None or self.metric is None:
+            return {}
+        sums = {name: tensor.clone() for name, tensor in self._sums.state_dict().items()}
+        return {"sums": sums, "provenance": asdict(self.metric.provenance), "trace": self.output_trace}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The inverse of `state_dict`."""
+        if not state:
+            self._adopt(None, 0.0, None)
+            return
+        sums = _ACCUMULATORS[self.structure](self.engine.layout)
+        sums.load_state_dict(state["sums"])
+        self._adopt(sums.finalize(Provenance(**state["provenance"])), state["trace"], sums)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_inverse": None}
+
+    def _adopt(self, metric: Metric | None, trace: float, sums: Accumulator | None) -> None:
+        self.metric, self.output_trace, self._sums = metric, trace, sums
+        self._inverse = None
+
+    def _run(self, batches: Sequence[Any], seed: int) -> Run:
+        source = Source(batches, replayable=True, length=len(batches))
+        return Run(self.engine, source, self.geometry, self._estimator, None, seed, False, self.kind)
+
+    def _invert(self, relative_damping: float, extra: float) -> Operator:
+        assert self.metric is not None
+        if not (damping := relative_damping * mean_eigenvalue(self.metric) + extra):
+            raise SolveError(
+                "The metric is zero where the gradient is not: the outputs are saturated, or the batch "
+                "does not use the parameters.\nObserve the batch of the loss, or rescale the inputs."
+            )
+        return preconditioner(self.metric, damping)
+
+    def _total_trace(self, batches: Sequence[Any], seed: int) -> float:
+        """From one probe per position: a scale needs no more."""
+        total, call = 0.0, self.engine.call
+        with self.engine.borrow(), torch.no_grad():
+            for index, batch in enumerate(batches):
+                output = call(batch)
+                positions = Positions(output, call.family)
+                generator = keyed_generator(output.values.device, seed, index)
+                for rows in positions.chunks():
+                    total += norm(self.geometry.factor(positions.at(rows)).probe(0, generator)) ** 2
+        return total

@@ -1,0 +1,1 @@
+"""Which examples get which backward passes, and when."""

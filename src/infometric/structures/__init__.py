@@ -1,1 +1,0 @@
-"""The forms that a metric takes: how each accumulates, and its algebra."""

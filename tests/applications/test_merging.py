@@ -1,0 +1,106 @@
+import pytest
+import torch
+from torch import nn
+
+import infometric as im
+from infometric.metric.combine import resembling_sum
+from tests import oracle
+from tests.structures.cases import STRUCTURES, compute, network
+from tests.zoo import ZOO
+
+
+@pytest.mark.parametrize("structure", STRUCTURES)
+def test_it_minimises_the_weighted_quadratics(structure):
+    infos, states = (
+        [compute(structure, seed) for seed in (0, 1)],
+        [network(s)[0].state_dict() for s in (0, 1)],
+    )
+    first, second = (
+        w * (info.to_dense() + 0.5 * torch.eye(53)) for w, info in zip((1, 3), infos, strict=True)
+    )
+    expected = torch.linalg.solve(
+        first + second, first @ oracle.flat(states[0]) + second @ oracle.flat(states[1])
+    )
+    assert oracle.distance(oracle.flat(im.merge(states, infos, weights=[1, 3], damping=0.5)), expected) < 1e-8
+
+
+@pytest.mark.parametrize("structure", ["kfac", "ekfac"])
+def test_the_preconditioner_is_exact_for_one_kronecker_product(structure):
+    model, inputs = nn.Linear(4, 3).double(), torch.randn(9, 4).double()
+    info = im.fisher(model, inputs, "gaussian", structure=structure, estimator=im.Exact())
+    assert (
+        oracle.distance(resembling_sum([info, 3 * info], [0.5, 0.5]).to_dense(), 2 * info.to_dense()) < 1e-12
+    )
+
+
+def test_structures_can_be_mixed():
+    infos, states = [compute("kfac"), compute("implicit", 1)], [network(s)[0].state_dict() for s in (0, 1)]
+    merged = oracle.flat(im.merge(states, infos, damping=1))
+    changes = [merged - oracle.flat(state) for state in states]
+    assert sum(info @ change + change for info, change in zip(infos, changes, strict=True)).norm() < 1e-8
+
+
+def test_where_no_weight_speaks_it_is_the_plain_average():
+    models = [nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)) for _ in range(2)]
+    for model in models:
+        model(torch.randn(4, 2))
+        model.register_buffer("mask", torch.tensor([0, -torch.inf]))
+    models[1](torch.randn(4, 2))
+    inputs = [torch.tensor([[1.0, 0.0]]), torch.zeros(1, 2)]
+    infos = [im.fisher(m, x, "gaussian", params="0.weight") for m, x in zip(models, inputs, strict=True)]
+    first, second = (model.state_dict() for model in models)
+    merged = im.merge([first, second], infos)
+    torch.testing.assert_close(merged["0.weight"][:, 0], first["0.weight"][:, 0])
+    torch.testing.assert_close(merged["0.weight"][:, 1], (first["0.weight"] + second["0.weight"])[:, 1] / 2)
+    for name in ("0.bias", "1.running_mean", "mask"):
+        torch.testing.assert_close(merged[name], (first[name] + second[name]) / 2)
+    assert merged["1.num_batches_tracked"] == 1
+    models[0].load_state_dict(merged)
+
+
+def test_tied_weights_stay_tied():
+    (first, inputs), (second, _) = ZOO["tied"].make(), ZOO["tied"].make()
+    second.embed.weight.data += 1
+    infos = [im.fisher(model, inputs, "categorical") for model in (first, second)]
+    merged = im.merge([{k: v.clone() for k, v in m.state_dict().items()} for m in (first, second)], infos)
+    assert torch.equal(merged["head.weight"], merged["embed.weight"])
+    assert not torch.allclose(merged["head.weight"], first.embed.weight + 0.5)
+
+
+def test_bad_arguments_are_named():
+    info, state = compute("diagonal"), network()[0].state_dict()
+    for states, infos, options, message in [
+        ([state], [info, info], {}, "not as many"),
+        ([state, state | {"5.bias": torch.ones(2)}], [info, info], {}, "'5.bias'"),
+        ([{"w": torch.ones(1)}], [info], {}, "lacks '0.weight'"),
+        ([state, state], [info, info], {"weights": [0, 0]}, "not all zero"),
+        ([state, state], [info, info], {"weights": 3}, "Give 2 numbers"),
+        ([state, state], [info, compute("kfac")], {}, "needs damping"),
+        ([state | {"5.bias": torch.ones(3) / 0}, state], [info, info], {}, "merged 5.bias"),
+    ]:
+        with pytest.raises(im.InfometricError, match=message):
+            im.merge(states, infos, **options)
+
+
+def test_a_buffer_is_not_tied_to_a_parameter_that_starts_from_the_same_constant():
+    models = [nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 5)).double() for _ in range(2)]
+    infos = [im.fisher(m, torch.randn(20, 3).double(), "categorical", structure="dense") for m in models]
+    merged = im.merge([model.state_dict() for model in models], infos, damping=1e-3)
+    assert (merged["1.weight"] != 1).any()
+    assert (merged["1.running_var"] == 1).all()
+    assert not merged["1.running_mean"].any()
+
+
+def test_the_states_of_wrapped_models_keep_their_names():
+    models, infos = [network(seed)[0] for seed in (0, 1)], [compute("diagonal", seed) for seed in (0, 1)]
+    expected = im.merge([model.state_dict() for model in models], infos)
+    merged = im.merge([models[0].state_dict(prefix="module._orig_mod."), models[1].state_dict()], infos)
+    torch.testing.assert_close(merged, {f"module._orig_mod.{name}": part for name, part in expected.items()})
+
+
+@pytest.mark.parametrize(("weights", "expected"), [([1, 1], -torch.inf), ([0, 1], 0)])
+def test_an_infinite_buffer_gives_no_nan(weights, expected):
+    masks = torch.tensor([-torch.inf, -torch.inf]), torch.tensor([-torch.inf, 0])
+    states = [network()[0].state_dict() | {"mask": mask} for mask in masks]
+    merged = im.merge(states, [compute("diagonal")] * 2, weights=weights)
+    assert merged["mask"].tolist() == [-torch.inf, expected]

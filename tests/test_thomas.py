@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import infometric as im
-from infometric.accumulate.lookup import STRUCTURES
+from infometric.core.structures import structures_with
 from infometric.distances import Euclidean, FisherInducing, Ordinal, ZeroOne
 from infometric.optim import natural_direction
 from tests import oracle
@@ -146,7 +146,7 @@ def test_theorem_3_keeps_only_the_change_of_distribution_when_the_matrix_is_sing
     assert float(first.function(natural)) == pytest.approx(float(second.function(other)))
 
 
-@pytest.mark.parametrize("structure", STRUCTURES)
+@pytest.mark.parametrize("structure", structures_with("accumulator"))
 def test_every_structure_is_exact_for_one_linear_map_and_one_example(structure):
     model, inputs = nn.Linear(3, 5).double(), torch.randn(1, 3).double()
     expected = oracle.fisher(model, inputs, by_definition(ordinal))

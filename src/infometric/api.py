@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from infometric.accumulate.lookup import STRUCTURES
 from infometric.core.errors import ArgumentError, check_choice, check_count
 from infometric.core.files import PathLike
 from infometric.core.provenance import ErrorMode
+from infometric.core.structures import structures_with
 from infometric.engine.engine import Engine
 from infometric.estimators.base import Estimator
 from infometric.estimators.probe import Probe
@@ -21,10 +21,9 @@ from infometric.geometry.families.exponential import ExponentialFamily
 from infometric.geometry.families.lookup import as_family
 from infometric.metric.base import Metric
 from infometric.model.outputs import Forward
-from infometric.run.adaptive import AdaptiveRun
 from infometric.run.checkpoint import Checkpoint, journal
-from infometric.run.loop import Run
 from infometric.run.source import as_source
+from infometric.run.sweeps import Run
 from infometric.schedules.adaptive import Adaptive
 
 
@@ -34,7 +33,7 @@ def fisher(
     family: str | ExponentialFamily,
     *,
     structure: str = "diagonal",
-    estimator: Estimator = Probe(passes=2),
+    estimator: Estimator | Adaptive = Probe(passes=2),
     params: str | Sequence[str] | None = None,
     forward: Forward | None = None,
     error: ErrorMode = "dataset",
@@ -94,7 +93,7 @@ def energetic(
     *,
     distance: DistanceLike,
     structure: str = "diagonal",
-    estimator: Estimator = Probe(passes=2),
+    estimator: Estimator | Adaptive = Probe(passes=2),
     params: str | Sequence[str] | None = None,
     forward: Forward | None = None,
     error: ErrorMode = "dataset",
@@ -127,14 +126,13 @@ def energetic(
 
 
 def _compute(structure: str, run: Run, checkpoint: Checkpoint | PathLike | None) -> Metric:
-    check_choice("structure", structure, STRUCTURES)
+    check_choice("structure", structure, structures_with("accumulator"))
     check_choice("error", run.error, ("dataset", "population", None))
     check_count("seed", run.seed, least=0)
     estimator = run.estimator
-    if not isinstance(estimator, Estimator):
+    if not isinstance(estimator, Estimator | Adaptive):
         raise ArgumentError(f"{estimator!r} is not an estimator.\nUse one such as im.Probe() or im.Exact().")
     if run.kind != "Fisher" and not estimator.any_geometry:
         raise ArgumentError(f"{estimator!r} estimates the Fisher alone.\nUse im.Probe() or im.Exact().")
     with torch.inference_mode(False), journal(checkpoint) as opened:
-        run = replace(run, seed=int(run.seed), checkpoint=opened)
-        return STRUCTURES[structure](AdaptiveRun(**vars(run)) if isinstance(estimator, Adaptive) else run)
+        return replace(run, seed=int(run.seed), checkpoint=opened).compute(structure)

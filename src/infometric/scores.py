@@ -16,8 +16,8 @@ from infometric.core.random import keyed_generator, signs_like
 from infometric.geometry.energetic.distances import Array
 from infometric.geometry.energetic.embedding import DistanceError, as_matrix, require_definite
 from infometric.metric.base import Metric
+from infometric.metric.block_diagonal import BlockDiagonal
 from infometric.metric.lowrank import LowRankBlock
-from infometric.metric.sampled import Sampled
 from infometric.metric.solvers import require_finite
 
 
@@ -80,7 +80,7 @@ def from_scores(
         passes=1.0,
         notes=tuple(notes),
     )
-    return Sampled(block, layout, provenance, stderr)
+    return BlockDiagonal("sampled", [block], layout, provenance, stderr)
 
 
 @overload

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import infometric as im
-from infometric.metric.combine import resembling_sum
+from infometric.metric.block_diagonal import resembling_sum
 from tests import oracle
 from tests.structures.cases import STRUCTURES, compute, network
 from tests.zoo import ZOO

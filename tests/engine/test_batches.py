@@ -8,8 +8,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import infometric as im
-from infometric.engine import engine, powers
-from infometric.estimators import base
+from infometric.engine import engine, gradients
+from infometric.run import pullback
 from tests import oracle
 from tests.zoo import ZOO, Net, Power, around, lin
 
@@ -108,9 +108,9 @@ def test_tiling_and_grouping_change_nothing(name, error, monkeypatch):
     model, inputs = ZOO[name].make()
     options = {"family": "categorical", "error": error, "estimator": im.Probe(3)}
     whole = im.fisher(model, inputs, **options)
-    monkeypatch.setattr(powers, "tile_size", lambda device: 8)
-    monkeypatch.setattr(base, "tile_size", lambda device: 0)
-    monkeypatch.setattr(base, "_KEPT_WHOLE", 0)
+    monkeypatch.setattr(gradients, "tile_size", lambda device: 8)
+    monkeypatch.setattr(pullback, "tile_size", lambda device: 0)
+    monkeypatch.setattr(pullback, "_KEPT_WHOLE", 0)
     monkeypatch.setattr(engine, "_WRITTEN_OUT", 50)
     pieces = im.fisher(model, inputs, **options)
     torch.testing.assert_close(pieces.diagonal(), whole.diagonal(), rtol=1e-9, atol=1e-20)

@@ -5,13 +5,13 @@ import torch
 from torch import nn
 
 import infometric as im
-from infometric.accumulate.lookup import STRUCTURES
+from infometric.core.structures import structures_with
 from infometric.optim import natural_direction
 from infometric.optim.preconditioner import preconditioner
 from tests import oracle
 
 
-@pytest.mark.parametrize("structure", [*STRUCTURES, "sampled"])
+@pytest.mark.parametrize("structure", structures_with())
 def test_the_damped_direction_and_the_pseudo_inverse(structure):
     model, inputs = nn.Linear(4, 3).double(), torch.randn(2, 4).double()
     if structure == "sampled":

@@ -6,7 +6,8 @@ import scipy.sparse.linalg
 import torch
 
 import infometric as im
-from infometric.accumulate.dense import Dense
+from infometric.metric.block_diagonal import BlockDiagonal
+from infometric.metric.blocks import DenseBlock
 from tests import oracle
 from tests.structures.cases import STRUCTURES, compute, network
 
@@ -191,7 +192,8 @@ def test_a_singular_matrix_is_refused_and_a_regular_one_needs_no_damping(structu
 
 def test_negative_curvature_is_refused_with_the_damping_that_would_do():
     like = compute("dense")
-    info = Dense(like.to_dense() - torch.eye(53), like.layout, like.provenance, None)
+    block = DenseBlock(tuple(like.layout.shapes), like.to_dense() - torch.eye(53))
+    info = BlockDiagonal("dense", [block], like.layout, like.provenance)
     with pytest.raises(im.SolveError, match=r"(?s)negative curvature.*above 1\b"):
         info.solve(torch.ones(53), damping=0.5)
     assert same(

@@ -2,19 +2,27 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from typing import Any, Protocol, Self
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, Literal, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
 
-from infometric.core.errors import DataError
+from infometric.accumulate.terms import Squares
 from infometric.core.layout import Layout
 from infometric.core.provenance import ErrorMode, Provenance
 from infometric.core.sums import RunningSum
-from infometric.engine.engine import Engine, Evaluation
-from infometric.estimators.base import Estimator, Squares, Step, Term
+from infometric.estimators.base import Step
 from infometric.metric.base import Metric
+
+Together = Literal["parameter", "module", "all"]
+A = TypeVar("A", bound="Accumulator")
+
+
+class Replay(Protocol):
+    """Feeds the same data, with the same draws, to another accumulator, and returns that."""
+
+    def __call__(self, accumulator: A) -> A: ...
 
 
 class Accumulator(ABC):
@@ -23,33 +31,51 @@ class Accumulator(ABC):
     Attributes:
         layout: The parameters.
         error: What the error bars are to measure.
-        sums: Running sums by name, each made when it is first needed.
+        sums: Running sums by key. One whose key is ``KIND/NAME`` lives with the parameter ``NAME``.
         weight: The number of examples, less what has decayed.
     """
 
-    #: The kinds of term that it can hold.
-    accepts: tuple[type[Term], ...] = (Squares,)
+    #: Whose gradients must come in one term. The engine is free to hand over the others separately.
+    together: ClassVar[Together] = "all"
+
+    #: Whether it can hold an estimate from second derivatives.
+    second_order: ClassVar[bool] = False
+
+    #: Whether `conclude` cannot do without a replay.
+    rereads: ClassVar[bool] = False
+
+    #: Whether a loader must shuffle, and the estimator choose, in the same way in every sweep.
+    repeatable: ClassVar[bool] = False
+
+    #: Its name in checkpoints, if that is not its class's.
+    saved_as: ClassVar[str | None] = None
 
     def __init__(self, layout: Layout, error: ErrorMode = None) -> None:
         self.layout, self.error = layout, error
         self.sums: dict[str, RunningSum] = {}
         self.weight = 0.0
 
-    def evaluate(self, engine: Engine, batch: Any) -> Evaluation:
-        """Run the model on a batch. A structure may have it carry more than the outputs."""
-        return Evaluation(engine, batch)
-
-    def terms(self, estimator: Estimator, step: Step) -> Iterator[Term]:
-        """Open a batch, and give the terms to `update` with. A structure may look at the batch here."""
-        return estimator.terms(step)
+    def open_batch(self, step: Step) -> None:  # noqa: B027
+        """Look at a batch before its terms come."""
 
     @abstractmethod
-    def update(self, term: Term) -> None:
+    def update(self, term: Squares) -> None:
         """Add a term of the current batch."""
 
     def finalize(self, provenance: Provenance) -> Metric:
         """The mean over the examples so far, if it is a matrix. The accumulator stays as it is."""
         raise NotImplementedError(f"The sums of {type(self).__name__} are not a matrix.")
+
+    def conclude(self, provenance: Provenance, replay: Replay | None) -> Metric:
+        """The result of a run, which may take more sweeps. One-shot data has no ``replay``."""
+        return self.finalize(provenance)
+
+    def sum(self, key: str, shape: Sequence[int] = (), dtype: torch.dtype | None = None) -> RunningSum:
+        """One of `sums`, made if it is new."""
+        if key not in self.sums:
+            kind, device = self._place(key)
+            self.sums[key] = kind(shape, dtype or self.layout.dtype, device)
+        return self.sums[key]
 
     def givens(self) -> list[Tensor]:
         """What the sums are relative to, which must be the same wherever they are added up."""
@@ -88,53 +114,11 @@ class Accumulator(ABC):
             key, _, part = name.rpartition("/")
             parts[key][part] = tensor
         self.weight = float(parts.pop("")["weight"])
-        self.sums = {key: self._kind(key).from_state(own, self.layout.device) for key, own in parts.items()}
+        self.sums = {}
+        for key, own in parts.items():
+            kind, device = self._place(key)
+            self.sums[key] = kind.from_state(own, device)
 
-    def _kind(self, key: str) -> type[RunningSum]:
-        """The class of the sum that has this name."""
-        return RunningSum
-
-
-class Sweeper(Protocol):
-    """The loop, as a structure sees it."""
-
-    @property
-    def layout(self) -> Layout:
-        """The parameters."""
-
-    @property
-    def error(self) -> ErrorMode:
-        """What the error bars are to measure."""
-
-    @property
-    def estimator(self) -> Estimator:
-        """What gives the terms."""
-
-    @property
-    def replayable(self) -> bool:
-        """Whether the data can be read more than once."""
-
-    def sweep(self, accumulator: Accumulator) -> Provenance:
-        """Feed all the data to ``accumulator``."""
-
-    def replay(self, accumulator: Accumulator) -> None:
-        """Sweep again with the same draws, silently and without a checkpoint."""
-
-
-def require_replay(run: Sweeper, structure: str, instead: str) -> None:
-    """Refuse one-shot data before any of it is used up."""
-    if not run.replayable:
-        raise DataError(
-            f'structure="{structure}" reads the data more than once, and an iterator or generator can be '
-            f'read only once.\nGive a list or a DataLoader, or use structure="{instead}".'
-        )
-
-
-def sweep_again(run: Sweeper, accumulator: Accumulator, first: Provenance) -> None:
-    """`Sweeper.replay`, refusing data that has changed its length since the ``first`` sweep."""
-    run.replay(accumulator)
-    if accumulator.weight != first.examples:
-        raise DataError(
-            f"The data had {first.examples:,} examples when it was first read, and now has "
-            f"{accumulator.weight:,.0f}.\nGive data that stays the same, such as list(loader)."
-        )
+    def _place(self, key: str) -> tuple[type[RunningSum], torch.device]:
+        """The class and the device of a sum."""
+        return RunningSum, self.layout.home(key.partition("/")[2])

@@ -1,47 +1,71 @@
-"""The dense structure: every pair of parameter entries."""
+"""The dense and block structures: every pair of entries, or every pair within one module."""
+
+from typing import ClassVar
 
 from torch import Tensor
 
-from infometric.accumulate.base import Sweeper
+from infometric.accumulate.base import Together
 from infometric.accumulate.moments import Moments
+from infometric.accumulate.terms import Squares
 from infometric.core.layout import Layout
+from infometric.core.memory import require_memory
 from infometric.core.provenance import ErrorMode, Provenance
-from infometric.core.sums import RunningSum
-from infometric.estimators.base import Term
+from infometric.core.wording import Phrase
 from infometric.metric.base import Metric, require_dense
 from infometric.metric.block_diagonal import BlockDiagonal
 from infometric.metric.blocks import DenseBlock
 
 
-class Dense(BlockDiagonal):
-    """A metric that is stored whole."""
-
-    def __init__(
-        self, matrix: Tensor, layout: Layout, provenance: Provenance, stderr: dict[str, Tensor] | None
-    ):
-        super().__init__("dense", [DenseBlock(tuple(layout.shapes), matrix)], layout, provenance, stderr)
-
-
 class DenseAccumulator(Moments):
-    """Accumulates a `Dense`, with error bars for its diagonal."""
+    """Accumulates the whole matrix, with error bars for its diagonal."""
+
+    together: ClassVar[Together] = "all"
+    second_order = True
+    _structure = "dense"
 
     def __init__(self, layout: Layout, error: ErrorMode = None) -> None:
         super().__init__(layout, error)
-        require_dense(layout, copies=3)
-        self.sums["matrix"] = RunningSum([layout.size] * 2, layout.dtype, layout.device)
+        self._blocks = self._divide()
+        for key, own in self._blocks.items():
+            self.sum(key, [own.size] * 2)
 
-    def update(self, term: Term) -> None:
+    def matrices(self) -> list[tuple[Layout, Tensor]]:
+        return [(own, self.sums[key].head) for key, own in self._blocks.items()]
+
+    def update(self, term: Squares) -> None:
         super().update(term)
-        term.add_to(self.sums["matrix"].head, self.layout)
+        for own, matrix in self.matrices():
+            if term.gradients.keys() & own.shapes.keys():
+                term.add_to(matrix, own)
 
     def finalize(self, provenance: Provenance) -> Metric:
-        matrix = self.sums["matrix"].total(1 / self.weight)
-        matrix.diagonal().copy_(self.layout.flatten(self.diagonal()))  # checked, and safe from underflow
-        provenance = self.judge(provenance, matrix)
-        return Dense(matrix, self.layout, provenance, self.stderr() if provenance.error else None)
+        blocks, diagonal = [], self.diagonal()
+        for key, own in self._blocks.items():
+            matrix = self.sums[key].total(1 / self.weight)
+            matrix.diagonal().copy_(own.flatten(diagonal))  # checked, and safe from underflow
+            blocks.append(DenseBlock(tuple(own.shapes), matrix))
+        stderr = self.stderr() if provenance.error else None
+        return BlockDiagonal(self._structure, blocks, self.layout, provenance, stderr)
+
+    def _divide(self) -> dict[str, Layout]:
+        """The parameters of each matrix, by the key of its sum, if all will fit."""
+        require_dense(self.layout, copies=3)
+        return {"matrix": self.layout}
 
 
-def build(run: Sweeper) -> Metric:
-    """Sweep the data once."""
-    accumulator = DenseAccumulator(run.layout, run.error)
-    return accumulator.finalize(run.sweep(accumulator))
+class BlockAccumulator(DenseAccumulator):
+    """Accumulates a matrix for each module's own parameters."""
+
+    together = "module"
+    _structure = "block"
+
+    def _divide(self) -> dict[str, Layout]:
+        modules = {module: self.layout.only(names) for module, names in self.layout.by_module().items()}
+        largest = max(modules, key=lambda module: modules[module].size)
+        require_memory(
+            3 * sum(own.size**2 for own in modules.values()) * self.layout.dtype.itemsize,
+            self.layout.device,
+            f"a block per module, with {modules[largest].size:,} rows for {largest or 'the model'},",
+            Phrase("Use {structure}, or select smaller modules with {params}.", structure=("kfac", "ekfac")),
+        )
+        return {f"matrix/{module}": own for module, own in modules.items()}

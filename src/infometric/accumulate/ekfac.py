@@ -10,23 +10,35 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from infometric.accumulate import kfac
-from infometric.accumulate.base import Sweeper, require_replay, sweep_again
+from infometric.accumulate.base import Replay
+from infometric.accumulate.kfac import KfacAccumulator
 from infometric.accumulate.layers import is_bias, layer_of, products, sample_of
 from infometric.accumulate.moments import Moments
+from infometric.accumulate.terms import Squares
 from infometric.core.memory import tile_size
 from infometric.core.provenance import Provenance
 from infometric.engine.gradients import Explicit, Gradient, Product
-from infometric.estimators.base import Squares, Term
-from infometric.metric.base import Metric
 from infometric.metric.block_diagonal import BlockDiagonal
 from infometric.metric.kronecker import CorrectedBlock, KroneckerBlock
+
+
+class EkfacAccumulator(KfacAccumulator):
+    """Accumulates the factors, and then has the data read again for the eigenvalues."""
+
+    rereads = True
+    saved_as = "KfacAccumulator"
+
+    def conclude(self, provenance: Provenance, replay: Replay | None) -> BlockDiagonal:
+        assert replay is not None
+        factored = super().conclude(provenance, replay)
+        self.sums.clear()
+        return replay(EigenvalueAccumulator(factored)).finalize(factored.provenance)
 
 
 class EigenvalueAccumulator(Moments):
     """Accumulates a diagonal in the eigenbasis of each Kronecker block of ``factored``."""
 
-    accepts = (Squares,)
+    together = "module"
 
     def __init__(self, factored: BlockDiagonal) -> None:
         self._factored = factored
@@ -34,8 +46,7 @@ class EigenvalueAccumulator(Moments):
         shapes = {name: block.shape for name, block in self._blocks.items()}
         super().__init__(replace(factored.layout, shapes=shapes), None)
 
-    def update(self, term: Term) -> None:
-        assert isinstance(term, Squares)
+    def update(self, term: Squares) -> None:
         with torch.autocast(self.layout.device.type, enabled=False):
             for block in self._blocks.values():
                 if _stays_compact(block, term.gradients):
@@ -46,7 +57,7 @@ class EigenvalueAccumulator(Moments):
     def givens(self) -> list[Tensor]:
         return [basis for block in self._blocks.values() for basis in block.bases]
 
-    def finalize(self, provenance: Provenance) -> Metric:
+    def finalize(self, provenance: Provenance) -> BlockDiagonal:
         values = self.diagonal()
         blocks = [
             CorrectedBlock(block.names, block.transposed, *block.bases, values[block.names[0]])
@@ -58,9 +69,7 @@ class EigenvalueAccumulator(Moments):
 
     def _add_compact(self, block: KroneckerBlock, term: Squares) -> None:
         left, right = block.bases
-        for span, product in products(
-            term.gradients[block.names[0]], term.examples.stop - term.examples.start
-        ):
+        for span, product in products(term.gradients[block.names[0]], term.count):
             inputs = pad(product.forward, (0, len(block.names) - 1), value=1)
             sides = (product.backward, left), (inputs, right)
             backward, forward = (
@@ -69,7 +78,7 @@ class EigenvalueAccumulator(Moments):
             self._add(block, Product(backward, forward, transposed=False), span, term)
 
     def _add_written_out(self, block: KroneckerBlock, term: Squares) -> None:
-        layout, count = self._factored.layout.only(block.names), term.examples.stop - term.examples.start
+        layout, count = self._factored.layout.only(block.names), term.count
         step = max(1, 4 * tile_size(layout.device) // (len(term.noise) * block.size))
         for start in range(0, count, step):
             span = slice(start, min(start + step, count))
@@ -93,11 +102,3 @@ def _stays_compact(block: KroneckerBlock, gradients: Mapping[str, Gradient]) -> 
         and sample.backward.shape[3] <= min(block.shape[1:])
         and all(is_bias(gradients.get(bias), gradients[weight]) for bias in biases)
     )
-
-
-def build(run: Sweeper) -> Metric:
-    """Sweep the data for the factors, and again for the eigenvalues."""
-    require_replay(run, "ekfac", instead="kfac")
-    factored = kfac.build(run)
-    sweep_again(run, accumulator := EigenvalueAccumulator(factored), factored.provenance)
-    return accumulator.finalize(factored.provenance)

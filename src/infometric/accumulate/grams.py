@@ -1,6 +1,6 @@
 """Running sums of ``table^T table``, which take half the work of a general product."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ class GramSum(RunningSum):
     Short tables wait for others, since each product reads and writes the whole sum.
     """
 
-    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(shape, dtype, device)
         self._waiting: list[Tensor] = []
 

@@ -8,15 +8,14 @@ Tokens, pixels and repeated calls are all places: the "expand" convention of Esc
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import cast
 
 import torch
 from torch import Tensor
 
-from infometric.accumulate.base import Sweeper, sweep_again
-from infometric.accumulate.block import by_module
+from infometric.accumulate.base import Replay
 from infometric.accumulate.grams import GramSum
 from infometric.accumulate.layers import (
     Layer,
@@ -29,12 +28,14 @@ from infometric.accumulate.layers import (
     sample_of,
 )
 from infometric.accumulate.moments import Moments
+from infometric.accumulate.terms import Squares
 from infometric.core.layout import Layout, abridge
 from infometric.core.memory import free_memory
-from infometric.core.provenance import Provenance
+from infometric.core.numerics import RESCALE
+from infometric.core.provenance import ErrorMode, Provenance
 from infometric.core.sums import RunningSum
 from infometric.engine.gradients import Gradient, Product
-from infometric.estimators.base import Estimator, Squares, Step, Term
+from infometric.estimators.base import Step
 from infometric.metric.block_diagonal import BlockDiagonal
 from infometric.metric.blocks import Block, DiagonalBlock, workspace
 from infometric.metric.kronecker import KroneckerBlock
@@ -48,26 +49,25 @@ class KfacAccumulator(Moments):
 
     Args:
         layout: The parameters.
+        error: Ignored, as there are no error bars.
         unfactored: Those to keep diagonal whatever their gradients look like.
     """
 
-    accepts = (Squares,)
+    together = "module"
 
-    def __init__(self, layout: Layout, unfactored: Collection[str] = ()) -> None:
+    def __init__(self, layout: Layout, error: ErrorMode = None, unfactored: Collection[str] = ()) -> None:
         super().__init__(layout, None)
-        self._unfactored, self._modules = frozenset(unfactored), by_module(layout)
+        self._unfactored, self._modules = frozenset(unfactored), layout.by_module()
 
-    def terms(self, estimator: Estimator, step: Step) -> Iterator[Term]:
-        batch, mask = step.evaluation.batch, step.evaluation.output.mask
+    def open_batch(self, step: Step) -> None:
+        batch, mask = step.batch, step.output.mask
         self._masked = (mask is not None and mask.shape[1] > 1) or (
             isinstance(batch, Mapping) and "attention_mask" in batch
         )
         self._present = (step.positions.counts > 0)[:, None]
         self._counted: dict[Layer, Tensor] = {}
-        return super().terms(estimator, step)
 
-    def update(self, term: Term) -> None:
-        assert isinstance(term, Squares)
+    def update(self, term: Squares) -> None:
         rest, known = dict(term.gradients), {layer.names[0]: layer for layer in self._layers()}
         for name in self.layout.shapes:
             if name in rest and (layer := self._recognise(name, rest, known.get(name))):
@@ -83,6 +83,13 @@ class KfacAccumulator(Moments):
         forms = Counter(name for layer in layers for name in layer.names)
         changed = {name for name, count in forms.items() if count > 1 or self._is_diagonal(name)}
         return {name for layer in layers if changed & set(layer.names) for name in layer.names}
+
+    def conclude(self, provenance: Provenance, replay: Replay | None) -> BlockDiagonal:
+        """Sweep again, should a layer have turned out not to be one linear map throughout."""
+        if replay is None or not (unsettled := self.unsettled()):
+            return self.finalize(provenance)
+        self.sums.clear()
+        return replay(KfacAccumulator(self.layout, unfactored=unsettled)).finalize(provenance)
 
     def finalize(self, provenance: Provenance) -> BlockDiagonal:
         unsettled, factored = self.unsettled(), [self._block(layer) for layer in self._layers()]
@@ -135,7 +142,7 @@ class KfacAccumulator(Moments):
         outputs, inputs, places = self._sums_of(layer)
         # In an image, pooling leaves many pixels without a gradient, and by convention they count.
         image = not self._masked and any(len(part.kernel) > 1 for part in convolutions(gradient))
-        for span, product in products(gradient, term.examples.stop - term.examples.start):
+        for span, product in products(gradient, term.count):
             outputs.add(as_table(product.backward))
             examples = slice(term.examples.start + span.start, term.examples.start + span.stop)
             fresh = self._counting(product, examples, image)
@@ -164,35 +171,25 @@ class KfacAccumulator(Moments):
         self._counted[layer][examples] |= counts
         return fresh
 
-    def _kind(self, key: str) -> type[RunningSum]:
-        return GramSum if key.startswith(("outputs/", "inputs/")) else RunningSum
+    def _place(self, key: str) -> tuple[type[RunningSum], torch.device]:
+        kind, _, layer = key.partition("/")
+        if kind in ("outputs", "inputs"):
+            return GramSum, self.layout.home(layer_from(layer).names[0])
+        return super()._place(key)
 
     def _sums_of(self, layer: Layer) -> tuple[GramSum, GramSum, RunningSum]:
         """Those over its outputs and its inputs, and the number of places in the latter."""
-        key, layout = layer.key, self.layout
-        if f"places/{key}" not in self.sums:
-            self.sums[f"places/{key}"] = RunningSum((), torch.float64, layout.device)
-            for side, size in (("outputs", layer.outputs), ("inputs", layer.inputs)):
-                self.sums[f"{side}/{key}"] = GramSum((layer.groups, size, size), layout.dtype, layout.device)
-        outputs, inputs = (cast(GramSum, self.sums[f"{side}/{key}"]) for side in ("outputs", "inputs"))
-        return outputs, inputs, self.sums[f"places/{key}"]
+        key, sides = layer.key, {"outputs": layer.outputs, "inputs": layer.inputs}
+        places = self.sum(f"places/{key}", (), torch.float64)
+        outputs, inputs = (
+            cast(GramSum, self.sum(f"{side}/{key}", (layer.groups, n, n))) for side, n in sides.items()
+        )
+        return outputs, inputs, places
 
     def _block(self, layer: Layer) -> KroneckerBlock:
         outputs, inputs, places = self._sums_of(layer)
         factors = outputs.total(1 / self.weight), inputs.total(1 / (float(places.total()) or 1))
         for side, factor in zip(("outputs", "inputs"), factors, strict=True):
-            require_finite(
-                factor.diagonal(dim1=1, dim2=2),
-                f"The factor over the {side} of {layer.names[0]}",
-                "Rescale the inputs or the outputs, or use model.double().",
-            )
-        return KroneckerBlock(layer.names, layer.transposed, *factors)
-
-
-def build(run: Sweeper) -> BlockDiagonal:
-    """Sweep the data once; again, should a layer turn out not to be one linear map throughout."""
-    accumulator = KfacAccumulator(run.layout)
-    provenance = run.sweep(accumulator)
-    if run.replayable and (unsettled := accumulator.unsettled()):
-        sweep_again(run, accumulator := KfacAccumulator(run.layout, unsettled), provenance)
-    return accumulator.finalize(provenance)
+            what = f"The factor over the {side} of {layer.names[0]}"
+            require_finite(factor.diagonal(dim1=1, dim2=2), what, RESCALE)
+        return KroneckerBlock(layer.names, layer.transposed, *map(self.layout.cast, factors))

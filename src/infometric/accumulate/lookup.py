@@ -1,16 +1,12 @@
-"""Structures by name."""
+"""Accumulators by the name of their structure."""
 
-from collections.abc import Callable
+from pkgutil import resolve_name
 
-from infometric.accumulate import block, dense, diagonal, ekfac, implicit, kfac
-from infometric.accumulate.base import Sweeper
-from infometric.metric.base import Metric
+from infometric.accumulate.base import Accumulator
+from infometric.core.structures import STRUCTURES
 
-STRUCTURES: dict[str, Callable[[Sweeper], Metric]] = {
-    "diagonal": diagonal.build,
-    "dense": dense.build,
-    "block": block.build,
-    "kfac": kfac.build,
-    "ekfac": ekfac.build,
-    "implicit": implicit.build,
-}
+
+def accumulator_of(structure: str) -> type[Accumulator]:
+    """The class that the table of structures names."""
+    found: type[Accumulator] = resolve_name(f"{__package__}.{STRUCTURES[structure].accumulator}")
+    return found

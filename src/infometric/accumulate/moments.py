@@ -1,21 +1,20 @@
 """Accumulate a diagonal and its error bars."""
 
 import math
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from infometric.accumulate.base import Accumulator
+from infometric.accumulate.base import Accumulator, Together
+from infometric.accumulate.terms import Signed, Squares
 from infometric.core.errors import NonFiniteError
 from infometric.core.layout import Layout
 from infometric.core.memory import require_memory
-from infometric.core.numerics import peak, shift_, shifted
-from infometric.core.provenance import ErrorMode, Provenance
+from infometric.core.numerics import RESCALE, peak, shift_, shifted
+from infometric.core.provenance import ErrorMode
 from infometric.core.sums import RunningSum
-from infometric.engine.powers import Powers, tiles
-from infometric.estimators.base import Squares, Term
-from infometric.estimators.hessian import Signed
-from infometric.metric.definiteness import judge
+from infometric.engine.powers import Powers
 
 # Gradients are scaled so that the largest is below 2**20. Then fourth powers can be summed 2**47 times
 # without overflow in float32, and those of gradients 2**51 times smaller do not underflow.
@@ -31,33 +30,40 @@ class Moments(Accumulator):
     holds the estimator's noise.
     """
 
-    accepts: tuple[type[Term], ...] = (Squares, Signed)
+    together: ClassVar[Together] = "parameter"
 
     def __init__(self, layout: Layout, error: ErrorMode = None) -> None:
         super().__init__(layout, error)
         self._partial: dict[str, Tensor] = {}
 
-    def update(self, term: Term) -> None:
-        if isinstance(term, Signed):
-            self._add_signed(term)
-            return
-        assert isinstance(term, Squares)
-        count, population = term.examples.stop - term.examples.start, self.error == "population"
-        noisy = self.error == "dataset" and any(isinstance(noise, Tensor) or noise for noise in term.noise)
-        powers = Powers(term, by_example=population)
+    def update(self, term: Squares) -> None:
+        population, noisy = self.error == "population", self.error == "dataset" and term.noisy
+        powers = Powers(None if population else term.noise, term.peaks)
         for name, bound in term.peaks.bounds.items():
             if not bound:
                 continue
             exponent, gradient = self._make_room(name, bound), term.gradients[name]
             if population and not term.whole:
                 partial = self._partial_for(name, term.batch_size)[term.examples]
-                for rows, span, tile in tiles(
-                    gradient.shifted(-exponent), len(term.noise), count, partial[0]
-                ):
+                for rows, span, tile in gradient.shifted(-exponent).tiles(partial[0]):
                     partial[rows, span] += tile.square_().sum(0).to(partial)
             else:
                 fourths = self._fourths_for(name) if noisy or population else None
-                powers.add(name, self.sums[f"squares/{name}"], fourths)
+                gradient.add_powers(powers, self.sums[f"squares/{name}"], fourths)
+
+    def add_signed(self, term: Signed) -> None:
+        """Add a batch's diagonals. The entries beside them go straight into `matrices`."""
+        fourths = term.squares if self.error == "population" else term.variance
+        for name, span in self.layout.spans.items():
+            if bound := float(torch.maximum(peak(term.squares[span]), peak(fourths[span]))) ** 0.25:
+                exponent, home = self._make_room(name, bound), self.layout.home(name)
+                self.sums[f"squares/{name}"].head.add_(shifted(term.diagonal[span], -2 * exponent).to(home))
+                if self.error and fourths[span].any():
+                    self._fourths_for(name).head.add_(shifted(fourths[span], -4 * exponent).to(home))
+
+    def matrices(self) -> list[tuple[Layout, Tensor]]:
+        """The dense sums, if there are any, each with its parameters."""
+        return []
 
     def close_batch(self, examples: int) -> None:
         while self._partial:
@@ -71,50 +77,38 @@ class Moments(Accumulator):
         means = {}
         for name, shape in self.layout.shapes.items():
             squares = self.sums.get(f"squares/{name}")
-            means[name] = (
-                self._zeros(shape) if squares is None else squares.total(1 / self.weight).view(shape)
-            )
+            mean = self._zeros(name) if squares is None else squares.total(1 / self.weight)
+            means[name] = self.layout.cast(mean).view(shape)
             if not means[name].sum().isfinite():
                 raise NonFiniteError(
-                    f"The information of {name} is beyond the range of {self.layout.dtype}.\n"
-                    "Rescale the inputs or the outputs, or use model.double()."
+                    f"The information of {name} is beyond the range of {self.layout.dtype}.", remedy=RESCALE
                 )
         return means
 
     def stderr(self) -> dict[str, Tensor]:
         """The standard error of each entry of `diagonal`."""
-        return {name: self._stderr(name).view(shape) for name, shape in self.layout.shapes.items()}
+        return {
+            name: self.layout.cast(self._stderr(name)).view(shape)
+            for name, shape in self.layout.shapes.items()
+        }
 
     def signal_and_variance(self) -> tuple[float, float]:
         """For the sum over examples: the true diagonal's squared norm, and the variance of all entries."""
         figures = torch.zeros(2, dtype=torch.float64, device=self.layout.device)
         for name in self.layout.shapes:
             if squares := self.sums.get(f"squares/{name}"):
-                figures[0] += squares.power_sum(2)
+                figures[0] += squares.power_sum(2).to(figures)
             if fourths := self.sums.get(f"fourths/{name}"):
-                figures[1] += fourths.power_sum(1)
+                figures[1] += fourths.power_sum(1).to(figures)
         (size, variance), count = figures.tolist(), self.weight
         if self.error == "population":
             variance = max(variance - size / count, 0) * count / (count - 1) if count > 1 else math.inf
         return max(size - variance, 0), variance
 
-    def judge(self, provenance: Provenance, *matrices: Tensor) -> Provenance:
-        """Where the estimator may give an indefinite result, say whether it has; by ``matrices`` if given."""
-        return judge(provenance, matrices, self.diagonal)
-
-    def _add_signed(self, term: Signed) -> None:
-        fourths = term.squares if self.error == "population" else term.variance
-        for name, span in self.layout.spans.items():
-            if bound := float(torch.maximum(peak(term.squares[span]), peak(fourths[span]))) ** 0.25:
-                exponent = self._make_room(name, bound)
-                self.sums[f"squares/{name}"].head.add_(shifted(term.diagonal[span], -2 * exponent))
-                if self.error and fourths[span].any():
-                    self._fourths_for(name).head.add_(shifted(fourths[span], -4 * exponent))
-
     def _stderr(self, name: str) -> Tensor:
         fourths, count = self.sums.get(f"fourths/{name}"), self.weight
         if fourths is None:
-            return self._zeros(self.layout.shapes[name])
+            return self._zeros(name)
         squares = self.sums[f"squares/{name}"]
         fourths.rescale(2 * squares.exponent)
         variance, total = fourths.scaled_total(1), squares.scaled_total(1)
@@ -130,7 +124,8 @@ class Moments(Accumulator):
         needed = max(math.frexp(bound)[1] - _CEILING, lowest)
         squares = self.sums.get(key := f"squares/{name}")
         if squares is None:
-            squares = self.sums[key] = self._new_sum(name, 2 * (needed + _SLACK))
+            squares = self.sum(key, [self.layout.shapes[name].numel()])
+            squares.exponent = 2 * (needed + _SLACK)
         elif squares.exponent < 2 * needed:
             if name in self._partial:
                 shift_(self._partial[name], squares.exponent - 2 * (needed + _SLACK))
@@ -138,9 +133,10 @@ class Moments(Accumulator):
         return squares.exponent // 2
 
     def _fourths_for(self, name: str) -> RunningSum:
-        exponent = 2 * self.sums[f"squares/{name}"].exponent
+        squares = self.sums[f"squares/{name}"]
+        exponent = 2 * squares.exponent
         if (key := f"fourths/{name}") not in self.sums:
-            self.sums[key] = self._new_sum(name, exponent)
+            self.sum(key, squares.head.shape).exponent = exponent
         self.sums[key].rescale(exponent)
         return self.sums[key]
 
@@ -150,15 +146,15 @@ class Moments(Accumulator):
             size = self.layout.shapes[name].numel()
             require_memory(
                 examples * size * self.layout.dtype.itemsize,
-                self.layout.device,
-                f'error="population" with this many passes over {examples} examples of {name}',
+                self.layout.home(name),
+                f"a population's error with this many passes over {examples} examples of {name}",
                 "Use smaller batches, or fewer passes.",
             )
-            self._partial[name] = self._zeros(torch.Size([examples, size]))
+            self._partial[name] = self._zeros(name, examples)
         return self._partial[name]
 
-    def _new_sum(self, name: str, exponent: int) -> RunningSum:
-        return RunningSum([self.layout.shapes[name].numel()], self.layout.dtype, self.layout.device, exponent)
-
-    def _zeros(self, shape: torch.Size) -> Tensor:
-        return torch.zeros(shape, dtype=self.layout.dtype, device=self.layout.device)
+    def _zeros(self, name: str, *leading: int) -> Tensor:
+        layout = self.layout
+        return torch.zeros(
+            *leading, layout.shapes[name].numel(), dtype=layout.dtype, device=layout.home(name)
+        )

@@ -2,7 +2,6 @@
 
 import math
 import zlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -11,8 +10,7 @@ import torch
 from infometric.accumulate.base import Accumulator
 from infometric.core.errors import DataError
 from infometric.core.random import keyed_generator
-from infometric.core.sums import RunningSum
-from infometric.estimators.base import Estimator, Step, Term
+from infometric.estimators.base import Step
 from infometric.model.batches import tensors_in
 
 _SKETCHES = 4  # one could come out the same for two orders by chance
@@ -21,29 +19,28 @@ _SKETCHES = 4  # one could come out the same for two orders by chance
 class Witness(Accumulator):
     """An accumulator that keeps checksums of the parameters, the outputs and the examples' order."""
 
-    def terms(self, estimator: Estimator, step: Step) -> Iterator[Term]:
-        output, place = step.evaluation.output, step.generator.initial_seed()  # of the rank and the batch
+    repeatable = True
+
+    def open_batch(self, step: Step) -> None:
+        output, place = step.output, step.generator.initial_seed()  # of the rank and the batch
         sizes = output.values.detach().nan_to_num(0, 0, 0).abs_()
         sizes = sizes.reshape(*sizes.shape[:2], -1).sum(2, dtype=torch.float64)
         sizes = (sizes if output.mask is None else sizes * output.mask).sum(1).cpu()
         if "parameters" not in self.sums:
-            for parameter in step.evaluation.engine.parameters.values():
+            for parameter in step.parameters.values():
                 self.record("parameters", float(parameter.detach().abs().sum(dtype=torch.float64)))
         self.record("outputs", float(sizes.sum()))
-        self.record("order", _checksum(step.evaluation.batch, place % 2**32))
+        self.record("order", _checksum(step.batch, place % 2**32))
         # A batch may hold text or objects, whose order shows only in the outputs.
         weights = torch.empty(_SKETCHES, len(sizes), dtype=sizes.dtype, device=sizes.device)
         weights.normal_(generator=keyed_generator(sizes.device, place))
         for number, sketch in enumerate((weights @ sizes).tolist()):
             self.record(f"sketch{number}", sketch)
         self.record("rounding", min(100 * torch.finfo(output.values.dtype).eps, 1e-3) * len(sizes))
-        return super().terms(estimator, step)
 
     def record(self, key: str, amount: float) -> None:
         """Add to a number that is part of the state."""
-        if key not in self.sums:
-            self.sums[key] = RunningSum((), torch.float64, self.layout.device)
-        self.sums[key].head.add_(amount)
+        self.sum(key, (), torch.float64).head.add_(amount)
 
     def recorded(self, key: str) -> float:
         """The total of what was given to `record`."""

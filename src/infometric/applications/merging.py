@@ -9,8 +9,10 @@ from torch import Tensor
 from infometric.applications.states import unwrapped
 from infometric.core.errors import ArgumentError, ShapeError
 from infometric.core.layout import Layout, abridge
+from infometric.core.wording import Phrase
+from infometric.metric.addition import as_metrics
 from infometric.metric.base import Metric
-from infometric.metric.combine import as_metrics, resembling_sum
+from infometric.metric.block_diagonal import resembling_sum
 from infometric.metric.solvers import ConjugateGradients, as_amount, require_finite
 
 State = Mapping[str, Any]
@@ -80,8 +82,8 @@ def _entrywise(
         for state, diagonal, share in zip(states, diagonals, shares, strict=True):
             if (diagonal[name] < 0).any():
                 raise ArgumentError(
-                    f"A metric has negative entries for {name}, which cannot serve as weights.\n"
-                    "Use an estimator that is positive semidefinite, such as im.Probe()."
+                    f"A metric has negative entries for {name}, which cannot serve as weights.",
+                    remedy=Phrase("Use an estimator that is positive semidefinite, such as {probe}."),
                 )
             weight = share * (diagonal[name].to(centre) + damping)
             pull.addcmul_(weight, state[name].detach().to(centre) - centre)
@@ -100,8 +102,11 @@ def _jointly(
     layout, alike = metrics[0].layout, resembling_sum(metrics, shares)
     if not damping:
         raise ArgumentError(
-            "Metrics that are not diagonal are singular as a rule, so merging needs damping.\nPass "
-            f"damping=..., for a start {alike.trace() / layout.size:.1g}, the mean eigenvalue."
+            "Metrics that are not diagonal are singular as a rule, so merging needs damping.",
+            remedy=Phrase(
+                "Pass {damping}, for a start {mean}, the mean eigenvalue.",
+                mean=f"{alike.trace() / layout.size:.1g}",
+            ),
         )
     points = [layout.flatten({n: layout.cast(part.detach()) for n, part in s.items()}) for s in states]
     centre = layout.cast(_average(points, shares))

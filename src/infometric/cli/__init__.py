@@ -21,7 +21,7 @@ from infometric.cli.options import (
     trust_option,
 )
 from infometric.cli.outputs import check_writable
-from infometric.cli.terms import in_options
+from infometric.cli.terms import OPTIONS, options_for
 
 
 @click.group(
@@ -88,6 +88,7 @@ def advise(rtol: float, max_passes: int, as_json: bool, **options: Any) -> None:
     import infometric as im
     from infometric.cli.results import print_json
     from infometric.cli.workload import Workload, choose_device
+    from infometric.theory.advice import format_advice
 
     workload = Workload(inputs, data, choose_device(inputs.device))
     advice = workload.run(im.advise, rtol=rtol, max_passes=max_passes)
@@ -96,7 +97,12 @@ def advise(rtol: float, max_passes: int, as_json: bool, **options: Any) -> None:
     if as_json:
         print_json(dataclasses.asdict(advice))
     else:
-        click.echo(in_options(str(advice)))
+        estimator = advice.estimator
+        if isinstance(estimator, im.Exact) and estimator.max_passes is None:  # the option takes a number
+            estimator = im.Exact(
+                max(option.passes for option in advice.options if option.estimator == "Exact")
+            )
+        click.echo(format_advice(advice, options_for(estimator), OPTIONS))
 
 
 @main.command()

@@ -11,10 +11,9 @@ import torch.distributed as dist
 
 import infometric as im
 from infometric.cli.data.source import Data
-from infometric.cli.fisher_command import Job
 from infometric.cli.messages import say
 from infometric.cli.models.collators import TRUNCATED
-from infometric.cli.options import Inputs
+from infometric.cli.options import Inputs, Job
 from infometric.cli.results import print_result
 from infometric.cli.terms import ESTIMATORS
 from infometric.cli.workload import Workload, choose_device

@@ -1,33 +1,18 @@
 """The options of ``infometric fisher``, and the checks that need no torch."""
 
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import click
 
 from infometric.cli.messages import is_first_rank
-from infometric.cli.options import COUNT, FRACTION, Inputs, Number, input_options, json_option
+from infometric.cli.options import COUNT, FRACTION, Inputs, Job, Number, input_options, json_option
 from infometric.cli.outputs import check_writable
 from infometric.cli.terms import ESTIMATORS, flag
+from infometric.core.structures import structures_with
 
-STRUCTURES = ("diagonal", "dense", "block", "kfac", "ekfac")
-
-
-@dataclass(frozen=True)
-class Job:
-    """What to compute, and where to put it."""
-
-    output: Path
-    report: Path | None
-    as_json: bool
-    structure: str
-    estimator: str
-    estimator_arguments: dict[str, Any]
-    error: str
-    resume: bool | None
-    checkpoint: Path
-    checkpoint_every: float
+STRUCTURES = structures_with("accumulator", "blocks")  # which give a file
 
 
 @click.command()

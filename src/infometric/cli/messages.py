@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from infometric.cli.terms import in_options
+from infometric.cli.terms import OPTIONS
 from infometric.core.errors import ErrorBarWarning, InfometricError
 
 
@@ -31,9 +31,9 @@ def say(message: str) -> None:
 
 def describe(error: Exception) -> str:
     """An error with the place that was noted for it. One from other code also gives its type."""
-    message = (
-        in_options(str(error)) if isinstance(error, InfometricError) else f"{type(error).__name__}: {error}"
-    )
+    message = f"{type(error).__name__}: {error}"
+    if isinstance(error, InfometricError):
+        message = f"{error.cause} {OPTIONS.spell(error.remedy)}" if error.remedy else error.cause
     places = [note for note in getattr(error, "__notes__", ()) if isinstance(note, Place)]
     return _one_line(": ".join([*places, message]))
 

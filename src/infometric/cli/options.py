@@ -67,6 +67,22 @@ class Inputs:
         return data
 
 
+@dataclass(frozen=True)
+class Job:
+    """What to compute, and where to put it."""
+
+    output: Path
+    report: Path | None
+    as_json: bool
+    structure: str
+    estimator: str
+    estimator_arguments: dict[str, Any]
+    error: str
+    resume: bool | None
+    checkpoint: Path
+    checkpoint_every: float
+
+
 def _encoding(_context: click.Context, _option: click.Parameter, name: str | None) -> str | None:
     try:
         io.TextIOWrapper(io.BytesIO(), name or "utf-8")

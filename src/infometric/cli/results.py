@@ -1,13 +1,15 @@
 """What the commands print on standard output."""
 
+import copy
 import json
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import click
 
-from infometric.cli.terms import in_options
+from infometric.cli.terms import OPTIONS
 from infometric.metric.base import Metric
 from infometric.metric.summary import by_layer, summarise
 from infometric.report.verdict import judge
@@ -18,7 +20,9 @@ def print_result(info: Metric, as_json: bool, extra: Mapping[str, object]) -> No
     rows = summarise(info.diagonal(), info.stderr())
     verdict, record = judge(info, by_layer(rows)), info.provenance
     if not as_json:
-        click.echo(in_options("\n".join([str(info), "", verdict.finding, *verdict.advice])))
+        shown = copy.copy(info)
+        shown.provenance = replace(record, notes=tuple(map(OPTIONS.spell, record.notes)))
+        click.echo("\n".join([str(shown), "", verdict.finding, *map(OPTIONS.spell, verdict.advice)]))
         return
     summary = {"examples": info.examples, "trace": info.trace(), "relative_error": info.relative_error}
     summary |= {

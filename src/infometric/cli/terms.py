@@ -1,7 +1,8 @@
-"""The library's names and remedies, in the command line's terms."""
+"""The command's words for the library's estimators and settings."""
 
-import re
-from collections.abc import Callable
+from typing import Any
+
+from infometric.core.wording import Vocabulary, either
 
 # Each estimator's class, and the argument that each of its options gives.
 ESTIMATORS: dict[str, tuple[str, dict[str, str]]] = {
@@ -13,7 +14,27 @@ ESTIMATORS: dict[str, tuple[str, dict[str, str]]] = {
     "mixed": ("Mixed", {"passes": "samples", "alpha": "alpha"}),
     "empirical": ("Empirical", {}),
 }
-_NAMES = {kind: name for name, (kind, _) in ESTIMATORS.items()}
+
+OPTIONS = Vocabulary(
+    {
+        "probe": "--estimator probe",
+        "exact": "--estimator exact",
+        "score": "--estimator score",
+        "samples": "--passes",
+        "max_passes": "--max-passes",
+        "no_limit": "--max-passes",
+        "variance": "infometric advise",
+        "params": "--params",
+        "forward": "a module that wraps the model",
+        "forward_with_mask": "a module that wraps the model",
+        "float64": "--dtype float64",
+        "damping": "--damping",
+        "give_labels": "Save them as y in a .npz file, or have your function add them",
+        "dataset_bars": "--error dataset",
+        "population_bars": "--error population",
+    },
+    lambda name, values: f"{flag(name)} {either(values)}",
+)
 
 
 def flag(option: str) -> str:
@@ -21,38 +42,8 @@ def flag(option: str) -> str:
     return f"--{option.replace('_', '-')}"
 
 
-def _estimator(call: re.Match[str]) -> str:
-    name, given = _NAMES[call[1]], dict(re.findall(r"(\w+)=([\d.e-]+)", call[2]))
-    options = [f"{flag(option)} {given[own]}" for option, own in ESTIMATORS[name][1].items() if own in given]
-    return " ".join([f"--estimator {name}", *options])
-
-
-def _choices(argument: re.Match[str]) -> str:
-    return f"--{argument[1]} {argument[2]}".replace('"', "")
-
-
-_REWRITES: dict[str, str | Callable[[re.Match[str]], str]] = {
-    r"im\.Exact\(max_passes=None\)|(?<!\()max_passes=None": "--max-passes",
-    r"Give batches as .*im\.Empirical\(.*": "Save them as y in a .npz file, or have your function add them.",
-    rf"(?:the estimator )?im\.({'|'.join(_NAMES)})\(([^()]*)\)": _estimator,
-    r"im\.variance\(\)": "infometric advise",
-    r"\b([Mm]ore) samples\b": r"\1 --passes",
-    r'\berror="\w+" \((--error \w+)\)': r"\1",
-    r'\b(structure|error)=("\w+"(?:(?:, | or )"\w+")*)': _choices,
-    r"\bparams=\[([^\]]*)\]": r"--params \1",
-    r"\bmax_passes\b(?!=)": "--max-passes",
-    r"model\.double\(\)": "--dtype float64",
-    r"\bdamping=\.\.\.": "--damping",
-    r"\bforward=(\.\.\.|lambda model, batch: (\.\.\.|\(.*?\)))": "a module that wraps the model",
-}
-
-
-def in_options(message: str) -> str:
-    """A message of the library, naming options where it named Python arguments.
-
-    >>> in_options('Use structure="kfac", or im.Score(samples=3).')
-    'Use --structure kfac, or --estimator score --passes 3.'
-    """
-    for pattern, rewrite in _REWRITES.items():
-        message = re.sub(pattern, rewrite, message)
-    return message
+def options_for(estimator: Any) -> str:
+    """The options that give an estimator."""
+    name = next(name for name, (kind, _) in ESTIMATORS.items() if kind == type(estimator).__name__)
+    given = {option: getattr(estimator, own) for option, own in ESTIMATORS[name][1].items()}
+    return " ".join([f"--estimator {name}", *(f"{flag(option)} {value}" for option, value in given.items())])

@@ -2,10 +2,20 @@
 
 from collections.abc import Collection
 from numbers import Integral
+from typing import Any
 
 
 class InfometricError(Exception):
-    """The base of every error that infometric raises on purpose."""
+    """The base of every error that infometric raises on purpose.
+
+    Attributes:
+        cause: The message without `remedy`.
+        remedy: Its last line, where that names settings which the command spells differently.
+    """
+
+    def __init__(self, *args: object, remedy: str | None = None, **others: Any) -> None:
+        self.cause, self.remedy = " ".join(map(str, args)), remedy
+        super().__init__(*([f"{self.cause}\n{remedy}"] if remedy else args), **others)
 
 
 class ArgumentError(InfometricError, ValueError):

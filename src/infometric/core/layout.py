@@ -1,7 +1,7 @@
 """Which parameters a metric covers, and where each lies in a flat vector."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from infometric.core.errors import ArgumentError, ModelError, ShapeError
 from infometric.core.numerics import wide
+from infometric.core.wording import Phrase
 
 
 @dataclass(frozen=True)
@@ -22,19 +23,22 @@ class Layout:
     Attributes:
         shapes: The shape of each parameter.
         dtype: The type that sums over these parameters are kept in.
-        device: Where they are kept.
+        device: Where a result over them is kept.
+        homes: Where each one's sums grow, by default with the parameter.
     """
 
     shapes: dict[str, torch.Size]
     dtype: torch.dtype
     device: torch.device
+    homes: Mapping[str, torch.device] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor]) -> Self:
         """The layout of a non-empty mapping of tensors."""
         dtype = max((wide(tensor.dtype) for tensor in tensors.values()), key=lambda dtype: dtype.itemsize)
         shapes = {name: tensor.shape for name, tensor in tensors.items()}
-        return cls(shapes, dtype, next(iter(tensors.values())).device)
+        homes = {name: tensor.device for name, tensor in tensors.items()}
+        return cls(shapes, dtype, next(iter(homes.values())), homes)
 
     @cached_property
     def spans(self) -> dict[str, slice]:
@@ -63,6 +67,17 @@ class Layout:
     def only(self, names: Iterable[str]) -> Self:
         """The layout of some of the parameters, in the order given."""
         return replace(self, shapes={name: self.shapes[name] for name in names})
+
+    def home(self, name: str) -> torch.device:
+        """The device for a parameter's sums."""
+        return self.homes.get(name, self.device)
+
+    def by_module(self) -> dict[str, list[str]]:
+        """The names of each module's own parameters."""
+        modules: dict[str, list[str]] = {}
+        for name in self.shapes:
+            modules.setdefault(name.rpartition(".")[0], []).append(name)
+        return modules
 
     def cast(self, tensor: Tensor) -> Tensor:
         """The tensor in this type and on this device."""
@@ -139,8 +154,8 @@ def select_parameters(model: nn.Module, patterns: str | Iterable[str] | None) ->
             raise ModelError(f"{name} has no values yet.\nLoad the weights, or run the model once.")
         if not parameter.is_floating_point():
             raise ModelError(
-                f"{name} has the type {parameter.dtype}, and only real parameters have a Fisher "
-                "information.\nLeave it out with params=[...]."
+                f"{name} has the type {parameter.dtype}, and only real parameters have a Fisher information.",
+                remedy=Phrase("Leave it out with {params}."),
             )
     for name, parameter in model.named_parameters():
         needed = name in selected or parameter.requires_grad

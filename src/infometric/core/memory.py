@@ -1,11 +1,10 @@
 """Refuse an allocation that cannot fit, before it is made."""
 
 import math
-import os
-import re
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import torch
 
 from infometric.core.errors import TooLargeError
@@ -23,23 +22,20 @@ def require_memory(size: float, device: torch.device, what: str, remedy: str) ->
         remedy: A whole sentence that says what to do instead.
     """
     if size > _ALWAYS_FITS and size > (free := free_memory(device)):
-        raise TooLargeError(f"{what} needs {format_bytes(size)}; {format_bytes(free)} are free.\n{remedy}")
+        raise TooLargeError(
+            f"{what} needs {format_bytes(size)}; {format_bytes(free)} are free.", remedy=remedy
+        )
 
 
 def free_memory(device: torch.device) -> float:
-    """Bytes that can still be allocated on ``device``; infinite where the platform does not tell."""
+    """Bytes that can still be allocated on ``device``."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    limits = [math.inf]
-    with suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    with suppress(OSError):
-        found = re.findall(r"MemAvailable:\s+(\d+) kB", Path("/proc/meminfo").read_text())
-        limits += [1024 * int(kibibytes) for kibibytes in found]
-    with suppress(OSError, ValueError):  # a container's limit, or "max"
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(limits)
+    free: int = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # psutil does not see a container's limit, which may also be "max"
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free
 
 
 def format_bytes(size: float) -> str:

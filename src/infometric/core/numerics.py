@@ -5,6 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from infometric.core.wording import Phrase
+
+RESCALE = Phrase("Rescale the inputs or the outputs, or use {float64}.")  # when a result is out of range
+
 
 def wide(dtype: torch.dtype) -> torch.dtype:
     """The type that sums are kept in: float32 or wider."""

@@ -24,6 +24,7 @@ class Provenance:
         scale: What the result has been multiplied by since.
         settings: What else a command recorded, such as the names of the model and the data.
         other_seeds: Those of further parts, if the result was pooled or summed.
+        exact: Whether the estimator is `Exact`, in every part, so that nothing was drawn.
     """
 
     kind: str
@@ -39,7 +40,13 @@ class Provenance:
     scale: float = 1.0
     settings: dict[str, str] = field(default_factory=dict)
     other_seeds: tuple[int, ...] = ()
+    exact: bool = False
+
+    @property
+    def seeds(self) -> tuple[int, ...]:
+        """Those of all parts."""
+        return self.seed, *self.other_seeds
 
     def noting(self, *notes: str) -> Self:
-        """The same, with more notes."""
-        return replace(self, notes=(*self.notes, *notes))
+        """The same, with those of the notes that it lacks."""
+        return replace(self, notes=tuple(dict.fromkeys([*self.notes, *notes])))

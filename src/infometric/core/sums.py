@@ -23,8 +23,8 @@ class RunningSum:
         exponent: The sum is in units of two to this power.
     """
 
-    def __init__(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device, exponent: int = 0):
-        self.exponent = exponent
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+        self.exponent = 0
         self._levels = [torch.zeros(shape, dtype=dtype, device=device)]
         self._batches = 0
 
@@ -68,6 +68,11 @@ class RunningSum:
             return shift_(whole.sum().double(), self.exponent)
         rows = whole.view(-1, math.gcd(len(whole), 1024))  # short, so that float32 holds their squares
         return shift_(torch.linalg.vector_norm(rows, dim=1).double().square().sum(), 2 * self.exponent)
+
+    def collapse(self) -> Tensor:
+        """Gather the whole sum in `head`, and return that."""
+        self._levels = [self.scaled_total(1)]
+        return self.head
 
     def merge(self, other: "RunningSum") -> None:
         """Add another sum."""

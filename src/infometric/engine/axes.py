@@ -5,13 +5,14 @@ derived for the common operations here, and measured for all others in `measure`
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 
 import torch
 from torch import Tensor
 
-from infometric.core.graph import Node, dimension, operation, permutation
+from infometric.core.graph import Node, dimension, permutation
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,37 +43,13 @@ class Reach(Enum):
     TANGLED = auto()  # anything else, as with tokens routed to an expert
 
 
-RESHAPES = {"Alias", "Clone", "ReshapeAlias", "Squeeze", "ToCopy", "UnsafeView", "Unsqueeze", "View"}
-MATRIX_PRODUCTS = {"Mm": 0, "Bmm": 0, "Addmm": 1, "Baddbmm": 1}  # the slot of the left operand
-BATCH_NORMS = {"NativeBatchNorm", "CudnnBatchNorm", "MiopenBatchNorm"}
-_POINTWISE = {
-    *("Abs", "Add", "Clamp", "ClampMin", "Cos", "Div", "Elu", "Erf", "Exp", "Expand", "Gelu", "Hardsigmoid"),
-    *("Hardswish", "Hardtanh", "LeakyRelu", "Log", "LogSigmoid", "MaskedFill", "Mish", "Mul", "Neg", "Pow"),
-    *("Addcmul", "PreluKernel", "Relu", "Repeat", "Rsqrt", "Rsub", "Sigmoid", "Silu", "Sin", "Softplus"),
-    *("Sqrt", "Sub", "Tanh", "Where"),
-}
-_ALONG_ONE_AXIS = {
-    "Cat",
-    "Cumsum",
-    "LogSoftmax",
-    "SafeSoftmax",
-    "Slice",
-    "Softmax",
-    "Split",
-    "SplitWithSizes",
-}
-_ALONG_ONE_AXIS |= {"UnsafeSplit"}
-_REDUCTIONS = {"Amax", "LinalgVectorNorm", "Logsumexp", "Mean", "Select", "Sum", "Unbind", "Var"}
-_PADDINGS = ("PadNd", "Pad1D", "Pad2D", "Pad3D")
-_BY_FIRST_AXIS = ("AdaptiveAvgPool", "AdaptiveMaxPool", "AvgPool", "MaxPool", "ScaledDotProduct", "Upsample")
+@dataclass(slots=True)
+class Crossing:
+    """The way from an operation's output back to one of its operands.
 
+    Each function below says where that operand has the examples, or gives None if it takes measuring.
 
-def follow(
-    node: Node, slot: int, axis: Axis, output: torch.Size, operand: torch.Size, examples: int
-) -> Axis | Reach | None:
-    """Where an operand has the examples that lie along ``axis`` of the output; None if it takes measuring.
-
-    Args:
+    Attributes:
         node: The operation.
         slot: The operand's place among its inputs.
         axis: Where the output has its examples.
@@ -80,66 +57,114 @@ def follow(
         operand: The operand's shape.
         examples: How many there are; at least 2.
     """
-    name, index, last = operation(node), axis.index, len(output) - 1
-    if name in RESHAPES:
-        return _reshaped(axis, output, operand, examples)
-    if name in _POINTWISE or (name.startswith(_BY_FIRST_AXIS) and index == 0):
-        return _broadcast(axis, output, operand, examples)
-    if name in MATRIX_PRODUCTS:
-        side = slot - MATRIX_PRODUCTS[name]
-        if side < 0:
-            return _broadcast(axis, output, operand, examples)
-        return Reach.SHARED if index == last - side else axis
-    if name == "Mv":
-        return Reach.SHARED if slot else axis
-    if (order := permutation(node, len(output))) is not None:
-        return Axis(order[index], axis.inner)
-    if name in _ALONG_ONE_AXIS and index != dimension(node._saved_dim, len(output)):
-        return axis
-    if name in ("Flip", "Roll") and node._saved_dims:
-        return None if index in {dimension(dim, len(output)) for dim in node._saved_dims} else axis
-    if name.endswith(_PADDINGS) and index < len(output) - len(_widths(node)) // 2:
-        return axis
-    if name == "Stack" and index != (new := dimension(node._saved_dim, len(output))):
-        return Axis(index - (new < index), axis.inner)
-    if name in _REDUCTIONS:
-        return axis if len(operand) == len(output) else _reduced(node, axis, len(operand))
-    if name in ("Embedding", "EmbeddingBag") and index < last and not slot:
-        return Reach.SHARED
-    if (
-        (name in ("Convolution", "NativeGroupNorm") and index == 0)
-        or (name == "NativeLayerNorm" and index <= last - len(node._saved_normalized_shape))
-        or (name in BATCH_NORMS and index != 1 and not node._saved_training)
-    ):
-        return Reach.SHARED if slot else axis
-    return None
+
+    node: Node
+    slot: int
+    axis: Axis
+    output: torch.Size
+    operand: torch.Size
+    examples: int
 
 
-def _reshaped(axis: Axis, output: torch.Size, operand: torch.Size, examples: int) -> Axis | Reach:
+Found = Axis | Reach | None
+Follow = Callable[[Crossing], Found]
+
+
+def side_of(node: Node, slot: int) -> int:
+    """Which operand of a matrix product this is: 0 for the left, 1 for the right, -1 for a summand."""
+    return slot + 2 - len(node.next_functions)
+
+
+def reshape(at: Crossing) -> Found:
     """A reshape keeps the flat order, and with it the stride from one example to the next."""
-    stride = axis.inner * math.prod(output[axis.index + 1 :])
-    for index in reversed(range(len(operand))):
-        if operand[index] % (stride * examples) == 0:
+    stride = at.axis.inner * math.prod(at.output[at.axis.index + 1 :])
+    for index, size in reversed(list(enumerate(at.operand))):
+        if size % (stride * at.examples) == 0:
             return Axis(index, stride)
-        if stride % operand[index]:
+        if stride % size:
             break
-        stride //= operand[index]
+        stride //= size
     return Reach.TANGLED
 
 
-def _broadcast(axis: Axis, output: torch.Size, operand: torch.Size, examples: int) -> Axis | Reach:
-    index = axis.index - len(output) + len(operand)
-    size = operand[index] if index >= 0 else 1
-    if size % (axis.inner * examples) == 0:  # all the examples, which the output may repeat
-        return Axis(index, axis.inner)
-    return Reach.TANGLED if axis.inner % size else Reach.SHARED
+def broadcast(at: Crossing) -> Found:
+    """An operation entry by entry."""
+    index, inner = at.axis.index - len(at.output) + len(at.operand), at.axis.inner
+    size = at.operand[index] if index >= 0 else 1
+    if size % (inner * at.examples) == 0:  # all the examples, which the output may repeat
+        return Axis(index, inner)
+    return Reach.TANGLED if inner % size else Reach.SHARED
 
 
-def _widths(node: Node) -> tuple[int, ...]:
-    return tuple(node._saved_pad if operation(node) == "ConstantPadNd" else node._saved_padding)
+def matrix_product(at: Crossing) -> Found:
+    """A product of two matrices or stacks of them, which may follow a summand."""
+    if (side := side_of(at.node, at.slot)) < 0:
+        return broadcast(at)
+    return Reach.SHARED if at.axis.index == len(at.output) - 1 - side else at.axis
 
 
-def _reduced(node: Node, axis: Axis, ndim: int) -> Axis:
-    saved = node._saved_dim
-    gone = {dimension(dim, ndim) for dim in ([saved] if isinstance(saved, int) else saved)}
-    return Axis([index for index in range(ndim) if index not in gone][axis.index], axis.inner)
+def weighted(at: Crossing) -> Found:
+    """An input that keeps its examples where they are, followed by weights."""
+    return Reach.SHARED if at.slot else at.axis
+
+
+def by_first_axis(follow: Follow) -> Follow:
+    """For an operation that keeps only axis 0 apart, as pooling and convolutions do."""
+    return lambda at: None if at.axis.index else follow(at)
+
+
+def layer_norm(at: Crossing) -> Found:
+    """It mixes the last axes."""
+    return weighted(at) if at.axis.index < len(at.output) - len(at.node._saved_normalized_shape) else None
+
+
+def batch_norm(at: Crossing) -> Found:
+    """With running statistics, it mixes nothing."""
+    return weighted(at) if at.axis.index != 1 and not at.node._saved_training else None
+
+
+def table(at: Crossing) -> Found:
+    """Rows of an embedding."""
+    return Reach.SHARED if at.axis.index < len(at.output) - 1 and not at.slot else None
+
+
+def permute(at: Crossing) -> Found:
+    """A new order of the axes."""
+    order = permutation(at.node, len(at.output))
+    return None if order is None else Axis(order[at.axis.index], at.axis.inner)
+
+
+def along(name: str) -> Follow:
+    """For an operation that works along the axes that it saves under ``name``, or along all if none."""
+
+    def follow(at: Crossing) -> Found:
+        touched = _saved_axes(at.node, name, len(at.output))
+        return at.axis if touched and at.axis.index not in touched else None
+
+    return follow
+
+
+def padding(name: str) -> Follow:
+    """For padding of the last axes, by the widths that it saves under ``name``."""
+    return lambda at: (
+        at.axis if at.axis.index < len(at.output) - len(getattr(at.node, f"_saved_{name}")) // 2 else None
+    )
+
+
+def stack(at: Crossing) -> Found:
+    """A new axis."""
+    (new,), index = _saved_axes(at.node, "dim", len(at.output)), at.axis.index
+    return None if index == new else Axis(index - (new < index), at.axis.inner)
+
+
+def reduction(at: Crossing) -> Found:
+    """Axes that are taken away, or left with one entry."""
+    if (ndim := len(at.operand)) == len(at.output):
+        return at.axis
+    gone = _saved_axes(at.node, "dim", ndim)
+    return Axis([index for index in range(ndim) if index not in gone][at.axis.index], at.axis.inner)
+
+
+def _saved_axes(node: Node, name: str, ndim: int) -> set[int]:
+    saved = getattr(node, f"_saved_{name}")
+    return {dimension(dim, ndim) for dim in ([saved] if isinstance(saved, int) else saved)}

@@ -37,7 +37,7 @@ class FastPath:
             return []
         edges = [GradientEdge(node, 0) for node in self._nodes]
         stacks = {} if len(vectors) == 1 else {n: _stack_for(n, len(vectors)) for n in self._nodes}
-        for k, vector in enumerate(vectors):
+        for k, vector in enumerate(vectors):  # is_grads_batched can lose more to page faults than it saves
             found = torch.autograd.grad(self._output, edges, vector, retain_graph=True, allow_unused=True)
             for node, gradient in zip(self._nodes, found, strict=True):
                 gradient = empty_like((node, 0)).zero_() if gradient is None else gradient

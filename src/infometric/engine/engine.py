@@ -1,7 +1,7 @@
 """From a batch and output-space vectors ``z`` to per-example gradients ``J^T z``."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,6 @@ from infometric.engine.audit import audit
 from infometric.engine.backward import FastPath, allocate, write_gradients
 from infometric.engine.gradients import Explicit, Gradient
 from infometric.engine.plan import Plan, make_plan
-from infometric.engine.rules import inputs_at
 from infometric.geometry.families.exponential import ExponentialFamily
 from infometric.model.borrowing import borrowed, unwrap
 from infometric.model.independence import Cutter, mixing_error
@@ -93,14 +92,14 @@ class Evaluation:
 
     @property
     def footprint(self) -> int:
-        """How many numbers each vector given to `gradients` keeps alive."""
+        """How many numbers each vector given to `pull` keeps alive."""
         return self._fast.footprint + self.output.values.numel() + self._written_out
 
-    def gradients(self, vectors: Sequence[Tensor]) -> Iterator[tuple[slice, dict[str, Gradient]]]:
+    def pull(self, vectors: Sequence[Tensor], consume: Callable[[slice, dict[str, Gradient]], None]) -> None:
         """Pull back K vectors of the output's shape.
 
-        Yields:
-            Consecutive ranges of examples, each with the gradients of the parameters that are in use.
+        ``consume`` gets ranges of examples, each with the gradients of the parameters that are in use. It
+        must not keep them.
         """
         vectors, scales = self._fit_to_model(vectors)
         pulled = self._fast.pull(vectors, scales)
@@ -111,7 +110,7 @@ class Evaluation:
             for name, values in self._one_at_a_time(vectors, examples).items():
                 found[name] = Explicit(values if scales is None else values * scales[:, examples, None])
             self._refuse_hidden_uses()
-            yield examples, found
+            consume(examples, found)
 
     def alone(self, example: int) -> Tensor | None:
         """One example's output from a run by itself; None if it is alone already, or cannot be cut out."""
@@ -123,7 +122,8 @@ class Evaluation:
         rows = {name: row for row, name in enumerate(self.engine.parameters)}
         peaks = torch.zeros(len(rows), self.examples, device=self.output.values.device)
         for site in self.plan.sites:
-            if site.sources and (inputs := inputs_at(site.use)) is not None:
+            if site.sources and site.rule.inputs:
+                inputs = site.rule.inputs(site.use)
                 peaks[rows[min(site.sources)]].clamp_min_(inputs.abs().flatten(1).amax(1).to(peaks))
         return peaks
 

@@ -5,7 +5,7 @@ Each form stands for a tensor ``(K, B, size)``: K directions, B examples, and th
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -13,7 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from infometric.core.memory import tile_size
 from infometric.core.numerics import shifted
+from infometric.core.sums import RunningSum
+from infometric.engine.powers import Powers, Squared
 
 
 class Gradient(ABC):
@@ -25,8 +28,13 @@ class Gradient(ABC):
         """What the ends of a span given to `dense` must be multiples of."""
 
     @property
+    def patch_size(self) -> int:
+        """About how many numbers `dense` needs on the way, for each example."""
+        return 0
+
+    @property
     def tensors(self) -> list[Tensor]:
-        """The floating-point tensors that it is made of."""
+        """The floating-point tensors that it is made of, one of shape ``(K, B, ...)`` first."""
         return [part for part in vars(self).values() if isinstance(part, Tensor) and part.is_floating_point()]
 
     @abstractmethod
@@ -44,6 +52,30 @@ class Gradient(ABC):
     @abstractmethod
     def shifted(self, exponent: int) -> Self:
         """The gradients times ``2**exponent``."""
+
+    def add_powers(self, powers: Powers, squares: RunningSum, fourths: RunningSum | None) -> None:
+        """Add their powers to flat sums, in units that they fit. A form with a cheaper way overrides this."""
+        for examples, span, tile in self.shifted(-squares.exponent // 2).tiles(squares.head):
+            own = None if fourths is None else fourths.head[span]
+            powers.add_tile(tile.to(squares.head), examples, squares.head[span], own)
+
+    def tiles(self, like: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
+        """Write them out in tiles that fit the cache: ranges of examples and of entries, and their values.
+
+        Args:
+            like: A flat tensor of the parameter's size, on the device of the work.
+        """
+        (directions, examples), room, size = self.tensors[0].shape[:2], tile_size(like.device), len(like)
+        spans = math.ceil(size * directions / room)
+        width = math.ceil(size / spans / self.grain) * self.grain
+        height = max(1, room // (directions * width + self.patch_size // 4))
+        parts = [
+            (rows := slice(first, first + height), self.select(rows)) for first in range(0, examples, height)
+        ]
+        for start in range(0, size, width):
+            span = slice(start, start + width)
+            for rows, part in parts:
+                yield rows, span, part.dense(span)
 
 
 @dataclass(frozen=True)
@@ -64,6 +96,10 @@ class Explicit(Gradient):
 
     def shifted(self, exponent: int) -> Self:
         return replace(self, values=shifted(self.values, exponent))
+
+    def add_powers(self, powers: Powers, squares: RunningSum, fourths: RunningSum | None) -> None:
+        for total, rows, factor in powers.of(self.values).parts(squares, fourths):
+            total.add_(rows.sum(0).to(total), alpha=factor)
 
 
 @dataclass(frozen=True)
@@ -129,6 +165,18 @@ class Product(Bilinear):
             return torch.unflatten(tall, 2, (len(rows), -1)).movedim(2, 0).flatten(2)
         return (rows.mT @ columns).flatten(2)
 
+    def add_powers(self, powers: Powers, squares: RunningSum, fourths: RunningSum | None) -> None:
+        """With one vector per example, the powers of an outer product are outer products of powers."""
+        if self.backward.shape[2:4] != (1, 1):
+            super().add_powers(powers, squares, fourths)
+            return
+        inputs, exponent = powers.of_inputs(self.forward)
+        inputs, parts = inputs.to(squares.head), powers.of(self.backward).parts(squares, fourths, exponent)
+        for order, (total, outputs, factor) in enumerate(parts):
+            inputs, outputs = inputs.square_() if order else inputs, outputs.to(total)
+            rows, columns = (inputs, outputs) if self.transposed else (outputs, inputs)
+            total.view(rows.shape[1], -1).addmm_(rows.T, columns, alpha=factor)
+
 
 @dataclass(frozen=True)
 class Convolution(Bilinear):
@@ -154,7 +202,6 @@ class Convolution(Bilinear):
 
     @property
     def patch_size(self) -> int:
-        """About how many numbers one example's patches hold."""
         images = self.backward if self.transposed else self.forward
         return images[:, 0].numel() * math.prod(self.kernel) // math.prod(self.stride)
 
@@ -210,7 +257,15 @@ class Lookup(Gradient):
         tile.view(len(tile), -1, self.grain).index_add_(1, rows.flatten(), values)
         return tile
 
-    def coalesced(self) -> Self:
+    def add_powers(self, powers: Powers, squares: RunningSum, fourths: RunningSum | None) -> None:
+        """Touch only the rows that occur."""
+        lookup = self._coalesced()
+        squared = Squared(lookup.values.flatten(2), self.bound(powers.peak), powers.noise)
+        for total, rows, factor in squared.parts(squares, fourths):
+            index, rows = lookup.index.flatten().to(total.device), rows.view(-1, self.grain).to(total)
+            total.view(self.rows, -1).index_add_(0, index, rows, alpha=factor)
+
+    def _coalesced(self) -> Self:
         """The same gradients, in which a row's later occurrences within an example are zero."""
         index, order = self.index.contiguous().sort(-1)
         first = torch.empty_like(order).scatter_(-1, order, torch.searchsorted(index, index))

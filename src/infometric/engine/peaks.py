@@ -1,13 +1,14 @@
 """How large per-example gradients are, found in one trip to the host."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from infometric.core.errors import NonFiniteError
 from infometric.engine.gradients import Gradient
+from infometric.engine.powers import identity
 
 
 class Peaks:
@@ -39,11 +40,3 @@ def _to_host(scalars: list[Tensor]) -> list[float]:
         return [scalar.item() for scalar in scalars]
     found: list[float] = torch.stack([scalar.to(scalars[0].device) for scalar in scalars]).tolist()
     return found
-
-
-def identity(tensor: Tensor) -> Hashable:
-    """What live views of the same numbers have in common, such as a layer's weight's and its bias's."""
-    if tensor.is_contiguous():
-        return tensor.data_ptr(), tensor.numel()
-    axes = zip(tensor.shape, tensor.stride(), strict=True)
-    return tensor.data_ptr(), *(axis for axis in axes if axis[0] > 1)

@@ -22,9 +22,10 @@ from infometric.core.graph import (
     permutation,
     shape_of,
 )
-from infometric.engine.axes import BATCH_NORMS, RESHAPES, Axis, Reach, follow
+from infometric.engine.axes import Axis, Crossing, Reach, batch_norm, reshape
 from infometric.engine.measure import measure
-from infometric.engine.rules import Rule, Use, index_of, linear, rule_for
+from infometric.engine.operations import known_of
+from infometric.engine.rules import Rule, Use, index_of, linear
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,9 @@ def make_plan(output: Tensor, parameters: Mapping[str, Tensor]) -> Plan:
 
 def _pools(node: Node, axes: Mapping[int, Axis], examples: int) -> bool:
     """Whether this is a batch norm that takes its statistics across examples, as instance norm does not."""
-    return examples > 1 and operation(node) in BATCH_NORMS and node._saved_training and axes[0].index != 1
+    return (
+        examples > 1 and known_of(node).follow is batch_norm and node._saved_training and axes[0].index != 1
+    )
 
 
 def _step(
@@ -128,14 +131,15 @@ def _step(
         if operation(node) != "Cat" or RAGGED in shapes.values():
             return dict.fromkeys(inputs, Reach.TANGLED), []
     found: dict[int, Axis | Reach] = {}
+    known = known_of(node)
     for slot, edge in inputs.items():
         reach: Axis | Reach | None
         if examples == 1:  # all belongs to the one example, so any axis will do
             axis = Axis(0, 1)
-            weight = output and _view_of(edge, names) and rule_for(node, slot)
+            weight = output and _view_of(edge, names) and known.rule(node, slot)
             reach = Reach.SHARED if weight else axis
         else:
-            reach = follow(node, slot, axis, output, shapes[slot], examples)
+            reach = known.follow(Crossing(node, slot, axis, output, shapes[slot], examples))
             if reach is None and (index := index_of(node)) is not None and axis.index < index.ndim:
                 reach = Reach.SHARED if _view_of(edge, names) else None  # activations are indexed too
         if reach is None or len(set(axes.values())) > 1:
@@ -144,7 +148,7 @@ def _step(
 
     sites = []
     for slot in [slot for slot, reach in found.items() if reach is Reach.SHARED]:
-        if dtype_of((node, number)).is_complex or (rule := rule_for(node, slot)) is None:
+        if dtype_of((node, number)).is_complex or (rule := known.rule(node, slot)) is None:
             found[slot] = Reach.TANGLED
         else:
             sites.append(_site(Use(node, slot, axis, examples), rule, names))
@@ -171,7 +175,7 @@ def _view_of(edge: Edge, names: Mapping[Node, str]) -> tuple[str, list[int]] | N
                 if len(long) > 2 or (swapped and swapped[::-1] != _long_axes(edge)):
                     return None
                 swapped = [] if swapped else _long_axes(edge)
-        elif operation(node) not in RESHAPES and not _expands_nothing(edge):
+        elif known_of(node).follow is not reshape and not _expands_nothing(edge):
             return None
         edge = node.next_functions[0]
     return names[node], swapped

@@ -1,98 +1,73 @@
-"""Sums of squares and of fourth powers of per-example gradients, each form in its cheapest way."""
+"""Squares and fourth powers of per-example gradients, scaled to stay within float32."""
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 
 import torch
 from torch import Tensor
 
-from infometric.core.memory import tile_size
 from infometric.core.numerics import shifted
 from infometric.core.sums import RunningSum
-from infometric.engine.gradients import Convolution, Explicit, Gradient, Lookup, Product
-from infometric.engine.peaks import identity
-from infometric.estimators.base import Noise, Squares
 
 # Before they are squared, the two sides of an outer product are scaled to peak at these powers of two.
 _BACKWARD_PEAK, _FORWARD_PEAK = 14, 4
 
 
 class Powers:
-    """Adds the powers of one term's gradients ``g``, of shape ``(K, B, size)``, to running sums.
+    """What the gradients ``g``, of shape ``(K, B, size)``, of one backward pass share when they are summed.
 
-    The squares are ``g**2``. The fourth powers are ``noise * g**4`` or, ``by_example``, the square of
+    The squares are ``g**2``. The fourth powers are ``noise * g**4`` or, without a ``noise``, the square of
     each example's ``(g**2).sum(0)``.
+
+    Attributes:
+        noise: A factor for each direction, the same for all examples or not.
+        peak: Gives the largest magnitude in a tensor of the gradients.
     """
 
-    def __init__(self, term: Squares, by_example: bool) -> None:
-        self._term, self._noise = term, None if by_example else term.noise
-        self._known: dict[Hashable, _Squared] = {}
+    def __init__(self, noise: Sequence[float | Tensor] | None, peak: Callable[[Tensor], float]) -> None:
+        self.noise, self.peak = noise, peak
+        self._known: dict[Hashable, Squared] = {}
 
-    def add(self, name: str, squares: RunningSum, fourths: RunningSum | None) -> None:
-        """Add one parameter's. The sums must be in units that the gradients fit, as `Moments` keeps them."""
-        gradient = self._term.gradients[name]
-        if isinstance(gradient, Product) and gradient.backward.shape[2:4] == (1, 1):
-            self._add_outer(gradient, squares, fourths)
-        elif isinstance(gradient, Explicit):
-            for total, rows, factor in self._square(gradient.values).parts(squares, fourths):
-                total.add_(rows.sum(0).to(total), alpha=factor)
-        elif isinstance(gradient, Lookup):  # touch only the rows that occur
-            lookup = gradient.coalesced()
-            squared = _Squared(lookup.values.flatten(2), self._term.peaks.bounds[name], self._noise)
-            for total, rows, factor in squared.parts(squares, fourths):
-                index, rows = lookup.index.flatten().to(total.device), rows.view(-1, lookup.grain).to(total)
-                total.view(lookup.rows, -1).index_add_(0, index, rows, alpha=factor)
-        else:
-            scaled = gradient.shifted(-squares.exponent // 2)
-            self._add_tiles(scaled, squares.head, None if fourths is None else fourths.head)
-
-    def _add_outer(self, gradient: Product, squares: RunningSum, fourths: RunningSum | None) -> None:
-        """One vector per example: the powers of an outer product are outer products of powers."""
-        exponent = math.frexp(self._term.peaks(gradient.forward))[1] - _FORWARD_PEAK
-        inputs = _scaled_square(gradient.forward.flatten(2)[0], -exponent).to(squares.head)
-        parts = self._square(gradient.backward).parts(squares, fourths, exponent)
-        for order, (total, outputs, factor) in enumerate(parts):
-            inputs, outputs = inputs.square_() if order else inputs, outputs.to(total)
-            rows, columns = (inputs, outputs) if gradient.transposed else (outputs, inputs)
-            total.view(rows.shape[1], -1).addmm_(rows.T, columns, alpha=factor)
-
-    def _square(self, values: Tensor) -> "_Squared":
+    def of(self, values: Tensor) -> "Squared":
         """A layer's weight and bias share the gradient at its output, which is squared once for both."""
         if (key := identity(values)) not in self._known:
-            self._known[key] = _Squared(values.flatten(2), self._term.peaks(values), self._noise)
+            self._known[key] = Squared(values.flatten(2), self.peak(values), self.noise)
         return self._known[key]
 
-    def _add_tiles(self, gradient: Gradient, squares: Tensor, fourths: Tensor | None) -> None:
-        count = self._term.examples.stop - self._term.examples.start
-        for examples, span, tile in tiles(gradient, len(self._term.noise), count, squares):
-            tile = tile.to(squares)
-            if fourths is None and tile.shape[:2] == (1, 1):
-                squares[span].addcmul_(tile[0, 0], tile[0, 0])
-                continue
-            tile.square_()
-            if self._noise is None:
-                tile = _total(tile)[None]
-            squares[span].add_(_total(tile.flatten(0, 1)))
-            if fourths is None:
-                continue
-            for square, noise in zip(tile, self._noise or [1.0], strict=True):
-                if isinstance(noise, Tensor):
-                    fourths[span].addmv_(square.square_().T, noise[examples].to(square))
-                elif noise and len(square) == 1:
-                    fourths[span].addcmul_(square[0], square[0], value=noise)
-                elif noise:
-                    fourths[span].add_(square.square_().sum(0), alpha=noise)
+    def of_inputs(self, inputs: Tensor) -> tuple[Tensor, int]:
+        """The squares ``(B, n)`` of a linear map's inputs, after dividing by two to the power returned."""
+        exponent = math.frexp(self.peak(inputs))[1] - _FORWARD_PEAK
+        return _scaled_square(inputs.flatten(2)[0], -exponent), exponent
+
+    def add_tile(self, tile: Tensor, examples: slice, squares: Tensor, fourths: Tensor | None) -> None:
+        """Add gradients that are written out, and use them up."""
+        if fourths is None and tile.shape[:2] == (1, 1):
+            squares.addcmul_(tile[0, 0], tile[0, 0])
+            return
+        tile.square_()
+        if self.noise is None:
+            tile = _total(tile)[None]
+        squares.add_(_total(tile.flatten(0, 1)))
+        if fourths is None:
+            return
+        for square, noise in zip(tile, self.noise or [1.0], strict=True):
+            if isinstance(noise, Tensor):
+                fourths.addmv_(square.square_().T, noise[examples].to(square))
+            elif noise and len(square) == 1:
+                fourths.addcmul_(square[0], square[0], value=noise)
+            elif noise:
+                fourths.add_(square.square_().sum(0), alpha=noise)
 
 
 @dataclass
-class _Squared:
+class Squared:
     """The powers of ``values (K, B, n)``, whose largest magnitude is ``peak``, for each example."""
 
     values: Tensor
     peak: float
-    noise: tuple[Noise, ...] | None
+    noise: Sequence[float | Tensor] | None
 
     def parts(
         self, squares: RunningSum, fourths: RunningSum | None, exponent: int = 0
@@ -154,31 +129,12 @@ def _zero(dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.zeros((), dtype=dtype, device=device)
 
 
-def tiles(
-    gradient: Gradient, directions: int, examples: int, like: Tensor
-) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Write gradients out in tiles that fit the cache: ranges of examples and of entries, and their values.
-
-    Args:
-        gradient: The gradients.
-        directions: K.
-        examples: B.
-        like: A flat tensor of the parameter's size, on its device.
-    """
-    room, size = tile_size(like.device), len(like)
-    spans = math.ceil(size * directions / room)
-    width = math.ceil(size / spans / gradient.grain) * gradient.grain
-    cost = directions * width
-    if isinstance(gradient, Convolution):
-        cost += gradient.patch_size // 4
-    height = max(1, room // cost)
-    parts = [
-        (rows := slice(first, first + height), gradient.select(rows)) for first in range(0, examples, height)
-    ]
-    for start in range(0, size, width):
-        span = slice(start, start + width)
-        for rows, part in parts:
-            yield rows, span, part.dense(span)
+def identity(tensor: Tensor) -> Hashable:
+    """What live views of the same numbers have in common, such as a layer's weight's and its bias's."""
+    if tensor.is_contiguous():
+        return tensor.data_ptr(), tensor.numel()
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    return tensor.data_ptr(), *(axis for axis in axes if axis[0] > 1)
 
 
 def _total(tensor: Tensor) -> Tensor:

@@ -10,10 +10,9 @@ from torch.nn import functional
 
 from infometric.core.graph import Edge, Node, dimension, operation, shape_of
 from infometric.core.numerics import widen
-from infometric.engine.axes import BATCH_NORMS, MATRIX_PRODUCTS, Axis
+from infometric.engine.axes import Axis, side_of
 from infometric.engine.gradients import Convolution, Explicit, Gradient, Lookup, Product
 
-_ELEMENTWISE = {"Add", "Addcmul", "Div", "Expand", "Mul", "Repeat", "Sub", "Where"}
 _MEAN, _MAX = 1, 2  # modes of a bag of embeddings
 
 
@@ -55,36 +54,64 @@ class Rule:
     Attributes:
         path: Its name in ``Metric.paths``.
         apply: Takes the use and the gradient at its output, ``(K, B, ...)``.
+        inputs: For the weight of a linear map, gives what it is applied to, ``(B, ...)``.
     """
 
     path: str
     apply: Callable[[Use, Tensor], Gradient]
+    inputs: Callable[[Use], Tensor] | None = None
 
 
-def rule_for(node: Node, slot: int) -> Rule | None:
-    """The rule for an operand that every example shares, if there is one."""
-    name = operation(node)
-    if name in MATRIX_PRODUCTS:
-        if slot < MATRIX_PRODUCTS[name]:
-            return Rule("linear", _broadcast)
-        other = getattr(node, f"_saved_{_other_matrix(node, slot)}")
-        return Rule("linear", linear) if other.layout == torch.strided else None
-    if name == "Mv" and slot and node._saved_self.layout == torch.strided:
-        return Rule("linear", _vector)
-    if name == "Convolution" and slot:
-        return Rule("convolution", _convolution if slot == 1 else _channel_bias)
-    if index_of(node) is not None:
-        return Rule("embedding", _embedding)
-    if name == "EmbeddingBag" and not slot and node._saved_mode != _MAX and node._saved_indices.numel():
-        return None if node._saved_scale_grad_by_freq else Rule("embedding", _bags)
-    if name == "NativeLayerNorm" and slot:
-        return Rule("normalisation", _layer_scale if slot == 1 else _broadcast)
-    if slot and (name == "NativeGroupNorm" or (name in BATCH_NORMS and not node._saved_training)):
-        return Rule("normalisation", _channel_scale if slot == 1 else _channel_bias)
-    if name in _ELEMENTWISE or (name == "PreluKernel" and slot):
-        rounds = getattr(node, "_saved_rounding_mode", None)
-        return None if rounds else Rule("elementwise", _broadcast)
-    return None
+def matrix_product(node: Node, slot: int) -> Rule | None:
+    """Either matrix, unless the other is sparse, or the summand."""
+    if side_of(node, slot) < 0:
+        return Rule("linear", _broadcast)
+    other = getattr(node, f"_saved_{_other_matrix(node, slot)}")
+    return Rule("linear", linear, _matrix_inputs) if other.layout == torch.strided else None
+
+
+def vector_product(node: Node, slot: int) -> Rule | None:
+    """The vector of ``x @ v``."""
+    return Rule("linear", _vector) if slot and node._saved_self.layout == torch.strided else None
+
+
+def convolution(node: Node, slot: int) -> Rule | None:
+    """The kernel or the bias."""
+    kernel = Rule("convolution", _convolution, lambda use: use.split(use.saved("input")))
+    return (None, kernel, Rule("convolution", _channel_bias))[slot]
+
+
+def lookup(node: Node, slot: int) -> Rule | None:
+    """The table that rows are taken from."""
+    return None if index_of(node) is None else Rule("embedding", _embedding)
+
+
+def bags(node: Node, slot: int) -> Rule | None:
+    """The table behind sums or means of rows."""
+    plain = not (slot or node._saved_mode == _MAX or node._saved_scale_grad_by_freq)
+    return Rule("embedding", _bags) if plain and node._saved_indices.numel() else None
+
+
+def layer_norm(node: Node, slot: int) -> Rule | None:
+    """The scale or the shift."""
+    return Rule("normalisation", _layer_scale if slot == 1 else _broadcast) if slot else None
+
+
+def group_norm(node: Node, slot: int) -> Rule | None:
+    """The scale or the shift."""
+    return Rule("normalisation", _group_scale if slot == 1 else _channel_bias) if slot else None
+
+
+def batch_norm(node: Node, slot: int) -> Rule | None:
+    """The scale or the shift, with running statistics."""
+    plain = slot and not node._saved_training
+    return Rule("normalisation", _batch_scale if slot == 1 else _channel_bias) if plain else None
+
+
+def elementwise(node: Node, slot: int) -> Rule | None:
+    """Any operand, unless a division rounds or it is the input of PReLU."""
+    unfit = getattr(node, "_saved_rounding_mode", None) or (operation(node) == "PreluKernel" and not slot)
+    return None if unfit else Rule("elementwise", _broadcast)
 
 
 def index_of(node: Node) -> Tensor | None:
@@ -100,34 +127,31 @@ def index_of(node: Node) -> Tensor | None:
     return index if index is not None and index.dtype.is_signed else None
 
 
-def inputs_at(use: Use) -> Tensor | None:
-    """What a linear map or a convolution applies its weight to, ``(B, ...)``."""
-    name = operation(use.node)
-    if name in MATRIX_PRODUCTS and use.slot >= MATRIX_PRODUCTS[name]:
-        return use.split(use.saved(_other_matrix(use.node, use.slot)))
-    return use.split(use.saved("input")) if name == "Convolution" and use.slot == 1 else None
-
-
 def _other_matrix(node: Node, slot: int) -> str:
-    name = operation(node)
-    saved = {"Addmm": ("mat1", "mat2"), "Baddbmm": ("batch1", "batch2")}.get(name, ("self", "mat2"))
-    return saved[1 - slot + MATRIX_PRODUCTS[name]]
+    saved = {"Addmm": ("mat1", "mat2"), "Baddbmm": ("batch1", "batch2")}.get(
+        operation(node), ("self", "mat2")
+    )
+    return saved[1 - side_of(node, slot)]
+
+
+def _matrix_inputs(use: Use) -> Tensor:
+    return use.split(use.saved(_other_matrix(use.node, use.slot)))
 
 
 def linear(use: Use, gradient: Tensor) -> Gradient:
     """Either operand of a matrix product, or of a stack of them."""
-    inputs = use.split(use.saved(_other_matrix(use.node, use.slot)))[None]
+    inputs = _matrix_inputs(use)[None]
     if (alpha := getattr(use.node, "_saved_alpha", 1)) != 1:
         gradient = gradient * alpha
     if gradient.ndim == 4:
         gradient, inputs = gradient[:, :, None], inputs[:, :, None]
-    if use.slot > MATRIX_PRODUCTS[operation(use.node)]:
+    if side_of(use.node, use.slot):
         return Product(gradient, inputs, transposed=True)  # x @ W
     return Product(gradient.mT, inputs.mT, transposed=False)  # W @ x
 
 
 def _vector(use: Use, gradient: Tensor) -> Gradient:
-    """The vector of ``x @ v``, which is a linear map with one output."""
+    """A linear map with one output."""
     inputs = use.split(use.saved("self"))
     return Product(gradient[:, :, None, :, None], inputs[None, :, None], transposed=True)
 
@@ -178,15 +202,16 @@ def _layer_scale(use: Use, gradient: Tensor) -> Gradient:
     return _broadcast(use, gradient * use.split(normalised))
 
 
-def _channel_scale(use: Use, gradient: Tensor) -> Gradient:
-    node, inputs = use.node, use.saved("input")
-    if operation(node) in BATCH_NORMS:
-        eps = node._saved_eps if operation(node) == "NativeBatchNorm" else node._saved_epsilon
-        mean, variance = use.saved("running_mean"), use.saved("running_var")
-        normalised = functional.batch_norm(inputs, mean, variance, eps=eps)
-    else:
-        mean, scale = use.saved("result1")[..., None], use.saved("result2")[..., None]
-        normalised = (inputs.reshape(*mean.shape[:2], -1) - mean).mul_(scale).reshape(inputs.shape)
+def _batch_scale(use: Use, gradient: Tensor) -> Gradient:
+    eps = use.node._saved_eps if operation(use.node) == "NativeBatchNorm" else use.node._saved_epsilon
+    inputs, mean, variance = map(use.saved, ("input", "running_mean", "running_var"))
+    normalised = functional.batch_norm(inputs, mean, variance, eps=eps)
+    return _channel_bias(use, gradient * use.split(normalised))
+
+
+def _group_scale(use: Use, gradient: Tensor) -> Gradient:
+    inputs, mean, scale = use.saved("input"), use.saved("result1")[..., None], use.saved("result2")[..., None]
+    normalised = (inputs.reshape(*mean.shape[:2], -1) - mean).mul_(scale).reshape(inputs.shape)
     return _channel_bias(use, gradient * use.split(normalised))
 
 

@@ -1,28 +1,24 @@
-"""What an estimator is given, and what it yields."""
+"""What an estimator is given, and what it answers. It never runs the model."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import islice
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from infometric.core.layout import Layout
-from infometric.core.memory import tile_size
-from infometric.engine.engine import Evaluation
-from infometric.engine.gradients import Gradient
-from infometric.engine.peaks import Peaks
+from infometric.core.errors import TooLargeError
+from infometric.core.wording import Phrase
 from infometric.estimators.positions import Positions
 from infometric.geometry.factors import Geometry
 from infometric.geometry.families.exponential import ExponentialFamily
+from infometric.model.outputs import Output
 
 Tally = defaultdict[str, float]  # counts over a run; those of two runs add up
 Noise = float | Tensor
-
-_ROWS_AT_ONCE = 1024
-_KEPT_WHOLE = 2**27  # numbers
 
 
 @dataclass(frozen=True)
@@ -40,57 +36,32 @@ class Direction:
 
 
 @dataclass(frozen=True)
-class Term(ABC):
-    """A part of one batch's contribution.
+class Directions:
+    """What to pull back on a batch: ``count`` directions, ``each`` made only when its turn comes."""
 
-    Attributes:
-        examples: The examples that it is about.
-        batch_size: How many the batch has.
-        whole: Whether it is all that these examples contribute.
-    """
-
-    examples: slice
-    batch_size: int
-    whole: bool
-
-    @abstractmethod
-    def add_to(self, matrix: Tensor, layout: Layout) -> None:
-        """Add the term to a dense matrix over the parameters of ``layout``."""
+    count: int
+    each: Iterator[Direction]
 
 
 @dataclass(frozen=True)
-class Squares(Term):
-    """The outer products of the gradients of K directions.
+class Draws:
+    """Labels drawn on a batch, at which to take second derivatives.
 
     Attributes:
-        gradients: Those of each parameter in use.
-        noise: That of each `Direction`, for these examples.
-        peaks: How large the gradients are.
+        alpha: The weight of the squared scores, against that of the negative Hessian.
+        samples: Labels per position.
+        scores: Each draw's vector in output space, unless ``alpha`` is zero.
+        residuals: The mean of ``t(y) - E[t]`` at the positions that count, as parts from groups of draws.
+        columns: Gives the vectors of the exact Fisher.
+        require: Refuses a number of passes that is beyond the estimator's limit, given each parameter's.
     """
 
-    gradients: dict[str, Gradient]
-    noise: tuple[Noise, ...]
-    peaks: Peaks = field(init=False)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "peaks", Peaks(self.gradients))
-
-    def add_to(self, matrix: Tensor, layout: Layout) -> None:
-        for rows in self.rows(layout):
-            matrix.addmm_(rows.T, rows)
-
-    def rows(self, layout: Layout) -> Iterator[Tensor]:
-        """The gradients written out over ``layout``, one row per direction and example, some at a time."""
-        directions, count = len(self.noise), self.examples.stop - self.examples.start
-        step = max(1, _ROWS_AT_ONCE // directions)
-        for start in range(0, count, step):
-            shape = (directions, min(step, count - start), layout.size)
-            rows = torch.zeros(shape, dtype=layout.dtype, device=layout.device)
-            for name in self.gradients.keys() & layout.spans.keys():
-                rows[..., layout.spans[name]] = (
-                    self.gradients[name].select(slice(start, start + step)).dense()
-                )
-            yield rows.flatten(0, 1)
+    alpha: float
+    samples: int
+    scores: list[Tensor]
+    residuals: list[Tensor]
+    columns: Callable[[], Iterator[Tensor]]
+    require: Callable[[int, Mapping[str, int]], None]
 
 
 @dataclass(frozen=True)
@@ -101,71 +72,88 @@ class Assessment:
         has_error: Whether its error bars can be trusted.
         notes: What the reader must know.
         warn: Whether the lack of error bars comes as a surprise.
+        converged: Whether a tolerance was reached, if there is one.
     """
 
     has_error: bool = True
     notes: tuple[str, ...] = ()
     warn: bool = False
+    converged: bool | None = None
 
 
 @dataclass
 class Step:
-    """One batch, as an estimator sees it.
+    """One batch after its forward pass.
 
     Attributes:
-        evaluation: The batch, run through the model.
+        batch: The batch, as it was given.
+        output: The model's output.
+        parameters: The selected parameters.
         family: The output distribution.
         geometry: The matrix in output space.
         generator: The batch's own random stream.
         tally: Counts over the run so far.
-        keep_whole: Whether to spend memory on keeping an example's directions in one term.
-        positions: The outputs that count.
     """
 
-    evaluation: Evaluation
+    batch: Any
+    output: Output
+    parameters: Mapping[str, Tensor]
     family: ExponentialFamily
     geometry: Geometry
     generator: torch.Generator
     tally: Tally
-    keep_whole: bool = False
-    positions: Positions = field(init=False)
 
-    def __post_init__(self) -> None:
-        self.positions = Positions(self.evaluation.output, self.family)
+    @property
+    def examples(self) -> int:
+        """How many the batch has."""
+        return len(self.output.values)
+
+    @cached_property
+    def positions(self) -> Positions:
+        """The outputs that count."""
+        return Positions(self.output, self.family)
+
+    @property
+    def rank(self) -> int:
+        """The backward passes that make one position exact."""
+        return self.geometry.rank(self.output.values.shape[2:])
 
     @property
     def exact_passes(self) -> int:
-        """The backward passes that make every example exact."""
-        return int(self.positions.counts.max()) * self.geometry.rank(self.positions.event)
-
-    def squares(self, directions: Iterator[Direction], count: int) -> Iterator[Squares]:
-        """Pull ``count`` directions back through the model, as many at once as is worthwhile."""
-        evaluation = self.evaluation
-        room = max(8 * tile_size(self.generator.device), _KEPT_WHOLE * self.keep_whole)
-        size = max(1, room // evaluation.footprint)
-        self.tally["passes"] += count * evaluation.examples
-        for _ in range(0, count, size):
-            yield from self._pull(list(islice(directions, size)), whole=count <= size)
-
-    def _pull(self, group: list[Direction], whole: bool) -> Iterator[Squares]:
-        for examples, gradients in self.evaluation.gradients([direction.vector for direction in group]):
-            noise = tuple(d.noise[examples] if isinstance(d.noise, Tensor) else d.noise for d in group)
-            yield Squares(examples, self.evaluation.examples, whole, gradients, noise)
+        """Those that make every example exact."""
+        return int(self.positions.counts.max()) * self.rank
 
 
 class Estimator(ABC):
-    """A way to turn each batch into terms whose sum estimates its examples' information."""
-
-    #: The kinds of term that it yields. A structure refuses those that it cannot hold.
-    yields: tuple[type[Term], ...] = (Squares,)
+    """A choice of vectors in output space, whose gradients estimate the examples' information."""
 
     #: Whether it works from any `Geometry`, or from labels and hence for the Fisher alone.
     any_geometry: bool = False
 
+    @property
+    def second_order(self) -> bool:
+        """Whether it answers with `Draws`, so that its estimate may be indefinite."""
+        return False
+
     @abstractmethod
-    def terms(self, step: Step) -> Iterator[Term]:
-        """The batch's contribution, summed over its examples."""
+    def directions(self, step: Step) -> Directions | Draws:
+        """What to pull back on this batch."""
 
     def assess(self, tally: Tally) -> Assessment:
         """Judge a finished run by its counts."""
         return Assessment()
+
+
+def require_passes(what: str, limit: int | None, needed: int, costs: Mapping[str, int] | None = None) -> None:
+    """Refuse a batch that needs more than ``limit`` backward passes. ``costs`` are of second derivatives."""
+    if limit is None or needed <= limit:
+        return
+    cause, instead = "", Phrase("Use {probe}, which takes 2 and reports its error")
+    if costs:
+        name = max(costs, key=costs.__getitem__)
+        cause = f" (each diagonal of second derivatives takes {costs[name]:,} for {name} alone)"
+        instead = Phrase("Select fewer with {params}")
+    raise TooLargeError(
+        f"{what} needs {needed:,} backward passes per batch{cause}; the limit is {limit:,}.",
+        remedy=Phrase("{instead}, or lift the limit with {no_limit}.", instead=instead),
+    )

@@ -4,49 +4,22 @@ With the residual ``delta = t(y) - E[t]``, the negative Hessian is ``F - delta .
 less the Hessians ``H`` of the natural parameter weighted by a vector of mean zero.
 """
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from numbers import Real
 
-import torch
 from torch import Tensor
 
-from infometric.core.errors import ArgumentError, TooLargeError, check_count
-from infometric.core.layout import Layout
+from infometric.core.errors import ArgumentError, check_count
 from infometric.core.random import as_global
-from infometric.engine.engine import Evaluation
-from infometric.engine.second_order.custom import check_custom_functions
-from infometric.engine.second_order.derivatives import Curvature, twice_differentiable
-from infometric.engine.second_order.units import Units
-from infometric.estimators.allotments import Allotment, pieces_by_pass
-from infometric.estimators.base import Assessment, Direction, Estimator, Squares, Step, Tally, Term
-from infometric.estimators.label_moments import label_passes, label_tables
+from infometric.core.wording import Phrase
+from infometric.estimators.base import Assessment, Directions, Draws, Estimator, Step, Tally, require_passes
+from infometric.estimators.probe import Allotment, pieces_by_pass
 from infometric.estimators.score import Score, record_draws
 
-MAY_BE_INDEFINITE = "An estimate from second derivatives may be indefinite."
 MAX_PASSES = 10_000
 GROUPS = 8  # draws are pooled before they are differentiated, into this many groups for the error bars
-
-
-@dataclass(frozen=True)
-class Signed(Term):
-    """A whole batch's contribution, which need not be positive semidefinite. Its tensors are flat.
-
-    Attributes:
-        diagonal: The sum of the examples' diagonals.
-        squares: The sum of their squares.
-        variance: An estimate of the variance of `diagonal`.
-        write: Does the work of `add_to`, which only some structures ask for.
-    """
-
-    diagonal: Tensor
-    squares: Tensor
-    variance: Tensor
-    write: Callable[[Tensor, Layout], None]
-
-    def add_to(self, matrix: Tensor, layout: Layout) -> None:
-        self.write(matrix, layout)
 
 
 @dataclass(frozen=True)
@@ -66,7 +39,6 @@ class Mixed(Estimator):
     alpha: float
     samples: int = 1
     max_passes: int | None = field(default=MAX_PASSES, repr=False)
-    yields = (Squares, Signed)
 
     def __post_init__(self) -> None:
         if (
@@ -79,25 +51,49 @@ class Mixed(Estimator):
         if self.max_passes is not None:
             check_count("max_passes", self.max_passes)
 
-    def terms(self, step: Step) -> Iterator[Term]:
-        if self.alpha == 1:
-            return Score(self.samples).terms(step)
+    @property
+    def second_order(self) -> bool:
+        return self.alpha != 1
+
+    def directions(self, step: Step) -> Directions | Draws:
+        if not self.second_order:
+            return Score(self.samples).directions(step)
         if not step.positions.counts.any():
-            return iter(())
-        with twice_differentiable():
-            return iter([_Batch(self, step).term()])
+            return Directions(0, iter(()))
+        require = partial(require_passes, repr(self), self.max_passes)
+        require(label_passes(step) if self.alpha else step.exact_passes)
+        rows, scores, residuals = step.positions.rows, list[Tensor](), list[Tensor]()
+        outputs = step.positions.at(rows)
+        traces = step.family.trace(outputs)
+        for number in range(self.samples):
+            with as_global(step.generator):
+                labels = step.family.draw(outputs)
+            record_draws(step.tally, drawn := step.family.score(outputs, labels), traces)
+            if self.alpha:
+                scores.append(step.positions.assemble([(rows, drawn)]))
+            residual = step.family.residual(outputs, labels).reshape(len(outputs), -1) / self.samples
+            if number < GROUPS:
+                residuals.append(residual)
+            else:
+                residuals[number % GROUPS] += residual
+
+        def columns() -> Iterator[Tensor]:
+            everyone = Allotment(step.positions.counts > 0, step.exact_passes, 0)
+            return map(step.positions.assemble, pieces_by_pass(step, everyone))
+
+        return Draws(float(self.alpha), self.samples, scores, residuals, columns, require)
 
     def assess(self, tally: Tally) -> Assessment:
         draws = Score(self.samples).assess(tally)
-        if self.alpha == 1:
+        if not self.second_order:
             return draws
         if draws.has_error or not tally["noisy diagonals"]:
-            return Assessment(notes=(MAY_BE_INDEFINITE,))
-        note = (
-            "Too few of the drawn labels were informative to support error bars. Use more samples, or "
-            "im.variance() for the closed form."
+            return Assessment()
+        note = Phrase(
+            "Too few of the drawn labels were informative to support error bars. Use more {samples}, or "
+            "{variance} for the closed form."
         )
-        return Assessment(has_error=False, notes=(note, MAY_BE_INDEFINITE), warn=True)
+        return Assessment(has_error=False, notes=(note,), warn=True)
 
 
 @dataclass(frozen=True)
@@ -117,102 +113,7 @@ class NegativeHessian(Mixed):
     alpha: float = field(default=0.0, init=False, repr=False)
 
 
-def require_passes(what: str, needed: int, limit: int | None, curvature: Curvature | None = None) -> None:
-    """Refuse a batch that needs more than ``limit`` backward passes."""
-    if limit is None or needed <= limit:
-        return
-    cause, remedy = "", "Use im.Probe(), which takes 2 and reports its error"
-    if curvature is not None and curvature.costs:
-        name = max(curvature.costs, key=curvature.costs.__getitem__)
-        cause = f" (each diagonal of second derivatives takes {curvature.costs[name]:,} for {name} alone)"
-        remedy = "Select fewer with params=[...]"
-    raise TooLargeError(
-        f"{what} needs {needed:,} backward passes per batch{cause}; max_passes is {limit:,}.\n"
-        f"{remedy}, or lift the limit with max_passes=None."
-    )
-
-
-class _Batch:
-    """The work of `Mixed` on one batch."""
-
-    def __init__(self, estimator: Mixed, step: Step) -> None:
-        self._alpha, self._samples, self._step = float(estimator.alpha), estimator.samples, step
-        self._rows = step.positions.mask.flatten().nonzero()[:, 0]
-        self._groups = min(self._samples, GROUPS)
-        self._exact = step.exact_passes
-        passes = label_passes(step) if self._alpha else self._exact
-        require_passes(repr(estimator), passes, estimator.max_passes)
-        self._units = Units(Evaluation(step.evaluation.engine, step.evaluation.batch))
-        check_custom_functions(self._units.evaluation, self._rows)
-        self._curvature = Curvature(self._units, self._rows)
-        passes += self._groups * self._curvature.passes
-        require_passes(repr(estimator), passes, estimator.max_passes, self._curvature)
-        self._scores: list[Tensor] = []
-        self._residuals = self._draw()
-        step.tally["passes"] += (passes + len(self._scores)) * step.evaluation.examples
-
-    def term(self) -> Signed:
-        units, examples = self._units, self._step.evaluation.examples
-        fisher, unseen = self._closed_forms()
-        estimate, variance = fisher.clone(), units.zeros()
-        for group, residual in enumerate(self._residuals):
-            # The exact diagonal is at hand, so each group's deviation from it is a sample of the error.
-            deviation = units.zeros()
-            for score in self._scores[group :: self._groups]:
-                deviation.add_(units.squares(score).sub_(fisher), alpha=self._alpha / self._samples)
-            unseen.addcmul_(deviation, deviation, value=-1)
-            deviation.add_(self._curvature.diagonal(self._rows, residual), alpha=self._alpha - 1)
-            estimate += deviation
-            variance.addcmul_(deviation, deviation)
-        self._step.tally["noisy diagonals"] += bool(self._alpha or self._curvature.costs)
-        # The draws miss the variance that a rare label brings to `Score`. Its closed form makes that up.
-        noise = units.total(variance, 2) + units.total(unseen, 2).clamp_min_(0)
-        sums = units.total(estimate), units.total(estimate.square_(), 2), noise
-        return Signed(slice(0, examples), examples, True, *sums, self._write)
-
-    def _closed_forms(self) -> tuple[Tensor, Tensor]:
-        """Tables of the exact diagonal, and of the variance of `Score`'s share of the estimate."""
-        if self._alpha:
-            fisher, variance = label_tables(self._step, self._units, None)
-            return fisher, variance.mul_(self._alpha**2 / self._samples)
-        fisher = self._units.zeros()
-        for column in self._columns():
-            fisher += self._units.squares(column)
-        return fisher, self._units.zeros()
-
-    def _draw(self) -> list[Tensor]:
-        """Each group's part of the mean residual. The scores are kept if they are needed."""
-        step, sums = self._step, list[Tensor]()
-        outputs = step.positions.at(self._rows)
-        traces = step.family.trace(outputs)
-        for number in range(self._samples):
-            with as_global(step.generator):
-                labels = step.family.draw(outputs)
-            scores = step.family.score(outputs, labels)
-            record_draws(step.tally, scores, traces)
-            if self._alpha:
-                self._scores.append(step.positions.assemble([(self._rows, scores)]))
-            residual = step.family.residual(outputs, labels).reshape(len(outputs), -1) / self._samples
-            if number < self._groups:
-                sums.append(residual)
-            else:
-                sums[number % self._groups] += residual
-        return sums
-
-    def _columns(self) -> Iterator[Tensor]:
-        everyone = Allotment(self._step.positions.counts > 0, self._exact, 0)
-        return map(self._step.positions.assemble, pieces_by_pass(self._step, everyone))
-
-    def _write(self, matrix: Tensor, layout: Layout) -> None:
-        parts = [
-            (self._columns(), self._exact, 1 - self._alpha),
-            (iter(self._scores), len(self._scores), self._alpha / self._samples),
-        ]
-        for vectors, count, weight in parts:
-            for squares in self._step.squares((Direction(v * math.sqrt(weight)) for v in vectors), count):
-                squares.add_to(matrix, layout)
-        residual = torch.stack(self._residuals).sum(0) * (self._alpha - 1) / 2
-        for index, row in enumerate(self._curvature.hessian(self._rows, residual, list(layout.shapes))):
-            matrix[index] += row  # half by rows and half by columns, against rounding's asymmetry
-            matrix[:, index] += row
-        self._step.tally["passes"] += layout.size * self._step.evaluation.examples
+def label_passes(step: Step) -> int:
+    """The backward passes that the moments of the labels take."""
+    one = step.positions.at(next(step.positions.chunks())[:1])
+    return int(step.positions.counts.max()) * step.family.cumulants(one).node_count

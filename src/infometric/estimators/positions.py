@@ -45,6 +45,11 @@ class Positions:
         table = self._table
         return widen(table if len(rows) == len(table) else table.index_select(0, rows.to(table.device)))
 
+    @property
+    def rows(self) -> Tensor:
+        """All the rows that count."""
+        return self.mask.flatten().nonzero()[:, 0]
+
     def chunks(self, examples: Tensor | None = None) -> Iterator[Tensor]:
         """The rows of the chosen examples, in runs that are short enough to work on in the cache."""
         mask = self.mask.numpy() if examples is None else self.mask.numpy() & examples.numpy()[:, None]

@@ -1,11 +1,18 @@
 """Estimators that work from a factor of the output-space matrix, and need no labels."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain, zip_longest
 
-from infometric.core.errors import TooLargeError, check_count
-from infometric.estimators.allotments import allot, spend
-from infometric.estimators.base import Estimator, Step, Term
+import torch
+from torch import Tensor
+
+from infometric.core.errors import check_count
+from infometric.estimators.base import Direction, Directions, Estimator, Noise, Step, require_passes
+from infometric.estimators.positions import Piece
+
+# A gradient g that is linear in fair signs has Var(g^2) <= 2 (E g^2)^2, and hence <= (2/3) E g^4.
+PROBE_NOISE = 2 / 3
 
 
 @dataclass(frozen=True)
@@ -23,15 +30,10 @@ class Exact(Estimator):
         if self.max_passes is not None:
             check_count("max_passes", self.max_passes)
 
-    def terms(self, step: Step) -> Iterator[Term]:
-        passes, rank = step.exact_passes, step.geometry.rank(step.positions.event)
-        if self.max_passes is not None and passes > self.max_passes:
-            raise TooLargeError(
-                f"Exact needs {passes:,} backward passes per batch ({passes // rank:,} positions x {rank:,} "
-                f"directions); max_passes is {self.max_passes:,}.\nUse im.Probe(), which takes 2 and reports "
-                "its error, or lift the limit with im.Exact(max_passes=None)."
-            )
-        return Probe(max(passes, 1)).terms(step)
+    def directions(self, step: Step) -> Directions:
+        passes = step.exact_passes
+        require_passes(f"Exact, at {step.rank:,} per position,", self.max_passes, passes)
+        return Probe(max(passes, 1)).directions(step)
 
 
 @dataclass(frozen=True)
@@ -54,5 +56,84 @@ class Probe(Estimator):
     def __post_init__(self) -> None:
         check_count("passes", self.passes)
 
-    def terms(self, step: Step) -> Iterator[Term]:
+    def directions(self, step: Step) -> Directions:
         return spend(step, allot(step, step.positions.counts > 0, self.passes - 1, 1))
+
+
+@dataclass(frozen=True)
+class Allotment:
+    """The passes that some examples of a batch get.
+
+    Attributes:
+        examples: Which they are, as a mask.
+        columns: Passes for exact columns, position by position. Probes can follow them only where
+            there is one position, as those of several need independent signs in every direction.
+        probes: Passes for probes of the rest.
+        chance: For examples that were picked at random, each one's chance, which their weight makes up for.
+    """
+
+    examples: Tensor
+    columns: int
+    probes: int
+    chance: Tensor | None = None
+
+
+def allot(step: Step, examples: Tensor, columns: int, probes: int) -> list[Allotment]:
+    """Give ``examples`` up to ``columns + probes`` passes, in the best way that each one's positions allow.
+
+    Each is judged by its own positions, so its batch and its padding change nothing.
+    """
+    counts = step.positions.counts.numpy() * examples.numpy()  # numpy is quicker at such small sums
+    needed = counts * step.rank
+    sampled = needed > columns + probes
+    if not sampled.any():
+        return [Allotment(examples, int(needed.max()), 0)]
+    groups = [
+        ((counts > 0) & ~sampled, int(needed[~sampled].max(initial=0)), 0),
+        (sampled & (counts == 1), columns, probes),
+        (sampled & (counts > 1), 0, columns + probes),
+    ]
+    return [Allotment(torch.from_numpy(mask), exact, rest) for mask, exact, rest in groups if mask.any()]
+
+
+def spend(step: Step, allotments: list[Allotment]) -> Directions:
+    """The directions of disjoint allotments, which share their backward passes."""
+    streams = [pieces_by_pass(step, allotment) for allotment in allotments]
+    directions = (
+        Direction(step.positions.assemble(chain(*pieces)), _noise(step, allotments, number))
+        for number, pieces in enumerate(zip_longest(*streams, fillvalue=()))
+    )
+    return Directions(max(allotment.columns + allotment.probes for allotment in allotments), directions)
+
+
+def pieces_by_pass(step: Step, allotment: Allotment) -> Iterator[Iterable[Piece]]:
+    """For each pass, the allotment's vectors."""
+    positions, skip = step.positions, allotment.columns
+    for rows in positions.layers(allotment.examples) if skip else ():
+        factor = step.geometry.factor(positions.at(rows))
+        yield from ([(rows, c)] for c in factor.columns(min(skip, step.rank)))
+
+    def probe(rows: Tensor) -> Piece:
+        vectors = step.geometry.factor(positions.at(rows)).probe(skip, step.generator)
+        if allotment.chance is not None:
+            chance = allotment.chance[rows // positions.mask.shape[1]]
+            vectors = vectors * chance.rsqrt().to(vectors).view(-1, *[1] * len(positions.event))
+        return rows, vectors if allotment.probes == 1 else vectors * allotment.probes**-0.5
+
+    yield from (map(probe, positions.chunks(allotment.examples)) for _ in range(allotment.probes))
+
+
+def _noise(step: Step, allotments: list[Allotment], number: int) -> Noise:
+    """The noise of one pass, as a plain number where one serves for all examples."""
+    probed = [a for a in allotments if a.columns <= number < a.columns + a.probes]
+    if not probed:
+        return 0.0
+    if len(probed) == len(allotments) and all(allotment.chance is None for allotment in probed):
+        return PROBE_NOISE
+    # With chance c, Var = E g^4 / c - (E g^2)^2 for a gradient that is then divided by sqrt(c).
+    parts = [a.examples * (1 - (1 - PROBE_NOISE) * _chance(a)) for a in probed]
+    return torch.stack(parts).sum(0).to(step.generator.device)
+
+
+def _chance(allotment: Allotment) -> Tensor:
+    return torch.ones(1, dtype=torch.float64) if allotment.chance is None else allotment.chance

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from infometric.core.errors import ArgumentError, DataError, ShapeError, check_count
 from infometric.core.random import as_global
-from infometric.estimators.base import Assessment, Direction, Estimator, Step, Tally, Term
+from infometric.core.wording import Phrase
+from infometric.estimators.base import Assessment, Direction, Directions, Estimator, Step, Tally
 from infometric.estimators.positions import Piece
 from infometric.geometry.families.discrete import Categorical
 from infometric.model.tokens import IGNORED, labels_of, next_tokens
@@ -36,7 +37,7 @@ class Score(Estimator):
     def __post_init__(self) -> None:
         check_count("samples", self.samples)
 
-    def terms(self, step: Step) -> Iterator[Term]:
+    def directions(self, step: Step) -> Directions:
         def draw(rows: Tensor) -> Piece:
             outputs = step.positions.at(rows)
             with as_global(step.generator):
@@ -51,7 +52,7 @@ class Score(Estimator):
             Direction(step.positions.assemble(map(draw, step.positions.chunks())), noise=1.0)
             for _ in range(self.samples)
         )
-        return step.squares(directions, self.samples)
+        return Directions(self.samples, directions)
 
     def assess(self, tally: Tally) -> Assessment:
         second, fourth = tally["score^4"], tally["score^8"]
@@ -67,9 +68,10 @@ class Score(Estimator):
             reason = "for some classes, next to none went against the odds"
         else:
             return Assessment()
-        note = (
-            f"Too few of Score's draws were informative to support error bars: {reason}. The estimate may be "
-            "far off. Use im.Probe(), or more samples."
+        note = Phrase(
+            "Too few of Score's draws were informative to support error bars: {reason}. The estimate may be "
+            "far off. Use {probe}, or more {samples}.",
+            reason=reason,
         )
         return Assessment(has_error=False, notes=(note,), warn=True)
 
@@ -106,7 +108,7 @@ class Empirical(Estimator):
                 "labels must be a function of the batch.\nPut the labels in the batches, as (inputs, labels)."
             )
 
-    def terms(self, step: Step) -> Iterator[Term]:
+    def directions(self, step: Step) -> Directions:
         labels = self._find(step)
         indices = step.family.event_ndim and labels.ndim == 1 and not labels.is_floating_point()
 
@@ -117,12 +119,12 @@ class Empirical(Estimator):
                 yield rows, step.family.score(outputs, labels[rows].to(outputs.device))
 
         vector = step.positions.assemble(piece for rows in step.positions.chunks() for piece in score(rows))
-        return step.squares(iter([Direction(vector)]), 1)
+        return Directions(1, iter([Direction(vector)]))
 
     def assess(self, tally: Tally) -> Assessment:
-        note = (
+        note = Phrase(
             "The empirical Fisher is a biased estimate of the Fisher, and more data does not remove the "
-            "bias, so it has no error bars. Use im.Probe() for the Fisher itself."
+            "bias, so it has no error bars. Use {probe} for the Fisher itself."
         )
         return Assessment(has_error=False, notes=(note,))
 
@@ -131,15 +133,14 @@ class Empirical(Estimator):
 
     def _find(self, step: Step) -> Tensor:
         """The labels on the CPU, with one row per position."""
-        batch, shape = step.evaluation.batch, step.positions.mask.shape
+        batch, shape = step.batch, step.positions.mask.shape
         found = (self.labels or labels_of)(batch)
         if found is None:
             raise DataError(
-                "Empirical needs labels, and the batch has none.\nGive batches as (inputs, labels) or with a "
-                '"labels" key, or say where they are with im.Empirical(labels=lambda batch: ...).'
+                "Empirical needs labels, and the batch has none.", remedy=Phrase("{give_labels}.")
             )
         labels = torch.as_tensor(found).detach().cpu()
-        if step.evaluation.output.shifted and labels.shape == shape:
+        if step.output.shifted and labels.shape == shape:
             labels = next_tokens(labels, IGNORED)
         if labels.shape[:1] != shape[:1] or labels.numel() % shape.numel():
             raise ShapeError(

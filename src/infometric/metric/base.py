@@ -17,8 +17,8 @@ from infometric.core.layout import Layout, as_device
 from infometric.core.memory import require_memory
 from infometric.core.provenance import Provenance
 from infometric.core.random import keyed_generator
-from infometric.metric.algebra import Algebra
-from infometric.metric.algebra import require_dense as require_dense
+from infometric.core.structures import structures_with
+from infometric.core.wording import Phrase
 from infometric.metric.solvers import (
     ConjugateGradients,
     Operator,
@@ -32,7 +32,7 @@ from infometric.metric.summary import Row, render, render_html, summarise, total
 from infometric.metric.vectors import Vector, Vectors
 
 
-class Metric(Algebra, ABC):
+class Metric(ABC):
     """An information matrix ``G``: the mean over examples, with the positions of one example summed.
 
     A vector is a flat tensor, columns ``(P, n)``, or a mapping from names to tensors, and comes back in
@@ -56,6 +56,14 @@ class Metric(Algebra, ABC):
 
     def __init__(self, layout: Layout, provenance: Provenance, stderr: dict[str, Tensor] | None) -> None:
         self.layout, self.provenance, self._stderr = layout, provenance, stderr
+
+    @abstractmethod
+    def diagonal(self) -> dict[str, Tensor]:
+        """The diagonal, as a tensor of each parameter's shape."""
+
+    @abstractmethod
+    def to_dense(self) -> Tensor:
+        """The whole ``(P, P)`` matrix."""
 
     def stderr(self) -> dict[str, Tensor] | None:
         """The standard error of each entry of `diagonal`; None where there is no estimate of it."""
@@ -89,7 +97,7 @@ class Metric(Algebra, ABC):
     @property
     def notes(self) -> tuple[str, ...]:
         """What to know before relying on this result, such as that it is biased."""
-        return self.provenance.notes
+        return tuple(map(str, self.provenance.notes))
 
     @property
     def unfactored(self) -> tuple[str, ...]:
@@ -201,8 +209,8 @@ class Metric(Algebra, ABC):
     def save(self, path: PathLike) -> None:
         """Write one safetensors file, atomically, for `infometric.load`."""
         raise ArgumentError(
-            f"A metric of the structure {self.structure!r} holds no matrix to save.\n"
-            'Compute it with structure="dense", "block", "kfac", "ekfac" or "diagonal".'
+            f"A metric of the structure {self.structure!r} holds no matrix to save.",
+            remedy=Phrase("Compute it with {structure}.", structure=structures_with("accumulator", "blocks")),
         )
 
     def __mul__(self, factor: float) -> Self:
@@ -219,9 +227,7 @@ class Metric(Algebra, ABC):
         return self * (1 / float(divisor))
 
     def __add__(self, other: "Metric") -> "Metric":
-        from infometric.metric.combine import add  # which builds subclasses of this class
-
-        return add(self, other) if isinstance(other, Metric) else NotImplemented
+        return self._add(other) if isinstance(other, Metric) else NotImplemented
 
     def __radd__(self, other: int) -> Self:
         return self if isinstance(other, int) and other == 0 else NotImplemented  # how sum() starts
@@ -234,6 +240,29 @@ class Metric(Algebra, ABC):
 
     def _repr_html_(self) -> str:
         return render_html(self.structure, self._described, self._rows)
+
+    # What a subclass implements works on checked rows ``(n, P)``, in the layout's type and on its device.
+
+    @abstractmethod
+    def _apply(self, rows: Tensor) -> Tensor:
+        """The products with the matrix, differentiable in ``rows``."""
+
+    @abstractmethod
+    def _solve(self, rows: Tensor, damping: float, solver: ConjugateGradients) -> Solution[Tensor]:
+        """A direct solve returns ``Solution(value, 0, nan)``: its residual is measured on demand."""
+
+    @abstractmethod
+    def _logdet(self, damping: float) -> float: ...
+
+    @abstractmethod
+    def _eigh(self, k: int) -> tuple[Tensor, Tensor]:
+        """Eigenvalues, and eigenvectors as rows."""
+
+    @abstractmethod
+    def _sample(self, n: int, damping: float, generator: torch.Generator) -> Tensor: ...
+
+    @abstractmethod
+    def _add(self, other: "Metric") -> "Metric": ...
 
     @abstractmethod
     def _convert(self, factor: float) -> None:
@@ -269,6 +298,14 @@ class Metric(Algebra, ABC):
         require_finite(found.value, "The solution", "Use more damping, or float64.")
         return found
 
+    def _noise(self, n: int, generator: torch.Generator) -> Tensor:
+        layout = self.layout
+        return torch.randn(n, layout.size, generator=generator, dtype=layout.dtype, device=layout.device)
+
+    def _full_precision(self) -> torch.autocast:
+        """Switch off the caller's autocast, under which a penalty may well be taken."""
+        return torch.autocast(self.layout.device.type, enabled=False)
+
     def _require_rows(self, count: int, what: str) -> None:
         size = 3 * count * self.layout.size * self.layout.dtype.itemsize
         require_memory(size, self.layout.device, f"making {count:,} {what}", "Ask for fewer at a time.")
@@ -291,3 +328,18 @@ def aligned(first: Metric, other: object, what: str) -> Metric:
     if list(first.layout.shapes) != list(other.layout.shapes):
         raise ArgumentError(f"{what} has the parameters in another order.\nCompute both on the same model.")
     return other
+
+
+def require_dense(layout: Layout, copies: int = 1) -> None:
+    """Refuse ``copies`` of a ``(P, P)`` matrix that would not fit."""
+    smallest = min(layout.shapes, key=lambda name: layout.shapes[name].numel())
+    require_memory(
+        copies * layout.size**2 * layout.dtype.itemsize,
+        layout.device,
+        f"a dense matrix over {layout.size:,} parameters",
+        Phrase(
+            "Use {structure}, or select fewer with {params}.",
+            structure=("kfac", "diagonal"),
+            params=(smallest,),
+        ),
+    )

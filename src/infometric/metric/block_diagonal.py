@@ -1,17 +1,22 @@
 """Metrics that are stored as blocks along the diagonal: all structures but the matrix-free ones."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from infometric.core.errors import ArgumentError
 from infometric.core.files import PathLike
 from infometric.core.layout import Layout
 from infometric.core.provenance import Provenance
-from infometric.metric.algebra import require_dense, unit_rows
-from infometric.metric.base import Metric
-from infometric.metric.blocks import Block
+from infometric.core.structures import STRUCTURES, structures_with
+from infometric.core.wording import Phrase
+from infometric.metric.addition import as_metrics, joint, stderr_of_sum, sum_of_blocks
+from infometric.metric.base import Metric, require_dense
+from infometric.metric.blocks import Block, DenseBlock, DiagonalBlock
 from infometric.metric.file_format import Contents
 from infometric.metric.lowrank import LowRankBlock
 from infometric.metric.solvers import ConjugateGradients, Solution
@@ -35,11 +40,24 @@ class BlockDiagonal(Metric):
         super().__init__(layout, provenance, stderr)
         self.structure, self.blocks = structure, tuple(blocks)
 
+    @classmethod
+    def of_diagonal(
+        cls, values: Mapping[str, Tensor], provenance: Provenance, stderr: dict[str, Tensor] | None = None
+    ) -> Self:
+        """The metric that is zero off its diagonal."""
+        blocks = [DiagonalBlock((name,), part) for name, part in values.items()]
+        return cls("diagonal", blocks, Layout.of(values), provenance, stderr)
+
+    @classmethod
+    def of_matrix(cls, like: Metric) -> Self:
+        """Any metric, written out whole."""
+        block = DenseBlock(tuple(like.layout.shapes), like.to_dense())
+        return cls("dense", [block], like.layout, like.provenance, like.stderr())
+
     @property
     def unfactored(self) -> tuple[str, ...]:
-        if self.structure not in ("kfac", "ekfac"):
-            return ()
-        return tuple(block.names[0] for block in self.blocks if block.kind == "diagonal")
+        own = STRUCTURES[self.structure].blocks[0]
+        return tuple(block.names[0] for block in self.blocks if block.kind != own)
 
     def diagonal(self) -> dict[str, Tensor]:
         parts: dict[str, Tensor] = {}
@@ -75,11 +93,15 @@ class BlockDiagonal(Metric):
     def _eigh(self, k: int) -> tuple[Tensor, Tensor]:
         blank = torch.empty(1, self.layout.size, device="meta")
         values, order = self.blockwise(blank, lambda block, _: block.eigenvalues[None])[0].topk(k)
-        return values, self.blockwise(unit_rows(order, self.layout), lambda block, own: block.unrotate(own))
+        units = values.new_zeros(k, self.layout.size).scatter_(1, order[:, None], 1)
+        return values, self.blockwise(units, lambda block, own: block.unrotate(own))
 
     def _sample(self, n: int, damping: float, generator: torch.Generator) -> Tensor:
         noise = self._noise(n, generator)
         return self.blockwise(noise, lambda block, own: block.unrotate(own * block.damped(damping).rsqrt()))
+
+    def _add(self, other: Metric) -> Metric:
+        return add(self, other)
 
     def _convert(self, factor: float) -> None:
         self.blocks = tuple(block.converted(factor, self.layout) for block in self.blocks)
@@ -109,10 +131,48 @@ def load(path: PathLike, device: torch.device | str = "cpu") -> Metric:
     Raises:
         FileError: The file is missing, truncated, foreign, or of a newer format.
     """
-    from infometric.metric.sampled import Sampled  # a subclass of this module's
+    return BlockDiagonal(*Contents.read(path)).to(device)
 
-    found = Contents.read(path)
-    if isinstance(block := found.blocks[0], LowRankBlock):
-        return Sampled(block, found.layout, found.provenance, found.stderr).to(device)
-    metric = BlockDiagonal(found.structure, found.blocks, found.layout, found.provenance, found.stderr)
-    return metric.to(device)
+
+def add(first: Metric, second: Metric) -> Metric:
+    """``first + second``. Their errors may be correlated, so the error bars add up."""
+    parts = as_metrics([first, second])
+    if first.structure == second.structure == "sampled":
+        sides = [part.blocks[0].tensors for part in parts if isinstance(part, BlockDiagonal)]
+        left, right = (torch.cat([side[name] for side in sides]) for name in ("left", "right"))
+        provenance = replace(joint([part.provenance for part in parts]), error=None)
+        return BlockDiagonal(
+            "sampled", [LowRankBlock(tuple(first.layout.shapes), left, right)], parts[0].layout, provenance
+        )
+    if "dense" in (first.structure, second.structure):
+        parts = [BlockDiagonal.of_matrix(part) for part in parts]
+    summed = weighted_sum(parts, [1, 1])
+    stderr = stderr_of_sum(parts, [1, 1], [0, 0]) if summed.provenance.error else None
+    provenance = summed.provenance.noting("This is a sum of metrics, each a mean over its own examples.")
+    return BlockDiagonal(summed.structure, summed.blocks, summed.layout, provenance, stderr)
+
+
+def weighted_sum(parts: Sequence[Metric], weights: Sequence[float]) -> BlockDiagonal:
+    """A weighted sum of metrics of one structure that can hold it, without error bars."""
+    structures = list(dict.fromkeys(part.structure for part in parts))
+    if len(structures) > 1 or not STRUCTURES[structures[0]].linear:
+        raise ArgumentError(
+            f"A sum of {' and '.join(structures)} metrics has no structure to be stored in.",
+            remedy=Phrase(
+                "Use {structure} for all of them, or compute one metric over all the data.",
+                structure=structures_with("linear"),
+            ),
+        )
+    return resembling_sum(parts, weights)
+
+
+def resembling_sum(parts: Sequence[Metric], weights: Sequence[float]) -> BlockDiagonal:
+    """A weighted sum where its structure can hold it, and otherwise a preconditioner for it."""
+    structure, layout = parts[0].structure, parts[0].layout
+    stored = [part.blocks if isinstance(part, BlockDiagonal) else () for part in parts]
+    forms = {tuple((block.names, block.kind) for block in blocks) for blocks in stored}
+    if len(forms) > 1 or structure not in structures_with("accumulator", "blocks"):
+        structure = "diagonal"
+        stored = [tuple(DiagonalBlock((n,), d.abs()) for n, d in part.diagonal().items()) for part in parts]
+    blocks = [sum_of_blocks(alike, weights) for alike in zip(*stored, strict=True)]
+    return BlockDiagonal(structure, blocks, layout, joint([part.provenance for part in parts]))

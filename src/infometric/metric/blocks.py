@@ -13,6 +13,7 @@ from torch import Tensor
 from infometric.core.layout import Layout, abridge
 from infometric.core.memory import require_memory
 from infometric.core.numerics import peak
+from infometric.core.wording import Phrase
 from infometric.metric.solvers import SolveError
 
 T = TypeVar("T")
@@ -89,10 +90,15 @@ class Block(ABC):
         if self._lowest < 0:
             raise SolveError(
                 f"The metric has negative curvature: its block of {names} has the eigenvalue "
-                f"{self._lowest:.3g}.\nUse damping above {-self._lowest:.3g}, or an estimator that is "
-                "positive semidefinite, such as im.Probe()."
+                f"{self._lowest:.3g}.",
+                remedy=Phrase(
+                    "Use damping above {least}, or a positive semidefinite estimator such as {probe}.",
+                    least=f"{-self._lowest:.3g}",
+                ),
             )
-        raise SolveError(f"The metric is singular in its block of {names}.\nPass a positive damping=...")
+        raise SolveError(
+            f"The metric is singular in its block of {names}.", remedy=Phrase("Pass a positive {damping}")
+        )
 
     def converted(self, factor: float, layout: Layout) -> Self:
         """The block times ``factor``, in the layout's type and on its device."""
@@ -212,5 +218,7 @@ def _require_workspace(matrices: Tensor) -> None:
         workspace(matrices.numel()),
         matrices.device,
         f"decomposing a matrix of {matrices.shape[-1]:,} rows in float64",
-        'Use structure="diagonal" or "implicit", or select fewer parameters with params=[...].',
+        Phrase(
+            "Use {structure}, or select fewer parameters with {params}.", structure=("diagonal", "implicit")
+        ),
     )

@@ -4,8 +4,8 @@ import json
 import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
-from typing import Any, Self
+from dataclasses import fields
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch import Tensor
 from infometric.core.files import FileError, PathLike, bytes_of, read_metadata, read_tensors, write_tensors
 from infometric.core.layout import Layout
 from infometric.core.provenance import Provenance
+from infometric.core.structures import STRUCTURES
 from infometric.metric.blocks import Block, DenseBlock, DiagonalBlock
 from infometric.metric.kronecker import CorrectedBlock, KroneckerBlock, LinearMapBlock
 from infometric.metric.lowrank import LowRankBlock
@@ -22,14 +23,6 @@ VERSION = 1
 
 _KINDS: dict[str, type[Block]] = {
     kind.kind: kind for kind in (DiagonalBlock, DenseBlock, KroneckerBlock, CorrectedBlock, LowRankBlock)
-}
-_STRUCTURES = {
-    "diagonal": {"diagonal"},
-    "dense": {"dense"},
-    "block": {"dense"},
-    "kfac": {"kronecker", "diagonal"},
-    "ekfac": {"corrected", "diagonal"},
-    "sampled": {"low-rank"},
 }
 _TEXTS = ("kind", "family", "estimator")  # provenance that is stored as it is; the rest is JSON
 _FACTS: dict[str, Callable[[Any], bool]] = {  # what that JSON may hold
@@ -46,8 +39,7 @@ _FACTS: dict[str, Callable[[Any], bool]] = {  # what that JSON may hold
 }
 
 
-@dataclass(frozen=True)
-class Contents:
+class Contents(NamedTuple):
     """All that a file holds."""
 
     structure: str
@@ -78,8 +70,8 @@ class Contents:
             "blocks": json.dumps(entries),
             "crc32": _checksum(tensors),
         }
-        for key, value in asdict(self.provenance).items():
-            metadata[key] = value if key in _TEXTS else json.dumps(value)
+        metadata |= {key: getattr(self.provenance, key) for key in _TEXTS}
+        metadata |= {key: json.dumps(getattr(self.provenance, key)) for key in _FACTS}
         write_tensors(path, tensors, metadata)
 
     @classmethod
@@ -126,13 +118,13 @@ class Contents:
         return cls(metadata["structure"], blocks, layout, provenance, stderr)
 
     def _check(self) -> None:
-        shapes = self.layout.shapes
+        shapes, structure = self.layout.shapes, STRUCTURES[self.structure]
         if sorted(name for block in self.blocks for name in block.names) != sorted(shapes):
             raise ValueError("its blocks do not cover each parameter once")
-        if self.structure in ("dense", "sampled") and self.blocks[0].names != tuple(shapes):
+        if structure.whole and self.blocks[0].names != tuple(shapes):
             raise ValueError("its matrix is not over all the parameters")
         for block in self.blocks:
-            if block.kind not in _STRUCTURES[self.structure] or not _fits(block, self.layout):
+            if block.kind not in structure.blocks or not _fits(block, self.layout):
                 raise ValueError(f"the block of {block.names[0]} does not fit its parameters")
             if not all(tensor.isfinite().all() for tensor in block.tensors.values()):
                 raise ValueError(f"the block of {block.names[0]} is NaN or infinite")
@@ -157,7 +149,10 @@ def _provenance(metadata: Mapping[str, str]) -> Provenance:
         if not _FACTS[key](value := json.loads(metadata[key])):
             raise ValueError(f"its {key} cannot be {metadata[key]:.60}")
         facts[key] = tuple(value) if isinstance(value, list) else value
-    return Provenance(**facts)
+    # Version 1 has no key for this fact: it stores it in the names of the estimators.
+    return Provenance(
+        **facts, exact=all(name.startswith("Exact(") for name in facts["estimator"].split(" and "))
+    )
 
 
 def _holds(value: Any, container: type, kind: type) -> bool:

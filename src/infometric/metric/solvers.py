@@ -150,7 +150,7 @@ def relative_residual(found: Tensor, wanted: Tensor) -> float:
 def require_finite(tensor: Tensor, what: str, remedy: str) -> Tensor:
     """The tensor, unless it holds a NaN or an infinity."""
     if not (tensor.detach().sum().isfinite() or tensor.isfinite().all()):  # the sum is the quick way
-        raise NonFiniteError(f"{what} is NaN or infinite.\n{remedy}")
+        raise NonFiniteError(f"{what} is NaN or infinite.", remedy=remedy)
     return tensor
 
 

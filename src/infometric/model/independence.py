@@ -9,6 +9,7 @@ from torch import Tensor
 
 from infometric.core.errors import MixingError, ModelError, ShapeError
 from infometric.core.numerics import widen
+from infometric.core.wording import Phrase
 from infometric.model.batches import inputs_of, take
 from infometric.model.outputs import Caller, Output
 
@@ -20,8 +21,8 @@ def mixing_error() -> MixingError:
     return MixingError(
         "One example's output depends on the others in its batch, so it has no gradient of its own. Likely "
         "causes: batch norm without running statistics, a mean or softmax over axis 0, a sequence-first "
-        "layer fed batch-first data, or an output whose axis 0 is not the examples.\n"
-        "Correct the model or pass forward=...; if the model is meant so, use batches of one example."
+        "layer fed batch-first data, or an output whose axis 0 is not the examples.",
+        remedy=Phrase("Correct the model or pass {forward}; if it is meant so, use batches of one example."),
     )
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from infometric.core.errors import ShapeError
+from infometric.core.wording import Phrase
 from infometric.geometry.families.exponential import ExponentialFamily
 from infometric.model.batches import copy_to, inputs_of, take, tensors_in
 from infometric.model.borrowing import unfused_recurrence
@@ -156,8 +157,11 @@ class Caller:
         if values.ndim and not fits:
             raise ShapeError(
                 f"Axis 0 of the output must be the examples, but it has size {len(values)} for an input of "
-                f"shape {shapes[0]}.\nPass forward=..., returning an output with one row per example. "
-                "If it has that already, as for a batch of graphs, return it unchanged."
+                f"shape {shapes[0]}.",
+                remedy=Phrase(
+                    "Pass {forward}, returning an output with one row per example. "
+                    "If it has that already, as for a batch of graphs, return it unchanged."
+                ),
             )
         return values
 
@@ -175,8 +179,8 @@ def _tensor_of(result: Any) -> Tensor:
     if not isinstance(values, Tensor) or not values.is_floating_point():
         found = f"a tensor of {values.dtype}" if isinstance(values, Tensor) else f"a {type(values).__name__}"
         raise ShapeError(
-            f"The model returned {found}, not a floating-point tensor or an object with .logits.\n"
-            "Pick the output with forward=lambda model, batch: ..."
+            f"The model returned {found}, not a floating-point tensor or an object with .logits.",
+            remedy=Phrase("Pick the output with {forward}"),
         )
     return values
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from infometric.core.errors import ShapeError
+from infometric.core.wording import Phrase
 from infometric.model.batches import inputs_of
 
 IGNORED = -100
@@ -78,8 +79,8 @@ class Scoring:
             return None  # an output for the whole sequence
         raise ShapeError(
             f"The batch is padded, but it is not clear how its attention mask {tuple(mask.shape)} lines up "
-            f"with the output {tuple(output.shape)}.\nSay which positions count, even if all do, with "
-            "forward=lambda model, batch: (output, mask)."
+            f"with the output {tuple(output.shape)}.",
+            remedy=Phrase("Say which positions count, even if all do, with {forward_with_mask}."),
         )
 
 

@@ -1,40 +1,30 @@
 """The optimizer's metric: measured on the observed batches, averaged, and inverted when it changes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from infometric.accumulate.base import Accumulator
-from infometric.accumulate.dense import DenseAccumulator
-from infometric.accumulate.diagonal import DiagonalAccumulator
-from infometric.accumulate.kfac import KfacAccumulator
-from infometric.accumulate.lookup import STRUCTURES
-from infometric.core.layout import Layout
+from infometric.accumulate.lookup import accumulator_of
 from infometric.core.numerics import norm
 from infometric.core.provenance import Provenance
 from infometric.core.random import keyed_generator
+from infometric.core.structures import STRUCTURES
 from infometric.engine.engine import Engine
 from infometric.estimators.base import Estimator
-from infometric.estimators.positions import Positions
 from infometric.geometry.factors import Geometry
 from infometric.metric.base import Metric
 from infometric.metric.solvers import Operator, SolveError
 from infometric.optim.direction import mean_eigenvalue
 from infometric.optim.preconditioner import preconditioner
-from infometric.run.loop import Run
 from infometric.run.source import Source
-
-_ACCUMULATORS: dict[str, Callable[[Layout], Accumulator]] = {
-    "dense": DenseAccumulator,
-    "kfac": KfacAccumulator,
-    "diagonal": DiagonalAccumulator,
-}
+from infometric.run.sweeps import Run
+from infometric.schedules.base import LiveStep
 
 
-class Curvature:
+class RunningMetric:
     """A running average of a metric.
 
     Attributes:
@@ -57,13 +47,22 @@ class Curvature:
 
     def measure(self, batches: Sequence[Any], decay: float, seed: int) -> None:
         """Add batches, after weighing all earlier ones by ``decay``. A batch that fails changes nothing."""
-        run = self._run(batches, seed)
-        if self.structure not in _ACCUMULATORS:
-            metric = STRUCTURES[self.structure](run)
-            self._adopt(metric, self._total_trace(batches, seed) / metric.examples, None)
+        run, traces = self._run(batches, seed), list[float]()
+
+        def watch(step: LiveStep) -> None:
+            """From one probe per position: a scale needs no more."""
+            generator, positions = keyed_generator(step.generator.device, seed, len(traces)), step.positions
+            probes = (
+                self.geometry.factor(positions.at(rows)).probe(0, generator) for rows in positions.chunks()
+            )
+            traces.append(sum(norm(probe) ** 2 for probe in probes))
+
+        if not STRUCTURES[self.structure].blocks:
+            metric = run.compute(self.structure, watch)
+            self._adopt(metric, sum(traces) / metric.examples, None)
             return
-        sums = _ACCUMULATORS[self.structure](run.layout)
-        provenance, trace = run.sweep(sums), self._total_trace(batches, seed)
+        sums = accumulator_of(self.structure)(self.engine.layout)
+        provenance, trace = run.sweep(sums, watch), sum(traces)
         if self._sums is not None and decay:
             self._sums.decay(decay)
             trace += self._sums.weight * self.output_trace
@@ -81,7 +80,7 @@ class Curvature:
     def quadratic(self, direction: Tensor, batches: Sequence[Any], seed: int) -> float:
         """``d^T G d`` on these batches, with the entries that the structure leaves out."""
         with self.engine.call.confining_autocast():
-            return float(STRUCTURES["implicit"](self._run(batches, seed)).quadratic(direction))
+            return float(self._run(batches, seed).compute("implicit").quadratic(direction))
 
     def state_dict(self) -> dict[str, Any]:
         """Copies of all that outlives a step, as tensors and plain values. The inverse follows from it."""
@@ -95,7 +94,7 @@ class Curvature:
         if not state:
             self._adopt(None, 0.0, None)
             return
-        sums = _ACCUMULATORS[self.structure](self.engine.layout)
+        sums = accumulator_of(self.structure)(self.engine.layout)
         sums.load_state_dict(state["sums"])
         self._adopt(sums.finalize(Provenance(**state["provenance"])), state["trace"], sums)
 
@@ -118,15 +117,3 @@ class Curvature:
                 "does not use the parameters.\nObserve the batch of the loss, or rescale the inputs."
             )
         return preconditioner(self.metric, damping)
-
-    def _total_trace(self, batches: Sequence[Any], seed: int) -> float:
-        """From one probe per position: a scale needs no more."""
-        total, call = 0.0, self.engine.call
-        with self.engine.borrow(), torch.no_grad():
-            for index, batch in enumerate(batches):
-                output = call(batch)
-                positions = Positions(output, call.family)
-                generator = keyed_generator(output.values.device, seed, index)
-                for rows in positions.chunks():
-                    total += norm(self.geometry.factor(positions.at(rows)).probe(0, generator)) ** 2
-        return total

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from infometric.core.errors import ArgumentError, check_choice, check_count
+from infometric.core.errors import ArgumentError, check_count
 from infometric.core.numerics import peak
+from infometric.core.structures import STRUCTURES
 from infometric.engine.engine import Engine
 from infometric.estimators.probe import Exact, Probe
 from infometric.geometry.energetic.distances import DistanceLike
@@ -19,10 +20,10 @@ from infometric.geometry.families.lookup import as_family
 from infometric.metric.base import Metric
 from infometric.model.batches import copy_to
 from infometric.model.outputs import Forward
-from infometric.optim.average import Curvature
+from infometric.optim.average import RunningMetric
 from infometric.optim.control import Control, line_search
 from infometric.optim.move import Move
-from infometric.optim.settings import DEFAULTS, LR, Settings
+from infometric.optim.settings import LR, Settings, defaults_of
 
 _DENSE_UP_TO = 1000  # parameters
 _REACH = 0.14  # how far a step on a minibatch may move the outputs, such as logits
@@ -97,7 +98,7 @@ class NaturalGradient(torch.optim.Optimizer):
         _check_trainable(model, engine)
         if structure is None:
             structure = "dense" if engine.layout.size <= _DENSE_UP_TO else "kfac"
-        check_choice("structure", structure, DEFAULTS)
+        usual = defaults_of(structure)
         check_count("seed", seed, least=0)
         if not isinstance(estimator, Exact | Probe | None):
             raise ArgumentError(f"The optimizer cannot use {estimator!r}.\nUse im.Probe() or im.Exact().")
@@ -111,8 +112,8 @@ class NaturalGradient(torch.optim.Optimizer):
             "refresh": refresh,
         }
         Settings.of(group, structure, engine.layout.size, closure=False)
-        self._curvature = Curvature(
-            engine, energetic or family, structure, estimator or Probe(DEFAULTS[structure].passes)
+        self._average = RunningMetric(
+            engine, energetic or family, structure, estimator or Probe(usual.passes)
         )
         self._history = _History(int(seed))
         self._control = Control()
@@ -123,7 +124,7 @@ class NaturalGradient(torch.optim.Optimizer):
     @property
     def metric(self) -> Metric | None:
         """The metric that the last step used; None before the first."""
-        return self._curvature.metric
+        return self._average.metric
 
     def observe(self, batch: Any) -> None:
         """Give a batch for the next `step` to measure the metric on, in any form that `fisher` reads.
@@ -133,7 +134,7 @@ class NaturalGradient(torch.optim.Optimizer):
         """
         if self._stepped:
             self._batches, self._stepped = [], False
-        self._batches.append(copy_to(batch, self._curvature.engine.layout.device))
+        self._batches.append(copy_to(batch, self._average.engine.layout.device))
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -147,7 +148,7 @@ class NaturalGradient(torch.optim.Optimizer):
             NonFiniteError: The loss, the gradient or the step is not finite. The parameters are unchanged.
         """
         self._stepped = True
-        structure, engine = self._curvature.structure, self._curvature.engine
+        structure, engine = self._average.structure, self._average.engine
         settings = Settings.of(self.param_groups[0], structure, engine.layout.size, closure is not None)
         move = Move(engine, settings.weight_decay, closure)
         self._refresh(settings)
@@ -167,7 +168,7 @@ class NaturalGradient(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """All that is needed to go on exactly, but for the observed batches."""
-        own = {"for": self._identity(), "curvature": self._curvature.state_dict()}
+        own = {"for": self._identity(), "curvature": self._average.state_dict()}
         own |= {"history": asdict(self._history), "control": asdict(self._control)}
         state = super().state_dict()
         return state | {"state": {"natural": own}}
@@ -179,12 +180,12 @@ class NaturalGradient(torch.optim.Optimizer):
                 "The state is from another kind of optimizer, or one with another structure, family, "
                 "distance or parameters.\nBuild this one with the model and arguments of the saved one."
             )
-        self._curvature.load_state_dict(own["curvature"])
+        self._average.load_state_dict(own["curvature"])
         self._history, self._control = _History(**own["history"]), Control(**own["control"])
         super().load_state_dict(state_dict | {"state": {}})
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("_curvature", "_history", "_control", "_batches", "_stepped")
+        own = ("_average", "_history", "_control", "_batches", "_stepped")
         return super().__getstate__() | {name: getattr(self, name) for name in own}
 
     def _refresh(self, settings: Settings) -> None:
@@ -193,7 +194,7 @@ class NaturalGradient(torch.optim.Optimizer):
         age = history.steps - history.measured
         if self.metric is not None and age < min(settings.refresh, 2 * history.measured):
             return
-        self._curvature.measure(self._observed(), settings.averaging**age, history.key)
+        self._average.measure(self._observed(), settings.averaging**age, history.key)
         history.measured = history.steps
 
     def _leap(self, move: Move, settings: Settings) -> None:
@@ -220,15 +221,15 @@ class NaturalGradient(torch.optim.Optimizer):
 
     def _aim(self, move: Move, settings: Settings, damping: float, reach: float) -> tuple[float, float]:
         """Set the direction ``d``. Return its slope, and the longest step within the trust region."""
-        curvature = self._curvature
-        direction = curvature.solve(move.gradient, damping, settings.weight_decay)
+        average = self._average
+        direction = average.solve(move.gradient, damping, settings.weight_decay)
         size = slope = move.aim(direction)  # which bounds d^T G d, for the G that was solved with
         if settings.max_divergence is None:
-            room = reach * reach * curvature.output_trace
+            room = reach * reach * average.output_trace
         else:  # KL is v^T F v / 2, and the squared energy distance v^T E v
-            room = settings.max_divergence * (2 if curvature.kind == "Fisher" else 1)
-            if room < math.inf and curvature.structure in ("kfac", "diagonal"):
-                size = max(slope, curvature.quadratic(direction, self._observed(), self._history.key))
+            room = settings.max_divergence * (2 if average.kind == "Fisher" else 1)
+            if room < math.inf and not STRUCTURES[average.structure].whole:
+                size = max(slope, average.quadratic(direction, self._observed(), self._history.key))
         return slope, math.sqrt(room / size) if slope > 0 else 0.0
 
     def _observed(self) -> list[Any]:
@@ -239,9 +240,9 @@ class NaturalGradient(torch.optim.Optimizer):
         return self._batches
 
     def _identity(self) -> dict[str, Any]:
-        curvature = self._curvature
-        shapes = {name: list(shape) for name, shape in curvature.engine.layout.shapes.items()}
-        return {"structure": curvature.structure, "geometry": repr(curvature.geometry), "shapes": shapes}
+        average = self._average
+        shapes = {name: list(shape) for name, shape in average.engine.layout.shapes.items()}
+        return {"structure": average.structure, "geometry": repr(average.geometry), "shapes": shapes}
 
 
 @dataclass

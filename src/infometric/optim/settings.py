@@ -4,34 +4,20 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, Self
+from typing import Any, Self, cast
 
-from infometric.core.errors import ArgumentError, check_count
+from infometric.core.errors import ArgumentError, check_choice, check_count
+from infometric.core.structures import STRUCTURES, Training, structures_with
 from infometric.metric.solvers import as_amount
 
 LR = 0.1
+_AVERAGING = 0.9
 
 
-@dataclass(frozen=True)
-class Defaults:
-    """What suits a structure on minibatches.
-
-    The relative damping is ``damping`` times the root of the number of parameters. That is a rule of thumb:
-    the larger a model, the further its mean eigenvalue lies below those that a batch can measure.
-    """
-
-    damping: float
-    averaging: float
-    refresh: int
-    passes: int
-
-
-DEFAULTS = {
-    "dense": Defaults(damping=3e-4, averaging=0.9, refresh=1, passes=32),
-    "kfac": Defaults(damping=3e-3, averaging=0.9, refresh=10, passes=1),
-    "implicit": Defaults(damping=3e-3, averaging=0.0, refresh=1, passes=32),
-    "diagonal": Defaults(damping=3e-3, averaging=0.9, refresh=1, passes=1),
-}
+def defaults_of(structure: str) -> Training:
+    """What suits a structure, if the optimizer can use it."""
+    check_choice("structure", structure, structures_with("training"))
+    return cast(Training, STRUCTURES[structure].training)
 
 
 @dataclass(frozen=True)
@@ -61,7 +47,8 @@ class Settings:
     @classmethod
     def of(cls, group: Mapping[str, Any], structure: str, size: int, closure: bool) -> Self:
         """Read a parameter group, which schedulers and users may change between steps."""
-        usual, lr = DEFAULTS[structure], as_amount("lr", group["lr"])
+        usual, stored = defaults_of(structure), STRUCTURES[structure].blocks
+        lr = as_amount("lr", group["lr"])
         damping, divergence = group["relative_damping"], group["max_divergence"]
         if damping is not None and not as_amount("relative_damping", damping):
             raise ArgumentError(
@@ -71,13 +58,13 @@ class Settings:
             raise ArgumentError(f"max_divergence must be positive, or inf for no limit, not {divergence!r}.")
         averaging, refresh = group["averaging"], group["refresh"]
         if averaging is None:
-            averaging = 0.0 if closure else usual.averaging
+            averaging = _AVERAGING if stored and not closure else 0.0
         if refresh is None:
             refresh = 1 if closure else usual.refresh
         check_count("refresh", refresh)
         if as_amount("averaging", averaging) >= 1:
             raise ArgumentError(f"averaging must be below 1, not {averaging!r}.")
-        if structure == "implicit" and (averaging or refresh > 1):
+        if not stored and (averaging or refresh > 1):
             raise ArgumentError(
                 "An implicit metric stores no matrix to average or to use again.\n"
                 'Leave out averaging and refresh, or use structure="kfac".'

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from infometric.core.wording import Phrase
 from infometric.metric.base import Metric
 from infometric.metric.summary import Row, format_percent
 
@@ -14,9 +15,8 @@ _GRADES: list[tuple[float, Grade, str]] = [
     (0.25, "fair", "Somewhat noisy"),
     (math.inf, "poor", "Noisy"),
 ]
-_MEASURE_POPULATION = (
-    'The error leaves out the noise from having only these examples; error="population" '
-    "(--error population) includes it."
+_MEASURE_POPULATION = Phrase(
+    "The error leaves out the noise from having only these examples; {population_bars} includes it."
 )
 
 
@@ -34,7 +34,7 @@ def judge(info: Metric, layers: list[Row]) -> Verdict:
     error = info.relative_error
     examples = "this example" if info.examples == 1 else f"these {info.examples:,} examples"
     if error is None:
-        unasked = 'Ask for them with error="dataset" (--error dataset) and the diagonal structure.'
+        unasked = Phrase("Ask for them with {dataset_bars} and the diagonal structure.")
         finding = "Unknown accuracy: this result has no error bars."
         return Verdict("unknown", finding, [] if info.notes else [unasked])
     if not any(layer.size for layer in layers):
@@ -64,9 +64,9 @@ def _remedies(info: Metric, grade: Grade) -> list[str]:
         return [both, _MEASURE_POPULATION]
     verb = "gain little" if grade == "good" else "help"
     data = f"More data would {verb}: four times as many examples about halve the error."
-    if info.provenance.estimator.startswith("Exact"):
+    if info.provenance.exact:
         return [data, "More passes would change nothing, as each example is already exact."]
-    passes = 'More passes remove only the part of it that error="dataset" (--error dataset) measures.'
+    passes = Phrase("More passes remove only the part of it that {dataset_bars} measures.")
     return [data, passes]
 
 

@@ -11,7 +11,7 @@ import signal
 import tempfile
 import threading
 import time
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import KW_ONLY, dataclass, field
 from itertools import islice
@@ -19,11 +19,14 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, Self
 
+from torch import Tensor
+
 from infometric.core.errors import ArgumentError, InfometricError
 from infometric.core.files import FileError, PathLike, read_tensors, write_tensors
-from infometric.run.identity import GIVENS, Identity, differences, digest
-from infometric.run.state import Snapshot, State
+from infometric.run.identity import GIVENS, VERSION, Identity, differences, digest
+from infometric.run.state import State
 
+_FORMAT = 1
 _SAVED = "sweep*-rank*.safetensors"
 _LEFT_BY_A_KILL = ".*.partial"
 
@@ -103,19 +106,21 @@ class Journal:
     active: bool = True
     sweeps: int = 0
 
-    def begin(self, state: State, identity: Identity, rank: int) -> "Bookmark":
+    def begin(self, state: State, identity: Identity, rank: int, held: Callable[[], int]) -> "Bookmark":
         """Start the next sweep, from where it was left if it was."""
         self.sweeps += 1
         path = Path(self.checkpoint.folder, f"sweep{self.sweeps}-rank{rank}.safetensors")
-        return Bookmark(path, state, {**identity, **self.checkpoint.settings}, self.checkpoint.every)
+        return Bookmark(path, state, {**identity, **self.checkpoint.settings}, self.checkpoint.every, held)
 
 
 class Bookmark:
-    """One rank's place in one sweep."""
+    """One rank's place in one sweep. ``held`` says how many of the latest batches are in no sum yet."""
 
-    def __init__(self, path: Path, state: State, identity: Identity, every: float) -> None:
+    def __init__(
+        self, path: Path, state: State, identity: Identity, every: float, held: Callable[[], int]
+    ) -> None:
         self._path, self._state, self._identity, self._every = path, state, identity, every
-        self._batches = 0
+        self._held, self._batches = held, 0
         self._digests = [""]  # of the batches in the sums, and then with each one that is held back
         with self._writing():
             tempfile.TemporaryFile(dir=path.parent).close()
@@ -128,36 +133,37 @@ class Bookmark:
             for batch in islice(stream, record["batches"]):
                 self._pass(batch)
                 yield batch, False
-            self._state.restore((record, tensors))  # only now, as a source may end by what the sums say
+            self._state.restore(record)
+            self._state.accumulator.load_state_dict(tensors)  # only now: a source may end by what they say
             del saved, tensors
             finished = record["finished"]
             if self._digests[0] != record["data"] or (finished and any(True for _ in stream)):
                 raise self._foreign(["data, or the order or size of its batches"])
-        with _HeldSignal() as held:
+        with _HeldSignal() as signalled:
             due = time.monotonic() + self._every
             for batch in stream:
                 yield batch, True
                 self._pass(batch)
-                if held.number or time.monotonic() >= due:
+                if signalled.number or time.monotonic() >= due:
                     self._save(finished=False)
                     due = time.monotonic() + self._every
-                    held.release()
+                    signalled.release()
             if not finished:
-                self._save(finished=not self._state.pool)
+                self._save(finished=not self._held())
 
     def _pass(self, batch: Any) -> None:
         self._batches += 1
-        self._digests = [*self._digests, digest(self._digests[-1], batch)][-1 - len(self._state.pool) :]
+        self._digests = [*self._digests, digest(self._digests[-1], batch)][-1 - self._held() :]
 
     def _save(self, finished: bool) -> None:
-        record, tensors = self._state.snapshot()
-        summed = self._batches - len(self._state.pool)
-        record |= {"identity": self._identity, "batches": summed, "data": self._digests[0]}
-        metadata = {"checkpoint": json.dumps(record | {"finished": finished})}
+        record = self._state.record() | {"format": _FORMAT, "identity": self._identity, "finished": finished}
+        record |= {"batches": self._batches - self._held(), "data": self._digests[0]}
         with self._writing():
-            write_tensors(self._path, tensors, metadata)
+            write_tensors(
+                self._path, self._state.accumulator.state_dict(), {"checkpoint": json.dumps(record)}
+            )
 
-    def _load(self) -> Snapshot | None:
+    def _load(self) -> tuple[dict[str, Any], dict[str, Tensor]] | None:
         if not self._path.exists():
             return None
         try:
@@ -167,7 +173,11 @@ class Bookmark:
             raise CheckpointError(
                 f"{self._path} is damaged, or is not a checkpoint.\nDelete it to do that part again."
             ) from error
-        changed = differences(record["identity"], self._identity)
+        if record.get("format", 1) > _FORMAT:
+            raise CheckpointError(
+                f"{self._path} is from a later release.\nUpgrade infometric to resume from it."
+            )
+        changed = [name for name in differences(record["identity"], self._identity) if name != VERSION]
         if changed == [GIVENS]:  # another machine may pick other eigenvectors: do this sweep again
             return None
         if changed:

@@ -18,6 +18,7 @@ from infometric.geometry.factors import Geometry
 Identity = dict[str, str]  # by a name that a message can use
 
 GIVENS = "eigenbases or vectors"
+VERSION = "version of infometric"
 
 _DEPTH = 12  # far beyond any batch, and an end to cycles
 
@@ -34,7 +35,7 @@ def identify(engine: Engine, geometry: Geometry) -> Identity:
     """What all the sweeps of a run share."""
     model = engine.call.model
     return {
-        "version of infometric": __version__,
+        VERSION: __version__,
         "model": digest(dict(model.named_parameters()), [type(m).__name__ for m in model.modules()]),
         "model buffers": digest(dict(model.named_buffers())),
         "model settings": digest([module.extra_repr() for module in model.modules() if _is_torch(module)]),

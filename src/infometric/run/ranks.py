@@ -8,7 +8,8 @@ and tells all of them within a few batches when one has failed.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from enum import IntEnum
-from functools import partial
+from itertools import chain
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import torch
@@ -18,7 +19,7 @@ from torch import Tensor
 from infometric.core.errors import ArgumentError, DataError, InfometricError
 from infometric.core.provenance import ErrorMode
 from infometric.run.identity import Identity, differences
-from infometric.run.state import Snapshot, State
+from infometric.run.state import State
 
 T = TypeVar("T")
 
@@ -76,38 +77,23 @@ class Ranks:
         self._finish(_Status.DONE)
 
     def reduce(self, state: State) -> None:
-        """Give every rank the sum of all their states, bit for bit the same: up a tree, then to all."""
-        group, step = self._group, 1
-        while step < self.size and self.rank % step == 0:
-            if self.rank % (2 * step):
-                to: dict[str, Any] = {"group": group, "group_dst": self.rank - step}
-                self._send(state.snapshot(), partial(dist.send_object_list, **to), partial(dist.send, **to))
-            elif self.rank + step < self.size:
-                of: dict[str, Any] = {"group": group, "group_src": self.rank + step}
-                state.merge(self._receive(partial(dist.recv_object_list, **of), partial(dist.recv, **of)))
-            step *= 2
-        casts = [partial(f, group=group, group_src=0) for f in (dist.broadcast_object_list, dist.broadcast)]
-        if self.rank == 0:
-            self._send(state.snapshot(), *casts)
-        else:
-            state.restore(self._receive(*casts))
-
-    def _send(self, snapshot: Snapshot, objects: Callable[..., Any], tensor: Callable[..., Any]) -> None:
-        record, tensors = snapshot
-        with self._in_contact():
-            objects([record, {name: (part.shape, part.dtype) for name, part in tensors.items()}])
-            for part in tensors.values():
-                tensor(part.to(self._device).contiguous())
-
-    def _receive(self, objects: Callable[..., Any], tensor: Callable[..., Any]) -> Snapshot:
-        header: list[Any] = [None, None]
-        tensors = {}
-        with self._in_contact():
-            objects(header)
-            for name, (shape, dtype) in header[1].items():
-                tensors[name] = torch.empty(shape, dtype=dtype, device=self._device)
-                tensor(tensors[name])
-        return header[0], tensors
+        """Give every rank the sum of all their states. A rank may lack a sum, or keep it in other units."""
+        accumulator = state.accumulator
+        own = {
+            key: (part.exponent, part.head.shape, part.head.dtype) for key, part in accumulator.sums.items()
+        }
+        records, weights, forms = zip(*self.gather((state.record(), accumulator.weight, own)), strict=True)
+        state.restore(*records)
+        totals = {}
+        for key in dict.fromkeys(chain(*forms)):  # in the same order on every rank
+            exponent, shape, dtype = max((form[key] for form in forms if key in form), key=itemgetter(0))
+            totals[key] = accumulator.sum(key, shape, dtype)
+            totals[key].rescale(exponent)
+            total = totals[key].collapse().to(self._device)
+            with self._in_contact():
+                dist.all_reduce(total, group=self._group)
+            totals[key].head.copy_(total)
+        accumulator.sums, accumulator.weight = totals, sum(weights)
 
     def _answer(self) -> None:
         """Take part in the roll call, without waiting for anyone.

@@ -13,13 +13,13 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from infometric.estimators.allotments import PROBE_NOISE
+from infometric.estimators.probe import PROBE_NOISE
 from infometric.schedules.pool import Rows
 
 Floats = NDArray[np.float64]
 
 _LEAST_CHANCE = 1e-3  # every example can be drawn, so none is weighed more than a thousandfold
-_LEAST_DRAWS = 4  # expected among those picked by lot, or their variance could go unseen
+_LEAST_DRAWS = 4  # expected among those picked at random, or their variance could go unseen
 _FORWARD_COST, _SUMS_COST = 1, 2  # in backward passes
 
 
@@ -93,8 +93,8 @@ class Demand:
             left[tier.examples] = self.tails[tier.examples, tier.columns]
             probes[tier.examples], passes[tier.examples] = tier.probes, tier.columns + tier.probes
         certain = PROBE_NOISE * left**2 / probes * (passes < self.exact)
-        by_lot = self.weights**2 * (1 / np.maximum(chances, _LEAST_CHANCE) - 1 + PROBE_NOISE)
-        return float(np.where(chances < 1, by_lot, certain).sum())
+        at_random = self.weights**2 * (1 / np.maximum(chances, _LEAST_CHANCE) - 1 + PROBE_NOISE)
+        return float(np.where(chances < 1, at_random, certain).sum())
 
     def pays_to_split(self, threshold: float) -> bool:
         """Whether to run tiers again by themselves, rather than give all what the neediest needs."""
@@ -126,7 +126,7 @@ class Demand:
         return Tier(examples, int(columns[0]), int(probes[0]))
 
     def _likely_tiers(self, chances: Floats, threshold: float) -> list[Tier]:
-        """The tiers if the lots fall on the heaviest of the light examples."""
+        """The tiers if chance picks the heaviest of the light examples."""
         return self.tiers(self._heaviest_first[: round(chances.sum())], threshold)
 
     @cached_property

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from infometric.estimators.base import Squares, Step
+from infometric.accumulate.terms import Squares
+from infometric.estimators.base import Step
 from infometric.geometry.factors import Factor
 from infometric.geometry.softmax import SoftmaxFactor
 from infometric.schedules.demand import Floats
@@ -16,7 +17,7 @@ _KNOWN_COLUMNS = 32
 
 def tail_weights(step: Step) -> Floats:
     """Each example's weight that is left after 0, 1, ... exact columns, as a guide to a probe's noise."""
-    positions, rank = step.positions, step.geometry.rank(step.positions.event)
+    positions, rank = step.positions, step.rank
     single = positions.counts == 1
     known = min(rank, _KNOWN_COLUMNS) if single.any() else 0
     tails = torch.zeros(len(single), known + 1, dtype=torch.float64)

@@ -12,16 +12,17 @@ from torch import Tensor, nn
 
 from infometric.core.errors import ArgumentError, TooLargeError
 from infometric.core.numerics import norm
+from infometric.core.wording import PYTHON, Phrase, Vocabulary
 from infometric.engine.second_order.derivatives import SecondDerivativeError
 from infometric.engine.second_order.units import Units
-from infometric.estimators.base import Estimator, Step
-from infometric.estimators.hessian import GROUPS, require_passes
-from infometric.estimators.label_moments import label_passes
+from infometric.estimators.base import Estimator, require_passes
+from infometric.estimators.hessian import GROUPS, label_passes
 from infometric.estimators.probe import Exact, Probe
 from infometric.estimators.score import Score
 from infometric.geometry.families.exponential import ExponentialFamily
 from infometric.metric.summary import format_percent, plain_table
 from infometric.model.outputs import Forward
+from infometric.schedules.base import LiveStep
 from infometric.theory.diagonal import affordable_curvature, label_parts
 from infometric.theory.pairings import Entrywise
 from infometric.theory.parts import Parts
@@ -78,30 +79,33 @@ class Advice:
         return _cheapest(self.options)
 
     def __str__(self) -> str:
-        numbers = (Column(title, justify="right") for title in ("error at 1", "samples", "passes"))
-        cells = [
-            (
-                option.parameter if option.estimator == "Exact" else "",
-                option.estimator if option.alpha is None else f"Mixed({option.alpha:.2f})",
-                format_percent(option.error),
-                "-" if option.estimator == "Exact" else f"{option.samples:,}",
-                f"{option.passes:,}",
-            )
-            for option in self.options
-        ]
-        lines = [f"Recommended: im.{self.recommendation}", *(f"Note: {note}" for note in self.notes)]
-        if self.population_error is not None:
-            floor = format_percent(self.population_error)
-            lines.insert(
-                1, f"Even the exact diagonal of these examples is about {floor} from the population's."
-            )
-        return "\n".join(
-            [
-                f"For a diagonal within {format_percent(self.rtol)}, over {self.examples:,} examples:",
-                plain_table([Column("parameter"), Column("estimator"), *numbers], cells),
-                *(textwrap.fill(line, 100) for line in lines),
-            ]
+        return format_advice(self, f"im.{self.recommendation}")
+
+
+def format_advice(advice: Advice, recommended: str, words: Vocabulary = PYTHON) -> str:
+    """The advice as a table, and the way to ask for the ``recommended`` estimator."""
+    numbers = (Column(title, justify="right") for title in ("error at 1", "samples", "passes"))
+    cells = [
+        (
+            option.parameter if option.estimator == "Exact" else "",
+            option.estimator if option.alpha is None else f"Mixed({option.alpha:.2f})",
+            format_percent(option.error),
+            "-" if option.estimator == "Exact" else f"{option.samples:,}",
+            f"{option.passes:,}",
         )
+        for option in advice.options
+    ]
+    lines = [f"Recommended: {recommended}", *(f"Note: {words.spell(note)}" for note in advice.notes)]
+    if advice.population_error is not None:
+        floor = format_percent(advice.population_error)
+        lines.insert(1, f"Even the exact diagonal of these examples is about {floor} from the population's.")
+    return "\n".join(
+        [
+            f"For a diagonal within {format_percent(advice.rtol)}, over {advice.examples:,} examples:",
+            plain_table([Column("parameter"), Column("estimator"), *numbers], cells),
+            *(textwrap.fill(line, 100) for line in lines),
+        ]
+    )
 
 
 def advise(
@@ -160,7 +164,11 @@ class _Adviser:
         except (TooLargeError, SecondDerivativeError) as refusal:
             self.parts = survey.total(lambda step: [self._measure(step, second=False)], second=False)
             self.notes.append(
-                f"NegativeHessian and Mixed are left out. {' '.join(str(refusal).splitlines())}"
+                Phrase(
+                    "NegativeHessian and Mixed are left out. {cause} {remedy}",
+                    cause=refusal.cause,
+                    remedy=refusal.remedy,
+                )
             )
 
     def error(self, variance: Tensor, name: str) -> float:
@@ -186,12 +194,12 @@ class _Adviser:
             passes = samples * (alpha > 0) + curved * (alpha < 1)
             yield Option(name, title, error, samples, passes, alpha if title == "Mixed" else None)
 
-    def _measure(self, step: Step, second: bool) -> Parts:
+    def _measure(self, step: LiveStep, second: bool) -> Parts:
         counts, limit = step.positions.counts, self._survey.max_passes
         self._exact = max(self._exact, step.exact_passes)
         self._single |= bool((counts == 1).any())
         self._moments = max(self._moments, label_passes(step))
-        require_passes("The closed form", self._moments, limit)
+        require_passes("The closed form", limit, self._moments)
         units = Units(step.evaluation)
         curvature = affordable_curvature(step, units, limit) if second else None
         if curvature is not None:

@@ -2,21 +2,22 @@
 
 from torch import Tensor
 
-from infometric.engine.second_order.derivatives import Curvature
+from infometric.engine.second_order.derivatives import SecondDerivatives
 from infometric.engine.second_order.units import Units
-from infometric.estimators.allotments import allot
-from infometric.estimators.base import Step
-from infometric.estimators.hessian import require_passes
-from infometric.estimators.label_moments import label_passes, label_tables
+from infometric.estimators.base import require_passes
+from infometric.estimators.hessian import label_passes
+from infometric.estimators.probe import allot
+from infometric.run.second_order import label_tables
+from infometric.schedules.base import LiveStep
 from infometric.theory.parts import Parts, probe_vectors
 
 
-def label_parts(step: Step, units: Units, curvature: Curvature | None) -> Parts:
+def label_parts(step: LiveStep, units: Units, curvature: SecondDerivatives | None) -> Parts:
     """The parts of `Score`, and with ``curvature`` those of `NegativeHessian` too."""
     return _totals(units, *label_tables(step, units, curvature))
 
 
-def probe_parts(step: Step, passes: int) -> Parts:
+def probe_parts(step: LiveStep, passes: int) -> Parts:
     """The parts of ``Probe(passes)``: ``Var (sum_k sign_k w_k)^2 = 4 sum_{k<l} w_k^2 w_l^2``."""
     units = Units(step.evaluation)
     fisher, variance = units.zeros(), units.zeros()
@@ -31,11 +32,11 @@ def probe_parts(step: Step, passes: int) -> Parts:
     return _totals(units, fisher, variance)
 
 
-def affordable_curvature(step: Step, units: Units, limit: int | None) -> Curvature:
+def affordable_curvature(step: LiveStep, units: Units, limit: int | None) -> SecondDerivatives:
     """The batch's second derivatives, unless `label_parts` would need more than ``limit`` passes for them."""
-    curvature = Curvature(units, step.positions.mask.flatten().nonzero()[:, 0])
+    curvature = SecondDerivatives(units, step.positions.rows)
     passes = label_passes(step) * (1 + curvature.passes)
-    require_passes("The variance of NegativeHessian", passes, limit, curvature)
+    require_passes("The variance of NegativeHessian", limit, passes, curvature.costs)
     return curvature
 
 

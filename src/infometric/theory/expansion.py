@@ -15,10 +15,11 @@ from infometric.core.memory import require_memory
 from infometric.core.random import as_global, keyed_generator
 from infometric.engine.second_order.derivatives import isolate, jacobian_rows
 from infometric.engine.second_order.units import link
-from infometric.estimators.base import Estimator, Step
+from infometric.estimators.base import Estimator
 from infometric.geometry.families.cumulants import Cumulants
 from infometric.geometry.families.exponential import ExponentialFamily
 from infometric.model.outputs import Forward
+from infometric.schedules.base import LiveStep
 from infometric.theory.bound import check_kind
 from infometric.theory.pairings import Entrywise, Full, Pairing, second_moment
 from infometric.theory.parts import Parts, weights_of
@@ -146,10 +147,10 @@ def expand(
     """
     found: list[Expansion] = []
 
-    def take(step: Step) -> None:
-        if step.evaluation.examples != 1:
+    def take(step: LiveStep) -> None:
+        if step.examples != 1:
             raise DataError(
-                f"An expansion is at one input, but the output has {step.evaluation.examples} examples.\n"
+                f"An expansion is at one input, but the output has {step.examples} examples.\n"
                 "Give a batch of one, such as inputs[:1]. For a data set, use im.variance."
             )
         found.append(expand_example(step, 0, hessian))
@@ -158,15 +159,15 @@ def expand(
     return found[0]
 
 
-def example_outputs(step: Step, example: int) -> Tensor:
+def example_outputs(step: LiveStep, example: int) -> Tensor:
     """The outputs ``(T, *event)`` of one example's positions that count, attached to a graph."""
     mask = step.positions.mask
     return isolate(step.evaluation, example, mask[example].nonzero()[:, 0] + example * mask.shape[1])
 
 
-def expand_example(step: Step, example: int, second: bool) -> Expansion:
+def expand_example(step: LiveStep, example: int, second: bool) -> Expansion:
     """The expansion at one example of a batch."""
-    parameters = list(step.evaluation.engine.parameters.values())
+    parameters = list(step.parameters.values())
     return expand_outputs(step.family, example_outputs(step, example), parameters, second)
 
 

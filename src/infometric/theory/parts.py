@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from infometric.core.errors import ArgumentError
-from infometric.estimators.allotments import Allotment
 from infometric.estimators.base import Step
 from infometric.estimators.hessian import Mixed
+from infometric.estimators.probe import Allotment
 from infometric.estimators.score import Score
 from infometric.geometry.factors import ExplicitFactor
 from infometric.geometry.softmax import SoftmaxFactor

@@ -10,13 +10,12 @@ from torch import Tensor, nn
 from infometric.core.errors import DataError, check_choice, check_count
 from infometric.engine.second_order.derivatives import gradient
 from infometric.engine.second_order.units import Units
-from infometric.estimators.allotments import allot
-from infometric.estimators.base import Estimator, Step
-from infometric.estimators.hessian import MAX_PASSES, require_passes
-from infometric.estimators.label_moments import label_passes
-from infometric.estimators.probe import Exact, Probe
+from infometric.estimators.base import Estimator, require_passes
+from infometric.estimators.hessian import MAX_PASSES, label_passes
+from infometric.estimators.probe import Exact, Probe, allot
 from infometric.geometry.families.exponential import ExponentialFamily
 from infometric.model.outputs import Forward
+from infometric.schedules.base import LiveStep
 from infometric.theory.diagonal import affordable_curvature, label_parts, probe_parts
 from infometric.theory.expansion import example_outputs, expand_example, parts_at, require_pairs
 from infometric.theory.pairings import Entrywise, Full, Pairing
@@ -159,9 +158,9 @@ def gather_labels(survey: Survey, structure: str, second: bool) -> Parts:
     """The parts of the estimators that draw labels; of `Score` alone unless ``second``."""
     pairing = _pairing_for(survey, structure)
 
-    def measure(step: Step) -> Iterator[Parts]:
+    def measure(step: LiveStep) -> Iterator[Parts]:
         passes = label_passes(step) * (1 + survey.engine.layout.size if pairing and second else 1)
-        require_passes("The closed form", passes, survey.max_passes)
+        require_passes("The closed form", survey.max_passes, passes)
         if pairing is None:
             units = Units(step.evaluation)
             curvature = affordable_curvature(step, units, survey.max_passes) if second else None
@@ -205,10 +204,10 @@ def _of_mean(survey: Survey, parts: Parts, summed: Tensor, structure: str, error
     return summed / survey.examples**2 + spread(parts, survey.examples, _PAIRINGS[structure] or Entrywise())
 
 
-def _probe_at(step: Step, example: int, passes: int, pairing: Pairing) -> Parts:
+def _probe_at(step: LiveStep, example: int, passes: int, pairing: Pairing) -> Parts:
     """For ``g = sum_k sign_k w_k``, ``Cov(g g^T)`` is a normal vector's less twice ``sum_k w_k^4``."""
-    outputs, parameters = example_outputs(step, example), list(step.evaluation.engine.parameters.values())
-    (allotment,) = allot(step, torch.arange(step.evaluation.examples) == example, passes - 1, 1)
+    outputs, parameters = example_outputs(step, example), list(step.parameters.values())
+    (allotment,) = allot(step, torch.arange(step.examples) == example, passes - 1, 1)
     places = step.positions.mask[example].cumsum(0) - 1
     found, signs = [], []
     for rows, vectors, signed in probe_vectors(step, allotment):
@@ -226,7 +225,7 @@ def _pairing_for(survey: Survey, structure: str) -> Pairing | None:
     return pairing
 
 
-def _counted(step: Step) -> list[int]:
+def _counted(step: LiveStep) -> list[int]:
     return step.positions.counts.nonzero()[:, 0].tolist()
 
 

@@ -49,8 +49,8 @@ def check_custom_functions(evaluation: Evaluation, rows: Tensor) -> None:
             return
     names = ", ".join(sorted(kind.__name__.removesuffix("Backward") for kind in kinds))
     raise no_second_derivative(
-        f"with {names} in it, autograd's disagrees with finite differences. If that is "
-        "only rounding, model.double() will pass."
+        f"with {names} in it, autograd's disagrees with finite differences.",
+        "If that is only rounding, {float64} will pass. ",
     )
 
 

@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from infometric.core.errors import ModelError
 from infometric.core.graph import Node, empty_like
 from infometric.core.random import keyed_generator
+from infometric.core.wording import Phrase
 from infometric.engine.engine import Evaluation
 from infometric.engine.second_order.units import Units, link, outputs_at
 from infometric.geometry.families.discrete import Categorical
@@ -84,7 +85,7 @@ def jacobian_rows(output: Tensor, inputs: Sequence[Tensor], again: bool = False)
         yield gradient(output, inputs, seed.view(output.shape), again)
 
 
-class Curvature:
+class SecondDerivatives:
     """The per-example diagonals of ``z . d2h/dtheta2`` on one batch.
 
     A parameter in which ``h`` is piecewise linear, as every one of a plain ReLU network is, costs nothing.
@@ -176,9 +177,9 @@ def _zeros(source: Any) -> Tensor:
     return empty_like((source.node, source.output_nr)).zero_()
 
 
-def no_second_derivative(cause: str) -> SecondDerivativeError:
-    """The refusal, with the first line of its cause."""
+def no_second_derivative(cause: str, hint: str = "") -> SecondDerivativeError:
+    """The refusal, with the first line of its cause. A ``hint`` opens the template of its remedy."""
     return SecondDerivativeError(
-        f"An operation of the model has no second derivative: {cause.splitlines()[0]}\n"
-        "Replace it, or use im.Probe() or im.Score(), which need only the first."
+        f"An operation of the model has no second derivative: {cause.splitlines()[0]}",
+        remedy=Phrase(hint + "Replace the operation, or use {probe} or {score}, which need only the first."),
     )

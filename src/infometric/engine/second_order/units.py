@@ -15,6 +15,7 @@ from infometric.core.graph import empty_like, operation
 from infometric.core.layout import Layout
 from infometric.core.memory import require_memory
 from infometric.core.numerics import widen
+from infometric.core.wording import Phrase
 from infometric.engine.engine import Evaluation
 from infometric.engine.gradients import Gradient, Product
 from infometric.engine.plan import Site
@@ -65,7 +66,7 @@ class Units:
             8 * _COPIES * (evaluation.examples * self.layout.size + whole.size),
             whole.device,
             f"a diagonal for each of {evaluation.examples} examples, over {self.layout.size:,} entries,",
-            "Use smaller batches, or select fewer with params=[...].",
+            Phrase("Use smaller batches, or select fewer with {params}."),
         )
 
     def zeros(self) -> Tensor:
@@ -76,9 +77,12 @@ class Units:
     def squares(self, vector: Tensor) -> Tensor:
         """The squared gradients for a vector of the output's shape."""
         table = self.zeros()
-        for examples, gradients in self.evaluation.gradients([vector]):
+
+        def write(examples: slice, gradients: dict[str, Gradient]) -> None:
             for name, gradient in gradients.items():
                 table[examples, self.layout.spans[name]] = self.read(name, gradient)
+
+        self.evaluation.pull([vector], write)
         return table.square_()
 
     def read(self, name: str, gradient: Gradient) -> Tensor:

@@ -1,0 +1,81 @@
+"""What the loop hands to an accumulator."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from infometric.core.layout import Layout
+from infometric.engine.gradients import Gradient
+from infometric.engine.peaks import Peaks
+from infometric.estimators.base import Noise
+
+_ROWS_AT_ONCE = 1024
+
+
+@dataclass(frozen=True)
+class Squares:
+    """The outer products of the gradients of K directions, for some examples and parameters of a batch.
+
+    Attributes:
+        examples: The examples.
+        batch_size: How many the batch has.
+        whole: Whether these are all the directions that they get.
+        gradients: Those of each parameter.
+        noise: That of each direction, for these examples.
+        peaks: How large the gradients are.
+    """
+
+    examples: slice
+    batch_size: int
+    whole: bool
+    gradients: dict[str, Gradient]
+    noise: tuple[Noise, ...]
+    peaks: Peaks = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "peaks", Peaks(self.gradients))
+
+    @property
+    def count(self) -> int:
+        """How many examples it is about."""
+        return int(self.examples.stop - self.examples.start)
+
+    @property
+    def noisy(self) -> bool:
+        """Whether any direction is random."""
+        return any(isinstance(noise, Tensor) or noise for noise in self.noise)
+
+    def add_to(self, matrix: Tensor, layout: Layout) -> None:
+        """Add the term to a dense matrix over the parameters of ``layout``."""
+        for rows in self.rows(layout):
+            matrix.addmm_(rows.T, rows)
+
+    def rows(self, layout: Layout) -> Iterator[Tensor]:
+        """The gradients written out over ``layout``, one row per direction and example, some at a time."""
+        directions, count = len(self.noise), self.count
+        step = max(1, _ROWS_AT_ONCE // directions)
+        for start in range(0, count, step):
+            shape = (directions, min(step, count - start), layout.size)
+            rows = torch.zeros(shape, dtype=layout.dtype, device=layout.device)
+            for name in self.gradients.keys() & layout.spans.keys():
+                rows[..., layout.spans[name]] = (
+                    self.gradients[name].select(slice(start, start + step)).dense()
+                )
+            yield rows.flatten(0, 1)
+
+
+@dataclass(frozen=True)
+class Signed:
+    """A whole batch's diagonals, flat, from an estimate that need not be positive semidefinite.
+
+    Attributes:
+        diagonal: The sum of the examples' diagonals.
+        squares: The sum of their squares.
+        variance: An estimate of the variance of `diagonal`.
+    """
+
+    diagonal: Tensor
+    squares: Tensor
+    variance: Tensor

@@ -1,0 +1,59 @@
+"""The table of structures. It holds plain values, so that every layer can read it, and ``--help`` too."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Training:
+    """The optimizer's defaults for a structure, on minibatches.
+
+    The relative damping is ``damping`` times the root of the number of parameters. That is a rule of thumb:
+    the larger a model, the further its mean eigenvalue lies below those that a batch can measure.
+    """
+
+    damping: float
+    refresh: int
+    passes: int
+
+
+@dataclass(frozen=True)
+class Structure:
+    """A form for the matrix, and what it can do.
+
+    Attributes:
+        accumulator: Its ``module:class`` in `infometric.accumulate`; None if it does not come from data.
+        blocks: The kinds of block that it is stored as. Without any, it cannot be saved or averaged.
+        whole: Whether it keeps the entries between all parameters.
+        linear: Whether a sum of such metrics is one too, so that they can be pooled.
+        training: How the optimizer uses it, if it does.
+    """
+
+    accumulator: str | None
+    blocks: tuple[str, ...] = ()
+    whole: bool = False
+    linear: bool = False
+    training: Training | None = None
+
+
+STRUCTURES = {
+    "diagonal": Structure(
+        "diagonal:DiagonalAccumulator", ("diagonal",), linear=True, training=Training(3e-3, 1, 1)
+    ),
+    "dense": Structure(
+        "dense:DenseAccumulator", ("dense",), whole=True, linear=True, training=Training(3e-4, 1, 32)
+    ),
+    "block": Structure("dense:BlockAccumulator", ("dense",), linear=True),
+    "kfac": Structure("kfac:KfacAccumulator", ("kronecker", "diagonal"), training=Training(3e-3, 10, 1)),
+    "ekfac": Structure("ekfac:EkfacAccumulator", ("corrected", "diagonal")),
+    "implicit": Structure("implicit:ImplicitAccumulator", whole=True, training=Training(3e-3, 1, 32)),
+    "sampled": Structure(None, ("low-rank",), whole=True),
+}
+
+
+def structures_with(*fields: str) -> tuple[str, ...]:
+    """The names of the structures for which these fields are set.
+
+    >>> structures_with("accumulator", "whole")
+    ('dense', 'implicit')
+    """
+    return tuple(name for name, own in STRUCTURES.items() if all(getattr(own, field) for field in fields))

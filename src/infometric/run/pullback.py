@@ -1,0 +1,34 @@
+"""From an estimator's directions, through the engine, to per-example gradients."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import islice
+
+from torch import Tensor
+
+from infometric.accumulate.terms import Squares
+from infometric.core.memory import tile_size
+from infometric.engine.gradients import Gradient
+from infometric.estimators.base import Directions, Noise
+from infometric.schedules.base import LiveStep
+
+_KEPT_WHOLE = 2**27  # numbers
+
+
+def pull_back(
+    step: LiveStep, directions: Directions, consume: Callable[[Squares], None], keep_whole: bool = False
+) -> None:
+    """Pull back as many directions at once as is worthwhile, or to ``keep_whole`` as many as fit."""
+    if not directions.count:
+        return
+    room = max(8 * tile_size(step.generator.device), _KEPT_WHOLE * keep_whole)
+    size = max(1, room // step.evaluation.footprint)
+    step.tally["passes"] += directions.count * step.examples
+
+    def hand_over(noises: list[Noise], examples: slice, gradients: dict[str, Gradient]) -> None:
+        noise = tuple(own[examples] if isinstance(own, Tensor) else own for own in noises)
+        consume(Squares(examples, step.examples, directions.count <= size, gradients, noise))
+
+    while group := list(islice(directions.each, size)):
+        step.evaluation.pull([d.vector for d in group], partial(hand_over, [d.noise for d in group]))
+        del group  # or it would stay alive while the next is made

@@ -6,6 +6,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import numpy as np
 
+IMAGES = Path(__file__).parent / "results" / "images"
 COLOURS = {
     "plain": "tab:gray",
     "SGD": "tab:gray",
@@ -60,7 +61,7 @@ def band(axes, name, curves, x=None):
 
 
 def save(name):
-    """Write the figure into the current folder, or into the one that the command line names."""
-    path = Path(sys.argv[1] if len(sys.argv) > 1 else ".") / f"{name}.png"
+    """Write the figure where its write-up shows it, or into the folder that the command line names."""
+    path = Path(sys.argv[1] if len(sys.argv) > 1 else IMAGES) / f"{name}.png"
     plt.savefig(path, dpi=90)
     print(f"Wrote {path}")

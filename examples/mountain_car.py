@@ -2,7 +2,7 @@
 
     python -m examples.mountain_car [FOLDER]
 
-This is our own design after Thomas et al. (2016), whose appendix gives no protocol; it is no reproduction.
+The design is inspired by Thomas et al. (2016), and does not follow their protocol.
 The policy is a softmax of order-3 Fourier features, and repeats each action. An outcome is a whole
 episode, and the distance between two is the Euclidean one between their mean features.
 """

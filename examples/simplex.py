@@ -87,7 +87,8 @@ def draw_fits(axes):
         curves = [fit(method, seed) for seed in range(10)]
         steps = [len(curve) - 1 for curve in curves]
         unfinished = sum(curve[-1] > TOLERANCE for curve in curves)
-        print(f"{method:9} median {np.median(steps):g} steps, {min(steps)} to {max(steps)}; {unfinished} cut")
+        spread = f"{min(steps)} to {max(steps)}"
+        print(f"{method:9} median {np.median(steps):g} steps, {spread}; {unfinished} unfinished")
         band(axes, method, [np.pad(curve, (0, STEPS + 1 - len(curve)), "edge") for curve in curves])
     axes.set(title="Ten ordered outcomes", xlabel="step", ylabel="loss over its start", yscale="log")
     axes.set(xscale="symlog", xlim=(0, STEPS), ylim=(TOLERANCE, 1))

@@ -1,4 +1,4 @@
-"""Are the error bars honest, and does Adaptive keep its promise?
+"""Claimed errors beside real ones, and how often Adaptive is within its tolerance.
 
 Run: python -m benchmarks.accuracy [error_bars adaptive]
 """

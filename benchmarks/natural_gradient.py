@@ -26,18 +26,18 @@ def step_times():
 def main():
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
     adam, kfac = step_times().values()
-    print(f"A step: Adam {1e3 * adam:.1f} ms, KFAC {1e3 * kfac:.1f} ms, ratio {kfac / adam:.2f} (target: 3)")
+    print(f"A step: Adam {1e3 * adam:.1f} ms, KFAC {1e3 * kfac:.1f} ms, ratio {kfac / adam:.2f}")
     stops = np.arange(24, 65, 4)
     runs = [
         (record("Adam", LRS["Adam"], seed, [STEPS])[0], record("KFAC", None, seed, stops)) for seed in SEEDS
     ]
     finals, curves = (np.array(part) for part in zip(*runs, strict=True))
-    seconds, target, _ = np.median(finals, 0)
-    print(f"Adam after {STEPS} steps: {seconds:.2f} s, median loss {target:.2g} of {finals[:, 1].round(4)}")
-    for name, loss in (("median", target), ("best seed", finals[:, 1].min())):
+    seconds, median, _ = np.median(finals, 0)
+    print(f"Adam after {STEPS} steps: {seconds:.2f} s, median loss {median:.2g} of {finals[:, 1].round(4)}")
+    for name, loss in (("median", median), ("best seed", finals[:, 1].min())):
         reached = curves[..., 1] <= loss
         steps, times = (np.where(reached, values, np.inf).min(1) for values in (stops, curves[..., 0]))
-        print(f"KFAC to Adam's {name}: steps {steps} (target: {STEPS // 3}), median {np.median(times):.2f} s")
+        print(f"KFAC to Adam's {name}: steps {steps}, median {np.median(times):.2f} s")
 
 
 if __name__ == "__main__":

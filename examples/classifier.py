@@ -1,6 +1,6 @@
 """What the examples on digits share: the data, a small network, its training, and a table of results.
 
-The 1,797 digits (8 x 8) are by E. Alpaydin (UCI Machine Learning Repository).
+The 1,797 digits (8 x 8) are by E. Alpaydin and C. Kaynak (1998), doi 10.24432/C50P49, CC BY 4.0.
 """
 
 import torch

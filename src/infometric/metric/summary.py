@@ -6,9 +6,9 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from html import escape
 from typing import Self
 
+from jinja2 import Template
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
@@ -20,6 +20,10 @@ from infometric.core.provenance import Provenance
 
 _COLUMNS = ("parameter", "shape", "trace", "share", "rel. error", "path")
 _MEANING = {"dataset": "from the exact matrix of these inputs", "population": "from the population's matrix"}
+_NOTEBOOK = """<div><p><b>{{ head }}</b></p><table>
+<thead><tr>{% for title in columns %}<th>{{ title }}</th>{% endfor %}</tr></thead>
+<tbody>{% for row in cells %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>{% endfor %}</tbody>
+</table>{% for note in notes %}<p>{{ note }}</p>{% endfor %}</div>"""
 
 
 @dataclass(frozen=True)
@@ -128,16 +132,9 @@ def render(structure: str, provenance: Provenance, rows: list[Row]) -> str:
 
 def render_html(structure: str, provenance: Provenance, rows: list[Row]) -> str:
     """The same table for a notebook."""
-
-    def line(tag: str, cells: Sequence[str]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
-
-    body = "".join(line("td", cells) for cells in _cells(provenance, rows))
-    footnotes = "".join(f"<p>{escape(note)}</p>" for note in _footnotes(provenance, rows))
-    return (
-        f"<div><p><b>{escape(headline(structure, provenance))}</b></p>"
-        f"<table><thead>{line('th', _COLUMNS)}</thead><tbody>{body}</tbody></table>{footnotes}</div>"
-    )
+    template: Template = Template(_NOTEBOOK, autoescape=True)
+    cells, notes = _cells(provenance, rows), _footnotes(provenance, rows)
+    return template.render(head=headline(structure, provenance), columns=_COLUMNS, cells=cells, notes=notes)
 
 
 def _cells(provenance: Provenance, rows: list[Row]) -> Iterator[tuple[str, ...]]:

@@ -1,46 +1,49 @@
 """The report: one HTML file with no script and no link to anything outside it."""
 
+import math
 from collections import Counter
-from html import escape
-from importlib.resources import files
+from dataclasses import dataclass
+from typing import Self
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from infometric import __version__
 from infometric.core.files import PathLike, replacing
 from infometric.metric.base import Metric
-from infometric.metric.summary import format_percent, headline
-from infometric.report.charts import histogram_chart, layer_table
-from infometric.report.series import Histogram, layers_of
+from infometric.metric.summary import Row, format_percent, headline, total
+from infometric.report.series import Histogram, layers_of, whisker
 from infometric.report.verdict import judge
 
-_PAGE = """\
-<!doctype html>
-<html lang="en">
-<head>
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>{title}</title>
-<style>{style}</style>
-</head>
-<body>
-<h1>{title}</h1>
-<p class="soft">{headline}</p>
-<section class="verdict {grade}"><p><strong>{finding}</strong></p><p>{advice}</p>{notes}</section>
-<h2>Information and error per layer</h2>
-<p class="soft">A layer's trace is the sum of its diagonal entries.{bars}</p>
-<div class="scroll">{layers}</div>
-<h2>Distribution of the diagonal's entries</h2>
-<p class="soft">{left_out}</p>
-{histogram}
-<h2>Settings</h2>
-<dl>{settings}</dl>
-</body>
-</html>
-"""
-_BARS = (
-    " Its bar spans two standard errors each way in the worst case, that all its entries err together. The "
-    "error is the root-mean-square distance of the layer's diagonal from the true one, relative to its size."
+_TEMPLATES = Environment(
+    loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True
 )
+_TEMPLATES.filters.update(spec=format, percent=format_percent, whisker=whisker)
+
+
+@dataclass(frozen=True)
+class LogAxis:
+    """A horizontal axis from ``10**low`` to ``10**high``, in percent of the chart's width."""
+
+    low: int
+    high: int
+
+    @classmethod
+    def of_traces(cls, layers: list[Row]) -> Self:
+        """The axis for the traces with their bars, over at most 12 powers of ten."""
+        reach = [(row.trace, row.trace + whisker(row)) for row in layers if row.trace > 0] or [(1.0, 1.0)]
+        high = math.floor(math.log10(max(top for _, top in reach))) + 1
+        return cls(max(math.floor(math.log10(min(reach)[0])), high - 12), high)
+
+    @property
+    def ticks(self) -> dict[int, str]:
+        powers = range(self.high, self.low - 1, -math.ceil((self.high - self.low) / 8))
+        return {power: self.at(power) for power in powers}
+
+    def at(self, exponent: float) -> str:
+        return f"{4 + 92 * min(max((exponent - self.low) / (self.high - self.low), 0), 1):.2f}%"
+
+    def of(self, value: float) -> str:
+        return self.at(math.log10(value) if value > 0 else self.low)
 
 
 def report(info: Metric, path: PathLike, *, title: str | None = None) -> None:
@@ -54,39 +57,22 @@ def report(info: Metric, path: PathLike, *, title: str | None = None) -> None:
         path: The file to write.
         title: The page's heading.
     """
-    page = _render(info, title).encode(errors="replace")
-    with replacing(path) as partial:
-        partial.write_bytes(page)
-
-
-def _render(info: Metric, title: str | None) -> str:
-    """The text of the report. All that goes into the template is escaped here or in the charts."""
     layers, histogram = layers_of(info), Histogram.of(info)
-    verdict = judge(info, layers)
-    return _PAGE.format(
-        title=escape(title or "infometric report"),
-        style=files(__package__).joinpath("style.css").read_text(encoding="utf-8"),
-        headline=escape(headline(info.structure, info.provenance)),
-        grade=verdict.grade,
-        finding=escape(verdict.finding),
-        advice=escape(" ".join(verdict.advice)),
-        notes="".join(f"<p>{escape(note)}</p>" for note in info.notes),
-        bars=_BARS if info.relative_error else "",
-        layers=layer_table(layers),
-        left_out=escape(_left_out(histogram, info.layout.size)),
-        histogram=histogram_chart(histogram),
-        settings="".join(
-            f"<dt>{escape(name)}</dt><dd>{escape(str(value))}</dd>" for name, value in _settings(info).items()
-        ),
+    page = _TEMPLATES.get_template("page.html").render(
+        info=info,
+        title=title or "infometric report",
+        headline=headline(info.structure, info.provenance),
+        verdict=judge(info, layers),
+        layers=layers,
+        traces=LogAxis.of_traces(layers),
+        whole=total(layers).trace,
+        worst=min(max(0.05, *(row.relative_error or 0 for row in layers)), 1),
+        histogram=histogram,
+        settings=_settings(info),
+        LogAxis=LogAxis,
     )
-
-
-def _left_out(histogram: Histogram, size: int) -> str:
-    counts = {"zero": histogram.zeros, "negative": histogram.negatives}
-    parts = [f"{n:,} ({format_percent(n / size)}) are {kind}" for kind, n in counts.items() if n]
-    if not parts:
-        return f"All {size:,} entries are positive."
-    return f"Of {size:,} entries, {' and '.join(parts)}. They are not drawn."
+    with replacing(path) as partial:
+        partial.write_bytes(page.encode(errors="replace"))
 
 
 def _settings(info: Metric) -> dict[str, object]:

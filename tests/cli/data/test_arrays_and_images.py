@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -67,6 +69,20 @@ def test_a_file_cut_anywhere_is_refused(tmp_path, name, save):
             open_data(tmp_path / name)
 
 
+def test_an_archive_that_cannot_fit_is_refused_and_a_plain_file_is_mapped(tmp_path, monkeypatch):
+    monkeypatch.setattr(arrays.psutil, "virtual_memory", lambda: SimpleNamespace(available=100_000))
+    np.savez_compressed(tmp_path / "a.npz", x=np.zeros((100, 100)))
+    with pytest.raises(DataError, match=r"a\.npz: its arrays unpack to 80,128 bytes.* a \.npy file"):
+        open_data(tmp_path / "a.npz")
+    np.save(tmp_path / "a.npy", np.zeros((100, 100)))
+    assert open_data(tmp_path / "a.npy").count == 100
+
+
+def test_the_digest_is_the_one_that_checkpoints_hold(tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.asfortranarray(VALUES), mask=np.arange(5) > 1, y=np.arange(5))
+    assert open_data(tmp_path / "a.npz").digest == "e39017b70de4d1f1"
+
+
 def picture(height=4, width=6):
     return np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)
 
@@ -81,6 +97,16 @@ def test_a_folder_in_the_order_of_its_names(tmp_path):
     data = open_data(tmp_path)
     assert [record.value.name for record in data] == ["1.jpg", "2.PNG", "c.webp"]
     assert data.reader.remarks == {"others": "Left out for not being images: 1 file."}
+
+
+def test_linked_folders_are_followed_but_not_in_circles(tmp_path):
+    for name in ["data/a.png", "data/a/z.png", "data/a-1.png", "other/b.png"]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        Image.fromarray(picture()).save(tmp_path / name)
+    (tmp_path / "data" / "cats").symlink_to(tmp_path / "other")
+    (tmp_path / "other" / "back").symlink_to(tmp_path / "data")
+    found = [(record.label, record.value.name) for record in open_data(tmp_path / "data")]
+    assert found == [("a", "z.png"), ("data", "a-1.png"), ("data", "a.png"), ("cats", "b.png")]
 
 
 def test_images_come_upright_in_eight_bit_colour(tmp_path):

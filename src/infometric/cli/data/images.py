@@ -1,6 +1,7 @@
 """A reader of a folder of images, with its subfolders, in the order of their names."""
 
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,20 +17,7 @@ if TYPE_CHECKING:
 
 MAX_PIXELS = 80_000_000  # of one image
 
-SUFFIXES = {
-    ".avif",
-    ".bmp",
-    ".gif",
-    ".jfif",
-    ".jpeg",
-    ".jpg",
-    ".pgm",
-    ".png",
-    ".ppm",
-    ".tif",
-    ".tiff",
-    ".webp",
-}
+_READABLE = re.compile(r"\.(avif|bmp|gif|jfif|jpe?g|pgm|png|ppm|tiff?|webp)", re.IGNORECASE)
 _UNREADABLE = {".heic", ".heif"}
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini"}
 
@@ -40,31 +28,36 @@ class Images:
     kind: Kind = "images"
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._files = path, sorted(_walk(path), key=lambda file: file.split(os.sep))
         self.remarks: dict[str, str] = {}
 
     def __iter__(self) -> Iterator[Record]:
         images = others = 0
-        for file in self._files(self.path, ()):
+        for file in map(Path, self._files):
             if file.suffix.lower() in _UNREADABLE:
                 raise broken(file, None, "HEIF images cannot be read. Convert them to JPEG or PNG.")
-            if file.suffix.lower() in SUFFIXES:
+            if _READABLE.fullmatch(file.suffix):
                 images += 1
                 yield Record(images, file, file.parent.name)
             else:
                 others += 1
                 self.remarks["others"] = f"Left out for not being images: {counted(others, 'file')}."
 
-    def _files(self, folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
-        if (real := folder.resolve()) in above:  # a link back up
-            return
-        try:
-            names = sorted(os.listdir(folder))
-        except OSError as error:
-            raise broken(folder, None, f"cannot be read ({error.strerror}).") from error
-        for name in names:
-            if not name.startswith(".") and name.lower() not in _CLUTTER:
-                yield from self._files(path, (*above, real)) if (path := folder / name).is_dir() else [path]
+
+def _walk(root: Path) -> Iterator[str]:
+    """The files that are not hidden. A linked folder is followed, unless it leads back up."""
+
+    def refuse(error: OSError) -> None:
+        raise broken(Path(error.filename), None, f"cannot be read ({error.strerror}).") from error
+
+    for top, folders, files in os.walk(root, onerror=refuse, followlinks=True):
+        above = {own.resolve() for own in (Path(top), *Path(top).parents) if own.is_relative_to(root)}
+        folders[:] = [name for name in folders if _shown(name) and Path(top, name).resolve() not in above]
+        yield from (os.path.join(top, name) for name in files if _shown(name))
+
+
+def _shown(name: str) -> bool:
+    return not name.startswith(".") and name.lower() not in _CLUTTER
 
 
 def open_image(path: Path, quickly: bool = False) -> "Image":

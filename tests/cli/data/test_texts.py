@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from infometric.cli.data.columns import Wanted
-from infometric.cli.data.lines import MAX_CHARACTERS
+from infometric.cli.data.lines import _BLOCK, MAX_CHARACTERS
 from infometric.cli.data.source import open_data
 from infometric.core.errors import DataError
 
@@ -98,6 +98,8 @@ def test_a_table_however_it_is_laid_out(opened, title, delimiter, column, named)
         ("a.csv", "Reviews;\nid;remark\n1;good film\n2;bad film\n", ["good film", "bad film"]),
         ("a.csv", "Our reviews, May;\nid;remark\n1;good film\n2;bad film\n", ["good film", "bad film"]),
         ("a.csv", "Export,,\ntext,,\ngood film,,\nbad film,,\n", ["good film", "bad film"]),
+        ("a.csv", "Export,\nreviews,note\ngood film,\nbad film,\n", ["good film", "bad film"]),
+        ("a.csv", "Reviews\nwell, well\nso it goes\nno, never\n", ["well, well", "so it goes", "no, never"]),
         ("a.csv", "text,label,label_text\ngood film,1,positive\n", ["good film"]),
         (
             "a.txt",
@@ -124,6 +126,31 @@ def test_awkward_files(opened, name, content, expected):
 )
 def test_a_row_that_holds_the_columns_name_is_not_the_header(opened, content, expected):
     assert texts(opened("a.csv", content, "text")) == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("text", ["It costs €5", "£3 each", "Ça a été déçu", "iPhone macOS eBay ±5 °C"])
+def test_short_texts_that_look_like_noise(opened, text, encoding):
+    assert texts(opened("a.txt", f"{text}\n".encode(encoding))) == [text]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le"])
+@pytest.mark.parametrize("shift", range(-4, 2))
+def test_the_first_accent_comes_late(opened, encoding, shift):
+    written = ["plain old words"] * (4 * _BLOCK // 16 - 1) + ["o" * (15 + shift) + "é noir", "the end"]
+    assert texts(opened("a.txt.gz", gzip.compress("\n".join(written).encode(encoding)))) == written
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32"])
+@pytest.mark.parametrize("shift", range(1, 5))
+def test_a_character_across_the_end_of_the_sample(opened, encoding, shift):
+    written = ["a" * shift] + ["好看" + "😊" * 30] * 1000
+    assert texts(opened("a.txt", "\n".join(written).encode(encoding))) == written
+
+
+def test_another_code_page_is_never_read_in_silence(opened):
+    for content in ["To je dobrý film, říká".encode("cp1250"), b"caf\xe9\n" + "café\n".encode()]:
+        assert "read as Windows-1252" in opened("a.txt", content).reader.remarks["encoding"]
 
 
 def test_an_open_quote_in_a_long_table(opened):
@@ -166,6 +193,7 @@ def test_what_a_csv_writer_wrote_comes_back(tmp_path_factory, written, delimiter
             "row 1: this does not look like a header",
         ),
         ("a.csv", "id,text\n1,a b\n\n2,well, well\n3,c d\n", "row 4: 3 cells for 2 columns"),
+        ("a.csv", "Reviews\nid,remark\n1,a b\n2,well, well\n3,c d\n", "row 4: 3 cells for 2 columns"),
         ("a.csv", "id,text,,\n1,a b,,\n2,well, well,\n3,c d,,\n", "row 3: 4 cells for 2 columns"),
         ("a.csv", "Export\nremark\ngood film\n", "row 1: the header could be 'Export' or 'remark'"),
         ("a.csv", "id,text,n\n1,a b,1\n2,cut sh", "row 3: 2 cells for 3 columns"),
@@ -175,10 +203,9 @@ def test_what_a_csv_writer_wrote_comes_back(tmp_path_factory, written, delimiter
         ("a.csv", "", "no examples"),
         ("a.txt", " \n\n", "no examples"),
         ("a.txt", "fine\nalso é\n".encode() + b"bad \xe9\n", "row 3: the byte 0xe9 is not valid in utf-8"),
-        ("a.txt", b"caf\xe9\n" + "café\n".encode(), "row 2: the file mixes UTF-8"),
-        ("a.txt", "ok\nПривет мир\n".encode("cp1251"), "row 2: the encoding is neither"),  # noqa: RUF001
-        ("a.txt", "これは日本語です\n".encode("shift_jis"), "row 1: the (encoding is neither|file mixes)"),
-        ("a.txt", "a\nbc".encode("utf-16")[:-1], "row 2: the byte 0x63"),
+        ("a.txt", "ok\nПривет мир\n".encode("cp1251"), "the encoding is neither"),  # noqa: RUF001
+        ("a.txt", "これは日本語です\n".encode("shift_jis"), "the encoding is neither"),
+        ("a.txt", "a\nbc".encode("utf-16")[:-1], "name its encoding with --encoding"),
         ("a.txt", "some text\nmore \0 of it, and then some more\n", "row 2: it holds binary data"),
         ("a.txt.gz", gzip.compress(b"text\n", mtime=0)[:-6], "cannot be read"),
         ("a.jsonl", '{"text": "a"}\n{"text": "b\n', "row 2: not valid JSON"),

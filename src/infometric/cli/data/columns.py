@@ -1,7 +1,7 @@
 """Which column of a table, or key of JSON records, holds the text."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,14 +30,6 @@ class Wanted:
     label: str | None = None
 
 
-@dataclass(frozen=True)
-class Chosen:
-    """The columns to read, by their place."""
-
-    texts: list[int]
-    label: int | None
-
-
 def canonical(name: str) -> str:
     """A name, whatever its letter case and spacing.
 
@@ -51,17 +43,12 @@ def names_text(name: str) -> bool:
     """Whether a column's name is one of the usual ones for a text."""
     words = canonical(name).split()
     usual = 1 <= len(words) <= 2 and words[-1].rstrip("0123456789").removesuffix("s") in TEXT_NAMES
-    return usual and words[0] != "label"
-
-
-def is_number(cell: str) -> bool:
-    """Whether a cell is a number, date or time, in any country's spelling."""
-    return len(cell) < 40 and _NUMBER.fullmatch(cell) is not None
+    return usual and words[0] != "label" and not re.search("[\t,;|]", name)
 
 
 def is_numeric(cells: Sequence[str]) -> bool:
-    """Whether a column holds numbers and nothing else."""
-    return any(cells) and all(is_number(cell) for cell in cells if cell)
+    """Whether a column holds nothing but numbers, dates or times, in any country's spelling."""
+    return any(cells) and all(len(cell) < 40 and _NUMBER.fullmatch(cell) for cell in cells if cell)
 
 
 def is_prose(cells: Sequence[str]) -> bool:
@@ -76,9 +63,10 @@ def _words(cell: str) -> int:
 
 
 def choose(
-    path: Path, row: int, names: Sequence[str], cells: Mapping[int, list[str]], wanted: Wanted
-) -> Chosen:
-    """Find the columns, given their names and the first texts in each. ``row`` is where the names stand."""
+    path: Path, row: int, columns: Sequence[tuple[str, list[str]]], wanted: Wanted
+) -> tuple[list[int], int | None]:
+    """The places of the texts and the labels, given each column's name (on ``row``) and first strings."""
+    names = [name for name, _ in columns]
 
     def listing(places: Sequence[int]) -> str:
         return ", ".join(repr(names[place][:40]) for place in places[:20])
@@ -92,26 +80,23 @@ def choose(
             raise broken(path, row, f"no column is named {name!r}. There are {listing(range(len(names)))}.")
         return places[0]
 
-    texts = [find(name) for name in wanted.texts] or _candidates(names, cells)
+    texts = [find(name) for name in wanted.texts] or _candidates(columns)
     if not texts:
         cause = f"none of the columns {listing(range(len(names)))} holds text."
         raise broken(path, row, f"{cause} Name one with --text-column; for numbers, use a .npy file.")
     if len(texts) > 1 and not wanted.texts:
         raise broken(path, row, f"the text could be in {listing(texts)}. Choose with --text-column.")
-    if not wanted.labelled:
-        return Chosen(texts, None)
-    if wanted.label is not None:
-        return Chosen(texts, find(wanted.label))
+    if wanted.labelled and wanted.label is not None:
+        return texts, find(wanted.label)
     labels = [place for place, name in enumerate(names) if canonical(name) in _LABEL_NAMES]
-    return Chosen(texts, labels[0] if len(labels) == 1 else None)
+    return texts, labels[0] if wanted.labelled and len(labels) == 1 else None
 
 
-def _candidates(names: Sequence[str], cells: Mapping[int, list[str]]) -> list[int]:
+def _candidates(columns: Sequence[tuple[str, list[str]]]) -> list[int]:
     """Columns of prose or with a usual name, or the only one; never numbers or labels."""
     return [
         place
-        for place, column in cells.items()
-        if (names_text(names[place]) or is_prose(column) or len(names) == 1)
-        and not is_numeric(column)
-        and canonical(names[place]) not in _LABEL_NAMES
+        for place, (name, cells) in enumerate(columns)
+        if (names_text(name) or is_prose(cells) or len(columns) == 1)
+        and not (is_numeric(cells) or canonical(name) in _LABEL_NAMES)
     ]

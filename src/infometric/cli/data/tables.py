@@ -3,19 +3,17 @@
 import csv
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
 
 from infometric.cli.data.columns import SAMPLE, Wanted, choose
-from infometric.cli.data.headers import Reading, Row, find_header, span
+from infometric.cli.data.headers import Header, Row, find_header
 from infometric.cli.data.lines import MAX_CHARACTERS, TOO_LONG, Lines
 from infometric.cli.data.records import Record, broken, counted
 from infometric.cli.data.texts import TextReader
 from infometric.core.errors import DataError
 
-_DELIMITERS = "\t;,|"
-_ONE_COLUMN = "\x01"  # a delimiter that no line holds
 _EXCEL_HINT = re.compile(r'"?sep=.?"?', re.IGNORECASE)
 
 
@@ -28,75 +26,72 @@ class Table(TextReader):
 
     def __init__(self, lines: Lines, wanted: Wanted, header: bool = True) -> None:
         super().__init__(lines, wanted)
-        self._has_header = header
+        self._has_header, self._quoted = header, True
 
     def _records(self) -> Iterator[Record]:
-        reading, start = self._layout
-        if not reading.rows:
-            return
-        row, names = reading.rows[max(start - 1, 0)]
-        names = names[: span(names)] if self._has_header else [str(n + 1) for n in range(reading.width)]
-        if start == len(reading.rows):
-            raise broken(self.path, row, "there is a header, but no rows below it.")
-        cells = {place: reading.column(place, start) for place in range(len(names))}
-        chosen = choose(self.path, row, names, cells, self._wanted)
-        self._remark_on([names[place] for place in chosen.texts])
-        if start > 1:
-            self.remarks["title"] = (
-                f"The header is row {row}; left out above it: {counted(start - 1, 'row')}."
-            )
-        for number, found in self._body(reading, start, names):
-            label = None if chosen.label is None else found[chosen.label]
-            yield Record(number, tuple(found[place] for place in chosen.texts), label)
+        header = self._header
+        if not header.below:
+            raise broken(self.path, header.row, "there is a header, but no rows below it.")
+        texts, label = choose(self.path, header.row, header.columns(), self._wanted)
+        self._remark_on(header.names[texts[0]])
+        if header.above:
+            above = counted(header.above, "row")
+            self.remarks["title"] = f"The header is row {header.row}; left out above it: {above}."
+        for number, cells in self._body(header):
+            yield Record(number, tuple(cells[n] for n in texts), None if label is None else cells[label])
 
-    def _body(self, reading: Reading, start: int, names: list[str]) -> Iterator[Row]:
+    def _body(self, header: Header) -> Iterator[Row]:
         """The rows below the header, which must fit it. Files that were joined repeat it."""
-        header, repeats = [name.casefold() for name in names], 0
-        for number, found in islice(self._rows(self._lines, reading), start, None):
-            if len(found) < len(names) or any(found[len(names) :]):
-                cause = f"{counted(len(found), 'cell')} for {counted(len(names), 'column')}."
-                remedy = f"Quote texts that hold {reading.delimiter!r} or a line break, and name each column."
+        names, delimiter, repeats = [name.casefold() for name in header.names], header.delimiter, 0
+        for number, cells in islice(self._rows(delimiter), header.above + self._has_header, None):
+            if not header.fits(cells):
+                cause = f"{counted(len(cells), 'cell')} for {counted(len(names), 'column')}."
+                remedy = f"Quote texts that hold {delimiter!r} or a line break, and name each column."
                 raise broken(self.path, number, f"{cause} {remedy}")
-            if reading.delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in found):
+            if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
                 self.remarks.setdefault("joined", f"Quotes join row {number} with the next, as one example.")
-            if self._has_header and [cell.casefold() for cell in found[: len(names)]] == header:
+            if self._has_header and [cell.casefold() for cell in cells[: len(names)]] == names:
                 repeats += 1
                 self.remarks["repeats"] = f"Left out for repeating the header: {counted(repeats, 'row')}."
             else:
-                yield number, found
+                yield number, cells
 
     @cached_property
-    def _layout(self) -> tuple[Reading, int]:
-        """How to read the file, and how many rows come before the data."""
-        whole, *splits = (self._sample(delimiter) for delimiter in _ONE_COLUMN + _DELIMITERS)
-        if self._has_header and whole.rows:
-            reading, start = find_header(self.path, whole, splits, next(iter(self._wanted.texts), None))
-        else:  # prose is taken for several columns only if every row has as many
-            reading, start = next((own for own in splits if own.fit == len(own.rows)), whole), 0
-        if reading.delimiter == "\t" or (reading is whole and ".tsv" in self.path.name.lower()):
+    def _header(self) -> Header:
+        header = self._find_header()
+        if header.delimiter == "\t" or (not header.delimiter and ".tsv" in self.path.name.lower()):
             try:
-                deque(self._rows(self._lines, reading), maxlen=0)
+                deque(self._rows(header.delimiter), maxlen=0)
             except _QuoteError:  # spreadsheets quote in TSV; most programs do not
                 self.remarks["quotes"] = "Its quotes do not pair up, so they were read as part of the texts."
-                reading = self._sample(reading.delimiter, quoted=False)
-        return reading, start
+                self._quoted = False
+                return self._find_header()
+        return header
 
-    def _sample(self, delimiter: str, quoted: bool = True) -> Reading:
-        rows = self._rows(islice(self._lines, 20 * SAMPLE), Reading(delimiter, quoted, []), strict=False)
-        return Reading(delimiter, quoted, list(islice(rows, SAMPLE)))
+    def _find_header(self) -> Header:
+        samples = {own: list(islice(self._rows(own, trial=True), SAMPLE)) for own in ["", *"\t;,|"]}
+        if not samples[""]:
+            raise broken(self.path, None, "there are no examples in it.")
+        if self._has_header:
+            return find_header(self.path, samples, next(iter(self._wanted.texts), None))
+        # Prose is taken for several columns only if every row has as many.
+        widths = {own: {len(cells) for _, cells in rows} for own, rows in samples.items()}
+        delimiter = next((own for own, found in widths.items() if len(found) == 1 and found != {1}), "")
+        row, cells = samples[delimiter][0]
+        return Header(delimiter, [(row, [str(n + 1) for n in range(len(cells))]), *samples[delimiter]])
 
-    def _rows(self, lines: Iterable[tuple[int, str]], reading: Reading, strict: bool = True) -> Iterator[Row]:
-        """The rows that are not blank, with their cells stripped. A guessed reading is not ``strict``."""
+    def _rows(self, delimiter: str, trial: bool = False) -> Iterator[Row]:
+        """The rows that are not blank, with their cells stripped. A ``trial`` forgives faulty quotes."""
         first, size = 0, 0
 
         def feed() -> Iterator[str]:
             nonlocal first, size
-            for number, line in lines:
+            for number, line in islice(self._lines, 20 * SAMPLE if trial else None):
                 if number == 1 and _EXCEL_HINT.fullmatch(line.strip()):
                     continue
                 first, size = first or number, size + len(line)
                 if size > MAX_CHARACTERS + 1:
-                    if not strict:
+                    if trial:
                         return
                     cause = f"{TOO_LONG} Split it, or close a quote that was left open."
                     raise _QuoteError(broken(self.path, first, cause))
@@ -105,10 +100,10 @@ class Table(TextReader):
         csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS + 1))
         rows = csv.reader(
             feed(),
-            delimiter=reading.delimiter,
-            quoting=csv.QUOTE_MINIMAL if reading.quoted else csv.QUOTE_NONE,
+            delimiter=delimiter or "\x01",  # which no line holds
+            quoting=csv.QUOTE_MINIMAL if self._quoted else csv.QUOTE_NONE,
             skipinitialspace=True,
-            strict=strict,
+            strict=not trial,
         )
         try:
             for cells in rows:

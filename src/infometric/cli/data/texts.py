@@ -34,9 +34,9 @@ class TextReader(ABC):
     @abstractmethod
     def _records(self) -> Iterator[Record]: ...
 
-    def _remark_on(self, names: list[str]) -> None:
+    def _remark_on(self, name: str) -> None:
         if not self._wanted.texts:
-            self.remarks["column"] = f"The text is in the column {names[0]!r}."
+            self.remarks["column"] = f"The text is in the column {name!r}."
 
 
 class PlainText(TextReader):
@@ -60,12 +60,13 @@ class JsonLines(TextReader):
         for key, value in (item for _, found in sample for item in found.items()):
             if isinstance(value, str):
                 strings[canonical(key)].append(value)
-        names, cells = list(spellings.values()), dict(enumerate(strings.values()))
-        chosen = choose(self.path, sample[0][0], names, cells, self._wanted)
-        keys = list(self._wanted.texts) or [names[place] for place in chosen.texts]
-        self._remark_on(keys)
+        names = list(spellings.values())
+        columns = list(zip(names, strings.values(), strict=True))
+        texts, place = choose(self.path, sample[0][0], columns, self._wanted)
+        keys = list(self._wanted.texts) or [names[texts[0]]]
+        self._remark_on(keys[0])
         for number, found in self._objects():
-            label = None if chosen.label is None else self._get(number, found, names[chosen.label])
+            label = None if place is None else self._get(number, found, names[place])
             yield Record(number, tuple(self._text(number, found, key) for key in keys), label)
 
     def _objects(self) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -75,18 +76,12 @@ class JsonLines(TextReader):
             try:
                 found = json.loads(line.strip(), strict=False)
             except (ValueError, RecursionError) as error:
-                cause = (
-                    f"{error.msg}, at character {error.colno}"
-                    if isinstance(error, json.JSONDecodeError)
-                    else error
-                )
-                raise broken(
-                    self.path, number, f"not valid JSON ({cause}). Put one object on each line."
-                ) from error
+                where = f", at character {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
+                cause = f"not valid JSON ({getattr(error, 'msg', error)}{where})."
+                raise broken(self.path, number, f"{cause} Put one object on each line.") from error
             if not isinstance(found, dict | str):
-                raise broken(
-                    self.path, number, 'not a JSON object. Put one such as {"text": "..."} on each line.'
-                )
+                remedy = 'Put one such as {"text": "..."} on each line.'
+                raise broken(self.path, number, f"not a JSON object. {remedy}")
             yield number, {"text": found} if isinstance(found, str) else found
 
     def _get(self, number: int, found: dict[str, Any], name: str) -> Any:

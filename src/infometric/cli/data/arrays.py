@@ -94,6 +94,7 @@ def _load(path: Path) -> dict[str, NDArray[Any]]:
     except DataError:
         raise
     except (OSError, ValueError, EOFError, MemoryError, TokenError, BadZipFile, zlib.error) as error:
-        cause = str(error).split(". ")[0].rstrip(".")  # NumPy goes on to suggest unpickling
-        remedy = "It may end too early, or hold objects, not real numbers. Copy or save it again."
-        raise broken(path, None, f"cannot be read as a NumPy file ({cause}). {remedy}") from error
+        # NumPy's own words would call any foreign file a pickle, and suggest loading it.
+        likely = "it ends too early, is of another kind, or holds objects, not real numbers"
+        cause = f"cannot be read as a NumPy file ({getattr(error, 'strerror', None) or likely})."
+        raise broken(path, None, f"{cause} Copy or save it again.") from error

@@ -58,7 +58,8 @@ class Lines:
         matches = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=_NOISE, preemptive_behaviour=False)
         match = min(matches, key=lambda own: own.encoding != "cp1252", default=None)  # UTF-16 fits any word
         if match is None:
-            raise broken(self.path, None, f"the encoding is neither Unicode nor Windows-1252. {_NAME_IT}")
+            cause = "the encoding is neither Unicode nor Windows-1252, or this is not a text file."
+            raise broken(self.path, None, f"{cause} {_NAME_IT}")
         name = match.encoding.replace("_", "-").replace("cp", "Windows-")
         if not match.bom and name != "utf-8":
             self.remarks["encoding"] = f"It is not UTF-8, and was read as {name}; --encoding names another."

@@ -13,7 +13,7 @@ import infometric as im
 from infometric.cli.data.source import Data
 from infometric.cli.messages import say
 from infometric.cli.models.collators import TRUNCATED
-from infometric.cli.options import Inputs, Job
+from infometric.cli.options import Job
 from infometric.cli.results import print_result
 from infometric.cli.terms import ESTIMATORS
 from infometric.cli.workload import Workload, choose_device
@@ -22,28 +22,26 @@ from infometric.run.identity import digest
 from infometric.run.ranks import Ranks
 
 
-def compute(job: Job, inputs: Inputs, data: Data) -> None:
+def compute(job: Job, data: Data) -> None:
     """Compute, write and print. The checkpoint goes only once the result is safe."""
-    estimator = getattr(im, ESTIMATORS[job.estimator][0])(**job.estimator_arguments)
-    device, checkpoint = choose_device(inputs.device), _open_checkpoint(job)
+    estimator = getattr(im, ESTIMATORS[job.estimator][0])(**job.arguments)
+    device, checkpoint = choose_device(job.device), _open_checkpoint(job)
     with _launched(device) as group:
         ranks = None if group is None else Ranks(group, device)
         shard = (0, 1) if ranks is None else (ranks.rank, ranks.size)
         with ranks.working() if ranks else nullcontext():
-            workload = Workload(inputs, data, device, shard, labelled=job.estimator == "empirical")
+            workload = Workload(job, data, device, shard)
         if ranks and len(set(ranks.gather(data.digest))) > 1:
-            raise im.RankError(
-                f"The ranks find different contents in {inputs.data}.\nGive all the same file."
-            )
+            raise im.RankError(f"The ranks find different contents in {job.data}.\nGive all the same file.")
         same = {"data file": data.digest, "model definition": digest(workload.subject.definition)}
-        same |= {"batch size": str(inputs.batch_size), **workload.subject.settings}
+        same |= {"batch size": str(job.batch_size), **workload.subject.settings}
         try:
             info = workload.run(
                 im.fisher,
                 structure=job.structure,
                 estimator=estimator,
                 error=None if job.error == "none" else job.error,
-                seed=inputs.seed,
+                seed=job.seed,
                 group=group,
                 checkpoint=replace(checkpoint, settings=same),
             )
@@ -51,7 +49,7 @@ def compute(job: Job, inputs: Inputs, data: Data) -> None:
             if checkpoint.exists():
                 say(f"The work so far is in {job.checkpoint}. Add --resume to go on.")
             raise
-        counts = workload.batches.counts
+        counts = workload.counts
         counts = sum(ranks.gather(counts), Counter[str]()) if ranks else counts
         with ranks.working() if ranks else nullcontext():
             if shard[0] == 0:
@@ -93,7 +91,7 @@ def _launched(device: torch.device) -> Iterator["dist.ProcessGroup | None"]:
 
 
 def _write(job: Job, info: im.Metric, workload: Workload, counts: Counter[str]) -> None:
-    notes, remarks = workload.notes(counts), workload.batches.data.reader.remarks
+    notes, remarks = workload.notes(counts), workload.data.reader.remarks
     settings = workload.settings | ({"how it was read": " ".join(remarks.values())} if remarks else {})
     info.provenance = replace(info.provenance.noting(*notes), settings=settings)
     for note in notes:

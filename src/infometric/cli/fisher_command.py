@@ -1,13 +1,12 @@
 """The options of ``infometric fisher``, and the checks that need no torch."""
 
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import click
 
 from infometric.cli.messages import is_first_rank
-from infometric.cli.options import COUNT, FRACTION, Inputs, Job, Number, input_options, json_option
+from infometric.cli.options import COUNT, FRACTION, Job, Number, input_options, json_option
 from infometric.cli.outputs import check_writable
 from infometric.cli.terms import ESTIMATORS, flag
 from infometric.core.structures import structures_with
@@ -67,7 +66,7 @@ STRUCTURES = structures_with("accumulator", "blocks")  # which give a file
 @click.option(
     "--checkpoint-every", type=Number(min=0), default=300, metavar="SECONDS", help="How often to save."
 )
-def fisher(label_column: str | None, **options: Any) -> None:
+def fisher(estimator: str | None, **options: Any) -> None:
     """Compute the Fisher information of MODEL on DATA.
 
     MODEL is a Hugging Face name or folder, or file.py:function with --family.
@@ -77,32 +76,31 @@ def fisher(label_column: str | None, **options: Any) -> None:
 
     Under torchrun, the ranks share the data, and rank 0 writes.
     """
-    inputs = Inputs(**{field.name: options.pop(field.name) for field in fields(Inputs)})
     tuning = {name: options.pop(name) for name in ("passes", "rtol", "max_passes", "alpha")}
-    options["estimator"] = options["estimator"] or ("adaptive" if tuning["rtol"] else "probe")
+    estimator = estimator or ("adaptive" if tuning["rtol"] else "probe")
+    arguments = _arguments(estimator, tuning)
     options["checkpoint"] = options["checkpoint"] or Path(f"{options['output']}.checkpoint")
-    job = Job(**options, estimator_arguments=_arguments(options["estimator"], tuning))
-    if label_column and job.estimator != "empirical":
+    job = Job(**options, estimator=estimator, arguments=arguments, labelled=estimator == "empirical")
+    if job.label_column and not job.labelled:
         raise click.UsageError(
             "--label-column applies only to --estimator empirical: the Fisher needs no labels."
         )
     if is_first_rank():
-        sources = [inputs.data, Path(inputs.model.rpartition(":")[0] or inputs.model)]
-        weights = [*sources[1].glob("model*.safetensors"), *sources[1].glob("config.json")]
-        check_writable(job.output, [*sources, *weights, job.checkpoint])
+        model = Path(job.model.rpartition(":")[0] or job.model)
+        weights = [*model.glob("model*.safetensors"), *model.glob("config.json")]
+        taken = [job.data, model, *weights, job.checkpoint]
+        check_writable(job.output, taken)
         if job.report:
-            check_writable(job.report, [*sources, *weights, job.checkpoint, job.output])
-    data = inputs.read_data(job.estimator == "empirical", label_column)
+            check_writable(job.report, [*taken, job.output])
+    data = job.read_data()
     from infometric.cli.computation import compute
 
-    compute(job, inputs, data)
+    compute(job, data)
 
 
 def _arguments(estimator: str, tuning: dict[str, Any]) -> dict[str, Any]:
-    given, accepted = (
-        {name: value for name, value in tuning.items() if value is not None},
-        ESTIMATORS[estimator][1],
-    )
+    given = {name: value for name, value in tuning.items() if value is not None}
+    _, accepted = ESTIMATORS[estimator]
     for name in given.keys() - accepted.keys():
         raise click.UsageError(f"{flag(name)} does not apply to the estimator {estimator}.")
     if estimator == "mixed" and "alpha" not in given:

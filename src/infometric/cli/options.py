@@ -5,17 +5,16 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from infometric.cli.data.columns import Wanted
 from infometric.cli.data.records import counted
 from infometric.cli.messages import say
 
 if TYPE_CHECKING:
     from infometric.cli.data.source import Data
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 COUNT = click.IntRange(min=1)
 SEED = click.IntRange(0, 2**64 - 1)
@@ -35,9 +34,9 @@ class Number(click.FloatRange):
 FRACTION = Number(0, 1, min_open=True, max_open=True)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Inputs:
-    """The values of `input_options`."""
+    """The values of `input_options`, and the labels that a command may want besides."""
 
     model: str
     data: Path
@@ -55,28 +54,29 @@ class Inputs:
     dtype: str | None
     seed: int
     trust_remote_code: bool
+    labelled: bool = False
+    label_column: str | None = None
 
-    def read_data(self, labelled: bool = False, label: str | None = None) -> "Data":
+    def read_data(self) -> "Data":
         """Check DATA, which needs no torch and so is answered at once."""
-        from infometric.cli.data.columns import Wanted
         from infometric.cli.data.source import open_data
 
-        wanted, header = Wanted(self.text_column, labelled, label), not self.no_header
+        wanted, header = Wanted(self.text_column, self.labelled, self.label_column), not self.no_header
         data = open_data(self.data, wanted, header=header, encoding=self.encoding, limit=self.max_examples)
         say(" ".join([f"{self.data}: {counted(data.count, 'example')}.", *data.reader.remarks.values()]))
         return data
 
 
-@dataclass(frozen=True)
-class Job:
-    """What to compute, and where to put it."""
+@dataclass(frozen=True, kw_only=True)
+class Job(Inputs):
+    """The inputs, with what to compute from them and where to put it."""
 
     output: Path
     report: Path | None
     as_json: bool
     structure: str
     estimator: str
-    estimator_arguments: dict[str, Any]
+    arguments: dict[str, Any]  # the estimator's
     error: str
     resume: bool | None
     checkpoint: Path
@@ -160,7 +160,7 @@ _INPUTS = [
 ]
 
 
-def input_options(command: F) -> F:
+def input_options(command: Callable[..., None]) -> Callable[..., None]:
     """Add MODEL, DATA and the options on how to read them."""
     for option in reversed(_INPUTS):
         command = option(command)

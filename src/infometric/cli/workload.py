@@ -3,19 +3,20 @@
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
-from dataclasses import fields
+from itertools import islice
 from typing import Any, TypeVar
 
 import torch
 
-from infometric.cli.data.records import counted
+from infometric.cli.data.records import Reader, counted
 from infometric.cli.data.source import Data
 from infometric.cli.messages import Place, say
 from infometric.cli.models.collators import TRUNCATED, UNSCORED
-from infometric.cli.models.loading import Loading, load_subject
-from infometric.cli.models.subject import Batches, float_type
+from infometric.cli.models.pretrained import load_pretrained
+from infometric.cli.models.scripts import load_script, names_script
+from infometric.cli.models.subject import Subject, float_type
 from infometric.cli.options import Inputs
 from infometric.core.errors import ArgumentError, InfometricError, NonFiniteError
 from infometric.schedules.adaptive import Adaptive
@@ -38,29 +39,22 @@ def choose_device(name: str) -> torch.device:
 
 
 class Workload:
-    """A model on its device, with one rank's batches.
+    """A model on its device, and one rank's share of its batches, made anew each time they are read.
 
     Attributes:
-        subject: The model.
-        batches: Its batches.
-        settings: How both were read, for the report.
+        settings: How the model and the data were read, for the report.
+        counts: What has been done to the records of the latest reading.
     """
 
     def __init__(
-        self,
-        inputs: Inputs,
-        data: Data,
-        device: torch.device,
-        shard: tuple[int, int] = (0, 1),
-        labelled: bool = False,
+        self, inputs: Inputs, data: Data, device: torch.device, shard: tuple[int, int] = (0, 1)
     ) -> None:
-        say(f"Loading {inputs.model} ...")
-        options: dict[str, Any] = vars(inputs) | {"labelled": labelled}
-        loading = Loading(**{field.name: options[field.name] for field in fields(Loading)})
-        with redirect_stdout(sys.stderr):  # a model's own prints would spoil --json
-            self.subject = load_subject(inputs.model, data.reader, loading)
+        self.data, self._inputs = data, inputs
+        self._rank, self._ranks = shard
+        self._rows: tuple[int, int] | None = None  # of the batch in hand, for messages
+        self.counts = Counter[str]()
+        self.subject = _load(inputs, data.reader)
         model = self.subject.model.to(device)
-        self.batches = Batches(data, self.subject.collate, inputs.batch_size, *shard)
         self.settings = {
             "model": inputs.model,
             "data": str(inputs.data),
@@ -68,23 +62,31 @@ class Workload:
             "parameters": ", ".join(inputs.params) or "all",
             "batch size": str(inputs.batch_size),
             "dtype": str(float_type(model)).removeprefix("torch."),
-            "device": device.type if shard[1] == 1 else f"{device.type}, {shard[1]} ranks",
+            "device": device.type if self._ranks == 1 else f"{device.type}, {self._ranks} ranks",
         }
-        self._inputs = inputs
+
+    def __len__(self) -> int:
+        size = self._inputs.batch_size
+        return len(range(self._rank * size, self.data.count, self._ranks * size))
+
+    def __iter__(self) -> Iterator[Any]:
+        self.counts.clear()
+        records = iter(self.data)
+        groups = iter(lambda: list(islice(records, self._inputs.batch_size)), [])
+        for group in islice(groups, self._rank, None, self._ranks):
+            self._rows = group[0].row, group[-1].row
+            yield self.subject.collate(group, self.counts)
+            self._rows = None
 
     def run(self, function: Callable[..., T], **options: Any) -> T:
         """Call ``function(model, data, family, ...)``. An error on one batch names its rows."""
         subject, params = self.subject, self._inputs.params or None
         try:
             with redirect_stdout(sys.stderr):
-                return function(
-                    subject.model, self.batches, subject.family, params=params, progress=True, **options
-                )
+                return function(subject.model, self, subject.family, params=params, progress=True, **options)
         except Exception as error:
-            if self.batches.rows and (
-                isinstance(error, NonFiniteError) or not isinstance(error, InfometricError)
-            ):
-                first, last = self.batches.rows
+            if self._rows and (isinstance(error, NonFiniteError) or not isinstance(error, InfometricError)):
+                first, last = self._rows
                 rows = f"row {first}" if first == last else f"rows {first} to {last}"
                 if isinstance(error, NonFiniteError) and isinstance(options.get("estimator"), Adaptive):
                     rows = f"row {last} or before"  # it works on batches that it has held back
@@ -102,3 +104,12 @@ class Workload:
                 f"{counted(counts[UNSCORED], 'text')} of one token counted as zero: nothing is predicted."
             )
         return notes
+
+
+def _load(inputs: Inputs, reader: Reader) -> Subject:
+    say(f"Loading {inputs.model} ...")
+    script = names_script(inputs.model)
+    if inputs.max_length and (script or reader.kind != "texts"):
+        raise ArgumentError("--max-length applies only to texts for a Hugging Face model.\nLeave it out.")
+    with redirect_stdout(sys.stderr):  # a model's own prints would spoil --json
+        return load_script(inputs, reader.kind) if script else load_pretrained(inputs, reader)

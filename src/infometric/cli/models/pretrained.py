@@ -1,5 +1,6 @@
 """A Hugging Face model by name or folder, with the head that its config names."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +11,17 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from infometric.core.errors import ModelError
+from infometric.cli.data.records import Reader
+from infometric.cli.models.collators import (
+    ArrayCollator,
+    ImageCollator,
+    Labeller,
+    TextCollator,
+    fit_tokenizer,
+)
+from infometric.cli.models.subject import Collate, Subject, float_type
+from infometric.cli.options import Inputs
+from infometric.core.errors import ArgumentError, ModelError
 from infometric.core.extras import require
 
 #: Each head's name on the command line, and the end of the name of its Auto class.
@@ -96,7 +107,36 @@ class Pretrained:
         )
 
 
-def family_of(head: str, config: Any) -> str:
+def load_pretrained(inputs: Inputs, reader: Reader) -> Subject:
+    """The model on the CPU, set up for the kind of DATA that it is to read."""
+    source = Pretrained(inputs.model, inputs.trust_remote_code)
+    model, head = source.model(inputs.head, getattr(torch, inputs.dtype or "float32"))
+    if getattr(model.config, "use_cache", False):
+        model.config.use_cache = False
+    needed = "images" if head == "image-classification" else "texts"
+    if reader.kind not in (needed, "arrays"):
+        raise ArgumentError(
+            f"{inputs.model} reads {needed}, and {reader.path} holds {reader.kind}.\nGive it {needed}."
+        )
+    family, settings = inputs.family or _family(head, model.config), {"head": head}
+    labeller = Labeller(reader.path, model.config, family) if inputs.labelled else None
+    collate: Collate
+    if reader.kind == "arrays":
+        collate = ArrayCollator(model.main_input_name, float_type(model))
+    elif reader.kind == "images":
+        collate = ImageCollator(source.image_processor(), float_type(model), labeller)
+    else:
+        tokenizer = source.tokenizer()
+        length = fit_tokenizer(tokenizer, model, head, inputs.max_length)
+        collate = TextCollator(tokenizer, head, length, labeller, inputs.mask_rate, inputs.seed)
+        settings["max length"] = str(length)
+        if head == "masked-lm":
+            settings["mask rate"] = f"{inputs.mask_rate:g}"
+    config = {key: value for key, value in model.config.to_dict().items() if not key.startswith("_")}
+    return Subject(model, family, collate, json.dumps(config, default=str), settings)
+
+
+def _family(head: str, config: Any) -> str:
     """The distribution whose log-likelihood is the loss that the model would be trained with."""
     if head.endswith("-lm"):
         return "categorical"

@@ -17,6 +17,7 @@ from torch import nn
 from infometric.cli.data.images import open_image
 from infometric.cli.data.records import Kind, Record, broken
 from infometric.cli.models.subject import Subject, float_type, stack_arrays
+from infometric.cli.options import Inputs
 from infometric.core.errors import ArgumentError
 
 _CONTRACT = "Return a torch.nn.Module, or a pair of that and a function from a list of examples to a batch."
@@ -27,20 +28,22 @@ def names_script(name: str) -> bool:
     return re.search(r"\.py(:[^:/\\]*)?$", name) is not None
 
 
-def load_script(name: str, kind: Kind, family: str | None, dtype: torch.dtype | None) -> Subject:
+def load_script(inputs: Inputs, kind: Kind) -> Subject:
     """Run the file, and call the function without arguments."""
+    name = inputs.model
     file, _, function = name.rpartition(":")
     if not (file.endswith(".py") and function):
         raise ArgumentError(
             f"{name} names no function.\nName the one that builds the model, as in model.py:build."
         )
-    if family is None:
+    if inputs.family is None:
         raise ArgumentError(
             f"{name} needs --family, to say what the output means.\nFor logits it is categorical."
         )
     path = Path(file)
     if not path.is_file():
         raise ArgumentError(f"There is no file {path}.\nCheck the path.")
+    torch.manual_seed(inputs.seed)  # random weights must be the same on resuming, and on every rank
     build = getattr(_run(path), function, None)
     if not callable(build):
         raise ArgumentError(f"{path} has no function {function}.\nDefine it. {_CONTRACT}")
@@ -50,10 +53,10 @@ def load_script(name: str, kind: Kind, family: str | None, dtype: torch.dtype | 
         raise ArgumentError(f"{name} returned a {type(built).__name__}.\n{_CONTRACT}")
     if kind == "texts" and prepare is None:
         raise ArgumentError(f"{name} returned a model alone, and texts need a tokenizer.\n{_CONTRACT}")
-    if dtype is not None:
-        model.to(dtype)
+    if inputs.dtype:
+        model.to(getattr(torch, inputs.dtype))
     definition = hashlib.sha256(path.read_bytes() + function.encode()).hexdigest()
-    return Subject(model, family, _Collator(kind, prepare, float_type(model)), definition)
+    return Subject(model, inputs.family, _Collator(kind, prepare, float_type(model)), definition)
 
 
 def _run(path: Path) -> object:
@@ -62,9 +65,8 @@ def _run(path: Path) -> object:
     assert spec is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(path.resolve().parent))
-    exec(
-        compile(path.read_bytes(), path, "exec"), vars(module)
-    )  # not the loader's, which may use stale bytecode
+    code = compile(path.read_bytes(), path, "exec")  # not the loader's, which may use stale bytecode
+    exec(code, vars(module))
     return module
 
 

@@ -1,9 +1,8 @@
-"""A loaded model, and the batches that it gets from DATA."""
+"""What every loader of MODEL gives, and what their batches have in common."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from infometric.cli.data.records import Record
-from infometric.cli.data.source import Data
 
 #: Turns records into a batch, and counts in its second argument what it did to them, such as truncation.
 Collate = Callable[[Sequence[Record], Counter[str]], Any]
@@ -22,9 +20,7 @@ class Subject:
     """A model with all that is needed to run it on records.
 
     Attributes:
-        model: The model.
-        family: What its output means.
-        collate: Makes its batches.
+        family: What the model's output means.
         definition: What defines the model besides its weights, for a checkpoint to compare.
         settings: How it treats the data, for the report.
     """
@@ -34,36 +30,6 @@ class Subject:
     collate: Collate
     definition: str
     settings: dict[str, str] = field(default_factory=dict)
-
-
-@dataclass
-class Batches:
-    """One rank's batches, every ``ranks``-th of all, made anew each time they are read.
-
-    Attributes:
-        counts: What has been done to the records of the latest reading.
-        rows: Those of the batch in hand, if any, for messages.
-    """
-
-    data: Data
-    collate: Collate
-    size: int
-    rank: int = 0
-    ranks: int = 1
-    counts: Counter[str] = field(default_factory=Counter)
-    rows: tuple[int, int] | None = None
-
-    def __len__(self) -> int:
-        return len(range(self.rank * self.size, self.data.count, self.ranks * self.size))
-
-    def __iter__(self) -> Iterator[Any]:
-        self.counts.clear()
-        records = iter(self.data)
-        groups = iter(lambda: list(islice(records, self.size)), [])
-        for group in islice(groups, self.rank, None, self.ranks):
-            self.rows = group[0].row, group[-1].row
-            yield self.collate(group, self.counts)
-            self.rows = None
 
 
 def stack_arrays(records: Sequence[Record], dtype: torch.dtype) -> tuple[dict[str, Tensor], Tensor | None]:

@@ -5,19 +5,21 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import replace
+from importlib.resources import as_file, files
 from pathlib import Path
 from statistics import fmean
 
 import click
+import numpy as np
 import torch
 from rich.table import Column
 from torch import Tensor, nn
 
 import infometric as im
-from infometric.cli.digits import CREDIT, load_digits
 from infometric.metric.summary import Row, by_layer, format_percent, plain_table, summarise, total
 from infometric.report.page import report
 
+_CREDIT = "UCI handwritten digits, by E. Alpaydin and C. Kaynak (1998), doi 10.24432/C50P49, CC BY 4.0"
 _TRAINING = 1000  # digits; the other 797 are held out
 _EPOCHS = 12
 _DRAWS = 10
@@ -35,7 +37,7 @@ def demonstrate(page: Path, seed: int) -> None:
     images, labels = load_digits()
     order = torch.randperm(len(images))
     seen, unseen = order[:_TRAINING], order[_TRAINING:]
-    click.echo(f"Data: {CREDIT}.\nTraining a CNN on {_TRAINING:,} digits of 8 x 8 pixels ...")
+    click.echo(f"Data: {_CREDIT}.\nTraining a CNN on {_TRAINING:,} digits of 8 x 8 pixels ...")
     model = _train(images[seen], labels[seen])
     accuracy = (model(images[unseen]).argmax(1) == labels[unseen]).float().mean()
     click.echo(
@@ -52,10 +54,17 @@ def demonstrate(page: Path, seed: int) -> None:
             for e in (im.Probe(_PASSES), im.Score(_PASSES))
         )
     click.echo(f"{_compare(exact, probes, scores, empirical)}\n\n{_LEGEND}")
-    settings = {"model": "two convolutions and two linear layers", "data": CREDIT}
+    settings = {"model": "two convolutions and two linear layers", "data": _CREDIT}
     probes[0].provenance = replace(probes[0].provenance, settings=settings)
     report(probes[0], page, title="A small CNN on handwritten digits")
     click.echo(f"\nReport: {click.format_filename(page)}")
+
+
+def load_digits() -> tuple[Tensor, Tensor]:
+    """The digits that ship with the package: images ``(1797, 1, 8, 8)`` from 0 to 1, and their labels."""
+    with as_file(files("infometric") / "data/digits.csv.gz") as path:
+        table = torch.from_numpy(np.loadtxt(path, delimiter=",", dtype=np.float32))
+    return table[:, :-1].reshape(-1, 1, 8, 8) / 16, table[:, -1].long()
 
 
 def _train(images: Tensor, labels: Tensor) -> nn.Module:

@@ -1,8 +1,10 @@
-"""The arguments and options that commands share."""
+"""The arguments and options that commands share, and the checks on them that come before any work."""
 
 import io
 import math
-from collections.abc import Callable
+import os
+import tempfile
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +14,7 @@ import click
 from infometric.cli.data.columns import Wanted
 from infometric.cli.data.records import counted
 from infometric.cli.messages import say
+from infometric.core.errors import ArgumentError
 
 if TYPE_CHECKING:
     from infometric.cli.data.source import Data
@@ -165,3 +168,21 @@ def input_options(command: Callable[..., None]) -> Callable[..., None]:
     for option in reversed(_INPUTS):
         command = option(command)
     return command
+
+
+def check_writable(path: Path, others: Iterable[Path] = (), *, folder: bool = False) -> None:
+    """Refuse an output that cannot be written, or that would replace another file of the command."""
+    target = path.resolve()
+    if any(other.resolve() == target for other in others):
+        raise ArgumentError(f"{path} is named twice, and would be overwritten.\nChoose another name.")
+    try:
+        if folder and target.exists() and not (target.is_dir() and not any(target.iterdir())):
+            raise ArgumentError(f"{path} exists already.\nName a new or empty folder.")
+        if not folder and target.exists() and not target.is_file():
+            raise ArgumentError(f"{path} is a folder or a device.\nName a file.")
+        if target.exists() and not os.access(target, os.W_OK):
+            raise ArgumentError(f"{path} is write-protected.\nChoose another name.")
+        tempfile.TemporaryFile(dir=target.parent).close()
+    except OSError as error:
+        cause = error.strerror if os.path.isdir(target.parent) else f"There is no folder {path.parent}"
+        raise ArgumentError(f"{path} cannot be written: {cause}.\nChoose another place.") from error

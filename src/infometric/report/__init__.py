@@ -1,1 +1,1 @@
-"""A result for people to read: a verdict, charts, and the HTML page that holds them."""
+"""A result for people to read: a verdict, the numbers of its charts, and the HTML page."""

@@ -186,7 +186,7 @@ def advise(rtol: float, max_passes: int, as_json: bool, **options: Any) -> None:
 
     workload = Workload(inputs, data, choose_device(inputs.device))
     advice = workload.run(im.advise, rtol=rtol, max_passes=max_passes)
-    for note in workload.notes(workload.counts):
+    for note in workload.notes():
         say(note)
     if as_json:
         print_json(dataclasses.asdict(advice))

@@ -49,15 +49,15 @@ def compute(job: Job, data: Data) -> None:
             if checkpoint.exists():
                 say(f"The work so far is in {job.checkpoint}. Add --resume to go on.")
             raise
-        counts = workload.counts
-        counts = sum(ranks.gather(counts), Counter[str]()) if ranks else counts
+        if ranks:
+            workload.counts = sum(ranks.gather(workload.counts), Counter[str]())
         with ranks.working() if ranks else nullcontext():
             if shard[0] == 0:
-                _write(job, info, workload, counts)
+                _write(job, info, workload)
     checkpoint.clear()
     if shard[0] == 0:
         files = {"output": job.output, "report": job.report}
-        print_result(info, job.as_json, {"truncated": counts[TRUNCATED], **files})
+        print_result(info, job.as_json, {"truncated": workload.counts[TRUNCATED], **files})
 
 
 def _open_checkpoint(job: Job) -> im.Checkpoint:
@@ -90,8 +90,8 @@ def _launched(device: torch.device) -> Iterator["dist.ProcessGroup | None"]:
     dist.destroy_process_group()  # not after an error, when it could wait for a rank that is gone
 
 
-def _write(job: Job, info: im.Metric, workload: Workload, counts: Counter[str]) -> None:
-    notes, remarks = workload.notes(counts), workload.data.reader.remarks
+def _write(job: Job, info: im.Metric, workload: Workload) -> None:
+    notes, remarks = list(workload.notes()), workload.data.reader.remarks
     settings = workload.settings | ({"how it was read": " ".join(remarks.values())} if remarks else {})
     info.provenance = replace(info.provenance.noting(*notes), settings=settings)
     for note in notes:

@@ -4,8 +4,6 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -47,8 +45,10 @@ class Commands(click.Group):
     """Commands whose errors take one line."""
 
     def invoke(self, ctx: click.Context) -> Any:
+        if hasattr(sys.stdout, "reconfigure"):  # to survive names that the terminal cannot encode
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
-            with _plain_output():
+            with warnings.catch_warnings(action="ignore", category=ErrorBarWarning):  # the summary repeats it
                 return super().invoke(ctx)
         except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
             raise
@@ -60,12 +60,3 @@ class Commands(click.Group):
                 raise
             hint = "" if isinstance(error, InfometricError) else " (infometric --traceback ... shows where)"
             raise click.ClickException(describe(error) + hint) from error
-
-
-@contextmanager
-def _plain_output() -> Iterator[None]:
-    """Survive names that the terminal cannot encode, and leave out a warning that the summary repeats."""
-    if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    with warnings.catch_warnings(action="ignore", category=ErrorBarWarning):
-        yield

@@ -93,17 +93,13 @@ class Workload:
                 error.add_note(Place(f"{self._inputs.data}, {rows}"))
             raise
 
-    def notes(self, counts: Counter[str]) -> list[str]:
+    def notes(self) -> Iterator[str]:
         """What was done to the texts."""
-        notes = []
-        if counts[TRUNCATED]:
-            texts, length = counted(counts[TRUNCATED], "text"), self.settings["max length"]
-            notes.append(f"{texts} truncated to {length} tokens; --max-length sets that.")
-        if counts[UNSCORED]:
-            notes.append(
-                f"{counted(counts[UNSCORED], 'text')} of one token counted as zero: nothing is predicted."
-            )
-        return notes
+        if count := self.counts[TRUNCATED]:
+            length = self.settings["max length"]
+            yield f"{counted(count, 'text')} truncated to {length} tokens; --max-length sets that."
+        if count := self.counts[UNSCORED]:
+            yield f"{counted(count, 'text')} of one token counted as zero: nothing is predicted."
 
 
 def _load(inputs: Inputs, reader: Reader) -> Subject:

@@ -63,9 +63,6 @@ def _shown(name: str) -> bool:
 def open_image(path: Path, quickly: bool = False) -> "Image":
     """An image in 8-bit RGB, turned upright. ``quickly`` may shrink it, and is for checking the file."""
     pillow, operations = (require(f"PIL.{name}", "hf", "Reading images") for name in ("Image", "ImageOps"))
-    too_large = broken(
-        path, None, f"the image has more than the limit of {MAX_PIXELS:,} pixels. Scale it down."
-    )
     try:
         with warnings.catch_warnings(action="ignore"), pillow.open(path) as file:
             if file.width * file.height > MAX_PIXELS:
@@ -77,7 +74,8 @@ def open_image(path: Path, quickly: bool = False) -> "Image":
                 image = pillow.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
             converted: Image = image.convert("RGB")
     except pillow.DecompressionBombError as error:
-        raise too_large from error
+        cause = f"the image has more than the limit of {MAX_PIXELS:,} pixels."
+        raise broken(path, None, f"{cause} Scale it down.") from error
     except (OSError, SyntaxError, ValueError) as error:
         raise broken(path, None, f"cannot be read as an image ({error}). Replace or remove it.") from error
     return converted

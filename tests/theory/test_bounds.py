@@ -9,7 +9,6 @@ from torch import nn
 from torch.nn.utils import prune
 
 import infometric as im
-from infometric.theory import norms
 from tests.oracle import distance, jacobian
 from tests.theory import labels
 from tests.theory.labels import F64, LAWS, Network, covariance, entrywise, mean
@@ -88,7 +87,7 @@ def test_a_moment_too_large_to_write_out_is_bounded_with_a_note(seed, name, p):
     at = random_expansion(seed, name, 1, hessian=False)
     exact = bounds.score_covariance(at, p=p)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(norms, "_WRITTEN_OUT", 0)
+        patch.setattr("infometric.theory.bounds._WRITTEN_OUT", 0)
         ceiling = bounds.score_covariance(at, p=p)
     assert exact.value <= ceiling.value < 30 * exact.value
     assert (bool(exact.note), bool(ceiling.note)) == (False, True)

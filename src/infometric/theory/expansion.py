@@ -20,7 +20,6 @@ from infometric.geometry.families.cumulants import Cumulants
 from infometric.geometry.families.exponential import ExponentialFamily
 from infometric.model.outputs import Forward
 from infometric.schedules.base import LiveStep
-from infometric.theory.bound import check_kind
 from infometric.theory.pairings import Entrywise, Full, Pairing, second_moment
 from infometric.theory.parts import Parts, weights_of
 from infometric.theory.survey import Survey
@@ -199,6 +198,12 @@ def expand_outputs(
         jacobian.view(*natural.shape, size),
         None if hessian is None else hessian.view(*natural.shape, size, size),
     )
+
+
+def check_kind(value: object, kind: type, source: str) -> None:
+    """Refuse an argument that is not of the ``kind`` that the call ``source`` gives."""
+    if not isinstance(value, kind):
+        raise ArgumentError(f"This needs the result of {source}, not a {type(value).__name__}.")
 
 
 def check_expansion(at: Expansion, samples: int = 1) -> None:

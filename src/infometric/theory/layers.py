@@ -11,7 +11,7 @@ from infometric.core.errors import ModelError, NonFiniteError, ShapeError
 from infometric.core.memory import require_memory
 from infometric.engine.second_order.derivatives import jacobian_rows
 from infometric.model.borrowing import borrowed, unwrap
-from infometric.theory.bound import Bound, upper
+from infometric.theory.bounds import Bound, upper
 
 # The steepest slope of each activation, rounded up. The lemmas assume that it is at most 1.
 _SLOPES: dict[type[nn.Module], float] = {

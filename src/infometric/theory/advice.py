@@ -24,8 +24,7 @@ from infometric.metric.summary import format_percent, plain_table
 from infometric.model.outputs import Forward
 from infometric.schedules.base import LiveStep
 from infometric.theory.diagonal import affordable_curvature, label_parts
-from infometric.theory.pairings import Entrywise
-from infometric.theory.parts import Parts
+from infometric.theory.parts import Entrywise, Parts
 from infometric.theory.survey import Survey
 from infometric.theory.variance import gather_probes, spread
 

@@ -20,7 +20,7 @@ from infometric.geometry.families.classes import ClassCumulants
 from infometric.geometry.families.cumulants import Cumulants, entrywise_norm
 from infometric.geometry.families.discrete import Categorical
 from infometric.theory.expansion import Expansion, check_expansion, check_kind, hessians, require_pairs
-from infometric.theory.pairings import Entrywise, Full, Pairing
+from infometric.theory.parts import Entrywise, Full, Pairing
 
 Entries = Tensor | Mapping[str, Tensor]
 _CUMULANTS = "family.cumulants(output), or an expansion's .cumulants"

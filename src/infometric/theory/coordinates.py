@@ -14,7 +14,7 @@ from infometric.core.memory import require_memory
 from infometric.engine.second_order.derivatives import gradient, jacobian_rows
 from infometric.model.borrowing import unwrap
 from infometric.theory.expansion import Expansion, check_expansion, hessians, require_pairs
-from infometric.theory.pairings import Full
+from infometric.theory.parts import Full
 
 
 class ChangeOfCoordinates:

@@ -20,8 +20,7 @@ from infometric.geometry.families.cumulants import Cumulants
 from infometric.geometry.families.exponential import ExponentialFamily
 from infometric.model.outputs import Forward
 from infometric.schedules.base import LiveStep
-from infometric.theory.pairings import Entrywise, Full, Pairing, second_moment
-from infometric.theory.parts import Parts, weights_of
+from infometric.theory.parts import Entrywise, Full, Pairing, Parts, second_moment, weights_of
 from infometric.theory.survey import Survey
 
 _FEWER = "Select fewer with params=[...]."

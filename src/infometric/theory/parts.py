@@ -1,7 +1,7 @@
-"""The second moments that every variance is made of."""
+"""The second moments that every variance is made of, and the products of entries behind them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Self
 
 import torch
@@ -36,9 +36,9 @@ class Parts:
 
     def add_(self, other: Self) -> Self:
         """Take in other examples."""
-        for field in fields(self):
-            if (part := getattr(self, field.name)) is not None:
-                part += getattr(other, field.name)
+        for name, part in vars(self).items():
+            if part is not None:
+                part += getattr(other, name)
         return self
 
     def mixed(self, alpha: float) -> Tensor:
@@ -61,6 +61,48 @@ class Parts:
         first, second, cross = (p.sum() if shared else p for p in (self.first, self.second, self.cross))
         gap = first + second - 2 * cross
         return torch.where(gap > 1e-12 * (first + second), (second - cross) / gap, 1)
+
+
+class Entrywise:
+    """Pairs each entry ``ij`` of a symmetric matrix with itself as ``kl``: variances, ``(P, P)``."""
+
+    order = 2
+
+    def pair(self, a: Tensor, b: Tensor) -> Tensor:
+        """``a[ij] b[kl]``."""
+        return a * b
+
+    def crossed(self, a: Tensor) -> Tensor:
+        """``a[ik] a[jl] + a[il] a[jk]``: the covariance of ``s s^T`` for a normal ``s``."""
+        return torch.outer(a.diagonal(), a.diagonal()).addcmul_(a, a)
+
+    def fourth(self, weights: Tensor, rows: Tensor) -> Tensor:
+        """The weighted sum over ``rows (K, P)`` of ``row[i] row[j] row[k] row[l]``."""
+        return second_moment(weights, rows.square())
+
+
+class Full:
+    """As `Entrywise`, but with every entry ``kl``: covariances, ``(P, P, P, P)``."""
+
+    order = 4
+
+    def pair(self, a: Tensor, b: Tensor) -> Tensor:
+        return torch.einsum("ij,kl->ijkl", a, b)
+
+    def crossed(self, a: Tensor) -> Tensor:
+        return torch.einsum("ik,jl->ijkl", a, a) + torch.einsum("il,jk->ijkl", a, a)
+
+    def fourth(self, weights: Tensor, rows: Tensor) -> Tensor:
+        outer = torch.einsum("ki,kj->kij", rows, rows).flatten(1)
+        return second_moment(weights, outer).view([rows.shape[1]] * 4)
+
+
+Pairing = Entrywise | Full
+
+
+def second_moment(weights: Tensor, rows: Tensor) -> Tensor:
+    """The weighted sum of the outer products of ``rows (K, P)``."""
+    return rows.T @ (weights[:, None] * rows)
 
 
 def weights_of(estimator: object) -> tuple[float, int]:

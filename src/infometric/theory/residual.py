@@ -11,7 +11,7 @@ from infometric.core.memory import require_memory
 from infometric.geometry.families.exponential import ExponentialFamily
 from infometric.geometry.families.lookup import as_family
 from infometric.theory.expansion import expand_outputs, parts_at
-from infometric.theory.pairings import Entrywise
+from infometric.theory.parts import Entrywise
 
 _LIMIT = 5.0  # standard errors
 

@@ -18,8 +18,7 @@ from infometric.model.outputs import Forward
 from infometric.schedules.base import LiveStep
 from infometric.theory.diagonal import affordable_curvature, label_parts, probe_parts
 from infometric.theory.expansion import example_outputs, expand_example, parts_at, require_pairs
-from infometric.theory.pairings import Entrywise, Full, Pairing
-from infometric.theory.parts import Parts, probe_vectors, weights_of
+from infometric.theory.parts import Entrywise, Full, Pairing, Parts, probe_vectors, weights_of
 from infometric.theory.survey import Survey
 
 Error = Literal["dataset", "population"]

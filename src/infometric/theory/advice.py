@@ -14,8 +14,7 @@ from infometric.core.errors import ArgumentError, TooLargeError
 from infometric.core.numerics import norm
 from infometric.core.wording import PYTHON, Phrase, Vocabulary
 from infometric.engine.second_order.derivatives import SecondDerivativeError
-from infometric.engine.second_order.units import Units
-from infometric.estimators.base import Estimator, require_passes
+from infometric.estimators.base import Estimator
 from infometric.estimators.hessian import GROUPS, label_passes
 from infometric.estimators.probe import Exact, Probe
 from infometric.estimators.score import Score
@@ -23,10 +22,9 @@ from infometric.geometry.families.exponential import ExponentialFamily
 from infometric.metric.summary import format_percent, plain_table
 from infometric.model.outputs import Forward
 from infometric.schedules.base import LiveStep
-from infometric.theory.diagonal import affordable_curvature, label_parts
 from infometric.theory.parts import Entrywise, Parts
 from infometric.theory.survey import Survey
-from infometric.theory.variance import gather_probes, spread
+from infometric.theory.variance import gather_probes, label_diagonal, spread
 
 _TOTAL = "total"
 
@@ -194,17 +192,14 @@ class _Adviser:
             yield Option(name, title, error, samples, passes, alpha if title == "Mixed" else None)
 
     def _measure(self, step: LiveStep, second: bool) -> Parts:
-        counts, limit = step.positions.counts, self._survey.max_passes
         self._exact = max(self._exact, step.exact_passes)
-        self._single |= bool((counts == 1).any())
+        self._single |= bool((step.positions.counts == 1).any())
         self._moments = max(self._moments, label_passes(step))
-        require_passes("The closed form", limit, self._moments)
-        units = Units(step.evaluation)
-        curvature = affordable_curvature(step, units, limit) if second else None
+        parts, curvature = label_diagonal(step, self._survey.max_passes, second)
         if curvature is not None:
             for name, cost in (curvature.costs | {_TOTAL: curvature.passes}).items():
                 self._bends[name] = max(self._bends[name], cost)
-        return label_parts(step, units, curvature)
+        return parts
 
     def _samples(self, error: float) -> int:
         return max(1, math.ceil((error / self._rtol) ** 2))

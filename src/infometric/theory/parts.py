@@ -1,6 +1,5 @@
 """The second moments that every variance is made of, and the products of entries behind them."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,12 +7,8 @@ import torch
 from torch import Tensor
 
 from infometric.core.errors import ArgumentError
-from infometric.estimators.base import Step
 from infometric.estimators.hessian import Mixed
-from infometric.estimators.probe import Allotment
 from infometric.estimators.score import Score
-from infometric.geometry.factors import ExplicitFactor
-from infometric.geometry.softmax import SoftmaxFactor
 
 
 @dataclass
@@ -115,15 +110,3 @@ def weights_of(estimator: object) -> tuple[float, int]:
         f"There is no closed form for {estimator!r} here.\nUse im.Score(), im.NegativeHessian() or "
         "im.Mixed(alpha); im.variance and im.covariance also take im.Probe() and im.Exact()."
     )
-
-
-def probe_vectors(step: Step, allotment: Allotment) -> Iterator[tuple[Tensor, Tensor, bool]]:
-    """A factor of the Fisher as `Probe` cuts it: rows, a vector for each, and whether it gets a sign."""
-    rank = step.family.rank(step.positions.event)
-    for rows in step.positions.layers(allotment.examples):
-        factor = step.family.factor(step.positions.at(rows))
-        assert isinstance(factor, ExplicitFactor | SoftmaxFactor)
-        if allotment.columns:
-            yield from ((rows, column, False) for column in factor.columns(min(allotment.columns, rank)))
-        if allotment.probes:
-            yield from ((rows, vector, True) for vector in factor.signed(allotment.columns))

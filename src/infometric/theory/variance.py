@@ -8,17 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from infometric.core.errors import DataError, check_choice, check_count
-from infometric.engine.second_order.derivatives import gradient
+from infometric.engine.second_order.derivatives import SecondDerivatives, gradient
 from infometric.engine.second_order.units import Units
 from infometric.estimators.base import Estimator, require_passes
 from infometric.estimators.hessian import MAX_PASSES, label_passes
-from infometric.estimators.probe import Exact, Probe, allot
+from infometric.estimators.probe import Allotment, Exact, Probe, allot
+from infometric.geometry.factors import ExplicitFactor
 from infometric.geometry.families.exponential import ExponentialFamily
+from infometric.geometry.softmax import SoftmaxFactor
 from infometric.model.outputs import Forward
+from infometric.run.second_order import label_tables
 from infometric.schedules.base import LiveStep
-from infometric.theory.diagonal import affordable_curvature, label_parts, probe_parts
 from infometric.theory.expansion import example_outputs, expand_example, parts_at, require_pairs
-from infometric.theory.parts import Entrywise, Full, Pairing, Parts, probe_vectors, weights_of
+from infometric.theory.parts import Entrywise, Full, Pairing, Parts, weights_of
 from infometric.theory.survey import Survey
 
 Error = Literal["dataset", "population"]
@@ -116,7 +118,7 @@ def cross_covariance(
     check_choice("error", error, ("dataset", "population"))
     check_count("samples", samples)
     survey = Survey(model, data, family, params, forward, batch_size, max_passes, progress)
-    parts = gather_labels(survey, structure, second=True)
+    parts = _gather_labels(survey, structure, second=True)
     assert parts.cross is not None
     return _shaped(survey, _of_mean(survey, parts, parts.cross / samples, structure, error))
 
@@ -148,33 +150,31 @@ def optimal_alpha(
     """
     check_choice("structure", structure, ("diagonal", "dense"))
     survey = Survey(model, data, family, params, forward, batch_size, max_passes, progress)
-    alpha = gather_labels(survey, structure, second=True).best_alpha(shared=not per_entry)
+    alpha = _gather_labels(survey, structure, second=True).best_alpha(shared=not per_entry)
     alpha = alpha.clamp(0, 1) if clip else alpha
     return _shaped(survey, alpha) if per_entry else float(alpha)
 
 
-def gather_labels(survey: Survey, structure: str, second: bool) -> Parts:
-    """The parts of the estimators that draw labels; of `Score` alone unless ``second``."""
-    pairing = _pairing_for(survey, structure)
+def label_diagonal(step: LiveStep, limit: int | None, second: bool) -> tuple[Parts, SecondDerivatives | None]:
+    """A batch's parts for the diagonal, in memory linear in the parameters and within ``limit`` passes.
 
-    def measure(step: LiveStep) -> Iterator[Parts]:
-        passes = label_passes(step) * (1 + survey.engine.layout.size if pairing and second else 1)
-        require_passes("The closed form", survey.max_passes, passes)
-        if pairing is None:
-            units = Units(step.evaluation)
-            curvature = affordable_curvature(step, units, survey.max_passes) if second else None
-            yield label_parts(step, units, curvature)
-        else:
-            yield from (parts_at(expand_example(step, e, second), pairing, second) for e in _counted(step))
-
-    return survey.total(measure, second)
+    They are those of `Score`. With ``second``, those of `NegativeHessian` and the derivatives come too.
+    """
+    passes = label_passes(step)
+    require_passes("The closed form", limit, passes)
+    units, curvature = Units(step.evaluation), None
+    if second:
+        curvature = SecondDerivatives(units, step.positions.rows)
+        passes *= 1 + curvature.passes
+        require_passes("The variance of NegativeHessian", limit, passes, curvature.costs)
+    return _totals(units, *label_tables(step, units, curvature)), curvature
 
 
 def gather_probes(survey: Survey, structure: str, passes: int) -> Parts:
     """The parts of ``Probe(passes)``."""
     pairing = _pairing_for(survey, structure)
     if pairing is None:
-        return survey.total(lambda step: [probe_parts(step, passes)], second=False)
+        return survey.total(lambda step: [_probe_diagonal(step, passes)], second=False)
     return survey.total(lambda step: (_probe_at(step, e, passes, pairing) for e in _counted(step)), False)
 
 
@@ -183,13 +183,27 @@ def spread(parts: Parts, examples: int, pairing: Pairing) -> Tensor:
     return (parts.squares - pairing.pair(parts.fisher, parts.fisher) / examples) / (examples * (examples - 1))
 
 
+def _gather_labels(survey: Survey, structure: str, second: bool) -> Parts:
+    """The parts of the estimators that draw labels; of `Score` alone unless ``second``."""
+    pairing = _pairing_for(survey, structure)
+    if pairing is None:
+        return survey.total(lambda step: [label_diagonal(step, survey.max_passes, second)[0]], second)
+
+    def measure(step: LiveStep) -> Iterator[Parts]:
+        passes = label_passes(step) * (1 + survey.engine.layout.size if second else 1)
+        require_passes("The closed form", survey.max_passes, passes)
+        return (parts_at(expand_example(step, e, second), pairing, second) for e in _counted(step))
+
+    return survey.total(measure, second)
+
+
 def _of_estimator(survey: Survey, estimator: Estimator, structure: str, error: Error) -> Tensor:
     check_choice("error", error, ("dataset", "population"))
     if isinstance(estimator, Probe | Exact):
         parts = gather_probes(survey, structure, getattr(estimator, "passes", sys.maxsize))
         return _of_mean(survey, parts, parts.first, structure, error)
     alpha, samples = weights_of(estimator)
-    parts = gather_labels(survey, structure, second=alpha != 1)
+    parts = _gather_labels(survey, structure, second=alpha != 1)
     return _of_mean(survey, parts, parts.mixed(alpha) / samples, structure, error)
 
 
@@ -203,19 +217,50 @@ def _of_mean(survey: Survey, parts: Parts, summed: Tensor, structure: str, error
     return summed / survey.examples**2 + spread(parts, survey.examples, _PAIRINGS[structure] or Entrywise())
 
 
+def _probe_diagonal(step: LiveStep, passes: int) -> Parts:
+    """The parts of ``Probe(passes)``: ``Var (sum_k sign_k w_k)^2 = 4 sum_{k<l} w_k^2 w_l^2``."""
+    units = Units(step.evaluation)
+    fisher, variance = units.zeros(), units.zeros()
+    for allotment in allot(step, step.positions.counts > 0, passes - 1, 1):
+        earlier = units.zeros()
+        for rows, vectors, signed in _probe_vectors(step, allotment):
+            squares = units.squares(step.positions.assemble([(rows, vectors)]))
+            fisher += squares
+            if signed:
+                variance.addcmul_(earlier, squares, value=4 / allotment.probes)
+                earlier += squares
+    return _totals(units, fisher, variance)
+
+
 def _probe_at(step: LiveStep, example: int, passes: int, pairing: Pairing) -> Parts:
     """For ``g = sum_k sign_k w_k``, ``Cov(g g^T)`` is a normal vector's less twice ``sum_k w_k^4``."""
     outputs, parameters = example_outputs(step, example), list(step.parameters.values())
     (allotment,) = allot(step, torch.arange(step.examples) == example, passes - 1, 1)
     places = step.positions.mask[example].cumsum(0) - 1
     found, signs = [], []
-    for rows, vectors, signed in probe_vectors(step, allotment):
+    for rows, vectors, signed in _probe_vectors(step, allotment):
         found.append(gradient(outputs[places[rows % len(places)]], parameters, vectors.to(outputs)).double())
         signs.append(signed)
     columns = torch.stack(found)
     probed, fisher = columns[torch.tensor(signs)], columns.T @ columns
     noise = pairing.crossed(probed.T @ probed) - 2 * pairing.fourth(probed.new_ones(len(probed)), probed)
     return Parts(fisher, pairing.pair(fisher, fisher), noise / max(1, allotment.probes))
+
+
+def _probe_vectors(step: LiveStep, allotment: Allotment) -> Iterator[tuple[Tensor, Tensor, bool]]:
+    """A factor of the Fisher as `Probe` splits it: rows, a vector for each, and whether it gets a sign."""
+    rank = step.family.rank(step.positions.event)
+    for rows in step.positions.layers(allotment.examples):
+        factor = step.family.factor(step.positions.at(rows))
+        assert isinstance(factor, ExplicitFactor | SoftmaxFactor)
+        if allotment.columns:
+            yield from ((rows, column, False) for column in factor.columns(min(allotment.columns, rank)))
+        if allotment.probes:
+            yield from ((rows, vector, True) for vector in factor.signed(allotment.columns))
+
+
+def _totals(units: Units, fisher: Tensor, *variances: Tensor) -> Parts:
+    return Parts(units.total(fisher), *(units.total(table, 2) for table in (fisher.square(), *variances)))
 
 
 def _pairing_for(survey: Survey, structure: str) -> Pairing | None:

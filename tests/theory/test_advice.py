@@ -94,3 +94,20 @@ def test_the_passes_of_the_mixture_come_true(case):
     assert 0 < option.alpha < 1
     info = im.fisher(*case, "categorical", estimator=im.Mixed(option.alpha, option.samples), error=None)
     assert info.provenance.passes == option.passes
+
+
+def test_a_parameter_named_total_has_options_of_its_own(case):
+    class Scaled(nn.Module):
+        def __init__(self, name):
+            super().__init__()
+            self.name, self.body = name, case[0]
+            self.register_parameter(name, nn.Parameter(torch.ones(6).double()))
+
+        def forward(self, inputs):
+            return self.body(inputs) * getattr(self, self.name).square()
+
+    found, expected = (
+        im.advise(Scaled(name), case[1], "categorical", rtol=0.3) for name in ("total", "gain")
+    )
+    renamed = [dataclasses.replace(option, parameter="total") for option in expected.options[:5]]
+    assert found == dataclasses.replace(expected, options=(*renamed, *expected.options[5:]))

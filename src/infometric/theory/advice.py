@@ -26,7 +26,7 @@ from infometric.theory.parts import Entrywise, Parts
 from infometric.theory.survey import Survey
 from infometric.theory.variance import gather_probes, label_diagonal, spread
 
-_TOTAL = "total"
+_TOTAL = "total"  # in an `Option`; as a key the total is None, since a parameter may have this name
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Advice:
         recommendation: The estimator that reaches ``rtol`` in total with the fewest passes, as text.
         population_error: The relative error that remains from having only these examples.
         notes: What the reader must know.
-        options: Each estimator for each parameter, and then for the total.
+        options: Each estimator for each parameter, and last for the total.
     """
 
     rtol: float
@@ -138,9 +138,7 @@ def advise(
     options = tuple(option for name in adviser.spans for option in adviser.options(name))
     floor = None
     if survey.examples > 1:
-        floor = adviser.error(
-            spread(adviser.parts, survey.examples, Entrywise()) * survey.examples**2, _TOTAL
-        )
+        floor = adviser.error(spread(adviser.parts, survey.examples, Entrywise()) * survey.examples**2, None)
     return Advice(
         float(rtol), survey.examples, repr(_cheapest(options)), floor, tuple(adviser.notes), options
     )
@@ -151,11 +149,11 @@ class _Adviser:
 
     def __init__(self, survey: Survey, rtol: float) -> None:
         self._survey, self._rtol = survey, rtol
-        self.spans = survey.engine.layout.spans | {_TOTAL: slice(None)}
+        self.spans = survey.engine.layout.spans | {None: slice(None)}
         self.notes: list[str] = []
         self._exact, self._moments, self._single = 0, 0, False
         self._bends = dict.fromkeys(self.spans, 0)
-        self._probes: dict[int, dict[str, float]] = {}
+        self._probes: dict[int, dict[str | None, float]] = {}
         try:
             self.parts = survey.total(lambda step: [self._measure(step, second=True)], second=True)
         except (TooLargeError, SecondDerivativeError) as refusal:
@@ -168,19 +166,20 @@ class _Adviser:
                 )
             )
 
-    def error(self, variance: Tensor, name: str) -> float:
+    def error(self, variance: Tensor, name: str | None) -> float:
         """The relative error of a parameter's diagonal, from the sum of the examples' variances."""
         span = self.spans[name]
         size = norm(self.parts.fisher[span])
         return math.sqrt(variance[span].clamp_min(0).sum()) / size if size else 0.0
 
-    def options(self, name: str) -> Iterator[Option]:
-        """Every estimator, for one parameter."""
-        yield Option(name, "Exact", 0.0, 1, self._exact)
+    def options(self, name: str | None) -> Iterator[Option]:
+        """Every estimator, for one parameter or for the total."""
+        parameter = _TOTAL if name is None else name
+        yield Option(parameter, "Exact", 0.0, 1, self._exact)
         passes = self._probe_passes(name)
-        yield Option(name, "Probe", self._probe_error(1, name), passes, passes)
+        yield Option(parameter, "Probe", self._probe_error(1, name), passes, passes)
         error = self.error(self.parts.first, name)
-        yield Option(name, "Score", error, self._samples(error), self._samples(error))
+        yield Option(parameter, "Score", error, self._samples(error), self._samples(error))
         if self.parts.second is None:
             return
         best = float(self.parts.entries(self.spans[name]).best_alpha(shared=True).clamp(0, 1))
@@ -189,7 +188,7 @@ class _Adviser:
             samples = self._samples(error)
             curved = (self._moments if alpha else self._exact) + min(samples, GROUPS) * self._bends[name]
             passes = samples * (alpha > 0) + curved * (alpha < 1)
-            yield Option(name, title, error, samples, passes, alpha if title == "Mixed" else None)
+            yield Option(parameter, title, error, samples, passes, alpha if title == "Mixed" else None)
 
     def _measure(self, step: LiveStep, second: bool) -> Parts:
         self._exact = max(self._exact, step.exact_passes)
@@ -197,14 +196,14 @@ class _Adviser:
         self._moments = max(self._moments, label_passes(step))
         parts, curvature = label_diagonal(step, self._survey.max_passes, second)
         if curvature is not None:
-            for name, cost in (curvature.costs | {_TOTAL: curvature.passes}).items():
+            for name, cost in (curvature.costs | {None: curvature.passes}).items():
                 self._bends[name] = max(self._bends[name], cost)
         return parts
 
     def _samples(self, error: float) -> int:
         return max(1, math.ceil((error / self._rtol) ** 2))
 
-    def _probe_passes(self, name: str) -> int:
+    def _probe_passes(self, name: str | None) -> int:
         """Over several positions probes are averaged. At one, each count is a rule of its own."""
         if not self._single:
             return min(self._samples(self._probe_error(1, name)), self._exact)
@@ -213,7 +212,7 @@ class _Adviser:
             passes += max(1, passes // 3)
         return min(passes, self._exact)
 
-    def _probe_error(self, passes: int, name: str) -> float:
+    def _probe_error(self, passes: int, name: str | None) -> float:
         if passes not in self._probes:
             variance = gather_probes(self._survey, "diagonal", passes).first
             self._probes[passes] = {each: self.error(variance, each) for each in self.spans}
@@ -222,6 +221,7 @@ class _Adviser:
 
 def _cheapest(options: Sequence[Option]) -> Estimator:
     """Second derivatives come on top of the passes of `Exact`, so they never win. Ties go to the first."""
+    # The total's options come last, so they replace those of a parameter with its name.
     totals = {option.estimator: option for option in options if option.parameter == _TOTAL}
     best = min((totals[title] for title in ("Exact", "Probe", "Score")), key=lambda option: option.passes)
     if best.estimator == "Exact":

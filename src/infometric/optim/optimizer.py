@@ -32,7 +32,7 @@ _REACH = 0.14  # how far a step on a minibatch may move the outputs, such as log
 class NaturalGradient(torch.optim.Optimizer):
     """Natural gradient descent: the Fisher's, or with a distance the energetic one (Thomas et al., 2016).
 
-        parameters -= lr * (G + damping Id)^-1 gradient,      cut to a trust region
+        parameters -= lr * (G + damping Id)^-1 gradient,      within a trust region
 
     The Fisher makes this the Gauss-Newton method for the log loss, and the energetic information for an
     energy score such as CRPS. The loss should be a mean over examples, with their positions summed.

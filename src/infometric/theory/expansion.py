@@ -127,15 +127,9 @@ def expand(
 ) -> Expansion:
     """Differentiate a model twice at one input, for `bounds` and `ChangeOfCoordinates`.
 
-    It takes a backward pass for each natural parameter, and with ``hessian`` P more for each.
-
-    Args:
-        model: As for `fisher`, like ``family``, ``params`` and ``forward``.
-        example: A batch of one example, such as ``inputs[:1]``.
-        family: What the output means.
-        params: Names or glob patterns.
-        forward: How to call the model.
-        hessian: Whether to take second derivatives, which all that concerns `NegativeHessian` needs.
+    ``example`` is a batch of one, such as ``inputs[:1]``. It takes a backward pass for each natural
+    parameter, and P more for each with ``hessian``, which all that concerns `NegativeHessian` needs.
+    The other arguments are those of `fisher`.
 
     Example:
         >>> import torch, infometric as im

@@ -131,11 +131,8 @@ def _backwards(stages: list[_Stage]) -> Iterator[Layer]:
     frobenius, spectral, unknown = 1.0, 1.0, set[str]()
     for stage in reversed(stages):
         to_outputs, length = back @ stage.slopes, float(stage.inputs.norm())
-        frobenius, spectral, unknown = (
-            frobenius * stage.gain,
-            spectral * stage.gain,
-            unknown | {*stage.unknown},
-        )
+        frobenius, spectral = frobenius * stage.gain, spectral * stage.gain
+        unknown.update(stage.unknown)
         note = f"It uses the slope of {', '.join(sorted(unknown))} at this input." if unknown else ""
         # With no later weight, Lemma 14's empty product must be the identity's norm, sqrt(C), and not 1.
         identity = math.sqrt(len(back)) if stage is stages[-1] else 1

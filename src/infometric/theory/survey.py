@@ -19,14 +19,7 @@ from infometric.theory.parts import Parts
 
 
 class Survey:
-    """A model and its data. The arguments are those of `variance`.
-
-    Attributes:
-        engine: The model.
-        source: The data.
-        max_passes: The limit on backward passes per batch.
-        examples: How many examples the last pass saw.
-    """
+    """A model and its data, by the arguments of `variance`. ``examples`` counts those of the last pass."""
 
     def __init__(
         self,

@@ -56,7 +56,7 @@ def variance(
         forward: How to call the model.
         error: ``"dataset"`` holds the inputs fixed. ``"population"`` draws as many anew from the
             population that they came from, whose spread it estimates from them without bias.
-        batch_size: How to cut a whole tensor, mapping or Dataset.
+        batch_size: How to split a whole tensor, mapping or Dataset.
         max_passes: Refuse a batch that needs more backward passes. None lifts the limit.
         progress: Whether to show a bar.
 

@@ -1,8 +1,7 @@
-"""One step's view of the parameters: where they start, their gradient, and moves along a direction."""
+"""One step's view of the parameters: where they start, their gradient, and the search along a direction."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +11,9 @@ from infometric.core.errors import ArgumentError, NonFiniteError
 from infometric.engine.engine import Engine
 from infometric.metric.solvers import require_finite
 
+_TRIALS = 20
+_SUFFICIENT = 1e-4  # the share of the linear prediction that a step must gain (Armijo)
+_CLOSE = 0.15  # a step this near to the fitted parabola's minimum is not refined
 _UNCHANGED = "The parameters were left as they were."
 
 
@@ -61,7 +63,38 @@ class Move:
         if not self._try(length):
             raise NonFiniteError(f"The step would overflow a parameter. {_UNCHANGED}\nUse a smaller lr.")
 
-    def loss_at(self, length: float) -> float:
+    def search(self, slope: float, limit: float) -> tuple[float, float]:
+        """Move to the lowest loss within ``limit``, or back to the start if a trial raises or is interrupted.
+
+        Returns:
+            The length and its loss. The length is zero if no trial lowered the loss.
+        """
+        try:
+            length, loss = self._line_search(slope, limit)
+            self.go(length)
+        except BaseException:
+            self.go(0.0)
+            raise
+        return length, loss
+
+    def _line_search(self, slope: float, limit: float) -> tuple[float, float]:
+        """Fit parabolas to the ``slope`` at the start and a trial's loss, which may be NaN or infinite."""
+        best, lowest, length = 0.0, self.loss, min(1.0, limit)
+        for _ in range(_TRIALS):
+            loss, gain = self._loss_at(length), slope * length
+            better = -math.inf < loss <= min(lowest, self.loss - _SUFFICIENT * gain)
+            if better:
+                best, lowest = length, loss
+            if gain <= self.noise or (best and not better):
+                break
+            bend = loss - self.loss + gain if math.isfinite(loss) else math.inf
+            ratio = min(gain / (2 * bend) if bend > 0 else math.inf, limit / length)
+            if better and abs(ratio - 1) <= _CLOSE:
+                break
+            length *= min(max(ratio, 0.1), 4.0 if better else 0.5)
+        return best, lowest
+
+    def _loss_at(self, length: float) -> float:
         """Move, and call the closure with the random draws of its first call, such as dropout's."""
         assert self._closure is not None
         if not self._try(length):
@@ -72,15 +105,6 @@ class Move:
                 torch.cuda.set_rng_state(state, device)
             returned = self._closure()
         return self._penalised(returned)
-
-    @contextmanager
-    def undone_on_error(self) -> Iterator[None]:
-        """Go back to the start if a trial raises, or is interrupted."""
-        try:
-            yield
-        except BaseException:
-            self.go(0.0)
-            raise
 
     def _try(self, length: float) -> bool:
         ends = [
@@ -97,9 +121,9 @@ class Move:
         if parameter.grad is None:
             return self._layout.cast(torch.zeros_like(parameter))
         gradient = self._layout.cast(parameter.grad.to_dense())
-        return (
-            gradient + self._weight_decay * self._layout.cast(parameter) if self._weight_decay else gradient
-        )
+        if self._weight_decay:
+            return gradient + self._weight_decay * self._layout.cast(parameter)
+        return gradient
 
     def _penalised(self, returned: Any) -> float:
         if not isinstance(returned, float | int) and not (

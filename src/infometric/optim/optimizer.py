@@ -21,12 +21,12 @@ from infometric.metric.base import Metric
 from infometric.model.batches import copy_to
 from infometric.model.outputs import Forward
 from infometric.optim.average import RunningMetric
-from infometric.optim.control import Control, line_search
 from infometric.optim.move import Move
 from infometric.optim.settings import LR, Settings, defaults_of
 
 _DENSE_UP_TO = 1000  # parameters
 _REACH = 0.14  # how far a step on a minibatch may move the outputs, such as logits
+_LEAST_DAMPING, _MOST_DAMPING = 1e-12, 1e4
 
 
 class NaturalGradient(torch.optim.Optimizer):
@@ -116,7 +116,7 @@ class NaturalGradient(torch.optim.Optimizer):
             engine, energetic or family, structure, estimator or Probe(usual.passes)
         )
         self._history = _History(int(seed))
-        self._control = Control()
+        self._control = _Control()
         self._batches: list[Any] = []
         self._stepped = False
         super().__init__(list(engine.parameters.items()), group)
@@ -181,7 +181,7 @@ class NaturalGradient(torch.optim.Optimizer):
                 "distance or parameters.\nBuild this one with the model and arguments of the saved one."
             )
         self._average.load_state_dict(own["curvature"])
-        self._history, self._control = _History(**own["history"]), Control(**own["control"])
+        self._history, self._control = _History(**own["history"]), _Control(**own["control"])
         super().load_state_dict(state_dict | {"state": {}})
 
     def __getstate__(self) -> dict[str, Any]:
@@ -211,9 +211,7 @@ class NaturalGradient(torch.optim.Optimizer):
             damping, reach, longest = max(damping, settings.damping), _REACH, settings.lr
         slope, trusted = self._aim(move, settings, damping, reach)
         limit = min(longest, trusted)
-        with move.undone_on_error():
-            length, control.loss = line_search(move.loss_at, move.loss, slope, limit, move.noise)
-            move.go(length)
+        length, control.loss = move.search(slope, limit)
         if slope * min(1.0, limit) > move.noise:
             control.adapt_damping(damping, length, limit)
             if repeats and length >= 0.8 * trusted and settings.max_divergence is None:
@@ -257,6 +255,31 @@ class _History:
     def key(self) -> int:
         """The seed of this step's probes."""
         return self.seed << 40 | self.steps
+
+
+@dataclass
+class _Control:
+    """What the steps so far have taught.
+
+    Attributes:
+        damping: The relative damping; None before the first step.
+        reach: How far a step may move the outputs.
+        loss: Where the last step ended; None before the first.
+    """
+
+    damping: float | None = None
+    reach: float = 1.0
+    loss: float | None = None
+
+    def repeats(self, loss: float, noise: float) -> bool:
+        """Whether the closure seems to be the last step's function again, rather than a new batch."""
+        return self.loss is None or abs(loss - self.loss) <= noise
+
+    def adapt_damping(self, damping: float, length: float, limit: float) -> None:
+        """Damp less after a step that went as far as the metric foretold, and more after a short one."""
+        share = length / min(1.0, limit)
+        factor = 0.1 if share >= 0.8 else 0.5 if share >= 0.4 else 1 if share >= 0.2 else 4
+        self.damping = min(max(damping * factor, _LEAST_DAMPING), _MOST_DAMPING)
 
 
 def _check_trainable(model: nn.Module, engine: Engine) -> None:

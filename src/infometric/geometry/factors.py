@@ -1,7 +1,9 @@
 """Factors of an output-space matrix: vectors ``s_k`` with ``sum_k s_k s_k^T = M`` at each position."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol, Self
 
 import torch
@@ -61,3 +63,25 @@ class ExplicitFactor:
     def signed(self, skip: int) -> Iterator[Tensor]:
         """The vectors to which `probe` gives a sign each."""
         return iter(self.vectors[skip:].unbind())
+
+
+class MappedFactor(ABC):
+    """A factor that is known by its products with directions ``(N, rank)``."""
+
+    def __init__(self, output: Tensor, rank: int) -> None:
+        self._zeros = partial(output.new_zeros, len(output), rank)
+
+    def columns(self, count: int) -> Iterator[Tensor]:
+        for k in range(count):
+            axis = self._zeros()
+            axis[:, k] = 1
+            yield self._apply(axis)
+
+    def probe(self, skip: int, generator: torch.Generator) -> Tensor:
+        signs = signs_like(self._zeros(), generator)
+        signs[:, :skip] = 0
+        return self._apply(signs)
+
+    @abstractmethod
+    def _apply(self, direction: Tensor) -> Tensor:
+        """The sum of the columns with these weights."""

@@ -1,4 +1,4 @@
-"""The sorted factor of the softmax Fisher ``diag(p) - p p^T``.
+"""The softmax Fisher ``diag(p) - p p^T``: its products, and its sorted factor.
 
 With classes in order of falling probability ``q`` and tails ``r_k = sum_{j>k} q_j``, column k is
 
@@ -21,6 +21,14 @@ from infometric.core.random import signs_like
 _SIGNED_COLUMNS = 10  # a probe sorts this many classes; sorting further removes next to no variance
 _LOG_ZERO = -1e30  # stands in for -inf, whose differences are NaN
 _TINY = torch.finfo(torch.float64).tiny
+
+
+def softmax_product(probs: Tensor, vectors: Tensor) -> Tensor:
+    """``(diag(p) - p p^T) v`` along the last axis."""
+    # Measured from the likeliest class's entry, the mean does not cancel on a confident model.
+    top = probs.argmax(-1, keepdim=True).expand(*vectors.shape[:-1], 1)
+    gaps = vectors - vectors.gather(-1, top)
+    return probs * (gaps - (probs * gaps).sum(-1, keepdim=True))
 
 
 @dataclass(frozen=True)

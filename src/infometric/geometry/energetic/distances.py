@@ -17,16 +17,9 @@ from infometric.geometry.energetic.embedding import (
     euclidean_embedding,
     require_definite,
 )
-from infometric.geometry.energetic.points import (
-    Cloud,
-    Points,
-    PointsFactor,
-    Simplex,
-    Staircase,
-    softmax_product,
-)
+from infometric.geometry.energetic.points import Cloud, Points, PointsFactor, Simplex, Staircase
 from infometric.geometry.factors import ExplicitFactor, Factor
-from infometric.geometry.softmax import SoftmaxFactor
+from infometric.geometry.softmax import SoftmaxFactor, softmax_product
 
 Array: TypeAlias = Tensor | np.ndarray[Any, Any] | Sequence[Any]
 

@@ -22,7 +22,7 @@ from torch.nn.functional import logsigmoid
 from infometric.core.errors import DataError, NonFiniteError, ShapeError
 from infometric.core.memory import require_memory
 from infometric.geometry.energetic.embedding import as_real
-from infometric.geometry.energetic.points import MappedFactor
+from infometric.geometry.factors import MappedFactor
 from infometric.geometry.families.continuous import Gaussian, mean_and_std
 from infometric.geometry.families.exponential import ExponentialFamily
 

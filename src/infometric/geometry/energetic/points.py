@@ -8,17 +8,15 @@ Only products with ``X`` are needed, and for ordered or equidistant classes thos
 """
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from infometric.core.random import signs_like
+from infometric.geometry.factors import MappedFactor
+from infometric.geometry.softmax import softmax_product
 
 _LEADING = 3  # columns that are turned towards the heaviest directions
 
@@ -86,36 +84,6 @@ class Simplex:
     @property
     def _last(self) -> float:
         return (1 - math.sqrt(self.rank + 1)) / self.rank
-
-
-def softmax_product(probs: Tensor, vectors: Tensor) -> Tensor:
-    """``(diag(p) - p p^T) v`` along the last axis."""
-    # Measured from the likeliest class's entry, the mean does not cancel on a confident model.
-    top = probs.argmax(-1, keepdim=True).expand(*vectors.shape[:-1], 1)
-    gaps = vectors - vectors.gather(-1, top)
-    return probs * (gaps - (probs * gaps).sum(-1, keepdim=True))
-
-
-class MappedFactor(ABC):
-    """A factor that is known by its products with directions ``(N, rank)``."""
-
-    def __init__(self, output: Tensor, rank: int) -> None:
-        self._zeros = partial(output.new_zeros, len(output), rank)
-
-    def columns(self, count: int) -> Iterator[Tensor]:
-        for k in range(count):
-            axis = self._zeros()
-            axis[:, k] = 1
-            yield self._apply(axis)
-
-    def probe(self, skip: int, generator: torch.Generator) -> Tensor:
-        signs = signs_like(self._zeros(), generator)
-        signs[:, :skip] = 0
-        return self._apply(signs)
-
-    @abstractmethod
-    def _apply(self, direction: Tensor) -> Tensor:
-        """The sum of the columns with these weights."""
 
 
 class PointsFactor(MappedFactor):

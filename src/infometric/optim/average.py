@@ -17,8 +17,7 @@ from infometric.estimators.base import Estimator
 from infometric.geometry.factors import Geometry
 from infometric.metric.base import Metric
 from infometric.metric.solvers import Operator, SolveError
-from infometric.optim.direction import mean_eigenvalue
-from infometric.optim.preconditioner import preconditioner
+from infometric.optim.direction import mean_eigenvalue, preconditioner
 from infometric.run.source import Source
 from infometric.run.sweeps import Run
 from infometric.schedules.base import LiveStep

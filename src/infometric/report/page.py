@@ -50,12 +50,7 @@ def report(info: Metric, path: PathLike, *, title: str | None = None) -> None:
     """Write a result as one HTML file that works offline.
 
     It has a verdict in plain words, the information and error of each layer, the distribution of the
-    diagonal's entries, and the settings.
-
-    Args:
-        info: The result.
-        path: The file to write.
-        title: The page's heading.
+    diagonal's entries, and the settings. ``title`` is its heading.
     """
     layers, histogram = layers_of(info), Histogram.of(info)
     page = _TEMPLATES.get_template("page.html").render(

@@ -28,10 +28,7 @@ class Record:
 class Reader(Protocol):
     """Streams a file's records, as often as it is asked to.
 
-    Attributes:
-        path: The file or folder.
-        kind: What its records hold.
-        remarks: What the user should know about how it has been read, by topic.
+    Its ``remarks`` are what the user should know about how the file or folder has been read, by topic.
     """
 
     path: Path

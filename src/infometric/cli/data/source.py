@@ -22,10 +22,7 @@ _FORMS = "Use .txt, .jsonl, .csv, .tsv (each may be gzipped), .npy, .npz, or a f
 class Data:
     """Records that have been checked, and can be streamed any number of times.
 
-    Attributes:
-        reader: Where they come from.
-        count: How many there are.
-        digest: A digest of their contents, which is the same however the file was saved.
+    The ``digest`` of their contents is the same however the file was saved.
     """
 
     reader: Reader

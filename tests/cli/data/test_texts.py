@@ -143,13 +143,15 @@ def test_the_first_accent_comes_late(opened, encoding, shift):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32"])
 @pytest.mark.parametrize("shift", range(1, 5))
-def test_a_character_across_the_end_of_the_sample(opened, encoding, shift):
-    written = ["a" * shift] + ["好看" + "😊" * 30] * 1000
+@pytest.mark.parametrize("line", ["好看" + "😊" * 30, "这部电影很好看" * 9, "Привет" * 9])
+def test_a_character_across_the_end_of_the_sample(opened, encoding, shift, line):
+    written = ["a" * shift] + [line] * 1000
     assert texts(opened("a.txt", "\n".join(written).encode(encoding))) == written
 
 
 def test_another_code_page_is_never_read_in_silence(opened):
-    for content in ["To je dobrý film, říká".encode("cp1250"), b"caf\xe9\n" + "café\n".encode()]:
+    mixed = [b"caf\xe9\n" + "café\n".encode(), "fine\nalso é\n".encode() + b"bad \xe9\n"]
+    for content in ["To je dobrý film, říká".encode("cp1250"), *mixed]:
         assert "read as Windows-1252" in opened("a.txt", content).reader.remarks["encoding"]
 
 
@@ -202,7 +204,12 @@ def test_what_a_csv_writer_wrote_comes_back(tmp_path_factory, written, delimiter
         ("a.csv", b"PK\x03\x04 a workbook", "not plain text"),
         ("a.csv", "", "no examples"),
         ("a.txt", " \n\n", "no examples"),
-        ("a.txt", "fine\nalso é\n".encode() + b"bad \xe9\n", "row 3: the byte 0xe9 is not valid in utf-8"),
+        pytest.param(
+            "a.txt",
+            "a long café\n".encode() * _BLOCK + b"bad \xe9\n",
+            f"row {_BLOCK + 1}: the byte 0xe9 is not valid in utf-8",
+            id="a bad byte",
+        ),
         ("a.txt", "ok\nПривет мир\n".encode("cp1251"), "the encoding is neither"),  # noqa: RUF001
         ("a.txt", "これは日本語です\n".encode("shift_jis"), "the encoding is neither"),
         ("a.txt", "a\nbc".encode("utf-16")[:-1], "name its encoding with --encoding"),

@@ -18,11 +18,12 @@ from infometric.cli.data.records import broken
 MAX_CHARACTERS = 1_000_000  # of one record
 TOO_LONG = f"the record is longer than the limit of {MAX_CHARACTERS:,} characters."
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_ENCODINGS = ["utf_8", "cp1252", "utf_32", "utf_16", "utf_16_le", "utf_16_be"]  # the commonest first
 _NOISE = 0.6  # what the library tolerates; its default refuses short Western texts, and 1 lets Japanese pass
 _BLOCK, _SEARCHED = 2**14, 2**26  # bytes
 _DOCUMENTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"%PDF-", b"PAR1", b"{\\rtf")
 _NOT_TEXT = re.compile("[\x00-\x06\udc80-\udcff]")  # binary data, and bytes that could not be decoded
+_MID_CHARACTER = re.compile(rb"[\x80-\xbf]|(?s:.)?[\xdc-\xdf]")  # of UTF-8, or of UTF-16
 _NAME_IT = "Save it as UTF-8 text, or name its encoding with --encoding."
 
 
@@ -52,11 +53,8 @@ class Lines:
             raise broken(self.path, None, f"cannot be read ({cause}).") from error
 
     def _detect(self, sample: bytes) -> str:
-        # The library judges by looks, and so would misread UTF-8 that is rich in symbols or has a bad byte.
-        if not _NOT_TEXT.match(re.sub("^[\t-\x7f]*", "", sample.decode(errors="surrogateescape"))):
-            return "utf-8"
         matches = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=_NOISE, preemptive_behaviour=False)
-        match = min(matches, key=lambda own: own.encoding != "cp1252", default=None)  # UTF-16 fits any word
+        match = min(matches, key=lambda own: _ENCODINGS.index(own.encoding), default=None)
         if match is None:
             cause = "the encoding is neither Unicode nor Windows-1252, or this is not a text file."
             raise broken(self.path, None, f"{cause} {_NAME_IT}")
@@ -80,9 +78,8 @@ def _sample(file: BinaryIO) -> bytes:
     """The first bytes that go beyond ASCII, which tells no encoding from another; else the file's start."""
     for block in islice(iter(partial(file.read, _BLOCK), b""), _SEARCHED // _BLOCK):
         if not block.isascii():
-            block += file.read(_BLOCK)
-            while len(block) > _BLOCK + 4 and not block[-2:].isascii():  # never end within a character
-                block = block[:-4]
-            return block
+            block += file.read(_BLOCK + 4)
+            ends = (end for end in range(2 * _BLOCK, 0, -4) if not _MID_CHARACTER.match(block, end))
+            return block[: next(ends, None)]
     file.seek(0)
     return file.read(_BLOCK)

@@ -65,7 +65,7 @@ def fisher(
         error: What the error bars measure. ``"dataset"`` is the distance from the exact matrix of these
             inputs; ``"population"`` adds the noise from having only these inputs; None skips them.
         seed: The seed of the draws.
-        batch_size: How to cut a whole tensor, mapping or Dataset; 32 by default.
+        batch_size: How to split a whole tensor, mapping or Dataset; 32 by default.
         progress: Whether to show a bar. By default it appears on long runs in a terminal.
         group: A ``torch.distributed`` process group. Every rank makes the same call with its own shard
             as ``data``, which may be empty, and gets the result for all shards.

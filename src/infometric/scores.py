@@ -6,6 +6,7 @@ from typing import overload
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import grad
 
 from infometric.core.errors import ArgumentError, DataError, ModelError, ShapeError
 from infometric.core.layout import Layout, select_parameters
@@ -113,7 +114,9 @@ def per_sample_scores(
     )
     with torch.enable_grad():
         totals = log_probs.reshape(len(log_probs), -1).sum(1)
-        if not totals.requires_grad or all(part is None for part in _grad(totals.sum(), tensors)):
+        whole = totals.sum()
+        parts = grad(whole, tensors, retain_graph=True, allow_unused=True) if whole.requires_grad else ()
+        if all(part is None for part in parts):
             raise ModelError(
                 "The log-probabilities depend on none of the parameters, as far as autograd can see.\n"
                 "Compute them from these parameters, outside torch.no_grad()."
@@ -137,16 +140,9 @@ def _by_parameter(totals: Tensor, tensors: Sequence[Tensor]) -> Tensor | None:
     return rows if gap <= 100 * torch.finfo(totals.dtype).eps * norm(rows) else None
 
 
-def _grad(scalar: Tensor, tensors: Sequence[Tensor], create_graph: bool = False) -> Sequence[Tensor | None]:
-    return torch.autograd.grad(
-        scalar, tensors, retain_graph=True, create_graph=create_graph, allow_unused=True
-    )
-
-
 def _flat_grad(scalar: Tensor, tensors: Sequence[Tensor], create_graph: bool = False) -> Tensor:
-    pairs = zip(_grad(scalar, tensors, create_graph), tensors, strict=True)
-    parts = (torch.zeros_like(like) if part is None else part.to_dense() for part, like in pairs)
-    return torch.cat([widen(part).reshape(-1) for part in parts])
+    parts = grad(scalar, tensors, retain_graph=True, create_graph=create_graph, materialize_grads=True)
+    return torch.cat([widen(part.to_dense()).reshape(-1) for part in parts])
 
 
 def _as_named(parameters: object) -> Mapping[str, Tensor]:

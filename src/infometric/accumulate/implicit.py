@@ -10,7 +10,7 @@ from infometric.accumulate.dense import DenseAccumulator
 from infometric.accumulate.diagonal import DiagonalAccumulator
 from infometric.accumulate.products import GradientProducts, RandomCombinations, TangentProducts
 from infometric.accumulate.terms import Squares
-from infometric.accumulate.witness import Evidence, Witness
+from infometric.accumulate.witness import Evidence, Witness, check_same
 from infometric.core.provenance import Provenance
 from infometric.metric.base import Metric
 from infometric.metric.implicit import Implicit
@@ -36,7 +36,7 @@ class ImplicitAccumulator(DiagonalAccumulator, Witness):
     def conclude(self, provenance: Provenance, replay: Replay | None) -> Metric:
         assert replay is not None
         diagonal = self.finalize(provenance)
-        return Implicit(diagonal, _Products(replay, diagonal, Evidence.of(self)))
+        return Implicit(diagonal, _Products(replay, diagonal, self.evidence()))
 
 
 class _WholeMatrix(DenseAccumulator, Witness):
@@ -51,7 +51,7 @@ class _Products:
         self._layout, self._examples, self._trace = diagonal.layout, diagonal.examples, diagonal.trace()
         kind = self._layout.device.type  # the model is to run as it did, wherever a product is asked for
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-        self.rtol = max(default_rtol(self._layout.dtype), 8 * evidence.tolerance)  # for half precision
+        self.rtol = max(default_rtol(self._layout.dtype), 8 * evidence["tolerance"])  # for half precision
         self.notes: tuple[str, ...] = ()
         self._tangents = True
 
@@ -88,11 +88,11 @@ class _Products:
 
         They do not where the model has a gradient hook, or runs a part under ``no_grad``.
         """
-        lengths, tolerance = rows.norm(dim=1), 10 * self._evidence.tolerance
+        lengths, tolerance = rows.norm(dim=1), 10 * self._evidence["tolerance"]
         floor = tolerance * lengths * self._trace  # for a vector in the null space
         scales = lengths * (products.norm(dim=1) + floor)
         return bool((((rows * products).sum(1) - energies).abs() <= tolerance * scales).all())
 
     def _sweep(self, witness: Witness) -> None:
         with torch.autocast(*self._autocast):
-            self._evidence.check(self._replay(witness))
+            check_same(self._evidence, self._replay(witness).evidence())

@@ -45,12 +45,9 @@ LARGEST_FACTOR = 2**14 + 1  # features and a bias; such a factor takes 1 GiB, an
 
 
 class KfacAccumulator(Moments):
-    """Accumulates Kronecker factors, and a diagonal for the parameters that have none.
+    """Accumulates Kronecker factors, and a diagonal for the parameters that have none. It has no error bars.
 
-    Args:
-        layout: The parameters.
-        error: Ignored, as there are no error bars.
-        unfactored: Those to keep diagonal whatever their gradients look like.
+    Those named ``unfactored`` stay diagonal, whatever their gradients look like.
     """
 
     together = "module"

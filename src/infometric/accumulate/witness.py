@@ -2,8 +2,6 @@
 
 import math
 import zlib
-from dataclasses import dataclass
-from typing import Self
 
 import torch
 
@@ -12,6 +10,8 @@ from infometric.core.errors import DataError
 from infometric.core.random import keyed_generator
 from infometric.estimators.base import Step
 from infometric.model.batches import tensors_in
+
+Evidence = dict[str, float]
 
 _SKETCHES = 4  # one could come out the same for two orders by chance
 
@@ -42,62 +42,31 @@ class Witness(Accumulator):
         """Add to a number that is part of the state."""
         self.sum(key, (), torch.float64).head.add_(amount)
 
-    def recorded(self, key: str) -> float:
-        """The total of what was given to `record`."""
-        return float(self.sums[key].total()) if key in self.sums else 0.0
+    def evidence(self) -> Evidence:
+        """The totals of what was given to `record`, and the relative ``"tolerance"`` for the outputs."""
+        totals = {key: float(running.total()) for key, running in self.sums.items() if not running.head.ndim}
+        return totals | {"tolerance": totals["rounding"] / self.weight}
 
 
-@dataclass(frozen=True)
-class Evidence:
-    """What a sweep saw.
-
-    Attributes:
-        parameters: The checksum of the parameters.
-        outputs: That of the outputs.
-        order: That of the batches' tensors.
-        sketches: Sums of the outputs, with random weights for each place in the data.
-        drawn: Whether anything was drawn. If not, the order does not matter.
-        tolerance: The relative change in the outputs that rounding can explain.
-    """
-
-    parameters: float
-    outputs: float
-    order: float
-    sketches: tuple[float, ...]
-    drawn: bool
-    tolerance: float
-
-    @classmethod
-    def of(cls, witness: Witness) -> Self:
-        """What ``witness`` has recorded."""
-        return cls(
-            witness.recorded("parameters"),
-            witness.recorded("outputs"),
-            witness.recorded("order"),
-            tuple(witness.recorded(f"sketch{number}") for number in range(_SKETCHES)),
-            bool(witness.recorded("drawn")),
-            witness.recorded("rounding") / witness.weight,
+def check_same(first: Evidence, later: Evidence) -> None:
+    """Refuse a later sweep that saw something else. The order matters only if anything was drawn."""
+    if not (
+        math.isclose(later["outputs"], first["outputs"], rel_tol=first["tolerance"])
+        and math.isclose(later["parameters"], first["parameters"], rel_tol=1e-12)
+    ):
+        raise DataError(
+            "The model's parameters or outputs have changed since this implicit metric was made, so it "
+            "is no longer the same matrix. The model was trained, or the data varies (augmentation).\n"
+            "Compute the metric again, or compute it from copy.deepcopy(model) and list(loader)."
         )
-
-    def check(self, witness: Witness) -> None:
-        """Refuse a later sweep that saw something else."""
-        later = self.of(witness)
-        if not (
-            math.isclose(later.outputs, self.outputs, rel_tol=self.tolerance)
-            and math.isclose(later.parameters, self.parameters, rel_tol=1e-12)
-        ):
-            raise DataError(
-                "The model's parameters or outputs have changed since this implicit metric was made, so it "
-                "is no longer the same matrix. The model was trained, or the data varies (augmentation).\n"
-                "Compute the metric again, or compute it from copy.deepcopy(model) and list(loader)."
-            )
-        slack = math.sqrt(self.tolerance) * math.hypot(*self.sketches)
-        if self.drawn and (later.order != self.order or math.dist(later.sketches, self.sketches) > slack):
-            raise DataError(
-                "The batches come in another order each time they are read, so a sampled implicit metric "
-                "would be another matrix in each product.\nGive list(loader), switch shuffling off, or use "
-                "im.Exact()."
-            )
+    before, after = ([own[f"sketch{number}"] for number in range(_SKETCHES)] for own in (first, later))
+    slack = math.sqrt(first["tolerance"]) * math.hypot(*before)
+    if first.get("drawn") and (later["order"] != first["order"] or math.dist(after, before) > slack):
+        raise DataError(
+            "The batches come in another order each time they are read, so a sampled implicit metric "
+            "would be another matrix in each product.\nGive list(loader), switch shuffling off, or use "
+            "im.Exact()."
+        )
 
 
 def _checksum(batch: object, start: int) -> int:

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
-from infometric.applications.states import unwrapped
 from infometric.core.errors import ArgumentError
 from infometric.metric.base import Metric, aligned
-from infometric.model.borrowing import unwrap
+from infometric.model.borrowing import unwrap, unwrapped
 
 
 def ewc_penalty(model: nn.Module, anchor: Mapping[str, Tensor] | nn.Module, info: Metric) -> Tensor:

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from infometric.applications.states import unwrapped
 from infometric.core.errors import ArgumentError, ShapeError
 from infometric.core.layout import Layout, abridge
 from infometric.core.wording import Phrase
@@ -14,6 +13,7 @@ from infometric.metric.addition import as_metrics
 from infometric.metric.base import Metric
 from infometric.metric.block_diagonal import resembling_sum
 from infometric.metric.solvers import ConjugateGradients, as_amount, require_finite
+from infometric.model.borrowing import unwrapped
 
 State = Mapping[str, Any]
 

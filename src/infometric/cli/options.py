@@ -14,6 +14,7 @@ import click
 from infometric.cli.data.columns import Wanted
 from infometric.cli.data.records import counted
 from infometric.cli.messages import say
+from infometric.cli.terms import HEADS
 from infometric.core.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
 
 COUNT = click.IntRange(min=1)
 SEED = click.IntRange(0, 2**64 - 1)
-HEADS = ("causal-lm", "masked-lm", "text-classification", "token-classification", "image-classification")
 FAMILIES = ("categorical", "bernoulli", "poisson", "gaussian")
 
 
@@ -102,7 +102,7 @@ def _columns(_context: click.Context, _option: click.Parameter, names: tuple[str
 
 head_option = click.option(
     "--head",
-    type=click.Choice(HEADS),
+    type=click.Choice(list(HEADS)),
     metavar="HEAD",
     help=f"{', '.join(HEADS)}.  [default: from the config]",
 )

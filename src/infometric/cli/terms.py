@@ -1,4 +1,4 @@
-"""The command's words for the library's estimators and settings."""
+"""The command's words for the library's estimators and settings, and for a model's heads."""
 
 from typing import Any
 
@@ -13,6 +13,15 @@ ESTIMATORS: dict[str, tuple[str, dict[str, str]]] = {
     "negative-hessian": ("NegativeHessian", {"passes": "samples"}),
     "mixed": ("Mixed", {"passes": "samples", "alpha": "alpha"}),
     "empirical": ("Empirical", {}),
+}
+
+# Each head, in the order in which a config is tried for them, and the end of the name of its Auto class.
+HEADS = {
+    "masked-lm": "MaskedLM",
+    "causal-lm": "CausalLM",
+    "text-classification": "SequenceClassification",
+    "token-classification": "TokenClassification",
+    "image-classification": "ImageClassification",
 }
 
 OPTIONS = Vocabulary(

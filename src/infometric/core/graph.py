@@ -1,8 +1,9 @@
-"""The few things that we read off autograd's graph."""
+"""Autograd's graph: the few things that we read off one, and how to start one."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -84,3 +85,10 @@ def from_output(root: Node) -> Iterator[tuple[Node, dict[int, Edge]]]:
             users[source] -= 1
             if not users[source]:
                 ready.append(source)
+
+
+@contextmanager
+def variable(value: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Turn autograd on, under ``torch.inference_mode`` too, and give a float64 copy to differentiate by."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield value.detach().to(torch.float64, copy=True).requires_grad_()

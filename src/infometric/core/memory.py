@@ -15,11 +15,7 @@ _ALWAYS_FITS = 64 * 2**20
 def require_memory(size: float, device: torch.device, what: str, remedy: str) -> None:
     """Raise `TooLargeError` unless ``size`` bytes are free on ``device``.
 
-    Args:
-        size: Bytes needed.
-        device: Where they are needed.
-        what: The subject of the message, such as ``"a dense matrix over 10 parameters"``.
-        remedy: A whole sentence that says what to do instead.
+    ``what`` is the message's subject, such as ``"a dense matrix over 10 parameters"``.
     """
     if size > _ALWAYS_FITS and size > (free := free_memory(device)):
         raise TooLargeError(

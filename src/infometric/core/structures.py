@@ -22,31 +22,30 @@ class Structure:
 
     Attributes:
         accumulator: Its ``module:class`` in `infometric.accumulate`; None if it does not come from data.
-        blocks: The kinds of block that it is stored as. Without any, it cannot be saved or averaged.
+        blocks: Those that it is stored as, each a ``module:class`` in `infometric.metric`. Without any, it
+            cannot be saved or averaged.
+        training: How the optimizer uses it, if it does.
         whole: Whether it keeps the entries between all parameters.
         linear: Whether a sum of such metrics is one too, so that they can be pooled.
-        training: How the optimizer uses it, if it does.
     """
 
     accumulator: str | None
     blocks: tuple[str, ...] = ()
+    training: Training | None = None
     whole: bool = False
     linear: bool = False
-    training: Training | None = None
 
+
+_DIAGONAL, _DENSE = "blocks:DiagonalBlock", "blocks:DenseBlock"
 
 STRUCTURES = {
-    "diagonal": Structure(
-        "diagonal:DiagonalAccumulator", ("diagonal",), linear=True, training=Training(3e-3, 1, 1)
-    ),
-    "dense": Structure(
-        "dense:DenseAccumulator", ("dense",), whole=True, linear=True, training=Training(3e-4, 1, 32)
-    ),
-    "block": Structure("dense:BlockAccumulator", ("dense",), linear=True),
-    "kfac": Structure("kfac:KfacAccumulator", ("kronecker", "diagonal"), training=Training(3e-3, 10, 1)),
-    "ekfac": Structure("ekfac:EkfacAccumulator", ("corrected", "diagonal")),
-    "implicit": Structure("implicit:ImplicitAccumulator", whole=True, training=Training(3e-3, 1, 32)),
-    "sampled": Structure(None, ("low-rank",), whole=True),
+    "diagonal": Structure("diagonal:DiagonalAccumulator", (_DIAGONAL,), Training(3e-3, 1, 1), linear=True),
+    "dense": Structure("dense:DenseAccumulator", (_DENSE,), Training(3e-4, 1, 32), whole=True, linear=True),
+    "block": Structure("dense:BlockAccumulator", (_DENSE,), linear=True),
+    "kfac": Structure("kfac:KfacAccumulator", ("kronecker:KroneckerBlock", _DIAGONAL), Training(3e-3, 10, 1)),
+    "ekfac": Structure("ekfac:EkfacAccumulator", ("kronecker:CorrectedBlock", _DIAGONAL)),
+    "implicit": Structure("implicit:ImplicitAccumulator", (), Training(3e-3, 1, 32), whole=True),
+    "sampled": Structure(None, ("lowrank:LowRankBlock",), whole=True),
 }
 
 

@@ -18,9 +18,6 @@ class RunningSum:
     Batches are added to `head`. Every 128 of them it is emptied into a second level, and so on up, so
     rounding error grows with the logarithm of their number. That needs no float64, which would double
     the memory and is slow on most accelerators.
-
-    Attributes:
-        exponent: The sum is in units of two to this power.
     """
 
     def __init__(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:

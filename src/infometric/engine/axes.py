@@ -45,17 +45,9 @@ class Reach(Enum):
 
 @dataclass(slots=True)
 class Crossing:
-    """The way from an operation's output back to one of its operands.
+    """The way from an operation's ``output``, with at least 2 examples on ``axis``, back to an ``operand``.
 
     Each function below says where that operand has the examples, or gives None if it takes measuring.
-
-    Attributes:
-        node: The operation.
-        slot: The operand's place among its inputs.
-        axis: Where the output has its examples.
-        output: The output's shape.
-        operand: The operand's shape.
-        examples: How many there are; at least 2.
     """
 
     node: Node

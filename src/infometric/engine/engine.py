@@ -17,7 +17,7 @@ from infometric.engine.gradients import Explicit, Gradient
 from infometric.engine.plan import Plan, make_plan
 from infometric.geometry.families.exponential import ExponentialFamily
 from infometric.model.borrowing import borrowed, unwrap
-from infometric.model.independence import Cutter, mixing_error
+from infometric.model.independence import Splitter, mixing_error
 from infometric.model.outputs import Caller, Forward, Output
 
 _WRITTEN_OUT = 2**24  # numbers of explicit per-example gradients held at once
@@ -28,11 +28,9 @@ class Engine:
 
     Attributes:
         call: Runs the model on a batch.
-        parameters: The selected parameters.
-        layout: Their layout.
-        paths: The paths that each has taken so far.
+        paths: The paths that each parameter has taken so far.
         checked: The largest batch size, up to 2, at which the model has passed its checks.
-        cut_axis: The axis along which batches can be cut into examples, if any.
+        split_axis: The axis along which batches can be split into examples, if any.
         distrusted: Parameters whose fast path disagreed with plain autograd.
     """
 
@@ -51,7 +49,7 @@ class Engine:
         self.layout = Layout.of(self.parameters)
         self.paths: dict[str, set[str]] = defaultdict(set)
         self.checked = 0
-        self.cut_axis: int | None = None
+        self.split_axis: int | None = None
         self.distrusted: set[str] = set()
 
     @property
@@ -61,7 +59,7 @@ class Engine:
             "The batches could not be cut into examples, so only autograd's graph could show that the model "
             "keeps its examples apart. If they interact, this result depends on the batching."
         )
-        return [note] if self.checked > 1 and self.cut_axis is None else []
+        return [note] if self.checked > 1 and self.split_axis is None else []
 
     @contextmanager
     def borrow(self) -> Iterator[None]:
@@ -76,14 +74,7 @@ class Engine:
 
 
 class Evaluation:
-    """One batch, run through the model and ready for any number of backward passes.
-
-    Attributes:
-        engine: The model.
-        batch: The batch, as it was given.
-        output: Its output.
-        examples: How many examples it has.
-    """
+    """One batch, run through the model and ready for any number of backward passes."""
 
     def __init__(self, engine: Engine, batch: Any, output: Output | None = None) -> None:
         self.engine, self.batch = engine, batch
@@ -113,9 +104,9 @@ class Evaluation:
             consume(examples, found)
 
     def alone(self, example: int) -> Tensor | None:
-        """One example's output from a run by itself; None if it is alone already, or cannot be cut out."""
-        axis = self.engine.cut_axis if self.plan.used and self.examples > 1 else None
-        return None if axis is None else self._cutter.part([example], axis)
+        """One example's output from a run by itself; None if it is alone already, or cannot be split off."""
+        axis = self.engine.split_axis if self.plan.used and self.examples > 1 else None
+        return None if axis is None else self._splitter.part([example], axis)
 
     def input_peaks(self) -> Tensor:
         """The largest magnitude that each example feeds to each parameter's linear maps and convolutions."""
@@ -142,8 +133,8 @@ class Evaluation:
         """The path of each parameter on this batch. The model is checked when a run first needs one."""
         engine, plan = self.engine, self._draft
         if engine.checked < min(self.examples, 2) or plan.pooled:
-            engine.cut_axis, sample = self._cutter.check() or (None, self.output.values)
-            if plan.pooled and engine.cut_axis is None:
+            engine.split_axis, sample = self._splitter.check() or (None, self.output.values)
+            if plan.pooled and engine.split_axis is None:
                 raise mixing_error()
             sample = sample if sample.requires_grad else self.output.values
             engine.distrusted |= audit(sample, engine.parameters, self.tolerance)
@@ -163,8 +154,8 @@ class Evaluation:
         return self.engine.dtypes | self._draft.dtypes() | {self.output.values.dtype}
 
     @cached_property
-    def _cutter(self) -> Cutter:
-        return Cutter(self.engine.call, self.batch, self.output, self.tolerance)
+    def _splitter(self) -> Splitter:
+        return Splitter(self.engine.call, self.batch, self.output, self.tolerance)
 
     @cached_property
     def _fast(self) -> FastPath:

@@ -62,8 +62,7 @@ class Gradient(ABC):
     def tiles(self, like: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
         """Write them out in tiles that fit the cache: ranges of examples and of entries, and their values.
 
-        Args:
-            like: A flat tensor of the parameter's size, on the device of the work.
+        ``like`` is a flat tensor of the parameter's size, on the device of the work.
         """
         (directions, examples), room, size = self.tensors[0].shape[:2], tile_size(like.device), len(like)
         spans = math.ceil(size * directions / room)

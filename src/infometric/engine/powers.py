@@ -72,13 +72,7 @@ class Squared:
     def parts(
         self, squares: RunningSum, fourths: RunningSum | None, exponent: int = 0
     ) -> Iterator[tuple[Tensor, Tensor, float]]:
-        """Each sum's tensor, with the rows ``(B, n)`` and the factor to add to it.
-
-        Args:
-            squares: The sum of squares.
-            fourths: The sum of fourth powers, if there is one.
-            exponent: The values are to be multiplied by two to this power.
-        """
+        """Each sum, with the rows ``(B, n)`` and the factor that add ``values * 2**exponent`` to it."""
         for order, running in ((2, squares), (4, fourths)):
             if running is not None:
                 rows, factor = (self._squares, 1.0) if order == 2 else self._fourths

@@ -18,13 +18,9 @@ _MEAN, _MAX = 1, 2  # modes of a bag of embeddings
 
 @dataclass(frozen=True)
 class Use:
-    """An operation that applies one shared tensor to every example.
+    """An operation that applies one shared tensor, its input number ``slot``, to every example.
 
-    Attributes:
-        node: The operation.
-        slot: The shared operand's place among its inputs.
-        axis: Where its output has the examples.
-        examples: How many there are.
+    Its output has the examples on ``axis``.
     """
 
     node: Node

@@ -83,17 +83,7 @@ class Assessment:
 
 @dataclass
 class Step:
-    """One batch after its forward pass.
-
-    Attributes:
-        batch: The batch, as it was given.
-        output: The model's output.
-        parameters: The selected parameters.
-        family: The output distribution.
-        geometry: The matrix in output space.
-        generator: The batch's own random stream.
-        tally: Counts over the run so far.
-    """
+    """One batch after its forward pass, with its own random stream and the run's counts so far."""
 
     batch: Any
     output: Output

@@ -37,11 +37,7 @@ class Geometry(Protocol):
 
 @dataclass(frozen=True)
 class ExplicitFactor:
-    """A factor that is small enough to write out.
-
-    Attributes:
-        vectors: ``(rank, N, *event)``.
-    """
+    """A factor that is small enough to write out, as ``vectors`` of shape ``(rank, N, *event)``."""
 
     vectors: Tensor
 

@@ -16,7 +16,7 @@ from infometric.core.structures import STRUCTURES, structures_with
 from infometric.core.wording import Phrase
 from infometric.metric.addition import as_metrics, joint, stderr_of_sum, sum_of_blocks
 from infometric.metric.base import Metric, require_dense
-from infometric.metric.blocks import Block, DenseBlock, DiagonalBlock
+from infometric.metric.blocks import Block, DenseBlock, DiagonalBlock, kinds_of
 from infometric.metric.file_format import Contents
 from infometric.metric.lowrank import LowRankBlock
 from infometric.metric.solvers import ConjugateGradients, Solution
@@ -25,8 +25,7 @@ from infometric.metric.solvers import ConjugateGradients, Solution
 class BlockDiagonal(Metric):
     """A metric in which each parameter belongs to one block, and blocks do not interact.
 
-    Attributes:
-        blocks: The blocks. Their eigenbases are computed on first use, and kept.
+    Their eigenbases are computed on first use, and kept.
     """
 
     def __init__(
@@ -56,7 +55,7 @@ class BlockDiagonal(Metric):
 
     @property
     def unfactored(self) -> tuple[str, ...]:
-        own = STRUCTURES[self.structure].blocks[0]
+        own, *_ = kinds_of(self.structure)
         return tuple(block.names[0] for block in self.blocks if block.kind != own)
 
     def diagonal(self) -> dict[str, Tensor]:
@@ -108,19 +107,16 @@ class BlockDiagonal(Metric):
 
     def blockwise(self, rows: Tensor, function: Callable[[Block, Tensor], Tensor]) -> Tensor:
         """Give each block its entries of ``rows``, and put the results in their places."""
-        with self._full_precision():
-            return self._by_block(rows, function)
-
-    def _by_block(self, rows: Tensor, function: Callable[[Block, Tensor], Tensor]) -> Tensor:
         shapes = self.layout.shapes
-        if [name for block in self.blocks for name in block.names] == list(shapes):  # the usual case
-            pairs = zip(self.blocks, rows.split([block.size for block in self.blocks], 1), strict=True)
-            return torch.cat([function(block, own) for block, own in pairs], 1)
-        parts = dict(zip(shapes, rows.split([shape.numel() for shape in shapes.values()], 1), strict=True))
-        for block in self.blocks:
-            result = function(block, torch.cat([parts[name] for name in block.names], 1))
-            pieces = result.split([shapes[name].numel() for name in block.names], 1)
-            parts.update(zip(block.names, pieces, strict=True))
+        with self._full_precision():
+            if [name for block in self.blocks for name in block.names] == list(shapes):  # the usual case
+                pairs = zip(self.blocks, rows.split([block.size for block in self.blocks], 1), strict=True)
+                return torch.cat([function(block, own) for block, own in pairs], 1)
+            parts = dict(zip(shapes, rows.split([own.numel() for own in shapes.values()], 1), strict=True))
+            for block in self.blocks:
+                result = function(block, torch.cat([parts[name] for name in block.names], 1))
+                pieces = result.split([shapes[name].numel() for name in block.names], 1)
+                parts.update(zip(block.names, pieces, strict=True))
         return torch.cat(list(parts.values()), 1)
 
 

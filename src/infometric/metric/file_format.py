@@ -14,16 +14,12 @@ from infometric.core.files import FileError, PathLike, bytes_of, read_metadata, 
 from infometric.core.layout import Layout
 from infometric.core.provenance import Provenance
 from infometric.core.structures import STRUCTURES
-from infometric.metric.blocks import Block, DenseBlock, DiagonalBlock
-from infometric.metric.kronecker import CorrectedBlock, KroneckerBlock, LinearMapBlock
-from infometric.metric.lowrank import LowRankBlock
+from infometric.metric.blocks import Block, DiagonalBlock, kinds_of
+from infometric.metric.kronecker import LinearMapBlock
 from infometric.metric.solvers import require_finite
 
 VERSION = 1
 
-_KINDS: dict[str, type[Block]] = {
-    kind.kind: kind for kind in (DiagonalBlock, DenseBlock, KroneckerBlock, CorrectedBlock, LowRankBlock)
-}
 _TEXTS = ("kind", "family", "estimator")  # provenance that is stored as it is; the rest is JSON
 _FACTS: dict[str, Callable[[Any], bool]] = {  # what that JSON may hold
     "seed": lambda value: type(value) is int,
@@ -104,9 +100,9 @@ class Contents(NamedTuple):
         pairs = json.loads(metadata["parameters"])
         if len(shapes := {name: torch.Size(shape) for name, shape in pairs}) < len(pairs):
             raise ValueError("it lists a parameter twice")
-        blocks = []
+        blocks, kinds = [], kinds_of(metadata["structure"])
         for entry in json.loads(metadata["blocks"]):
-            kind, keys, names = _KINDS[entry.pop("kind")], entry.pop("tensors"), tuple(entry.pop("names"))
+            kind, keys, names = kinds[entry.pop("kind")], entry.pop("tensors"), tuple(entry.pop("names"))
             blocks.append(kind(names, **entry, **{field: tensors[key] for field, key in keys.items()}))
         provenance = _provenance(metadata)
         has_stderr = provenance.error or any(f"stderr/{name}" in tensors for name in shapes)
@@ -118,13 +114,13 @@ class Contents(NamedTuple):
         return cls(metadata["structure"], blocks, layout, provenance, stderr)
 
     def _check(self) -> None:
-        shapes, structure = self.layout.shapes, STRUCTURES[self.structure]
+        shapes = self.layout.shapes
         if sorted(name for block in self.blocks for name in block.names) != sorted(shapes):
             raise ValueError("its blocks do not cover each parameter once")
-        if structure.whole and self.blocks[0].names != tuple(shapes):
+        if STRUCTURES[self.structure].whole and self.blocks[0].names != tuple(shapes):
             raise ValueError("its matrix is not over all the parameters")
         for block in self.blocks:
-            if block.kind not in structure.blocks or not _fits(block, self.layout):
+            if not _fits(block, self.layout):
                 raise ValueError(f"the block of {block.names[0]} does not fit its parameters")
             if not all(tensor.isfinite().all() for tensor in block.tensors.values()):
                 raise ValueError(f"the block of {block.names[0]} is NaN or infinite")

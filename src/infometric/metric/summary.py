@@ -31,8 +31,6 @@ class Row:
     """One parameter's part of a result.
 
     Attributes:
-        name: The parameter's name.
-        shape: Its shape.
         trace: The sum of its diagonal.
         size: The Euclidean norm of its diagonal.
         noise: The Euclidean norm of its standard errors, if there are any.
@@ -59,7 +57,7 @@ class Row:
         if not self.noise:
             return self.noise
         # Noise inflates the estimate's norm, so dividing by that would flatter the noisiest results.
-        signal = (self.size / self.noise) ** 2 - 1
+        signal = (ratio := self.size / self.noise) * ratio - 1  # a power would raise where this overflows
         return signal**-0.5 if signal > 0 else math.inf
 
 

@@ -15,12 +15,7 @@ Vector = Tensor | Mapping[str, Tensor]
 
 @dataclass(frozen=True)
 class Vectors:
-    """One vector, or the columns of a matrix, with the way back to the form that they came in.
-
-    Attributes:
-        layout: The parameters.
-        given: A flat vector ``(P,)``, columns ``(P, n)``, or a tensor for each parameter.
-    """
+    """A flat vector, columns ``(P, n)`` or a tensor for each parameter, with the way back to that form."""
 
     layout: Layout
     given: Vector

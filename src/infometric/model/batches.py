@@ -36,11 +36,11 @@ def take(batch: Any, picks: Iterable[int], examples: int, axis: int) -> Any:
         batch: Tensors, arrays and lists of plain values, in any containers.
         picks: The examples to take, in order.
         examples: How many the batch has.
-        axis: The axis to cut where both of a tensor's leading two have that size.
+        axis: The axis to split where both of a tensor's leading two have that size.
     """
     index = np.fromiter(picks, np.int64)
 
-    def cut(leaf: Any) -> Any:
+    def split(leaf: Any) -> Any:
         if isinstance(leaf, list):
             return [leaf[pick] for pick in index] if len(leaf) == examples else leaf
         for candidate in (axis, 1 - axis):
@@ -50,7 +50,7 @@ def take(batch: Any, picks: Iterable[int], examples: int, axis: int) -> Any:
                 return leaf.index_select(candidate, torch.from_numpy(index).to(leaf.device))
         return leaf
 
-    return _map(cut, batch)
+    return _map(split, batch)
 
 
 def form_of(batch: Any) -> str | None:

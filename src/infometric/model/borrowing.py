@@ -1,9 +1,10 @@
 """Borrow a model, and give it back as it was."""
 
 import random
+import re
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
 from infometric.core.errors import ArgumentError
+from infometric.core.layout import Layout
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -26,6 +28,16 @@ def unwrap(model: nn.Module) -> nn.Module:
         return unwrap(model.module)
     inner = model._modules.get("_orig_mod") if "_orig_mod" in model._modules else None
     return model if inner is None else unwrap(inner)
+
+
+def unwrapped(state: Mapping[str, Any], layout: Layout) -> tuple[dict[str, Any], str]:
+    """A state dict under the names that a metric has, and the prefix that such wrappers put before those."""
+    first = next(iter(layout.shapes))
+    names = filter(re.compile(r"(?:module\.|_orig_mod\.)*" + re.escape(first)).fullmatch, state)
+    prefix = min(names, key=len, default=first).removesuffix(first)
+    if not all(name.startswith(prefix) for name in state):
+        prefix = ""
+    return {name.removeprefix(prefix): value for name, value in state.items()}, prefix
 
 
 @contextmanager

@@ -27,14 +27,10 @@ def mixing_error() -> MixingError:
 
 
 @dataclass(frozen=True)
-class Cutter:
-    """Runs the model on some examples of a batch.
+class Splitter:
+    """Runs the model on some examples of a batch, and holds them to its ``output`` on all of it.
 
-    Attributes:
-        call: The model.
-        batch: The batch.
-        output: The model's output on all of it.
-        tolerance: The relative difference that rounding can explain.
+    The ``tolerance`` is the relative difference that rounding can explain.
     """
 
     call: Caller
@@ -45,7 +41,7 @@ class Cutter:
     def part(self, picks: Sequence[int], axis: int | None) -> Tensor | None:
         """The outputs of the examples ``picks`` run by themselves, if differentiable and as in the batch.
 
-        Without an ``axis`` to cut along, the picks are all the examples.
+        Without an ``axis`` to split along, the picks are all the examples.
         """
         values = self._run(picks, axis)
         return (
@@ -56,7 +52,7 @@ class Cutter:
         """Refuse a model that is random or mixes examples.
 
         Returns:
-            An axis along which the batch can be cut, and the outputs of at most two examples run that
+            An axis along which the batch can be split, and the outputs of at most two examples run that
             way. None if there is no such axis, as for a graph or a model with a fixed batch size.
         """
         examples = len(self.output.values)
@@ -67,7 +63,7 @@ class Cutter:
             if (values := self._run(picks, axis)) is not None:
                 if self._matches(values, picks):
                     return axis, values
-                # Two examples run as two show nothing of the cut: a graph's list of edges has two rows too.
+                # Two examples run as two show nothing of the split: a graph's list of edges has two rows too.
                 if examples != 2 or self._run([0, 1, 1], axis) is not None:
                     suspects.append(axis)
         if not self._matches(self.call.again(self.batch), range(examples)):
@@ -97,7 +93,7 @@ class Cutter:
             values = self.call.again(
                 self.batch if axis is None else take(self.batch, picks, len(whole), axis)
             )
-        except Exception:  # the whole batch ran, so the cut is at fault, and there is a way without it
+        except Exception:  # the whole batch ran, so the split is at fault, and there is a way without it
             return None
         return values if values.shape == (len(picks), *whole.shape[1:]) else None
 

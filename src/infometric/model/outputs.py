@@ -39,13 +39,9 @@ class Output:
 
 @dataclass
 class Caller:
-    """A model, with the way to call it and the family that reads its output.
+    """A model, with the user's way to call it, if any, and the family that reads its output.
 
-    Attributes:
-        model: The model.
-        forward: The user's way to call it, if any.
-        family: The output distribution.
-        batch_first: Whether the batches are known to have their examples on axis 0.
+    ``batch_first`` says that the batches are known to have their examples on axis 0.
     """
 
     model: nn.Module

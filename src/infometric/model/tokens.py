@@ -49,10 +49,7 @@ class Scoring:
     def mask(self, batch: Any, output: Tensor, places: torch.Size) -> Tensor | None:
         """A mask over the leading axes of ``places``, or None where every position counts.
 
-        Args:
-            batch: What the model was called on.
-            output: What it returned, with the event axes last.
-            places: The output's shape without those axes.
+        ``places`` is the shape of ``output`` without its event axes, which are last.
         """
         if len(places) < 2 or (output.ndim == 2 and self.hugging_face):
             return None

@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from infometric.accumulate.base import Accumulator
-from infometric.accumulate.lookup import accumulator_of
+from infometric.accumulate.base import Accumulator, accumulator_of
 from infometric.core.numerics import norm
 from infometric.core.provenance import Provenance
 from infometric.core.random import keyed_generator
@@ -28,8 +27,6 @@ class RunningMetric:
 
     Attributes:
         engine: The model, which is checked only once.
-        structure: The metric's structure.
-        geometry: The matrix in output space.
         kind: ``"Fisher"`` or ``"energetic"``.
         metric: The average so far; None before the first measurement.
         output_trace: The average trace of the matrix in output space, per example. A step that moves

@@ -30,7 +30,6 @@ class Settings:
         damping: The relative damping on a minibatch.
         first_damping: Where the adaptive damping starts.
         max_divergence: The trust region; None if it follows the model's uncertainty.
-        weight_decay: The factor of the penalty.
         averaging: What a step leaves of the running average.
         refresh: Steps between measurements.
     """

@@ -94,13 +94,7 @@ def journal(checkpoint: Checkpoint | PathLike | None) -> Iterator["Journal | Non
 
 @dataclass
 class Journal:
-    """A checkpoint in use.
-
-    Attributes:
-        checkpoint: Its settings.
-        active: Whether the result is still being built.
-        sweeps: How many have begun.
-    """
+    """A checkpoint in use. It numbers the sweeps, and is ``active`` until the result is built."""
 
     checkpoint: Checkpoint
     active: bool = True

@@ -30,15 +30,10 @@ class Loop:
     """One process's sweep over its batches.
 
     Attributes:
-        engine: The model.
-        source: The batches.
-        geometry: The matrix in output space.
-        progress: Whether to show it.
         second_order: Whether the model must be differentiable twice.
         watch: Sees every step that has examples, before the schedule does.
         along: Directions in parameter space, for the forward pass to carry along.
         key: With a batch's number, it keys the draws.
-        tally: The counts.
     """
 
     engine: Engine
@@ -59,10 +54,7 @@ class Loop:
     ) -> None:
         """Run each batch through the model, and the backward passes that ``schedule`` asks for.
 
-        Args:
-            schedule: What to do with the batches.
-            resume: Marks those that a checkpoint covers.
-            after: Is called with each batch in turn.
+        ``resume`` marks the batches that a checkpoint covers, and ``after`` is called with each in turn.
         """
         batches = (resume or _all_pending)(schedule.read(self.source.batches))
         with (

@@ -15,12 +15,10 @@ _BETWEEN_LINES = 30.0
 
 @contextmanager
 def progress_bar(batches: int | None, show: bool | None) -> Iterator[Callable[[], None]]:
-    """Give a function to call after each batch.
+    """Give a function to call after each of the batches, whose number may be unknown.
 
-    Args:
-        batches: How many there will be, if that is known.
-        show: Whether to show progress: a bar in a terminal or notebook, and in a log a line now and then.
-            None shows it in a terminal, once the run has taken two seconds.
+    Progress is a bar in a terminal or notebook, and in a log a line now and then. If ``show`` is None, it
+    appears in a terminal once the run has taken two seconds.
     """
     if not (show or (show is None and sys.stderr is not None and sys.stderr.isatty())):
         yield lambda: None

@@ -37,12 +37,7 @@ class _Status(IntEnum):
 
 
 class Ranks:
-    """This process among the others of its group.
-
-    Attributes:
-        rank: Its number in the group.
-        size: How many there are.
-    """
+    """This process among the others of its group."""
 
     def __init__(self, group: "dist.ProcessGroup", device: torch.device) -> None:
         if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):

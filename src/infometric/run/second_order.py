@@ -8,11 +8,14 @@ from torch import Tensor
 
 from infometric.accumulate.moments import Moments
 from infometric.accumulate.terms import Signed, Squares
+from infometric.core.wording import Phrase
 from infometric.engine.second_order.custom import check_custom_functions
 from infometric.engine.second_order.derivatives import SecondDerivatives
 from infometric.engine.second_order.units import Units
 from infometric.estimators.base import Direction, Directions, Draws, Step
 from infometric.estimators.hessian import label_passes
+from infometric.metric.block_diagonal import BlockDiagonal
+from infometric.metric.blocks import DenseBlock
 from infometric.run.pullback import pull_back
 from infometric.schedules.base import LiveStep
 
@@ -95,3 +98,20 @@ def label_tables(step: Step, units: Units, second: SecondDerivatives | None) -> 
         fisher += local
     first.addcmul_(fisher, fisher, value=2)
     return [fisher, first, *others]
+
+
+def definiteness(metric: BlockDiagonal) -> str:
+    """A note on whether the estimate is indefinite, by its eigenvalues or, if that is all, its diagonal."""
+    spectra = [
+        torch.linalg.eigvalsh(block.matrix) for block in metric.blocks if isinstance(block, DenseBlock)
+    ]
+    values = torch.cat(spectra or [part.flatten() for part in metric.diagonal().values()])
+    rounding = 64 * torch.finfo(values.dtype).eps * values.abs().max() if spectra else 0
+    what = "eigenvalues" if spectra else "diagonal entries"
+    if not (negative := int((values < -rounding).sum())):
+        return f"None of the estimate's {what} is negative, but other draws could give some that are."
+    return Phrase(
+        "The estimate is indefinite: {finding}. More {samples} make that rarer; {probe} and {score} never "
+        "give one.",
+        finding=f"{negative:,} of its {len(values):,} {what} are negative, down to {values.min():.3g}",
+    )

@@ -20,11 +20,7 @@ DEFAULT_BATCH_SIZE = 32
 class Source:
     """Batches, with what is known about them beforehand.
 
-    Attributes:
-        batches: The batches.
-        replayable: Whether they can be read more than once.
-        length: How many there are, if that is known.
-        batch_first: Whether they were cut here, and so have their examples on axis 0.
+    They are ``replayable`` if they can be read again. Those that were split here are ``batch_first``.
     """
 
     batches: Iterable[Any]
@@ -34,14 +30,14 @@ class Source:
 
 
 def as_source(data: Any, batch_size: int | None = None) -> Source:
-    """Batches from an iterable of them, or from a whole tensor, mapping or Dataset cut by ``batch_size``."""
+    """Batches from an iterable of them, or by splitting a whole tensor, mapping or Dataset."""
     if batch_size is not None:
         check_count("batch_size", batch_size)
     size, given = batch_size or DEFAULT_BATCH_SIZE, data
     if isinstance(data, Tensor | np.ndarray):
         data = _rows(data, "data").split(size)
     elif isinstance(data, Mapping):
-        data = _cut_columns(data, size)
+        data = _split_columns(data, size)
     elif isinstance(data, Dataset) or _is_hugging_face_dataset(data):
         data = DataLoader(data, size)
     elif not isinstance(data, Iterable) or isinstance(data, str | bytes):
@@ -53,7 +49,7 @@ def as_source(data: Any, batch_size: int | None = None) -> Source:
         if batch_size is not None:
             raise ArgumentError(
                 f"A {type(data).__name__} is read as ready-made batches, so batch_size has no effect.\n"
-                "Leave it out, or give a whole tensor, mapping or Dataset to be cut."
+                "Leave it out, or give a whole tensor, mapping or Dataset to be split."
             )
     length = None
     with suppress(TypeError):  # a DataLoader over a stream
@@ -72,11 +68,11 @@ def _rows(values: Any, name: str) -> Tensor:
     return tensor
 
 
-def _cut_columns(data: Mapping[str, Any], size: int) -> list[dict[str, Tensor]]:
+def _split_columns(data: Mapping[str, Any], size: int) -> list[dict[str, Tensor]]:
     for key, value in data.items():
         if not isinstance(value, Tensor | np.ndarray):
             raise DataError(
-                f"data[{key!r}] is a {type(value).__name__}, which cannot be cut into batches.\n"
+                f"data[{key!r}] is a {type(value).__name__}, which cannot be split into batches.\n"
                 'Give tensors (a tokenizer does with return_tensors="pt"), or one ready batch as [data].'
             )
     columns = {key: _rows(value, f"data[{key!r}]") for key, value in data.items()}
@@ -102,7 +98,7 @@ def _refuse_bare_pair(data: Iterable[Any]) -> None:
     if unlike or (isinstance(data, tuple) and len(data) == 2 and not _are_consecutive(data)):
         raise DataError(
             "data looks like (inputs, labels), but would be read as separate batches.\nPass [(X, y)] for one "
-            "batch, or TensorDataset(X, y) to have it cut. If these are two batches, pass them in a list."
+            "batch, or TensorDataset(X, y) to have it split. If these are two batches, pass them in a list."
         )
 
 

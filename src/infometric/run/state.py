@@ -13,11 +13,7 @@ from infometric.estimators.base import Tally
 class State:
     """All that is known of the batches that are in the sums.
 
-    Attributes:
-        accumulator: The sums.
-        engine: The model, with the paths that its parameters have taken and its notes.
-        tally: The counts.
-        notes: Those of other ranks' engines, or from before a checkpoint.
+    The engine has their paths and its own notes. ``notes`` are from other ranks, or from before a checkpoint.
     """
 
     accumulator: Accumulator

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from infometric.accumulate.base import A, Accumulator
-from infometric.accumulate.lookup import accumulator_of
+from infometric.accumulate.base import A, Accumulator, accumulator_of
 from infometric.accumulate.products import TangentProducts
 from infometric.core.errors import ArgumentError, DataError, ErrorBarWarning, ModelError
 from infometric.core.provenance import ErrorMode, Provenance
@@ -22,11 +21,11 @@ from infometric.estimators.probe import Exact
 from infometric.geometry.factors import Geometry
 from infometric.metric.base import Metric
 from infometric.metric.block_diagonal import BlockDiagonal
-from infometric.metric.definiteness import definiteness
 from infometric.run.checkpoint import Journal
 from infometric.run.identity import GIVENS, Identity, digest, identify
 from infometric.run.loop import Loop, Watch
 from infometric.run.ranks import Ranks, check_same_job, check_shards
+from infometric.run.second_order import definiteness
 from infometric.run.source import Source
 from infometric.run.state import State
 from infometric.schedules.adaptive import Adaptive, schedule_for

@@ -35,7 +35,7 @@ class Adaptive:
 
     Confident examples get a probe at random, uncertain ones get exact directions, and sequences get more
     probes. An example's passes are settled before its draws, from forward passes, a discarded pilot and
-    earlier batches, so the estimate is unbiased. It takes one sweep, and so works on a stream.
+    earlier batches, so the estimate is unbiased. It reads the data once, so a stream will do.
 
     ``rtol`` bounds the error of the diagonal as a whole, in the Euclidean norm. Small entries may be
     much further off. ``Metric.converged`` says whether the bound was met.

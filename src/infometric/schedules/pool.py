@@ -11,7 +11,7 @@ from torch import Tensor
 
 from infometric.engine.engine import Engine, Evaluation
 from infometric.model.batches import form_of, join, take, tensors_in
-from infometric.model.independence import Cutter
+from infometric.model.independence import Splitter
 from infometric.model.outputs import Output
 
 Rows = NDArray[np.int64]  # of examples, numbered through the whole pool
@@ -32,11 +32,7 @@ class _Held:
 
 
 class Pool:
-    """Consecutive batches of one form.
-
-    Attributes:
-        live: The evaluation of a lone batch, whose graph can be used as it is.
-    """
+    """Consecutive batches of one form. A lone one stays ``live``, so that its graph can be used as it is."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -56,7 +52,7 @@ class Pool:
     @property
     def full(self) -> bool:
         """Whether it can take no more."""
-        if self._held and (self._held[0].form is None or self._engine.cut_axis != 0):
+        if self._held and (self._held[0].form is None or self._engine.split_axis != 0):
             return True
         return len(self) >= _MOST_BATCHES or sum(held.numbers for held in self._held) >= _MOST_NUMBERS
 
@@ -111,12 +107,12 @@ class Pool:
         return self._output
 
     def _together(self, picks: Rows, places: list[tuple[_Held, Rows]]) -> Evaluation | None:
-        if (axis := self._engine.cut_axis) is None:
+        if (axis := self._engine.split_axis) is None:
             return None
         batch = join([take(held.batch, own, len(held.rows), axis) for held, own in places])
         expected = take(self._outputs(), picks, len(self._outputs().values), 0)
-        cutter = Cutter(self._engine.call, batch, expected, self._tolerance)
-        values = cutter.part(range(len(picks)), None)
+        splitter = Splitter(self._engine.call, batch, expected, self._tolerance)
+        values = splitter.part(range(len(picks)), None)
         return None if values is None else Evaluation(self._engine, batch, replace(expected, values=values))
 
 

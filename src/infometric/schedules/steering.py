@@ -41,7 +41,6 @@ class Steering:
 
     Attributes:
         step: The pool's batches, as one.
-        pool: The pool.
         running: The sums over the earlier pools.
         target: The root-mean-square relative error to stay within.
         budget: The most passes for any example.
@@ -75,7 +74,7 @@ class Steering:
         demand = demand.levelled() if step.tally["levelled"] else demand
         threshold = demand.threshold(allowance)
         # This choice changes the examples' weights, so it must come before they are drawn.
-        if self.pool.live and (engine.cut_axis is None or not demand.pays_to_split(threshold)):
+        if self.pool.live and (engine.split_axis is None or not demand.pays_to_split(threshold)):
             tiers, chances = [demand.tier(everyone, threshold)], certain
         else:
             chances = demand.chances(threshold)

@@ -7,8 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from infometric.core.autodiff import variable
 from infometric.core.errors import ArgumentError, NonFiniteError, ShapeError
+from infometric.core.graph import variable
 from infometric.core.layout import Layout, select_parameters
 from infometric.core.memory import require_memory
 from infometric.engine.second_order.derivatives import gradient, jacobian_rows

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from infometric.core.autodiff import variable
 from infometric.core.errors import check_count
+from infometric.core.graph import variable
 from infometric.core.memory import require_memory
 from infometric.geometry.families.exponential import ExponentialFamily
 from infometric.geometry.families.lookup import as_family

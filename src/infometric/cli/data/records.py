@@ -12,12 +12,9 @@ Kind = Literal["texts", "arrays", "images"]
 
 @dataclass(frozen=True)
 class Record:
-    """One example.
+    """One example, from a line of a text file or a place among the others: its ``row``, counted from 1.
 
-    Attributes:
-        row: Its line in a text file, or its place among the others, from 1.
-        value: A text or a pair of them as a tuple, arrays by name, or the path of an image.
-        label: Its label, if labels were asked for.
+    The ``value`` is a text or a pair of them as a tuple, arrays by name, or the path of an image.
     """
 
     row: int

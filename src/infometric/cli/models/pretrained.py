@@ -21,17 +21,10 @@ from infometric.cli.models.collators import (
 )
 from infometric.cli.models.subject import Collate, Subject, float_type
 from infometric.cli.options import Inputs
+from infometric.cli.terms import HEADS
 from infometric.core.errors import ArgumentError, ModelError
 from infometric.core.extras import require
 
-#: Each head's name on the command line, and the end of the name of its Auto class.
-HEADS = {
-    "masked-lm": "MaskedLM",
-    "causal-lm": "CausalLM",
-    "text-classification": "SequenceClassification",
-    "token-classification": "TokenClassification",
-    "image-classification": "ImageClassification",
-}
 _OWN_FILE = "For any other model, build it in a Python file and name that, as in model.py:build."
 
 

@@ -47,7 +47,7 @@ def twice_differentiable() -> Iterator[None]:
 
 
 def isolate(evaluation: Evaluation, example: int, rows: Tensor) -> Tensor:
-    """One example's outputs at its ``rows`` of the batch, on a graph of its own if the batch can be cut."""
+    """One example's outputs at its ``rows`` of the batch, on a graph of its own if the batch can be split."""
     alone = evaluation.alone(example)
     if alone is None:
         return outputs_at(evaluation.output.values, rows)

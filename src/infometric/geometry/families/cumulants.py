@@ -11,8 +11,8 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from infometric.core.autodiff import variable
 from infometric.core.errors import ArgumentError, ShapeError
+from infometric.core.graph import variable
 from infometric.core.memory import require_memory
 
 

@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from infometric.core.autodiff import variable
 from infometric.core.errors import DataError, NonFiniteError, ShapeError
+from infometric.core.graph import variable
 from infometric.core.memory import require_memory
 from infometric.core.numerics import peak
 from infometric.geometry.factors import ExplicitFactor, Factor

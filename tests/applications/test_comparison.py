@@ -3,7 +3,7 @@ import torch
 
 import infometric as im
 from tests import oracle
-from tests.structures.cases import compute
+from tests.cases import compute
 
 
 def test_the_standard_error_covers_the_truth():

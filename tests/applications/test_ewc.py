@@ -6,7 +6,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import infometric as im
 from tests import oracle
-from tests.structures.cases import STRUCTURES, compute, network
+from tests.cases import STRUCTURES, compute, network
 
 
 def moved(anchor, size):

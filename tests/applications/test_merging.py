@@ -5,7 +5,7 @@ from torch import nn
 import infometric as im
 from infometric.metric.block_diagonal import resembling_sum
 from tests import oracle
-from tests.structures.cases import STRUCTURES, compute, network
+from tests.cases import STRUCTURES, compute, network
 from tests.zoo import ZOO
 
 

@@ -189,3 +189,15 @@ def test_a_non_finite_output_is_blamed_on_rows_that_hold_it(command, script, opt
     assert f"bad.npy, {place}:" in command.error(
         f"fisher net.py:with_a_root bad.npy --family categorical {options}"
     )
+
+
+@pytest.mark.parametrize("name", ["max_passes.csv", "im.Probe().txt", "{probe}.txt"])
+def test_a_message_keeps_the_name_of_a_file(command, name):
+    assert command.error(f"fisher model {name}") == f"Error: {name}: there is no such file or folder."
+
+
+def test_a_remedy_and_a_note_name_options(command, script):
+    assert command.error(f"{FISHER} --estimator exact --max-passes 1").endswith(
+        "Use --estimator probe, which takes 2 and reports its error, or lift the limit with --max-passes."
+    )
+    assert "Raise --max-passes." in " ".join(command(f"{FISHER} --rtol 0.001 --max-passes 1").stdout.split())

@@ -8,6 +8,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save
 
+import infometric as im
 from tests.released import cases
 
 
@@ -67,3 +68,13 @@ def test_a_checkpoint_resumes_although_the_version_differs(fixture, tmp_path):
 def test_the_check_notices_a_silent_restart(name, tmp_path):
     with pytest.raises(AssertionError, match="It started again"):
         check_resumes(cases.FIXTURES / "version1" / "checkpoints" / name, tmp_path / "checkpoint")
+
+
+def test_a_checkpoint_of_a_later_format_is_refused_and_kept(tmp_path):
+    path = next(shutil.copytree(cases.FIXTURES / "version1/checkpoints/diagonal", tmp_path / "run").iterdir())
+    with safe_open(path, "pt") as file:
+        record = json.loads(file.metadata()["checkpoint"]) | {"format": 2}
+    path.write_bytes(written := save(load_file(path), {"checkpoint": json.dumps(record)}))
+    with pytest.raises(im.CheckpointError, match="from a later release"):
+        cases.run("diagonal", path.parent)
+    assert path.read_bytes() == written

@@ -9,7 +9,7 @@ import infometric as im
 from infometric.metric.block_diagonal import BlockDiagonal
 from infometric.metric.blocks import DenseBlock
 from tests import oracle
-from tests.structures.cases import STRUCTURES, compute, network
+from tests.cases import STRUCTURES, compute, network
 
 DAMPING = 0.05
 
@@ -251,3 +251,10 @@ def test_the_callers_autocast_changes_no_operation(structure):
     with torch.autocast("cpu"):
         found = results()
     torch.testing.assert_close(found, results())
+
+
+def test_an_error_far_below_its_value_can_be_printed():
+    like, one = compute("diagonal"), torch.ones(2, dtype=torch.float64)
+    info = BlockDiagonal.of_diagonal({"weight": one}, like.provenance, {"weight": 1e-160 * one})
+    assert info.relative_error == pytest.approx(1e-160, abs=1e-150)
+    assert "weight" in str(info)

@@ -5,7 +5,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import infometric as im
 from tests import oracle
-from tests.structures.cases import compute, network
+from tests.cases import compute, network
 from tests.zoo import ZOO, around
 
 

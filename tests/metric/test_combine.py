@@ -3,7 +3,7 @@ import torch
 
 import infometric as im
 from tests import oracle
-from tests.structures.cases import compute, network
+from tests.cases import compute, network
 
 
 def parts(seeds, **options):
@@ -89,3 +89,10 @@ def test_a_pooled_result_remembers_all_its_seeds(tmp_path):
     stepwise = im.combine([im.load(tmp_path / "early.safetensors"), third])
     assert (oracle.flat(stepwise.stderr()) >= oracle.flat(im.combine([first, second, third]).stderr())).all()
     assert "share a seed" in str(stepwise)
+
+
+def test_exactness_survives_files_and_pooling(tmp_path):
+    exact, drawn = (compute("diagonal", estimator=estimator) for estimator in (im.Exact(), im.Probe(1)))
+    for parts, expected in (([exact, exact], True), ([exact, drawn], False)):
+        im.combine(parts).save(tmp_path / "pooled")
+        assert im.combine(parts).provenance.exact is im.load(tmp_path / "pooled").provenance.exact is expected

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import infometric as im
 from infometric.core import files
 from tests import oracle
-from tests.structures.cases import STORED, compute
+from tests.cases import STORED, compute
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

@@ -1,0 +1,65 @@
+"""The library and the command each name settings in their own words, and leave users' text alone."""
+
+import ast
+import io
+import pickle
+from string import Formatter
+
+import pytest
+import torch
+
+import infometric as im
+from infometric.cli.terms import OPTIONS
+from infometric.core.wording import PYTHON, Phrase
+from tests.cases import compute, network
+from tests.processes import ROOT
+
+
+def templates():
+    """The place of each phrase in the source, the names that it uses, and those that it gives."""
+    for path in (ROOT / "src").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "Phrase":
+                assert not isinstance(node.args[0], ast.JoinedStr), "Text belongs in the fills."
+                texts = [part.value for part in ast.walk(node.args[0]) if isinstance(part, ast.Constant)]
+                used = {name for text in texts for _, name, _, _ in Formatter().parse(text) if name}
+                yield f"{path.name}:{node.lineno}", used, {keyword.arg for keyword in node.keywords}
+
+
+def test_every_phrase_can_be_said_in_both_interfaces():
+    assert PYTHON.fixed.keys() == OPTIONS.fixed.keys()
+    found = list(templates())
+    assert len(found) > 20
+    assert [place for place, used, given in found if used - given - PYTHON.fixed.keys()] == []
+
+
+def test_users_text_stays_text():
+    phrase = Phrase("Raise {max_passes} for {name}.", name="{probe} max_passes.csv")
+    assert phrase == "Raise max_passes for {probe} max_passes.csv."
+    assert OPTIONS.spell(phrase) == "Raise --max-passes for {probe} max_passes.csv."
+
+
+def test_an_error_survives_pickling_with_its_remedy():
+    with pytest.raises(im.TooLargeError, match="max_passes=None") as caught:
+        compute("diagonal", estimator=im.Exact(max_passes=1))
+    assert "--max-passes" in OPTIONS.spell(caught.value.remedy)
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+
+
+def test_what_is_stored_is_plain_text():
+    assert {type(note) for note in compute("diagonal", estimator=im.Mixed(0.5), error=None).notes} == {str}
+    model, inputs = network()
+    optimizer = im.optim.NaturalGradient(model, "categorical", structure="kfac")
+    model(inputs).sum().backward()
+    optimizer.observe(inputs)
+    optimizer.step()
+    torch.save(optimizer.state_dict(), file := io.BytesIO())
+    optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    assert optimizer.metric.notes[0].startswith("Diagonal blocks stand for")
+
+
+def test_a_warning_points_at_the_call():
+    model, inputs = network()
+    with pytest.warns(im.ErrorBarWarning) as caught:
+        im.fisher(model, inputs, "categorical", estimator=im.Score())
+    assert [warning.filename for warning in caught] == [__file__]

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import infometric as im
-from infometric.cli.terms import OPTIONS
+from infometric.cli.vocabulary import OPTIONS
 from infometric.core.wording import PYTHON, Phrase
 from tests.cases import compute, network
 from tests.processes import ROOT

@@ -4,7 +4,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import infometric as im
-from infometric.accumulate import grams, kfac, layers
+from infometric.accumulate import grams, kfac, linear_maps
 from infometric.run import pullback
 from tests import oracle
 from tests.zoo import ZOO, Net
@@ -32,7 +32,7 @@ def test_it_is_the_block_for_one_example_through_an_mlp_but_not_for_two(structur
 @pytest.mark.parametrize("panel", [256, 4])
 def test_a_convolution_follows_the_expand_convention(panel, monkeypatch):
     monkeypatch.setattr(grams, "_PANEL", panel)
-    monkeypatch.setattr(layers, "tile_size", lambda device: panel)
+    monkeypatch.setattr(linear_maps, "tile_size", lambda device: panel)
     model = nn.Sequential(nn.Conv2d(2, 3, 2, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()).double()
     inputs = torch.randn(5, 2, 3, 3).double()
     patches = F.pad(F.unfold(inputs, 2, padding=1).mT.flatten(0, 1), (0, 1), value=1)

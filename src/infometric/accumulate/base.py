@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from pkgutil import resolve_name
 from typing import ClassVar, Literal, Protocol, Self, TypeVar
 
 import torch
@@ -12,7 +11,6 @@ from torch import Tensor
 from infometric.accumulate.terms import Squares
 from infometric.core.layout import Layout
 from infometric.core.provenance import ErrorMode, Provenance
-from infometric.core.structures import STRUCTURES
 from infometric.core.sums import RunningSum
 from infometric.estimators.base import Step
 from infometric.metric.base import Metric
@@ -122,9 +120,3 @@ class Accumulator(ABC):
     def _place(self, key: str) -> tuple[type[RunningSum], torch.device]:
         """The class and the device of a sum."""
         return RunningSum, self.layout.home(key.partition("/")[2])
-
-
-def accumulator_of(structure: str) -> type[Accumulator]:
-    """The class that the table of structures names."""
-    found: type[Accumulator] = resolve_name(f"{__package__}.{STRUCTURES[structure].accumulator}")
-    return found

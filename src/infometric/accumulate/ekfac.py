@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from infometric.accumulate.base import Replay
 from infometric.accumulate.kfac import KfacAccumulator
-from infometric.accumulate.layers import is_bias, layer_of, products, sample_of
+from infometric.accumulate.linear_maps import is_bias, layer_of, products, sample_of
 from infometric.accumulate.moments import Moments
 from infometric.accumulate.terms import Squares
 from infometric.core.memory import tile_size

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from infometric.accumulate.base import Replay
 from infometric.accumulate.grams import GramSum
-from infometric.accumulate.layers import (
-    Layer,
+from infometric.accumulate.linear_maps import (
+    LinearMap,
     as_table,
     convolutions,
     is_bias,
@@ -62,7 +62,7 @@ class KfacAccumulator(Moments):
             isinstance(batch, Mapping) and "attention_mask" in batch
         )
         self._present = (step.positions.counts > 0)[:, None]
-        self._counted: dict[Layer, Tensor] = {}
+        self._counted: dict[LinearMap, Tensor] = {}
 
     def update(self, term: Squares) -> None:
         rest, known = dict(term.gradients), {layer.names[0]: layer for layer in self._layers()}
@@ -111,13 +111,15 @@ class KfacAccumulator(Moments):
         ordered = [blocks[name] for name in self.layout.shapes if name in blocks]
         return BlockDiagonal("kfac", ordered, self.layout, provenance)
 
-    def _layers(self) -> list[Layer]:
+    def _layers(self) -> list[LinearMap]:
         return [layer_from(key.removeprefix("places/")) for key in self.sums if key.startswith("places/")]
 
     def _is_diagonal(self, name: str) -> bool:
         return name in self._unfactored or f"squares/{name}" in self.sums
 
-    def _recognise(self, name: str, gradients: Mapping[str, Gradient], known: Layer | None) -> Layer | None:
+    def _recognise(
+        self, name: str, gradients: Mapping[str, Gradient], known: LinearMap | None
+    ) -> LinearMap | None:
         """The layer that ``name`` is the weight of in this term, if it can be factored."""
         if self._is_diagonal(name) or not (sample := sample_of(gradients[name])):
             return None
@@ -131,11 +133,11 @@ class KfacAccumulator(Moments):
         layer = layer_of(sample, (name, *biases[:1]))
         return layer if layer == known or self._fits(layer) else None
 
-    def _fits(self, layer: Layer) -> bool:
+    def _fits(self, layer: LinearMap) -> bool:
         side = max(layer.outputs, layer.inputs)
         return side <= LARGEST_FACTOR and workspace(layer.groups * side**2) <= free_memory(self.layout.device)
 
-    def _add(self, layer: Layer, gradient: Gradient, term: Squares) -> None:
+    def _add(self, layer: LinearMap, gradient: Gradient, term: Squares) -> None:
         outputs, inputs, places = self._sums_of(layer)
         # In an image, pooling leaves many pixels without a gradient, and by convention they count.
         image = not self._masked and any(len(part.kernel) > 1 for part in convolutions(gradient))
@@ -160,7 +162,7 @@ class KfacAccumulator(Moments):
             return self._present[examples].expand(-1, places)
         return product.backward.any(4).any(2).any(0)
 
-    def _not_yet_counted(self, layer: Layer, counts: Tensor, examples: slice) -> Tensor:
+    def _not_yet_counted(self, layer: LinearMap, counts: Tensor, examples: slice) -> Tensor:
         """Those of the places that no earlier term of the batch has added."""
         if layer not in self._counted:
             self._counted[layer] = counts.new_zeros(len(self._present), counts.shape[1])
@@ -174,7 +176,7 @@ class KfacAccumulator(Moments):
             return GramSum, self.layout.home(layer_from(layer).names[0])
         return super()._place(key)
 
-    def _sums_of(self, layer: Layer) -> tuple[GramSum, GramSum, RunningSum]:
+    def _sums_of(self, layer: LinearMap) -> tuple[GramSum, GramSum, RunningSum]:
         """Those over its outputs and its inputs, and the number of places in the latter."""
         key, sides = layer.key, {"outputs": layer.outputs, "inputs": layer.inputs}
         places = self.sum(f"places/{key}", (), torch.float64)
@@ -183,7 +185,7 @@ class KfacAccumulator(Moments):
         )
         return outputs, inputs, places
 
-    def _block(self, layer: Layer) -> KroneckerBlock:
+    def _block(self, layer: LinearMap) -> KroneckerBlock:
         outputs, inputs, places = self._sums_of(layer)
         factors = outputs.total(1 / self.weight), inputs.total(1 / (float(places.total()) or 1))
         for side, factor in zip(("outputs", "inputs"), factors, strict=True):

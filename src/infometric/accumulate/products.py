@@ -74,11 +74,12 @@ class GradientProducts(Combinations):
 
 
 class TangentProducts(GradientProducts):
-    """The same with ``J v`` from forward mode. It takes directions in place of gradients.
-
-    The sum ``"energies"`` holds the squares of the coefficients.
-    """
+    """The same with ``J v`` from forward mode. The engine adds to its `totals` from directions alone."""
 
     def __init__(self, layout: Layout, rows: Tensor) -> None:
         super().__init__(layout, rows)
         self.sum("energies", [len(rows)], torch.float64)
+
+    def totals(self) -> tuple[Tensor, Tensor]:
+        """The sums of the products, and of the coefficients' squares."""
+        return self.sums["rows"].head, self.sums["energies"].head

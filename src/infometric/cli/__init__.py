@@ -21,7 +21,7 @@ from infometric.cli.options import (
     json_option,
     trust_option,
 )
-from infometric.cli.terms import ESTIMATORS, OPTIONS, flag, options_for
+from infometric.cli.vocabulary import ESTIMATORS, OPTIONS, flag, options_for
 from infometric.core.structures import structures_with
 
 STRUCTURES = structures_with("accumulator", "blocks")  # which give a file

@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 
 import infometric as im
-from infometric.cli.data.source import Data
+from infometric.cli.data.opening import Data
 from infometric.cli.messages import say
 from infometric.cli.models.collators import TRUNCATED
 from infometric.cli.options import Job
 from infometric.cli.results import print_result
-from infometric.cli.terms import ESTIMATORS
+from infometric.cli.vocabulary import ESTIMATORS
 from infometric.cli.workload import Workload, choose_device
 from infometric.report.page import report
 from infometric.run.identity import digest

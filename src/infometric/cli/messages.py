@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from infometric.cli.terms import OPTIONS
+from infometric.cli.vocabulary import OPTIONS
 from infometric.core.errors import ErrorBarWarning, InfometricError
 
 

@@ -14,11 +14,11 @@ import click
 from infometric.cli.data.columns import Wanted
 from infometric.cli.data.records import counted
 from infometric.cli.messages import say
-from infometric.cli.terms import HEADS
+from infometric.cli.vocabulary import HEADS
 from infometric.core.errors import ArgumentError
 
 if TYPE_CHECKING:
-    from infometric.cli.data.source import Data
+    from infometric.cli.data.opening import Data
 
 COUNT = click.IntRange(min=1)
 SEED = click.IntRange(0, 2**64 - 1)
@@ -62,7 +62,7 @@ class Inputs:
 
     def read_data(self) -> "Data":
         """Check DATA, which needs no torch and so is answered at once."""
-        from infometric.cli.data.source import open_data
+        from infometric.cli.data.opening import open_data
 
         wanted, header = Wanted(self.text_column, self.labelled, self.label_column), not self.no_header
         data = open_data(self.data, wanted, header=header, encoding=self.encoding, limit=self.max_examples)

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from infometric.cli.terms import OPTIONS
+from infometric.cli.vocabulary import OPTIONS
 from infometric.metric.base import Metric
 from infometric.metric.summary import by_layer, summarise
 from infometric.report.verdict import judge

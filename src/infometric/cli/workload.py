@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from infometric.cli.data.opening import Data
 from infometric.cli.data.records import Reader, counted
-from infometric.cli.data.source import Data
 from infometric.cli.messages import Place, say
 from infometric.cli.models.collators import TRUNCATED, UNSCORED
 from infometric.cli.models.pretrained import load_pretrained

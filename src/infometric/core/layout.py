@@ -146,8 +146,8 @@ def select_parameters(model: nn.Module, patterns: str | Iterable[str] | None) ->
     selected = {name: parameter for name, parameter in model.named_parameters() if id(parameter) in chosen}
     if not selected:
         raise ArgumentError(
-            "No parameter is selected: the model has none that requires a gradient, or params is empty.\n"
-            'Name some, frozen or not, as in params=["*"].'
+            "No parameter is selected: the model has none that requires a gradient, or params is empty.",
+            remedy=Phrase("Name some, frozen or not, as in {params}.", params=("*",)),
         )
     for name, parameter in selected.items():
         if nn.parameter.is_lazy(parameter) or parameter.is_meta:

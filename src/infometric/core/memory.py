@@ -3,16 +3,19 @@
 import math
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
-import torch
 
 from infometric.core.errors import TooLargeError
+
+if TYPE_CHECKING:  # the command checks its data before it imports torch
+    import torch
 
 _ALWAYS_FITS = 64 * 2**20
 
 
-def require_memory(size: float, device: torch.device, what: str, remedy: str) -> None:
+def require_memory(size: float, device: "torch.device", what: str, remedy: str) -> None:
     """Raise `TooLargeError` unless ``size`` bytes are free on ``device``.
 
     ``what`` is the message's subject, such as ``"a dense matrix over 10 parameters"``.
@@ -23,11 +26,17 @@ def require_memory(size: float, device: torch.device, what: str, remedy: str) ->
         )
 
 
-def free_memory(device: torch.device) -> float:
+def free_memory(device: "torch.device") -> float:
     """Bytes that can still be allocated on ``device``."""
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+    if device.type != "cuda":
+        return free_host_memory()
+    from torch import cuda
+
+    return cuda.mem_get_info(device)[0] + cuda.memory_reserved(device) - cuda.memory_allocated(device)
+
+
+def free_host_memory() -> int:
+    """Bytes that can still be allocated on the CPU."""
     free: int = psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # psutil does not see a container's limit, which may also be "max"
         free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
@@ -45,6 +54,6 @@ def format_bytes(size: float) -> str:
     return f"{size / 1024**power:,.1f}".removesuffix(".0") + f" {units[power]}"
 
 
-def tile_size(device: torch.device) -> int:
+def tile_size(device: "torch.device") -> int:
     """Numbers to work on at once: what stays in a CPU's cache, or what keeps an accelerator busy."""
     return 2**20 if device.type == "cpu" else 2**26

@@ -16,8 +16,8 @@ from infometric.core.structures import STRUCTURES, structures_with
 from infometric.core.wording import Phrase
 from infometric.metric.addition import as_metrics, joint, stderr_of_sum, sum_of_blocks
 from infometric.metric.base import Metric, require_dense
-from infometric.metric.blocks import Block, DenseBlock, DiagonalBlock, kinds_of
-from infometric.metric.file_format import Contents
+from infometric.metric.blocks import Block, DenseBlock, DiagonalBlock
+from infometric.metric.file_format import Contents, kinds_of
 from infometric.metric.lowrank import LowRankBlock
 from infometric.metric.solvers import ConjugateGradients, Solution
 

@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pkgutil import resolve_name
 from typing import Any, ClassVar, Self, TypeVar
 
 import torch
@@ -14,7 +13,6 @@ from torch import Tensor
 from infometric.core.layout import Layout, abridge
 from infometric.core.memory import require_memory
 from infometric.core.numerics import peak
-from infometric.core.structures import STRUCTURES
 from infometric.core.wording import Phrase
 from infometric.metric.solvers import SolveError
 
@@ -201,12 +199,6 @@ class DenseBlock(Block):
         values, vectors = eigenbasis(self.matrix)
         rounding = _ROUNDING * torch.finfo(self.matrix.dtype).eps * values.norm()
         return values.where(values < -rounding, values.clamp_min(0)).to(self.matrix), vectors
-
-
-def kinds_of(structure: str) -> dict[str, type[Block]]:
-    """The classes of block that the table of structures names, by their `Block.kind`."""
-    classes = (resolve_name(f"{__package__}.{name}") for name in STRUCTURES[structure].blocks)
-    return {own.kind: own for own in classes}
 
 
 def eigenbasis(matrices: Tensor) -> tuple[Tensor, Tensor]:

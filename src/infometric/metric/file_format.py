@@ -5,6 +5,7 @@ import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
+from pkgutil import resolve_name
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -14,7 +15,7 @@ from infometric.core.files import FileError, PathLike, bytes_of, read_metadata, 
 from infometric.core.layout import Layout
 from infometric.core.provenance import Provenance
 from infometric.core.structures import STRUCTURES
-from infometric.metric.blocks import Block, DiagonalBlock, kinds_of
+from infometric.metric.blocks import Block, DiagonalBlock
 from infometric.metric.kronecker import LinearMapBlock
 from infometric.metric.solvers import require_finite
 
@@ -127,6 +128,12 @@ class Contents(NamedTuple):
         for name, part in (self.stderr or {}).items():
             if part.shape != shapes[name] or not (part >= 0).all():
                 raise ValueError(f"the standard errors of {name} are negative, NaN or not of its shape")
+
+
+def kinds_of(structure: str) -> dict[str, type[Block]]:
+    """The classes of block that the table of structures names, by their `Block.kind`."""
+    classes = (resolve_name(f"{__package__}.{name}") for name in STRUCTURES[structure].blocks)
+    return {own.kind: own for own in classes}
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from infometric.accumulate.base import Accumulator, accumulator_of
+from infometric.accumulate.base import Accumulator
 from infometric.core.numerics import norm
 from infometric.core.provenance import Provenance
 from infometric.core.random import keyed_generator
@@ -18,7 +18,7 @@ from infometric.metric.base import Metric
 from infometric.metric.solvers import Operator, SolveError
 from infometric.optim.direction import mean_eigenvalue, preconditioner
 from infometric.run.source import Source
-from infometric.run.sweeps import Run
+from infometric.run.sweeps import Run, accumulator_of
 from infometric.schedules.base import LiveStep
 
 

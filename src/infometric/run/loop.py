@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from infometric.accumulate.moments import Moments
+from infometric.accumulate.products import TangentProducts
 from infometric.core.random import keyed_generator
 from infometric.engine.engine import Engine, Evaluation
 from infometric.engine.second_order.derivatives import twice_differentiable
@@ -93,9 +94,9 @@ def _carry_out(rounds: Iterable[Round]) -> None:
             if isinstance(directions, Draws):
                 assert isinstance(accumulator, Moments)
                 add_draws(step, directions, accumulator)
-            elif isinstance(step.evaluation, Tangents):
-                totals = (accumulator.sums[key].head for key in ("rows", "energies"))
-                step.evaluation.add_products((d.vector for d in directions.each), *totals)
+            elif isinstance(accumulator, TangentProducts):
+                assert isinstance(step.evaluation, Tangents)
+                step.evaluation.add_products((d.vector for d in directions.each), *accumulator.totals())
             else:
                 pull_back(step, directions, trial or accumulator.update, accumulator.error == "population")
             del step, directions  # or their graph would stay alive while the next is made

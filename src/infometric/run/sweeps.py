@@ -4,16 +4,18 @@ import warnings
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from infometric.accumulate.base import A, Accumulator, accumulator_of
+from infometric.accumulate.base import A, Accumulator
 from infometric.accumulate.products import TangentProducts
 from infometric.core.errors import ArgumentError, DataError, ErrorBarWarning, ModelError
 from infometric.core.provenance import ErrorMode, Provenance
 from infometric.core.random import as_global, keyed_generator
+from infometric.core.structures import STRUCTURES
 from infometric.core.wording import Phrase
 from infometric.engine.engine import Engine
 from infometric.estimators.base import Estimator, Tally
@@ -186,3 +188,9 @@ class Run:
                 "The output depends on none of the parameters, as far as autograd can see.\n"
                 "Look for torch.no_grad(), .detach() or an argmax in the model's forward."
             )
+
+
+def accumulator_of(structure: str) -> type[Accumulator]:
+    """The class that the table of structures names."""
+    found: type[Accumulator] = resolve_name(f"infometric.accumulate.{STRUCTURES[structure].accumulator}")
+    return found

@@ -6,7 +6,7 @@ from PIL import Image
 
 from infometric.cli.data import arrays, images
 from infometric.cli.data.columns import Wanted
-from infometric.cli.data.source import open_data
+from infometric.cli.data.opening import open_data
 from infometric.core.errors import DataError
 
 VALUES = np.arange(60.0).reshape(5, 3, 4)
@@ -43,7 +43,7 @@ def test_labels_by_the_users_name(tmp_path):
     [
         ({"x": np.where(VALUES == 30, np.nan, VALUES)}, "row 3: x holds NaN"),
         ({"x": VALUES, "y": np.arange(4)}, "x has 5, y has 4"),
-        ({"x": np.array([{}], dtype=object)}, "not real numbers"),
+        ({"x": np.ones(1), "y": np.array([{}], dtype=object)}, "y .*not real numbers"),
         ({"x": np.array(["text"])}, "not real numbers"),
         ({"x": np.float64(1)}, "one row per example"),
         ({"x": VALUES[:0]}, "no examples"),
@@ -70,7 +70,7 @@ def test_a_file_cut_anywhere_is_refused(tmp_path, name, save):
 
 
 def test_an_archive_that_cannot_fit_is_refused_and_a_plain_file_is_mapped(tmp_path, monkeypatch):
-    monkeypatch.setattr(arrays.psutil, "virtual_memory", lambda: SimpleNamespace(available=100_000))
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=100_000))
     np.savez_compressed(tmp_path / "a.npz", x=np.zeros((100, 100)))
     with pytest.raises(DataError, match=r"a\.npz: its arrays unpack to 80,128 bytes.* a \.npy file"):
         open_data(tmp_path / "a.npz")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from infometric.cli.data.columns import Wanted
 from infometric.cli.data.lines import _BLOCK, MAX_CHARACTERS
-from infometric.cli.data.source import open_data
+from infometric.cli.data.opening import open_data
 from infometric.core.errors import DataError
 
 TEXTS = ["A charming, clever film.", "Café au lait; naïve but “fine”.", 'He said "no" twice', "It costs €5"]
@@ -149,6 +149,23 @@ def test_a_character_across_the_end_of_the_sample(opened, encoding, shift, line)
     assert texts(opened("a.txt", "\n".join(written).encode(encoding))) == written
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("text", ["Ver\xadsand\xadkos\xadten", "a\u200bb\u200bc", "I\x92m here", "£5"])
+def test_utf8_that_looks_like_noise(opened, text, encoding):
+    assert texts(opened("a.txt", (f"{text}\n" * 300).encode(encoding))) == [text] * 300
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_either_byte_order_without_a_mark(opened, encoding):
+    written = [f"This is line {number} of a plain English file" for number in range(100)]
+    assert texts(opened("a.txt", "\n".join(written).encode(encoding))) == written
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+def test_a_mark_wins_over_the_option(opened, encoding):
+    assert texts(opened("a.txt", CLEAN["a.txt"].encode(encoding), encoding="cp1252")) == TEXTS
+
+
 def test_another_code_page_is_never_read_in_silence(opened):
     mixed = [b"caf\xe9\n" + "café\n".encode(), "fine\nalso é\n".encode() + b"bad \xe9\n"]
     for content in ["To je dobrý film, říká".encode("cp1250"), *mixed]:
@@ -204,6 +221,7 @@ def test_what_a_csv_writer_wrote_comes_back(tmp_path_factory, written, delimiter
         ("a.csv", b"PK\x03\x04 a workbook", "not plain text"),
         ("a.csv", "", "no examples"),
         ("a.txt", " \n\n", "no examples"),
+        ("a.txt", "fine\né\n".encode("utf-8-sig") + b"\xe9\n", "row 3: the byte 0xe9 is not valid in utf-8"),
         pytest.param(
             "a.txt",
             "a long café\n".encode() * _BLOCK + b"bad \xe9\n",

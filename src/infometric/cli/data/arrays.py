@@ -9,11 +9,11 @@ from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
 from infometric.cli.data.records import Kind, Record, broken
 from infometric.core.errors import DataError
+from infometric.core.memory import free_host_memory
 
 MAX_BYTES = 2**28  # of one example
 
@@ -78,23 +78,27 @@ class Arrays:
 
 
 def _load(path: Path) -> dict[str, NDArray[Any]]:
+    arrays, name = {}, "it"
     try:
         loaded = np.load(path, mmap_mode="r", allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             return {"the array": loaded}
         with loaded:
-            names = sorted(name for name in loaded.zip.namelist() if name.endswith(".npy"))
-            if not names:
+            members = sorted(member for member in loaded.zip.namelist() if member.endswith(".npy"))
+            if not members:
                 raise broken(path, None, "this archive holds no NumPy arrays.")
-            size = sum(loaded.zip.getinfo(name).file_size for name in names)
-            if size > psutil.virtual_memory().available / 2:
+            size = sum(loaded.zip.getinfo(member).file_size for member in members)
+            if size > free_host_memory() / 2:
                 cause = f"its arrays unpack to {size:,} bytes, which is more than half of the free memory."
                 raise broken(path, None, f"{cause} Save fewer examples, or a .npy file, of any size.")
-            return {name.removesuffix(".npy"): np.asarray(loaded[name]) for name in names}
+            for member in members:
+                name = member.removesuffix(".npy")
+                arrays[name] = np.asarray(loaded[member])
+            return arrays
     except DataError:
         raise
     except (OSError, ValueError, EOFError, MemoryError, TokenError, BadZipFile, zlib.error) as error:
         # NumPy's own words would call any foreign file a pickle, and suggest loading it.
-        likely = "it ends too early, is of another kind, or holds objects, not real numbers"
+        likely = f"{name} ends too early, is of another kind, or holds objects, not real numbers"
         cause = f"cannot be read as a NumPy file ({getattr(error, 'strerror', None) or likely})."
-        raise broken(path, None, f"{cause} Copy or save it again.") from error
+        raise broken(path, None, f"{cause} Copy it again, or save rectangular arrays of numbers.") from error

@@ -12,14 +12,16 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from charset_normalizer import from_bytes
+from charset_normalizer.utils import identify_sig_or_bom
 
 from infometric.cli.data.records import broken
 
 MAX_CHARACTERS = 1_000_000  # of one record
 TOO_LONG = f"the record is longer than the limit of {MAX_CHARACTERS:,} characters."
 
-_ENCODINGS = ["utf_8", "cp1252", "utf_32", "utf_16", "utf_16_le", "utf_16_be"]  # the commonest first
-_NOISE = 0.6  # what the library tolerates; its default refuses short Western texts, and 1 lets Japanese pass
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+# The library's scores for noise. Its default of 0.2 refuses short Western texts, and UTF-8 with soft hyphens.
+_NOISE, _UTF8_NOISE = 0.6, 3
 _BLOCK, _SEARCHED = 2**14, 2**26  # bytes
 _DOCUMENTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"%PDF-", b"PAR1", b"{\\rtf")
 _NOT_TEXT = re.compile("[\x00-\x06\udc80-\udcff]")  # binary data, and bytes that could not be decoded
@@ -41,7 +43,8 @@ class Lines:
             with opener(self.path, "rb") as file:
                 if file.peek(8).startswith(_DOCUMENTS):
                     raise broken(self.path, None, "this is a document, not plain text. Export it as text.")
-                self.encoding = self.encoding or self._detect(_sample(file))
+                marked, _ = identify_sig_or_bom(file.peek(4))
+                self.encoding = _spelled(marked) if marked else self.encoding or self._detect(_sample(file))
                 file.seek(0)
                 with io.TextIOWrapper(file, self.encoding, "surrogateescape") as text:
                     for number, line in enumerate(iter(partial(text.readline, MAX_CHARACTERS + 2), ""), 1):
@@ -53,13 +56,13 @@ class Lines:
             raise broken(self.path, None, f"cannot be read ({cause}).") from error
 
     def _detect(self, sample: bytes) -> str:
-        matches = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=_NOISE, preemptive_behaviour=False)
-        match = min(matches, key=lambda own: _ENCODINGS.index(own.encoding), default=None)
+        found = from_bytes(sample, threshold=_UTF8_NOISE, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
+        legible = (own for own in found if own.encoding == "utf_8" or own.chaos < _NOISE)
+        match = min(legible, key=lambda m: (m.encoding != "utf_8", m.encoding != "cp1252"), default=None)
         if match is None:
             cause = "the encoding is neither Unicode nor Windows-1252, or this is not a text file."
             raise broken(self.path, None, f"{cause} {_NAME_IT}")
-        name = match.encoding.replace("_", "-").replace("cp", "Windows-")
-        if not match.bom and name != "utf-8":
+        if (name := _spelled(match.encoding)) != "utf-8":
             self.remarks["encoding"] = f"It is not UTF-8, and was read as {name}; --encoding names another."
         return name
 
@@ -72,6 +75,10 @@ class Lines:
             cause = "it holds binary data, such as zero bytes" if found[0].isascii() else invalid
             raise broken(self.path, number, f"{cause}. {_NAME_IT}")
         return line.removesuffix("\x1a")  # the end-of-file mark of DOS
+
+
+def _spelled(encoding: str) -> str:
+    return encoding.replace("_", "-").replace("cp", "Windows-")
 
 
 def _sample(file: BinaryIO) -> bytes:

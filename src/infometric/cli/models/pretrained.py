@@ -21,7 +21,7 @@ from infometric.cli.models.collators import (
 )
 from infometric.cli.models.subject import Collate, Subject, float_type
 from infometric.cli.options import Inputs
-from infometric.cli.terms import HEADS
+from infometric.cli.vocabulary import HEADS
 from infometric.core.errors import ArgumentError, ModelError
 from infometric.core.extras import require
 

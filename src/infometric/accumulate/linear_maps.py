@@ -12,7 +12,7 @@ from infometric.core.numerics import peak
 from infometric.engine.gradients import Bilinear, Convolution, Explicit, Gradient, Product, Sum, add_up
 
 
-class Layer(NamedTuple):
+class LinearMap(NamedTuple):
     """A linear map in G groups, as one term shows it.
 
     Attributes:
@@ -36,16 +36,16 @@ class Layer(NamedTuple):
 
 
 @cache
-def layer_from(key: str) -> Layer:
-    """The inverse of `Layer.key`."""
+def layer_from(key: str) -> LinearMap:
+    """The inverse of `LinearMap.key`."""
     names, *rest = json.loads(key)
-    return Layer(tuple(names), *rest)
+    return LinearMap(tuple(names), *rest)
 
 
-def layer_of(product: Product, names: tuple[str, ...]) -> Layer:
+def layer_of(product: Product, names: tuple[str, ...]) -> LinearMap:
     """The layer with these parameters, whose weight has the gradients ``product``."""
     groups, _, outputs = product.backward.shape[2:]
-    return Layer(names, product.transposed, groups, outputs, product.forward.shape[4] + len(names) - 1)
+    return LinearMap(names, product.transposed, groups, outputs, product.forward.shape[4] + len(names) - 1)
 
 
 def as_product(gradient: Gradient) -> Product | None:

@@ -5,12 +5,16 @@ the numbers are exact in binary, and the model has only modules that all version
 """
 
 import json
+import shutil
+import sys
 from contextlib import chdir, contextmanager
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import torch
 from click.testing import CliRunner
+from safetensors import safe_open
 from torch import nn
 
 import infometric as im
@@ -53,16 +57,59 @@ BATCH_SIZE = 8
 BATCHES = INPUTS.split(BATCH_SIZE)
 
 
-def compute(model, data, **settings):
-    return (im.energetic if "distance" in settings else im.fisher)(model, data, "categorical", **settings)
+def compute(model, data, family="categorical", **settings):
+    return (im.energetic if "distance" in settings else im.fisher)(model, data, family, **settings)
+
+
+def inputs_of(batch):
+    return batch[0] if isinstance(batch, tuple) else batch
+
+
+def tempered(model, batch):
+    return model(inputs_of(batch)) / 2
+
+
+def two_heads(model, batch):
+    output = model(inputs_of(batch))
+    return {"class": output[:, :3], "size": output[:, 3]}
+
+
+def positive_numbers(batch):
+    return 0.5 + inputs_of(batch)[:, 0].abs()
+
+
+def student(output):
+    return torch.distributions.StudentT(4.0, output[:, 0], output[:, 1].exp())
+
+
+def scaled_zero_one(probs):
+    return (1 + probs[0]) * (1 - torch.eye(4, dtype=probs.dtype))
+
+
+class Binomial(im.families.ExponentialFamily):
+    def __init__(self, trials):
+        self.trials = trials
+
+    def log_partition(self, natural):
+        return self.trials * nn.functional.softplus(natural)
+
+    def statistic(self, outcome):
+        return outcome
+
+    def sample(self, natural):
+        return torch.distributions.Binomial(self.trials, logits=natural).sample()
 
 
 @contextmanager
 def watching(hook):
-    """Call ``hook(inputs)`` before each forward pass of any `Net`, even one that the command builds."""
-    with nn.modules.module.register_module_forward_pre_hook(
-        lambda module, inputs: hook(inputs[0]) if isinstance(module, Net) else None
-    ):
+    """Call ``hook(inputs)`` before each forward pass of the cases' models, even those of the command."""
+
+    def watch(module, inputs):
+        embeds_words = isinstance(module, nn.Embedding) and module.num_embeddings == len(WORDS)
+        if embeds_words or isinstance(module, Net):
+            hook(inputs[0])
+
+    with nn.modules.module.register_module_forward_pre_hook(watch):
         yield
 
 
@@ -73,6 +120,9 @@ RESULTS = {
     "population": {"error": "population"},
     "energetic": {"distance": im.distances.Ordinal()},
     "sampled": None,
+    "margins": {"structure": "margins"},
+    "margins-replicates": {"structure": "margins", "replicates": 4},
+    "diagonal-replicates": {"replicates": 4},
 }
 
 
@@ -98,45 +148,101 @@ CHECKPOINTS = {
     "energetic": (3, {"distance": im.distances.Ordinal()}),
     "adaptive": (4, {"estimator": im.Adaptive(0.1)}),
     "adaptive-population": (3, {"estimator": im.Adaptive(0.1), "error": "population"}),
+    "margins": (3, {"structure": "margins"}),
+    "replicates": (3, {"replicates": 4}),
+    "margins-replicates": (3, {"structure": "margins", "replicates": 4}),
+    "forward": (3, {"forward": tempered}),
+    "weights": (3, {"weights": positive_numbers}),
+    "gaussian": (3, {"family": im.families.Gaussian(std=0.5)}),
+    "known-spread": (3, {"family": im.families.Gaussian(std=positive_numbers)}),
+    "distribution": (3, {"family": im.families.Distribution(student)}),
+    "subclass": (3, {"family": Binomial(3)}),
+    "heads": (3, {"family": {"class": "categorical", "size": "gaussian"}, "forward": two_heads}),
+    "distance-matrix": (
+        3,
+        {"distance": im.distances.Ordinal().matrix(torch.ones(4)), "estimator": im.Exact()},
+    ),
+    "distance-function": (3, {"distance": scaled_zero_one, "estimator": im.Exact()}),
+    "distance-embedding": (
+        3,
+        {"distance": im.distances.Euclidean(numbers(4, 2, start=70)), "estimator": im.Exact()},
+    ),
+    "energetic-gaussian": (3, {"family": "gaussian", "distance": im.distances.Euclidean()}),
+    "offloaded": (3, {}),
     "command": (3, None),
+    "command-causal": (3, None),
+    "command-answers": (3, None),
 }
+COMMANDS = {
+    "command": "net.py:Net inputs.npy --family categorical",
+    "command-causal": "models/causal texts.txt --dtype float64",
+    "command-answers": "models/answers questions.json --dtype float64",
+}
+# A release resumes these only under the Python or transformers that wrote them, as it compares the
+# bytecode of their functions, or a config that holds the version.
+TIED_TO = {
+    "python": {"forward", "weights", "known-spread", "distribution", "heads", "distance-function"},
+    "transformers": {"command-causal", "command-answers"},
+}
+MODELS = FIXTURES / "version2" / "models"
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[END]", "a", "b", "c"]
+TEXTS = [" ".join("abc"[(row // 3**place) % 3] for place in range(2 + row % 3)) for row in range(48)]
 # Adaptive holds back batches of one form, and saves none of them. A change of form makes it finish those.
 TWO_FORMS = [*BATCHES[:3], *((batch,) for batch in BATCHES[3:])]
 
 
-def run(name, checkpoint, data=TWO_FORMS):
+def environment():
+    """The versions that `TIED_TO` refers to."""
+    return {"python": "{}.{}".format(*sys.version_info), "transformers": version("transformers")}
+
+
+def run(name, checkpoint, data=TWO_FORMS, **changes):
     """Run a case, from its checkpoint if there is one in that folder."""
-    if name == "command":
-        return run_command(checkpoint)
-    return compute(Net(), data, checkpoint=im.Checkpoint(checkpoint, every=0), **CHECKPOINTS[name][1])
+    if name in COMMANDS:
+        return run_command(name, checkpoint)
+    model = Net()
+    if name == "offloaded":
+        import accelerate
+
+        model = accelerate.cpu_offload(model, torch.device("cpu"))
+    settings = {"model": model, "checkpoint": im.Checkpoint(checkpoint, every=0), **CHECKPOINTS[name][1]}
+    return compute(data=data, **settings | changes)
 
 
-def run_command(checkpoint):
-    """Its other files go beside the checkpoint."""
+def run_command(name, checkpoint, script=b"from tests.released.cases import Net\n"):
+    """The command's other files go beside the checkpoint."""
     with chdir(checkpoint.parent):
-        Path("net.py").write_bytes(b"from tests.released.cases import Net\n")
+        Path("net.py").write_bytes(script)
         np.save("inputs.npy", INPUTS.numpy())
-        arguments = (
-            "fisher net.py:Net inputs.npy --family categorical --device cpu --checkpoint-every 0 --resume"
-        )
+        shutil.copytree(MODELS, "models", dirs_exist_ok=True)
+        Path("texts.txt").write_bytes("\n".join(TEXTS).encode())
+        questions = [{"question": "a b", "context": text} for text in TEXTS]
+        Path("questions.json").write_bytes(json.dumps(questions).encode())
+        arguments = f"fisher {COMMANDS[name]} --device cpu --checkpoint-every 0 --resume"
         outcome = CliRunner().invoke(main, [*arguments.split(), "--checkpoint", checkpoint.name])
         if outcome.exit_code:
             raise RuntimeError(outcome.output)
         return im.load("fisher.safetensors")
 
 
-def summary(info):
+def read_record(path):
+    """All that a checkpoint's file holds besides the sums."""
+    with safe_open(path, "pt") as file:
+        return json.loads(file.metadata()["checkpoint"])
+
+
+def summary(info, replicated=False):
     """A result as plain values. One product stands for the entries off the diagonal."""
     facts = ("kind", "family", "estimator", "seed", "error", "examples", "passes", "paths", "settings")
-    stderr = info.stderr()
-    return {
-        "provenance": {name: getattr(info.provenance, name) for name in facts},
-        "numbers": {
-            "diagonal": info.layout.flatten(info.diagonal()).tolist(),
-            "stderr": info.layout.flatten(stderr).tolist() if stderr else [],
-            "product": (info @ numbers(info.layout.size, start=400)).tolist(),
-        },
+    stderr = None if info.structure == "margins" else info.stderr()
+    values = {
+        "diagonal": info.layout.flatten(info.diagonal()).tolist(),
+        "stderr": info.layout.flatten(stderr).tolist() if stderr else [],
+        "product": (info @ numbers(info.layout.size, start=400)).tolist(),
     }
+    if replicated:
+        values["resampled"] = info.layout.flatten(info.resample(0).diagonal()).tolist()
+    return {"provenance": {name: getattr(info.provenance, name) for name in facts}, "numbers": values}
 
 
 def read_json(path):

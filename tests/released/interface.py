@@ -15,8 +15,14 @@ from infometric.cli import main
 
 SUBMODULES = ("bounds", "distances", "families", "losses", "optim", "plot")
 OPERATORS = "add radd sub mul rmul truediv neg matmul rmatmul float call len iter getitem eq hash".split()  # noqa: SIM905
-# How the loop talks to an estimator. They take and give private types, and their base class is private.
-ESTIMATOR_INTERNALS = {"any_geometry", "assess", "terms", "yields"}
+# Members of public classes that only the library itself uses. No release's manual names them.
+UNDOCUMENTED = {
+    *("any_geometry", "assess", "directions", "second_order", "terms", "yields"),  # of estimators
+    *("parts", "read", "reads_batch", "reads_pair", "sampled"),  # of families
+    *("absolute", "between", "given"),  # of distances
+    *("by_module", "home", "homes"),  # of a layout
+    "sketch",  # of an expansion
+}
 TRIAL_VALUES = ("-1", "0", "0.5", "1", "1000000", "text")
 
 
@@ -82,12 +88,12 @@ def describe_class(cls):
 
 def describe_object(thing):
     entry = describe_members(type(thing))
-    own = [name for name in getattr(thing, "__dict__", ()) if not name.startswith("_")]
-    entry["attributes"] = sorted({*entry["attributes"], *own})
+    assigned = [name for name in getattr(thing, "__dict__", ()) if not name.startswith("_")]
+    entry["attributes"] = sorted({*entry["attributes"], *assigned} - UNDOCUMENTED)
     if isinstance(thing, tuple):
         entry["positional"] = list(thing._fields)
     if isinstance(thing, im.Metric):  # beyond Metric's own, its private subclass adds only these
-        entry = {"attributes": [name for name in ("layout", "provenance", "structure") if name in own]}
+        entry = {"attributes": [name for name in ("layout", "provenance", "structure") if name in assigned]}
     return entry
 
 
@@ -96,7 +102,7 @@ def describe_members(cls):
     ours = [base for base in cls.__mro__ if base.__module__.partition(".")[0] == "infometric"]
     defined = {name for base in ours for name in vars(base) if not name.startswith("__") or vars(base)[name]}
     fields = [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
-    names = sorted(name for name in {*defined, *fields} - ESTIMATOR_INTERNALS if not name.startswith("_"))
+    names = sorted(name for name in {*defined, *fields} - UNDOCUMENTED if not name.startswith("_"))
     methods = [name for name in names if name not in fields and callable(getattr(cls, name))]
     return {
         "bases": sorted(base.__name__ for base in cls.__mro__[1:-1] if is_public(base)),

@@ -5,7 +5,6 @@ import shutil
 
 import pytest
 import torch
-from safetensors import safe_open
 from safetensors.torch import load_file, save
 
 import infometric as im
@@ -13,11 +12,11 @@ from tests.released import cases
 
 
 def watched(name, checkpoint):
-    """The result of a case, and the examples that went through the model."""
+    """The result of a case, and the inputs of each forward pass."""
     seen = []
     with cases.watching(seen.append):
         info = cases.run(name, checkpoint)
-    return info, torch.cat(seen)
+    return info, seen
 
 
 def has_the_released_eigenvectors(info, fixture, tmp_path):
@@ -26,13 +25,22 @@ def has_the_released_eigenvectors(info, fixture, tmp_path):
     return all(torch.equal(today[key], released[key]) for key in released if key.startswith(("in", "out")))
 
 
+def require_its_environment(fixture):
+    for program, names in cases.TIED_TO.items():
+        if fixture.name in names:
+            recorded = cases.read_json(fixture.parents[1] / "environment.json")[program]
+            if cases.environment()[program] != recorded:
+                pytest.skip(f"this checkpoint resumes only under {program} {recorded}")
+
+
 def check_resumes(fixture, checkpoint):
+    require_its_environment(fixture)
     name, scratch = fixture.name, checkpoint.parent
     unbroken, whole = watched(name, scratch / "empty")
     info, seen = watched(name, checkpoint)
     assert not checkpoint.exists()
     if name.startswith("adaptive"):  # which may start again if it says so, and is free to draw otherwise
-        resumed = not (seen == cases.INPUTS[0]).all(1).any()
+        resumed = not (torch.cat(seen) == cases.INPUTS[0]).all(1).any()
         assert resumed or set(info.notes) - set(unbroken.notes), "It started again without a note."
         assert info.examples == len(cases.INPUTS)
         assert info.trace() == pytest.approx(cases.result("diagonal").trace(), rel=0.1)
@@ -40,8 +48,9 @@ def check_resumes(fixture, checkpoint):
     spared = cases.CHECKPOINTS[name][0]
     if name == "ekfac-second-sweep" and not has_the_released_eigenvectors(info, fixture, scratch):
         spared = len(cases.BATCHES)  # sums in another machine's eigenbasis are of no use
-    assert len(whole) - len(seen) >= spared * cases.BATCH_SIZE, "It started again."
-    today, released = cases.summary(info), cases.read_json(fixture.with_suffix(".json"))
+    assert sum(map(len, whole)) - sum(map(len, seen)) >= spared * cases.BATCH_SIZE, "It started again."
+    today = cases.summary(info, "replicates" in name)
+    released = cases.read_json(fixture.with_suffix(".json"))
     assert today["provenance"].pop("settings").items() >= released["provenance"].pop("settings").items()
     assert today["provenance"] == released["provenance"]
     for key, numbers in released["numbers"].items():
@@ -57,8 +66,7 @@ def test_a_released_checkpoint_resumes(fixture, tmp_path):
 def test_a_checkpoint_resumes_although_the_version_differs(fixture, tmp_path):
     (checkpoint := tmp_path / "checkpoint").mkdir()
     for path in fixture.iterdir():
-        with safe_open(path, "pt") as file:
-            record = json.loads(file.metadata()["checkpoint"])
+        record = cases.read_record(path)
         record["identity"]["version of infometric"] = "0.0.1"
         (checkpoint / path.name).write_bytes(save(load_file(path), {"checkpoint": json.dumps(record)}))
     check_resumes(fixture, checkpoint)
@@ -72,8 +80,7 @@ def test_the_check_notices_a_silent_restart(name, tmp_path):
 
 def test_a_checkpoint_of_a_later_format_is_refused_and_kept(tmp_path):
     path = next(shutil.copytree(cases.FIXTURES / "version1/checkpoints/diagonal", tmp_path / "run").iterdir())
-    with safe_open(path, "pt") as file:
-        record = json.loads(file.metadata()["checkpoint"]) | {"format": 2}
+    record = cases.read_record(path) | {"format": 1000}
     path.write_bytes(written := save(load_file(path), {"checkpoint": json.dumps(record)}))
     with pytest.raises(im.CheckpointError, match="from a later release"):
         cases.run("diagonal", path.parent)

@@ -20,7 +20,7 @@ def python(*arguments):
 
 def test_nothing_that_was_released_is_removed_or_changed():
     today = describe()
-    assert "version1" in [release.name for release in RELEASES]
+    assert {"version1", "version2"} <= {release.name for release in RELEASES}
     for release in RELEASES:
         found = list(breaks(read_json(release / "interface.json"), today))
         assert not found, "\n".join([f"Since {release.name}:", *found])

@@ -33,7 +33,7 @@ from infometric.metric.block_diagonal import load
 from infometric.metric.combine import combine
 from infometric.metric.solvers import SolveError
 from infometric.model.doubts import InputWarning
-from infometric.run.checkpoint import Checkpoint, CheckpointError
+from infometric.run.checkpoint.options import Checkpoint, CheckpointError
 from infometric.run.ranks import RankError
 from infometric.schedules.adaptive import Adaptive
 from infometric.scores import from_scores, per_sample_scores

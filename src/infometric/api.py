@@ -22,7 +22,8 @@ from infometric.geometry.families.lookup import FamilyLike, as_exponential, as_f
 from infometric.geometry.given import FromBatch, Given
 from infometric.metric.base import Metric
 from infometric.model.outputs import Forward
-from infometric.run.checkpoint import Checkpoint, journal
+from infometric.run.checkpoint.manager import open_checkpoint
+from infometric.run.checkpoint.options import Checkpoint
 from infometric.run.remote.lending import remote_weights
 from infometric.run.source import as_source
 from infometric.run.sweeps import Run
@@ -90,13 +91,13 @@ def fisher(
         >>> info.diagonal()["weight"], info.relative_error
         (tensor([[5., 2.]]), 0.0)
     """
-    family = as_family(family)
+    geometry = as_family(family)
     source = as_source(data, batch_size)
     with remote_weights(model) as remote:
-        engine = Engine(model, family, params, forward, source.batch_first)
+        engine = Engine(model, geometry, params, forward, source.batch_first)
         engine.call.weights = None if weights is None else Given("weights", weights)
-        run = Run(engine, source, family, estimator, error, seed, progress, group=group)
-        return _compute(structure, replace(run, remote=remote), checkpoint, sums_device, replicates)
+        run = Run(engine, source, geometry, estimator, error, seed, progress, group=group, remote=remote)
+        return _compute(structure, run, checkpoint, sums_device, replicates, family)
 
 
 def energetic(
@@ -140,8 +141,10 @@ def energetic(
     with remote_weights(model) as remote:
         engine = Engine(model, geometry.family, params, forward, source.batch_first)
         engine.call.weights = None if weights is None else Given("weights", weights)
-        run = Run(engine, source, geometry, estimator, error, seed, progress, "energetic", group)
-        return _compute(structure, replace(run, remote=remote), checkpoint, sums_device, replicates)
+        run = Run(
+            engine, source, geometry, estimator, error, seed, progress, "energetic", group, remote=remote
+        )
+        return _compute(structure, run, checkpoint, sums_device, replicates, family, distance)
 
 
 def _compute(
@@ -150,6 +153,8 @@ def _compute(
     checkpoint: Checkpoint | PathLike | None,
     sums_device: torch.device | str | None,
     replicates: int | None,
+    family: FamilyLike,
+    distance: object = None,
 ) -> Metric:
     check_choice("structure", structure, structures_with("accumulator"))
     check_choice("error", run.error, ("dataset", "population", None))
@@ -168,5 +173,5 @@ def _compute(
         as_exponential(run.engine.call.family)
         if run.engine.call.weights:
             raise ArgumentError(f"{estimator!r} takes no weights.\nUse im.Probe(), im.Exact() or im.Score().")
-    with torch.inference_mode(False), journal(checkpoint) as opened:
-        return replace(run, seed=int(run.seed), checkpoint=opened).compute(structure)
+    with torch.inference_mode(False), open_checkpoint(checkpoint, structure, family, distance) as manager:
+        return replace(run, seed=int(run.seed), checkpoint=manager).compute(structure)

@@ -78,7 +78,10 @@ def test_the_device_never_holds_all_the_weights(checkpointing):
 def test_a_checkpoint_knows_offloaded_weights(tmp_path):
     checkpoint, other = im.Checkpoint(tmp_path, every=0, keep=True), llama()
     other.model.norm.weight.data += 1
-    fisher(accelerate.cpu_offload(llama(), CPU), texts(), checkpoint=checkpoint)
+    first = fisher(accelerate.cpu_offload(llama(), CPU), texts(), checkpoint=checkpoint)
+    assert (
+        fisher(accelerate.cpu_offload(llama(), CPU), texts(), checkpoint=checkpoint).trace() == first.trace()
+    )
     with pytest.raises(im.CheckpointError, match="weights"):
         fisher(accelerate.cpu_offload(other, CPU), texts(), checkpoint=checkpoint)
 

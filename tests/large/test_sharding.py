@@ -40,7 +40,9 @@ def test_two_ranks_give_what_one_process_does(outcomes, name, options):
         assert found.examples == expected.examples
 
 
-@pytest.mark.parametrize("name", ["probed", "probed saving", "probed checkpointed", "probed hybrid"])
+@pytest.mark.parametrize(
+    "name", ["probed", "probed saving", "probed resumed", "probed checkpointed", "probed hybrid"]
+)
 def test_probes_give_what_they_do_on_whole_models(outcomes, name):
     for found, expected in zip(outcomes[name], outcomes["probed whole"], strict=True):
         assert_same(found, expected)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 
 import pytest
 import torch
@@ -37,7 +38,9 @@ def check_resumes(fixture, checkpoint):
     require_its_environment(fixture)
     name, scratch = fixture.name, checkpoint.parent
     unbroken, whole = watched(name, scratch / "empty")
-    info, seen = watched(name, checkpoint)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* is from infometric 0.2 or earlier")
+        info, seen = watched(name, checkpoint)
     assert not checkpoint.exists()
     if name.startswith("adaptive"):  # which may start again if it says so, and is free to draw otherwise
         resumed = not (torch.cat(seen) == cases.INPUTS[0]).all(1).any()

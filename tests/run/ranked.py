@@ -61,6 +61,11 @@ def scenarios(rank, pair, folder):
     other = copy.deepcopy(model)
     other[0].bias.data += rank
     yield "other model", lambda: run(uneven, other)
+    forwards = [
+        lambda model, batch: model(batch),
+        lambda model, batch: model(batch) / 2,
+    ]
+    yield "other forward", lambda: run(uneven, forward=forwards[rank % 2])
     yield "other vector", lambda: run(uneven, structure="implicit") @ torch.eye(44).double()[rank]
     yield "failure", lambda: run([[], failing(data, 2, lambda: 1 / 0), endless(data[3])][rank])
     probed = {"estimator": im.Probe(1), "checkpoint": im.Checkpoint(folder / "saved", every=0)}

@@ -62,6 +62,8 @@ def counted(model):
         {"error": "population"},
         {"structure": "dense", "estimator": im.Score(8)},
         {"estimator": im.Adaptive(0.12), "error": "population"},
+        {"estimator": im.Mixed(0.5, 8), "params": "3.*", "error": "population"},
+        {"replicates": 3},
     ],
     ids=str,
 )
@@ -69,7 +71,7 @@ def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(model, data, tmp_path,
     calls = counted(model)
     unbroken = im.fisher(model, data, "categorical", **settings)
     whole = calls.count(40)
-    interrupt(model, data, tmp_path / "saved", after=2, **settings)
+    interrupt(model, data, tmp_path / "saved", after=3, **settings)
     calls.clear()
     resumed = im.fisher(model, data, "categorical", checkpoint=tmp_path / "saved", **settings)
     assert calls.count(40) < whole
@@ -89,7 +91,8 @@ def test_batches_that_were_held_back_are_read_again(model, data, tmp_path, monke
     seen = []
     model.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0]))
     resumed = im.fisher(model, data, "categorical", checkpoint=tmp_path, **settings)
-    assert torch.equal(seen[0], data[kept] if kept < 4 else data[kept][0])
+    repeated = 2 if kept else 0  # to compare their sketches
+    assert torch.equal(seen[repeated], data[kept] if kept < 4 else data[kept][0])
     assert torch.equal(resumed.to_dense(), unbroken.to_dense())
     assert resumed.provenance == unbroken.provenance
 
@@ -110,7 +113,8 @@ def test_either_sweep_of_ekfac_resumes(model, data, tmp_path, after):
     interrupt(model, data, tmp_path, after, structure="ekfac")
     calls = counted(model)
     resumed = im.fisher(model, data, "categorical", structure="ekfac", checkpoint=tmp_path)
-    assert calls.count(40) == 20 - after
+    repeated = 2 if after < 10 else 4  # two of each sweep that was begun
+    assert calls.count(40) == 20 - after + repeated
     assert torch.equal(resumed.to_dense(), unbroken.to_dense())
 
 
@@ -131,12 +135,12 @@ def test_products_of_an_implicit_result_are_not_saved(model, data, tmp_path):
     assert not (tmp_path / "saved").exists()
 
 
-def test_a_kept_checkpoint_of_a_finished_run_needs_no_model_pass(model, data, tmp_path):
+def test_a_kept_checkpoint_of_a_finished_run_needs_one_model_pass(model, data, tmp_path):
     checkpoint = im.Checkpoint(tmp_path, keep=True)
     first = im.fisher(model, data, "categorical", checkpoint=checkpoint)
     calls = counted(model)
     again = im.fisher(model, iter(data), "categorical", checkpoint=checkpoint)
-    assert not calls
+    assert calls == [40]
     assert again.provenance == first.provenance
     assert torch.equal(flat(again.diagonal()), flat(first.diagonal()))
     with pytest.raises(im.CheckpointError, match="data"):
@@ -151,7 +155,7 @@ def test_ctrl_c_saves_at_the_end_of_its_batch(model, data, tmp_path):
     assert (signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)) == handlers
     calls = counted(model)
     resumed = im.fisher(model, data, "categorical", checkpoint=tmp_path)
-    assert calls.count(40) == 3
+    assert calls.count(40) == 1 + 3  # the first batch again, and those that were left
     assert torch.equal(flat(resumed.diagonal()), flat(im.fisher(model, data, "categorical").diagonal()))
 
 
@@ -174,9 +178,9 @@ def changed(model, change):
     ("cause", "change"),
     [
         ("model", lambda model, data: {"model": changed(model, lambda m: m[3].bias[0].add_(1e-6))}),
-        ("model", lambda model, data: {"model": changed(model, lambda m: m.__setitem__(2, nn.ReLU()))}),
+        ("outputs", lambda model, data: {"model": changed(model, lambda m: m.__setitem__(2, nn.ReLU()))}),
         ("model buffers", lambda model, data: {"model": changed(model, lambda m: m[1].running_var.mul_(2))}),
-        ("model settings", lambda model, data: {"model": changed(model, lambda m: setattr(m[1], "eps", 1))}),
+        ("outputs", lambda model, data: {"model": changed(model, lambda m: setattr(m[1], "eps", 1))}),
         ("data", lambda model, data: {"data": data[::-1]}),
         ("data", lambda model, data: {"data": data[:3]}),
         ("data", lambda model, data: {"data": torch.cat(data).split(20)}),
@@ -186,7 +190,7 @@ def changed(model, change):
         ("structure", lambda model, data: {"structure": "dense"}),
         ("kind of error bars", lambda model, data: {"error": None}),
         ("choice of parameters", lambda model, data: {"params": "0.*"}),
-        ("forward", lambda model, data: {"forward": lambda model, batch: 2 * model(batch)}),
+        ("outputs", lambda model, data: {"forward": lambda model, batch: 2 * model(batch)}),
     ],
 )
 def test_another_runs_checkpoint_is_refused_and_kept(model, data, tmp_path, cause, change):
@@ -203,8 +207,20 @@ def test_another_distance_is_refused(model, data, tmp_path):
     checkpoint, distance = im.Checkpoint(tmp_path, keep=True), 1 - torch.eye(5)
     for _ in range(2):
         im.energetic(model, data, "categorical", distance=distance.clone(), checkpoint=checkpoint)
-    with pytest.raises(im.CheckpointError, match="geometry"):
+    with pytest.raises(im.CheckpointError, match="family or distance"):
         im.energetic(model, data, "categorical", distance=2 * distance, checkpoint=checkpoint)
+
+
+def test_settings_are_compared_and_replace_no_other_check(model, data, tmp_path):
+    def run(model, version):
+        checkpoint = im.Checkpoint(tmp_path, keep=True, settings={"model": version})
+        im.fisher(model, data, "categorical", checkpoint=checkpoint)
+
+    run(model, "first")
+    run(model, "first")
+    for arguments in [(model, "second"), (changed(model, lambda m: m[3].bias[0].add_(1e-6)), "first")]:
+        with pytest.raises(im.CheckpointError, match="What differs: model"):
+            run(*arguments)
 
 
 def test_a_damaged_checkpoint_is_refused(model, data, tmp_path):
@@ -284,4 +300,4 @@ def test_sigterm_from_both_a_cluster_and_torchrun_still_saves(model, data, tmp_p
         signal.signal(signal.SIGTERM, before)
     calls = counted(model)
     im.fisher(model, data, "categorical", checkpoint=tmp_path)
-    assert calls.count(40) == 3
+    assert calls.count(40) == 1 + 3  # the first batch again, and those that were left

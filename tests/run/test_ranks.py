@@ -67,6 +67,7 @@ def test_data_that_was_not_sharded_is_noticed(outcomes):
 def test_all_ranks_refuse_no_data_and_different_models(outcomes):
     assert all(own.startswith("DataError: The data has no examples") for own in outcomes["no data"])
     assert all("RankError" in own and "What differs: model." in own for own in outcomes["other model"])
+    assert all("What differs: forward function." in outcome for outcome in outcomes["other forward"])
     assert all("What differs: eigenbases or vectors." in own for own in outcomes["other vector"])
 
 

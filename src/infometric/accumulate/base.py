@@ -46,9 +46,6 @@ class Accumulator(ABC):
     #: Whether a loader must shuffle, and the estimator choose, in the same way in every sweep.
     repeatable: ClassVar[bool] = False
 
-    #: Its name in checkpoints, if that is not its class's.
-    saved_as: ClassVar[str | None] = None
-
     def __init__(self, layout: Layout, error: ErrorMode = None) -> None:
         self.layout, self.error = layout, error
         self.sums: dict[str, RunningSum] = {}

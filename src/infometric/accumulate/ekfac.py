@@ -26,7 +26,6 @@ class EkfacAccumulator(KfacAccumulator):
     """Accumulates the factors, and then has the data read again for the eigenvalues."""
 
     rereads = True
-    saved_as = "KfacAccumulator"
 
     def conclude(self, provenance: Provenance, replay: Replay | None) -> BlockDiagonal:
         assert replay is not None

@@ -27,7 +27,6 @@ class ImplicitAccumulator(DiagonalAccumulator, Witness):
 
     second_order = False
     rereads = True
-    saved_as = "_FirstSweep"
 
     def update(self, term: Squares) -> None:
         self.record("drawn", term.noisy)

@@ -14,13 +14,15 @@ import infometric as im
 from infometric.cli.data.opening import Data
 from infometric.cli.messages import say
 from infometric.cli.models.collators import TRUNCATED
+from infometric.cli.models.scripts import names_script
 from infometric.cli.options import Job
 from infometric.cli.results import print_result
 from infometric.cli.vocabulary import ESTIMATORS
 from infometric.cli.workload import Workload, choose_device
 from infometric.core.files import claimed
 from infometric.report.page import report
-from infometric.run.checkpoint import discard
+from infometric.run.checkpoint.format1 import SCRIPT_DIGEST
+from infometric.run.checkpoint.options import discard
 from infometric.run.identity import digest
 from infometric.run.ranks import Ranks
 
@@ -46,7 +48,9 @@ def compute(job: Job, data: Data) -> None:
         data = workload.data  # as the model reads it
         if ranks and len(set(ranks.gather(data.digest))) > 1:
             raise im.RankError(f"The ranks find different contents in {job.data}.\nGive all the same file.")
-        same = {"data file": data.digest, "model definition": digest(workload.subject.definition)}
+        # A config is compared by value. A script may be edited, as long as its model behaves the same.
+        definition = SCRIPT_DIGEST if names_script(job.model) else "model definition"
+        same = {"data file": data.digest, definition: digest(workload.subject.definition)}
         same |= {"batch size": str(job.batch_size), **workload.subject.settings}
         if sharded := job.shards_sums(shard[1]):
             say("The sums are sharded too, so no checkpoint is saved; with --sums-device cpu one is.")
@@ -79,8 +83,7 @@ def compute(job: Job, data: Data) -> None:
 
 
 def _open_checkpoint(job: Job) -> im.Checkpoint:
-    # The model is known by its file or config, and no option could excuse a variable that differs.
-    checkpoint = im.Checkpoint(job.checkpoint, every=job.checkpoint_every, keep=True, ignore="*")
+    checkpoint = im.Checkpoint(job.checkpoint, every=job.checkpoint_every, keep=True)
     if job.resume is False:
         checkpoint.clear()
     elif job.resume:

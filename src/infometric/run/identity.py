@@ -1,97 +1,158 @@
-"""Digests that tell whether two runs have the same model, data and settings."""
+"""Digests that tell whether two runs have the same weights, data and options.
+
+A checkpoint stores an identity, and the ranks of a distributed run exchange theirs. What is stored depends
+on values alone, so that it survives the renaming or moving of code. `infometric.run.checkpoint.sketch`
+compares what the code does.
+"""
 
 import dataclasses
 import hashlib
+import inspect
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from enum import Enum
 from functools import partial
-from types import CodeType, FunctionType, MethodType
+from tokenize import TokenError
+from types import FunctionType, MethodType, ModuleType
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from infometric import __version__
 from infometric.core.tensor_files import bytes_of
 from infometric.engine.engine import Engine
 from infometric.geometry.factors import Geometry
 
-Identity = dict[str, str]  # by a name that a message can use
+#: Digests and short texts, each under a name that an error message can show. Checkpoints store the names.
+Identity = dict[str, str]
 
-GIVENS = "eigenbases or vectors"
-VERSION = "version of infometric"
+#: The entry for the fixed tensors that a sweep's sums are relative to, such as EKFAC's eigenvectors.
+FIXED_TENSORS = "eigenbases or vectors"
 
-_DEPTH = 12  # far beyond any batch, and an end to cycles
+_MAX_DEPTH = 12  # far beyond any batch, and an end to cycles
+
+# Each value is hashed after the first of these tags that fits it. Checkpoints store the digests.
+_TAGS: dict[type, str] = {
+    nn.Parameter: "<Parameter>",
+    Tensor: "<Tensor>",
+    str: "<str>",
+    list: "<list>",
+    tuple: "<tuple>",
+    Mapping: "<mapping>",
+    type(None): "<none>",
+    object: "<object>",
+}
 
 
-def digest(*things: object) -> str:
-    """A digest of the contents of tensors, containers, functions and objects, the same in any process."""
+def digest(*values: object, with_code: bool = False) -> str:
+    """A digest of the contents of tensors, containers and objects, the same in any process.
+
+    Args:
+        values: What to hash.
+        with_code: Whether to hash the names of classes and the source of functions too. Such a digest
+            changes with edits that have no effect, so it must not be stored.
+    """
     hasher = hashlib.sha256()
-    for piece in _pieces(things, _DEPTH):
-        hasher.update(piece.encode(errors="replace") if isinstance(piece, str) else piece)
+    for chunk in _serialize(values, _MAX_DEPTH, with_code):
+        hasher.update(chunk.encode(errors="replace") if isinstance(chunk, str) else chunk)
     return hasher.hexdigest()[:16]
 
 
-def identify(engine: Engine, geometry: Geometry, remote: str | None = None) -> Identity:
-    """What all the sweeps of a run share. ``remote`` is the digest of weights that are kept elsewhere."""
-    model, weights = engine.call.model, engine.call.weights
-    present = {name: p for name, p in model.named_parameters() if remote is None or 0 not in p.stride()}
-    return {
-        **({"remote weights": remote} if remote else {}),
-        **({"weights of the examples": digest(weights)} if weights else {}),  # older checkpoints lack it
-        VERSION: __version__,
-        "model": digest(present, [type(m).__name__ for m in model.modules()]),
+def model_identity(engine: Engine, remote_digest: str | None) -> Identity:
+    """The weights, the buffers and the choice of parameters.
+
+    ``remote_digest`` is the digest of the offloaded or sharded weights, if the model has any.
+    """
+    model = engine.call.model
+    identity = {
+        "model": digest(resident_parameters(model, has_placeholders=remote_digest is not None)),
         "model buffers": digest(dict(model.named_buffers())),
-        "model settings": digest([module.extra_repr() for module in model.modules() if _is_torch(module)]),
         "choice of parameters": digest(list(engine.parameters)),
-        "forward function": digest(engine.call.forward),
-        "family": digest(engine.call.family),
-        "geometry": digest(geometry),
+    }
+    if remote_digest is not None:
+        identity["remote weights"] = remote_digest
+    return identity
+
+
+def code_identity(engine: Engine, geometry: Geometry) -> Identity:
+    """The classes and functions that a run uses, for its ranks to compare.
+
+    Ranks have different batches, so they cannot compare outputs. But they run one program at one time, so
+    names and source are a fair test.
+    """
+    modules = list(engine.call.model.modules())
+    # Modules from elsewhere may describe themselves by addresses, which differ between processes.
+    torch_modules = [module for module in modules if type(module).__module__.startswith("torch.")]
+    return {
+        "version of infometric": __version__,
+        "model layers": digest([type(module).__name__ for module in modules]),
+        "model settings": digest([module.extra_repr() for module in torch_modules]),
+        "forward function": digest(engine.call.forward, with_code=True),
+        "weights of the examples": digest(engine.call.weights, with_code=True),
+        "family or distance": digest(geometry, with_code=True),
     }
 
 
-def differences(first: Identity, second: Identity) -> list[str]:
+def resident_parameters(model: nn.Module, has_placeholders: bool) -> dict[str, nn.Parameter]:
+    """The parameters that hold their values. A placeholder for a remote weight has strides of zero."""
+    parameters = dict(model.named_parameters())
+    if not has_placeholders:
+        return parameters
+    return {name: parameter for name, parameter in parameters.items() if 0 not in parameter.stride()}
+
+
+def differences(first: Mapping[str, str], second: Mapping[str, str]) -> list[str]:
     """The names under which two identities differ."""
-    return [name for name in first | second if first.get(name) != second.get(name)]
+    return [name for name in {**first, **second} if first.get(name) != second.get(name)]
 
 
-def _is_torch(module: torch.nn.Module) -> bool:
-    """Others may describe themselves by addresses, which differ from one process to the next."""
-    return type(module).__module__.startswith("torch.")
+def _serialize(value: object, depth: int, with_code: bool) -> Iterator[str | memoryview]:
+    if isinstance(value, Enum):
+        value = value.value
+    yield next(tag for base, tag in _TAGS.items() if isinstance(value, base))
+    if with_code:
+        yield _describe_code(value)
 
-
-def _pieces(thing: object, depth: int) -> Iterator[str | memoryview]:
-    yield f"<{type(thing).__name__}>"
-    if isinstance(thing, Tensor):
-        yield f"{thing.dtype}{tuple(thing.shape)}"
-        if thing.numel():
-            yield bytes_of(thing)
-    elif isinstance(thing, np.ndarray) and not thing.dtype.hasobject:
-        yield from (f"{thing.dtype}{thing.shape}", memoryview(thing.tobytes()))
-    elif isinstance(thing, str | bytes | int | float | complex | np.generic | torch.dtype):
-        yield repr(thing)
+    if isinstance(value, Tensor):
+        yield f"{value.dtype}{tuple(value.shape)}"
+        if value.numel():
+            yield bytes_of(value)
+    elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        yield f"{value.dtype}{value.shape}"
+        yield memoryview(value.tobytes())
+    elif isinstance(value, str | bytes | int | float | complex | torch.dtype):
+        yield repr(value)
     elif depth:
-        for part in _parts(thing):
-            yield from _pieces(part, depth - 1)
+        for child in _children(value):
+            yield from _serialize(child, depth - 1, with_code)
         yield "</>"
 
 
-def _parts(thing: object) -> list[object]:
-    if isinstance(thing, Mapping):
-        return list(thing.items())
-    if isinstance(thing, list | tuple | np.ndarray):
-        return list(thing)
-    if isinstance(thing, FunctionType):
-        return [thing.__code__, thing.__defaults__]
-    if isinstance(thing, CodeType):
-        return [thing.co_code, thing.co_names, thing.co_consts]
-    if isinstance(thing, MethodType):
-        return [thing.__func__]
-    if isinstance(thing, partial):
-        return [thing.func, thing.args, thing.keywords]
-    if isinstance(thing, type):
-        return [thing.__qualname__]
-    if dataclasses.is_dataclass(thing):
-        return [
-            getattr(thing, field.name) for field in dataclasses.fields(thing) if field.compare
-        ]  # no caches
-    return list(getattr(thing, "__dict__", {}).items())
+def _children(value: object) -> list[object]:
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if isinstance(value, list | tuple | np.ndarray):
+        return list(value)
+    if isinstance(value, FunctionType):
+        return [value.__defaults__]
+    if isinstance(value, MethodType):
+        return [value.__func__]
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, type | ModuleType):
+        return []
+    if dataclasses.is_dataclass(value):
+        # Fields that take no part in comparisons are caches.
+        return [getattr(value, field.name) for field in dataclasses.fields(value) if field.compare]
+    return list(getattr(value, "__dict__", {}).items())
+
+
+def _describe_code(value: object) -> str:
+    """The source of a function, or else the name of a function, a class or an object's class."""
+    if isinstance(value, FunctionType):
+        # Code from a prompt has no source file, and a lambda's lines may not parse by themselves.
+        with suppress(OSError, TypeError, SyntaxError, TokenError):
+            return inspect.getsource(value)
+    named = value if isinstance(value, FunctionType | type) else type(value)
+    return named.__qualname__

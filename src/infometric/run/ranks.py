@@ -19,7 +19,7 @@ from torch import Tensor
 from infometric.core.errors import ArgumentError, DataError, InfometricError
 from infometric.core.provenance import ErrorMode
 from infometric.run.identity import Identity, differences
-from infometric.run.state import State
+from infometric.run.state import SweepState
 
 T = TypeVar("T")
 
@@ -71,7 +71,7 @@ class Ranks:
             raise
         self._finish(Status.DONE)
 
-    def reduce(self, state: State) -> None:
+    def reduce(self, state: SweepState) -> None:
         """Give every rank the sum of all their states. A rank may lack a sum, or keep it in other units."""
         accumulator = state.accumulator
         own = {

@@ -1,4 +1,4 @@
-"""What a sweep has gathered so far, in a form that can be stored or sent."""
+"""What a sweep has accumulated so far, in a form that a checkpoint can store and ranks can exchange."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -10,10 +10,14 @@ from infometric.estimators.base import Tally
 
 
 @dataclass
-class State:
-    """All that is known of the batches that are in the sums.
+class SweepState:
+    """The sums of one pass over the data, and what is known about the batches that are in them.
 
-    The engine has their paths and its own notes. ``notes`` are from other ranks, or from before a checkpoint.
+    Attributes:
+        accumulator: Holds the sums.
+        engine: Holds the gradient path that each parameter took, and the notes from this process.
+        tally: Counts of examples, positions, backward passes and so on.
+        notes: The notes from other ranks, or from before a checkpoint.
     """
 
     accumulator: Accumulator
@@ -22,16 +26,19 @@ class State:
     notes: list[str] = field(default_factory=list)
 
     def record(self) -> dict[str, Any]:
-        """All but the sums, as values that JSON can hold."""
-        paths = {name: sorted(taken) for name, taken in self.engine.paths.items()}
-        return {"tally": dict(self.tally), "paths": paths, "notes": sorted({*self.notes, *self.engine.notes})}
+        """Everything but the sums, as values that JSON can hold. Checkpoints store all of its keys."""
+        return {
+            "tally": dict(self.tally),
+            "paths": {name: sorted(paths) for name, paths in self.engine.paths.items()},
+            "notes": sorted({*self.notes, *self.engine.notes}),
+        }
 
     def restore(self, *records: dict[str, Any]) -> None:
-        """Take up the records of disjoint examples, in place of the counts so far."""
+        """Set the tally to the total of ``records`` of disjoint examples, and add their paths and notes."""
         self.tally.clear()
         for record in records:
             self.notes += record["notes"]
             for key, count in record["tally"].items():
                 self.tally[key] += count
-            for name, taken in record["paths"].items():
-                self.engine.paths[name].update(taken)
+            for name, paths in record["paths"].items():
+                self.engine.paths[name].update(paths)

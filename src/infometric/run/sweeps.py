@@ -1,7 +1,12 @@
-"""From settings to a result: the sweeps that a structure takes, over ranks and across checkpoints."""
+"""From a run's settings to its result, by way of sweeps: passes over the data that feed an accumulator.
+
+Most structures take one sweep, EKFAC takes two, and an implicit metric takes one more for each product. This
+module sets each up, shares it among ranks, connects it to a checkpoint, and describes the outcome.
+"""
 
 import warnings
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pkgutil import resolve_name
@@ -27,9 +32,9 @@ from infometric.estimators.sampling import sampling_notes
 from infometric.geometry.factors import Geometry
 from infometric.metric.base import Metric
 from infometric.metric.block_diagonal import BlockDiagonal
-from infometric.run.checkpoint import Journal
+from infometric.run.checkpoint.manager import CheckpointManager
 from infometric.run.deficiency import rank_notes
-from infometric.run.identity import GIVENS, Identity, digest, identify
+from infometric.run.identity import FIXED_TENSORS, Identity, code_identity, digest, model_identity
 from infometric.run.loop import Loop, Watch
 from infometric.run.ranks import Ranks, check_same_job, check_shards
 from infometric.run.remote.lending import Remote
@@ -37,14 +42,20 @@ from infometric.run.remote.sharded_sums import ShardedDiagonal
 from infometric.run.remote.sharding import Shards
 from infometric.run.second_order import definiteness
 from infometric.run.source import Source
-from infometric.run.state import State
+from infometric.run.state import SweepState
 from infometric.schedules.adaptive import Adaptive, schedule_for
-from infometric.schedules.base import Fixed, Schedule
+from infometric.schedules.base import Fixed, LiveStep, Schedule
 
 
 @dataclass(frozen=True)
 class Run:
-    """Everything that a result needs but its structure."""
+    """Everything that a result needs but its structure. Most fields are arguments of `infometric.fisher`.
+
+    Attributes:
+        kind: What the result is called: "Fisher" or "energetic".
+        replicates: How many groups of examples keep sums of their own; zero for none.
+        remote: Loads the model's weights, if they are offloaded or sharded.
+    """
 
     engine: Engine
     source: Source
@@ -55,26 +66,27 @@ class Run:
     progress: bool | None = None
     kind: str = "Fisher"
     group: "dist.ProcessGroup | None" = None
-    checkpoint: Journal | None = None
+    checkpoint: CheckpointManager | None = None
     sums_device: torch.device | None = None
     replicates: int = 0
     remote: Remote | None = None
 
     def compute(self, structure: str, watch: Watch | None = None) -> Metric:
-        """The metric in a structure. ``watch`` sees the steps of the first sweep."""
-        kind = accumulator_of(structure)
-        if kind.rereads and not self.source.replayable:
+        """The metric in a structure. ``watch`` is called with each step of the first sweep."""
+        accumulator_class = accumulator_of(structure)
+        if accumulator_class.rereads and not self.source.replayable:
             raise DataError(
                 f'structure="{structure}" reads the data more than once, and an iterator or generator can be '
                 'read only once.\nGive a list or a DataLoader, or use structure="kfac".'
             )
-        if self.remote and (kind.repeatable or self._second_order):
+        if self.remote and (accumulator_class.repeatable or self._second_order):
             raise ArgumentError(
                 f"The structure {structure!r} with {self.estimator!r} needs all the weights at once, and "
                 "this model's are offloaded or sharded.",
                 remedy=Phrase("Use {structure} with {probe}.", structure=("margins", "diagonal", "kfac")),
             )
-        accumulator = self._accumulator(structure)
+
+        accumulator = self._make_accumulator(structure)
         provenance = self.sweep(accumulator, watch)
         replay = partial(self._replay, provenance.examples) if self.source.replayable else None
         metric = accumulator.conclude(provenance, replay)
@@ -84,29 +96,165 @@ class Run:
         return metric
 
     def sweep(self, accumulator: Accumulator, watch: Watch | None = None) -> Provenance:
-        """Feed all the data to ``accumulator``. In a group, each rank feeds its own and gets the sum."""
+        """Feed all the data to ``accumulator``. In a group, each rank feeds its shard and gets the sum."""
         if self._second_order and not accumulator.second_order:
             raise ArgumentError(
                 f"This structure cannot hold the terms of {self.estimator!r}.",
                 remedy=Phrase("Use {structure}, or {probe}.", structure=("diagonal", "block", "dense")),
             )
         accumulator.alike = isinstance(self.estimator, Probe)
-        state, schedule = self._gather(accumulator, self.progress, watch)
-        self._refuse_nothing(tally := state.tally)
-        assessment, error, examples = schedule.assess(tally), accumulator.error, int(tally["examples"])
-        notes = [*self.engine.notes, *assessment.notes, *(sampled := sampling_notes(tally))]
-        notes += [] if self._second_order else rank_notes(accumulator, tally)
+        state, schedule = self._accumulate(accumulator, self.progress, watch)
+        self._refuse_empty_result(state.tally)
+        return self._provenance(state, schedule)
+
+    def _replay(self, examples: int, accumulator: A) -> A:
+        """Sweep again with the same draws. It is saved and shown only as part of a checkpointed run."""
+        progress = self.progress if self._active_checkpoint else False
+        self._accumulate(accumulator, progress)
+        if accumulator.weight != examples:
+            raise DataError(
+                f"The data had {examples:,} examples when it was first read, and now has "
+                f"{accumulator.weight:,.0f}.\nGive data that stays the same, such as list(loader)."
+            )
+        return accumulator
+
+    def _accumulate(
+        self, accumulator: Accumulator, progress: bool | None, watch: Watch | None = None
+    ) -> tuple[SweepState, Schedule]:
+        """Feed the batches of all ranks to ``accumulator``, but for those that a checkpoint covers."""
+        state = SweepState(accumulator, self.engine)
+        ranks = self._make_ranks()
+        rank = ranks.rank if ranks else 0
+        loop = Loop(
+            self.engine,
+            self.source,
+            self.geometry,
+            progress=progress if rank == 0 else False,
+            second_order=self._second_order,
+            watch=watch,
+            along=accumulator.rows if isinstance(accumulator, TangentProducts) else None,
+            key=(self.seed, rank),
+            tally=state.tally,
+        )
+        schedule = self._make_schedule(accumulator, loop)
+
+        with _repeatable_if_needed(accumulator):
+            if ranks:
+                self._run_on_ranks(loop, schedule, state, ranks)
+            else:
+                self._run_loop(loop, schedule, state)
+        return state, schedule
+
+    def _run_on_ranks(self, loop: Loop, schedule: Schedule, state: SweepState, ranks: Ranks) -> None:
+        """Run this rank's shard, and then replace ``state`` by the sum over all ranks."""
+        accumulator = state.accumulator
+        identity = self._identity(accumulator, ranks) | code_identity(self.engine, self.geometry)
+        identity["structure"] = type(accumulator).__name__
+        notes = check_same_job(ranks.gather(identity))
+
+        first_batch_digest: list[str] = []  # stays empty for an empty shard
+        with ranks.working() as heartbeat:
+
+            def after_batch(batch: Any) -> None:
+                if not first_batch_digest:
+                    first_batch_digest.append(digest(batch))
+                heartbeat()
+
+            self._run_loop(loop, schedule, state, ranks, after_batch)
+
+        notes += check_shards(ranks.gather(first_batch_digest), accumulator.error)
+        ranks.reduce(state)
+        state.notes += notes
+
+    def _run_loop(
+        self,
+        loop: Loop,
+        schedule: Schedule,
+        state: SweepState,
+        ranks: Ranks | None = None,
+        after_batch: Callable[[Any], None] = lambda batch: None,
+    ) -> None:
+        """Run this process's batches, resuming from the checkpoint and saving to it if there is one."""
+        checkpoint = self._active_checkpoint
+        if checkpoint is None:
+            loop.run(schedule, None, after_batch)
+            return
+
+        identity = self._identity(state.accumulator, ranks)
+        identity["seed"] = str(self.seed)
+        identity["kind of device"] = self.engine.layout.device.type  # each has random streams of its own
+        rank = ranks.rank if ranks else 0
+        cursor = checkpoint.start_sweep(loop, state, identity, self.estimator, rank, schedule.held)
+
+        def watch(step: LiveStep) -> None:
+            cursor.observe(step)
+            if loop.watch:
+                loop.watch(step)
+
+        replace(loop, watch=watch).run(schedule, cursor.pending, after_batch)
+
+    def _make_accumulator(self, structure: str) -> Accumulator:
+        accumulator_class = accumulator_of(structure)
+        layout = self.engine.layout
+        if self.sums_device is not None:
+            layout = replace(layout, device=self.sums_device, homes={})
+        adaptive = isinstance(self.estimator, Adaptive)
+
+        if not self.replicates:
+            # A checkpoint, and Adaptive, need sums of this rank's examples alone.
+            needs_local_sums = self.sums_device or self.checkpoint or adaptive
+            if isinstance(self.remote, Shards) and structure == "diagonal" and not needs_local_sums:
+                return ShardedDiagonal(layout, self.error, self.remote)
+            return accumulator_class(layout, self.error)
+
+        if not STRUCTURES[structure].replicable or self._second_order or adaptive:
+            raise ArgumentError(
+                f"Replicates cannot be kept for the structure {structure!r} with {self.estimator!r}.",
+                remedy=Phrase("Use {structure}, with {probe}.", structure=structures_with("replicable")),
+            )
+        assert issubclass(accumulator_class, DiagonalAccumulator)
+        return accumulator_class(layout, self.error, self.replicates)
+
+    def _make_schedule(self, accumulator: Accumulator, loop: Loop) -> Schedule:
+        if isinstance(self.estimator, Adaptive):
+            return schedule_for(self.estimator, accumulator, self.engine, loop.step)
+        return Fixed(self.estimator, accumulator)
+
+    def _make_ranks(self) -> Ranks | None:
+        """The processes that share the run, if there are several. A sharded model determines them."""
+        if isinstance(self.remote, Shards):
+            members = dist.get_process_group_ranks
+            if self.group is not None and members(self.group) != members(self.remote.group):
+                raise ArgumentError("group is not that of the ranks which share the model.\nLeave it out.")
+            return self.remote
+        if self.group is None:
+            return None
+        return Ranks(self.group, self.engine.layout.device)
+
+    def _provenance(self, state: SweepState, schedule: Schedule) -> Provenance:
+        """The description of a finished sweep, with its notes and whether it has error bars."""
+        tally = state.tally
+        examples = int(tally["examples"])
+        assessment = schedule.assess(tally)
+        notes_on_sampling = sampling_notes(tally)
+        notes = [*self.engine.notes, *assessment.notes, *notes_on_sampling]
+        if not self._second_order:
+            notes += rank_notes(state.accumulator, tally)
+
+        error = state.accumulator.error
         if error and not assessment.has_error:
             error = None
             if assessment.warn:
-                warnings.warn(" ".join(assessment.notes), ErrorBarWarning, stacklevel=5)
+                warnings.warn(" ".join(assessment.notes), ErrorBarWarning, stacklevel=6)
         if error == "population" and examples < 2:
             error = None
             notes.append("One example says nothing of a population's spread, so there are no error bars.")
+
         paths = self.engine.paths
         if unreached := [name for name in self.engine.parameters if not paths[name]]:
             notes.append(unreached_note(unreached))
-        return Provenance(
+
+        provenance = Provenance(
             kind=self.kind,
             family=repr(self.geometry),
             estimator=repr(self.estimator),
@@ -116,124 +264,11 @@ class Run:
             passes=tally["passes"] / examples,
             paths={name: "+".join(sorted(paths[name])) or "unused" for name in self.engine.parameters},
             converged=assessment.converged,
-            exact=isinstance(self.estimator, Exact) and not sampled,
-        ).noting(*notes, *sorted(state.notes))
-
-    def _accumulator(self, structure: str) -> Accumulator:
-        kind, layout = accumulator_of(structure), self.engine.layout
-        if self.sums_device is not None:
-            layout = replace(layout, device=self.sums_device, homes={})
-        if not self.replicates:
-            # A checkpoint, and Adaptive, need sums of this rank's examples alone.
-            own = self.sums_device or self.checkpoint or isinstance(self.estimator, Adaptive)
-            if isinstance(self.remote, Shards) and structure == "diagonal" and not own:
-                return ShardedDiagonal(layout, self.error, self.remote)
-            return kind(layout, self.error)
-        if not STRUCTURES[structure].replicable or self._second_order or isinstance(self.estimator, Adaptive):
-            raise ArgumentError(
-                f"Replicates cannot be kept for the structure {structure!r} with {self.estimator!r}.",
-                remedy=Phrase("Use {structure}, with {probe}.", structure=structures_with("replicable")),
-            )
-        assert issubclass(kind, DiagonalAccumulator)
-        return kind(layout, self.error, self.replicates)
-
-    def _ranks(self) -> Ranks | None:
-        """A sharded model brings its own."""
-        if not isinstance(self.remote, Shards):
-            return None if self.group is None else Ranks(self.group, self.engine.layout.device)
-        members = dist.get_process_group_ranks
-        if self.group is not None and members(self.group) != members(self.remote.group):
-            raise ArgumentError("group is not that of the ranks which share the model.\nLeave it out.")
-        return self.remote
-
-    def _replay(self, examples: int, accumulator: A) -> A:
-        """Sweep again with the same draws. It is saved and shown only as part of a checkpointed run."""
-        self._gather(accumulator, self.progress if self.checkpoint and self.checkpoint.active else False)
-        if accumulator.weight != examples:
-            raise DataError(
-                f"The data had {examples:,} examples when it was first read, and now has "
-                f"{accumulator.weight:,.0f}.\nGive data that stays the same, such as list(loader)."
-            )
-        return accumulator
-
-    def _gather(
-        self, accumulator: Accumulator, progress: bool | None, watch: Watch | None = None
-    ) -> tuple[State, Schedule]:
-        """Feed the batches of all ranks, but for those that a checkpoint covers."""
-        state = State(accumulator, self.engine)
-        ranks = self._ranks()
-        rank, first = ranks.rank if ranks else 0, list[str]()
-        loop = Loop(
-            self.engine,
-            self.source,
-            self.geometry,
-            progress=False if rank else progress,
-            second_order=self._second_order,
-            watch=watch,
-            along=accumulator.rows if isinstance(accumulator, TangentProducts) else None,
-            key=(self.seed, rank),
-            tally=state.tally,
+            exact=isinstance(self.estimator, Exact) and not notes_on_sampling,
         )
-        if isinstance(self.estimator, Adaptive):
-            schedule = schedule_for(self.estimator, accumulator, self.engine, loop.step)
-        else:
-            schedule = Fixed(self.estimator, accumulator)
-        notes = check_same_job(ranks.gather(self._identify(accumulator))) if ranks else ()
-        # A loader may shuffle or augment by torch's global state.
-        same_order = (
-            as_global(keyed_generator(torch.device("cpu"), 0)) if accumulator.repeatable else nullcontext()
-        )
-        # Sweeps for products must agree with each other to all of their digits.
-        all_digits = full_float32(convolutions=True) if accumulator.repeatable else nullcontext()
-        with same_order, all_digits, ranks.working() if ranks else nullcontext() as answer:
+        return provenance.noting(*notes, *sorted(state.notes))
 
-            def after(batch: Any) -> None:
-                if answer:
-                    first[:] = first or [digest(batch)]
-                    answer()
-
-            resume = None
-            if self.checkpoint and self.checkpoint.active:
-                draws = {"seed": str(self.seed), "kind of device": self.engine.layout.device.type}
-                identity = self._identify(accumulator) | draws
-                resume = self.checkpoint.begin(state, identity, rank, schedule.held, self._callables).pending
-            loop.run(schedule, resume, after)
-        if ranks:
-            notes += check_shards(ranks.gather(first), accumulator.error)
-            ranks.reduce(state)
-            state.notes += notes
-        return state, schedule
-
-    @property
-    def _second_order(self) -> bool:
-        return isinstance(self.estimator, Estimator) and self.estimator.second_order
-
-    @property
-    def _callables(self) -> dict[str, object]:
-        """All that may be or hold the user's code, by the names of the arguments."""
-        call = self.engine.call
-        return {
-            "forward": call.forward,
-            "family": self.geometry,
-            "estimator": self.estimator,
-            "weights": call.weights,
-        }
-
-    def _identify(self, accumulator: Accumulator) -> Identity:
-        return self._identity | {
-            "structure": accumulator.saved_as or type(accumulator).__name__,
-            GIVENS: digest(accumulator.givens()),
-            "estimator": repr(self.estimator),
-            **({"number of replicates": str(self.replicates)} if self.replicates else {}),
-            "kind of error bars": str(accumulator.error),
-            "number of ranks": str(ranks.size if (ranks := self._ranks()) else 1),
-        }
-
-    @cached_property
-    def _identity(self) -> Identity:
-        return identify(self.engine, self.geometry, self.remote.digest() if self.remote else None)
-
-    def _refuse_nothing(self, tally: Tally) -> None:
+    def _refuse_empty_result(self, tally: Tally) -> None:
         if not tally["examples"]:
             raise DataError(
                 "The data has no examples.\nIf it is a generator, it may have been used up: make a new one."
@@ -250,8 +285,46 @@ class Run:
                 "Look for torch.no_grad(), .detach() or an argmax in the model's forward."
             )
 
+    def _identity(self, accumulator: Accumulator, ranks: Ranks | None) -> Identity:
+        """What both checkpoints and ranks compare by value."""
+        identity = self._model_identity | {
+            FIXED_TENSORS: digest(accumulator.givens()),
+            "estimator": repr(self.estimator),
+            "kind of error bars": str(accumulator.error),
+            "number of ranks": str(ranks.size if ranks else 1),
+        }
+        if self.replicates:
+            identity["number of replicates"] = str(self.replicates)
+        return identity
+
+    @cached_property
+    def _model_identity(self) -> Identity:
+        remote_digest = self.remote.digest() if self.remote else None
+        return model_identity(self.engine, remote_digest)
+
+    @property
+    def _active_checkpoint(self) -> CheckpointManager | None:
+        return self.checkpoint if self.checkpoint and self.checkpoint.active else None
+
+    @property
+    def _second_order(self) -> bool:
+        return isinstance(self.estimator, Estimator) and self.estimator.second_order
+
 
 def accumulator_of(structure: str) -> type[Accumulator]:
-    """The class that the table of structures names."""
-    found: type[Accumulator] = resolve_name(f"infometric.accumulate.{STRUCTURES[structure].accumulator}")
-    return found
+    """The accumulator class that the table of structures names."""
+    accumulator_class: type[Accumulator] = resolve_name(
+        f"infometric.accumulate.{STRUCTURES[structure].accumulator}"
+    )
+    return accumulator_class
+
+
+@contextmanager
+def _repeatable_if_needed(accumulator: Accumulator) -> Iterator[None]:
+    """Make sweeps agree with each other to all of their digits, as those for products must."""
+    if not accumulator.repeatable:
+        yield
+        return
+    # A loader may shuffle or augment by torch's global random state.
+    with as_global(keyed_generator(torch.device("cpu"), 0)), full_float32(convolutions=True):
+        yield

@@ -1,0 +1,98 @@
+"""The public `Checkpoint`, which says where and how often to save, and the errors of checkpointing."""
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass, field
+from numbers import Real
+from pathlib import Path
+
+from infometric.core.errors import ArgumentError, InfometricError
+from infometric.core.files import PathLike
+from infometric.core.wording import printable
+
+_SWEEP_FILES = "sweep*-rank*.safetensors"
+_LEFT_BY_A_KILL = ".*.partial", ".infometric-*.lock"
+
+
+class CheckpointError(InfometricError):
+    """A checkpoint belongs to another run, is damaged, or cannot be written."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Where and how often a run saves its sums. The same call again resumes from there.
+
+    A run also saves at the end of the batch in which it gets Ctrl-C or SIGTERM. The data must come in the
+    same order each time. A checkpoint from other weights, data or settings is refused. So is one from code
+    that behaves differently: a resumed run repeats one or two batches, and compares the results.
+
+    Args:
+        folder: A folder for this run alone, made if need be.
+        every: Seconds between saves.
+        keep: Whether to leave the files when the run has finished.
+        settings: Whatever else must be the same on resuming, by name.
+        ignore: Results that may differ on resuming, with a warning, as when other hardware rounds very
+            differently. Give their exact names from the refusal, such as ``["outputs", "gradients"]``.
+            Any other name or pattern has no effect, and weights, data and settings must always match.
+    """
+
+    folder: PathLike
+    _: KW_ONLY
+    every: float = 300.0
+    keep: bool = False
+    settings: Mapping[str, str] = field(default_factory=dict)
+    ignore: str | Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.folder, str | os.PathLike):
+            raise ArgumentError(
+                f"checkpoint must be a folder's path or an im.Checkpoint, not {self.folder!r}."
+            )
+        if not (isinstance(self.every, Real) and self.every >= 0):
+            raise ArgumentError(f"every must be a number of seconds, zero or more, not {self.every!r}.")
+
+    def exists(self) -> bool:
+        """Whether there is anything to resume from."""
+        return any(Path(self.folder).glob(_SWEEP_FILES))
+
+    def clear(self) -> None:
+        """Delete the checkpoint's files, and the folder if that leaves it empty."""
+        folder = Path(self.folder)
+        for path in folder.glob(_SWEEP_FILES):
+            path.unlink(missing_ok=True)
+
+        for pattern in _LEFT_BY_A_KILL:
+            for path in folder.glob(pattern):
+                with suppress(OSError):
+                    path.unlink()
+
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def sweep_path(checkpoint: Checkpoint, sweep: int, rank: int) -> Path:
+    """The file of one rank's part of a sweep. Sweeps are numbered from 1."""
+    return Path(checkpoint.folder, f"sweep{sweep}-rank{rank}.safetensors")
+
+
+def discard(checkpoint: Checkpoint) -> None:
+    """Clear the checkpoint of a finished run. A failure only warns, since the result matters more."""
+    try:
+        checkpoint.clear()
+    except OSError as error:
+        warn(f"The checkpoint in {checkpoint.folder} could not be removed ({error.strerror}).")
+
+
+def another_run_error(checkpoint: Checkpoint, changed: Iterable[str], advice: str = "") -> CheckpointError:
+    """The error for a checkpoint whose run differs from this one in what ``changed`` names."""
+    return CheckpointError(
+        f"The checkpoint in {checkpoint.folder} is from another run. What differs: {'; '.join(changed)}.\n"
+        f"Resume with what that run had, or delete the folder to start again. {advice}".rstrip()
+    )
+
+
+def warn(message: str) -> None:
+    """Warn of a problem with a checkpoint that does not stop the run."""
+    warnings.warn(printable(message), RuntimeWarning, stacklevel=2)

@@ -1,0 +1,243 @@
+"""A small summary of what the user's code does on one batch, for a resumed run to reproduce.
+
+It has these parts, whose names a refusal gives and `Checkpoint.ignore` takes:
+
+- ``mask``: Which positions count.
+- ``outputs``: The model's outputs at those positions.
+- ``gradients``: Each parameter's gradient for a fixed random direction in output space. That is a random
+  combination of per-example gradients, and shows edits to the backward pass alone, such as a ``detach``.
+- ``directions``: What a family or distance with the user's code in it makes of some outputs. One without
+  such code is compared by its ``repr``.
+
+A sketch costs one backward pass on the batch's existing graph. It uses plain autograd and random streams of
+its own, so the engine's checks, the draws and the sums stay as they would be without it.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import TypedDict
+
+import torch
+from torch import Tensor
+
+from infometric.core.random import as_global, keyed_generator
+from infometric.estimators.base import Step
+from infometric.estimators.hessian import Mixed
+from infometric.estimators.score import Empirical, Score
+from infometric.geometry.families.discrete import Categorical
+from infometric.run.checkpoint.projection import (
+    Projection,
+    distance,
+    project,
+    project_blocks,
+    random_coefficients,
+)
+from infometric.run.checkpoint.user_code import preserve_random_states, user_code_in
+from infometric.run.identity import digest
+from infometric.schedules.base import LiveStep
+
+_WIDTH = 8  # of the projections, which have its square in numbers
+_GRADIENT_WIDTH = 3  # smaller, as there is one projection for each parameter
+_MAX_SAMPLE_ROWS = 16
+_MAX_SAMPLE_ELEMENTS = 2048
+_MAX_COLUMNS = 1024  # of a factor
+_MASKED_LOGIT = -5e3  # a class is masked by a logit of -1e4 or less, which would drown the others
+_MIN_TOLERANCE = 1e-6  # a float64 model often has constants from float32, such as rotary embeddings
+_FAMILY_TOLERANCE = 1e-3
+_ENOUGH_TO_AVERAGE = 256  # outputs
+
+
+class BatchSketch(TypedDict):
+    """The sketch of one batch, as values that JSON can hold.
+
+    Attributes:
+        number: The batch's index in its sweep.
+        data: The digest of the batch.
+        tolerance: The relative difference in the outputs that rounding can explain.
+        mask: The digest of the mask.
+        outputs: The projection of the outputs.
+        gradients: The projection of the gradient of each parameter that the outputs depend on.
+        sample: Some positions' outputs ``(N, *event)``, flattened, at which the family was evaluated.
+        directions: The projections of what the family gave there.
+        label_scores: For `Empirical`, the projection of the scores at the batch's labels.
+    """
+
+    number: int
+    data: str
+    tolerance: float
+    mask: str
+    outputs: Projection
+    gradients: dict[str, Projection]
+    sample: list[float]
+    directions: list[Projection]
+    label_scores: Projection | None
+
+
+def take_sketch(step: LiveStep, number: int, estimator: object) -> BatchSketch:
+    """The sketch of a batch in which at least one position counts."""
+    with preserve_random_states(step.output.values.device):
+        sample = _sample_outputs(step)
+        return BatchSketch(
+            number=number,
+            data=digest(step.batch),
+            tolerance=max(step.evaluation.tolerance, _MIN_TOLERANCE),
+            mask=digest(step.positions.mask),
+            outputs=_project_outputs(step),
+            gradients=_project_gradients(step),
+            sample=sample,
+            directions=_project_directions(step, sample, estimator),
+            label_scores=_project_label_scores(step, estimator),
+        )
+
+
+def changed_results(saved: BatchSketch, step: LiveStep, estimator: object) -> list[str]:
+    """The names of the parts of a saved sketch that ``step``, of the same batch, does not reproduce."""
+    tolerance = saved["tolerance"]
+    changed = []
+    if digest(step.positions.mask) != saved["mask"]:
+        changed.append("mask")
+    if not _outputs_match(saved["outputs"], _project_outputs(step), tolerance):
+        changed.append("outputs")
+    if not _gradients_match(saved["gradients"], _project_gradients(step), tolerance):
+        changed.append("gradients")
+    # The saved sample may be invalid for a family that reads other outputs.
+    if not changed and not _directions_match(saved, step, estimator):
+        changed.append("directions")
+    return changed
+
+
+def _project_outputs(step: Step) -> Projection:
+    def blocks() -> Iterator[Tensor]:
+        for rows in step.positions.chunks():
+            block = step.positions.at(rows).reshape(len(rows), -1)
+            if isinstance(step.family, Categorical):
+                block = block.where(block > _MASKED_LOGIT, 0)
+            yield block
+
+    counted = int(step.positions.counts.sum())
+    return project_blocks(blocks(), (counted, *step.positions.event), _WIDTH)
+
+
+def _outputs_match(saved: Projection, current: Projection, tolerance: float) -> bool:
+    allowed = tolerance * saved["norm"]
+    if distance(saved, current) > allowed:
+        return False
+    # Rounding errors average out in the norm, so in half precision it shows a much smaller change of scale.
+    if math.prod(saved["shape"]) >= _ENOUGH_TO_AVERAGE:
+        return abs(saved["norm"] - current["norm"]) <= allowed / 4
+    return True
+
+
+def _project_gradients(step: Step) -> dict[str, Projection]:
+    outputs = step.output.values
+    projections: dict[str, Projection] = {}
+    if not outputs.requires_grad:
+        return projections
+
+    def project_and_free(name: str, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None:
+            return None
+        projections[name] = project(gradient.to_dense(), _GRADIENT_WIDTH)
+        if gradient.is_sparse:  # a hook may not change the layout
+            return None
+        # Autograd keeps what the hook returns. This way it never holds all the gradients of a large model.
+        return gradient.new_zeros(()).expand_as(gradient)
+
+    with ExitStack() as hooks:
+        for name, parameter in step.parameters.items():
+            handle = parameter.register_hook(partial(project_and_free, name))
+            hooks.callback(handle.remove)
+        parameters = list(step.parameters.values())
+        torch.autograd.grad(outputs, parameters, _fixed_direction(step), retain_graph=True, allow_unused=True)
+    return projections
+
+
+def _fixed_direction(step: Step) -> Tensor:
+    """A random vector in the outputs' shape, zero where masked, that does not depend on their values."""
+    outputs = step.output.values
+    mask = step.positions.mask
+    event = step.positions.event
+    generator = keyed_generator(torch.device("cpu"), 1)
+
+    # The scale keeps sums over the batch within the range of float16.
+    by_position = random_coefficients(mask.shape, generator) * mask / mask.sum().clamp_min(1).sqrt()
+    by_element = random_coefficients([event.numel()], generator)
+    direction = by_position.to(outputs)[..., None] * by_element.to(outputs)
+    return direction.view(outputs.shape)
+
+
+def _gradients_match(
+    saved: Mapping[str, Projection], current: Mapping[str, Projection], tolerance: float
+) -> bool:
+    """Gradients get the root of the outputs' tolerance, since rounding can switch ReLUs on or off."""
+    if saved.keys() != current.keys():
+        return False
+
+    root_sizes = {name: math.sqrt(max(1, math.prod(saved[name]["shape"]))) for name in saved}
+    largest_rms = max((saved[name]["norm"] / root_sizes[name] for name in saved), default=0.0)
+    for name, projection in saved.items():
+        # A gradient that is truly zero, such as that of attention's key bias, is all rounding.
+        floor = tolerance * largest_rms * root_sizes[name]
+        if distance(projection, current[name]) > math.sqrt(tolerance) * projection["norm"] + floor:
+            return False
+    return True
+
+
+def _sample_outputs(step: Step) -> list[float]:
+    """The outputs of a few evenly spaced positions, flattened; none if the family has no user's code."""
+    if not list(user_code_in(step.geometry)):
+        return []
+    rows = step.positions.rows
+    count = max(1, min(_MAX_SAMPLE_ROWS, _MAX_SAMPLE_ELEMENTS // step.positions.event.numel()))
+    stride = math.ceil(len(rows) / count)
+    return step.positions.at(rows[::stride].contiguous()).flatten().tolist()
+
+
+def _project_directions(step: Step, sample: list[float], estimator: object) -> list[Projection]:
+    """What the estimator would take from the family at the sampled outputs.
+
+    Both runs use the stored sample, as the least rounding can change a drawn label or the order of a factor's
+    columns. The columns ``s`` enter as ``sum s (s . v)`` for a fixed ``v``, in which their signs and their
+    basis, which differ between linear algebra libraries, cancel.
+    """
+    if not sample or isinstance(estimator, Empirical):
+        return []
+    like = step.positions.at(step.positions.rows[:1])
+    outputs = like.new_tensor(sample).view(-1, *step.positions.event)
+    flat_shape = (len(outputs), step.positions.event.numel())
+    vector = random_coefficients(flat_shape, keyed_generator(torch.device("cpu"), 2)).to(outputs)
+
+    with as_global(keyed_generator(outputs.device, 0)):
+        product = torch.zeros_like(vector)
+        for column in step.geometry.factor(outputs).columns(min(step.rank, _MAX_COLUMNS)):
+            column = column.reshape(flat_shape)
+            product += column * (column * vector).sum(1, keepdim=True)
+        projections = [project(product, _WIDTH)]
+
+        if isinstance(estimator, Score | Mixed):
+            scores = step.family.score(outputs, step.family.draw(outputs))
+            projections.append(project(scores, _WIDTH))
+    return projections
+
+
+def _project_label_scores(step: Step, estimator: object) -> Projection | None:
+    if not isinstance(estimator, Empirical) or not list(user_code_in(step.geometry)):
+        return None
+    (direction,) = estimator.directions(step).each
+    return project(direction.vector, _WIDTH)
+
+
+def _directions_match(saved: BatchSketch, step: Step, estimator: object) -> bool:
+    directions = _project_directions(step, saved["sample"], estimator)
+    for before, now in zip(saved["directions"], directions, strict=True):
+        if distance(before, now) > _FAMILY_TOLERANCE * before["norm"]:
+            return False
+
+    saved_scores = saved["label_scores"]
+    scores = _project_label_scores(step, estimator)
+    if saved_scores is None or scores is None:
+        return True
+    # These come from the batch's own outputs, and may amplify their rounding.
+    return distance(saved_scores, scores) <= math.sqrt(saved["tolerance"]) * saved_scores["norm"]

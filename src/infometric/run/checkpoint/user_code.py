@@ -1,0 +1,52 @@
+"""Find the user's code inside a family or distance, and call such code without advancing random streams."""
+
+import dataclasses
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import torch
+
+from infometric.core.random import drawing_from, global_states
+from infometric.geometry.energetic.base import Energetic
+from infometric.geometry.energetic.distances import Distance
+from infometric.geometry.families.base import Family
+from infometric.geometry.given import Given
+
+
+def is_library_code(code: object) -> bool:
+    """Whether a function, a class or an object's class is defined in this package."""
+    return str(getattr(code, "__module__", "")).partition(".")[0] == "infometric"
+
+
+def user_code_in(component: object) -> Iterator[object]:
+    """The user's functions in a family, distance or geometry, and objects of the user's subclasses.
+
+    A function of the batch, as in ``Gaussian(std=function)``, comes in its `Given` wrapper.
+    """
+    if isinstance(component, Mapping):
+        for head in component.values():
+            yield from user_code_in(head)
+    elif isinstance(component, Family | Energetic | Distance) and is_library_code(component):
+        for attribute in _attributes(component):
+            yield from user_code_in(attribute)
+    elif isinstance(component, Family | Energetic | Distance | Given) or callable(component):
+        yield component
+
+
+@contextmanager
+def preserve_random_states(device: torch.device) -> Iterator[None]:
+    """On leaving, restore the global random states of torch, NumPy and Python."""
+    with ExitStack() as undo:
+        undo.enter_context(drawing_from(global_states([device])))
+        undo.callback(np.random.set_state, np.random.get_state())
+        undo.callback(random.setstate, random.getstate())
+        yield
+
+
+def _attributes(component: object) -> list[object]:
+    if dataclasses.is_dataclass(component):
+        # Fields that take no part in comparisons are caches.
+        return [getattr(component, field.name) for field in dataclasses.fields(component) if field.compare]
+    return list(vars(component).values())

@@ -75,7 +75,7 @@ class Contest:
     def convert(self):
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
-        from tests.cli.quantize.conversion import convert
+        from tests.quantization.conversion import convert
 
         convert(
             AutoModelForCausalLM.from_pretrained(self.model),

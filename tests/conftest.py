@@ -4,6 +4,8 @@ from hypothesis import settings
 
 from tests import simulated_cuda
 
+pytest_plugins = ["tests.commands"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # the tests run side by side, on tiny tensors

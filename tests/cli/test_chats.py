@@ -10,8 +10,8 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 
 import infometric as im
-from infometric.cli.data.chats import Chat
-from infometric.cli.models.templates import ChatEncoder
+from infometric.data.chats import Chat
+from infometric.hf.templates import ChatEncoder
 from tests.cli.tiny import EXACT, WORDS, assert_saved, save
 
 TEMPLATE = "{% for m in messages %}[CLS] {{ m.content }} [END] {% endfor %}"

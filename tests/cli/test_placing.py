@@ -21,7 +21,7 @@ def predictions(model, ids):
 )
 def test_activations_are_computed_again_when_they_would_not_fit(command, monkeypatch, choice, free, expected):
     model, fisher, seen = save("m", "GPT2LMHeadModel"), im.fisher, []
-    monkeypatch.setattr("infometric.cli.models.placing.free_memory", lambda device: free)
+    monkeypatch.setattr("infometric.hf.placing.free_memory", lambda device: free)
     monkeypatch.setattr(im, "fisher", lambda own, *a, **k: seen.append(own) or fisher(own, *a, **k))
     said = command(f"fisher m texts.txt {EXACT} --device cpu --checkpointing {choice}").stderr
     assert seen[0].transformer.h[0].gradient_checkpointing == expected
@@ -40,7 +40,7 @@ def test_activations_are_computed_again_when_they_would_not_fit(command, monkeyp
 )
 def test_a_large_model_stays_in_half_precision(command, monkeypatch, saved, large, options, expected):
     save("m", "GPT2LMHeadModel").to(saved).save_pretrained("m")
-    monkeypatch.setattr("infometric.cli.models.pretrained.LARGE", large)
+    monkeypatch.setattr("infometric.hf.pretrained.LARGE", large)
     assert command.json(f"fisher m texts.txt {options}")["settings"]["dtype"] == expected
 
 
@@ -80,7 +80,7 @@ def test_a_model_without_the_switch(command, script):
 )
 def test_a_model_that_does_not_fit_one_gpu_is_spread(command, monkeypatch, free, expected):
     model = save("m", "GPT2LMHeadModel", n_layer=3)
-    monkeypatch.setattr("infometric.cli.models.placing.free_memory", lambda device: free)
+    monkeypatch.setattr("infometric.hf.placing.free_memory", lambda device: free)
     places = command.json(f"fisher m texts.txt {EXACT}")["settings"]["device"].split(", ")
     assert places == expected
     assert_saved(model, IDS, call=predictions)

@@ -24,7 +24,7 @@ from infometric.cli.options import (
     rows_option,
     trust_option,
 )
-from infometric.cli.quantize.command import quantize
+from infometric.cli.quantize import quantize
 from infometric.cli.vocabulary import ESTIMATORS, OPTIONS, flag, options_for
 from infometric.core.structures import structures_with
 

@@ -11,15 +11,15 @@ import torch
 import torch.distributed as dist
 
 import infometric as im
-from infometric.cli.data.opening import Data
 from infometric.cli.messages import say
-from infometric.cli.models.collators import TRUNCATED
-from infometric.cli.models.scripts import names_script
 from infometric.cli.options import Job
 from infometric.cli.results import print_result
+from infometric.cli.scripts import names_script
 from infometric.cli.vocabulary import ESTIMATORS
 from infometric.cli.workload import Workload, choose_device
 from infometric.core.files import claimed
+from infometric.data.opening import Data
+from infometric.hf.collators import TRUNCATED
 from infometric.report.page import report
 from infometric.run.checkpoint.format1 import SCRIPT_DIGEST
 from infometric.run.checkpoint.options import discard

@@ -62,7 +62,7 @@ def demonstrate(page: Path, seed: int) -> None:
 
 def load_digits() -> tuple[Tensor, Tensor]:
     """The digits that ship with the package: images ``(1797, 1, 8, 8)`` from 0 to 1, and their labels."""
-    with as_file(files("infometric") / "data/digits.csv.gz") as path:
+    with as_file(files("infometric") / "cli/digits/digits.csv.gz") as path:
         table = torch.from_numpy(np.loadtxt(path, delimiter=",", dtype=np.float32))
     return table[:, :-1].reshape(-1, 1, 8, 8) / 16, table[:, -1].long()
 

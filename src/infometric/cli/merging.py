@@ -13,10 +13,10 @@ import infometric as im
 from infometric.applications.merging import ENTRYWISE, merged_entries
 from infometric.applications.states import States
 from infometric.cli.messages import Place, say
-from infometric.cli.models.pretrained import Pretrained, quiet_transformers
 from infometric.core.files import claimed, replacing
 from infometric.core.layout import Layout, matches
 from infometric.core.tensor_files import TensorFile, open_tensors
+from infometric.hf.pretrained import Pretrained, quiet_transformers
 from infometric.metric.file_format import Contents
 
 _ADDITIVE = ("LORA", "ADALORA", "LOHA", "LOKR", "VERA")  # PEFT's kinds that add their change to the weight

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from infometric.cli.data.columns import Wanted
-from infometric.cli.data.records import counted
 from infometric.cli.messages import say
 from infometric.cli.vocabulary import HEADS
 from infometric.core.errors import ArgumentError
+from infometric.data.columns import Wanted
+from infometric.data.records import counted
 
 if TYPE_CHECKING:
-    from infometric.cli.data.opening import Data
+    from infometric.data.opening import Data
 
 COUNT = click.IntRange(min=1)
 SEED = click.IntRange(0, 2**64 - 1)
@@ -71,7 +71,7 @@ class Inputs:
 
         A prompt is read with its answer only if ``answered``. Windows are counted once there is a tokenizer.
         """
-        from infometric.cli.data.opening import open_data
+        from infometric.data.opening import open_data
 
         wanted = Wanted(
             self.text_column, self.labelled, self.label_column, self.answer_column, answered, self.pack

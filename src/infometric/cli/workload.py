@@ -10,17 +10,17 @@ from typing import Any, TypeVar
 
 import torch
 
-from infometric.cli.data.opening import Data
-from infometric.cli.data.records import counted
 from infometric.cli.messages import Place, say
-from infometric.cli.models.collators import TRUNCATED, UNANSWERED, UNSCORED
-from infometric.cli.models.placing import place
-from infometric.cli.models.reading import load_pretrained
-from infometric.cli.models.scripts import load_script, names_script
-from infometric.cli.models.subject import Subject, float_type
 from infometric.cli.options import Inputs
+from infometric.cli.scripts import load_script, names_script
 from infometric.cli.vocabulary import flag
 from infometric.core.errors import ArgumentError, InfometricError, NonFiniteError
+from infometric.data.opening import Data
+from infometric.data.records import counted
+from infometric.hf.collators import TRUNCATED, UNANSWERED, UNSCORED
+from infometric.hf.placing import place
+from infometric.hf.reading import load_pretrained
+from infometric.hf.subject import Subject, float_type
 
 T = TypeVar("T")
 

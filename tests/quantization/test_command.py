@@ -1,0 +1,244 @@
+"""``infometric quantize`` with the real llama-quantize, which must be on PATH."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import gguf
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+
+import infometric as im
+from tests.quantization.conversion import convert, laid_out
+from tests.quantization.models import FAMILIES, build, save, tokenizer
+
+pytestmark = pytest.mark.skipif(not shutil.which("llama-quantize"), reason="needs llama.cpp")
+
+LINE = "quantize model texts.txt --gguf f16.gguf -o out.gguf"
+QUICK = f"{LINE} --types Q4_0,Q8_0 --like Q5_0"
+
+
+def llama(line):
+    return subprocess.run(shlex.split(line), check=True, capture_output=True, text=True).stdout
+
+
+def log_probabilities(model):
+    """From llama-perplexity's file. On a busy machine, it exits before its last lines of text are written."""
+    llama(f"llama-perplexity -m {model} -f texts.txt -c 32 -b 32 -t 1 --save-all-logits {model}.bin")
+    window, words, chunks = map(int, np.fromfile(f"{model}.bin", "i4", 3, offset=8))
+    row = [("step", "f4"), ("least", "f4"), ("steps", "u2", words + words % 2)]
+    rows = np.fromfile(f"{model}.bin", row, offset=20 + 4 * window * chunks)
+    values = rows["least"][:, None] + rows["step"][:, None].astype(float) * rows["steps"][:, :words]
+    return values - np.log(np.exp(values).sum(1, keepdims=True))
+
+
+def tensors_of(path):
+    return {own.name: own for own in gguf.GGUFReader(path).tensors}
+
+
+def values_of(path):
+    return {n: torch.tensor(gguf.dequantize(t.data, t.tensor_type)) for n, t in tensors_of(path).items()}
+
+
+def measured_kl(model, examples, path):
+    """Per token, with the file's weights put back into the model."""
+    flat = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+    places = torch.arange(len(flat)).split([own.numel() for own in model.parameters()])
+    named = {n: own.view(p.shape) for (n, p), own in zip(model.named_parameters(), places, strict=True)}
+    values = values_of(path)
+    for name, own in laid_out(model.config, named).items():
+        flat[own] = values[name]
+    total, changed = 0, {name: flat[own] for name, own in named.items()}
+    with torch.no_grad():
+        for ids in examples:
+            p, q = model(ids).logits, torch.func.functional_call(model, changed, ids).logits
+            total += float((p.softmax(-1) * (p.log_softmax(-1) - q.log_softmax(-1)))[:, :-1].sum())
+    return total / sum(ids.numel() - 1 for ids in examples)
+
+
+@pytest.mark.parametrize(("family", "kind"), list(zip(FAMILIES, ["F16", "BF16", "F32", "F16"], strict=True)))
+def test_each_family_beats_the_preset_within_its_size_as_predicted(command, family, kind):
+    examples = save(model := build(family), kind=kind)
+    summary = command.json(f"{LINE} --like q4_k_m --save-fisher fisher.safetensors")
+    assert sorted(os.listdir()) == ["f16.gguf", "fisher.safetensors", "model", "out.gguf", "texts.txt"]
+    llama("llama-quantize f16.gguf preset.gguf Q4_K_M")
+    assert (
+        summary["size"] == os.path.getsize("out.gguf") <= summary["limit"] <= os.path.getsize("preset.gguf")
+    )
+    assert os.path.getsize("preset.gguf") == summary["preset"]["size"]
+    written = {name: own.tensor_type.name for name, own in tensors_of("out.gguf").items()}
+    assert (
+        gguf.GGUFReader("out.gguf").fields["general.file_type"].contents() == gguf.LlamaFileType.MOSTLY_Q4_K_M
+    )
+    assert summary["types"].items() <= written.items()
+    assert len(set(summary["types"].values())) > 1
+
+    diagonal = laid_out(model.config, im.load("fisher.safetensors").diagonal())
+    before, after = values_of("f16.gguf"), values_of("out.gguf")
+    quadratic = sum(float((own * (after[name] - before[name]) ** 2).sum()) for name, own in diagonal.items())
+    assert summary["tokens"] == sum(ids.numel() - 1 for ids in examples)
+    assert summary["predicted_kl"] == pytest.approx(
+        quadratic / 2 * len(examples) / summary["tokens"], rel=1e-3
+    )
+    assert summary["predicted_kl"] == pytest.approx(kl := measured_kl(model, examples, "out.gguf"), rel=0.3)
+    assert kl < measured_kl(model, examples, "preset.gguf")
+    assert 0 < summary["predicted_kl_stderr"] < 0.2 * summary["predicted_kl"]
+    assert summary["stability"]["tensors"] == len(summary["types"])
+
+
+def test_llama_perplexity_agrees_where_the_file_stores_a_tied_head_apart(command):
+    save(build("qwen"), change=lambda own: own | {"output.weight": own["token_embd.weight"]})
+    summary = command.json(f"{QUICK} --pack --max-length 32")
+    before, after = log_probabilities("f16.gguf"), log_probabilities("out.gguf")
+    kl = float((np.exp(before) * (before - after)).sum(1).mean())
+    assert summary["predicted_kl"] == pytest.approx(kl, rel=0.3)
+    command("fisher model texts.txt --structure margins")
+    assert "treats as tied" in command.error(f"{QUICK} --fisher fisher.safetensors")
+
+
+def test_the_two_files_give_the_same_model_within_the_size_or_the_bits(command):
+    save(model := build("gpt2"))
+    line = f"{LINE} --types Q4_0,Q5_0,Q8_0 --tensor-type blk.1.ffn=q4_1"
+    limit = int(9.5 * model.num_parameters() / 8)
+    summary = command.json(f"{line} --bits 9.5 --save-fisher fisher.safetensors")
+    assert 0.97 * limit < os.path.getsize("out.gguf") <= limit
+    assert {summary["types"][f"blk.1.ffn_{role}.weight"] for role in ("up", "down")} == {"Q4_1"}
+    os.rename("out.gguf", "first.gguf")
+    printed = command(f"{line} --size {limit / 1000}kB --fisher fisher.safetensors --files-only").stdout
+    assert [path.name for path in sorted(Path().glob("out*"))] == ["out.imatrix.gguf", "out.types.txt"]
+    assert re.search(
+        rf"out.gguf .* {summary['predicted_kl']:.3g} \+- .*\n.*\n\nPredicted.*\nMore data would", printed
+    )
+    llama(printed.splitlines()[-1])
+    assert os.path.getsize("out.gguf") <= limit
+    torch.testing.assert_close(values_of("out.gguf"), values_of("first.gguf"), rtol=0, atol=0)
+
+
+def test_like_q8_0_is_no_worse_and_no_larger_than_q8_0(command):
+    save(build("qwen"))
+    summary = command.json(f"{LINE} --like Q8_0 --types Q5_0,Q8_0")
+    llama("llama-quantize f16.gguf preset.gguf Q8_0")
+    assert os.path.getsize("out.gguf") == os.path.getsize("preset.gguf")
+    assert summary["predicted_kl"] == pytest.approx(summary["preset"]["predicted_kl"])
+
+
+def test_a_saved_fisher_is_scaled_by_the_tokens_that_its_command_read(command):
+    save(build("qwen"))
+    command("fisher model texts.txt --max-length 4 --max-examples 3")
+    summary = command.json(f"{QUICK} --fisher fisher.safetensors")
+    assert (summary["examples"], summary["tokens"], summary["stability"]) == (3, 9, None)
+    assert "unknown" in summary["verdict"]
+    Path("texts.txt").write_text("one text")
+    assert "a mean over 3 examples" in command.error(f"{QUICK} --fisher fisher.safetensors")
+
+
+def test_an_adapter_a_split_file_odd_rows_a_sample_of_the_data_and_the_report(command):
+    save(build("llama", intermediate_size=40))
+    base = transformers.AutoModelForCausalLM.from_pretrained("model")
+    adapted = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False))
+    adapted.save_pretrained("<b>")
+    convert(adapted.merge_and_unload(), tokenizer(), "part.gguf", split_max_tensors=12)
+    Path("texts.txt").write_text("\n".join(f"text number {n}" for n in range(100, 200)))
+    line = "quantize <b> texts.txt --gguf part-00001-of-00002.gguf -o out.gguf --like Q4_K_M"
+    summary = command.json(f"{line} --tokens 300 --report report.html")
+    assert (summary["examples"], summary["tokens"]) == (20, 20 * 14)
+    assert os.path.getsize("out.gguf") <= summary["limit"]
+    assert tensors_of("out.gguf")["blk.0.ffn_down.weight"].tensor_type.name == "F16"
+    page = Path("report.html").read_text()
+    assert dict(re.findall(r'title="(\S+): .*?">(\w+)', page)) == summary["types"]
+    assert "&lt;b&gt;" in page
+    assert "<b>" not in page
+    assert page.count("<circle") > 3
+
+
+def test_the_file_of_another_model_is_refused(command):
+    save(model := build("qwen"))
+    convert(build("qwen"), tokenizer(), "f16.gguf")
+    assert "not a conversion of model: 15 of its 15 tensors" in command.error(QUICK)
+    name = "blk.1.ffn_up.weight"
+    convert(model, tokenizer(), "f16.gguf", change=lambda own: own | {name: own[name] * 2})
+    assert f"such as {name}" in command.error(QUICK)
+    assert "leave out 1 tensor" in command(f"{QUICK} --tensor-type {name}=Q8_0").stderr
+    model.config.num_hidden_layers, model.model.layers = 1, model.model.layers[:1]
+    convert(model, tokenizer(), "f16.gguf")
+    assert "it has 1 layer, not 2" in command.error(QUICK)
+
+
+def test_what_cannot_work_is_refused_before_the_model_is_loaded(command, monkeypatch):
+    save(build("qwen"))
+    shutil.rmtree("model")
+    llama("llama-quantize f16.gguf small.gguf Q8_0")
+    Path("cut.gguf").write_bytes(Path("f16.gguf").read_bytes()[:-5000])
+    for options, message in {
+        "": "Give one of",
+        "--size 1MB --bits 4": "Give one of",
+        "--size large": "not a size",
+        "--bits 2": "cannot be made as small",
+        "--like Q9": "no preset",
+        "--like F16": "no preset",
+        "--bits 8 --types Q4_K_M": "not the type of a tensor",
+        "--bits 8 --types Q4_K": "none of --types fits",
+        "--bits 8 --tensor-type lm_head=Q8_0": "matches no tensor",
+        "--bits 8 --tensor-type embd=Q6_K": "Q6_K does not fit",
+        "--bits 8 --llama-quantize nowhere": "no program nowhere",
+        "--bits 8 -o f16.gguf": "named twice",
+        "--bits 8 --gguf none.gguf": "no file none.gguf",
+        "--bits 8 --gguf texts.txt": "not a GGUF file",
+        "--bits 8 --gguf small.gguf": "quantized already",
+        "--bits 8 --gguf cut.gguf": "corrupted or incomplete",
+    }.items():
+        assert message in command.error(f"{LINE} {options}"), options
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: type("Usage", (), {"free": 1000}))
+    assert "1 kB are free" in command.error(QUICK)
+    assert sorted(os.listdir()) == ["cut.gguf", "f16.gguf", "small.gguf", "texts.txt"]
+
+
+@pytest.mark.parametrize(("fault", "message"), [("exit 3", "status 3"), ("exit 0", "wrote 5 bytes")])
+def test_a_quantizer_that_fails_while_writing_leaves_the_old_output(command, fault, message):
+    save(build("qwen"))
+    Path("out.gguf").write_text("old")
+    script = (
+        f'for a; do case "$a" in *.partial) echo half > "$a"; {fault};; esac; done; exec llama-quantize "$@"'
+    )
+    Path("faulty").write_text(f"#!/bin/sh\n{script}\n")
+    Path("faulty").chmod(0o755)
+    assert message in command.error(f"{QUICK} --llama-quantize ./faulty")
+    assert Path("out.gguf").read_text() == "old"
+    assert sorted(os.listdir()) == ["f16.gguf", "faulty", "model", "out.gguf", "texts.txt"]
+
+
+def test_an_adapter_that_was_merged_in_bfloat16(command):
+    save(build("qwen").bfloat16())
+    base = transformers.AutoModelForCausalLM.from_pretrained("model", dtype=torch.bfloat16)
+    adapted = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False))
+    adapted.save_pretrained("lora")
+    line = QUICK.replace("model", "lora")
+    assert "not a conversion" in command.error(line)
+    convert(adapted.merge_and_unload(), tokenizer(), "f16.gguf")
+    assert command.json(line)["size"] == os.path.getsize("out.gguf")
+
+
+def test_a_saved_fisher_that_was_pooled_or_is_of_other_data_or_another_family(command):
+    save(build("qwen"))
+    once = command.json(f"{QUICK} --save-fisher part.safetensors")
+    im.combine([im.load("part.safetensors")] * 2).save("fisher.safetensors")
+    Path("twice.txt").write_text("\n".join([Path("texts.txt").read_text()] * 2))
+    result = command(f"{QUICK} --fisher fisher.safetensors".replace("texts", "twice"))
+    assert f" {once['predicted_kl']:.3g} +- " in result.stdout
+    assert "was computed on texts.txt" in result.stderr
+    command("fisher model texts.txt --structure margins --family gaussian --passes 1")
+    assert "the Fisher of Gaussian" in command.error(f"{QUICK} --fisher fisher.safetensors")
+
+
+def test_inputs_are_kept_and_a_long_line_is_pointed_to_pack(command):
+    save(build("qwen"))
+    for options in ("--files-only -o f16.gguf", "-o model/tokenizer.json"):
+        assert "named twice" in command.error(f"{QUICK} {options}")
+    Path("texts.txt").write_text("one long line " * 50)
+    assert "--pack would use all" in command(QUICK).stderr

@@ -1,0 +1,102 @@
+"""Margins reach the right rows and columns of a GGUF's tensors, whatever the converter has done."""
+
+import numpy as np
+import pytest
+import torch
+
+import infometric as im
+from infometric.quantization.files import Weights
+from infometric.quantization.matching import Finder
+from infometric.quantization.trials import _sample
+from tests.quantization.conversion import convert, laid_out
+from tests.quantization.models import FAMILIES, build, tokenizer
+
+
+def found(model, path, source=None, **conversion):
+    convert(source or model, tokenizer(), path / "f16.gguf", **conversion)
+    finder, tensors = Finder(model.named_parameters()), Weights.read(path / "f16.gguf").tensors
+    return {name: finder.find(own) for name, own in tensors.items() if own.shape[1] > 1}
+
+
+def assert_arranged(model, path, change=lambda tensors: tensors, **conversion):
+    """The oracle converts a diagonal as it does the weights, and then sums it."""
+    matrices = {name: own.shape for name, own in model.named_parameters() if own.ndim > 1}
+    diagonal = {name: torch.rand(*s[:-1], 1) * torch.rand(*s[:-2], 1, s[-1]) for name, s in matrices.items()}
+    stacks = {name: own.view(1, -1, *own.shape[-2:]).double() for name, own in diagonal.items()}
+    margins = {name: (own.sum(3), own.sum(2)) for name, own in stacks.items()}
+    expected, matches = (
+        change(laid_out(model.config, diagonal)),
+        found(model, path, change=change, **conversion),
+    )
+    assert matches.keys() == expected.keys()
+    for name, match in matches.items():
+        rows, columns = match.arrange(margins)
+        assert torch.allclose(rows.flatten().float(), expected[name].sum(-1).flatten(), rtol=1e-4), name
+        assert torch.allclose(columns.flatten().float(), expected[name].sum(-2).flatten(), rtol=1e-4), name
+
+
+@pytest.mark.parametrize("kind", ["F16", "BF16"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_transposed_permuted_and_split_tensors_are_found(family, kind, tmp_path):
+    assert_arranged(build(family), tmp_path, kind=kind)
+
+
+def test_so_are_padded_fused_and_shuffled_ones(tmp_path):
+    def change(tensors):
+        tensors["token_embd.weight"] = torch.nn.functional.pad(tensors["token_embd.weight"], (0, 0, 0, 30))
+        tensors["output.weight"] = tensors["output.weight"][:250]
+        tensors["blk.0.attn_qkv.weight"] = torch.cat([tensors.pop(f"blk.0.attn_{x}.weight") for x in "qkv"])
+        tensors["blk.1.ffn_down.weight"] = tensors["blk.1.ffn_down.weight"].roll(7, 1)
+        return {name: own + 1 if "norm" in name else own for name, own in tensors.items()}
+
+    assert_arranged(build("llama"), tmp_path, change)
+
+
+def test_repeated_layers_experts_and_rows_keep_their_own_margins(tmp_path):
+    model = build("experts").requires_grad_(False)
+    first, second = model.model.layers
+    first.mlp.experts.down_proj[1] = first.mlp.experts.down_proj[0]
+    second.load_state_dict(first.state_dict())
+    model.model.embed_tokens.weight[200:] = model.model.embed_tokens.weight[5] * 3
+    model.model.embed_tokens.weight[7:9] = 0
+    model.lm_head.weight.copy_(model.model.embed_tokens.weight)
+    assert_arranged(model, tmp_path)
+
+
+def test_a_model_in_bfloat16_is_found_in_the_file_of_its_float32_weights(tmp_path):
+    source, model = build("gpt2"), build("gpt2")
+    model.load_state_dict(source.state_dict())
+    assert all(found(model.bfloat16(), tmp_path, source).values())
+
+
+def test_a_slight_fine_tuning_or_one_other_row_is_not_found(tmp_path):
+    def change(tensors):
+        tensors["blk.0.ffn_up.weight"] = tensors["blk.0.ffn_up.weight"] * (1 + 0.003 * torch.randn(256, 64))
+        tensors["output.weight"] = tensors["output.weight"].index_fill(0, torch.tensor(3), 0.01)
+        return tensors
+
+    matches = found(build("llama"), tmp_path, change=change)
+    assert [name for name, match in matches.items() if match is None] == [
+        "blk.0.ffn_up.weight",
+        "output.weight",
+    ]
+
+
+def test_weights_that_overflowed_are_refused(tmp_path):
+    with pytest.raises(im.NonFiniteError, match=r"token_embd\.weight holds NaN or infinity"):
+        found(
+            build("qwen"),
+            tmp_path,
+            change=lambda own: own | {"token_embd.weight": torch.full((9, 64), np.inf)},
+        )
+
+
+def test_a_sample_of_rows_gives_the_sum_over_all():
+    sizes = torch.randn(2, 2000, dtype=torch.float64).mul(2).exp() * (torch.rand(2, 2000) > 0.2)
+    costs, random, estimates = sizes * torch.rand(2, 2000), np.random.default_rng(0), []
+    for _ in range(200):
+        picks, multiples = _sample(sizes, 128, random)
+        estimates.append((costs.gather(1, torch.from_numpy(picks)) * multiples).sum(1) / costs.sum(1))
+    spread, mean = torch.std_mean(torch.stack(estimates), 0)
+    assert (spread < 0.04).all()
+    assert ((mean - 1).abs() < 4 * spread / 200**0.5).all()

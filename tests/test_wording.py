@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import infometric as im
+from infometric.cli.messages import describe
 from infometric.cli.vocabulary import OPTIONS
-from infometric.core.wording import PYTHON, Phrase
+from infometric.core.wording import PYTHON, Option, Phrase
 from tests.cases import compute, network
 from tests.processes import ROOT
 
@@ -37,6 +38,25 @@ def test_users_text_stays_text():
     phrase = Phrase("Raise {max_passes} for {name}.", name="{probe} max_passes.csv")
     assert phrase == "Raise max_passes for {probe} max_passes.csv."
     assert OPTIONS.spell(phrase) == "Raise --max-passes for {probe} max_passes.csv."
+
+
+@pytest.mark.parametrize(
+    ("option", "keyword", "flag"),
+    [
+        (Option("max_length"), "max_length", "--max-length"),
+        (Option("max_length", 1), "max_length=1", "--max-length 1"),
+        (Option("encoding", "cp1252"), 'encoding="cp1252"', "--encoding cp1252"),
+        (Option("pack", True), "pack=True", "--pack"),
+        (Option("header", False), "header=False", "--no-header"),
+        (Option("device", ("cpu", "mps")), 'device="cpu" or "mps"', "--device cpu or mps"),
+    ],
+)
+def test_an_option_is_spelled_for_each_interface_in_causes_and_remedies(option, keyword, flag):
+    phrase = Phrase("Mind {option}.", option=option)
+    error = im.DataError(phrase, remedy=phrase)
+    assert str(error) == f"Mind {keyword}.\nMind {keyword}."
+    assert describe(error) == f"Mind {flag}. Mind {flag}."
+    assert describe(im.DataError(Phrase("row 1: {error}", error=error.phrase))) == f"row 1: {describe(error)}"
 
 
 def test_an_error_survives_pickling_with_its_remedy():

@@ -24,14 +24,14 @@ def is_first_rank() -> bool:
 def say(message: str) -> None:
     """Tell the user, once however many ranks there are."""
     if is_first_rank():
-        click.echo(_one_line(message), err=True)
+        click.echo(_one_line(OPTIONS.spell(message)), err=True)
 
 
 def describe(error: Exception) -> str:
     """An error with the place that was noted for it. One from other code also gives its type."""
     message = f"{type(error).__name__}: {error}"
     if isinstance(error, InfometricError):
-        message = f"{error.cause} {OPTIONS.spell(error.remedy)}" if error.remedy else error.cause
+        message = OPTIONS.spell(error.phrase)
     places = [note for note in getattr(error, "__notes__", ()) if isinstance(note, Place)]
     return _one_line(": ".join([*places, message]))
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from infometric.core.wording import Vocabulary, either
+from infometric.core.wording import Option, Vocabulary, either
 
 # Each estimator's class, and the argument that each of its options gives.
 ESTIMATORS: dict[str, tuple[str, dict[str, str]]] = {
@@ -26,6 +26,17 @@ HEADS = {
     "question-answering": "QuestionAnswering",
 }
 
+
+def _as_flag(option: Option) -> str:
+    if option.value is None or option.value is True:
+        return flag(option.name)
+    if option.value is False:
+        return flag(f"no_{option.name}")
+    if isinstance(option.value, tuple):
+        return f"{flag(option.name)} {either(option.value)}"
+    return f"{flag(option.name)} {option.value}"
+
+
 OPTIONS = Vocabulary(
     {
         "probe": "--estimator probe",
@@ -47,7 +58,7 @@ OPTIONS = Vocabulary(
         "dataset_bars": "--error dataset",
         "population_bars": "--error population",
     },
-    lambda name, values: f"{flag(name)} {either(values)}",
+    _as_flag,
 )
 
 

@@ -4,23 +4,38 @@ from collections.abc import Collection
 from numbers import Integral
 from typing import Any
 
-from infometric.core.wording import printable_lines
+from infometric.core.wording import Phrase, printable_lines
 
 
 class InfometricError(Exception):
     """The base of every error that infometric raises on purpose.
 
+    The message, the remedy or both may be a `Phrase`, whose options the command then spells as flags.
+
     Attributes:
         cause: The message without `remedy`.
-        remedy: Its last line, where that names settings which the command spells differently.
+        remedy: The message's last line, if it was passed separately.
     """
 
     def __init__(self, *args: object, remedy: str | None = None, **others: Any) -> None:
-        self.cause, self.remedy = " ".join(map(str, args)), remedy
-        super().__init__(*([f"{self.cause}\n{remedy}"] if remedy else args), **others)
+        self.cause = " ".join(map(str, args))
+        if len(args) == 1 and isinstance(args[0], Phrase):
+            self.cause = args[0]  # joining would lose its template
+        self.remedy = remedy
+
+        if remedy:
+            args = (f"{self.cause}\n{remedy}",)
+        super().__init__(*args, **others)
+
+    @property
+    def phrase(self) -> Phrase:
+        """The whole message, for quoting in another `Phrase`. ``str(error)`` would lose its options."""
+        if self.remedy:
+            return Phrase("{cause}\n{remedy}", cause=self.cause, remedy=self.remedy)
+        return Phrase("{cause}", cause=self.cause)
 
     def __str__(self) -> str:
-        return printable_lines(super().__str__())  # it may quote a name from a file
+        return printable_lines(super().__str__())  # the message may quote a name from a file
 
 
 class ArgumentError(InfometricError, ValueError):

@@ -1,4 +1,8 @@
-"""Sentences that name settings, which the library and the command each spell in their own way."""
+"""Text for users: messages that name options, and escaping for terminals.
+
+The same option is ``max_length`` in Python and ``--max-length`` on the command line. The library writes each
+message once, as a `Phrase`, and each interface spells it with its own `Vocabulary`.
+"""
 
 import re
 import textwrap
@@ -6,81 +10,129 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-# Control characters, those that break lines or reorder text, and the stand-ins for undecodable bytes.
+# Control characters, characters that break lines or reorder text, and the surrogates of undecodable bytes.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
+class Option:
+    """An option that a `Phrase` mentions, by the name of its Python keyword.
+
+    ====================================  =====================  =====================
+    Option                                In Python              On the command line
+    ====================================  =====================  =====================
+    ``Option("max_length")``              ``max_length``         ``--max-length``
+    ``Option("encoding", "cp1252")``      ``encoding="cp1252"``  ``--encoding cp1252``
+    ``Option("pack", True)``              ``pack=True``          ``--pack``
+    ``Option("header", False)``           ``header=False``       ``--no-header``
+    ====================================  =====================  =====================
+
+    A tuple of values lists alternatives, as in ``structure="kfac" or "block"``.
+    """
+
+    name: str
+    value: str | float | tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True)
 class Vocabulary:
-    """How one interface spells settings.
+    """How one interface, Python or the command line, spells the options in a `Phrase`.
 
     Attributes:
-        fixed: What stands for each name that a template may use without giving a value.
-        argument: Spells an argument with the values to choose from.
+        fixed: The text for each placeholder that a template may use without filling it. These are for
+            advice that differs between the interfaces by more than the spelling of one option.
+        spell_option: Writes an `Option` as the user would type it.
     """
 
     fixed: Mapping[str, str]
-    argument: Callable[[str, Sequence[str]], str]
+    spell_option: Callable[[Option], str]
 
     def spell(self, text: object) -> str:
-        """A `Phrase` in these words. Any other text stays as it is."""
-        return self._fill(text.template, text.fills) if isinstance(text, Phrase) else str(text)
+        """Write a `Phrase` or an `Option` for this interface. Anything else is just converted to a string."""
+        if isinstance(text, Phrase):
+            return self.format(text.template, text.fills)
+        if isinstance(text, Option):
+            return self.spell_option(text)
+        return str(text)
 
-    def _fill(self, template: str, fills: Mapping[str, object]) -> str:
-        spelled = {
-            k: self.argument(k, v) if isinstance(v, tuple) else self.spell(v) for k, v in fills.items()
-        }
-        return template.format_map({**self.fixed, **spelled})
+    def format(self, template: str, fills: Mapping[str, object]) -> str:
+        """Replace the placeholders of a `Phrase`'s template."""
+        replacements = dict(self.fixed)
+        for name, value in fills.items():
+            if isinstance(value, tuple):
+                value = Option(name, value)
+            replacements[name] = self.spell(value)
+        return template.format_map(replacements)
 
 
 class Phrase(str):
-    """A text in the library's words, which keeps the settings that it names as data.
+    """A message spelled for Python, which keeps its template so that the command can spell it again.
 
-    A tuple fills in an argument with its values. Users' text belongs in ``fills``, never in the template.
+    Each placeholder is a key of `Vocabulary.fixed`, or is filled by a keyword argument: an `Option`, another
+    phrase, or any value. A tuple is short for an `Option` that has the placeholder's name. Users' text
+    belongs in the fills and never in the template, where its braces would be read as placeholders.
+
+    String operations, such as ``+`` and f-strings, give a plain string. To extend a phrase, make it a fill of
+    another.
 
     >>> Phrase("Use {probe}, or {structure}.", structure=("kfac", "block"))
     'Use im.Probe(), or structure="kfac" or "block".'
+    >>> Phrase("Join the rows of {file} with {pack}.", file="ids.npy", pack=Option("pack", True))
+    'Join the rows of ids.npy with pack=True.'
     """
 
     template: str
     fills: Mapping[str, object]
 
     def __new__(cls, template: str, **fills: object) -> Self:
-        phrase = super().__new__(cls, PYTHON._fill(template, fills))
-        phrase.template, phrase.fills = template, fills
+        phrase = super().__new__(cls, PYTHON.format(template, fills))
+        phrase.template = template
+        phrase.fills = fills
         return phrase
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return str, (str(self),)  # copies, and what is stored, are plain text
+        # Copies and pickles are plain strings, so that stored files do not depend on this class.
+        return str, (str(self),)
 
 
 def printable(text: str) -> str:
-    r"""The text with all that a terminal would obey written out, line breaks too. The rest stays as it is.
+    r"""Escape the characters that a terminal would interpret, line breaks included.
 
     >>> print(printable("\x1b[2J[bold]größe\n"))
     \x1b[2J[bold]größe\n
     """
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def printable_lines(text: str) -> str:
-    """`printable`, for a text whose line breaks are our own."""
-    return "\n".join(map(printable, text.split("\n")))
+    """Like `printable`, but keep the line breaks."""
+    return "\n".join(printable(line) for line in text.split("\n"))
 
 
 def paragraph(text: str) -> str:
-    """A `printable` sentence, wrapped at its spaces alone so that names stay whole."""
+    """Make a text `printable` and wrap it, only at spaces so that no name is split."""
     return textwrap.fill(printable(text), 100, break_long_words=False, break_on_hyphens=False)
 
 
 def either(values: Sequence[str]) -> str:
-    """Write alternatives, as in ``a, b or c``."""
-    return " or ".join(filter(None, [", ".join(values[:-1]), values[-1]]))
+    """Join alternatives, as in ``a, b or c``."""
+    *others, last = values
+    if not others:
+        return last
+    return f"{', '.join(others)} or {last}"
 
 
-def _keyword(name: str, values: Sequence[str]) -> str:
+def _as_keyword(option: Option) -> str:
+    if option.value is None:
+        return option.name
+    if not isinstance(option.value, str | tuple):
+        return f"{option.name}={option.value}"
+
+    values = (option.value,) if isinstance(option.value, str) else option.value
     quoted = either([f'"{value}"' for value in values])
-    return f"{name}=[{quoted}]" if name == "params" else f"{name}={quoted}"
+    if option.name == "params":
+        return f"params=[{quoted}]"
+    return f"{option.name}={quoted}"
 
 
 PYTHON = Vocabulary(
@@ -106,5 +158,5 @@ PYTHON = Vocabulary(
         "dataset_bars": 'error="dataset" (--error dataset)',
         "population_bars": 'error="population" (--error population)',
     },
-    _keyword,
+    _as_keyword,
 )

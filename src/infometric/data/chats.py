@@ -171,7 +171,8 @@ def _functions(fields: Fields, value: Any) -> list[Any]:
         if not isinstance(function := wrapped["function"], dict):
             raise fields.broken("a tool, or a call of one, is not a JSON object.")
         if "arguments" in function:
-            function["arguments"] = _parsed(fields, function["arguments"] or {})
+            arguments = _parsed(fields, function["arguments"] or {})
+            wrapped = wrapped | {"function": function | {"arguments": arguments}}
         functions.append(wrapped)
     return functions
 

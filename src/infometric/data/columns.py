@@ -5,11 +5,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from pathlib import Path
 from typing import Any
 
 from infometric.core.errors import DataError
-from infometric.data.records import broken
+from infometric.data.records import Origin, broken
 
 SAMPLE = 200  # records that decide
 
@@ -47,7 +46,7 @@ class Wanted:
 class Fields:
     """A record's parts, found by their names in any spelling."""
 
-    path: Path
+    path: Origin
     row: int
     parts: dict[str, Any]
 
@@ -122,7 +121,7 @@ def _words(cell: str) -> int:
 
 
 def choose(
-    path: Path, row: int, columns: Sequence[tuple[str, list[str]]], wanted: Wanted
+    path: Origin, row: int, columns: Sequence[tuple[str, list[str]]], wanted: Wanted
 ) -> tuple[list[int], int | None]:
     """The places of the texts and the labels, given each column's name (on ``row``) and first strings."""
     names = [name for name, _ in columns]
@@ -140,7 +139,7 @@ def choose(
     return texts, label_of(path, row, names, wanted)
 
 
-def place_of(path: Path, row: int, names: Sequence[str], name: str) -> int:
+def place_of(path: Origin, row: int, names: Sequence[str], name: str) -> int:
     """The column that the user means by ``name``."""
     places = [place for place, own in enumerate(names) if own == name]
     places = places or [place for place, own in enumerate(names) if canonical(own) == canonical(name)]
@@ -151,7 +150,7 @@ def place_of(path: Path, row: int, names: Sequence[str], name: str) -> int:
     return places[0]
 
 
-def label_of(path: Path, row: int, names: Sequence[str], wanted: Wanted) -> int | None:
+def label_of(path: Origin, row: int, names: Sequence[str], wanted: Wanted) -> int | None:
     """The column of the labels, if they are wanted and there is one."""
     if wanted.labelled and wanted.label is not None:
         return place_of(path, row, names, wanted.label)

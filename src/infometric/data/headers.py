@@ -6,7 +6,6 @@ prose is full of commas and quotes, and it knows nothing of titles.
 """
 
 import re
-from pathlib import Path
 from statistics import mode
 
 from infometric.data.columns import (
@@ -18,7 +17,7 @@ from infometric.data.columns import (
     is_prose,
     names_text,
 )
-from infometric.data.records import broken
+from infometric.data.records import Origin, broken
 
 Row = tuple[int, list[str]]  # the line that it starts on, and its cells
 
@@ -61,7 +60,7 @@ class Header:
         return self.could_be_one() and (usual or paired or over_numbers)
 
 
-def find_header(path: Path, samples: dict[str, list[Row]], name: str | None) -> Header:
+def find_header(path: Origin, samples: dict[str, list[Row]], name: str | None) -> Header:
     """Given the first rows as each delimiter cuts them ("" does not), and the user's name for the text."""
     delimiter = max(samples, key=lambda own: _evenness(samples[own]))
     whole, cut = _each_row("", samples[""]), _each_row(delimiter, samples[delimiter])
@@ -90,7 +89,7 @@ def _evenness(rows: list[Row]) -> tuple[int, int]:
     return widths.count(mode(widths)) * (mode(widths) > 1), mode(widths)
 
 
-def _refuse_if_unsure(path: Path, header: Header) -> None:
+def _refuse_if_unsure(path: Origin, header: Header) -> None:
     """A row without a plain name could as well be data, or the title of a single column."""
     words = not header.above and header.could_be_one() and not re.search(r"[\s,;|]", "".join(header.names))
     if not (words or header.stands_out()):

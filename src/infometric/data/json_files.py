@@ -25,13 +25,10 @@ class JsonFile:
 
     def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
         for row, found in self._each_line() if self._has_lines() else self._each_value():
-            if isinstance(found, str):
-                found = {"text": found}
-            elif isinstance(found, list) and found and isinstance(found[0], int | dict):
-                found = {"messages" if isinstance(found[0], dict) else "input_ids": found}
-            elif not isinstance(found, dict):
+            record = as_record(found)
+            if record is None:
                 raise broken(self.path, row, f"not a JSON object. {_ONE_EACH}")
-            yield row, found
+            yield row, record
 
     def has_objects(self) -> bool:
         """Whether a file of no telling name starts as JSON records do."""
@@ -93,6 +90,20 @@ class JsonFile:
             raise broken(
                 self.path, None, "its array is never closed, so the file is cut short. Copy it again."
             )
+
+
+def as_record(value: Any) -> dict[str, Any] | None:
+    """A JSON value as a record. A bare text, chat or list of token ids gets its usual key; others give None."""
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, str):
+        return {"text": value}
+    if isinstance(value, list) and value:
+        if isinstance(value[0], dict):
+            return {"messages": value}
+        if isinstance(value[0], int):
+            return {"input_ids": value}
+    return None
 
 
 def _take(pieces: Iterator[tuple[int, str]], size: int) -> tuple[str, bool]:

@@ -5,11 +5,11 @@ import io
 import re
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TextIO
 from unicodedata import combining, normalize
 
 from charset_normalizer import from_bytes
@@ -55,7 +55,7 @@ class Lines:
                 self.encoding = _spelled(marked) if marked else self.encoding or self._detect(_sample(file))
                 file.seek(0)
                 with io.TextIOWrapper(file, self.encoding, "surrogateescape") as text:
-                    for number, line in enumerate(iter(partial(text.readline, MAX_CHARACTERS + 2), ""), 1):
+                    for number, line in enumerate(read_pieces(text), 1):
                         filled = filled if line.isspace() else number
                         if number - filled > MAX_BLANK_LINES:
                             raise broken(self.path, filled + 1, f"over {MAX_BLANK_LINES:,} blank lines.")
@@ -65,6 +65,9 @@ class Lines:
         except (OSError, EOFError, zlib.error) as error:
             cause = getattr(error, "strerror", None) or error
             raise broken(self.path, None, f"cannot be read ({cause}).") from error
+
+    def pieces(self) -> Iterator[tuple[int, str]]:
+        return iter(replace(self, in_pieces=True))
 
     def _detect(self, sample: bytes) -> str:
         found = from_bytes(sample, threshold=_UTF8_NOISE, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
@@ -86,6 +89,11 @@ class Lines:
             cause = "it holds binary data, such as zero bytes" if found[0].isascii() else invalid
             raise broken(self.path, number, f"{cause}. {_NAME_IT}")
         return line.removesuffix("\x1a")  # the end-of-file mark of DOS
+
+
+def read_pieces(text: TextIO) -> Iterator[str]:
+    """The lines of a stream. A line over the limit on a record comes in several pieces."""
+    return iter(partial(text.readline, MAX_CHARACTERS + 2), "")
 
 
 def composed(text: str) -> str:

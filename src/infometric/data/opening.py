@@ -1,16 +1,19 @@
 """Open DATA, and read it once through before any model is loaded."""
 
 import hashlib
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from infometric.core.errors import ArgumentError
 from infometric.data.arrays import Arrays, RunningIds
 from infometric.data.arrow_files import ARROW_SUFFIXES, ArrowFiles, shards_in
 from infometric.data.columns import Wanted
 from infometric.data.images import Images
+from infometric.data.iterables import Items, RecordItems, StringItems
 from infometric.data.json_files import JsonFile
 from infometric.data.lines import Lines
 from infometric.data.records import Reader, Record, broken
@@ -58,7 +61,7 @@ class Data:
 
 
 def open_data(
-    path: Path,
+    data: str | os.PathLike[str] | Iterable[Any],
     wanted: Wanted | None = None,
     *,
     header: bool = True,
@@ -66,7 +69,20 @@ def open_data(
     limit: int | None = None,
 ) -> Data:
     """Check the first ``limit`` records of a file or folder, so that a fault ends no long run."""
-    return checked(_reader(path, wanted or Wanted(), header, encoding), limit)
+    wanted = wanted or Wanted()
+    if isinstance(data, str) and not os.path.exists(data):
+        raise broken(
+            data[:200], None, "there is no such file or folder. If this is a text, put it in a list."
+        )
+    if isinstance(data, str | os.PathLike):
+        return checked(_reader(Path(data), wanted, header, encoding), limit)
+    if encoding or not header:
+        raise ArgumentError("encoding and no_header are for files, and data is no path.\nLeave them out.")
+
+    items = Items(data)
+    if items.holds_strings():
+        return checked((RunningText if wanted.running else PlainText)(StringItems(items), wanted), limit)
+    return checked(Objects(RecordItems(items), wanted), limit)
 
 
 def checked(reader: Reader, limit: int | None) -> Data:

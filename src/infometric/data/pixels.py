@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from infometric.core.errors import DataError
 from infometric.core.extras import require
-from infometric.data.records import broken
+from infometric.data.records import Origin, broken
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -54,7 +54,7 @@ def array_image(values: NDArray[Any], white: float) -> "Image":
     return _opaque(_pillow("Image").fromarray(_bytes(values[..., 0] if grey else values, white)))
 
 
-def white_in(path: Path, values: NDArray[Any]) -> float:
+def white_in(path: Origin, values: NDArray[Any]) -> float:
     """The value of white among pixels whose type does not tell it: 1, 255 or 65,535."""
     least, most = float(values.min()), float(values.max())
     floats = values.dtype.kind == "f"

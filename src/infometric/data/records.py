@@ -8,6 +8,7 @@ from typing import Any, Literal, Protocol
 from infometric.core.errors import DataError
 
 Kind = Literal["texts", "chats", "token ids", "arrays", "images"]
+Origin = Path | str  # what messages name: a file or folder, or "data" for an iterable
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,10 @@ class Reader(Protocol):
     Its ``remarks`` are what the user should know about how the file or folder has been read, by topic.
     """
 
-    path: Path
     remarks: dict[str, str]
+
+    @property
+    def path(self) -> Origin: ...
 
     @property
     def kind(self) -> Kind: ...
@@ -41,7 +44,7 @@ class Reader(Protocol):
         """Check the first ``limit`` records. Gives their bytes in pieces, each with the records it adds."""
 
 
-def broken(path: Path, row: int | None, cause: str) -> DataError:
+def broken(path: Origin, row: int | None, cause: str) -> DataError:
     """An error of one line that names the file, the row and the cause."""
     return DataError(f"{path}: {cause}" if row is None else f"{path}, row {row}: {cause}")
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from infometric.data.chats import holds_messages, read_chat, read_segments
@@ -20,7 +19,7 @@ from infometric.data.columns import (
     place_of,
 )
 from infometric.data.lines import MAX_CHARACTERS
-from infometric.data.records import Kind, broken
+from infometric.data.records import Kind, Origin, broken
 
 _CHAT_NAMES = ("messages", "conversations", "conversation", "prompt")
 _INPUT_NAMES = ("input", "context")  # the second part of a prompt
@@ -42,7 +41,7 @@ class Shape:
     read: Callable[[Fields], Any]
 
 
-def find_shape(path: Path, row: int, columns: Columns, wanted: Wanted) -> Shape | None:
+def find_shape(path: Origin, row: int, columns: Columns, wanted: Wanted) -> Shape | None:
     """None for plain texts."""
     names = [name for name, _ in columns]
     chats = [name for name, values in columns if any(map(holds_messages, values))]
@@ -99,7 +98,7 @@ def _prompts(names: Sequence[str]) -> list[str]:
     return [own for own in (_first(names, PROMPT_NAMES), _first(names, _INPUT_NAMES)) if own]
 
 
-def _refuse_loose_messages(path: Path, row: int, columns: Columns) -> None:
+def _refuse_loose_messages(path: Origin, row: int, columns: Columns) -> None:
     """As texts, the messages of a chat would include its system prompt."""
     parts = {canonical(name): values for name, values in strings_of(columns)}
     for speaker, said in (("role", "content"), ("from", "value")):

@@ -70,7 +70,7 @@ class Table(TextReader):
     @cached_property
     def _header(self) -> Header:
         header = self._find_header()
-        if header.delimiter == "\t" or (not header.delimiter and ".tsv" in self.path.name.lower()):
+        if header.delimiter == "\t" or (not header.delimiter and ".tsv" in self._lines.path.name.lower()):
             try:
                 deque(self._rows(header.delimiter), maxlen=0)
             except _QuoteError:  # spreadsheets quote in TSV; most programs do not

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from infometric.data.columns import SAMPLE, Fields, Wanted, canonical, choose, label_of
-from infometric.data.lines import MAX_CHARACTERS, TOO_LONG, Lines, composed
-from infometric.data.records import Kind, Record, broken, counted
+from infometric.data.lines import MAX_CHARACTERS, TOO_LONG, composed
+from infometric.data.records import Kind, Origin, Record, broken, counted
 from infometric.data.shapes import Columns, Shape, find_shape, strings_of
 
 _PIECE = 2**16  # characters of running text that are tokenized at once
@@ -21,16 +21,31 @@ _LAST_GAP = re.compile(r"(?s:.*)\w(?= \w)")  # tokenizers cut there too
 class Source(Protocol):
     """Streams a file's records as ``(row, object)``."""
 
-    path: Path
     remarks: dict[str, str]
 
+    @property
+    def path(self) -> Origin: ...
+
     def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]: ...
+
+
+class LineSource(Protocol):
+    """Streams ``(row, line)`` from a text file or from strings."""
+
+    remarks: dict[str, str]
+
+    @property
+    def path(self) -> Origin: ...
+
+    def __iter__(self) -> Iterator[tuple[int, str]]: ...
+
+    def pieces(self) -> Iterator[tuple[int, str]]: ...
 
 
 class TextReader(ABC):
     """Composes accents, which some programs save apart, and leaves out and counts records without text."""
 
-    def __init__(self, source: Lines | Source, wanted: Wanted) -> None:
+    def __init__(self, source: LineSource | Source, wanted: Wanted) -> None:
         self.path, self.remarks, self._wanted = source.path, source.remarks, wanted
 
     @property
@@ -77,9 +92,10 @@ class TextReader(ABC):
 class PlainText(TextReader):
     """A text on each line that is not blank, without the spaces around it."""
 
-    def __init__(self, lines: Lines, wanted: Wanted) -> None:
+    def __init__(self, lines: LineSource, wanted: Wanted) -> None:
         if wanted.texts or wanted.label or wanted.answer:
-            raise broken(lines.path, None, "plain text has no columns. Use .csv, .tsv or .jsonl.")
+            remedy = "Use .csv, .tsv or .jsonl." if isinstance(lines.path, Path) else "Give records instead."
+            raise broken(lines.path, None, f"plain text has no columns. {remedy}")
         super().__init__(lines, wanted)
         self._lines = lines
 
@@ -92,7 +108,7 @@ class RunningText(PlainText):
 
     def __iter__(self) -> Iterator[Record]:
         held, size, first = [], 0, 1
-        for number, line in replace(self._lines, in_pieces=True):
+        for number, line in self._lines.pieces():
             held.append(line)
             if (size := size + len(line)) >= _PIECE:
                 text = "".join(held)

@@ -5,8 +5,7 @@ Datasets, tensors and data frames are recognised without importing their librari
 """
 
 import io
-from collections.abc import Iterable, Iterator, Mapping, Set
-from itertools import count
+from collections.abc import Iterable, Iterator, Mapping, Set, Sized
 from typing import Any
 
 from infometric.core.errors import ArgumentError
@@ -19,8 +18,38 @@ NAME = "data"  # what messages call it, in place of a file's path
 _ACCEPTED = "Give a path, or an iterable of strings, chats (lists of messages) or records (mappings)."
 
 
+class CachedIterator:
+    """Makes a one-shot iterator readable again, by keeping a copy of each item in a list.
+
+    Items are taken no sooner than they are needed: with a limit on the examples, the iterator may be endless.
+    """
+
+    def __init__(self, iterator: Iterator[Any]) -> None:
+        self._iterator = iterator
+        self._cache: list[Any] = []
+        self._exhausted = False
+
+    def __iter__(self) -> Iterator[Any]:
+        index = 0
+        while index < len(self._cache) or self._cache_next():
+            yield self._cache[index]
+            index += 1
+
+    def _cache_next(self) -> bool:
+        """Add one item to the cache. Returns False at the end of the iterator."""
+        if self._exhausted:  # not asked again, because a file may have been closed since
+            return False
+        try:
+            item = next(self._iterator)
+        except StopIteration:
+            self._exhausted = True
+            return False
+        self._cache.append(_to_builtin(item))  # a generator may yield one object over and over
+        return True
+
+
 class Items:
-    """Streams ``(row, item)`` from the user's iterable any number of times, with rows counted from 1.
+    """Streams ``(row, item)`` from an iterable that can be read again, with rows counted from 1.
 
     Each item is a copy in the types that JSON has, so the user's own objects are never changed.
     """
@@ -28,46 +57,33 @@ class Items:
     def __init__(self, data: Any) -> None:
         _check_iterable(data)
         self._data = data
-        # Arrow gives all dicts of a column the same keys, and fills those that were absent with None.
-        self._drop_none = any(base.__module__.startswith("datasets.") for base in type(data).__mro__)
-
-        # An iterator can be read only once, so its items are kept. They are taken no sooner than they are
-        # needed, because with a limit on the examples it may be endless.
-        is_one_shot = iter(data) is iter(data)
-        self._kept: list[Any] | None = [] if is_one_shot else None
-        self._unread = self._convert(data) if is_one_shot else iter(())
+        self._is_dataset = any(base.__module__.startswith("datasets.") for base in type(data).__mro__)
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
-        if self._kept is not None:
-            return enumerate(self._replay(self._kept), start=1)
-        if isinstance(self._data, Iterable) or not hasattr(self._data, "__len__"):
-            return enumerate(self._convert(self._data), start=1)
+        items = self._data
+        if isinstance(items, Sized) and not isinstance(items, Iterable):
+            # A map-style torch Dataset need not raise IndexError at its end.
+            items = (self._data[index] for index in range(len(self._data)))
 
-        # A map-style torch Dataset need not raise IndexError at its end.
-        by_index = (self._data[index] for index in range(len(self._data)))
-        return enumerate(self._convert(by_index), start=1)
+        for row, item in enumerate(items, start=1):
+            yield row, self._convert(item)
 
     def holds_strings(self) -> bool:
-        """Whether the first item that is not None is a string."""
-        first = next((item for _, item in self if item is not None), "")
-        return isinstance(first, str)
+        """Whether the first item that is not None is a string. An empty iterable counts as strings."""
+        for _, item in self:
+            if item is not None:
+                return isinstance(item, str)
+        return True
 
-    def _replay(self, kept: list[Any]) -> Iterator[Any]:
-        for index in count():
-            if index == len(kept):
-                try:
-                    kept.append(next(self._unread))
-                except StopIteration:
-                    return
-            yield kept[index]
+    def _convert(self, item: Any) -> Any:
+        # Arrow gives all the dicts of a column the same keys, and fills in None for those that were absent.
+        # Left in, these would reach a chat template, for example as arguments of a tool call.
+        drop_none = self._is_dataset
+        if not isinstance(item, Mapping):
+            return _to_builtin(item, drop_none)
 
-    def _convert(self, items: Iterable[Any]) -> Iterator[Any]:
-        for item in items:
-            if isinstance(item, Mapping):
-                # A record keeps its own None values: a row without a text is left out, and is no error.
-                yield {str(key): _to_builtin(value, self._drop_none) for key, value in item.items()}
-            else:
-                yield _to_builtin(item, self._drop_none)
+        # The record keeps its own columns, so that a row without a text is left out and is no error.
+        return {str(column): _to_builtin(value, drop_none) for column, value in item.items()}
 
 
 class StringItems:
@@ -150,7 +166,7 @@ def _is_data_frame(value: Any) -> bool:
     return hasattr(type(value), "columns") and hasattr(type(value), "shape")
 
 
-def _to_builtin(value: Any, drop_none: bool) -> Any:
+def _to_builtin(value: Any, drop_none: bool = False) -> Any:
     """A deep copy in which tensors, arrays and tuples are lists, and their scalars are Python's."""
     if hasattr(value, "tolist"):
         value = value.tolist()

@@ -93,7 +93,7 @@ class JsonFile:
 
 
 def as_record(value: Any) -> dict[str, Any] | None:
-    """A JSON value as a record. A bare text, chat or list of token ids gets its usual key; others give None."""
+    """A JSON value as a record. A bare text, chat or list of token ids gets its usual key."""
     if isinstance(value, dict):
         return value
     if isinstance(value, str):

@@ -13,7 +13,7 @@ from infometric.data.arrays import Arrays, RunningIds
 from infometric.data.arrow_files import ARROW_SUFFIXES, ArrowFiles, shards_in
 from infometric.data.columns import Wanted
 from infometric.data.images import Images
-from infometric.data.iterables import Items, RecordItems, StringItems
+from infometric.data.iterables import CachedIterator, Items, RecordItems, StringItems
 from infometric.data.json_files import JsonFile
 from infometric.data.lines import Lines
 from infometric.data.records import Reader, Record, broken
@@ -72,17 +72,24 @@ def open_data(
     wanted = wanted or Wanted()
     if isinstance(data, str) and not os.path.exists(data):
         raise broken(
-            data[:200], None, "there is no such file or folder. If this is a text, put it in a list."
+            data[:200], None, "there is no such file or folder. Put a single text in a list."
         )
     if isinstance(data, str | os.PathLike):
         return checked(_reader(Path(data), wanted, header, encoding), limit)
     if encoding or not header:
         raise ArgumentError("encoding and no_header are for files, and data is no path.\nLeave them out.")
 
-    items = Items(data)
+    items = Items(replayable(data))
     if items.holds_strings():
         return checked((RunningText if wanted.running else PlainText)(StringItems(items), wanted), limit)
     return checked(Objects(RecordItems(items), wanted), limit)
+
+
+def replayable(data: Any) -> Any:
+    """The data in a form that can be opened more than once. Only a one-shot iterator needs wrapping."""
+    if isinstance(data, Iterable) and iter(data) is iter(data):
+        return CachedIterator(iter(data))
+    return data
 
 
 def checked(reader: Reader, limit: int | None) -> Data:

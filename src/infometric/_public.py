@@ -32,7 +32,7 @@ from infometric.metric.base import Metric
 from infometric.metric.block_diagonal import load
 from infometric.metric.combine import combine
 from infometric.metric.solvers import SolveError
-from infometric.model.doubts import InputWarning
+from infometric.model.validation import InputWarning
 from infometric.run.checkpoint.options import Checkpoint, CheckpointError
 from infometric.run.ranks import RankError
 from infometric.schedules.adaptive import Adaptive

@@ -19,7 +19,7 @@ from infometric.estimators.probe import Probe
 from infometric.geometry.energetic.distances import DistanceLike
 from infometric.geometry.energetic.information import energetic_geometry
 from infometric.geometry.families.lookup import FamilyLike, as_exponential, as_family
-from infometric.geometry.given import FromBatch, Given
+from infometric.geometry.given import BatchFunction, BatchValue
 from infometric.metric.base import Metric
 from infometric.model.outputs import Forward
 from infometric.run.checkpoint.manager import open_checkpoint
@@ -39,7 +39,7 @@ def fisher(
     estimator: Estimator | Adaptive = Probe(passes=2),
     params: str | Sequence[str] | None = None,
     forward: Forward | None = None,
-    weights: FromBatch | None = None,
+    weights: BatchFunction | None = None,
     error: ErrorMode = "dataset",
     seed: int = 0,
     batch_size: int | None = None,
@@ -95,7 +95,7 @@ def fisher(
     source = as_source(data, batch_size)
     with remote_weights(model) as remote:
         engine = Engine(model, geometry, params, forward, source.batch_first)
-        engine.call.weights = None if weights is None else Given("weights", weights)
+        engine.runner.weights = None if weights is None else BatchValue("weights", weights)
         run = Run(engine, source, geometry, estimator, error, seed, progress, group=group, remote=remote)
         return _compute(structure, run, checkpoint, sums_device, replicates, family)
 
@@ -110,7 +110,7 @@ def energetic(
     estimator: Estimator | Adaptive = Probe(passes=2),
     params: str | Sequence[str] | None = None,
     forward: Forward | None = None,
-    weights: FromBatch | None = None,
+    weights: BatchFunction | None = None,
     error: ErrorMode = "dataset",
     seed: int = 0,
     batch_size: int | None = None,
@@ -140,7 +140,7 @@ def energetic(
     source = as_source(data, batch_size)
     with remote_weights(model) as remote:
         engine = Engine(model, geometry.family, params, forward, source.batch_first)
-        engine.call.weights = None if weights is None else Given("weights", weights)
+        engine.runner.weights = None if weights is None else BatchValue("weights", weights)
         run = Run(
             engine, source, geometry, estimator, error, seed, progress, "energetic", group, remote=remote
         )
@@ -170,8 +170,8 @@ def _compute(
     if run.kind != "Fisher" and not estimator.any_geometry:
         raise ArgumentError(f"{estimator!r} estimates the Fisher alone.\nUse im.Probe() or im.Exact().")
     if isinstance(estimator, Estimator) and estimator.second_order:
-        as_exponential(run.engine.call.family)
-        if run.engine.call.weights:
+        as_exponential(run.engine.runner.family)
+        if run.engine.runner.weights:
             raise ArgumentError(f"{estimator!r} takes no weights.\nUse im.Probe(), im.Exact() or im.Score().")
     with torch.inference_mode(False), open_checkpoint(checkpoint, structure, family, distance) as manager:
         return replace(run, seed=int(run.seed), checkpoint=manager).compute(structure)

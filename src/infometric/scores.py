@@ -11,7 +11,7 @@ from torch.autograd import grad
 from infometric.core.errors import ArgumentError, DataError, ModelError, ShapeError
 from infometric.core.layout import Layout, select_parameters
 from infometric.core.memory import require_memory
-from infometric.core.numerics import double
+from infometric.core.numerics import to_float64
 from infometric.core.provenance import Provenance
 from infometric.engine.jacobian import jacobian
 from infometric.geometry.energetic.distances import Array
@@ -54,10 +54,10 @@ def from_scores(
     if distances is None:
         right, estimator, order = left / count, "the mean of sampled scores' squares", 1
     else:
-        centred = double(left) - double(left).mean(0)
+        centred = to_float64(left) - to_float64(left).mean(0)
         table = _as_table(distances, count).to(centred.device)
         if unbiased:
-            right = _u_centred(table) @ double(left) / -(count * (count - 3))
+            right = _u_centred(table) @ to_float64(left) / -(count * (count - 3))
             estimator, order = "the unbiased form from sampled scores", 2
             notes.append("The unbiased form may have negative eigenvalues.")
         else:
@@ -69,7 +69,7 @@ def from_scores(
     require_finite(block.diagonal(), "The information", "Rescale the scores, or give them in float64.")
     stderr = None
     if order and count > 1:  # an average over `order` samples at a time has that many times the spread
-        terms = double(block.left * block.right)
+        terms = to_float64(block.left * block.right)
         stderr = layout.unflatten(layout.cast(order * math.sqrt(count) * terms.std(0)))
     provenance = Provenance(
         kind="Fisher" if distances is None else "energetic",

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import infometric as im
-from infometric.engine.gradients.products import Product
+from infometric.engine.gradients.products import LinearGradient
 from infometric.metric import block_diagonal
 from tests import oracle
 from tests.cases import compute, network
@@ -83,7 +83,7 @@ def test_a_large_mean_of_the_inputs_cancels_in_bfloat16(transposed):
     backward, forward = (backward - backward.mean(3, keepdim=True)).bfloat16(), forward.bfloat16()
     squares = (backward.double().mT @ forward.double()).square()
     squares = squares.mT if transposed else squares
-    found = Product(backward, forward, transposed).margins(squares.shape[2:], 0, lambda side: 64.0)
+    found = LinearGradient(backward, forward, transposed).margins(squares.shape[2:], 0, lambda side: 64.0)
     for own, true in zip(found, (squares.sum(4), squares.sum(3)), strict=True):
         torch.testing.assert_close(own.double(), true, rtol=0.02, atol=0)
 

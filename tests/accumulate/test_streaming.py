@@ -30,7 +30,7 @@ def stream(monkeypatch):
             def consume(term):
                 groups = defaultdict(dict)
                 for name in reversed(step.parameters):
-                    groups[GROUP_OF[together or update.__self__.together](name)][name] = term.gradients[name]
+                    groups[GROUP_OF[together or update.__self__.grouping](name)][name] = term.gradients[name]
                 for gradients in groups.values():
                     update(replace(term, gradients=gradients))
 

@@ -8,8 +8,8 @@ from torch import nn
 import infometric as im
 from infometric.core.sums import FlatSum
 from infometric.engine import plan, powers
-from infometric.engine.gradients import Product, Routed
-from infometric.engine.peaks import Peaks
+from infometric.engine.absmax import AbsMaxima
+from infometric.engine.gradients import LinearGradient, RoutedGradient
 from tests import oracle
 from tests.zoo import around, lin
 
@@ -19,7 +19,7 @@ KEYS = np.array([7, 0, 0, 2, -1, 8, 2, 6, 8])  # of three experts and three exam
 def product(directions, transposed, places=2, height=601):
     backward, forward = torch.randn(directions, 3, 1, places, height), torch.randn(1, 3, 1, places, 500)
     each = torch.einsum("kbgto,bgti->kbgoi", backward.double(), forward[0].double())
-    return Product(backward, forward, transposed), each.mT if transposed else each
+    return LinearGradient(backward, forward, transposed), each.mT if transposed else each
 
 
 def routed(directions, transposed):
@@ -27,7 +27,7 @@ def routed(directions, transposed):
     each = torch.zeros(directions, 3, 3, 300, 250, dtype=torch.float64)
     for row in np.flatnonzero(KEYS >= 0):
         each[:, KEYS[row] % 3, KEYS[row] // 3] += backward[:, row, :, None].double() * forward[row]
-    return Routed.of(backward, forward, transposed, KEYS, 3, 3), each.mT if transposed else each
+    return RoutedGradient.of(backward, forward, transposed, KEYS, 3, 3), each.mT if transposed else each
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -35,7 +35,7 @@ def routed(directions, transposed):
 @pytest.mark.parametrize("form", [product, routed, lambda *both: product(*both, places=400, height=60)])
 def test_powers_and_margins(form, noise, transposed):
     gradient, each = form(len(noise) if noise else 2, transposed)
-    peaks, squares = Peaks({"": gradient}), each.square()
+    peaks, squares = AbsMaxima({"": gradient}), each.square()
     sums = [FlatSum([each[0, 0].numel()], torch.float32, each.device) for _ in range(2)]
     totals = gradient.add_powers(powers.Powers(noise, peaks), *sums)
     parts = squares.flatten(2) if noise else squares.flatten(2).sum(0, keepdim=True)

@@ -4,9 +4,16 @@ import numpy as np
 import pytest
 import torch
 
-from infometric.engine.gradients import Convolution, Explicit, Lookup, Product, Routed, Sum
-from infometric.engine.norms import Gauge
-from infometric.engine.peaks import Peaks
+from infometric.engine.absmax import AbsMaxima
+from infometric.engine.gradients import (
+    ConvGradient,
+    DenseGradient,
+    EmbeddingGradient,
+    GradientSum,
+    LinearGradient,
+    RoutedGradient,
+)
+from infometric.engine.norms import NormMeter
 
 ROUTES = np.array([0, 0, 1, 2, 2, -1, 6, 6, 6, 7, 8, 1])  # the second of three experts gets no token
 
@@ -16,20 +23,22 @@ def sparse(*shape):
 
 
 def lookup():
-    return Lookup(sparse(5, 4), torch.randint(7, (3, 5)), 9)
+    return EmbeddingGradient(sparse(5, 4), torch.randint(7, (3, 5)), 9)
 
 
 FORMS = {
-    "explicit": lambda: Explicit(sparse(6)),
-    "outer product": lambda: Product(sparse(1, 1, 5), sparse(1, 1, 4), False),
-    "large, transposed": lambda: Product(sparse(1, 1, 300), sparse(1, 1, 400), True),
-    "sequence": lambda: Product(sparse(1, 2, 5), sparse(1, 2, 4), False),
-    "several tiles": lambda: Product(sparse(1, 2, 1100), sparse(1, 2, 1000), False),
-    "groups": lambda: Product(sparse(2, 2, 5), sparse(2, 2, 4), False),
-    "convolution": lambda: Convolution(sparse(1, 3, 4), sparse(1, 2, 5), False, (2,), (1,), (0,), (1,), 1),
+    "explicit": lambda: DenseGradient(sparse(6)),
+    "outer product": lambda: LinearGradient(sparse(1, 1, 5), sparse(1, 1, 4), False),
+    "large, transposed": lambda: LinearGradient(sparse(1, 1, 300), sparse(1, 1, 400), True),
+    "sequence": lambda: LinearGradient(sparse(1, 2, 5), sparse(1, 2, 4), False),
+    "several tiles": lambda: LinearGradient(sparse(1, 2, 1100), sparse(1, 2, 1000), False),
+    "groups": lambda: LinearGradient(sparse(2, 2, 5), sparse(2, 2, 4), False),
+    "convolution": lambda: ConvGradient(sparse(1, 3, 4), sparse(1, 2, 5), False, (2,), (1,), (0,), (1,), 1),
     "lookup": lookup,
-    "routed": lambda: Routed.of(sparse(4, 5).flatten(1, 2), sparse(4, 4).flatten(0, 2), False, ROUTES, 3, 3),
-    "tied": lambda: Sum((lookup(), Product(sparse(1, 2, 9) * 1e9, sparse(1, 2, 4), False))),
+    "routed": lambda: RoutedGradient.of(
+        sparse(4, 5).flatten(1, 2), sparse(4, 4).flatten(0, 2), False, ROUTES, 3, 3
+    ),
+    "tied": lambda: GradientSum((lookup(), LinearGradient(sparse(1, 2, 9) * 1e9, sparse(1, 2, 4), False))),
 }
 
 
@@ -46,7 +55,7 @@ def written_out(outline):
 def test_norms_and_outlines(form):
     gradient, weights = FORMS[form](), torch.rand(3)
     squares = gradient.dense()[0].double().square()
-    norms = Gauge(weights, Peaks({"": gradient}))(gradient, squares.shape[1])
+    norms = NormMeter(weights, AbsMaxima({"": gradient}))(gradient, squares.shape[1])
     unit = 4.0**norms.exponent
     assert torch.allclose(norms.fourths.double() * unit**2, squares.square().sum(1), 1e-4, 0)
 

@@ -10,7 +10,7 @@ import infometric as im
 from tests import oracle
 from tests.zoo import Net
 
-pytestmark = pytest.mark.filterwarnings("error::infometric.model.doubts.InputWarning")
+pytestmark = pytest.mark.filterwarnings("error::infometric.model.validation.InputWarning")
 
 SMALL = {"vocab_size": 7, "hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 2}
 SMALL |= {"intermediate_size": 4, "max_position_embeddings": 12, "initializer_range": 0.5}

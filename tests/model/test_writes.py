@@ -14,7 +14,7 @@ import infometric as im
 from tests import oracle
 from tests.zoo import Net, lin
 
-pytestmark = pytest.mark.filterwarnings("error::infometric.model.doubts.InputWarning")
+pytestmark = pytest.mark.filterwarnings("error::infometric.model.validation.InputWarning")
 
 
 def assign(weight):

@@ -8,11 +8,11 @@ from typing import ClassVar, Protocol, Self, TypeVar
 import torch
 from torch import Tensor
 
-from infometric.accumulate.terms import Squares
+from infometric.accumulate.chunks import GradientChunk
 from infometric.core.layout import Layout
 from infometric.core.provenance import ErrorMode, Provenance
 from infometric.core.sums import RunningSum
-from infometric.engine.backward import Together
+from infometric.engine.backward import Grouping
 from infometric.estimators.base import Step
 from infometric.metric.base import Metric
 
@@ -35,7 +35,7 @@ class Accumulator(ABC):
     """
 
     #: Whose gradients must come in one term. The engine is free to hand over the others separately.
-    together: ClassVar[Together] = "all"
+    grouping: ClassVar[Grouping] = "all"
 
     #: Whether it can hold an estimate from second derivatives.
     second_order: ClassVar[bool] = False
@@ -50,13 +50,13 @@ class Accumulator(ABC):
         self.layout, self.error = layout, error
         self.sums: dict[str, RunningSum] = {}
         self.weight = 0.0
-        self.alike = False
+        self.iid_directions = False
 
     def open_batch(self, step: Step) -> None:  # noqa: B027
         """Look at a batch before its terms come."""
 
     @abstractmethod
-    def update(self, term: Squares) -> None:
+    def update(self, term: GradientChunk) -> None:
         """Add a term of the current batch."""
 
     def finalize(self, provenance: Provenance) -> Metric:

@@ -4,23 +4,23 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from infometric.accumulate.moments import Moments
-from infometric.accumulate.terms import Squares
+from infometric.accumulate.chunks import GradientChunk
+from infometric.accumulate.moments import MomentAccumulator
 from infometric.core.layout import Layout
 from infometric.core.memory import require_memory
 from infometric.core.provenance import ErrorMode, Provenance
 from infometric.core.wording import Phrase
-from infometric.engine.backward import Together
+from infometric.engine.backward import Grouping
 from infometric.metric.base import Metric, require_dense
 from infometric.metric.block_diagonal import BlockDiagonal
 from infometric.metric.blocks import DenseBlock
 from infometric.metric.spread import Spread
 
 
-class DenseAccumulator(Moments):
+class DenseAccumulator(MomentAccumulator):
     """Accumulates the whole matrix, with error bars for its diagonal."""
 
-    together: ClassVar[Together] = "all"
+    grouping: ClassVar[Grouping] = "all"
     second_order = True
     _structure = "dense"
 
@@ -33,7 +33,7 @@ class DenseAccumulator(Moments):
     def matrices(self) -> list[tuple[Layout, Tensor]]:
         return [(own, self.sums[key].head) for key, own in self._blocks.items()]
 
-    def update(self, term: Squares) -> None:
+    def update(self, term: GradientChunk) -> None:
         super().update(term)
         for own, matrix in self.matrices():
             if term.gradients.keys() & own.shapes.keys():
@@ -58,7 +58,7 @@ class DenseAccumulator(Moments):
 class BlockAccumulator(DenseAccumulator):
     """Accumulates a matrix for each module's own parameters."""
 
-    together = "module"
+    grouping = "module"
     _structure = "block"
 
     def _divide(self) -> dict[str, Layout]:

@@ -10,20 +10,20 @@ import torch
 from torch import Tensor
 
 from infometric.accumulate.base import Replay
-from infometric.accumulate.moments import Moments
-from infometric.accumulate.terms import Squares
+from infometric.accumulate.chunks import GradientChunk
+from infometric.accumulate.moments import MomentAccumulator
 from infometric.core.layout import Layout
 from infometric.core.memory import free_memory, require_memory
 from infometric.core.provenance import ErrorMode, Provenance
 from infometric.core.sums import FlatSum
 from infometric.core.wording import Phrase
-from infometric.engine.powers import Powers
+from infometric.engine.powers import PowerSums
 from infometric.metric.base import Metric
 from infometric.metric.block_diagonal import BlockDiagonal
 from infometric.metric.spread import Spread
 
 
-class DiagonalAccumulator(Moments):
+class DiagonalAccumulator(MomentAccumulator):
     """Accumulates a diagonal, and its error bars. The result of a run takes over the memory of the sums.
 
     With ``replicates``, the examples are also dealt out to that many groups, each with a sum of its own.
@@ -35,15 +35,15 @@ class DiagonalAccumulator(Moments):
         super().__init__(self._fitted(layout, (2 if error else 1) + replicates), error)
         self._replicates = replicates
 
-    def update(self, term: Squares) -> None:
+    def update(self, term: GradientChunk) -> None:
         self.add_entries(self.entries_of(term))
 
-    def add_entries(self, term: Squares) -> None:
+    def add_entries(self, term: GradientChunk) -> None:
         """Add a term from `entries_of`."""
         super().update(term)
         for first in range(min(self._replicates, term.count)):
-            group, powers = self._group_of(term.examples.start + first), Powers(None, term.peaks)
-            for name in filter(term.peaks.bounds.get, term.gradients):
+            group, powers = self._group_of(term.examples.start + first), PowerSums(None, term.absmax)
+            for name in filter(term.absmax.bounds.get, term.gradients):
                 squares = self.sums[f"squares/{name}"]
                 own = cast(FlatSum, self.sum(f"group {group}/{name}", squares.head.shape))
                 own.rescale(squares.exponent)

@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from infometric.accumulate.base import Replay
+from infometric.accumulate.chunks import GradientChunk
 from infometric.accumulate.kfac import KfacAccumulator
 from infometric.accumulate.linear_maps import layer_of, products, sample_of
-from infometric.accumulate.moments import Moments
-from infometric.accumulate.terms import Squares
+from infometric.accumulate.moments import MomentAccumulator
 from infometric.core.memory import tile_size
 from infometric.core.provenance import Provenance
-from infometric.engine.gradients import Explicit, Gradient, Product, Routed
+from infometric.engine.gradients import DenseGradient, Gradient, LinearGradient, RoutedGradient
 from infometric.metric.block_diagonal import BlockDiagonal
 from infometric.metric.kronecker import CorrectedBlock, KroneckerBlock
 
@@ -34,10 +34,10 @@ class EkfacAccumulator(KfacAccumulator):
         return replay(EigenvalueAccumulator(factored)).finalize(factored.provenance)
 
 
-class EigenvalueAccumulator(Moments):
+class EigenvalueAccumulator(MomentAccumulator):
     """Accumulates a diagonal in the eigenbasis of each Kronecker block of ``factored``."""
 
-    together = "module"
+    grouping = "module"
 
     def __init__(self, factored: BlockDiagonal) -> None:
         self._factored = factored
@@ -47,7 +47,7 @@ class EigenvalueAccumulator(Moments):
         self._gathered: dict[str, Gradient] = {}
         self._form, self._size = (0, 0), 0  # their examples and directions, and how many numbers they take
 
-    def update(self, term: Squares) -> None:
+    def update(self, term: GradientChunk) -> None:
         with torch.autocast(self.layout.device.type, enabled=False):
             for name, block in self._blocks.items():
                 for examples, rotated, size in self._rotated(block, term):
@@ -76,13 +76,13 @@ class EigenvalueAccumulator(Moments):
         ]
         return BlockDiagonal("ekfac", blocks, self._factored.layout, provenance)
 
-    def _rotated(self, block: KroneckerBlock, term: Squares) -> Iterator[tuple[slice, Gradient, int]]:
+    def _rotated(self, block: KroneckerBlock, term: GradientChunk) -> Iterator[tuple[slice, Gradient, int]]:
         """Ranges of a term's examples, with their gradients in the block's basis, and how large those are."""
         if not term.gradients.keys() & block.names:
             return
         if not _stays_compact(block, term.gradients):
             yield from self._written_out(block, term)
-        elif isinstance(weight := term.gradients[block.names[0]], Routed):
+        elif isinstance(weight := term.gradients[block.names[0]], RoutedGradient):
             rows = _rotated_rows(block, weight)
             yield slice(0, term.count), rows, rows.backward.numel() + rows.forward.numel()
         else:
@@ -92,9 +92,15 @@ class EigenvalueAccumulator(Moments):
                     torch.einsum("kbgti,gij->kbgtj", side.to(basis), basis)
                     for side, basis in zip((product.backward, inputs), block.bases, strict=True)
                 )
-                yield span, Product(backward, forward, transposed=False), backward.numel() + forward.numel()
+                yield (
+                    span,
+                    LinearGradient(backward, forward, transposed=False),
+                    backward.numel() + forward.numel(),
+                )
 
-    def _written_out(self, block: KroneckerBlock, term: Squares) -> Iterator[tuple[slice, Gradient, int]]:
+    def _written_out(
+        self, block: KroneckerBlock, term: GradientChunk
+    ) -> Iterator[tuple[slice, Gradient, int]]:
         layout, count, directions = self._factored.layout.only(block.names), term.count, len(term.noise)
         step = max(1, 4 * tile_size(layout.device) // (directions * block.size))
         for start in range(0, count, step):
@@ -102,7 +108,7 @@ class EigenvalueAccumulator(Moments):
             rows = block.outputs.new_zeros(directions, span.stop - start, block.size)
             for name in term.gradients.keys() & block.names:
                 rows[..., layout.spans[name]] = term.gradients[name].select(span).dense()
-            yield span, Explicit(block.rotate(rows.flatten(0, 1)).view(rows.shape)), rows.numel()
+            yield span, DenseGradient(block.rotate(rows.flatten(0, 1)).view(rows.shape)), rows.numel()
 
     def _flush(self) -> None:
         """Rotated gradients gather before they are added, since each addition waits for an accelerator."""
@@ -110,7 +116,7 @@ class EigenvalueAccumulator(Moments):
         self._gathered, self._size = {}, 0
         if gathered:  # a sum of squares does not mind which examples they are of
             with torch.autocast(self.layout.device.type, enabled=False):
-                super().update(Squares(slice(0, count), count, True, gathered, (0.0,) * directions))
+                super().update(GradientChunk(slice(0, count), count, True, gathered, (0.0,) * directions))
 
 
 def _stays_compact(block: KroneckerBlock, gradients: Mapping[str, Gradient]) -> bool:
@@ -127,7 +133,7 @@ def _stays_compact(block: KroneckerBlock, gradients: Mapping[str, Gradient]) -> 
     return sample is None or sample.backward.shape[3] <= min(block.shape[1:])
 
 
-def _rotated_rows(block: KroneckerBlock, weight: Routed) -> Routed:
+def _rotated_rows(block: KroneckerBlock, weight: RoutedGradient) -> RoutedGradient:
     left, right = block.bases
     inputs = pad(weight.forward, (0, len(block.names) - 1), value=1)
     backward, forward = left.new_zeros(weight.backward.shape), right.new_zeros(inputs.shape)

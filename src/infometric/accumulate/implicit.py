@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from infometric.accumulate.base import Replay
+from infometric.accumulate.checksums import ChecksumAccumulator, Checksums, check_same
+from infometric.accumulate.chunks import GradientChunk
 from infometric.accumulate.dense import DenseAccumulator
 from infometric.accumulate.diagonal import DiagonalAccumulator
 from infometric.accumulate.products import GradientProducts, RandomCombinations, TangentProducts
-from infometric.accumulate.terms import Squares
-from infometric.accumulate.witness import Evidence, Witness, check_same
 from infometric.core.provenance import Provenance
 from infometric.metric.base import Metric
 from infometric.metric.implicit import Implicit
@@ -22,13 +22,13 @@ _NO_TANGENTS = (
 )
 
 
-class ImplicitAccumulator(DiagonalAccumulator, Witness):
+class ImplicitAccumulator(DiagonalAccumulator, ChecksumAccumulator):
     """Accumulates the diagonal with its error bars, and the evidence that later sweeps are held to."""
 
     second_order = False
     rereads = True
 
-    def update(self, term: Squares) -> None:
+    def update(self, term: GradientChunk) -> None:
         self.record("drawn", term.noisy)
         super().update(term)
 
@@ -38,14 +38,14 @@ class ImplicitAccumulator(DiagonalAccumulator, Witness):
         return Implicit(diagonal, _Products(replay, diagonal, self.evidence()))
 
 
-class _WholeMatrix(DenseAccumulator, Witness):
+class _WholeMatrix(DenseAccumulator, ChecksumAccumulator):
     """The matrix written out, with evidence that it is still the same."""
 
 
 class _Products:
     """The `Products` of a matrix, from its model and data. Neither may change."""
 
-    def __init__(self, replay: Replay, diagonal: Metric, evidence: Evidence) -> None:
+    def __init__(self, replay: Replay, diagonal: Metric, evidence: Checksums) -> None:
         self._replay, self._evidence = replay, evidence
         self._layout, self._examples, self._trace = diagonal.layout, diagonal.examples, diagonal.trace()
         kind = self._layout.device.type  # the model is to run as it did, wherever a product is asked for
@@ -92,6 +92,6 @@ class _Products:
         scales = lengths * (products.norm(dim=1) + floor)
         return bool((((rows * products).sum(1) - energies).abs() <= tolerance * scales).all())
 
-    def _sweep(self, witness: Witness) -> None:
+    def _sweep(self, witness: ChecksumAccumulator) -> None:
         with torch.autocast(*self._autocast):
             check_same(self._evidence, self._replay(witness).evidence())

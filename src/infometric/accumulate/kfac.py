@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from infometric.accumulate.base import Replay
+from infometric.accumulate.chunks import GradientChunk
 from infometric.accumulate.grams import GramSum
 from infometric.accumulate.linear_maps import (
     LinearMap,
@@ -27,14 +28,13 @@ from infometric.accumulate.linear_maps import (
     layer_of,
     products,
 )
-from infometric.accumulate.moments import Moments
-from infometric.accumulate.terms import Squares
+from infometric.accumulate.moments import MomentAccumulator
 from infometric.core.layout import Layout, abridge
 from infometric.core.memory import free_memory
 from infometric.core.numerics import RESCALE
 from infometric.core.provenance import ErrorMode, Provenance
 from infometric.core.sums import RunningSum
-from infometric.engine.gradients import Gradient, Product, Routed
+from infometric.engine.gradients import Gradient, LinearGradient, RoutedGradient
 from infometric.estimators.base import Step
 from infometric.metric.block_diagonal import BlockDiagonal
 from infometric.metric.blocks import Block, DiagonalBlock, workspace
@@ -74,13 +74,13 @@ class _Openings(NamedTuple):
         return reached | first & (scored | reached.roll(-1, 1))
 
 
-class KfacAccumulator(Moments):
+class KfacAccumulator(MomentAccumulator):
     """Accumulates Kronecker factors, and a diagonal for the parameters that have none. It has no error bars.
 
     Those named ``unfactored`` stay diagonal, whatever their gradients look like.
     """
 
-    together = "module"
+    grouping = "module"
 
     def __init__(self, layout: Layout, error: ErrorMode = None, unfactored: Collection[str] = ()) -> None:
         super().__init__(layout, None)
@@ -95,11 +95,11 @@ class KfacAccumulator(Moments):
         self._present = present if present.all() else present.to(step.output.values.device)
         self._counted: dict[LinearMap, Tensor] = {}
 
-    def update(self, term: Squares) -> None:
+    def update(self, term: GradientChunk) -> None:
         rest = dict(term.gradients)
         for layer in self._recognise(term.gradients):
             weight, *_ = (rest.pop(name) for name in layer.names)
-            if isinstance(weight, Routed):
+            if isinstance(weight, RoutedGradient):
                 self._add_rows(layer, weight, term)
             else:
                 self._add(layer, weight, term)
@@ -163,7 +163,7 @@ class KfacAccumulator(Moments):
                 siblings = [other for other in self._modules[name.rpartition(".")[0]] if other != name]
                 sized = [o for o in siblings if self.layout.shapes[o].numel() == layer.groups * layer.outputs]
                 own = [other for other in sized if not self._is_diagonal(other)]
-            stacked = isinstance(gradients[name], Routed) and layer.groups > 1
+            stacked = isinstance(gradients[name], RoutedGradient) and layer.groups > 1
             candidates[name] = [other for other in own if other in gradients and not stacked]
         biases, taken = biases_among(candidates, gradients), set[str]()
         for name, layer in weights.items():
@@ -177,7 +177,7 @@ class KfacAccumulator(Moments):
         side = max(layer.outputs, layer.inputs)
         return side <= LARGEST_FACTOR and workspace(layer.groups * side**2) <= free_memory(self.layout.device)
 
-    def _add(self, layer: LinearMap, gradient: Gradient, term: Squares) -> None:
+    def _add(self, layer: LinearMap, gradient: Gradient, term: GradientChunk) -> None:
         outputs, inputs, places = self._sums_of(layer)
         # In an image, pooling leaves many pixels without a gradient, and by convention they count.
         image = not self._masked and any(len(part.kernel) > 1 for part in convolutions(gradient))
@@ -189,7 +189,7 @@ class KfacAccumulator(Moments):
                 fresh = self._not_yet_counted(layer, fresh, examples, (len(self._present), fresh.shape[1]))
             _add_inputs(inputs, places.head, as_table(product.forward), fresh.flatten())
 
-    def _add_rows(self, layer: LinearMap, gradient: Routed, term: Squares) -> None:
+    def _add_rows(self, layer: LinearMap, gradient: RoutedGradient, term: GradientChunk) -> None:
         """Each matrix of a stack has its own rows, and so its own number of places."""
         outputs, inputs, places = self._sums_of(layer)
         counts = (
@@ -203,7 +203,7 @@ class KfacAccumulator(Moments):
                 fresh = self._not_yet_counted(layer, fresh, rows, gradient.keys.shape)
             _add_inputs(inputs, counts[matrix], gradient.forward[None, rows], fresh, matrix)
 
-    def _counting(self, product: Product, examples: slice, image: bool) -> Tensor:
+    def _counting(self, product: LinearGradient, examples: slice, image: bool) -> Tensor:
         """The places ``(B, T)`` whose inputs count.
 
         Padding is known by no gradient reaching it, which holds however the model masks it.

@@ -10,18 +10,18 @@ import torch
 from torch import Tensor
 
 from infometric.core.memory import tile_size
-from infometric.core.numerics import peak, widen
+from infometric.core.numerics import absmax, upcast
 from infometric.engine.gradients import (
-    Bilinear,
-    Convolution,
-    Explicit,
+    ConvGradient,
+    DenseGradient,
+    FactoredGradient,
     Gradient,
-    Product,
-    Routed,
-    Sum,
-    add_up,
+    GradientSum,
+    LinearGradient,
+    RoutedGradient,
+    sum_gradients,
 )
-from infometric.engine.powers import mark
+from infometric.engine.powers import view_key
 
 
 class LinearMap(NamedTuple):
@@ -56,7 +56,7 @@ def layer_from(key: str) -> LinearMap:
 
 def layer_of(gradient: Gradient, names: tuple[str, ...]) -> LinearMap | None:
     """The layer with these parameters, if its weight's ``gradient`` is that of one linear map."""
-    if isinstance(gradient, Routed):
+    if isinstance(gradient, RoutedGradient):
         sizes = gradient.matrices, gradient.backward.shape[2], gradient.forward.shape[1] + len(names) - 1
         return LinearMap(names, gradient.transposed, *sizes)
     if not (product := sample_of(gradient)):
@@ -65,21 +65,21 @@ def layer_of(gradient: Gradient, names: tuple[str, ...]) -> LinearMap | None:
     return LinearMap(names, product.transposed, groups, outputs, product.forward.shape[4] + len(names) - 1)
 
 
-def as_product(gradient: Gradient) -> Product | None:
+def as_product(gradient: Gradient) -> LinearGradient | None:
     """The gradients as those of one linear map, if they are."""
-    if isinstance(gradient, Convolution):
+    if isinstance(gradient, ConvGradient):
         return gradient.product()
-    if isinstance(gradient, Sum):
+    if isinstance(gradient, GradientSum):
         parts = [as_product(part) for part in gradient.parts]
         if not all(parts):
             return None
-        gradient = add_up([part for part in parts if part])
-    return gradient if isinstance(gradient, Product) else None
+        gradient = sum_gradients([part for part in parts if part])
+    return gradient if isinstance(gradient, LinearGradient) else None
 
 
-def sample_of(gradient: Gradient) -> Product | None:
+def sample_of(gradient: Gradient) -> LinearGradient | None:
     """`as_product` for the sake of its shapes, without cutting out the patches of a whole batch."""
-    return gradient if isinstance(gradient, Product) else as_product(gradient.select(slice(0, 1)))
+    return gradient if isinstance(gradient, LinearGradient) else as_product(gradient.select(slice(0, 1)))
 
 
 def biases_among(
@@ -97,15 +97,15 @@ def biases_among(
                 pairs.add((weight, name))
                 continue
             expected, terms = _at_outputs(gradients[weight])
-            found = candidate.values if isinstance(candidate, Explicit) else candidate.dense()
+            found = candidate.values if isinstance(candidate, DenseGradient) else candidate.dense()
             if found.shape != expected.shape:
                 continue
             if found.data_ptr() == expected.data_ptr() and found.is_contiguous() and expected.is_contiguous():
                 pairs.add((weight, name))
                 continue
             # Sums may cancel to rounding, as those of a key's bias do, so the scale is that of their terms.
-            scale = sum(widen(peak(part)) * count for part, count in terms)
-            verdicts[weight, name] = peak(found.to(expected) - expected) <= 1e-5 * scale
+            scale = sum(upcast(absmax(part)) * count for part, count in terms)
+            verdicts[weight, name] = absmax(found.to(expected) - expected) <= 1e-5 * scale
     if verdicts:
         device = next(iter(verdicts.values())).device
         pairs.update(compress(verdicts, torch.stack([v.to(device) for v in verdicts.values()]).tolist()))
@@ -114,36 +114,40 @@ def biases_among(
 
 def _is_sum_of_outputs(candidate: Gradient, weight: Gradient) -> bool:
     """Whether it was made from the very gradient that the weight has at its outputs."""
-    plain = isinstance(weight, Product) and weight.backward.shape[2] == 1
-    return plain and isinstance(candidate, Explicit) and candidate.sum_of == mark(weight.tensors[0][:, :, 0])
+    plain = isinstance(weight, LinearGradient) and weight.backward.shape[2] == 1
+    return (
+        plain
+        and isinstance(candidate, DenseGradient)
+        and candidate.sum_of == view_key(weight.tensors[0][:, :, 0])
+    )
 
 
 def _at_outputs(weight: Gradient) -> tuple[Tensor, list[tuple[Tensor, int]]]:
     """The gradients ``(K, B, outputs)`` that a bias of the map would have, and what they are sums of."""
-    if isinstance(weight, Routed):
+    if isinstance(weight, RoutedGradient):
         return weight.at_outputs(), [(weight.backward, weight.depth)]
     sums, terms = [], []
     for use in _uses(weight):
-        axes = [3] if isinstance(use, Product) else [2, *range(4, use.backward.ndim)]
-        places, backward = [axis for axis in axes if use.backward.shape[axis] != 1], widen(use.backward)
+        axes = [3] if isinstance(use, LinearGradient) else [2, *range(4, use.backward.ndim)]
+        places, backward = [axis for axis in axes if use.backward.shape[axis] != 1], upcast(use.backward)
         sums.append((backward.sum(places) if places else backward).flatten(2))
         terms.append((use.backward, backward.numel() // sums[-1].numel()))
     return sum(sums[1:], sums[0]), terms
 
 
-def _uses(gradient: Gradient) -> list[Bilinear]:
-    parts = gradient.parts if isinstance(gradient, Sum) else (gradient,)
-    return [part for part in parts if isinstance(part, Bilinear)]
+def _uses(gradient: Gradient) -> list[FactoredGradient]:
+    parts = gradient.parts if isinstance(gradient, GradientSum) else (gradient,)
+    return [part for part in parts if isinstance(part, FactoredGradient)]
 
 
-def convolutions(gradient: Gradient) -> list[Convolution]:
+def convolutions(gradient: Gradient) -> list[ConvGradient]:
     """The uses that are convolutions."""
-    return [use for use in _uses(gradient) if isinstance(use, Convolution)]
+    return [use for use in _uses(gradient) if isinstance(use, ConvGradient)]
 
 
-def products(gradient: Gradient, examples: int) -> Iterator[tuple[slice, Product]]:
+def products(gradient: Gradient, examples: int) -> Iterator[tuple[slice, LinearGradient]]:
     """Ranges of examples with their gradients, so few that the patches of a convolution stay small."""
-    if isinstance(gradient, Product):
+    if isinstance(gradient, LinearGradient):
         yield slice(0, examples), gradient
         return
     step = examples

@@ -6,13 +6,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from infometric.accumulate.chunks import GradientChunk
 from infometric.accumulate.diagonal import DiagonalAccumulator
-from infometric.accumulate.terms import Squares
 from infometric.accumulate.totals import Totals
 from infometric.core.layout import Layout
-from infometric.core.numerics import double, shift_
+from infometric.core.numerics import ldexp_, to_float64
 from infometric.core.provenance import ErrorMode, Provenance
-from infometric.engine.gradients import Explicit, Gradient
+from infometric.engine.gradients import DenseGradient, Gradient
 from infometric.metric.block_diagonal import BlockDiagonal
 from infometric.metric.margins import MarginsBlock, as_stack
 from infometric.metric.spread import Spread
@@ -41,22 +41,22 @@ class MarginsAccumulator(DiagonalAccumulator):
         super().__init__(replace(layout, shapes=shapes), error, replicates)
         self._totals = {name: Totals(self, f"margins/{name}", size) for name, size in sizes.items()}
 
-    def entries_of(self, term: Squares) -> Squares:
+    def entries_of(self, term: GradientChunk) -> GradientChunk:
         roots: dict[str, Gradient] = {}
-        for name, bound in term.peaks.bounds.items():
+        for name, bound in term.absmax.bounds.items():
             if bound:
                 exponent = _CEILING - math.frexp(bound)[1]
-                sides = term.gradients[name].margins(self._stacks[name], exponent, term.peaks)
-                roots[name] = Explicit(
-                    shift_(torch.cat([side.flatten(2) for side in sides], 2).sqrt_(), -exponent)
+                sides = term.gradients[name].margins(self._stacks[name], exponent, term.absmax)
+                roots[name] = DenseGradient(
+                    ldexp_(torch.cat([side.flatten(2) for side in sides], 2).sqrt_(), -exponent)
                 )
         return replace(term, gradients=roots)
 
-    def add_entries(self, term: Squares) -> None:
+    def add_entries(self, term: GradientChunk) -> None:
         super().add_entries(term)
         noisy = [k for k, noise in enumerate(term.noise) if isinstance(noise, Tensor) or noise]
         for name, roots in term.gradients.items() if self._refined and noisy else ():
-            values = double(roots.tensors[0].to(self.layout.home(name))).square()
+            values = to_float64(roots.tensors[0].to(self.layout.home(name))).square()
             self._totals[name].add(
                 [values[k] for k in noisy], [term.noise[k] for k in noisy], term.examples, term.batch_size
             )
@@ -86,4 +86,4 @@ class MarginsAccumulator(DiagonalAccumulator):
 
     @property
     def _refined(self) -> bool:
-        return self.alike and self.error == "dataset"
+        return self.iid_directions and self.error == "dataset"

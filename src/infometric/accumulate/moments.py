@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from infometric.accumulate.base import Accumulator
-from infometric.accumulate.terms import Signed, Squares
+from infometric.accumulate.chunks import GradientChunk, SignedDiagonals
 from infometric.accumulate.totals import Totals
 from infometric.core.errors import NonFiniteError
 from infometric.core.layout import Layout
 from infometric.core.memory import require_memory, tile_size
-from infometric.core.numerics import RESCALE, double, float64_device, peak, shift_, shifted
+from infometric.core.numerics import RESCALE, absmax, float64_device, ldexp, ldexp_, to_float64
 from infometric.core.provenance import ErrorMode
 from infometric.core.sums import FlatSum, RunningSum
-from infometric.engine.backward import Together
-from infometric.engine.powers import Powers
-from infometric.estimators.base import Noise
+from infometric.engine.backward import Grouping
+from infometric.engine.powers import PowerSums
+from infometric.estimators.base import NoiseFactor
 
 # Gradients are scaled so that the largest is below 2**20. Then fourth powers can be summed 2**47 times
 # without overflow in float32, and those of gradients 2**51 times smaller do not underflow.
@@ -26,7 +26,7 @@ _CEILING = 20
 _SLACK = 4
 
 
-class Moments(Accumulator):
+class MomentAccumulator(Accumulator):
     """The sums behind a diagonal and its standard errors; the base of every structure that has those.
 
     For ``error="dataset"`` the variance is the estimator's own, from fourth powers. For
@@ -34,7 +34,7 @@ class Moments(Accumulator):
     holds the estimator's noise.
     """
 
-    together: ClassVar[Together] = "parameter"
+    grouping: ClassVar[Grouping] = "parameter"
 
     def __init__(self, layout: Layout, error: ErrorMode = None) -> None:
         super().__init__(layout, error)
@@ -42,15 +42,15 @@ class Moments(Accumulator):
         self._traces = Totals(self, "traces", len(layout.shapes))
         self._columns = {name: column for column, name in enumerate(layout.shapes)}
 
-    def entries_of(self, term: Squares) -> Squares:
+    def entries_of(self, term: GradientChunk) -> GradientChunk:
         """The term whose squares, over `layout`, are what is summed. For a diagonal, it is the same."""
         return term
 
-    def update(self, term: Squares) -> None:
+    def update(self, term: GradientChunk) -> None:
         population, noisy = self.error == "population", self.error == "dataset" and term.noisy
-        powers = Powers(None if population else term.noise, term.peaks)
+        powers = PowerSums(None if population else term.noise, term.absmax)
         traces = {}
-        for name, bound in term.peaks.bounds.items():
+        for name, bound in term.absmax.bounds.items():
             if not bound:
                 continue
             exponent, gradient = self._make_room(name, bound), term.gradients[name]
@@ -67,15 +67,15 @@ class Moments(Accumulator):
                     traces[name] = totals
         self._add_traces(traces, list(powers.noisy.values()), term.examples, term.batch_size)
 
-    def add_signed(self, term: Signed) -> None:
+    def add_signed(self, term: SignedDiagonals) -> None:
         """Add a batch's diagonals. The entries beside them go straight into `matrices`."""
         fourths = term.squares if self.error == "population" else term.variance
         for name, span in self.layout.spans.items():
-            if bound := float(torch.maximum(peak(term.squares[span]), peak(fourths[span]))) ** 0.25:
+            if bound := float(torch.maximum(absmax(term.squares[span]), absmax(fourths[span]))) ** 0.25:
                 exponent = self._make_room(name, bound)
-                self._flat(f"squares/{name}").add(shifted(term.diagonal[span], -2 * exponent))
+                self._flat(f"squares/{name}").add(ldexp(term.diagonal[span], -2 * exponent))
                 if self.error and fourths[span].any():
-                    self._fourths_for(name).add(shifted(fourths[span], -4 * exponent))
+                    self._fourths_for(name).add(ldexp(fourths[span], -4 * exponent))
         self._traces.miss_batch()
 
     def add_variance(self, name: str, variance: float, rows: Tensor, columns: Tensor) -> None:
@@ -85,7 +85,7 @@ class Moments(Accumulator):
         """
         exponent = self._make_room(name, variance**0.25)
         fourths = self._fourths_for(name).head.view(len(rows), -1)
-        fourths.addr_(shifted(rows * variance, -4 * exponent).to(fourths), columns.to(fourths))
+        fourths.addr_(ldexp(rows * variance, -4 * exponent).to(fourths), columns.to(fourths))
 
     def matrices(self) -> list[tuple[Layout, Tensor]]:
         """The dense sums, if there are any, each with its parameters."""
@@ -109,7 +109,7 @@ class Moments(Accumulator):
                 mean = self._zeros(name)
             else:
                 mean = torch.mul(squares.head, 1 / self.weight, out=squares.head if spend else None)
-                shift_(mean, squares.exponent)
+                ldexp_(mean, squares.exponent)
             means[name] = self.layout.cast(mean).view(shape)
             if not means[name].sum().isfinite():
                 raise NonFiniteError(
@@ -160,13 +160,15 @@ class Moments(Accumulator):
                 variance.addcmul_(total, total, value=-1 / count).clamp_min_(0).mul_(count / (count - 1))
             # Where even the scaled fourth powers underflow, claim no digit rather than all of them.
             floor = total.clamp_max(2**10 * math.sqrt(torch.finfo(total.dtype).tiny))
-            shift_(torch.maximum(variance.sqrt_(), floor, out=variance).div_(count), squares.exponent)
+            ldexp_(torch.maximum(variance.sqrt_(), floor, out=variance).div_(count), squares.exponent)
         return bars
 
-    def _add_traces(self, traces: dict[str, Tensor], noise: list[Noise], examples: slice, size: int) -> None:
+    def _add_traces(
+        self, traces: dict[str, Tensor], noise: list[NoiseFactor], examples: slice, size: int
+    ) -> None:
         """Take in some parameters' totals ``(directions, examples)``, each in the units of its sum."""
         if traces:
-            values = double(torch.stack([own.to(self.layout.device) for own in traces.values()], 2))
+            values = to_float64(torch.stack([own.to(self.layout.device) for own in traces.values()], 2))
             facts = tuple((self._columns[name], self.sums[f"squares/{name}"].exponent) for name in traces)
             columns, exponents = _uploaded(facts, values.device).T
             self._traces.add((values * exponents.to(values).exp2()).unbind(), noise, examples, size, columns)
@@ -188,7 +190,7 @@ class Moments(Accumulator):
             squares.exponent = 2 * (needed + _SLACK)
         elif squares.exponent < 2 * needed:
             if name in self._partial:
-                shift_(self._partial[name], squares.exponent - 2 * (needed + _SLACK))
+                ldexp_(self._partial[name], squares.exponent - 2 * (needed + _SLACK))
             squares.rescale(2 * (needed + _SLACK))
         return squares.exponent // 2
 

@@ -9,14 +9,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from infometric.accumulate.terms import Squares
-from infometric.accumulate.witness import Witness
+from infometric.accumulate.checksums import ChecksumAccumulator
+from infometric.accumulate.chunks import GradientChunk
 from infometric.core.layout import Layout
 from infometric.core.random import keyed_generator
 from infometric.estimators.base import Step
 
 
-class Combinations(Witness):
+class Combinations(ChecksumAccumulator):
     """Accumulates ``count`` combinations of the per-example gradients, as the sum ``"rows"``."""
 
     def __init__(self, layout: Layout, count: int) -> None:
@@ -24,17 +24,17 @@ class Combinations(Witness):
         self.sum("rows", [count, layout.size])
 
     @abstractmethod
-    def coefficients(self, term: Squares, blank: Tensor) -> Tensor:
+    def coefficients(self, term: GradientChunk, blank: Tensor) -> Tensor:
         """Fill ``blank``, which is ``(count, directions, examples)``."""
 
-    def update(self, term: Squares) -> None:
+    def update(self, term: GradientChunk) -> None:
         rows = self.sums["rows"].head
         blank = rows.new_zeros(len(rows), len(term.noise), term.count)
         coefficients = self.coefficients(term, blank)
         for examples, own, tile in self._tiles(term, rows):
             own.addmm_(coefficients[..., examples].flatten(1), tile)
 
-    def _tiles(self, term: Squares, rows: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    def _tiles(self, term: GradientChunk, rows: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Ranges of examples, some columns of ``rows``, and the gradients there as ``(K * B, columns)``."""
         for name, gradient in term.gradients.items():
             own = rows[:, self.layout.spans[name]]
@@ -53,7 +53,7 @@ class RandomCombinations(Combinations):
         self._generator = keyed_generator(self.layout.device, self._seed, step.generator.initial_seed())
         super().open_batch(step)
 
-    def coefficients(self, term: Squares, blank: Tensor) -> Tensor:
+    def coefficients(self, term: GradientChunk, blank: Tensor) -> Tensor:
         return blank.normal_(generator=self._generator)
 
 
@@ -67,7 +67,7 @@ class GradientProducts(Combinations):
     def givens(self) -> list[Tensor]:
         return [self.rows]
 
-    def coefficients(self, term: Squares, blank: Tensor) -> Tensor:
+    def coefficients(self, term: GradientChunk, blank: Tensor) -> Tensor:
         for examples, own, tile in self._tiles(term, self.rows):
             blank[..., examples] += (own @ tile.T).view(*blank.shape[:2], -1)
         return blank

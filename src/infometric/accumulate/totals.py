@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from infometric.accumulate.base import Accumulator
-from infometric.estimators.base import Noise
+from infometric.estimators.base import NoiseFactor
 
 _ENOUGH = 8  # examples, for their spread to be trusted as a bound
 
@@ -30,7 +30,7 @@ class Totals:
     def add(
         self,
         values: Sequence[Tensor],
-        noise: Sequence[Noise],
+        noise: Sequence[NoiseFactor],
         examples: slice,
         batch_size: int,
         columns: Tensor | None = None,
@@ -47,7 +47,7 @@ class Totals:
             if isinstance(factor, Tensor):
                 factor = factor.to(own.device).to(own.dtype)[:, None]
                 drawn = (factor > 0).expand_as(own).to(own.dtype)
-                own, factor = own * drawn, factor if self._owner.alike else factor.clamp_min(1)
+                own, factor = own * drawn, factor if self._owner.iid_directions else factor.clamp_min(1)
             else:
                 drawn = torch.ones_like(own)
             parts = torch.stack([own, square := own.square(), square * factor, drawn])
@@ -83,7 +83,7 @@ class Totals:
         if self._batch is not None:
             (total, squares, variance, count), self._batch = self._batch, None
             square = total.square()
-            if self._owner.alike:
+            if self._owner.iid_directions:
                 variance = torch.where(count > 1, (count * squares - square) / (count - 1), variance)
             sums = self._owner.sum(self._key, (3, self._size), torch.float64)
             sums.head.add_(torch.stack([total, square, variance]).sum(1))

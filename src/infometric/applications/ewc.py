@@ -14,7 +14,7 @@ from infometric.metric.block_diagonal import BlockDiagonal
 from infometric.metric.blocks import Block, DiagonalBlock
 from infometric.metric.coverage import has_grown
 from infometric.metric.margins import MarginsBlock
-from infometric.model.borrowing import unwrap, unwrapped
+from infometric.model.eval_context import unwrap, unwrapped
 
 _ENTRYWISE = (DiagonalBlock, MarginsBlock)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from infometric.applications.states import State, States
 from infometric.core.errors import ArgumentError
-from infometric.core.numerics import cast_like, double
+from infometric.core.numerics import cast_like, to_float64
 from infometric.core.wording import Phrase, printable
 from infometric.metric.addition import as_metrics
 from infometric.metric.base import Metric, aligned
@@ -166,7 +166,7 @@ def _jointly(
 
 def _average(tensors: Sequence[Tensor], shares: Sequence[float]) -> Tensor:
     """In float64, and exact where all agree. An attention mask may hold infinities."""
-    origin = double(tensors[0].detach()).nan_to_num(0, 0, 0)
+    origin = to_float64(tensors[0].detach()).nan_to_num(0, 0, 0)
     total = origin.clone()
     for tensor, share in zip(tensors, shares, strict=True):
         if share:

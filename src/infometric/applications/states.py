@@ -11,7 +11,7 @@ from torch import Tensor
 from infometric.core.errors import ArgumentError, ShapeError
 from infometric.core.layout import Layout, abridge
 from infometric.core.wording import Phrase
-from infometric.model.borrowing import unwrapped
+from infometric.model.eval_context import unwrapped
 
 State = Mapping[str, Any]
 

@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from infometric.core.numerics import double
+from infometric.core.numerics import to_float64
 
 Node = Any  # its ``_saved_*`` attributes differ from one operation to the next
 Edge = tuple[Node, int]  # a tensor: the node that made it, and which of its outputs it is
 RAGGED = torch.Size([-1])
 
 
-def operation(node: Node) -> str:
+def op_name(node: Node) -> str:
     """A built-in operation's name, such as ``"Addmm"``; empty for any other node."""
     return _name(type(node))  # type: ignore[arg-type]
 
@@ -45,7 +45,7 @@ def empty_like(edge: Edge) -> torch.Tensor:
     return torch.empty(metadata.shape, dtype=metadata.dtype, device=metadata.device)
 
 
-def form_of(node: Node) -> Hashable:
+def node_signature(node: Node) -> Hashable:
     """All that a node shows but its operands and the tensors that it has saved."""
     outputs = [None if own.is_nested_tensor else (own.dtype, *own.shape) for own in node._input_metadata]
     kind: type = type(node)
@@ -65,7 +65,7 @@ def operands(node: Node) -> dict[int, Edge]:
     return {slot: edge for slot, edge in enumerate(node.next_functions) if edge[0] is not None}
 
 
-def dimension(saved: int, ndim: int) -> int:
+def normalize_dim(saved: int, ndim: int) -> int:
     """A saved axis as a non-negative index."""
     return signed(saved) % ndim
 
@@ -78,19 +78,19 @@ def signed(saved: int) -> int:
 def permutation(node: Node, ndim: int) -> list[int] | None:
     """For an operation that reorders axes, the input axis behind each output axis."""
     order = list(range(ndim))
-    match operation(node):
+    match op_name(node):
         case "T":
             return order[::-1]
         case "Permute":
-            return [dimension(axis, ndim) for axis in node._saved_dims]
+            return [normalize_dim(axis, ndim) for axis in node._saved_dims]
         case "Transpose" if ndim:
-            first, second = dimension(node._saved_dim0, ndim), dimension(node._saved_dim1, ndim)
+            first, second = normalize_dim(node._saved_dim0, ndim), normalize_dim(node._saved_dim1, ndim)
             order[first], order[second] = second, first
             return order
     return None
 
 
-def from_output(root: Node) -> Iterator[tuple[Node, dict[int, Edge]]]:
+def reverse_topological(root: Node) -> Iterator[tuple[Node, dict[int, Edge]]]:
     """Every node with its `operands`, each after all the nodes that use its result."""
     users: dict[Node, int] = defaultdict(int)
     inputs, stack = {}, [root]
@@ -110,7 +110,7 @@ def from_output(root: Node) -> Iterator[tuple[Node, dict[int, Edge]]]:
 
 
 @contextmanager
-def variable(value: torch.Tensor) -> Iterator[torch.Tensor]:
+def float64_variable(value: torch.Tensor) -> Iterator[torch.Tensor]:
     """Turn autograd on, under ``torch.inference_mode`` too, and give a float64 copy to differentiate by."""
     with torch.inference_mode(False), torch.enable_grad():
-        yield double(value.detach()).clone().requires_grad_()
+        yield to_float64(value.detach()).clone().requires_grad_()

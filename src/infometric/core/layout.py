@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from infometric.core.errors import ArgumentError, ModelError, ShapeError
-from infometric.core.numerics import cast, wide
+from infometric.core.numerics import accumulation_dtype, cast
 from infometric.core.wording import Phrase
 
 
@@ -35,7 +35,10 @@ class Layout:
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor]) -> Self:
         """The layout of a non-empty mapping of tensors."""
-        dtype = max((wide(tensor.dtype) for tensor in tensors.values()), key=lambda dtype: dtype.itemsize)
+        dtype = max(
+            (accumulation_dtype(tensor.dtype) for tensor in tensors.values()),
+            key=lambda dtype: dtype.itemsize,
+        )
         shapes = {name: tensor.shape for name, tensor in tensors.items()}
         homes = {name: tensor.device for name, tensor in tensors.items()}
         return cls(shapes, dtype, next(iter(homes.values())), homes)

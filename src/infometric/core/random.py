@@ -37,7 +37,7 @@ def drawing_from(states: dict[torch.device, Tensor]) -> Iterator[None]:
 
 
 @contextmanager
-def as_global(generator: torch.Generator) -> Iterator[None]:
+def as_global_rng(generator: torch.Generator) -> Iterator[None]:
     """Let code that knows only torch's global random state draw from ``generator`` instead."""
     device, states = generator.device, {}
     if (host := float64_device(device)).type != device.type:  # where draws in float64 will be made

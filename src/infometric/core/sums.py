@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from infometric.core.memory import tile_size
-from infometric.core.numerics import double, float64_device, shift_, shifted
+from infometric.core.numerics import float64_device, ldexp, ldexp_, to_float64
 
 _FAN = 128
 _UNDITHERED = 128  # terms, whose rounding adds up to 1e-5 at the worst
@@ -49,7 +49,7 @@ class RunningSum:
     def rescale(self, exponent: int) -> None:
         """Change the units, and keep the value."""
         for level in self._levels:
-            shift_(level, self.exponent - exponent)
+            ldexp_(level, self.exponent - exponent)
         self.exponent = exponent
 
     def scaled_total(self, factor: float) -> Tensor:
@@ -61,15 +61,15 @@ class RunningSum:
 
     def total(self, factor: float = 1.0) -> Tensor:
         """A new tensor: ``factor`` times the sum."""
-        return shift_(self.scaled_total(factor), self.exponent)
+        return ldexp_(self.scaled_total(factor), self.exponent)
 
     def power_sum(self, power: Literal[1, 2]) -> Tensor:
         """The sum of the entries or of their squares, in float64, and on the sum's device if that has it."""
         whole = (self.head if len(self._levels) == 1 else self.scaled_total(1)).view(-1)
         if power == 1:
-            return shift_(double(whole.sum()), self.exponent)
+            return ldexp_(to_float64(whole.sum()), self.exponent)
         rows = whole.view(-1, math.gcd(len(whole), 1024))  # short, so that float32 holds their squares
-        return shift_(double(torch.linalg.vector_norm(rows, dim=1)).square().sum(), 2 * self.exponent)
+        return ldexp_(to_float64(torch.linalg.vector_norm(rows, dim=1)).square().sum(), 2 * self.exponent)
 
     def collapse(self) -> Tensor:
         """Gather the whole sum in `head`, and return that."""
@@ -80,7 +80,7 @@ class RunningSum:
     def merge(self, other: "RunningSum") -> None:
         """Add another sum."""
         self.rescale(max(self.exponent, other.exponent))
-        self._levels[-1] += shifted(other.scaled_total(1), other.exponent - self.exponent).to(self.head)
+        self._levels[-1] += ldexp(other.scaled_total(1), other.exponent - self.exponent).to(self.head)
 
     def decay(self, factor: float) -> None:
         """Multiply by ``factor``."""

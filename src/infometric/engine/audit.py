@@ -7,8 +7,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from infometric.core.graph import operation, shape_of
-from infometric.core.numerics import peak, widen
+from infometric.core.graph import op_name, shape_of
+from infometric.core.numerics import absmax, upcast
 from infometric.core.random import keyed_generator, signs_like
 from infometric.engine.backward import FastPath, Stream
 from infometric.engine.gradients import Gradient
@@ -39,10 +39,11 @@ def audit(output: Tensor, parameters: Mapping[str, Tensor], tolerance: float) ->
         for name in gradients.keys() & plain.keys():
             expected = plain.pop(name).to_dense().reshape(-1)
             gaps = [
-                peak(tile.view(-1).sub_(expected[span])) for _, span, tile in gradients[name].tiles(expected)
+                absmax(tile.view(-1).sub_(expected[span]))
+                for _, span, tile in gradients[name].tiles(expected)
             ]
-            gap = peak(torch.stack(gaps)) if gaps else peak(expected)
-            figures[name] = torch.stack([widen(gap), widen(peak(expected))]).to(output.device)
+            gap = absmax(torch.stack(gaps)) if gaps else absmax(expected)
+            figures[name] = torch.stack([upcast(gap), upcast(absmax(expected))]).to(output.device)
 
     sites = [site for site in plan.sites if not site.sources.isdisjoint(names)]
     path = FastPath(output, replace(plan, sites=sites), parameters)
@@ -79,7 +80,7 @@ def _kinds(plan: Plan, parameters: Mapping[str, Tensor]) -> dict[str, Hashable]:
     for site in plan.sites:
         node = site.use.node
         for name in sorted(site.sources - plan.general):
-            form = operation(node), site.use.slot, shape_of((node, 0)), site.direct, site.transposed
+            form = op_name(node), site.use.slot, shape_of((node, 0)), site.direct, site.transposed
             uses[name] = [*uses.pop(name, ()), form]
     return {
         name: name if parameters[name]._backward_hooks else (parameters[name].shape, *forms)

@@ -13,13 +13,13 @@ from torch.autograd.graph import GradientEdge
 
 from infometric.core.graph import Node, dtype_of, empty_like, shape_of
 from infometric.core.memory import tile_size
-from infometric.core.numerics import wide, widen
-from infometric.engine.gradients import Explicit, Gradient, Product, add_up
+from infometric.core.numerics import accumulation_dtype, upcast
+from infometric.engine.gradients import DenseGradient, Gradient, LinearGradient, sum_gradients
 from infometric.engine.plan import Plan, Site
 
 Pulled = list[tuple[Site, Gradient]]
 Backward = Callable[[Tensor], None]
-Together = Literal["parameter", "module", "all"]
+Grouping = Literal["parameter", "module", "all"]
 
 _PARTS = 6  # of a backward pass to hand over, since each makes the host wait for an accelerator
 
@@ -32,11 +32,11 @@ class Stream:
     """
 
     consume: Callable[[dict[str, Gradient]], None]
-    together: Together
+    grouping: Grouping
 
     def group(self, name: str) -> str:
         """What parameters that must come together have in common."""
-        return {"parameter": name, "module": name.rpartition(".")[0], "all": ""}[self.together]
+        return {"parameter": name, "module": name.rpartition(".")[0], "all": ""}[self.grouping]
 
 
 class FastPath:
@@ -70,7 +70,7 @@ class FastPath:
         ``backward`` through all the sites anyway can have its own passes watched.
         """
         backward = backward or self._to_sites
-        narrow = stream is not None and stream.together == "parameter"
+        narrow = stream is not None and stream.grouping == "parameter"
         stacks = {node: _stack_for(node, len(vectors)) for node in self._sizes} if vectors[1:] else {}
 
         def keep(k: int, node: Node, gradient: Tensor) -> None:
@@ -89,10 +89,10 @@ class FastPath:
             if (stack := stacks.pop(node, None)) is not None:
                 stack[-1] = gradient
             stack = gradient[None] if stack is None else stack
-            stack = stack if narrow else widen(stack)
+            stack = stack if narrow else upcast(stack)
             for site in sites[node]:
                 found = site.rule.apply(site.use, site.use.arrange(stack, scales))
-                if narrow and isinstance(found, Product) and dtype_of((node, 0)) == torch.float16:
+                if narrow and isinstance(found, LinearGradient) and dtype_of((node, 0)) == torch.float16:
                     found = replace(found, in_float16=True)
                 queue.put(site, found)
             queue.release(self._sizes[node])
@@ -109,8 +109,8 @@ class FastPath:
         if self.derived:
             indirect = [(site, gradient) for site, gradient in pulled if not site.direct]
             for name, values in self._derive(indirect, directions, examples).items():
-                uses.setdefault(name, []).append(Explicit(values))
-        return {name: add_up(parts) for name, parts in uses.items()}
+                uses.setdefault(name, []).append(DenseGradient(values))
+        return {name: sum_gradients(parts) for name, parts in uses.items()}
 
     @contextmanager
     def _watching(self, visit: Callable[[Node, Tensor], None]) -> Iterator[None]:
@@ -175,7 +175,7 @@ class _Queue:
         """Count a node's ``numbers``, and hand over what is ready if that makes enough."""
         self._gathered += numbers
         if self._stream and self._ready and self._gathered > self._room:
-            gradients = {name: add_up(uses) for name, uses in _direct_uses(self._ready).items()}
+            gradients = {name: sum_gradients(uses) for name, uses in _direct_uses(self._ready).items()}
             self._ready, self._gathered = [], 0
             self._stream.consume(gradients)
 
@@ -190,7 +190,7 @@ def _direct_uses(pulled: Pulled) -> dict[str, list[Gradient]]:
     uses = defaultdict(list)
     for site, gradient in pulled:
         if site.direct:
-            if site.transposed and isinstance(gradient, Product):
+            if site.transposed and isinstance(gradient, LinearGradient):
                 gradient = replace(gradient, transposed=not gradient.transposed)
             (name,) = site.sources
             uses[name].append(gradient)
@@ -200,7 +200,9 @@ def _direct_uses(pulled: Pulled) -> dict[str, list[Gradient]]:
 def allocate(parameters: Mapping[str, Tensor], directions: int, examples: int) -> dict[str, Tensor]:
     """Room for gradients that are written out, ``(K, B, size)`` for each parameter."""
     return {
-        name: parameter.new_empty((directions, examples, parameter.numel()), dtype=wide(parameter.dtype))
+        name: parameter.new_empty(
+            (directions, examples, parameter.numel()), dtype=accumulation_dtype(parameter.dtype)
+        )
         for name, parameter in parameters.items()
     }
 

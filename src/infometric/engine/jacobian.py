@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from infometric.core.graph import dimension, empty_like, operation, shape_of
-from infometric.core.numerics import norm, widen
+from infometric.core.graph import empty_like, normalize_dim, op_name, shape_of
+from infometric.core.numerics import norm, upcast
 from infometric.core.random import keyed_generator
 from infometric.engine.backward import FastPath
 from infometric.engine.plan import make_plan
@@ -39,11 +39,11 @@ def jacobian(values: Tensor, tensors: Tensors) -> dict[str, Tensor]:
 def _pieces(values: Tensor) -> list[GradientEdge]:
     """The rows of a tensor that was put together from them, each of which may have a graph of its own."""
     node = values.grad_fn
-    if node is None or operation(node) not in ("Stack", "Cat") or len(node.next_functions) != len(values):
+    if node is None or op_name(node) not in ("Stack", "Cat") or len(node.next_functions) != len(values):
         return []
     edges = [GradientEdge(source, number) for source, number in node.next_functions if source is not None]
     rows = [shape_of((edge.node, edge.output_nr)).numel() == values[0].numel() for edge in edges]
-    along_rows = dimension(node._saved_dim, values.ndim) == 0  # type: ignore[attr-defined]
+    along_rows = normalize_dim(node._saved_dim, values.ndim) == 0  # type: ignore[attr-defined]
     return edges if along_rows and sum(rows) == len(values) else []
 
 
@@ -58,7 +58,7 @@ def _by_rules(totals: Tensor, tensors: Tensors) -> dict[str, Tensor]:
     path = FastPath(totals, plan, tensors)
     found = path.collect(path.pull([torch.ones_like(totals)]), 1, slice(0, len(totals)))
     unused = {
-        name: widen(t.new_zeros(len(totals), t.numel()))
+        name: upcast(t.new_zeros(len(totals), t.numel()))
         for name, t in tensors.items()
         if name not in plan.used
     }
@@ -105,7 +105,7 @@ def _gradients(
     parts = torch.autograd.grad(
         output, list(tensors.values()), seed, True, create_graph=again, materialize_grads=True
     )
-    return {name: widen(part.to_dense()).reshape(-1) for name, part in zip(tensors, parts, strict=True)}
+    return {name: upcast(part.to_dense()).reshape(-1) for name, part in zip(tensors, parts, strict=True)}
 
 
 def _stacked(rows: Iterable[dict[str, Tensor]]) -> dict[str, Tensor]:

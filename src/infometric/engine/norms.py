@@ -7,15 +7,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from infometric.core.numerics import shifted, widen
-from infometric.engine.gradients import Explicit, Gradient, Lookup, Product
+from infometric.core.numerics import ldexp, upcast
+from infometric.engine.gradients import DenseGradient, EmbeddingGradient, Gradient, LinearGradient
 from infometric.engine.powers import identity
 
 _PEAK = 12  # tensors are scaled to peak at this power of two, so that float32 holds sums of eighth powers
 _SMALL = 2**16  # entries, up to which a weight's squares are summed in full
 
 
-class Outline(NamedTuple):
+class RankOne(NamedTuple):
     """Stands for the flat matrix ``outer(rows / rows.sum(), columns)``; for ``columns`` if there are no rows.
 
     That has the same sums along both axes as the matrix that it outlines, and is zero only where that is.
@@ -25,7 +25,7 @@ class Outline(NamedTuple):
     columns: Tensor
 
 
-class Norms(NamedTuple):
+class GradientNorms(NamedTuple):
     """What one direction's gradients ``g`` of one parameter show, in units of ``2**exponent``.
 
     Attributes:
@@ -36,12 +36,12 @@ class Norms(NamedTuple):
 
     exponent: int
     fourths: Tensor
-    squares: Outline
-    shares: Outline
+    squares: RankOne
+    shares: RankOne
 
 
-class Gauge:
-    """Finds the `Norms` of the gradients of one direction.
+class NormMeter:
+    """Finds the `GradientNorms` of the gradients of one direction.
 
     Args:
         weights: Each example's weight in the sum of squares.
@@ -52,13 +52,13 @@ class Gauge:
         self._weights, self._peak = weights, peak
         self._known: dict[Hashable, _Vectors] = {}
 
-    def __call__(self, gradient: Gradient, size: int) -> Norms:
+    def __call__(self, gradient: Gradient, size: int) -> GradientNorms:
         """Those of a parameter with ``size`` entries."""
-        if isinstance(gradient, Explicit):
+        if isinstance(gradient, DenseGradient):
             own = self._vectors(gradient.values)
             squares = self._weights.to(own.squares) @ own.squares
-            return Norms(own.exponent, own.fourths, Outline(None, squares), Outline(None, own.shares))
-        if isinstance(gradient, Product) and gradient.backward.shape[2:4] == (1, 1):
+            return GradientNorms(own.exponent, own.fourths, RankOne(None, squares), RankOne(None, own.shares))
+        if isinstance(gradient, LinearGradient) and gradient.backward.shape[2:4] == (1, 1):
             return self._of_outer_products(*map(self._vectors, gradient.sides))
         exponent = math.frexp(gradient.bound(self._peak))[1] - _PEAK
         return self._of_tiles(gradient, size, exponent)
@@ -69,27 +69,29 @@ class Gauge:
             self._known[key] = _Vectors(values.flatten(2)[0], self._peak(values))
         return self._known[key]
 
-    def _of_outer_products(self, rows: "_Vectors", columns: "_Vectors") -> Norms:
+    def _of_outer_products(self, rows: "_Vectors", columns: "_Vectors") -> GradientNorms:
         """The norm of an outer product is the product of its sides' norms."""
         weights = self._weights.to(rows.squares)
         if rows.squares.shape[1] * columns.squares.shape[1] <= _SMALL:
-            squares = Outline(None, ((rows.squares.T * weights) @ columns.squares).flatten())
+            squares = RankOne(None, ((rows.squares.T * weights) @ columns.squares).flatten())
         else:
-            squares = Outline(
+            squares = RankOne(
                 (weights * columns.squares.sum(1)) @ rows.squares,
                 (weights * rows.squares.sum(1)) @ columns.squares,
             )
-        shares = Outline(rows.shares, columns.shares)
-        return Norms(rows.exponent + columns.exponent, rows.fourths * columns.fourths, squares, shares)
+        shares = RankOne(rows.shares, columns.shares)
+        return GradientNorms(
+            rows.exponent + columns.exponent, rows.fourths * columns.fourths, squares, shares
+        )
 
-    def _of_tiles(self, gradient: Gradient, size: int, exponent: int) -> Norms:
+    def _of_tiles(self, gradient: Gradient, size: int, exponent: int) -> GradientNorms:
         """Any form, as a matrix whose rows have the length of its grain."""
-        like = widen(gradient.tensors[0].new_empty(0))
-        weights, width = self._weights.to(like), gradient.grain
+        like = upcast(gradient.tensors[0].new_empty(0))
+        weights, width = self._weights.to(like), gradient.alignment
         fourths = torch.zeros_like(weights)
-        squares, shares = (Outline(like.new_zeros(size // width), like.new_zeros(width)) for _ in range(2))
+        squares, shares = (RankOne(like.new_zeros(size // width), like.new_zeros(width)) for _ in range(2))
 
-        def add(outline: Outline, factors: Tensor, index: Tensor, tile: Tensor, sums: Tensor) -> None:
+        def add(outline: RankOne, factors: Tensor, index: Tensor, tile: Tensor, sums: Tensor) -> None:
             assert outline.rows is not None
             outline.rows.index_add_(0, index.flatten(), (factors[:, None] * sums).flatten())
             outline.columns.addmv_(tile.flatten(0, 1).T, factors[:, None].expand_as(sums).flatten())
@@ -100,7 +102,7 @@ class Gauge:
             sums = tile.square_().sum(2)
             fourths[examples] += (totals := sums.sum(1))
             add(shares, part * _inverse(totals), index, tile, sums)
-        return Norms(exponent, fourths, squares, shares)
+        return GradientNorms(exponent, fourths, squares, shares)
 
 
 class _Vectors:
@@ -116,20 +118,20 @@ class _Vectors:
 
 def _tiles(gradient: Gradient, like: Tensor) -> Iterable[tuple[slice, Tensor, Tensor, float]]:
     """Examples, the numbers ``(B, R)`` of some rows, their values, and their part of the whole."""
-    if isinstance(gradient, Lookup):
+    if isinstance(gradient, EmbeddingGradient):
         lookup = gradient.coalesced()
         yield slice(None), lookup.index, lookup.values[0], 1.0
         return
     for examples, span, flat in gradient.tiles(like):
-        tile = flat[0].unflatten(1, (-1, gradient.grain))
-        index = torch.arange(tile.shape[1], device=tile.device) + span.start // gradient.grain
+        tile = flat[0].unflatten(1, (-1, gradient.alignment))
+        index = torch.arange(tile.shape[1], device=tile.device) + span.start // gradient.alignment
         yield examples, index.expand(len(tile), -1), tile, flat.shape[2] / len(like)
 
 
 def _scaled_square(values: Tensor, exponent: int) -> Tensor:
-    values = widen(values)
+    values = upcast(values)
     if abs(exponent) > 50:
-        values, exponent = shifted(values, exponent), 0
+        values, exponent = ldexp(values, exponent), 0
     return torch.addcmul(values.new_zeros(()), values, values, value=4.0**exponent)
 
 

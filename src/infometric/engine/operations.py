@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
 
-from infometric.core.graph import Node, operation
+from infometric.core.graph import Node, op_name
 from infometric.engine import rules
 from infometric.engine.ownership import axes, moves
 
@@ -61,7 +61,7 @@ OPERATIONS = {
 
 def known_of(node: Node) -> Operation:
     """A node's entry in the table."""
-    return _entry(operation(node) or type(node).__name__)
+    return _entry(op_name(node) or type(node).__name__)
 
 
 @cache

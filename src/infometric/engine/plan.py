@@ -19,11 +19,11 @@ from infometric.core.graph import (
     RAGGED,
     Edge,
     Node,
-    dimension,
     dtype_of,
-    form_of,
-    from_output,
-    operation,
+    node_signature,
+    normalize_dim,
+    op_name,
+    reverse_topological,
     shape_of,
 )
 from infometric.engine.operations import known_of
@@ -108,7 +108,7 @@ class _Planner:
     """Carries the example axis from the output back to the parameters."""
 
     def __init__(self, root: Node, parameters: Mapping[str, Tensor], examples: int) -> None:
-        self._plan, self._examples, self._graph = Plan(), examples, list(from_output(root))
+        self._plan, self._examples, self._graph = Plan(), examples, list(reverse_topological(root))
         by_identity = {id(parameter): name for name, parameter in parameters.items()}
         leaves = {node: id(getattr(node, "variable", None)) for node, inputs in self._graph if not inputs}
         self._names = {node: by_identity[leaf] for node, leaf in leaves.items() if leaf in by_identity}
@@ -138,7 +138,7 @@ class _Planner:
         return [
             (
                 self._names.get(node),
-                form_of(node),
+                node_signature(node),
                 *[(slot, numbers[n], i) for slot, (n, i) in inputs.items()],
             )
             for node, inputs in self._graph
@@ -169,9 +169,11 @@ class _Planner:
         if all(arrival.claim is Reach.SHARED for arrival in arrivals):
             return [(slot, Reach.SHARED, routed) for slot in inputs]
         tables = [arrival.claim for arrival in arrivals if isinstance(arrival.claim, np.ndarray)]
-        if len(tables) == len(arrivals) and operation(node) == "Unsqueeze":
+        if len(tables) == len(arrivals) and op_name(node) == "Unsqueeze":
             # As in weights[tokens, ranks, None]: the few entries of one expert may suit a wrong axis too.
-            return [(0, table.squeeze(dimension(node._saved_dim, table.ndim)), routed) for table in tables]
+            return [
+                (0, table.squeeze(normalize_dim(node._saved_dim, table.ndim)), routed) for table in tables
+            ]
         claims = defaultdict(list)
         for number, claim, _ in arrivals:
             if not isinstance(claim, Reach):

@@ -9,7 +9,7 @@ from functools import cache, cached_property
 import torch
 from torch import Tensor
 
-from infometric.core.numerics import shifted, widen
+from infometric.core.numerics import ldexp, upcast
 from infometric.core.sums import FlatSum
 
 # Before they are squared, the two sides of an outer product are scaled to peak at these powers of two.
@@ -18,7 +18,7 @@ _DEEP = 64  # examples, from which on the arithmetic of a product outweighs its 
 FEW = 4  # directions, up to which a call for each is quicker than one for all
 
 
-class Powers:
+class PowerSums:
     """What the gradients ``g``, of shape ``(K, B, size)``, of one backward pass share when they are summed.
 
     The squares are ``g**2``. The fourth powers are ``noise * g**4`` or, without a ``noise``, the square of
@@ -118,12 +118,12 @@ class Squared:
                 rows, factor = (self._squares, 1.0) if order == 2 else self._fourths[:2]
                 gap = order * (self._exponent + exponent) - running.exponent
                 if abs(gap) > 100:  # the factor itself would be beyond float32
-                    rows, gap = shifted(rows, gap), 0
+                    rows, gap = ldexp(rows, gap), 0
                 yield running, rows, factor * 2.0**gap
 
     def totals(self, squares: FlatSum, exponent: int = 0) -> Tensor:
         """The sums ``(count, B)`` of the squares behind the fourth powers, in the units of ``squares``."""
-        return shifted(self._fourths[2], 2 * (self._exponent + exponent) - squares.exponent)
+        return ldexp(self._fourths[2], 2 * (self._exponent + exponent) - squares.exponent)
 
     @cached_property
     def _exponent(self) -> int:
@@ -154,9 +154,9 @@ class Squared:
 
 def _scaled_square(tensor: Tensor, exponent: int, onto: Tensor | None = None) -> Tensor:
     """``(tensor * 2**exponent)**2``, new or added to ``onto``; in one pass if the factor fits float32."""
-    tensor = widen(tensor)
+    tensor = upcast(tensor)
     if abs(exponent) > 50:
-        tensor, exponent = shifted(tensor, exponent), 0
+        tensor, exponent = ldexp(tensor, exponent), 0
     base = _zero(tensor.dtype, tensor.device) if onto is None else onto
     return torch.addcmul(base, tensor, tensor, value=4.0**exponent, out=onto)
 
@@ -182,7 +182,7 @@ def identity(tensor: Tensor) -> Hashable:
     return tensor.data_ptr(), *(axis for axis in axes if axis[0] > 1)
 
 
-def mark(tensor: Tensor) -> Hashable:
+def view_key(tensor: Tensor) -> Hashable:
     """Equal only for equal views of a tensor that is still alive. It does not keep that alive."""
     return weakref.ref(tensor.untyped_storage()), tensor.shape, identity(tensor)
 

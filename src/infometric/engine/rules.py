@@ -7,12 +7,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from infometric.core.graph import Edge, Node, dimension, operation, shape_of
-from infometric.core.numerics import wide, widen
-from infometric.engine.gradients import Convolution, Explicit, Gradient, Lookup, Product
+from infometric.core.graph import Edge, Node, normalize_dim, op_name, shape_of
+from infometric.core.numerics import accumulation_dtype, upcast
+from infometric.engine.gradients import (
+    ConvGradient,
+    DenseGradient,
+    EmbeddingGradient,
+    Gradient,
+    LinearGradient,
+)
 from infometric.engine.ownership.axes import side_of
 from infometric.engine.ownership.owners import Axis, Owners, Place
-from infometric.engine.powers import mark
+from infometric.engine.powers import view_key
 
 _MEAN, _MAX = 1, 2  # modes of a bag of embeddings
 
@@ -43,12 +49,12 @@ class Use:
     def saved(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
         """A tensor that the forward pass kept, in ``dtype`` or else in float32 or wider."""
         tensor: Tensor = getattr(self.node, f"_saved_{name}").detach().to_dense()
-        return widen(tensor) if dtype is None else tensor.to(dtype)
+        return upcast(tensor) if dtype is None else tensor.to(dtype)
 
     def arrange(self, gradient: Tensor, scales: Tensor | None = None) -> Tensor:
         """K gradients at the output, ``(K, *shape)``, as the rule takes them, times ``scales (K, B)``."""
         if scales is not None:
-            gradient = gradient * self.axis.spread(widen(scales).to(gradient.device), gradient.shape[1:])
+            gradient = gradient * self.axis.spread(upcast(scales).to(gradient.device), gradient.shape[1:])
         return gradient if self.by_rows else self.split_exactly(gradient, lead=1)
 
     def split(self, tensor: Tensor) -> Tensor:
@@ -102,7 +108,7 @@ def grouped_product(node: Node, slot: int) -> Rule | None:
 
 def cell(node: Node, slot: int) -> Rule | None:
     """A bias of a fused recurrent cell, whose gates are made for it alone. An LSTM adds both kinds up."""
-    slots = (0, 1) if operation(node) == "ThnnFusedLstmCell" else (slot - 3,)
+    slots = (0, 1) if op_name(node) == "ThnnFusedLstmCell" else (slot - 3,)
     beside = next((own for own in slots if slot > 2 and node.next_functions[own][0] is not None), None)
     return None if beside is None else Rule("linear", _sum_copies, beside=beside)
 
@@ -119,9 +125,7 @@ def convolution(node: Node, slot: int) -> Rule | None:
 
 def lookup(node: Node, slot: int) -> Rule | None:
     """The table that rows are taken from."""
-    plain = (
-        not node._saved_scale_grad_by_freq if operation(node) == "Embedding" else index_of(node) is not None
-    )
+    plain = not node._saved_scale_grad_by_freq if op_name(node) == "Embedding" else index_of(node) is not None
     return Rule("embedding", _embedding) if plain else None
 
 
@@ -154,19 +158,19 @@ def batch_norm(node: Node, slot: int) -> Rule | None:
 
 def elementwise(node: Node, slot: int) -> Rule | None:
     """Any operand, unless a division rounds or it is the input of PReLU."""
-    unfit = getattr(node, "_saved_rounding_mode", None) or (operation(node) == "PreluKernel" and not slot)
+    unfit = getattr(node, "_saved_rounding_mode", None) or (op_name(node) == "PreluKernel" and not slot)
     return None if unfit else Rule("elementwise", _broadcast)
 
 
 def index_of(node: Node) -> Tensor | None:
     """The rows that an operation takes from a table, if that is all that it does."""
     index = None
-    match operation(node):
+    match op_name(node):
         case "Embedding" if not node._saved_scale_grad_by_freq:
             index = node._saved_indices
         case "Index" if len(node._raw_saved_indices) == 1:
             (index,) = node._saved_indices
-        case "IndexSelect" if (ndim := len(shape_of((node, 0)))) and not dimension(node._saved_dim, ndim):
+        case "IndexSelect" if (ndim := len(shape_of((node, 0)))) and not normalize_dim(node._saved_dim, ndim):
             index = node._saved_index
     return index if index is not None and index.dtype.is_signed else None
 
@@ -178,9 +182,7 @@ def _is_sparse(node: Node, name: str) -> bool:
 
 
 def _other_matrix(node: Node, slot: int) -> str:
-    saved = {"Addmm": ("mat1", "mat2"), "Baddbmm": ("batch1", "batch2")}.get(
-        operation(node), ("self", "mat2")
-    )
+    saved = {"Addmm": ("mat1", "mat2"), "Baddbmm": ("batch1", "batch2")}.get(op_name(node), ("self", "mat2"))
     return saved[1 - side_of(node, slot)]
 
 
@@ -192,7 +194,7 @@ def _matrix_rows(use: Use, gradient: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _grouped_rows(use: Use, gradient: Tensor) -> tuple[Tensor, Tensor]:
-    inputs = use.node._saved_self if operation(use.node) else use.node.saved_tensors[0]
+    inputs = use.node._saved_self if op_name(use.node) else use.node.saved_tensors[0]
     return gradient, inputs.detach().to(gradient.dtype)
 
 
@@ -208,14 +210,14 @@ def linear(use: Use, gradient: Tensor) -> Gradient:
     if gradient.ndim == 4:
         gradient, inputs = gradient[:, :, None], inputs[:, :, None]
     if side_of(use.node, use.slot):
-        return Product(gradient, inputs, transposed=True)  # x @ W
-    return Product(gradient.mT, inputs.mT, transposed=False)  # W @ x
+        return LinearGradient(gradient, inputs, transposed=True)  # x @ W
+    return LinearGradient(gradient.mT, inputs.mT, transposed=False)  # W @ x
 
 
 def _vector(use: Use, gradient: Tensor) -> Gradient:
     """A linear map with one output."""
     inputs = use.split(use.saved("self", gradient.dtype))
-    return Product(gradient[:, :, None, :, None], inputs[None, :, None], transposed=True)
+    return LinearGradient(gradient[:, :, None, :, None], inputs[None, :, None], transposed=True)
 
 
 def _convolution(use: Use, gradient: Tensor) -> Gradient:
@@ -224,8 +226,8 @@ def _convolution(use: Use, gradient: Tensor) -> Gradient:
         tuple(values) * (len(kernel) // len(values))
         for values in (node._saved_stride, node._saved_padding, node._saved_dilation)
     )
-    gradient, inputs = widen(gradient), use.split(use.saved("input"))[None]
-    return Convolution(
+    gradient, inputs = upcast(gradient), use.split(use.saved("input"))[None]
+    return ConvGradient(
         gradient, inputs, node._saved_transposed, tuple(kernel), stride, padding, dilation, node._saved_groups
     )
 
@@ -239,7 +241,7 @@ def _embedding(use: Use, gradient: Tensor) -> Gradient:
     values = gradient.reshape(len(gradient), use.examples, -1, width)
     if 0 <= (padding := getattr(use.node, "_saved_padding_idx", -1)) < rows:
         values = values.masked_fill((index == padding)[..., None], 0)  # where a gradient may be NaN
-    return Lookup(values, index, rows)
+    return EmbeddingGradient(values, index, rows)
 
 
 def _bags(use: Use, gradient: Tensor) -> Gradient:
@@ -250,14 +252,16 @@ def _bags(use: Use, gradient: Tensor) -> Gradient:
     places = bounds[:-1] + torch.arange(int(bounds.diff(dim=0).max()), device=index.device)
     inside, places = places < bounds[1:], places.clamp_max(len(index) - 1)
     index, padding = index[places], node._saved_padding_idx
-    weights = (inside & (index != (padding if padding < rows else -1))).to(wide(gradient.dtype))
+    weights = (inside & (index != (padding if padding < rows else -1))).to(accumulation_dtype(gradient.dtype))
     if node._saved_mode == _MEAN:
         weights /= weights.sum(1, keepdim=True).clamp_min(1)
     if (given := node._saved_per_sample_weights) is not None:
         weights *= given.detach()[places]
     weights = use.split(weights)[..., None]
     values = (gradient[..., None, :] * weights).masked_fill_(weights == 0, 0)
-    return Lookup(values.reshape(len(gradient), use.examples, -1, width), use.split(index).flatten(1), rows)
+    return EmbeddingGradient(
+        values.reshape(len(gradient), use.examples, -1, width), use.split(index).flatten(1), rows
+    )
 
 
 def _layer_scale(use: Use, gradient: Tensor) -> Gradient:
@@ -270,7 +274,7 @@ def _rms_scale(use: Use, gradient: Tensor) -> Gradient:
 
 
 def _batch_scale(use: Use, gradient: Tensor) -> Gradient:
-    eps = use.node._saved_eps if operation(use.node) == "NativeBatchNorm" else use.node._saved_epsilon
+    eps = use.node._saved_eps if op_name(use.node) == "NativeBatchNorm" else use.node._saved_epsilon
     inputs, mean, variance = map(use.saved, ("input", "running_mean", "running_var"))
     normalised = functional.batch_norm(inputs, mean, variance, eps=eps)
     return _channel_bias(use, gradient * use.split(normalised))
@@ -283,18 +287,18 @@ def _group_scale(use: Use, gradient: Tensor) -> Gradient:
 
 
 def _channel_bias(use: Use, gradient: Tensor) -> Gradient:
-    return Explicit(widen(gradient).sum([2, *range(4, gradient.ndim)]))
+    return DenseGradient(upcast(gradient).sum([2, *range(4, gradient.ndim)]))
 
 
 def _broadcast(use: Use, gradient: Tensor) -> Gradient:
     """An operand that is broadcast or repeated over the output, and combined with it entry by entry."""
-    node, output, gradient = use.node, shape_of((use.node, 0)), widen(gradient)
+    node, output, gradient = use.node, shape_of((use.node, 0)), upcast(gradient)
     paired = len(node.next_functions) == 2  # or else the other operand is a Python number
 
     def spread(saved: Tensor) -> Tensor:
         return use.split(saved.to(gradient.device).expand(output))
 
-    match operation(node), use.slot:
+    match op_name(node), use.slot:
         case "Mul", slot if paired:
             gradient = gradient * spread(use.saved("self" if slot else "other"))
         case "Div", 0 if paired:
@@ -322,10 +326,12 @@ def _broadcast(use: Use, gradient: Tensor) -> Gradient:
 
 def _sum_copies(use: Use, gradient: Tensor) -> Gradient:
     """An operand that is broadcast or repeated over the output, and added to it."""
-    shape, gradient = shape_of(use.operand), widen(gradient)
+    shape, gradient = shape_of(use.operand), upcast(gradient)
     padded = (1,) * (gradient.ndim - 2 - len(shape)) + shape
     sizes = [n for full, own in zip(gradient.shape[2:], padded, strict=True) for n in (full // own, own)]
     copies = [2 + axis for axis in range(0, len(sizes), 2) if sizes[axis] > 1]
-    sum_of = mark(gradient) if gradient.shape[3:] == shape else None
+    sum_of = view_key(gradient) if gradient.shape[3:] == shape else None
     gradient = gradient.reshape(*gradient.shape[:2], *sizes)
-    return Explicit((gradient.sum(copies) if copies else gradient).reshape(*gradient.shape[:2], -1), sum_of)
+    return DenseGradient(
+        (gradient.sum(copies) if copies else gradient).reshape(*gradient.shape[:2], -1), sum_of
+    )

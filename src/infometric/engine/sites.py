@@ -10,9 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from infometric.core.graph import Edge, Node, dimension, from_output, operation, permutation, shape_of
-from infometric.engine.gradients import Gradient, Lookup
-from infometric.engine.gradients.routed import Routed, keys_of
+from infometric.core.graph import (
+    Edge,
+    Node,
+    normalize_dim,
+    op_name,
+    permutation,
+    reverse_topological,
+    shape_of,
+)
+from infometric.engine.gradients import EmbeddingGradient, Gradient
+from infometric.engine.gradients.routed import RoutedGradient, keys_of
 from infometric.engine.operations import known_of
 from infometric.engine.ownership.axes import (
     Crossing,
@@ -142,9 +150,9 @@ class Weights:
         """Whether this is ``stack[choices]``, made for a stack of matrix products alone."""
         edge = node.next_functions[slot]
         return (
-            operation(node) in ("Bmm", "Baddbmm")
+            op_name(node) in ("Bmm", "Baddbmm")
             and side_of(node, slot) >= 0
-            and operation(edge[0]) == "Index"
+            and op_name(edge[0]) == "Index"
             and len(shape := shape_of(edge[0].next_functions[0])) == 3
             and shape[0] <= _EXPERTS
             and self._stack(edge[0].next_functions[0])[0] is not None
@@ -155,25 +163,25 @@ class Weights:
     def _member(self, edge: Edge) -> _Matrices | None:
         """What ``parameter[number]`` is."""
         node, output = edge
-        if operation(node) not in ("Select", "Unbind"):
+        if op_name(node) not in ("Select", "Unbind"):
             return None
         (stack, swapped), shape = _behind_views(node.next_functions[0]), shape_of(node.next_functions[0])
-        if swapped or stack[0] not in self._names or dimension(node._saved_dim, len(shape)):
+        if swapped or stack[0] not in self._names or normalize_dim(node._saved_dim, len(shape)):
             return None
-        number = dimension(node._saved_index, shape[0]) if operation(node) == "Select" else output
+        number = normalize_dim(node._saved_index, shape[0]) if op_name(node) == "Select" else output
         return _Matrices(self._names[stack[0]], False, number, shape[0])
 
     def _stack(self, edge: Edge) -> tuple[str | None, bool]:
         """The parameter behind a stack of matrices if there is one, and whether each is transposed."""
         flipped = False
-        while operation(edge[0]) == "ToCopy" or permutation(edge[0], 3) == [0, 2, 1]:
-            flipped ^= operation(edge[0]) != "ToCopy"
+        while op_name(edge[0]) == "ToCopy" or permutation(edge[0], 3) == [0, 2, 1]:
+            flipped ^= op_name(edge[0]) != "ToCopy"
             edge = edge[0].next_functions[0]
         edge, swapped = _behind_views(edge)
         return (None, False) if swapped or edge[0] not in self._names else (self._names[edge[0]], flipped)
 
     def _sources(self, edge: Edge) -> frozenset[str]:
-        return frozenset(self._names[node] for node, _ in from_output(edge[0]) if node in self._names)
+        return frozenset(self._names[node] for node, _ in reverse_topological(edge[0]) if node in self._names)
 
     @cached_property
     def _users(self) -> Counter[Edge]:
@@ -183,12 +191,14 @@ class Weights:
 def _routed(rule: Rule, keys: Table, count: int, transposed: bool, use: Use, gradient: Tensor) -> Gradient:
     assert rule.rows
     backward, forward = rule.rows(use, gradient)
-    return Routed.of(backward.flatten(1, -2), forward.flatten(0, -2), transposed, keys, count, use.examples)
+    return RoutedGradient.of(
+        backward.flatten(1, -2), forward.flatten(0, -2), transposed, keys, count, use.examples
+    )
 
 
 def _as_row(rule: Rule, number: int, count: int, use: Use, gradient: Tensor) -> Gradient:
     values = rule.apply(use, gradient).dense()[:, :, None]
-    return Lookup(values, torch.full((use.examples, 1), number, device=values.device), count)
+    return EmbeddingGradient(values, torch.full((use.examples, 1), number, device=values.device), count)
 
 
 def _behind_views(edge: Edge) -> tuple[Edge, list[int]]:
@@ -215,7 +225,7 @@ def _is_whole(swapped: list[int], use: Use) -> bool:
 
 def _expands_nothing(edge: Edge) -> bool:
     node = edge[0]
-    return operation(node) == "Expand" and shape_of(edge).numel() == shape_of(node.next_functions[0]).numel()
+    return op_name(node) == "Expand" and shape_of(edge).numel() == shape_of(node.next_functions[0]).numel()
 
 
 def _long_axes(edge: Edge) -> list[int]:

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from infometric.core.numerics import double, peak, widen
+from infometric.core.numerics import absmax, to_float64, upcast
 from infometric.engine.engine import Engine, Evaluation
 from infometric.model.outputs import Output
 
 
-class Tangents(Evaluation):
+class TangentEvaluation(Evaluation):
     """An evaluation with the outputs' derivatives ``J v`` along some ``rows``, from forward mode."""
 
     def __init__(self, engine: Engine, batch: Any, rows: Tensor) -> None:
@@ -29,10 +29,10 @@ class Tangents(Evaluation):
         for vector in vectors:
             flat = vector.flatten(1)
             mixtures.flatten(2).addcmul_((tangents * flat).sum(2, keepdim=True), flat)
-        energies.add_(double((self._tangents * mixtures).flatten(2).sum(2)).sum(1).to(energies))
+        energies.add_(to_float64((self._tangents * mixtures).flatten(2).sum(2)).sum(1).to(energies))
         output, parameters = self.output.values, list(self.engine.parameters.values())
         for mixture, total in zip(mixtures, products, strict=True) if output.requires_grad else ():
-            size = float(peak(mixture)) or 1.0  # taken out first, for float16's narrow range
+            size = float(absmax(mixture)) or 1.0  # taken out first, for float16's narrow range
             seed = (mixture / size).to(output.dtype)
             found = torch.autograd.grad(output, parameters, seed, retain_graph=True, allow_unused=True)
             for part, gradient in zip(self.engine.layout.unflatten(total).values(), found, strict=True):
@@ -45,10 +45,10 @@ class _Holder(nn.Module):
 
     def __init__(self, engine: Engine) -> None:
         super().__init__()
-        self.model, self._engine = engine.call.model, engine
+        self.model, self._engine = engine.runner.model, engine
 
     def forward(self, batch: Any) -> Output:
-        return self._engine.call(batch)
+        return self._engine.runner(batch)
 
 
 def _along(row: Tensor, engine: Engine, batch: Any) -> tuple[Output, Tensor]:
@@ -62,4 +62,4 @@ def _along(row: Tensor, engine: Engine, batch: Any) -> tuple[Output, Tensor]:
             }
         output = torch.func.functional_call(_Holder(engine), duals, (batch,))
         values, tangent = forward_ad.unpack_dual(output.values)
-        return output, widen(torch.zeros_like(values) if tangent is None else tangent.detach()).contiguous()
+        return output, upcast(torch.zeros_like(values) if tangent is None else tangent.detach()).contiguous()

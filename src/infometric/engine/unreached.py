@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from infometric.core.errors import ModelError
-from infometric.core.graph import from_output
+from infometric.core.graph import reverse_topological
 from infometric.core.layout import abridge
 from infometric.core.wording import Phrase
-from infometric.model.outputs import Caller
+from infometric.model.outputs import ModelRunner
 
 
 def unreached_note(names: Collection[str]) -> str:
@@ -22,7 +22,7 @@ def unreached_note(names: Collection[str]) -> str:
     )
 
 
-def refuse_swapped(call: Caller, batch: Any, output: Tensor, unreached: Mapping[str, Tensor]) -> None:
+def refuse_swapped(call: ModelRunner, batch: Any, output: Tensor, unreached: Mapping[str, Tensor]) -> None:
     """Refuse if something else stands for one of the parameters that the graph of ``output`` lacks."""
     strangers = [leaf for leaf in _leaves(output) if not any(leaf is own for own in call.model.parameters())]
     replaced = _replaced(call, batch, unreached.values())
@@ -43,7 +43,7 @@ def refuse_swapped(call: Caller, batch: Any, output: Tensor, unreached: Mapping[
 
 
 def _leaves(output: Tensor) -> Iterator[Tensor]:
-    nodes = from_output(output.grad_fn) if output.grad_fn else ()
+    nodes = reverse_topological(output.grad_fn) if output.grad_fn else ()
     return (node.variable for node, _ in nodes if hasattr(node, "variable"))
 
 
@@ -73,7 +73,7 @@ class _Watched(dict[str, Any]):
         super().__delitem__(name)
 
 
-def _replaced(call: Caller, batch: Any, parameters: Collection[Tensor]) -> set[int]:
+def _replaced(call: ModelRunner, batch: Any, parameters: Collection[Tensor]) -> set[int]:
     """The ids of the parameters that are out of the model at some time during a call, or after it."""
     wanted = set(map(id, parameters))
     replaced = wanted - set(map(id, call.model.parameters()))
@@ -84,5 +84,5 @@ def _replaced(call: Caller, batch: Any, parameters: Collection[Tensor]) -> set[i
             ):
                 undo.callback(vars(module).__setitem__, "_parameters", table)
                 vars(module)["_parameters"] = _Watched(table, replaced)
-        call.glance(batch)
+        call.forward_no_grad(batch)
     return replaced

@@ -19,7 +19,7 @@ from infometric.geometry.families.base import Family
 from infometric.model.outputs import Output
 
 Tally = defaultdict[str, float]  # counts over a run; those of two runs add up
-Noise = float | Tensor
+NoiseFactor = float | Tensor
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Direction:
     """
 
     vector: Tensor
-    noise: Noise = 0.0
+    noise: NoiseFactor = 0.0
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Directions:
 
 
 @dataclass(frozen=True)
-class Draws:
+class SampledLabels:
     """Labels drawn on a batch, at which to take second derivatives.
 
     Attributes:
@@ -132,11 +132,11 @@ class Estimator(ABC):
 
     @property
     def second_order(self) -> bool:
-        """Whether it answers with `Draws`, so that its estimate may be indefinite."""
+        """Whether it answers with `SampledLabels`, so that its estimate may be indefinite."""
         return False
 
     @abstractmethod
-    def directions(self, step: Step) -> Directions | Draws:
+    def directions(self, step: Step) -> Directions | SampledLabels:
         """What to pull back on this batch."""
 
     def assess(self, tally: Tally) -> Assessment:

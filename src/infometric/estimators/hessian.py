@@ -12,10 +12,18 @@ from numbers import Real
 from torch import Tensor
 
 from infometric.core.errors import ArgumentError, check_count
-from infometric.core.random import as_global
+from infometric.core.random import as_global_rng
 from infometric.core.wording import Phrase
-from infometric.estimators.base import Assessment, Directions, Draws, Estimator, Step, Tally, require_passes
-from infometric.estimators.probe import Allotment, pieces_by_pass
+from infometric.estimators.base import (
+    Assessment,
+    Directions,
+    Estimator,
+    SampledLabels,
+    Step,
+    Tally,
+    require_passes,
+)
+from infometric.estimators.probe import PassAssignment, pieces_by_pass
 from infometric.estimators.score import Score, record_draws
 from infometric.geometry.families.lookup import as_exponential
 
@@ -56,7 +64,7 @@ class Mixed(Estimator):
     def second_order(self) -> bool:
         return self.alpha != 1
 
-    def directions(self, step: Step) -> Directions | Draws:
+    def directions(self, step: Step) -> Directions | SampledLabels:
         if not self.second_order:
             return Score(self.samples).directions(step)
         if not step.positions.counts.any():
@@ -67,7 +75,7 @@ class Mixed(Estimator):
         outputs = step.positions.at(rows)
         traces = step.family.trace(outputs)
         for number in range(self.samples):
-            with as_global(step.generator):
+            with as_global_rng(step.generator):
                 labels = step.family.draw(outputs)
             record_draws(step.tally, drawn := step.family.score(outputs, labels), traces)
             if self.alpha:
@@ -81,10 +89,10 @@ class Mixed(Estimator):
                 residuals[number % GROUPS] += residual
 
         def columns() -> Iterator[Tensor]:
-            everyone = Allotment(step.positions.counts > 0, step.exact_passes, 0)
+            everyone = PassAssignment(step.positions.counts > 0, step.exact_passes, 0)
             return map(step.positions.assemble, pieces_by_pass(step, everyone))
 
-        return Draws(float(self.alpha), self.samples, scores, residuals, columns, require)
+        return SampledLabels(float(self.alpha), self.samples, scores, residuals, columns, require)
 
     def assess(self, tally: Tally) -> Assessment:
         draws = Score(self.samples).assess(tally)

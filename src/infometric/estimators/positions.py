@@ -8,7 +8,7 @@ from torch import Tensor
 
 from infometric.core.errors import NonFiniteError
 from infometric.core.memory import tile_size
-from infometric.core.numerics import wide, widen
+from infometric.core.numerics import accumulation_dtype, upcast
 from infometric.geometry.families.base import Family
 from infometric.model.outputs import Output
 
@@ -44,7 +44,7 @@ class Positions:
     def at(self, rows: Tensor) -> Tensor:
         """The outputs of some rows, given in order, in float32 or wider. Do not write to them."""
         table = self._table
-        return widen(table if len(rows) == len(table) else table.index_select(0, self._uploaded(rows)))
+        return upcast(table if len(rows) == len(table) else table.index_select(0, self._uploaded(rows)))
 
     @property
     def rows(self) -> Tensor:
@@ -76,7 +76,7 @@ class Positions:
         One that only has to ``seed`` a backward pass stays in bfloat16: over a vocabulary, it is large.
         """
         table, dtype = None, self._table.dtype
-        dtype = dtype if seed and dtype == torch.bfloat16 else wide(dtype)
+        dtype = dtype if seed and dtype == torch.bfloat16 else accumulation_dtype(dtype)
         for rows, vectors in pieces:
             vectors = self.weigh(rows, vectors)
             if len(rows) == len(self._table):

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from infometric.core.errors import check_count
-from infometric.core.numerics import wide
-from infometric.estimators.base import Direction, Directions, Estimator, Noise, Step, require_passes
+from infometric.core.numerics import accumulation_dtype
+from infometric.estimators.base import Direction, Directions, Estimator, NoiseFactor, Step, require_passes
 from infometric.estimators.positions import Piece
 
 # A gradient g that is linear in fair signs has Var(g^2) <= 2 (E g^2)^2, and hence <= (2/3) E g^4.
@@ -61,11 +61,11 @@ class Probe(Estimator):
         check_count("passes", self.passes)
 
     def directions(self, step: Step) -> Directions:
-        return spend(step, allot(step, step.positions.counts > 0, self.passes - 1, 1))
+        return make_directions(step, assign_passes(step, step.positions.counts > 0, self.passes - 1, 1))
 
 
 @dataclass(frozen=True)
-class Allotment:
+class PassAssignment:
     """The passes that some examples of a batch get.
 
     Attributes:
@@ -82,7 +82,7 @@ class Allotment:
     chance: Tensor | None = None
 
 
-def allot(step: Step, examples: Tensor, columns: int, probes: int) -> list[Allotment]:
+def assign_passes(step: Step, examples: Tensor, columns: int, probes: int) -> list[PassAssignment]:
     """Give ``examples`` up to ``columns + probes`` passes, in the best way that each one's positions allow.
 
     Each is judged by its own positions, so its batch and its padding change nothing.
@@ -91,16 +91,16 @@ def allot(step: Step, examples: Tensor, columns: int, probes: int) -> list[Allot
     needed = counts * step.rank
     sampled = needed > columns + probes
     if not sampled.any():
-        return [Allotment(examples, int(needed.max()), 0)]
+        return [PassAssignment(examples, int(needed.max()), 0)]
     groups = [
         ((counts > 0) & ~sampled, int(needed[~sampled].max(initial=0)), 0),
         (sampled & (counts == 1), columns, probes),
         (sampled & (counts > 1), 0, columns + probes),
     ]
-    return [Allotment(torch.from_numpy(mask), exact, rest) for mask, exact, rest in groups if mask.any()]
+    return [PassAssignment(torch.from_numpy(mask), exact, rest) for mask, exact, rest in groups if mask.any()]
 
 
-def spend(step: Step, allotments: list[Allotment]) -> Directions:
+def make_directions(step: Step, allotments: list[PassAssignment]) -> Directions:
     """The directions of disjoint allotments, which share their backward passes."""
     streams = [pieces_by_pass(step, allotment) for allotment in allotments]
     directions = (
@@ -113,7 +113,7 @@ def spend(step: Step, allotments: list[Allotment]) -> Directions:
     return Directions(max(allotment.columns + allotment.probes for allotment in allotments), directions)
 
 
-def pieces_by_pass(step: Step, allotment: Allotment) -> Iterator[Iterable[Piece]]:
+def pieces_by_pass(step: Step, allotment: PassAssignment) -> Iterator[Iterable[Piece]]:
     """For each pass, the allotment's vectors."""
     positions, skip = step.positions, allotment.columns
     for rows in positions.layers(allotment.examples) if skip else ():
@@ -130,7 +130,7 @@ def pieces_by_pass(step: Step, allotment: Allotment) -> Iterator[Iterable[Piece]
     yield from (map(probe, positions.chunks(allotment.examples)) for _ in range(allotment.probes))
 
 
-def _noise(step: Step, allotments: list[Allotment], number: int) -> Noise:
+def _noise(step: Step, allotments: list[PassAssignment], number: int) -> NoiseFactor:
     """The noise of one pass, as a plain number where one serves for all examples."""
     probed = [a for a in allotments if a.columns <= number < a.columns + a.probes]
     if not probed:
@@ -138,9 +138,9 @@ def _noise(step: Step, allotments: list[Allotment], number: int) -> Noise:
     if len(probed) == len(allotments) and all(allotment.chance is None for allotment in probed):
         return PROBE_NOISE
     parts = [a.examples * _factor(a.chance) for a in probed]
-    return torch.stack(parts).sum(0).to(step.generator.device, wide(step.output.values.dtype))
+    return torch.stack(parts).sum(0).to(step.generator.device, accumulation_dtype(step.output.values.dtype))
 
 
-def _factor(chance: Tensor | None) -> Noise:
+def _factor(chance: Tensor | None) -> NoiseFactor:
     """With chance c, a gradient divided by sqrt(c) has Var(g^2) + E g^4 (1 - c) / c, and shows E g^4 / c."""
     return PROBE_NOISE if chance is None else PROBE_NOISE * chance + (1 - SPREAD_SHARE) * (1 - chance)

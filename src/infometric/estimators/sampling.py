@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from infometric.core.random import as_global
+from infometric.core.random import as_global_rng
 from infometric.estimators.positions import Positions
 from infometric.geometry.factors import Factor, Geometry, noise_of
 
@@ -46,7 +46,7 @@ class Factors:
         if not self._geometry.sampled(positions.event):
             return self._geometry.factor(positions.at(rows))
         if (key := rows.numpy().tobytes()) not in self._kept:
-            with as_global(self._generator):
+            with as_global_rng(self._generator):
                 self._kept[key] = self._geometry.factor(positions.at(rows))
             if (noise := noise_of(self._kept[key])) is not None:
                 self._tally[_SAMPLED] = 1

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from infometric.core.errors import ArgumentError, DataError, ShapeError, check_count
-from infometric.core.numerics import double
-from infometric.core.random import as_global
+from infometric.core.numerics import to_float64
+from infometric.core.random import as_global_rng
 from infometric.core.wording import Phrase
 from infometric.estimators.base import Assessment, Direction, Directions, Estimator, Step, Tally
 from infometric.estimators.positions import Piece
@@ -42,7 +42,7 @@ class Score(Estimator):
     def directions(self, step: Step) -> Directions:
         def draw(rows: Tensor) -> Piece:
             outputs = step.positions.at(rows)
-            with as_global(step.generator):
+            with as_global_rng(step.generator):
                 scores = step.family.score(outputs, step.family.draw(outputs))
                 traces = step.positions.weigh(rows, step.family.trace(outputs), 1)
             record_draws(step.tally, step.positions.weigh(rows, scores), traces)
@@ -81,8 +81,8 @@ class Score(Estimator):
 
 def record_draws(tally: Tally, scores: Tensor, traces: Tensor) -> None:
     """Count what `Score.assess` judges by: drawn scores ``(N, *event)``, and their expected squares."""
-    sizes = double(scores.reshape(len(scores), -1).square().sum(1))
-    sums = torch.stack([double(traces), sizes, sizes**2, sizes**4]).sum(1).tolist()
+    sizes = to_float64(scores.reshape(len(scores), -1).square().sum(1))
+    sums = torch.stack([to_float64(traces), sizes, sizes**2, sizes**4]).sum(1).tolist()
     for key, value in zip(["expected score^2", "score^2", "score^4", "score^8"], sums, strict=True):
         tally[key] += value
 

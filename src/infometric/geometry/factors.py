@@ -9,7 +9,7 @@ from typing import Protocol, Self
 import torch
 from torch import Tensor
 
-from infometric.core.numerics import double
+from infometric.core.numerics import to_float64
 from infometric.core.random import signs_like
 
 
@@ -60,7 +60,7 @@ class ExplicitFactor:
     @classmethod
     def of_matrices(cls, matrices: Tensor, like: Tensor) -> Self:
         """Factor positive semidefinite ``(N, C, C)`` matrices into vectors of ``like``'s shape and type."""
-        values, vectors = torch.linalg.eigh(double(matrices))
+        values, vectors = torch.linalg.eigh(to_float64(matrices))
         columns = (vectors * values.clamp_min(0).sqrt()[:, None]).permute(2, 0, 1).flip(0)
         return cls(columns.reshape(len(columns), *like.shape).to(like))
 

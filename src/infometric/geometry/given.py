@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from infometric.core.errors import ArgumentError, DataError, ShapeError
-from infometric.core.numerics import float64_device, wide
+from infometric.core.numerics import accumulation_dtype, float64_device
 
-FromBatch = Callable[[Any], Any]
+BatchFunction = Callable[[Any], Any]
 
 
 @dataclass(frozen=True, repr=False)
-class Given:
+class BatchValue:
     """A user's ``function`` of the batch, for the argument ``name``."""
 
     name: str
-    function: FromBatch
+    function: BatchFunction
 
     def __post_init__(self) -> None:
         if not callable(self.function):
@@ -68,9 +68,15 @@ def name_of(function: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
-def weights_at(given: Given, batch: Any, places: torch.Size, like: Tensor, mask: Tensor | None) -> Tensor:
+def weights_at(
+    given: BatchValue, batch: Any, places: torch.Size, like: Tensor, mask: Tensor | None
+) -> Tensor:
     """Checked weights ``(examples, positions)``, which are zero outside a ``mask`` of that shape."""
-    weights = given(batch, places, like.device).to(wide(like.dtype)).reshape(places[0], places[1:].numel())
+    weights = (
+        given(batch, places, like.device)
+        .to(accumulation_dtype(like.dtype))
+        .reshape(places[0], places[1:].numel())
+    )
     weights = weights if mask is None else weights.where(mask, 0)
     if not ((weights >= 0) & (weights < torch.inf)).all():
         raise DataError("A weight is negative, NaN or infinite.\nGive finite weights of zero or more.")

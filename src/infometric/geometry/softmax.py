@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from infometric.core.memory import tile_size
-from infometric.core.numerics import double
+from infometric.core.numerics import to_float64
 from infometric.core.random import signs_like
 
 _SIGNED_COLUMNS = 10  # a probe sorts this many classes; sorting further removes next to no variance
@@ -106,10 +106,10 @@ class _Ranking:
     def __init__(self, logits: Tensor, count: int) -> None:
         top, self._classes = logits.topk(count + 1)
         self._dtype, self._device = logits.dtype, logits.device
-        self.lump, top = None, double(top)
+        self.lump, top = None, to_float64(top)
         if count + 1 < logits.shape[1]:
             self.lump = _Lump(logits, top[:, -1:].to(logits), self._classes[:, :-1])
-            top = torch.cat([top[:, :-1], top[:, -1:] + double(self.lump.mass.log())], 1)
+            top = torch.cat([top[:, :-1], top[:, -1:] + to_float64(self.lump.mass.log())], 1)
         self._probs = top.softmax(-1)
         onwards = _onwards(self._probs)
         divisors = onwards.clamp_min(_TINY)
@@ -127,12 +127,12 @@ class _Ranking:
         pairs = pad(2 * self._probs[:, :-1] * self._tails, (0, 1))
         if self.lump is not None:
             alike = (self.lump.shares / self.lump.mass).square_().sum(-1)
-            pairs[:, -1] = self._probs[:, -1].square() * double(1 - alike).clamp_min_(0)
+            pairs[:, -1] = self._probs[:, -1].square() * to_float64(1 - alike).clamp_min_(0)
         return _onwards(pairs) / _onwards(self._probs).clamp_min_(_TINY)
 
     def lump_scale(self, lump: _Lump) -> Tensor:
         """What turns the lump's roots into the square roots of its classes' probabilities."""
-        return (self._probs[:, -1:] / double(lump.mass)).sqrt().to(self._device, self._dtype)
+        return (self._probs[:, -1:] / to_float64(lump.mass)).sqrt().to(self._device, self._dtype)
 
     def unsort(self, head: Tensor, onto: Tensor | None = None) -> Tensor:
         """What `combine` gave, over all classes: ``(..., N, C)``. The lump's part adds to ``onto``."""

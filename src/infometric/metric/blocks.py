@@ -12,7 +12,7 @@ from torch import Tensor
 
 from infometric.core.layout import Layout, abridge
 from infometric.core.memory import require_memory
-from infometric.core.numerics import cast_like, double, peak
+from infometric.core.numerics import absmax, cast_like, to_float64
 from infometric.core.wording import Phrase
 from infometric.metric.cholesky import Cholesky
 from infometric.metric.solvers import SolveError
@@ -93,7 +93,7 @@ class Block(ABC):
     def logdet(self, damping: float) -> float:
         """The logarithm of the damped matrix's determinant."""
         factor = self.cholesky(damping)
-        return factor.logdet() if factor else float(double(self.damped(damping)).log().sum())
+        return factor.logdet() if factor else float(to_float64(self.damped(damping)).log().sum())
 
     def draw(self, noise: Tensor, damping: float) -> Tensor:
         """Normal draws whose covariance is the inverse of the damped matrix, from standard ones."""
@@ -136,7 +136,7 @@ class Block(ABC):
     @property
     def _noise(self) -> float:
         """What rounding may have made of an eigenvalue of zero."""
-        return _ROUNDING * torch.finfo(self.eigenvalues.dtype).eps * float(peak(self.eigenvalues))
+        return _ROUNDING * torch.finfo(self.eigenvalues.dtype).eps * float(absmax(self.eigenvalues))
 
 
 @dataclass(frozen=True, eq=False)
@@ -193,10 +193,10 @@ class DenseBlock(Block):
         return self.matrix.diagonal().clone()
 
     def rotate(self, rows: Tensor) -> Tensor:
-        return cast_like(double(rows) @ self._eigen[1], rows)
+        return cast_like(to_float64(rows) @ self._eigen[1], rows)
 
     def unrotate(self, rows: Tensor) -> Tensor:
-        return cast_like(double(rows) @ self._eigen[1].T, rows)
+        return cast_like(to_float64(rows) @ self._eigen[1].T, rows)
 
     def apply(self, rows: Tensor) -> Tensor:
         return rows @ self.matrix
@@ -244,7 +244,7 @@ class DenseBlock(Block):
 def eigenbasis(matrices: Tensor) -> tuple[Tensor, Tensor]:
     """``torch.linalg.eigh`` in float64."""
     _require_workspace(matrices)
-    values, vectors = torch.linalg.eigh(double(matrices))
+    values, vectors = torch.linalg.eigh(to_float64(matrices))
     return values, vectors
 
 

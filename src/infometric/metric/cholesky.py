@@ -11,7 +11,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from infometric.core.numerics import cast_like, double
+from infometric.core.numerics import cast_like, to_float64
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Cholesky:
     @classmethod
     def of(cls, matrix: Tensor, damping: float, rounding: float = 0.0) -> Self | None:
         """That of the damped matrix; None if its entries' relative ``rounding`` could make it singular."""
-        damped = double(matrix).clone()
+        damped = to_float64(matrix).clone()
         damped.diagonal().add_(damping)
         lower, failed = torch.linalg.cholesky_ex(damped)
         if failed:
@@ -37,7 +37,7 @@ class Cholesky:
 
     def solve(self, rows: Tensor) -> Tensor:
         """The products with the inverse."""
-        return cast_like(torch.cholesky_solve(double(rows).T, self.lower).T, rows)
+        return cast_like(torch.cholesky_solve(to_float64(rows).T, self.lower).T, rows)
 
     def logdet(self) -> float:
         """The logarithm of the determinant."""
@@ -46,5 +46,5 @@ class Cholesky:
     def draw(self, noise: Tensor) -> Tensor:
         """Normal draws whose covariance is the inverse, from standard ones."""
         return cast_like(
-            torch.linalg.solve_triangular(self.lower, double(noise), upper=False, left=False), noise
+            torch.linalg.solve_triangular(self.lower, to_float64(noise), upper=False, left=False), noise
         )

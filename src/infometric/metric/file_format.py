@@ -12,7 +12,7 @@ from torch import Tensor
 
 from infometric.core.files import FileError, PathLike
 from infometric.core.layout import Layout
-from infometric.core.numerics import peak
+from infometric.core.numerics import absmax
 from infometric.core.provenance import Provenance
 from infometric.core.structures import STRUCTURES
 from infometric.core.tensor_files import TensorFile, open_tensors, write_tensors
@@ -145,7 +145,7 @@ class Contents(NamedTuple):
 
     def _check_numbers(self) -> None:
         for block in self.blocks:
-            if not all(peak(tensor).isfinite() for tensor in block.tensors.values()):
+            if not all(absmax(tensor).isfinite() for tensor in block.tensors.values()):
                 raise ValueError(f"the block of {block.names[0]} is NaN or infinite")
         for name, part in (self.stderr or {}).items():
             if not (part >= 0).all():

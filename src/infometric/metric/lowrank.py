@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from infometric.core.numerics import cast_like, double
+from infometric.core.numerics import cast_like, to_float64
 from infometric.metric.blocks import Block, DenseBlock, kept
 from infometric.metric.cholesky import Cholesky
 
@@ -63,11 +63,11 @@ class LowRankBlock(Block):
 
     def _reflect(self, rows: Tensor, back: bool = False) -> Tensor:
         mirrors, scales = self._reflections
-        return torch.ormqr(mirrors, scales, double(rows), left=False, transpose=back)
+        return torch.ormqr(mirrors, scales, to_float64(rows), left=False, transpose=back)
 
     @kept
     def _reflections(self) -> tuple[Tensor, Tensor]:
-        mirrors, scales = torch.geqrf(double(self.left).T)
+        mirrors, scales = torch.geqrf(to_float64(self.left).T)
         return mirrors, scales
 
     @kept

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from infometric.core.errors import ArgumentError, ShapeError
 from infometric.core.layout import Layout
-from infometric.core.numerics import cast, wide
+from infometric.core.numerics import accumulation_dtype, cast
 
 Vector = Tensor | Mapping[str, Tensor]
 
@@ -59,4 +59,6 @@ class Vectors:
 
 
 def _like(tensor: Tensor, like: Tensor) -> Tensor:
-    return cast(tensor, like.device, wide(like.dtype) if like.is_floating_point() else tensor.dtype)
+    return cast(
+        tensor, like.device, accumulation_dtype(like.dtype) if like.is_floating_point() else tensor.dtype
+    )

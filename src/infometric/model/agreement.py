@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from infometric.core.numerics import widen
+from infometric.core.numerics import upcast
 
 _COMPARED = 2**14  # numbers per example: enough to see any difference, and cheap on a vocabulary
 _CLASSES = 2**9  # of each position
@@ -39,7 +39,9 @@ def agree(
     counted = whole.new_ones(whole.shape[:2], dtype=torch.bool) if mask is None else mask
     places, counts = _spread_over(counted[rows], _COMPARED // len(entries))
     expected, got = (
-        widen(table.detach().reshape(*table.shape[:2], width)[own[:, None, None], places[..., None], entries])
+        upcast(
+            table.detach().reshape(*table.shape[:2], width)[own[:, None, None], places[..., None], entries]
+        )
         for table, own in ((whole, rows), (found, torch.arange(len(rows), device=device)))
     )
     same = (got == expected) | (got.isnan() & expected.isnan()) | (counts == 0)[:, None, None]

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 
-def assign(undo: ExitStack, owner: object, name: str, value: object) -> None:
+def set_temporarily(undo: ExitStack, owner: object, name: str, value: object) -> None:
     """Set an attribute that is there already."""
     undo.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)

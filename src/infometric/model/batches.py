@@ -30,7 +30,7 @@ def inputs_of(batch: Any) -> Any:
     return batch[0] if paired and len(batch) else batch
 
 
-def take(batch: Any, picks: Iterable[int], examples: int, axis: int) -> Any:
+def select_examples(batch: Any, picks: Iterable[int], examples: int, axis: int) -> Any:
     """The examples ``picks`` of a batch. This is a guess from sizes, so check what the model makes of it.
 
     Args:
@@ -55,8 +55,8 @@ def take(batch: Any, picks: Iterable[int], examples: int, axis: int) -> Any:
     return _map(split, batch)
 
 
-def form_of(batch: Any) -> str | None:
-    """What batches must have in common for `join`; None if it holds more than tensors of one length."""
+def batch_signature(batch: Any) -> str | None:
+    """What batches must share to be concatenated; None unless this one holds only tensors of one length."""
     lengths = {
         len(leaf) if isinstance(leaf, Tensor) and leaf.layout == torch.strided and leaf.ndim else 0
         for leaf in _leaves(batch)
@@ -66,7 +66,7 @@ def form_of(batch: Any) -> str | None:
     return repr(_map(lambda leaf: (leaf.shape[1:], leaf.dtype, leaf.device), batch))
 
 
-def join(batches: Sequence[Any]) -> Any:
+def concatenate_batches(batches: Sequence[Any]) -> Any:
     """Batches of one form as one, along axis 0."""
     if len(batches) == 1:
         return batches[0]

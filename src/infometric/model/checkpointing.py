@@ -21,8 +21,8 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from infometric.core.errors import ModelError
 from infometric.core.memory import return_freed_memory
-from infometric.core.numerics import peak
-from infometric.model.attributes import assign
+from infometric.core.numerics import absmax
+from infometric.model.attributes import set_temporarily
 
 T = TypeVar("T")
 Setting = Callable[[], AbstractContextManager[object]]
@@ -43,7 +43,7 @@ def keep_checkpointing(undo: ExitStack, model: nn.Module) -> None:
         function.apply = staticmethod(lambda run, _rng, *args: blocks.run(partial(run, *args)))  # type: ignore[method-assign]
         older = torch_checkpoint._checkpoint_without_reentrant_generator  # than torch 2.14
         original = getattr(torch_checkpoint, f"{older.__name__}_impl", older)
-        assign(undo, torch_checkpoint, original.__name__, partial(blocks.around, original))
+        set_temporarily(undo, torch_checkpoint, original.__name__, partial(blocks.around, original))
     layer = getattr(sys.modules.get("transformers.modeling_layers"), "GradientCheckpointingLayer", ())
     flagged = {m for m in model.modules() if isinstance(m, layer) and m.gradient_checkpointing}
     if layers := flagged | _unhook_composable(undo, model):
@@ -51,7 +51,7 @@ def keep_checkpointing(undo: ExitStack, model: nn.Module) -> None:
             module.forward = _unless_cached(blocks, module.forward)
         for config in {id(m.config): m.config for m in model.modules() if hasattr(m, "config")}.values():
             if getattr(config, "use_cache", False):
-                assign(undo, config, "use_cache", False)
+                set_temporarily(undo, config, "use_cache", False)
 
 
 def in_block() -> bool:
@@ -80,7 +80,7 @@ def _unhook_composable(undo: ExitStack, model: nn.Module) -> set[nn.Module]:
     registry = sys.modules["torch.distributed._composable.contract"]._get_registry
     modules = {m for m in model.modules() if "checkpoint" in (registry(m) or ())}
     for module in modules:
-        assign(undo, api.checkpoint.state(module), "enable_hook", False)
+        set_temporarily(undo, api.checkpoint.state(module), "enable_hook", False)
     return modules
 
 
@@ -223,7 +223,7 @@ class _Block:
             for backend, enabled in zip(
                 (torch.backends.cudnn, torch.backends.mkldnn), self._backends, strict=True
             ):
-                assign(stack, backend, "enabled", enabled)
+                set_temporarily(stack, backend, "enabled", enabled)
             for kind, dtype in self._autocasts.items():
                 stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
             for setting in self._settings:
@@ -252,7 +252,7 @@ class _Block:
         # A kernel may round otherwise each time, and the coarsest type's rounding reaches the other tensors.
         tolerance = min(max(torch.finfo(before.dtype).eps for before in samples.values()) ** 0.5, 1 / 16)
         gaps = [
-            (peak(_sample(tensors[number]) - before) > tolerance * peak(before)).to(tensors[0].device)
+            (absmax(_sample(tensors[number]) - before) > tolerance * absmax(before)).to(tensors[0].device)
             for number, before in samples.items()
         ]
         return not torch.stack(gaps).any()

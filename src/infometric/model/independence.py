@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from infometric.core.errors import MixingError, ModelError, ShapeError
-from infometric.core.numerics import widen
+from infometric.core.numerics import upcast
 from infometric.core.random import global_states, keyed_generator, signs_like
 from infometric.core.wording import Phrase
 from infometric.geometry.families.discrete import Categorical
 from infometric.model.agreement import agree
-from infometric.model.batches import inputs_of, take
-from infometric.model.outputs import Caller, Output
+from infometric.model.batches import inputs_of, select_examples
+from infometric.model.outputs import ModelRunner, Output
 
 _FINE = 1e2 * torch.finfo(torch.float32).eps  # a difference that is too small to hide a fault
 _COMPARED = 2**12  # numbers of each parameter's gradient
@@ -34,13 +34,13 @@ def mixing_error() -> MixingError:
 
 
 @dataclass(frozen=True)
-class Splitter:
+class BatchSplitter:
     """Runs the model on some examples of a batch, and holds them to its ``output`` on all of it.
 
     The ``tolerance`` is the relative difference that rounding can explain.
     """
 
-    call: Caller
+    runner: ModelRunner
     batch: Any
     output: Output
     tolerance: float
@@ -83,12 +83,12 @@ class Splitter:
                 "Switch off its sampling, functional dropout, quantisation observers or updates of its own "
                 "weights, or draw its noise beforehand and pass it in the batch."
             )
-        spared = self.call.most_padded(self.batch) if found and found[0] == 0 else None
+        spared = self.runner.most_padded(self.batch) if found and found[0] == 0 else None
         cleared = (all(self._ignores_others(e, axis, spared) for e in (0, last)) for axis in suspects)
         if suspects and last and not any(cleared):
             raise mixing_error()
         inputs = inputs_of(self.batch)
-        if not suspects and self.call.forward is None and getattr(inputs, "shape", None) == (examples,):
+        if not suspects and self.runner.forward is None and getattr(inputs, "shape", None) == (examples,):
             raise ShapeError(
                 f"A batch has the shape ({examples},), but the model cannot take a part of it, so it seems "
                 "to be one example.\nPass the whole tensor as data, or give each batch an axis of examples."
@@ -101,7 +101,7 @@ class Splitter:
 
     def _is_random(self, before: object, picks: Sequence[int], axis: int | None) -> bool:
         """Whether the same batch gives something else. ``before`` is what the random states were."""
-        everything, first = range(len(self.output.values)), self.call.glance(self.batch)
+        everything, first = range(len(self.output.values)), self.runner.forward_no_grad(self.batch)
         draws = self._random_states() != before
         # On an accelerator, sums in an order that varies are rounded in ways that vary.
         strict = self._fine if draws or first.is_cpu else self.tolerance / 2
@@ -109,9 +109,11 @@ class Splitter:
             self._matches(first, everything, strict)
             or (  # kernels may also depend on whether there is a graph
                 self._matches(first, everything, self.tolerance)
-                and agree(self.call.glance(self.batch), first, self.output.mask, strict, self._centred)
+                and agree(
+                    self.runner.forward_no_grad(self.batch), first, self.output.mask, strict, self._centred
+                )
             )
-            or self._matches(self.call.again(self.batch), everything, strict)
+            or self._matches(self.runner.rerun(self.batch), everything, strict)
         )
         if not (repeats and draws):
             return not repeats
@@ -122,13 +124,13 @@ class Splitter:
     def _gradient(self, picks: Sequence[int], axis: int | None) -> Tensor:
         """Some entries of the gradient of a fixed sum of the outputs."""
         values, parts = self._run(picks, axis, graph=True), [torch.zeros(1, device="cpu")]
-        parameters = [parameter for parameter in self.call.model.parameters() if parameter.requires_grad]
+        parameters = [parameter for parameter in self.runner.model.parameters() if parameter.requires_grad]
         if values is not None and values.requires_grad and parameters:
             seed = signs_like(values, keyed_generator(values.device, 0))
             for gradient in torch.autograd.grad(values, parameters, seed, allow_unused=True):
                 if gradient is not None:
                     flat = gradient.to_dense().flatten()
-                    parts.append(widen(flat[:: len(flat) // _COMPARED | 1].cpu()).clone())
+                    parts.append(upcast(flat[:: len(flat) // _COMPARED | 1].cpu()).clone())
         return torch.cat(parts)
 
     def _ignores_others(self, example: int, axis: int, spared: int | None) -> bool:
@@ -148,9 +150,9 @@ class Splitter:
         return self._run(picks, axis, graph=True)
 
     def _run(self, picks: Sequence[int], axis: int | None, graph: bool) -> Tensor | None:
-        whole, run = self.output.values, self.call.again if graph else self.call.glance
+        whole, run = self.output.values, self.runner.rerun if graph else self.runner.forward_no_grad
         try:
-            values = run(self.batch if axis is None else take(self.batch, picks, len(whole), axis))
+            values = run(self.batch if axis is None else select_examples(self.batch, picks, len(whole), axis))
         except Exception:  # the whole batch ran, so the split is at fault, and there is a way without it
             return None
         return values if values.shape == (len(picks), *whole.shape[1:]) else None
@@ -160,11 +162,11 @@ class Splitter:
 
     @property
     def _centred(self) -> bool:
-        return isinstance(self.call.family, Categorical)
+        return isinstance(self.runner.family, Categorical)
 
     def _random_states(self) -> object:
         """Those of torch, Python and NumPy, in a form that can be compared."""
-        states = global_states(p.device for p in self.call.model.parameters() if not p.is_meta).values()
+        states = global_states(p.device for p in self.runner.model.parameters() if not p.is_meta).values()
         return (
             [bytes(state.numpy()) for state in states],
             random.getstate(),

@@ -11,37 +11,37 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode
 
 from infometric.core.errors import ModelError
-from infometric.core.graph import from_output, operation, shape_of
-from infometric.model.attributes import assign
+from infometric.core.graph import op_name, reverse_topological, shape_of
+from infometric.model.attributes import set_temporarily
 from infometric.model.batches import tensors_in
 
 _TORCHS_OWN = ("aten.", "prim.", "prims.", "profiler.")
 
 
-def rest_hub_kernels(undo: ExitStack, model: nn.Module) -> None:
+def disable_hub_kernels(undo: ExitStack, model: nn.Module) -> None:
     """Until ``undo`` closes, have layers run their own code instead of kernels from Hugging Face's Hub.
 
     Such a kernel may have no backward, and hides its parameters from the fast path if it has one.
     """
     for module in model.modules():
         if vars(module).get("_use_kernels"):  # or train() and eval() would each fetch others
-            assign(undo, module, "_use_kernels", False)
+            set_temporarily(undo, module, "_use_kernels", False)
         for layer in (module, *vars(module).get("_kernel_funcs", {}).values()):
             name = "_old_forward" if "_old_forward" in vars(layer) else "forward"  # under accelerate's hook
             if "_kernel_repo" in vars(layer) and isinstance(vars(layer).get(name), MethodType):
-                assign(undo, layer, name, MethodType(type(layer).forward, layer))
+                set_temporarily(undo, layer, name, MethodType(type(layer).forward, layer))
             elif name in vars(layer) and hasattr(type(layer), "kernel_layer_name"):  # it may be the user's
                 undo.enter_context(layer.register_forward_hook(_refuse_cut))
 
 
-def rest_inference_kernels(undo: ExitStack, model: nn.Module) -> None:
+def disable_inference_kernels(undo: ExitStack, model: nn.Module) -> None:
     """Keep bitsandbytes from repacking 4-bit weights for good, as it does in eval mode on some CPUs.
 
     Its backward pass cannot read that layout.
     """
     for name, module in model.named_modules():
         if vars(module).get("support_avx512bf16_for_cpu"):
-            assign(undo, module, "support_avx512bf16_for_cpu", False)
+            set_temporarily(undo, module, "support_avx512bf16_for_cpu", False)
             if getattr(getattr(module.weight, "quant_state", None), "packing_format_for_cpu", False):
                 raise ModelError(
                     f"bitsandbytes has repacked the weight of {name} for inference, which has no backward "
@@ -94,8 +94,8 @@ def mend_batch_norms(output: Tensor) -> bool:
     gradient, or the reverse, for two of a kind. ``x.flatten(2).transpose(1, 2)`` is enough to cause it.
     Instance norm runs that kernel, with a whole batch as one image.
     """
-    graph = from_output(output.grad_fn) if output.grad_fn and output.is_cpu else ()
-    shapes = {node: shape_of((node, 0)) for node, _ in graph if operation(node) == "NativeBatchNorm"}
+    graph = reverse_topological(output.grad_fn) if output.grad_fn and output.is_cpu else ()
+    shapes = {node: shape_of((node, 0)) for node, _ in graph if op_name(node) == "NativeBatchNorm"}
     nodes = [node for node, shape in shapes.items() if shape[0] == 1 and len(shape) in (4, 5)]
     for node in nodes:
         node.register_prehook(_plainly_channels_last)

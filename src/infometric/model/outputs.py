@@ -15,14 +15,14 @@ from torch import Tensor, nn
 from infometric.core.errors import ShapeError
 from infometric.core.wording import Phrase
 from infometric.geometry.families.base import Family, tensor_of
-from infometric.geometry.given import Given, weights_at
-from infometric.model.attributes import assign
-from infometric.model.batches import copy_to, inputs_of, lengths_in, take, tensors_in
-from infometric.model.borrowing import borrowed, unfused_recurrence
-from infometric.model.doubts import Notes, question_output, question_weights
+from infometric.geometry.given import BatchValue, weights_at
+from infometric.model.attributes import set_temporarily
+from infometric.model.batches import copy_to, inputs_of, lengths_in, select_examples, tensors_in
+from infometric.model.eval_context import eval_context, unfused_recurrence
 from infometric.model.kernels import RequireBackward, mend_batch_norms
 from infometric.model.roles import Labelling, Roles, tensor_at
 from infometric.model.tokens import Scoring
+from infometric.model.validation import Notes, validate_output, validate_weights
 from infometric.model.writes import Writes
 
 Forward = Callable[[Any, Any], Any]
@@ -46,7 +46,7 @@ class Output:
 
 
 @dataclass
-class Caller:
+class ModelRunner:
     """A model, with the user's way to call it, if any, and the family that reads its output.
 
     ``batch_first`` says that the batches are known to have their examples on axis 0. ``notes`` says what may
@@ -57,7 +57,7 @@ class Caller:
     forward: Forward | None
     family: Family
     batch_first: bool = False
-    weights: Given | None = None
+    weights: BatchValue | None = None
     notes: Notes = field(default_factory=Notes, init=False)
     _questioned: bool = field(default=False, init=False)
     _writes: Writes | None = field(default=None, init=False)
@@ -70,7 +70,7 @@ class Caller:
         raw = self._with_examples(raw, batch)
         values = self.family.arrange(raw)
         if not self._questioned and values.numel():
-            question_output(
+            validate_output(
                 raw, self.family, tensor_at(batch, roles.labels_at), self._scoring.hugging_face, self.notes
             )
             self._questioned = True
@@ -97,16 +97,16 @@ class Caller:
         return None if mask is None or mask.ndim != 2 or mask.all() else int(mask.sum(1).argmin())
 
     @contextmanager
-    def borrowing(self, selected: Mapping[str, Tensor]) -> Iterator[None]:
+    def eval_context(self, selected: Mapping[str, Tensor]) -> Iterator[None]:
         """The context to call the model in, with autograd on for the ``selected`` parameters alone."""
         with (
-            borrowed(self.model, selected.values()) as writes,
+            eval_context(self.model, selected.values()) as writes,
             self.confining_autocast(),
             ExitStack() as undo,
         ):
-            assign(undo, self, "_writes", writes)
+            set_temporarily(undo, self, "_writes", writes)
             yield
-            question_weights(writes, selected, self.notes)
+            validate_weights(writes, selected, self.notes)
 
     @contextmanager
     def confining_autocast(self) -> Iterator[None]:
@@ -114,11 +114,11 @@ class Caller:
         kind = self._device.type
         with ExitStack() as stack:
             if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-                assign(stack, self, "_autocast", torch.get_autocast_dtype(kind))
+                set_temporarily(stack, self, "_autocast", torch.get_autocast_dtype(kind))
                 stack.enter_context(torch.autocast(kind, enabled=False))
             yield
 
-    def again(self, batch: Any) -> Tensor:
+    def rerun(self, batch: Any) -> Tensor:
         """The output's values for another batch, leaving the graph of an earlier call valid.
 
         Some models clamp or mask a weight in place on every call. Doing so again changes nothing, but
@@ -129,11 +129,11 @@ class Caller:
             values = self._flat(self.family.arrange(self._with_examples(self._run(batch)[0], batch)))
             return values if versions == [tensor._version for tensor in self._state] else values.detach()
 
-    def glance(self, batch: Any) -> Tensor:
-        """As `again`, without building a graph, unless the model needs one for derivatives of its own."""
+    def forward_no_grad(self, batch: Any) -> Tensor:
+        """As `rerun`, without building a graph, unless the model needs one for derivatives of its own."""
         with suppress(RuntimeError), torch.no_grad():
-            return self.again(batch).detach()
-        return self.again(batch).detach()
+            return self.rerun(batch).detach()
+        return self.rerun(batch).detach()
 
     def _flat(self, values: Tensor) -> Tensor:
         """With all the positions on axis 1, and a sound graph."""
@@ -193,7 +193,7 @@ class Caller:
         result, mask = result if paired and not self.family.reads_pair(result) else (result, None)
         values = self.family.read(result, batch)
         for family, part in () if self._questioned or not values.numel() else self.family.parts(result):
-            question_output(tensor_of(part), family, None, False, self.notes)
+            validate_output(tensor_of(part), family, None, False, self.notes)
         return values, mask
 
     def _call(self, batch: Any, roles: Roles | None) -> Any:
@@ -250,7 +250,7 @@ class Caller:
     def _doubled(self, batch: Any) -> Tensor | None:
         """The output for two copies of a batch's one example, if the model takes that."""
         with self._keeping_versions(), suppress(Exception):
-            return self._run(take(batch, [0, 0], 1, 0))[0]
+            return self._run(select_examples(batch, [0, 0], 1, 0))[0]
         return None
 
 

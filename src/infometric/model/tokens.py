@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from infometric.core.errors import DataError, ShapeError
 from infometric.core.wording import Phrase
-from infometric.model.doubts import Notes
 from infometric.model.roles import (
     ANSWER_KEYS,
     LABEL_KEYS,
@@ -22,6 +21,7 @@ from infometric.model.roles import (
     tensor_at,
 )
 from infometric.model.roles import IGNORED as IGNORED
+from infometric.model.validation import Notes
 
 _SAY_WHICH = Phrase("Say which positions count, even if all do, with {forward_with_mask}.")
 _UNUSED = Phrase(
@@ -166,13 +166,13 @@ class Scoring:
             if not self.may_tag:
                 raise _stray(at)
             if at == 1:
-                notes.doubt(_MASK_AS_LABELS)
+                notes.warn_once(_MASK_AS_LABELS)
         elif (
             at == 1
             and output.shape[:2] == roles.tokens.shape[:2]
             and seems_padding(batch, roles.tokens, classes)
         ):
-            notes.doubt(_MASK_AS_LABELS)
+            notes.warn_once(_MASK_AS_LABELS)
 
     def _attended(self, batch: Any, roles: Roles, output: Tensor, places: torch.Size) -> Tensor | None:
         """The attention mask, if there is padding and it is about the output's axis 1."""
@@ -203,7 +203,7 @@ class Scoring:
             if unknown and labelled and mask is not None and not mask.all():
                 return mask  # the labels say it, and for this model only they say how it lines up
             if unknown:
-                notes.doubt(_ASSUMED_CAUSAL)
+                notes.warn_once(_ASSUMED_CAUSAL)
             answers = realigned(answers, False, virtual, self.causal or unknown)
         elif answers.shape != output.shape[:2]:
             _doubt_unused(answers, roles, output, notes)
@@ -227,7 +227,7 @@ def _doubt_unused(scored: Tensor, roles: Roles, output: Tensor, notes: Notes) ->
     """Unless the output is for the whole sequence, or may have been cut to the tokens that are scored."""
     about_tokens = roles.tokens is not None and scored.ndim == 2 and scored.shape == roles.tokens.shape[:2]
     if about_tokens and output.ndim > 2 and output.shape[1] > max(1, int(scored.sum(1).min())):
-        notes.doubt(_UNUSED)
+        notes.warn_once(_UNUSED)
 
 
 def _inherits(module: nn.Module, name: str) -> bool:

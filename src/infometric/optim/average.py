@@ -39,7 +39,7 @@ class RunningMetric:
 
     def __init__(self, engine: Engine, geometry: Geometry, structure: str) -> None:
         self.engine, self.geometry = engine, geometry
-        self.kind = "Fisher" if geometry is engine.call.family else "energetic"
+        self.kind = "Fisher" if geometry is engine.runner.family else "energetic"
         self.load_state_dict({}, structure)
 
     def measure(self, batches: Sequence[Any], method: Method, decay: float, seed: int) -> None:
@@ -71,7 +71,7 @@ class RunningMetric:
 
     def solve(self, gradient: Tensor, relative_damping: float, extra: float) -> Tensor:
         """The direction for a flat gradient. ``extra`` is absolute damping, such as weight decay's."""
-        with self.engine.call.confining_autocast():
+        with self.engine.runner.confining_autocast():
             if self._inverse is None or self._inverse[0] != (relative_damping, extra):
                 self._inverse = (relative_damping, extra), self._invert(relative_damping, extra)
             return self._inverse[1](gradient[None])[0]

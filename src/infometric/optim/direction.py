@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from infometric.core.errors import ArgumentError
-from infometric.core.numerics import double, norm
+from infometric.core.numerics import norm, to_float64
 from infometric.core.random import keyed_generator
 from infometric.metric.base import Metric
 from infometric.metric.block_diagonal import BlockDiagonal
@@ -85,7 +85,9 @@ def _rounding(block: Block, examples: int) -> float:
     most = least * math.sqrt(max(examples, 1))
     if block.eigenvalues.dtype == torch.float64:
         return most
-    lowest = float(torch.linalg.eigvalsh(double(block.matrix))[0]) if isinstance(block, DenseBlock) else 0.0
+    lowest = (
+        float(torch.linalg.eigvalsh(to_float64(block.matrix))[0]) if isinstance(block, DenseBlock) else 0.0
+    )
     return min(max(-16 * lowest, least), most)
 
 
@@ -105,7 +107,7 @@ def _invert(block: Block, damping: float) -> Operator:
     if not isinstance(block, KroneckerBlock):
         return lambda rows: block.solve(rows, damping)
     # Sharing the damping between the factors (Martens and Grosse, 2015) lets each be inverted alone.
-    left, right = (double(f.diagonal(dim1=1, dim2=2)).mean(1) for f in (block.outputs, block.inputs))
+    left, right = (to_float64(f.diagonal(dim1=1, dim2=2)).mean(1) for f in (block.outputs, block.inputs))
     balance = torch.where(left * right > 0, left / right, 1).sqrt()
     outputs = _invert_factor(block.outputs, damping**0.5 * balance)
     inputs = _invert_factor(block.inputs, damping**0.5 / balance)
@@ -146,7 +148,7 @@ def _sketch(factors: Tensor) -> Operator | None:
 
 def _truncated_solve(metric: Metric, rows: Tensor, damping: float) -> Tensor:
     """Conjugate gradients from zero, whose every iterate is a direction of descent."""
-    size, value = double(rows).norm().to(rows), torch.zeros_like(rows)
+    size, value = to_float64(rows).norm().to(rows), torch.zeros_like(rows)
     scales = metric.layout.flatten(metric.diagonal()) + damping
     solver = ConjugateGradients(precondition=lambda rows: rows / scales)
     solver.descend(

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from infometric.accumulate.base import Accumulator
-from infometric.accumulate.terms import Squares
+from infometric.accumulate.chunks import GradientChunk
 from infometric.core.layout import Layout
 from infometric.core.memory import require_memory
-from infometric.core.numerics import double
+from infometric.core.numerics import to_float64
 from infometric.core.provenance import Provenance
 from infometric.metric.base import Metric
 from infometric.metric.block_diagonal import BlockDiagonal
@@ -31,7 +31,7 @@ class RowAccumulator(Accumulator):
         self._rows = torch.empty(count, layout.size, dtype=layout.dtype, device=layout.device)
         self._filled = 0
 
-    def update(self, term: Squares) -> None:
+    def update(self, term: GradientChunk) -> None:
         for rows in term.rows(self.layout):
             self._rows[self._filled : self._filled + len(rows)] = rows
             self._filled += len(rows)
@@ -45,8 +45,8 @@ class RowAccumulator(Accumulator):
 
 def invert_matrix(matrix: Tensor, damping: float) -> Operator:
     """``(matrix + damping Id)^-1``."""
-    solve, _ = _cholesky(double(matrix), damping)
-    return lambda rows: solve(double(rows)).to(rows)
+    solve, _ = _cholesky(to_float64(matrix), damping)
+    return lambda rows: solve(to_float64(rows)).to(rows)
 
 
 def invert_rows(jacobian: Tensor, damping: float) -> Operator:
@@ -55,11 +55,11 @@ def invert_rows(jacobian: Tensor, damping: float) -> Operator:
     Woodbury's identity divides a difference, and its rounding, by the damping. So a gradient is first split
     into ``J^T a``, whose solution ``J^T (J J^T + damping Id)^-1 a`` subtracts nothing, and a small rest.
     """
-    jacobian = double(jacobian)
+    jacobian = to_float64(jacobian)
     solve, damping = _cholesky(jacobian @ jacobian.T, damping)
 
     def apply(rows: Tensor) -> Tensor:
-        rest, spanned = double(rows), jacobian.new_zeros(len(rows), len(jacobian))
+        rest, spanned = to_float64(rows), jacobian.new_zeros(len(rows), len(jacobian))
         for _ in range(_REFINEMENTS):
             part = solve(rest @ jacobian.T)
             rest, spanned = rest - part @ jacobian, spanned + part

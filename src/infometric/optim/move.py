@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from infometric.core.errors import ArgumentError, NonFiniteError
-from infometric.core.numerics import double
+from infometric.core.numerics import to_float64
 from infometric.core.random import drawing_from, global_states
 from infometric.engine.engine import Engine
 from infometric.metric.solvers import require_finite
@@ -145,5 +145,5 @@ class Move:
             isinstance(returned, Tensor) and returned.numel() == 1
         ):
             raise ArgumentError(f"The closure returned {returned!r:.60}.\nReturn the mean loss, one number.")
-        squares = (float(double(p).square().sum()) for p in self._parameters.values())
+        squares = (float(to_float64(p).square().sum()) for p in self._parameters.values())
         return float(returned) + (self._weight_decay / 2 * sum(squares) if self._weight_decay else 0)

@@ -73,6 +73,6 @@ class Observed:
         return measure
 
     def _run(self) -> list[Positions]:
-        call = self.engine.call
-        with self.engine.borrow():
+        call = self.engine.runner
+        with self.engine.eval_context():
             return [Positions(call(batch), call.family) for batch in self.batches]

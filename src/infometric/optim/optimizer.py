@@ -9,14 +9,14 @@ import torch
 from torch import nn
 
 from infometric.core.errors import ArgumentError, check_choice, check_count
-from infometric.core.numerics import peak
+from infometric.core.numerics import absmax
 from infometric.engine.engine import Engine
 from infometric.estimators.probe import Exact, Probe
 from infometric.geometry.energetic.distances import DistanceLike
 from infometric.geometry.energetic.information import energetic_geometry
 from infometric.geometry.families.base import Family
 from infometric.geometry.families.lookup import FamilyLike, as_family
-from infometric.geometry.given import FromBatch
+from infometric.geometry.given import BatchFunction
 from infometric.metric.base import Metric
 from infometric.model.batches import copy_to
 from infometric.model.outputs import Forward
@@ -97,7 +97,7 @@ class NaturalGradient(torch.optim.Optimizer):
         estimator: Exact | Probe | None = None,
         params: str | Sequence[str] | None = None,
         forward: Forward | None = None,
-        weights: FromBatch | None = None,
+        weights: BatchFunction | None = None,
         seed: int = 0,
     ) -> None:
         family = as_family(family)
@@ -165,7 +165,7 @@ class NaturalGradient(torch.optim.Optimizer):
         settings = Settings.of(group, method.structure, size, searches)
         self._refresh(method, settings)
         # On separable data the loss falls for ever. Stop before the metric, which falls with it, underflows.
-        if peak(move.gradient) > math.sqrt(torch.finfo(engine.layout.dtype).tiny):
+        if absmax(move.gradient) > math.sqrt(torch.finfo(engine.layout.dtype).tiny):
             if self._given.reduction is None and not self._history.steps:
                 check_summed(average, observed, move.gradient, settings.damping, settings.weight_decay)
             if settings.lr:
@@ -233,7 +233,7 @@ class NaturalGradient(torch.optim.Optimizer):
         slope, trusted = self._aim(move, settings, observed, damping, reach)
         ceiling = control.ceiling(self._given.family, full)
         if (bound := settings.max_divergence) is None:
-            excess = observed.excess(average.engine.call.family, ceiling, per_example=False)
+            excess = observed.excess(average.engine.runner.family, ceiling, per_example=False)
         else:
             excess = observed.excess(average.geometry, bound, per_example=True)
         end = move.go(slope, limit := min(longest, trusted), excess)

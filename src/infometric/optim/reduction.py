@@ -41,11 +41,11 @@ def check_summed(
 def _noise(average: RunningMetric, observed: Observed) -> Tensor:
     """A draw of the gradient that labels from the model itself would give."""
     engine, geometry = average.engine, average.geometry
-    family, layout = engine.call.family, engine.layout
+    family, layout = engine.runner.family, engine.layout
     total = torch.zeros(layout.size, dtype=layout.dtype, device=layout.device)
-    with engine.borrow():
+    with engine.eval_context():
         for number, batch in enumerate(observed.batches):
-            output = engine.call(batch)
+            output = engine.runner(batch)
             positions = Positions(output, family)
             generator = keyed_generator(output.values.device, number)
             factors = [Factors(own, positions, generator, defaultdict(float)) for own in (geometry, family)]

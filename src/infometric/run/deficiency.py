@@ -1,14 +1,14 @@
 """Tell a matrix that its estimator has left singular from a model that is not identifiable."""
 
 from infometric.accumulate.base import Accumulator
-from infometric.accumulate.moments import Moments
+from infometric.accumulate.moments import MomentAccumulator
 from infometric.core.wording import Phrase
 from infometric.estimators.base import Tally
 
 
 def rank_notes(accumulator: Accumulator, tally: Tally) -> list[str]:
     """A note if a dense matrix is a sum of fewer outer products than its true rank may be."""
-    matrices = accumulator.matrices() if isinstance(accumulator, Moments) else []
+    matrices = accumulator.matrices() if isinstance(accumulator, MomentAccumulator) else []
     size = max((layout.size for layout, _ in matrices), default=0)
     if tally["passes"] >= (possible := min(size, tally["exact passes"])):
         return []

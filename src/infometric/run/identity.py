@@ -64,7 +64,7 @@ def model_identity(engine: Engine, remote_digest: str | None) -> Identity:
 
     ``remote_digest`` is the digest of the offloaded or sharded weights, if the model has any.
     """
-    model = engine.call.model
+    model = engine.runner.model
     identity = {
         "model": digest(resident_parameters(model, has_placeholders=remote_digest is not None)),
         "model buffers": digest(dict(model.named_buffers())),
@@ -81,15 +81,15 @@ def code_identity(engine: Engine, geometry: Geometry) -> Identity:
     Ranks have different batches, so they cannot compare outputs. But they run one program at one time, so
     names and source are a fair test.
     """
-    modules = list(engine.call.model.modules())
+    modules = list(engine.runner.model.modules())
     # Modules from elsewhere may describe themselves by addresses, which differ between processes.
     torch_modules = [module for module in modules if type(module).__module__.startswith("torch.")]
     return {
         "version of infometric": __version__,
         "model layers": digest([type(module).__name__ for module in modules]),
         "model settings": digest([module.extra_repr() for module in torch_modules]),
-        "forward function": digest(engine.call.forward, with_code=True),
-        "weights of the examples": digest(engine.call.weights, with_code=True),
+        "forward function": digest(engine.runner.forward, with_code=True),
+        "weights of the examples": digest(engine.runner.weights, with_code=True),
         "family or distance": digest(geometry, with_code=True),
     }
 

@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import Tensor
 
-from infometric.accumulate.moments import Moments
+from infometric.accumulate.moments import MomentAccumulator
 from infometric.accumulate.products import TangentProducts
 from infometric.core.random import keyed_generator
 from infometric.engine.engine import Engine, Evaluation
 from infometric.engine.second_order.derivatives import twice_differentiable
-from infometric.engine.tangents import Tangents
-from infometric.estimators.base import Draws, Tally
+from infometric.engine.tangents import TangentEvaluation
+from infometric.estimators.base import SampledLabels, Tally
 from infometric.geometry.factors import Geometry
 from infometric.run.progress import progress_bar
 from infometric.run.pullback import pull_back
@@ -59,7 +59,7 @@ class Loop:
         """
         batches = (resume or _all_pending)(schedule.read(self.source.batches))
         with (
-            self.engine.borrow(),
+            self.engine.eval_context(),
             twice_differentiable() if self.second_order else nullcontext(),
             progress_bar(self.source.length, self.progress) as advance,
             closing(batches),
@@ -67,7 +67,7 @@ class Loop:
             for number, (batch, to_do) in enumerate(batches):
                 if to_do:
                     _carry_out(schedule.make_room(batch))
-                    if not self.engine.call.is_empty(batch):
+                    if not self.engine.runner.is_empty(batch):
                         _carry_out(schedule.take(self._forward(batch, number)))
                 after(batch)
                 advance()
@@ -81,7 +81,7 @@ class Loop:
     def _forward(self, batch: Any, number: int) -> LiveStep:
         engine, along = self.engine, self.along
         step = self.step(
-            Evaluation(engine, batch) if along is None else Tangents(engine, batch, along), number
+            Evaluation(engine, batch) if along is None else TangentEvaluation(engine, batch, along), number
         )
         if self.watch and step.examples:
             self.watch(step)
@@ -90,18 +90,20 @@ class Loop:
 
 def _carry_out(rounds: Iterable[Round]) -> None:
     for whole, accumulator, tasks in rounds:
-        accumulator.alike &= not whole.geometry.sampled(whole.output.values.shape[2:])  # all share the draws
+        accumulator.iid_directions &= not whole.geometry.sampled(
+            whole.output.values.shape[2:]
+        )  # all share the draws
         accumulator.open_batch(whole)
         for step, directions in tasks:
-            if isinstance(directions, Draws):
-                assert isinstance(accumulator, Moments)
+            if isinstance(directions, SampledLabels):
+                assert isinstance(accumulator, MomentAccumulator)
                 add_draws(step, directions, accumulator)
             elif isinstance(accumulator, TangentProducts):
-                assert isinstance(step.evaluation, Tangents)
+                assert isinstance(step.evaluation, TangentEvaluation)
                 step.evaluation.add_products((d.vector for d in directions.each), *accumulator.totals())
             else:
                 keep_whole = accumulator.error == "population"
-                pull_back(step, directions, accumulator.update, keep_whole, accumulator.together)
+                pull_back(step, directions, accumulator.update, keep_whole, accumulator.grouping)
             del step, directions  # or their graph would stay alive while the next is made
         accumulator.close_batch(whole.examples)
         whole.tally["examples"] += whole.examples

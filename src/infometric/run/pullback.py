@@ -6,11 +6,11 @@ from itertools import islice
 
 from torch import Tensor
 
-from infometric.accumulate.terms import Squares
+from infometric.accumulate.chunks import GradientChunk
 from infometric.core.memory import tile_size
-from infometric.engine.backward import Together
+from infometric.engine.backward import Grouping
 from infometric.engine.gradients import Gradient
-from infometric.estimators.base import Directions, Noise
+from infometric.estimators.base import Directions, NoiseFactor
 from infometric.schedules.base import LiveStep
 
 _KEPT_WHOLE = 2**27  # numbers
@@ -19,9 +19,9 @@ _KEPT_WHOLE = 2**27  # numbers
 def pull_back(
     step: LiveStep,
     directions: Directions,
-    consume: Callable[[Squares], None],
+    consume: Callable[[GradientChunk], None],
     keep_whole: bool = False,
-    together: Together = "all",
+    grouping: Grouping = "all",
 ) -> None:
     """Pull back as many directions at once as is worthwhile, or to ``keep_whole`` as many as fit."""
     if not directions.count:
@@ -32,12 +32,12 @@ def pull_back(
     size = max(1, room // step.evaluation.footprint)
     step.tally["passes"] += directions.count * step.examples
 
-    def hand_over(noises: list[Noise], examples: slice, gradients: dict[str, Gradient]) -> None:
+    def hand_over(noises: list[NoiseFactor], examples: slice, gradients: dict[str, Gradient]) -> None:
         noise = tuple(own[examples] if isinstance(own, Tensor) else own for own in noises)
-        consume(Squares(examples, step.examples, directions.count <= size, gradients, noise))
+        consume(GradientChunk(examples, step.examples, directions.count <= size, gradients, noise))
 
     while group := list(islice(directions.each, size)):
         step.evaluation.pull(
-            [d.vector for d in group], partial(hand_over, [d.noise for d in group]), together
+            [d.vector for d in group], partial(hand_over, [d.noise for d in group]), grouping
         )
         del group  # or it would stay alive while the next is made

@@ -6,14 +6,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from infometric.accumulate.moments import Moments
-from infometric.accumulate.terms import Signed, Squares
-from infometric.core.numerics import double
+from infometric.accumulate.chunks import GradientChunk, SignedDiagonals
+from infometric.accumulate.moments import MomentAccumulator
+from infometric.core.numerics import to_float64
 from infometric.core.wording import Phrase
 from infometric.engine.second_order.custom import check_custom_functions
 from infometric.engine.second_order.derivatives import SecondDerivatives
-from infometric.engine.second_order.units import Units
-from infometric.estimators.base import Direction, Directions, Draws, Step
+from infometric.engine.second_order.units import UnitDiagonals
+from infometric.estimators.base import Direction, Directions, SampledLabels, Step
 from infometric.estimators.hessian import label_passes
 from infometric.geometry.families.lookup import as_exponential
 from infometric.metric.block_diagonal import BlockDiagonal
@@ -22,9 +22,9 @@ from infometric.run.pullback import pull_back
 from infometric.schedules.base import LiveStep
 
 
-def add_draws(step: LiveStep, draws: Draws, accumulator: Moments) -> None:
+def add_draws(step: LiveStep, draws: SampledLabels, accumulator: MomentAccumulator) -> None:
     """Add ``alpha`` times the squared scores and ``1 - alpha`` times the negative Hessian."""
-    units, rows, alpha = Units(step.evaluation), step.positions.rows, draws.alpha
+    units, rows, alpha = UnitDiagonals(step.evaluation), step.positions.rows, draws.alpha
     check_custom_functions(step.evaluation, rows)
     second = SecondDerivatives(units, rows)
     passes = (label_passes(step) if alpha else step.exact_passes) + len(draws.residuals) * second.passes
@@ -40,7 +40,7 @@ def add_draws(step: LiveStep, draws: Draws, accumulator: Moments) -> None:
             (draws.scores, len(draws.scores), alpha / draws.samples),
         ):
             directions = Directions(count, (Direction(v * math.sqrt(weight)) for v in vectors))
-            pull_back(step, directions, partial(Squares.add_to, matrix=matrix, layout=layout))
+            pull_back(step, directions, partial(GradientChunk.add_to, matrix=matrix, layout=layout))
         for index, row in enumerate(second.hessian(rows, residual, list(layout.shapes))):
             row = row.to(matrix.device)
             matrix[index] += row  # half by rows and half by columns, against rounding's asymmetry
@@ -48,7 +48,9 @@ def add_draws(step: LiveStep, draws: Draws, accumulator: Moments) -> None:
         step.tally["passes"] += layout.size * step.examples
 
 
-def _diagonals(step: Step, draws: Draws, units: Units, second: SecondDerivatives) -> Signed:
+def _diagonals(
+    step: Step, draws: SampledLabels, units: UnitDiagonals, second: SecondDerivatives
+) -> SignedDiagonals:
     if alpha := draws.alpha:
         fisher, unseen = label_tables(step, units, None)
         unseen.mul_(alpha**2 / draws.samples)
@@ -68,11 +70,11 @@ def _diagonals(step: Step, draws: Draws, units: Units, second: SecondDerivatives
         variance.addcmul_(deviation, deviation)
     # The draws miss the variance that a rare label brings to `Score`. Its closed form makes that up.
     noise = units.total(variance, 2) + units.total(unseen, 2).clamp_min_(0)
-    return Signed(units.total(estimate), units.total(estimate.square_(), 2), noise)
+    return SignedDiagonals(units.total(estimate), units.total(estimate.square_(), 2), noise)
 
 
-def label_tables(step: Step, units: Units, second: SecondDerivatives | None) -> list[Tensor]:
-    """Tables of `Units`: the Fisher and the variance of one draw of `Score`.
+def label_tables(step: Step, units: UnitDiagonals, second: SecondDerivatives | None) -> list[Tensor]:
+    """Tables of `UnitDiagonals`: the Fisher and the variance of one draw of `Score`.
 
     With ``second``, the variance of `NegativeHessian` and the covariance of the two follow.
 
@@ -106,7 +108,7 @@ def label_tables(step: Step, units: Units, second: SecondDerivatives | None) -> 
 def definiteness(metric: BlockDiagonal) -> str:
     """A note on whether the estimate is indefinite, by its eigenvalues or, if that is all, its diagonal."""
     spectra = [
-        torch.linalg.eigvalsh(double(block.matrix))
+        torch.linalg.eigvalsh(to_float64(block.matrix))
         for block in metric.blocks
         if isinstance(block, DenseBlock)
     ]

@@ -21,7 +21,7 @@ from infometric.accumulate.products import TangentProducts
 from infometric.core.errors import ArgumentError, DataError, ErrorBarWarning, ModelError
 from infometric.core.precision import full_float32
 from infometric.core.provenance import ErrorMode, Provenance
-from infometric.core.random import as_global, keyed_generator
+from infometric.core.random import as_global_rng, keyed_generator
 from infometric.core.structures import STRUCTURES, structures_with
 from infometric.core.wording import Phrase
 from infometric.engine.engine import Engine
@@ -44,7 +44,7 @@ from infometric.run.second_order import definiteness
 from infometric.run.source import Source
 from infometric.run.state import SweepState
 from infometric.schedules.adaptive import Adaptive, schedule_for
-from infometric.schedules.base import Fixed, LiveStep, Schedule
+from infometric.schedules.base import FixedSchedule, LiveStep, Schedule
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class Run:
                 f"This structure cannot hold the terms of {self.estimator!r}.",
                 remedy=Phrase("Use {structure}, or {probe}.", structure=("diagonal", "block", "dense")),
             )
-        accumulator.alike = isinstance(self.estimator, Probe)
+        accumulator.iid_directions = isinstance(self.estimator, Probe)
         state, schedule = self._accumulate(accumulator, self.progress, watch)
         self._refuse_empty_result(state.tally)
         return self._provenance(state, schedule)
@@ -218,7 +218,7 @@ class Run:
     def _make_schedule(self, accumulator: Accumulator, loop: Loop) -> Schedule:
         if isinstance(self.estimator, Adaptive):
             return schedule_for(self.estimator, accumulator, self.engine, loop.step)
-        return Fixed(self.estimator, accumulator)
+        return FixedSchedule(self.estimator, accumulator)
 
     def _make_ranks(self) -> Ranks | None:
         """The processes that share the run, if there are several. A sharded model determines them."""
@@ -278,7 +278,7 @@ class Run:
                 "No position counts: all are masked, padded or labelled -100.\n"
                 "Check the masks and labels. A causal language model needs at least two tokens."
             )
-        trainable = [p for p in self.engine.call.model.parameters() if p.requires_grad]
+        trainable = [p for p in self.engine.runner.model.parameters() if p.requires_grad]
         if not any(self.engine.paths.values()) and len(self.engine.parameters) >= len(trainable):
             raise ModelError(
                 "The output depends on none of the parameters, as far as autograd can see.\n"
@@ -326,5 +326,5 @@ def _repeatable_if_needed(accumulator: Accumulator) -> Iterator[None]:
         yield
         return
     # A loader may shuffle or augment by torch's global random state.
-    with as_global(keyed_generator(torch.device("cpu"), 0)), full_float32(convolutions=True):
+    with as_global_rng(keyed_generator(torch.device("cpu"), 0)), full_float32(convolutions=True):
         yield

@@ -7,16 +7,16 @@ from statistics import NormalDist
 from typing import Any, Literal
 
 from infometric.accumulate.base import Accumulator
-from infometric.accumulate.moments import Moments
+from infometric.accumulate.moments import MomentAccumulator
 from infometric.core.errors import ArgumentError, check_choice, check_count
 from infometric.core.wording import Phrase
 from infometric.engine.engine import Engine, Evaluation
 from infometric.estimators.base import Assessment, Tally
 from infometric.estimators.probe import Probe
 from infometric.metric.summary import format_percent
-from infometric.model.batches import copy_to, form_of
+from infometric.model.batches import batch_signature, copy_to
 from infometric.schedules.allowance import Allowance
-from infometric.schedules.base import Fixed, LiveStep, Round, Schedule
+from infometric.schedules.base import FixedSchedule, LiveStep, Round, Schedule
 from infometric.schedules.pool import Pool
 from infometric.schedules.steering import Steering, has_room
 from infometric.schedules.survey import Survey, probes_for
@@ -88,7 +88,7 @@ def schedule_for(goal: Adaptive, accumulator: Accumulator, engine: Engine, make_
             "Adaptive would choose other directions in each product of an implicit metric.\n"
             "Use im.Exact(), whose products cost no more, or im.Probe()."
         )
-    if not isinstance(accumulator, Moments) or accumulator.error is None:
+    if not isinstance(accumulator, MomentAccumulator) or accumulator.error is None:
         raise ArgumentError(
             "Adaptive steers by error bars, and these settings have none.",
             remedy=Phrase(
@@ -103,7 +103,7 @@ def schedule_for(goal: Adaptive, accumulator: Accumulator, engine: Engine, make_
     return _Pooling(goal, allowance, Pool(engine), make_step, probes_for(engine.layout))
 
 
-class _UntilEnough(Fixed):
+class _UntilEnough(FixedSchedule):
     """For a population, more examples help against both kinds of noise, so all get the same few passes."""
 
     def __init__(self, goal: Adaptive, allowance: Allowance) -> None:
@@ -138,7 +138,7 @@ class _Pooling(Schedule):
     def read(self, batches: Iterable[Any]) -> Iterator[Any]:
         streamed = not isinstance(batches, Sequence)  # and so may fill the same tensors again
         for batch in batches:
-            yield copy_to(batch, None) if streamed and form_of(batch) else batch
+            yield copy_to(batch, None) if streamed and batch_signature(batch) else batch
 
     def make_room(self, batch: Any) -> Iterator[Round]:
         if not self.pool.expects(batch):
@@ -151,7 +151,7 @@ class _Pooling(Schedule):
         if not step.examples:
             return
         if not self.pool and step.exact_passes <= self.probes:  # the exact result costs no more than the look
-            yield from Fixed(Probe(self.probes), self.allowance.sums).take(step)
+            yield from FixedSchedule(Probe(self.probes), self.allowance.sums).take(step)
             return
         # Sequences are never skipped, so a probe that counts can stand in for a look that has only one.
         optional = step.exact_passes > step.rank and self.probes == 1

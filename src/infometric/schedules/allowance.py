@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from infometric.accumulate.moments import Moments
+from infometric.accumulate.moments import MomentAccumulator
 from infometric.estimators.base import Tally
 from infometric.schedules.demand import Floats
 
@@ -18,7 +18,7 @@ class Allowance:
         apart: Whether each parameter is a part.
     """
 
-    sums: Moments
+    sums: MomentAccumulator
     target: float
     apart: bool
 

@@ -8,7 +8,7 @@ import torch
 
 from infometric.accumulate.base import Accumulator
 from infometric.engine.engine import Evaluation
-from infometric.estimators.base import Assessment, Directions, Draws, Estimator, Step, Tally
+from infometric.estimators.base import Assessment, Directions, Estimator, SampledLabels, Step, Tally
 from infometric.geometry.factors import Geometry
 
 
@@ -22,7 +22,7 @@ class LiveStep(Step):
     def of(cls, evaluation: Evaluation, geometry: Geometry, generator: torch.Generator, tally: Tally) -> Self:
         """The step of an evaluation."""
         engine = evaluation.engine
-        seen = evaluation.batch, evaluation.output, engine.parameters, engine.call.family
+        seen = evaluation.batch, evaluation.output, engine.parameters, engine.runner.family
         return cls(*seen, geometry, generator, tally, evaluation)
 
 
@@ -30,7 +30,7 @@ class Task(NamedTuple):
     """Backward passes for the loop to run."""
 
     step: LiveStep
-    directions: Directions | Draws
+    directions: Directions | SampledLabels
 
 
 class Round(NamedTuple):
@@ -70,7 +70,7 @@ class Schedule:
 
 
 @dataclass
-class Fixed(Schedule):
+class FixedSchedule(Schedule):
     """Every batch gets the same estimator, at once."""
 
     estimator: Estimator

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from infometric.engine.engine import Engine, Evaluation
-from infometric.model.batches import form_of, join, take, tensors_in
-from infometric.model.independence import Splitter
+from infometric.model.batches import batch_signature, concatenate_batches, select_examples, tensors_in
+from infometric.model.independence import BatchSplitter
 from infometric.model.outputs import Output
 
 Rows = NDArray[np.int64]  # of examples, numbered through the whole pool
@@ -58,7 +58,7 @@ class Pool:
     def expects(self, batch: Any) -> bool:
         """Whether a batch has the form of those here."""
         form = self._held[0].form if self._held else None
-        return form is None or form_of(batch) == form[0]
+        return form is None or batch_signature(batch) == form[0]
 
     def accepts(self, evaluation: Evaluation) -> bool:
         """Whether its output has too."""
@@ -104,16 +104,18 @@ class Pool:
     def _together(self, picks: Rows, places: list[tuple[_Held, Rows]]) -> Evaluation | None:
         if (axis := self._engine.split_axis) is None:
             return None
-        batch = join([take(held.batch, own, len(held.rows), axis) for held, own in places])
-        expected = take(self._outputs(), picks, len(self._outputs().values), 0)
-        splitter = Splitter(self._engine.call, batch, expected, self._tolerance)
+        batch = concatenate_batches(
+            [select_examples(held.batch, own, len(held.rows), axis) for held, own in places]
+        )
+        expected = select_examples(self._outputs(), picks, len(self._outputs().values), 0)
+        splitter = BatchSplitter(self._engine.runner, batch, expected, self._tolerance)
         values = splitter.part(range(len(picks)), None)
         return None if values is None else Evaluation(self._engine, batch, replace(expected, values=values))
 
 
 def _form(evaluation: Evaluation) -> tuple[str, torch.Size] | None:
     """What the batches of a pool have in common; None for one without a row for each example."""
-    form = form_of(evaluation.batch)
+    form = batch_signature(evaluation.batch)
     if form is None or len(tensors_in(evaluation.batch)[0]) != evaluation.examples:
         return None
     return form, evaluation.output.values.shape[1:]
@@ -126,7 +128,7 @@ def _compact(values: Tensor) -> Tensor:
 
 
 def _joined(outputs: list[Output]) -> Output:
-    values, weights = join([(output.values, output.weights) for output in outputs])
+    values, weights = concatenate_batches([(output.values, output.weights) for output in outputs])
     if all(output.mask is None for output in outputs):
         return replace(outputs[0], values=values, weights=weights)
     masks = [

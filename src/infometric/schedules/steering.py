@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from infometric.estimators.base import Tally
-from infometric.estimators.probe import SPREAD_SHARE, Allotment, allot, spend
+from infometric.estimators.probe import SPREAD_SHARE, PassAssignment, assign_passes, make_directions
 from infometric.schedules.allowance import Allowance, ratio
 from infometric.schedules.base import LiveStep, Round, Task
 from infometric.schedules.demand import Demand, Floats, Tier
@@ -111,10 +111,10 @@ class Steering:
             if evaluation is not own.evaluation:
                 own = LiveStep.of(evaluation, own.geometry, own.generator, own.tally)
             chosen, chance = torch.from_numpy(np.isin(rows, tier.examples)), torch.from_numpy(chances[rows])
-            allotments = allot(own, chosen & (chance == 1), tier.columns, tier.probes)
+            allotments = assign_passes(own, chosen & (chance == 1), tier.columns, tier.probes)
             if (at_random := chosen & (chance < 1)).any():
-                allotments.append(Allotment(at_random, 0, 1, chance))
-            yield Task(own, spend(own, allotments))
+                allotments.append(PassAssignment(at_random, 0, 1, chance))
+            yield Task(own, make_directions(own, allotments))
             del evaluation, own  # or their graph would stay alive while the next is made
 
     def _count_the_skipped(self, chances: Floats) -> None:

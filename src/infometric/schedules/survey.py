@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from infometric.accumulate.base import Accumulator
-from infometric.accumulate.moments import Moments
-from infometric.accumulate.terms import Squares
+from infometric.accumulate.chunks import GradientChunk
+from infometric.accumulate.moments import MomentAccumulator
 from infometric.core.layout import Layout
-from infometric.core.numerics import double, widen
-from infometric.engine.backward import Together
-from infometric.engine.norms import Gauge, Outline
+from infometric.core.numerics import to_float64, upcast
+from infometric.engine.backward import Grouping
+from infometric.engine.norms import NormMeter, RankOne
 from infometric.estimators.base import Direction, Directions
 from infometric.estimators.probe import Probe
 from infometric.schedules.base import LiveStep, Round, Task
@@ -37,9 +37,9 @@ def probes_for(layout: Layout) -> int:
 class Survey(Accumulator):
     """What a pool's probes show of the entries that ``sums`` keeps. Its `weight` counts them."""
 
-    together: ClassVar[Together] = "parameter"
+    grouping: ClassVar[Grouping] = "parameter"
 
-    def __init__(self, sums: Moments, probes: int) -> None:
+    def __init__(self, sums: MomentAccumulator, probes: int) -> None:
         super().__init__(layout := sums.layout)
         self._entries_of, self._probes = sums.entries_of, probes
         self._places = {name: place for place, name in enumerate(layout.shapes)}
@@ -58,11 +58,11 @@ class Survey(Accumulator):
             yield Round(step, self, [Task(step, Directions(1, probe))])
         step.tally.update(counts)
 
-    def update(self, term: Squares) -> None:
+    def update(self, term: GradientChunk) -> None:
         term = self._entries_of(term)
-        gauge = Gauge(self._weights[term.examples], term.peaks)
+        gauge = NormMeter(self._weights[term.examples], term.absmax)
         for name, gradient in term.gradients.items():
-            if term.peaks.bounds[name]:
+            if term.absmax.bounds[name]:
                 norms = gauge(gradient, self.layout.shapes[name].numel())
                 self._pending.append((self._places[name], term.examples, norms.exponent, norms.fourths))
                 unit = np.ldexp(self._scales.max(), norms.exponent)
@@ -103,7 +103,7 @@ class Survey(Accumulator):
         """Take each example's size out, or a confident one's fourth powers would underflow."""
         vector = direction.vector
         scales = vector.flatten(1).abs().amax(1).clamp_min(torch.finfo(vector.dtype).tiny)
-        self._scales, self._weights = scales.cpu().double().numpy(), (widen(scales) / scales.max()).square_()
+        self._scales, self._weights = scales.cpu().double().numpy(), (upcast(scales) / scales.max()).square_()
         return replace(direction, vector=vector / scales.view(-1, *[1] * (vector.ndim - 1)))
 
 
@@ -114,13 +114,13 @@ class _Outlines:
     """Sums of outlines in float64. A parameter has several if its gradients change their form."""
 
     def __init__(self) -> None:
-        self._sums: dict[tuple[str, int], Outline] = {}
+        self._sums: dict[tuple[str, int], RankOne] = {}
 
-    def add(self, name: str, outline: Outline, factor: float) -> None:
+    def add(self, name: str, outline: RankOne, factor: float) -> None:
         rows, columns = outline
         if (total := self._sums.get(key := (name, len(columns)))) is None:
-            self._sums[key] = Outline(
-                None if rows is None else double(rows) * factor, double(columns) * factor
+            self._sums[key] = RankOne(
+                None if rows is None else to_float64(rows) * factor, to_float64(columns) * factor
             )
             return
         total.columns.add_(columns.to(total.columns.device), alpha=factor)

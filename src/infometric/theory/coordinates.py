@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from infometric.core.errors import ArgumentError, NonFiniteError, ShapeError
-from infometric.core.graph import variable
+from infometric.core.graph import float64_variable
 from infometric.core.layout import Layout, select_parameters
 from infometric.core.memory import require_memory
-from infometric.core.numerics import cast_like, double
-from infometric.engine.second_order.derivatives import gradient, jacobian_rows
-from infometric.model.borrowing import unwrap
+from infometric.core.numerics import cast_like, to_float64
+from infometric.engine.second_order.derivatives import flat_gradient, jacobian_rows
+from infometric.model.eval_context import unwrap
 from infometric.theory.expansion import Expansion, check_expansion, hessians, require_pairs
 from infometric.theory.parts import Full
 
@@ -43,14 +43,14 @@ class ChangeOfCoordinates:
             raise ArgumentError(
                 "A change of coordinates takes a function, and the flat tensor to apply it at."
             )
-        self.point = double(point.detach()).clone()
-        with variable(point) as self._xi:
+        self.point = to_float64(point.detach()).clone()
+        with float64_variable(point) as self._xi:
             theta = function(self._xi)
             if not isinstance(theta, Tensor) or not theta.requires_grad:
                 raise ArgumentError(
                     "Autograd cannot see through the function.\nReturn one tensor, made by torch operations."
                 )
-            self._theta = double(theta.reshape(-1))
+            self._theta = to_float64(theta.reshape(-1))
         size, what = 16 * len(self._theta) * len(point), f"a map from {len(point):,} coordinates"
         require_memory(size, point.device, what, "Select fewer parameters.")
         self.jacobian = torch.stack(list(jacobian_rows(self._theta, [self._xi])))
@@ -67,8 +67,8 @@ class ChangeOfCoordinates:
         start = {}
         for name, parameter in select_parameters(unwrap(model), params).items():
             if parameter.ndim > 1:
-                start[f"{name}/g"] = double(parameter.detach()).flatten(1).norm(dim=1, keepdim=True)
-            start[name] = double(parameter.detach())
+                start[f"{name}/g"] = to_float64(parameter.detach()).flatten(1).norm(dim=1, keepdim=True)
+            start[name] = to_float64(parameter.detach())
         layout = Layout.of(start)
 
         def function(xi: Tensor) -> Tensor:
@@ -122,8 +122,8 @@ class ChangeOfCoordinates:
 
     def _bend(self, weights: Tensor) -> Tensor:
         """The Hessian of ``weights . theta(xi)``."""
-        with variable(weights) as seed:
-            slope = gradient(self._theta, [self._xi], seed, again=True)
+        with float64_variable(weights) as seed:
+            slope = flat_gradient(self._theta, [self._xi], seed, again=True)
             return torch.stack(list(jacobian_rows(slope, [self._xi])))
 
     def _checked(self, tensor: Tensor, order: int) -> Tensor:

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from infometric.core.errors import check_count
 from infometric.core.memory import require_memory
-from infometric.core.numerics import double
+from infometric.core.numerics import to_float64
 from infometric.core.random import keyed_generator, signs_like
-from infometric.engine.second_order.derivatives import gradient
-from infometric.engine.second_order.units import link, outputs_at
+from infometric.engine.second_order.derivatives import flat_gradient
+from infometric.engine.second_order.units import natural_parameters, outputs_at
 from infometric.estimators.base import require_passes
 from infometric.estimators.hessian import MAX_PASSES
 from infometric.estimators.probe import Exact
@@ -101,7 +101,7 @@ class _Noise:
         what = f"whitening a matrix over {layout.size:,} parameters"
         require_memory(48 * layout.size**2, layout.device, what, "Select fewer with params=[...].")
         run = Run(survey.engine, survey.source, survey.family, Exact(survey.max_passes), progress=False)
-        fisher = double(run.compute("dense").to_dense())
+        fisher = to_float64(run.compute("dense").to_dense())
         fisher.diagonal().add_(damping)
         scales = fisher.diagonal().rsqrt().nan_to_num(posinf=1.0)  # so that units do not decide what is zero
         values, vectors = torch.linalg.eigh(fisher.mul_(scales).mul_(scales[:, None]))
@@ -120,14 +120,14 @@ class _Noise:
         """Take in a batch. Under random signs, the products of different examples' terms have mean zero."""
         parameters, whiten = list(step.parameters.values()), self._whiten
         outputs = outputs_at(step.evaluation.output.values, step.positions.rows)
-        natural = link(self._survey.family, outputs)
+        natural = natural_parameters(self._survey.family, outputs)
         factor = ExplicitFactor.of_matrices(self._survey.family.cumulants(outputs).tensor(2), natural)
         generator = keyed_generator(natural.device, step.generator.initial_seed())
         passes = 2 * self._probes if self._probes else natural.numel() * (1 + len(whiten))
         require_passes("The bound", self._survey.max_passes, passes)
 
         def images(vector: Tensor, rows: Tensor) -> Tensor:
-            return products(gradient(natural, parameters, vector, again=True), parameters, rows)
+            return products(flat_gradient(natural, parameters, vector, again=True), parameters, rows)
 
         def signs(count: int) -> Tensor:
             return signs_like(natural.new_empty(1, count), generator).to(whiten)

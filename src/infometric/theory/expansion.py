@@ -19,10 +19,10 @@ from infometric.core.errors import (
     check_count,
 )
 from infometric.core.memory import require_memory
-from infometric.core.numerics import cast_like, double
-from infometric.core.random import as_global, keyed_generator
+from infometric.core.numerics import cast_like, to_float64
+from infometric.core.random import as_global_rng, keyed_generator
 from infometric.engine.second_order.derivatives import isolate, jacobian_rows
-from infometric.engine.second_order.units import link
+from infometric.engine.second_order.units import natural_parameters
 from infometric.estimators.base import Estimator
 from infometric.geometry.families.cumulants import Cumulants
 from infometric.geometry.families.exponential import ExponentialFamily
@@ -73,7 +73,7 @@ class Expansion:
         """Labels from the model, ``(samples, T, ...)``."""
         check_count("samples", samples)
         check_count("seed", seed, least=0)
-        with as_global(keyed_generator(self.output.device, seed)):
+        with as_global_rng(keyed_generator(self.output.device, seed)):
             labels = self.family.draw(self._repeated(samples))
         return labels.view(samples, len(self.output), *labels.shape[1:])
 
@@ -192,7 +192,7 @@ def expand_outputs(
     family: ExponentialFamily, outputs: Tensor, parameters: Sequence[Tensor], second: bool
 ) -> Expansion:
     """The expansion of outputs ``(T, *event)`` that are attached to ``parameters``."""
-    natural, size = link(family, outputs), sum(parameter.numel() for parameter in parameters)
+    natural, size = natural_parameters(family, outputs), sum(parameter.numel() for parameter in parameters)
     require_memory(
         16 * natural.numel() * size * (1 + second * size),
         natural.device,
@@ -209,7 +209,7 @@ def expand_outputs(
         require_finite_derivatives(part)
     return Expansion(
         family,
-        double(outputs.detach()),
+        to_float64(outputs.detach()),
         torch.cat([cast_like(parameter.detach(), jacobian).reshape(-1) for parameter in parameters]),
         jacobian.view(*natural.shape, size),
         None if hessian is None else hessian.view(*natural.shape, size, size),
@@ -217,7 +217,7 @@ def expand_outputs(
 
 
 def _sketched(at: Expansion, step: LiveStep, probes: int, seed: int) -> Expansion:
-    natural = link(at.family, example_outputs(step, 0))
+    natural = natural_parameters(at.family, example_outputs(step, 0))
     count, fewer = natural.numel(), f"{_FEWER} If it is not needed, pass hessian=False."
     size = 16 * count * (probes * count + len(at.point))
     require_memory(size, natural.device, f"probing the Hessian of {count:,} outputs", fewer)

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from infometric.core.errors import ModelError, NonFiniteError, ShapeError
 from infometric.core.memory import require_memory
-from infometric.core.numerics import cast_like, double
+from infometric.core.numerics import cast_like, to_float64
 from infometric.engine.second_order.derivatives import jacobian_rows
-from infometric.model.borrowing import borrowed, unwrap
+from infometric.model.eval_context import eval_context, unwrap
 from infometric.theory.bounds import Bound, upper
 
 # The steepest slope of each activation, rounded up. The lemmas assume that it is at most 1.
@@ -87,7 +87,7 @@ def layer_jacobians(model: nn.Module, example: Tensor) -> dict[str, Layer]:
             "For any other model, im.expand(...).jacobian has the Jacobian."
         )
     chain = [module for _, module in modules]
-    with borrowed(model, []):
+    with eval_context(model, []):
         like, example = next(model.parameters()), torch.as_tensor(example, device="cpu").detach()
         dtype = like.dtype if example.is_floating_point() else example.dtype
         hidden = nn.Sequential(*chain[: starts[0]])(example.to(like.device, dtype, copy=True))
@@ -109,14 +109,14 @@ class _Stage:
                 f"The layer {name!r} gets an input of shape {tuple(hidden.shape)}, not one vector of size "
                 f"{linear.in_features}.\nGive a batch of one example, such as inputs[:1]."
             )
-        flat = double(hidden.reshape(-1))
+        flat = to_float64(hidden.reshape(-1))
         self.inputs = flat if linear.bias is None else torch.cat([flat, flat.new_ones(1)])
         middle = linear(hidden).detach().requires_grad_()
         # Only now: pruning's hook renews the weight when the layer is called.
-        self.name, self.weight = name, double(linear.weight.detach())
+        self.name, self.weight = name, to_float64(linear.weight.detach())
         result = nn.Sequential(*after)(middle.clone())
         self.result = result.detach()
-        self.slopes = double(torch.stack(list(jacobian_rows(result, [middle]))))
+        self.slopes = to_float64(torch.stack(list(jacobian_rows(result, [middle]))))
         if not (middle.isfinite().all() and self.slopes.isfinite().all()):
             raise NonFiniteError(
                 f"The layer {name!r} has an output or a slope that is NaN or infinite.\n"

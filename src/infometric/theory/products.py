@@ -8,14 +8,14 @@ from torch import Tensor
 
 from infometric.core.numerics import cast_like
 from infometric.core.random import keyed_generator, signs_like
-from infometric.engine.second_order.derivatives import gradient, jacobian_rows
+from infometric.engine.second_order.derivatives import flat_gradient, jacobian_rows
 from infometric.metric.solvers import require_finite
 
 
 def products(slope: Tensor, parameters: Sequence[Tensor], rows: Tensor) -> Tensor:
     """The products of a Hessian with ``rows (K, P)``, from its gradient ``slope`` with a graph."""
     return require_finite_derivatives(
-        torch.stack([cast_like(gradient(slope, parameters, row), rows) for row in rows])
+        torch.stack([cast_like(flat_gradient(slope, parameters, row), rows) for row in rows])
     )
 
 

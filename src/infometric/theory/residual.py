@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from infometric.core.errors import ArgumentError, check_count
-from infometric.core.graph import variable
+from infometric.core.graph import float64_variable
 from infometric.core.layout import Layout
 from infometric.core.memory import require_memory
-from infometric.core.numerics import cast_like, double, float64_device
+from infometric.core.numerics import cast_like, float64_device, to_float64
 from infometric.core.random import keyed_generator
 from infometric.engine.second_order.derivatives import jacobian_rows
-from infometric.engine.second_order.units import link
+from infometric.engine.second_order.units import natural_parameters
 from infometric.geometry.families.exponential import ExponentialFamily
 from infometric.geometry.families.lookup import as_exponential
 from infometric.model.outputs import Forward
@@ -138,12 +138,12 @@ class _Draws(NamedTuple):
 
 def _of_family(family: ExponentialFamily, output: Any, samples: int, seed: int) -> Residual:
     output = torch.as_tensor(output, device=output.device if isinstance(output, Tensor) else "cpu")
-    arranged = family.arrange(double(output.detach()))
+    arranged = family.arrange(to_float64(output.detach()))
     table = arranged.reshape(-1, *arranged.shape[arranged.ndim - family.event_ndim :])
     family.cumulants(table)  # which checks the outputs
     found, ratios = [], []
     for number, row in enumerate(table.split(1)):
-        with variable(row) as point:
+        with float64_variable(row) as point:
             at = expand_outputs(family, point, [point], second=True)
         found.append(_Draws.of(at, labels := _draw(at, samples, seed * len(table) + number)))
         spread = (at.cumulants.marginals()[0] / samples).sqrt()
@@ -183,14 +183,16 @@ def _along(
     directions: Tensor, family: ExponentialFamily, outputs: Tensor, parameters: Sequence[Tensor]
 ) -> Expansion:
     """The expansion in the distances that the parameters move along some directions."""
-    natural, firsts, seconds = link(family, outputs), [], []
+    natural, firsts, seconds = natural_parameters(family, outputs), [], []
     for slope in jacobian_rows(natural, parameters, again=True):
         firsts.append(directions @ cast_like(require_finite_derivatives(slope.detach()), directions))
         seconds.append(products(slope, parameters, directions) @ directions.T)
     jacobian, hessian = (
         torch.stack(parts).unflatten(0, natural.shape).to(natural) for parts in (firsts, seconds)
     )
-    return Expansion(family, double(outputs.detach()), natural.new_zeros(len(directions)), jacobian, hessian)
+    return Expansion(
+        family, to_float64(outputs.detach()), natural.new_zeros(len(directions)), jacobian, hessian
+    )
 
 
 def _draw(at: Expansion, samples: int, seed: int) -> Tensor:

@@ -63,7 +63,10 @@ class Survey:
         def watch(step: LiveStep) -> None:
             nonlocal counted
             self.examples += step.examples
-            passes, _ = step.exact_passes, step.evaluation.plan  # which checks that examples do not interact
+            passes, _ = (
+                step.exact_passes,
+                step.evaluation.check_and_plan(),
+            )  # which checks that examples do not interact
             if passes:
                 require_passes("The closed form", self.max_passes, passes)
                 if second:

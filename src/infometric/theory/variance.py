@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from infometric.core.errors import DataError, check_choice, check_count
-from infometric.core.numerics import double
-from infometric.engine.second_order.derivatives import SecondDerivatives, gradient
-from infometric.engine.second_order.units import Units
+from infometric.core.numerics import to_float64
+from infometric.engine.second_order.derivatives import SecondDerivatives, flat_gradient
+from infometric.engine.second_order.units import UnitDiagonals
 from infometric.estimators.base import Estimator, require_passes
 from infometric.estimators.hessian import MAX_PASSES, label_passes
-from infometric.estimators.probe import Allotment, Exact, Probe, allot
+from infometric.estimators.probe import Exact, PassAssignment, Probe, assign_passes
 from infometric.geometry.factors import ExplicitFactor
 from infometric.geometry.families.exponential import ExponentialFamily
 from infometric.geometry.softmax import SoftmaxFactor
@@ -163,7 +163,7 @@ def label_diagonal(step: LiveStep, limit: int | None, second: bool) -> tuple[Par
     """
     passes = label_passes(step)
     require_passes("The closed form", limit, passes)
-    units, curvature = Units(step.evaluation), None
+    units, curvature = UnitDiagonals(step.evaluation), None
     if second:
         curvature = SecondDerivatives(units, step.positions.rows)
         passes *= 1 + curvature.passes
@@ -220,9 +220,9 @@ def _of_mean(survey: Survey, parts: Parts, summed: Tensor, structure: str, error
 
 def _probe_diagonal(step: LiveStep, passes: int) -> Parts:
     """The parts of ``Probe(passes)``: ``Var (sum_k sign_k w_k)^2 = 4 sum_{k<l} w_k^2 w_l^2``."""
-    units = Units(step.evaluation)
+    units = UnitDiagonals(step.evaluation)
     fisher, variance = units.zeros(), units.zeros()
-    for allotment in allot(step, step.positions.counts > 0, passes - 1, 1):
+    for allotment in assign_passes(step, step.positions.counts > 0, passes - 1, 1):
         earlier = units.zeros()
         for rows, vectors, signed in _probe_vectors(step, allotment):
             squares = units.squares(step.positions.assemble([(rows, vectors)]))
@@ -236,11 +236,11 @@ def _probe_diagonal(step: LiveStep, passes: int) -> Parts:
 def _probe_at(step: LiveStep, example: int, passes: int, pairing: Pairing) -> Parts:
     """For ``g = sum_k sign_k w_k``, ``Cov(g g^T)`` is a normal vector's less twice ``sum_k w_k^4``."""
     outputs, parameters = example_outputs(step, example), list(step.parameters.values())
-    (allotment,) = allot(step, torch.arange(step.examples, device="cpu") == example, passes - 1, 1)
+    (allotment,) = assign_passes(step, torch.arange(step.examples, device="cpu") == example, passes - 1, 1)
     places = step.positions.mask[example].cumsum(0) - 1
     found, signs = [], []
     for rows, vectors, signed in _probe_vectors(step, allotment):
-        found.append(double(gradient(outputs[places[rows % len(places)]], parameters, vectors)))
+        found.append(to_float64(flat_gradient(outputs[places[rows % len(places)]], parameters, vectors)))
         signs.append(signed)
     columns = torch.stack(found)
     probed, fisher = columns[torch.tensor(signs, device=columns.device)], columns.T @ columns
@@ -248,7 +248,7 @@ def _probe_at(step: LiveStep, example: int, passes: int, pairing: Pairing) -> Pa
     return Parts(fisher, pairing.pair(fisher, fisher), noise / max(1, allotment.probes))
 
 
-def _probe_vectors(step: LiveStep, allotment: Allotment) -> Iterator[tuple[Tensor, Tensor, bool]]:
+def _probe_vectors(step: LiveStep, allotment: PassAssignment) -> Iterator[tuple[Tensor, Tensor, bool]]:
     """A factor of the Fisher as `Probe` splits it: rows, a vector for each, and whether it gets a sign."""
     rank = step.family.rank(step.positions.event)
     for rows in step.positions.layers(allotment.examples):
@@ -260,7 +260,7 @@ def _probe_vectors(step: LiveStep, allotment: Allotment) -> Iterator[tuple[Tenso
             yield from ((rows, vector, True) for vector in factor.signed(allotment.columns))
 
 
-def _totals(units: Units, fisher: Tensor, *variances: Tensor) -> Parts:
+def _totals(units: UnitDiagonals, fisher: Tensor, *variances: Tensor) -> Parts:
     return Parts(units.total(fisher), *(units.total(table, 2) for table in (fisher.square(), *variances)))
 
 

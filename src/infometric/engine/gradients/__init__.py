@@ -3,11 +3,21 @@
 Each form stands for a tensor ``(K, B, size)``: K directions, B examples, and the parameter flat.
 """
 
-from infometric.engine.gradients.base import Explicit, Gradient
-from infometric.engine.gradients.convolutions import Convolution
-from infometric.engine.gradients.lookups import Lookup
-from infometric.engine.gradients.products import Bilinear, Product
-from infometric.engine.gradients.routed import Routed
-from infometric.engine.gradients.uses import Sum, add_up
+from infometric.engine.gradients.base import DenseGradient, Gradient
+from infometric.engine.gradients.convolutions import ConvGradient
+from infometric.engine.gradients.lookups import EmbeddingGradient
+from infometric.engine.gradients.products import FactoredGradient, LinearGradient
+from infometric.engine.gradients.routed import RoutedGradient
+from infometric.engine.gradients.uses import GradientSum, sum_gradients
 
-__all__ = ["Bilinear", "Convolution", "Explicit", "Gradient", "Lookup", "Product", "Routed", "Sum", "add_up"]
+__all__ = [
+    "ConvGradient",
+    "DenseGradient",
+    "EmbeddingGradient",
+    "FactoredGradient",
+    "Gradient",
+    "GradientSum",
+    "LinearGradient",
+    "RoutedGradient",
+    "sum_gradients",
+]

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from infometric.core.memory import tile_size
-from infometric.core.numerics import shifted, wide
+from infometric.core.numerics import accumulation_dtype, ldexp
 from infometric.core.sums import FlatSum
-from infometric.engine.powers import Powers
+from infometric.engine.powers import PowerSums
 
 Peak = Callable[[Tensor], float]  # gives the largest magnitude in one of a gradient's tensors
 Stack = tuple[int, int, int]  # matrices, rows and columns
@@ -26,7 +26,7 @@ class Gradient(ABC):
 
     @property
     @abstractmethod
-    def grain(self) -> int:
+    def alignment(self) -> int:
         """What the ends of a span given to `dense` must be multiples of."""
 
     @property
@@ -59,7 +59,7 @@ class Gradient(ABC):
         """The sum of ``uses``, among which this is, if its form can hold that."""
         return None
 
-    def add_powers(self, powers: Powers, squares: FlatSum, fourths: FlatSum | None) -> Tensor | None:
+    def add_powers(self, powers: PowerSums, squares: FlatSum, fourths: FlatSum | None) -> Tensor | None:
         """Add their powers to flat sums, in units that they fit. A form with a cheaper way overrides this.
 
         Returns:
@@ -83,7 +83,7 @@ class Gradient(ABC):
         They are ``(K, B, stack, rows)`` and ``(K, B, stack, columns)``, for gradients times ``2**exponent``.
         """
         like, (stack, height, width) = self.tensors[0], shape
-        rows = like.new_zeros(*like.shape[:2], stack * height, dtype=wide(like.dtype))
+        rows = like.new_zeros(*like.shape[:2], stack * height, dtype=accumulation_dtype(like.dtype))
         columns = rows.new_zeros(*like.shape[:2], stack, width)
         for examples, span, tile in self.shifted(exponent).tiles(
             like.new_empty(()).expand(math.prod(shape)), width
@@ -102,7 +102,7 @@ class Gradient(ABC):
         end on multiples of ``grain``. A tile may be written to, and is gone when the next is made.
         """
         (directions, examples), room, size = self.tensors[0].shape[:2], tile_size(like.device), len(like)
-        spans, grain = math.ceil(size * directions / room), math.lcm(grain, self.grain)
+        spans, grain = math.ceil(size * directions / room), math.lcm(grain, self.alignment)
         width = math.ceil(size / spans / grain) * grain
         height = max(1, room // (directions * width + self.patch_size // 4))
         parts = [
@@ -115,7 +115,7 @@ class Gradient(ABC):
 
 
 @dataclass(frozen=True)
-class Explicit(Gradient):
+class DenseGradient(Gradient):
     """Gradients written out as ``values`` of shape ``(K, B, size)``.
 
     Those of a bias have the `mark` of the tensor ``(K, B, T, size)`` that they are the ``sum_of``.
@@ -123,7 +123,7 @@ class Explicit(Gradient):
 
     values: Tensor
     sum_of: Hashable = None
-    grain = 1
+    alignment = 1
 
     def dense(self, span: slice = slice(None)) -> Tensor:
         return self.values[..., span].clone(memory_format=torch.contiguous_format)
@@ -135,9 +135,9 @@ class Explicit(Gradient):
         return peak(self.values)
 
     def shifted(self, exponent: int) -> Self:
-        return type(self)(shifted(self.values, exponent))
+        return type(self)(ldexp(self.values, exponent))
 
-    def add_powers(self, powers: Powers, squares: FlatSum, fourths: FlatSum | None) -> Tensor | None:
+    def add_powers(self, powers: PowerSums, squares: FlatSum, fourths: FlatSum | None) -> Tensor | None:
         squared = powers.of(self.values)
         for running, rows, factor in squared.parts(squares, fourths):
             with running.adding(slice(None), rows.device) as total:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from infometric.engine.gradients.products import Bilinear, Product
+from infometric.engine.gradients.products import FactoredGradient, LinearGradient
 
 
 @dataclass(frozen=True)
-class Convolution(Bilinear):
-    """A `Product` with patches of an image, which are cut out only when they are needed.
+class ConvGradient(FactoredGradient):
+    """A `LinearGradient` with patches of an image, which are cut out only when they are needed.
 
     ``backward`` is ``(K, B, N, outputs, *space)`` and ``forward`` is ``(1, B, N, inputs, *space)``,
     for N images per example.
@@ -29,7 +29,7 @@ class Convolution(Bilinear):
         return self.backward.shape[3]
 
     @property
-    def grain(self) -> int:
+    def alignment(self) -> int:
         return self.outputs * self.forward.shape[3] // self.groups * math.prod(self.kernel)
 
     @property
@@ -42,13 +42,13 @@ class Convolution(Bilinear):
             return self._by_groups()
         return self.product().dense()
 
-    def product(self) -> Product:
+    def product(self) -> LinearGradient:
         """The same gradients, with the patches written out."""
         if self.transposed:
             patches = self._patches(self.backward, self.forward.shape[4:])
-            return Product(patches, self._grouped(self.forward), transposed=True)
+            return LinearGradient(patches, self._grouped(self.forward), transposed=True)
         patches = self._patches(self.forward, self.backward.shape[4:])
-        return Product(self._grouped(self.backward), patches, transposed=False)
+        return LinearGradient(self._grouped(self.backward), patches, transposed=False)
 
     @property
     def _is_direct(self) -> bool:

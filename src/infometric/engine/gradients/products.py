@@ -12,16 +12,16 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from infometric.core.memory import tile_size
-from infometric.core.numerics import shift_, shifted, widen
+from infometric.core.numerics import ldexp, ldexp_, upcast
 from infometric.core.sums import FlatSum
 from infometric.engine.gradients.base import Gradient, Peak, Stack
-from infometric.engine.powers import FEW, Powers
+from infometric.engine.powers import FEW, PowerSums
 
 _LARGE = 2**16  # entries of a matrix
 
 
 @dataclass(frozen=True)
-class Bilinear(Gradient):
+class FactoredGradient(Gradient):
     """The gradients of a linear map's weight.
 
     Attributes:
@@ -43,8 +43,8 @@ class Bilinear(Gradient):
 
     def shifted(self, exponent: int) -> Self:
         if self.backward.numel() < self.forward.numel():
-            return replace(self, backward=shifted(self.backward, exponent))
-        return replace(self, forward=shifted(self.forward, exponent))
+            return replace(self, backward=ldexp(self.backward, exponent))
+        return replace(self, forward=ldexp(self.forward, exponent))
 
     @property
     @abstractmethod
@@ -53,7 +53,7 @@ class Bilinear(Gradient):
 
 
 @dataclass(frozen=True)
-class Product(Bilinear):
+class LinearGradient(FactoredGradient):
     """A sum of outer products over T places, in G separate groups.
 
     ``backward`` is ``(K, B, G, T, outputs)`` and ``forward`` is ``(1, B, G, T, inputs)``. They are
@@ -72,15 +72,15 @@ class Product(Bilinear):
         return (self.forward, self.backward) if self.transposed else (self.backward, self.forward)
 
     @property
-    def grain(self) -> int:
+    def alignment(self) -> int:
         rows, columns = self.sides
         return columns.shape[4] * (1 if rows.shape[2] == 1 else rows.shape[2] * rows.shape[4])
 
     def dense(self, span: slice = slice(None)) -> Tensor:
         part = slice(None)
         if self.backward.shape[2] == 1:
-            start, stop, _ = span.indices(self.sides[0].shape[4] * self.grain)
-            part = slice(start // self.grain, stop // self.grain)
+            start, stop, _ = span.indices(self.sides[0].shape[4] * self.alignment)
+            part = slice(start // self.alignment, stop // self.alignment)
         if not self.in_float16:
             return _multiply(self.sides[0][..., part], self.sides[1]).flatten(2)
         (rows, row_units), (columns, column_units) = _narrowed(self.sides[0][..., part]), self._narrow_columns
@@ -92,7 +92,7 @@ class Product(Bilinear):
         rows, columns = (side[:, :, 0].unbind(1) for side in self.sides)
         return one_by_one(list(zip(range(len(rows)), rows, columns, strict=True)), grain)
 
-    def add_powers(self, powers: Powers, squares: FlatSum, fourths: FlatSum | None) -> Tensor | None:
+    def add_powers(self, powers: PowerSums, squares: FlatSum, fourths: FlatSum | None) -> Tensor | None:
         """With one vector per example, the powers of an outer product are outer products of powers."""
         if self.backward.shape[2:4] != (1, 1):
             return super().add_powers(powers, squares, fourths)
@@ -121,7 +121,7 @@ class Product(Bilinear):
             return super().margins(shape, exponent, peak)
         sizes = [math.frexp(peak(side))[1] for side in self.sides]
         if max(map(abs, sizes)) > 24:  # or else their Gram matrices are in range as they are
-            rows, columns = shifted(rows, -sizes[0]), shifted(columns, -sizes[1])
+            rows, columns = ldexp(rows, -sizes[0]), ldexp(columns, -sizes[1])
             exponent += sum(sizes)
         if rows.dtype == torch.bfloat16 and places > 1:
             order = -1 if self.transposed else 1
@@ -165,7 +165,7 @@ def one_by_one(
         for example, rows, columns in factors:
             for k, target in enumerate(targets):
                 torch.mm(rows[k, start:stop], columns[k], out=target)
-            yield example, span, widen(tile)
+            yield example, span, upcast(tile)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor, factor: float) -> None:
@@ -182,11 +182,11 @@ def _multiply(rows: Tensor, columns: Tensor) -> Tensor:
         product = rows.new_empty(*rows.shape[:3], rows.shape[4], columns.shape[4])
         for own, target in zip(rows, product, strict=True):
             torch.matmul(own.mT, columns[0], out=target)
-        return widen(product)
+        return upcast(product)
     if len(columns) == 1 < len(rows):  # one tall product: broadcasting would copy the columns K times
         tall = rows.permute(1, 2, 0, 4, 3).flatten(2, 3) @ columns[0]
-        return widen(torch.unflatten(tall, 2, (len(rows), -1)).movedim(2, 0))
-    return widen(rows.mT @ columns)
+        return upcast(torch.unflatten(tall, 2, (len(rows), -1)).movedim(2, 0))
+    return upcast(rows.mT @ columns)
 
 
 def _narrowed(side: Tensor) -> tuple[Tensor, Tensor]:
@@ -214,8 +214,8 @@ def _centred(backward: Tensor, forward: Tensor) -> tuple[Tensor, Tensor]:
 def _summed_squares(side: Tensor, other: Tensor, exponent: int) -> Tensor:
     """The squares of ``2**exponent side^T other``, summed over the features of ``other``."""
     if side.shape[3] == 1:
-        return widen(side[..., 0, :]).square() * shift_(widen(other).square().sum(4), 2 * exponent)
-    gram = shift_(other @ other.mT, 2 * exponent)
+        return upcast(side[..., 0, :]).square() * ldexp_(upcast(other).square().sum(4), 2 * exponent)
+    gram = ldexp_(other @ other.mT, 2 * exponent)
     width = max(1, tile_size(side.device) // side.shape[:4].numel())
-    sums = [widen(gram @ part).mul_(part).sum(3) for part in side.split(width, 4)]
+    sums = [upcast(gram @ part).mul_(part).sum(3) for part in side.split(width, 4)]
     return torch.cat(sums, 3).clamp_min_(0)

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from infometric.core.numerics import shifted, wide, widen
+from infometric.core.numerics import accumulation_dtype, ldexp, upcast
 from infometric.engine.gradients.base import Gradient, Peak, Stack
-from infometric.engine.gradients.products import Product, one_by_one, worth_a_tile
+from infometric.engine.gradients.products import LinearGradient, one_by_one, worth_a_tile
 from infometric.engine.ownership.owners import NOBODY, Table, upload
 
 
@@ -23,7 +23,7 @@ def keys_of(matrices: Table | int, owners: Table, batch_size: int) -> Table:
 
 
 @dataclass(frozen=True)
-class Routed(Gradient):
+class RoutedGradient(Gradient):
     """A sum of outer products over N rows, each of which belongs to one example and one matrix of a stack.
 
     The rows are sorted by `keys_of`, and nothing is padded until it is written out.
@@ -72,7 +72,7 @@ class Routed(Gradient):
         return int(np.unique(self.keys, return_counts=True)[1].max(initial=0))
 
     @property
-    def grain(self) -> int:
+    def alignment(self) -> int:
         return self.backward.shape[2] if self.transposed else self.forward.shape[1]
 
     @property
@@ -91,7 +91,7 @@ class Routed(Gradient):
     def dense(self, span: slice = slice(None)) -> Tensor:
         start, stop, _ = span.indices(self.matrices * self.size)
         shape = len(self.backward), len(self.examples), stop - start
-        result = self.backward.new_zeros(shape, dtype=wide(self.backward.dtype))
+        result = self.backward.new_zeros(shape, dtype=accumulation_dtype(self.backward.dtype))
         for matrix, _ in self.spans():
             offset = matrix * self.size
             if (first := max(start, offset)) < (last := min(stop, offset + self.size)):
@@ -114,9 +114,12 @@ class Routed(Gradient):
 
     def margins(self, shape: Stack, exponent: int, peak: Peak) -> tuple[Tensor, Tensor]:
         """Matrix by matrix, since each has few rows."""
-        if shape != (self.matrices, self.size // self.grain, self.grain):
+        if shape != (self.matrices, self.size // self.alignment, self.alignment):
             return super().margins(shape, exponent, peak)
-        leading, dtype = (len(self.backward), len(self.examples), self.matrices), wide(self.backward.dtype)
+        leading, dtype = (
+            (len(self.backward), len(self.examples), self.matrices),
+            accumulation_dtype(self.backward.dtype),
+        )
         rows, columns = (self.backward.new_zeros(*leading, size, dtype=dtype) for size in shape[1:])
         for matrix, _ in self.spans():
             product, own = self._product(matrix), slice(matrix, matrix + 1)
@@ -141,12 +144,12 @@ class Routed(Gradient):
 
     def shifted(self, exponent: int) -> Self:
         if self.backward.numel() < self.forward.numel():
-            return replace(self, backward=shifted(self.backward, exponent))
-        return replace(self, forward=shifted(self.forward, exponent))
+            return replace(self, backward=ldexp(self.backward, exponent))
+        return replace(self, forward=ldexp(self.forward, exponent))
 
     def join(self, uses: list[Gradient]) -> Self | None:
         """Maps that are applied again, and the matrices of one stack, are one map over more rows."""
-        parts = [use for use in uses if isinstance(use, Routed) and use._form == self._form]
+        parts = [use for use in uses if isinstance(use, RoutedGradient) and use._form == self._form]
         if len(parts) < len(uses):
             return None
         parts.sort(key=lambda part: part.keys[:1].tolist())
@@ -157,7 +160,7 @@ class Routed(Gradient):
 
     def at_outputs(self) -> Tensor:
         """The sum of `backward` over each example's rows, ``(K, B, outputs)``."""
-        rows = widen(self.backward)
+        rows = upcast(self.backward)
         sums = rows.new_zeros(len(rows), self.batch_size, rows.shape[2])
         return sums.index_add_(1, self.device_keys % self.batch_size, rows)[:, self._own]
 
@@ -189,7 +192,7 @@ class Routed(Gradient):
         ends = enumerate(pairwise(self._bounds(matrix).tolist()))
         return [(n, rows[:, start:stop], columns[:, start:stop]) for n, (start, stop) in ends if start < stop]
 
-    def _product(self, matrix: int) -> Product:
+    def _product(self, matrix: int) -> LinearGradient:
         """One matrix's gradients, with each example's rows padded to as many as any has."""
         first, count = matrix * self.batch_size + self.examples.start, len(self.examples)
         bounds = self._bounds(matrix)
@@ -205,7 +208,9 @@ class Routed(Gradient):
                 _take(pad(side, (0, 0, 0, 1)), rows) for side in (backward, forward[None])
             )
         sizes = count, 1, int(depths.max())
-        return Product(backward.unflatten(1, sizes), forward.unflatten(0, sizes)[None], self.transposed)
+        return LinearGradient(
+            backward.unflatten(1, sizes), forward.unflatten(0, sizes)[None], self.transposed
+        )
 
 
 def _take(tables: Tensor, rows: Tensor) -> Tensor:

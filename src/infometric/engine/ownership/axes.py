@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from infometric.core.graph import Node, dimension, permutation
+from infometric.core.graph import Node, normalize_dim, permutation
 from infometric.engine.ownership.indices import Indices
 from infometric.engine.ownership.owners import Axis, Claim, Owners, Place, Reach, Table, table_of
 
@@ -173,4 +173,4 @@ def _reshape_owners(at: Crossing) -> Found:
 
 def _saved_axes(node: Node, name: str, ndim: int) -> set[int]:
     saved = getattr(node, f"_saved_{name}")
-    return {dimension(dim, ndim) for dim in ([saved] if isinstance(saved, int) else saved)}
+    return {normalize_dim(dim, ndim) for dim in ([saved] if isinstance(saved, int) else saved)}

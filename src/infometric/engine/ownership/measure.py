@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from infometric.core.graph import Edge, Node, empty_like, operands, shape_of
-from infometric.core.numerics import peak, widen
+from infometric.core.numerics import absmax, upcast
 from infometric.engine.ownership.owners import NOBODY, Axis, Claim, Owners, Place, Reach, table_of
 
 _TAGS = 16  # 1, -1, 2, -2, ..., -128: one for each digit of an example's number
@@ -74,7 +74,9 @@ def _likely(shape: torch.Size, axes: Mapping[int, Place], examples: int) -> Iter
 
 def _read_owners(gradients: Sequence[Tensor], examples: int) -> Iterator[Owners]:
     """For each axis, whose tags the largest entry of each row has."""
-    plain, *tagged = (widen(torch.view_as_real(g.resolve_conj()) if g.is_complex() else g) for g in gradients)
+    plain, *tagged = (
+        upcast(torch.view_as_real(g.resolve_conj()) if g.is_complex() else g) for g in gradients
+    )
     for index, size in enumerate(gradients[0].shape):
         largest = plain.abs().movedim(index, 0).reshape(size, -1).argmax(1, keepdim=True)
         before, *after = (
@@ -118,5 +120,5 @@ def _tag(tensor: Tensor, axis: Place, tags: Tensor) -> Tensor:
 def _agree(expected: Tensor, found: Tensor) -> Tensor:
     """Equal, but for subnormals and for sums that an accelerator adds in no fixed order."""
     limits = torch.finfo(found.dtype)
-    floor = 8 * min(limits.eps, 2**-23) * peak(found.abs()) + limits.tiny
+    floor = 8 * min(limits.eps, 2**-23) * absmax(found.abs()) + limits.tiny
     return torch.le((expected - found).abs(), 4 * limits.eps * found.abs() + floor).all()

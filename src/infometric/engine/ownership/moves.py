@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from infometric.core.graph import Node, dimension, operation, shape_of, signed
+from infometric.core.graph import Node, normalize_dim, op_name, shape_of, signed
 from infometric.engine.ownership.axes import Crossing, Found
 from infometric.engine.ownership.indices import Indices
 from infometric.engine.ownership.owners import NOBODY, Reach, Table, scattered
@@ -43,9 +43,9 @@ def put(at: Crossing) -> Found:
 def cut(at: Crossing) -> Found:
     """A slice, or one part of a split."""
     node, index = at.node, at.axis.index
-    if dimension(node._saved_dim, len(at.output)) != index:
+    if normalize_dim(node._saved_dim, len(at.output)) != index:
         return at.axis
-    if operation(node) == "Slice":
+    if op_name(node) == "Slice":
         part = slice(*(n and signed(n) for n in (node._saved_start, node._saved_end, node._saved_step)))
     else:
         start = sum(shape_of((node, number))[index] for number in range(at.number))
@@ -58,7 +58,7 @@ def cut(at: Crossing) -> Found:
 def join(at: Crossing) -> Found:
     """A concatenation. The graph does not have the sizes of its constant parts."""
     index = at.axis.index
-    if dimension(at.node._saved_dim, len(at.output)) != index:
+    if normalize_dim(at.node._saved_dim, len(at.output)) != index:
         return at.axis
     sizes = {slot: shape[index] for slot, shape in at.shapes.items() if 0 not in shape}
     if sum(sizes.values()) != at.output[index]:
@@ -72,13 +72,13 @@ def routes(node: Node, slot: int, indices: Indices, routed: bool) -> bool:
 
     Owners cannot tell: they may be regular by chance, and always are in a batch of one.
     """
-    match operation(node):
+    match op_name(node):
         case "IndexAdd" | "IndexCopy" | "Scatter" | "ScatterAdd" if slot:
-            return routed or not dimension(node._saved_dim, len(shape_of((node, 0))) or 1)
+            return routed or not normalize_dim(node._saved_dim, len(shape_of((node, 0))) or 1)
         case "IndexPut" | "IndexPutImpl" if slot:
             return routed or indices(node)[0] is not None
         case "Gather" | "Index" | "IndexSelect":  # which may put the experts' outputs back in order
-            return operation(node.next_functions[0][0]) == "Cat"
+            return op_name(node.next_functions[0][0]) == "Cat"
     return routed
 
 
@@ -87,7 +87,7 @@ def _indexed(at: Crossing) -> tuple[int, tuple[Table, ...]] | None:
     if not at.operand:
         return None
     if not hasattr(at.node, "_raw_saved_indices"):
-        return dimension(at.node._saved_dim, len(at.output)), (at.indices.only(at.node).ravel(),)
+        return normalize_dim(at.node._saved_dim, len(at.output)), (at.indices.only(at.node).ravel(),)
     saved = at.indices(at.node)
     axes = [axis for axis, index in enumerate(saved) if index is not None]
     if axes[-1] - axes[0] >= len(axes):

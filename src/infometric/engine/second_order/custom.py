@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from infometric.core.graph import from_output
+from infometric.core.graph import reverse_topological
 from infometric.core.precision import full_float32
 from infometric.core.random import keyed_generator
 from infometric.engine.engine import Evaluation
-from infometric.engine.second_order.derivatives import gradient, no_second_derivative
+from infometric.engine.second_order.derivatives import flat_gradient, no_second_derivative
 from infometric.engine.second_order.units import outputs_at
 
 _STEPS = (1, 1 / 8, 1 / 64)  # a long step may cross a ReLU's kink, and a short one drowns in rounding
@@ -24,7 +24,7 @@ _STEPS = (1, 1 / 8, 1 / 64)  # a long step may cross a ReLU's kink, and a short 
 def check_custom_functions(evaluation: Evaluation, rows: Tensor) -> None:
     """Refuse a model with such a function, unless a Hessian-vector product at ``rows`` proves right."""
     values, engine = evaluation.output.values, evaluation.engine
-    nodes = from_output(values.grad_fn) if values.grad_fn else ()
+    nodes = reverse_topological(values.grad_fn) if values.grad_fn else ()
     kinds = {type(node) for node, _ in nodes if isinstance(node, BackwardCFunction)}
     if not kinds:
         return
@@ -34,12 +34,14 @@ def check_custom_functions(evaluation: Evaluation, rows: Tensor) -> None:
         torch.empty_like(like).normal_(generator=keyed_generator(like.device, number))
         for number, like in enumerate([outputs, *parameters])
     )
-    slope = gradient(outputs, parameters, seed, again=True)
-    claimed = gradient(slope, parameters, torch.cat([part.flatten().to(slope.device) for part in direction]))
+    slope = flat_gradient(outputs, parameters, seed, again=True)
+    claimed = flat_gradient(
+        slope, parameters, torch.cat([part.flatten().to(slope.device) for part in direction])
+    )
 
     def slope_at(step: float) -> Tensor:
         with _moved(parameters, direction, step), full_float32(convolutions=True):
-            return gradient(outputs_at(engine.call.again(evaluation.batch), rows), parameters, seed)
+            return flat_gradient(outputs_at(engine.runner.rerun(evaluation.batch), rows), parameters, seed)
 
     eps = max(torch.finfo(dtype).eps for dtype in engine.dtypes | {values.dtype})
     tolerance = min(eps**0.25, 0.02)

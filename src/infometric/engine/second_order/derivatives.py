@@ -21,7 +21,7 @@ from infometric.core.numerics import cast_like
 from infometric.core.random import keyed_generator
 from infometric.core.wording import Phrase
 from infometric.engine.engine import Evaluation
-from infometric.engine.second_order.units import Units, link, outputs_at
+from infometric.engine.second_order.units import UnitDiagonals, natural_parameters, outputs_at
 from infometric.geometry.families.discrete import Categorical
 
 
@@ -69,12 +69,12 @@ def _derive(output: Tensor, inputs: Sequence[Any], seed: Tensor, again: bool = F
                 raise
             raise no_second_derivative(str(error)) from error
     return [
-        (_zeros(source) if gradient is None else gradient.to_dense()).reshape(-1)
-        for source, gradient in zip(inputs, found, strict=True)
+        (_zeros(source) if flat_gradient is None else flat_gradient.to_dense()).reshape(-1)
+        for source, flat_gradient in zip(inputs, found, strict=True)
     ]
 
 
-def gradient(output: Tensor, inputs: Sequence[Tensor], seed: Tensor, again: bool = False) -> Tensor:
+def flat_gradient(output: Tensor, inputs: Sequence[Tensor], seed: Tensor, again: bool = False) -> Tensor:
     """The gradient of ``seed . output`` as one flat vector, on the device of the first input."""
     parts = _derive(output, inputs, seed, again)
     return torch.cat([part.to(parts[0].device) for part in parts])
@@ -85,7 +85,7 @@ def jacobian_rows(output: Tensor, inputs: Sequence[Tensor], again: bool = False)
     for index in range(output.numel()):
         seed = output.new_zeros(output.numel())
         seed[index] = 1
-        yield gradient(output, inputs, seed.view(output.shape), again)
+        yield flat_gradient(output, inputs, seed.view(output.shape), again)
 
 
 class SecondDerivatives:
@@ -104,9 +104,9 @@ class SecondDerivatives:
         passes: Those for all parameters together; some share theirs.
     """
 
-    def __init__(self, units: Units, rows: Tensor) -> None:
+    def __init__(self, units: UnitDiagonals, rows: Tensor) -> None:
         self._units, self._evaluation = units, units.evaluation
-        self._family = units.evaluation.engine.call.family
+        self._family = units.evaluation.engine.runner.family
         self.costs = {name: units.layout.shapes[name].numel() for name in self._curved(rows)}
         self._general = [name for name in self.costs if name not in units.direct]
         self._nodes: dict[Node, list[str]] = defaultdict(list)
@@ -117,7 +117,7 @@ class SecondDerivatives:
         self.passes = sum(self.costs[name] for name in payers)
 
     def diagonal(self, rows: Tensor, vectors: Tensor) -> Tensor:
-        """The table of `Units` for vectors ``(N, C)`` at some positions."""
+        """The table of `UnitDiagonals` for vectors ``(N, C)`` at some positions."""
         units, table = self._units, self._units.zeros()
         natural = self._natural(rows)
         for node, names in self._nodes.items():
@@ -133,7 +133,7 @@ class SecondDerivatives:
         owners = rows // self._evaluation.output.values.shape[1]
         for example in owners.unique().tolist() if self._general else ():
             own = owners == example
-            natural = link(self._family, isolate(self._evaluation, example, rows[own]))
+            natural = natural_parameters(self._family, isolate(self._evaluation, example, rows[own]))
             for name in self._general:
                 parameter = self._evaluation.engine.parameters[name]
                 index = torch.arange(parameter.numel(), device=parameter.device)[None]
@@ -144,10 +144,10 @@ class SecondDerivatives:
     def hessian(self, rows: Tensor, vectors: Tensor, names: Sequence[str]) -> Iterator[Tensor]:
         """Each row of the Hessian over some parameters, summed over the examples."""
         parameters = [self._evaluation.engine.parameters[name] for name in names]
-        return jacobian_rows(gradient(self._natural(rows), parameters, vectors, again=True), parameters)
+        return jacobian_rows(flat_gradient(self._natural(rows), parameters, vectors, again=True), parameters)
 
     def _natural(self, rows: Tensor) -> Tensor:
-        return link(self._family, outputs_at(self._evaluation.output.values, rows))
+        return natural_parameters(self._family, outputs_at(self._evaluation.output.values, rows))
 
     def _curved(self, rows: Tensor) -> Iterator[str]:
         """The parameters whose own block of the Hessian does not annihilate a random vector."""
@@ -158,17 +158,17 @@ class SecondDerivatives:
             seed[:, 0] -= seed.sum(1)
         for name in self._units.layout.shapes:
             parameter = self._evaluation.engine.parameters[name]
-            slope = gradient(natural, [parameter], seed / 1024, again=True)
+            slope = flat_gradient(natural, [parameter], seed / 1024, again=True)
             vector = torch.empty_like(slope).normal_(generator=keyed_generator(slope.device, 1))
-            if gradient(slope, [parameter], vector).any():
+            if flat_gradient(slope, [parameter], vector).any():
                 yield name
 
 
 def _diagonal(natural: Tensor, vectors: Tensor, source: Any, index: Tensor) -> Tensor:
     """Second derivatives along the entries ``index (B, U)`` of ``source``, whose rows do not interact."""
-    slope = gradient(natural, [source], vectors, again=True)
+    slope = flat_gradient(natural, [source], vectors, again=True)
     columns = [
-        gradient(slope, [source], torch.zeros_like(slope).index_fill_(0, entries, 1))[entries]
+        flat_gradient(slope, [source], torch.zeros_like(slope).index_fill_(0, entries, 1))[entries]
         for entries in index.T
     ]
     return torch.stack(columns, 1).to(torch.promote_types(slope.dtype, torch.float32))

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from infometric.core.errors import NonFiniteError
-from infometric.core.graph import empty_like, operation
+from infometric.core.graph import empty_like, op_name
 from infometric.core.layout import Layout
 from infometric.core.memory import require_memory
-from infometric.core.numerics import double, float64_device, widen
+from infometric.core.numerics import float64_device, to_float64, upcast
 from infometric.core.wording import Phrase
 from infometric.engine.engine import Evaluation
-from infometric.engine.gradients import Gradient, Product
+from infometric.engine.gradients import Gradient, LinearGradient
 from infometric.engine.plan import Site
 from infometric.geometry.families.base import Family
 from infometric.geometry.families.lookup import as_exponential
@@ -38,7 +38,7 @@ class Direct:
     slopes: Gradient
 
 
-class Units:
+class UnitDiagonals:
     """A table ``(examples, units)`` in float64 that stands for one diagonal per example.
 
     A linear map as above has a unit per output, and every other parameter in use a unit per entry.
@@ -51,7 +51,7 @@ class Units:
 
     def __init__(self, evaluation: Evaluation) -> None:
         self.evaluation = evaluation
-        plan, whole = evaluation.plan, evaluation.engine.layout
+        plan, whole = evaluation.check_and_plan(), evaluation.engine.layout
         uses = Counter(name for site in plan.sites for name in site.sources)
         self.direct = {
             name: found
@@ -59,7 +59,9 @@ class Units:
             for name in site.sources - plan.general
             if uses[name] == 1 and (found := _direct(site, whole.shapes[name].numel()))
         }
-        self._products = {name: d.slopes for name, d in self.direct.items() if isinstance(d.slopes, Product)}
+        self._products = {
+            name: d.slopes for name, d in self.direct.items() if isinstance(d.slopes, LinearGradient)
+        }
         shapes = {name: shape for name, shape in whole.shapes.items() if name in plan.used}
         shapes |= {name: torch.Size([product.outputs]) for name, product in self._products.items()}
         self.layout = Layout(shapes, torch.float64, float64_device(whole.device))
@@ -89,7 +91,7 @@ class Units:
     def read(self, name: str, gradient: Gradient) -> Tensor:
         """A parameter's units, from its gradients for one direction."""
         if name in self._products:
-            assert isinstance(gradient, Product)
+            assert isinstance(gradient, LinearGradient)
             return gradient.backward[0, :, 0, 0]
         return gradient.dense()[0]
 
@@ -115,8 +117,8 @@ class Units:
 
     def through_link(self, rows: Tensor, vectors: Tensor) -> Tensor:
         """A vector of the output's shape, from natural-parameter vectors ``(N, C)`` at some positions."""
-        point = widen(self.evaluation.output.values.detach()).requires_grad_()
-        natural = link(self.evaluation.engine.call.family, outputs_at(point, rows))
+        point = upcast(self.evaluation.output.values.detach()).requires_grad_()
+        natural = natural_parameters(self.evaluation.engine.runner.family, outputs_at(point, rows))
         return torch.autograd.grad(natural, point, vectors.to(natural.device))[0]
 
 
@@ -125,18 +127,18 @@ def outputs_at(values: Tensor, rows: Tensor) -> Tensor:
     return values.flatten(0, 1).index_select(0, rows.to(values.device))
 
 
-def link(family: Family, outputs: Tensor) -> Tensor:
+def natural_parameters(family: Family, outputs: Tensor) -> Tensor:
     """The natural parameters ``(N, C)`` of outputs ``(N, *event)``, in float64 and on the same graph."""
-    return as_exponential(family).natural(double(outputs)).reshape(len(outputs), -1)
+    return as_exponential(family).natural(to_float64(outputs)).reshape(len(outputs), -1)
 
 
 def _direct(site: Site, size: int) -> Direct | None:
-    divides = operation(site.use.node) == "Div" and site.use.slot == 1
+    divides = op_name(site.use.node) == "Div" and site.use.slot == 1
     if divides or not site.direct or site.rule.path in ("convolution", "embedding"):
         return None
-    ones = site.use.split(widen(empty_like((site.use.node, 0))).fill_(1))[None]
+    ones = site.use.split(upcast(empty_like((site.use.node, 0))).fill_(1))[None]
     slopes = site.rule.apply(site.use, ones)
-    if not isinstance(slopes, Product):
+    if not isinstance(slopes, LinearGradient):
         return Direct(site, slopes) if ones[0, 0].numel() == size else None
     if slopes.backward.shape[2:4] != (1, 1):
         return None

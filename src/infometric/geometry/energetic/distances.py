@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from infometric.core.memory import require_memory
-from infometric.core.numerics import cast_like, double, float64_device
+from infometric.core.numerics import cast_like, float64_device, to_float64
 from infometric.geometry.energetic.embedding import (
     DistanceError,
     as_matrix,
@@ -20,7 +20,7 @@ from infometric.geometry.energetic.embedding import (
 )
 from infometric.geometry.energetic.points import Cloud, Points, PointsFactor, Simplex, Staircase
 from infometric.geometry.factors import ExplicitFactor, Factor
-from infometric.geometry.given import FromBatch, Given, name_of
+from infometric.geometry.given import BatchFunction, BatchValue, name_of
 from infometric.geometry.softmax import SoftmaxFactor, softmax_product
 
 Array: TypeAlias = Tensor | np.ndarray[Any, Any] | Sequence[Any]
@@ -33,7 +33,7 @@ class Distance(ABC):
         given: The function of the batch, if it depends on the example.
     """
 
-    given: Given | None = None
+    given: BatchValue | None = None
 
     @abstractmethod
     def matrix(self, probs: Tensor) -> Tensor:
@@ -49,8 +49,8 @@ class Distance(ABC):
 
     def between(self, before: Tensor, after: Tensor) -> Tensor:
         """The squared energy distance between logits ``(N, C)``, in float64."""
-        probs = double(before).softmax(-1)
-        return self.energy(probs, double(after).softmax(-1) - probs)
+        probs = to_float64(before).softmax(-1)
+        return self.energy(probs, to_float64(after).softmax(-1) - probs)
 
     @property
     def absolute(self) -> bool:
@@ -93,10 +93,10 @@ class Ordinal(Fixed):
             batch to ``(examples, C)``, or ``(examples, *positions, C)``, gives each its own distance.
     """
 
-    def __init__(self, values: Array | FromBatch | None = None) -> None:
+    def __init__(self, values: Array | BatchFunction | None = None) -> None:
         if callable(values):
-            self.given, values = Given("Ordinal's values", values), None
-        self.values = None if values is None else double(as_real(values, "values")).clone()
+            self.given, values = BatchValue("Ordinal's values", values), None
+        self.values = None if values is None else to_float64(as_real(values, "values")).clone()
         if self.values is not None and self.values.ndim != 1:
             raise DistanceError(
                 f"values has the shape {tuple(self.values.shape)}.\n"
@@ -144,12 +144,12 @@ class Matrix(Fixed):
             function from a batch to ``(examples, C, C)`` gives each example, or position, its own.
     """
 
-    def __init__(self, values: Array | FromBatch) -> None:
+    def __init__(self, values: Array | BatchFunction) -> None:
         if callable(values):
-            self.given = Given("Matrix's values", values)
+            self.given = BatchValue("Matrix's values", values)
             return
         self._cloud = Cloud(euclidean_embedding(values))
-        self._values = double(as_matrix(values)).clone()
+        self._values = to_float64(as_matrix(values)).clone()
 
     def matrix(self, probs: Tensor) -> Tensor:
         self._points(probs.shape[-1])  # which checks the size
@@ -177,16 +177,16 @@ class Euclidean(Fixed):
             the length of ``y - y'``. That matches the multivariate energy score.
     """
 
-    def __init__(self, embedding: Array | FromBatch | None = None, *, joint: bool = False) -> None:
+    def __init__(self, embedding: Array | BatchFunction | None = None, *, joint: bool = False) -> None:
         if joint and embedding is not None:
             raise DistanceError("joint=True is for a Gaussian's outcomes, not for classes.\nLeave it out.")
         self.joint = joint
         self.embedding: Tensor | None = None
         self._table: Matrix | None = None
         if callable(embedding):
-            self.given = Given("Euclidean's embedding", embedding)
+            self.given = BatchValue("Euclidean's embedding", embedding)
         elif embedding is not None:
-            self.embedding = double(as_real(embedding, "embedding")).clone()
+            self.embedding = to_float64(as_real(embedding, "embedding")).clone()
             if self.embedding.ndim not in (1, 2) or len(self.embedding) < 2:
                 raise DistanceError(
                     f"embedding has the shape {tuple(self.embedding.shape)}.\nGive a row for each class."
@@ -226,7 +226,7 @@ class FisherInducing(Distance):
     """
 
     def matrix(self, probs: Tensor) -> Tensor:
-        halves = 0.5 / double(probs.detach())
+        halves = 0.5 / to_float64(probs.detach())
         return (halves[..., None] + halves[..., None, :]).diagonal_scatter(
             torch.zeros_like(halves), 0, -2, -1
         )
@@ -246,7 +246,7 @@ class Varying(Distance):
 
     def matrix(self, probs: Tensor) -> Tensor:
         classes = probs.shape[-1]
-        rows = double(probs.detach()).clone().reshape(-1, classes)
+        rows = to_float64(probs.detach()).clone().reshape(-1, classes)
         require_tables(len(rows), classes, probs.device)
         tables = [as_matrix(self._function(row)) for row in rows]
         for table in tables:
@@ -256,7 +256,7 @@ class Varying(Distance):
         return cast_like(matrices, rows).reshape(*probs.shape, classes)
 
     def factor(self, logits: Tensor) -> Factor:
-        probs = double(logits).softmax(-1)
+        probs = to_float64(logits).softmax(-1)
         half = softmax_product(probs[:, None], self.matrix(probs))
         whole = ExplicitFactor.of_matrices(-softmax_product(probs[:, None], half.mT), logits)
         return ExplicitFactor(whole.vectors[:-1])

@@ -10,7 +10,7 @@ from torch import distributions as td
 
 from infometric.core.errors import ShapeError
 from infometric.core.memory import tile_size
-from infometric.core.numerics import double
+from infometric.core.numerics import to_float64
 from infometric.geometry.energetic.base import Energetic
 from infometric.geometry.energetic.distances import Ordinal, between_rows
 from infometric.geometry.energetic.joint import JointFactor, integrals
@@ -115,7 +115,7 @@ def _by_outcomes(law: Law, output: Tensor) -> Factor:
     for some in outcomes_of(recipe, output[:, : recipe.width], law.draws):
         values = some.values
         if base:
-            rows = double(output)[some.index]
+            rows = to_float64(output)[some.index]
             values = td.ComposeTransform(law.recipe.build(rows).transforms)(values)
         points = values.reshape(*values.shape[:2], -1).transpose(0, 1).to(some.rows)
         scores, weights = some.scores(law.live[: recipe.width]), some.weights.T[..., None]

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from infometric.core.errors import ArgumentError
-from infometric.core.numerics import double, float64_device
+from infometric.core.numerics import float64_device, to_float64
 
 _BLUR = 0.01  # a diagonal up to this share of the largest distance is taken for rounding
 
@@ -75,7 +75,7 @@ def as_real(values: Any, name: str) -> Tensor:
         raise DistanceError(
             f"There is a NaN, infinite or complex entry in {name}.\nGive finite real numbers."
         )
-    return tensor if tensor.is_floating_point() else double(tensor)
+    return tensor if tensor.is_floating_point() else to_float64(tensor)
 
 
 def as_matrix(values: Any) -> Tensor:
@@ -139,7 +139,7 @@ def _violation(matrices: Tensor) -> tuple[Tensor, float] | None:
 
 def _gram(matrices: Tensor) -> Tensor:
     """The inner products of the centred points."""
-    gram = (double(matrices) + double(matrices).mT) / -4
+    gram = (to_float64(matrices) + to_float64(matrices).mT) / -4
     gram = gram - gram.mean(-1, keepdim=True)
     return gram - gram.mean(-2, keepdim=True)
 
@@ -147,7 +147,7 @@ def _gram(matrices: Tensor) -> Tensor:
 def _rounding(matrices: Tensor) -> Tensor:
     """How far rounding each distance may move the eigenvalues of `_gram`."""
     eps = max(torch.finfo(matrices.dtype).eps, 64 * torch.finfo(torch.float64).eps)
-    return eps * double(matrices).square().sum((-2, -1)).sqrt()
+    return eps * to_float64(matrices).square().sum((-2, -1)).sqrt()
 
 
 def _noise(matrices: Tensor) -> Tensor:
@@ -155,7 +155,7 @@ def _noise(matrices: Tensor) -> Tensor:
 
     Near zero those keep half their digits, and fewer far from the origin, which the diagonal then shows.
     """
-    sizes = double(matrices).abs()
+    sizes = to_float64(matrices).abs()
     return _resolution(matrices) * sizes.amax((-2, -1)) + 2 * sizes.diagonal(dim1=-2, dim2=-1).amax(-1)
 
 

@@ -13,7 +13,7 @@ from torch import distributions as td
 from torch.nn.functional import pad
 
 from infometric.core.errors import NonFiniteError
-from infometric.core.numerics import double, widen
+from infometric.core.numerics import to_float64, upcast
 from infometric.geometry.energetic.base import Energetic
 from infometric.geometry.energetic.distances import (
     Distance,
@@ -53,7 +53,7 @@ class Labelled(Family):
         if isinstance(self.classes, Distribution):
             logits = _logits_of(self.classes._of(result), self.distance)
         else:
-            logits = widen(read_arranged(self.classes, result, batch))
+            logits = upcast(read_arranged(self.classes, result, batch))
             logits = logits if self.classes.event_ndim else two_classes(logits)
         tables = [_tables(self.distance, batch, logits)] if self.distance.given else []
         return torch.cat([logits[..., None, :], *tables], -2)
@@ -107,7 +107,7 @@ class _Tabled(Fixed):
         self._tables = tables
 
     def matrix(self, probs: Tensor) -> Tensor:
-        tables = double(self._tables)
+        tables = to_float64(self._tables)
         return (tables - tables.mT).abs() if tables.shape[-2] == 1 else tables
 
     def _points(self, classes: int) -> Points:
@@ -118,7 +118,7 @@ class _Tabled(Fixed):
 def _logits_of(distribution: td.Distribution, distance: Distance) -> Tensor:
     if not isinstance(distribution, (*CLASSES, td.Bernoulli)):
         raise numbers_error(distance, f"a {type(distribution).__name__}")
-    logits = widen(distribution.logits)
+    logits = upcast(distribution.logits)
     return two_classes(logits) if isinstance(distribution, td.Bernoulli) else logits
 
 
@@ -136,10 +136,10 @@ def _tables(distance: Distance, batch: Any, like: Tensor) -> Tensor:
     tables = distance.given(batch, places, like.device, 1 if ordinal else 2)
     check_size(distance, tables.shape[len(places)], classes)
     if ordinal:  # only the gaps matter, and a large offset would round them away
-        tables = double(tables)[..., None, :]
+        tables = to_float64(tables)[..., None, :]
         return (tables - tables[..., :1]).to(like)
     require_tables(places.numel(), classes, like.device)
-    tables = between_rows(double(tables)) if isinstance(distance, Euclidean) else tables
+    tables = between_rows(to_float64(tables)) if isinstance(distance, Euclidean) else tables
     check_size(distance, tables.shape[-1], classes)
     return tables.to(like)
 

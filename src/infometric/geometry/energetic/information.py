@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from infometric.core.numerics import double
+from infometric.core.numerics import to_float64
 from infometric.geometry.energetic.base import Energetic
 from infometric.geometry.energetic.distances import Distance, DistanceLike, Euclidean, Ordinal, as_distance
 from infometric.geometry.energetic.distributions import OfDistribution, Vectors
@@ -66,7 +66,7 @@ class _Counts(Energetic):
     """``2 sum_k (d CDF_k)^2 = 2 rate^2 sum_k p_k^2``, and the last sum is a Bessel function."""
 
     def factor(self, output: Tensor) -> Factor:
-        rate = double(output).exp()
+        rate = to_float64(output).exp()
         return ExplicitFactor((rate * (2 * torch.special.i0e(2 * rate)).sqrt()).to(output)[None])
 
 
@@ -93,8 +93,8 @@ class _Normal(Energetic):
 
     def _moments(self, output: Tensor) -> tuple[Tensor, Tensor]:
         if isinstance(self.family, Gaussian):
-            return double(output), torch.full_like(double(output), self.family._std)
-        return mean_and_std(self.family.natural(double(output)))
+            return to_float64(output), torch.full_like(to_float64(output), self.family._std)
+        return mean_and_std(self.family.natural(to_float64(output)))
 
 
 @dataclass(frozen=True, repr=False)

@@ -21,7 +21,7 @@ from torch.nn.functional import logsigmoid
 
 from infometric.core.errors import DataError, NonFiniteError, ShapeError
 from infometric.core.memory import require_memory
-from infometric.core.numerics import double
+from infometric.core.numerics import to_float64
 from infometric.geometry.energetic.embedding import as_real
 from infometric.geometry.factors import MappedFactor
 from infometric.geometry.families.continuous import Gaussian, mean_and_std
@@ -50,7 +50,7 @@ def gaussian_information(covariance: Any) -> tuple[Tensor, Tensor]:
     if matrix.ndim != 2 or not 1 <= len(matrix) == matrix.shape[1]:
         raise ShapeError(f"The covariance has the shape {tuple(matrix.shape)}.\nGive one square matrix.")
     require_memory(32 * len(matrix) ** 4, matrix.device, "the covariance's block", "Use im.from_scores.")
-    variances, axes = torch.linalg.eigh(double(matrix))
+    variances, axes = torch.linalg.eigh(to_float64(matrix))
     rounding = 8 * len(matrix) * torch.finfo(matrix.dtype).eps * variances[-1]
     if variances[0] <= 0 or (matrix - matrix.T).abs().max() > rounding:
         raise DataError(
@@ -130,7 +130,7 @@ class JointFactor(MappedFactor):
             f"the joint information of {size:,} outputs",
             "Use smaller batches, or leave out joint=True.",
         )
-        first, second = integrals(2 * mean_and_std(family.natural(double(output)))[1].log())
+        first, second = integrals(2 * mean_and_std(family.natural(to_float64(output)))[1].log())
         second.diagonal(dim1=1, dim2=2).mul_(3)
         self._of_mean, self._of_std = first.sqrt().to(output), torch.linalg.cholesky(second / 4).to(output)
 

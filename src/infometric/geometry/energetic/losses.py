@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from infometric.core.errors import DataError, ShapeError, check_choice
-from infometric.core.numerics import cast, double, float64_device, widen
+from infometric.core.numerics import cast, float64_device, to_float64, upcast
 from infometric.geometry.energetic.distances import DistanceLike, as_distance
 from infometric.geometry.energetic.examples import bind
 from infometric.geometry.families.discrete import Categorical
@@ -24,7 +24,7 @@ def kl_divergence(p: Tensor, q: Tensor) -> Tensor:
     """
     p, q = _distributions(p, q)
     dtype, device = torch.result_type(p, q), p.device
-    p, q = double(p), double(q)
+    p, q = to_float64(p), to_float64(q)
     # q - p sums to the probabilities' rounding, which would otherwise swamp a small divergence.
     terms = p * (p.where(p > 0, 1).log() - q.where(p > 0, 1).log()) + (q - p).detach()
     return cast(terms.sum(-1), device, dtype)
@@ -78,7 +78,7 @@ def energy_score(
             f"The target has the shape {tuple(target.shape)}, and the logits {tuple(logits.shape)}.\n"
             "Put the classes on the logits' last axis, and give a class or probabilities per position."
         )
-    rows = widen(logits).reshape(-1, logits.shape[-1])
+    rows = upcast(logits).reshape(-1, logits.shape[-1])
     target = (
         _distributions(target)[0].reshape(rows.shape) if target.shape == logits.shape else target.flatten()
     )
@@ -101,7 +101,7 @@ def gaussian_crps(
         >>> gaussian_crps(torch.zeros(1), 1.0, torch.zeros(1))
         tensor(0.2337)
     """
-    mean, target = map(widen, _tensors(mean, target))
+    mean, target = map(upcast, _tensors(mean, target))
     std = torch.as_tensor(std, dtype=mean.dtype, device=mean.device)
     sizes = zip(reversed(std.shape), reversed(mean.shape), strict=False)
     if target.shape != mean.shape or std.ndim > mean.ndim or any(own not in (1, size) for own, size in sizes):
@@ -159,7 +159,7 @@ def _distributions(*arrays: Any) -> tuple[Tensor, ...]:
                 "These are not probabilities: some are negative, or they do not sum to 1 on the last axis.\n"
                 "For logits, pass logits.softmax(-1)."
             )
-    return tuple(torch.broadcast_tensors(*map(widen, tensors)))
+    return tuple(torch.broadcast_tensors(*map(upcast, tensors)))
 
 
 def _reduce(losses: Tensor, reduction: Reduction) -> Tensor:

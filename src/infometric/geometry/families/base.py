@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from infometric.core.errors import NonFiniteError, ShapeError
-from infometric.core.numerics import peak
+from infometric.core.numerics import absmax
 from infometric.core.wording import Phrase
 from infometric.geometry.factors import Factor
 
@@ -53,7 +53,7 @@ class Family(ABC):
 
     def check(self, output: Tensor) -> None:
         """Refuse outputs ``(N, *event)`` that describe no distribution."""
-        if not peak(output).isfinite():
+        if not absmax(output).isfinite():
             raise self._invalid("NaN or infinite values")
 
     def rank(self, event: torch.Size) -> int:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from infometric.core.errors import ArgumentError, NonFiniteError, ShapeError
-from infometric.core.numerics import double, widen
+from infometric.core.numerics import to_float64, upcast
 from infometric.geometry.factors import ExplicitFactor, Factor
 from infometric.geometry.families.cumulants import Cumulants, Tabulated, scalar, symmetric
 from infometric.geometry.families.exponential import ExponentialFamily
-from infometric.geometry.given import FromBatch, Given
+from infometric.geometry.given import BatchFunction, BatchValue
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Gaussian(ExponentialFamily):
             or position, such as ``lambda batch: batch[2]``.
     """
 
-    std: float | FromBatch = 1.0
+    std: float | BatchFunction = 1.0
 
     def __post_init__(self) -> None:
         if not callable(self.std) and not (isinstance(self.std, Real) and 0 < float(self.std) < math.inf):
@@ -55,7 +55,7 @@ class Gaussian(ExponentialFamily):
         return ExplicitFactor(torch.full_like(output, 1 / self._std)[None])
 
     def divergence(self, before: Tensor, after: Tensor) -> Tensor:
-        return ((double(after) - double(before)) / self._std).square() / 2
+        return ((to_float64(after) - to_float64(before)) / self._std).square() / 2
 
     def _cumulants(self, output: Tensor) -> Cumulants:
         zero = torch.zeros_like(output)
@@ -103,7 +103,9 @@ class _Normal(_TwoParameters):
         return mean + std * torch.randn_like(mean)
 
     def divergence(self, before: Tensor, after: Tensor) -> Tensor:
-        (mean, std), (end, spread) = (mean_and_std(self.natural(double(side))) for side in (before, after))
+        (mean, std), (end, spread) = (
+            mean_and_std(self.natural(to_float64(side))) for side in (before, after)
+        )
         shrinking = 2 * (std / spread).log()
         return (((end - mean) / spread).square() + shrinking.expm1() - shrinking) / 2
 
@@ -151,14 +153,14 @@ class HeteroscedasticGaussian(_Normal):
 class KnownSpread(HeteroscedasticGaussian):
     """Normal outcomes whose means come from the model, and whose spreads are constants from the batch."""
 
-    std: Given
+    std: BatchValue
 
     @property
     def reads_batch(self) -> bool:
         return True
 
     def read(self, result: Any, batch: Any) -> Tensor:
-        mean = widen(super().read(result, batch))
+        mean = upcast(super().read(result, batch))
         return torch.stack([mean, self.std(batch, mean.shape, mean.device).log().to(mean)], -1)
 
     def check(self, output: Tensor) -> None:
@@ -199,7 +201,7 @@ class Gamma(_TwoParameters):
         return torch.distributions.Gamma(natural[..., 0] + 1, -natural[..., 1]).sample()
 
     def factor(self, output: Tensor) -> Factor:
-        shape = double(output[:, 0]).exp()
+        shape = to_float64(output[:, 0]).exp()
         # k^2 trigamma(k) - k, by the zeta function (torch's trigamma has nine digits) until it cancels.
         excess = torch.where(
             shape < 1e4,

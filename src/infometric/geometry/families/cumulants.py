@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from infometric.core.errors import ArgumentError, ShapeError
-from infometric.core.graph import variable
+from infometric.core.graph import float64_variable
 from infometric.core.memory import require_memory
 from infometric.core.numerics import cast_like
 
@@ -198,7 +198,7 @@ class Differentiated(Cumulants):
     def _along(self, vectors: Sequence[Tensor]) -> Tensor:
         """The derivative of the mean along each of the vectors in turn."""
         natural, *spread = torch.broadcast_tensors(self._natural, *vectors)
-        with variable(natural.reshape(-1, natural.shape[-1])) as point:
+        with float64_variable(natural.reshape(-1, natural.shape[-1])) as point:
             slope = self._gradient(point)
             for vector in spread:
                 if not slope.requires_grad:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from infometric.core.errors import DataError, ShapeError, check_count
-from infometric.core.numerics import cast_like, double
+from infometric.core.numerics import cast_like, to_float64
 from infometric.geometry.factors import ExplicitFactor, Factor
 from infometric.geometry.families.classes import ClassCumulants
 from infometric.geometry.families.cumulants import Cumulants, scalar
@@ -61,7 +61,7 @@ class Categorical(ExponentialFamily):
         return SoftmaxFactor(output)
 
     def divergence(self, before: Tensor, after: Tensor) -> Tensor:
-        start, end = double(before).log_softmax(-1), double(after).log_softmax(-1)
+        start, end = to_float64(before).log_softmax(-1), to_float64(after).log_softmax(-1)
         return (start.exp() * (start - end)).where(start != -torch.inf, 0).sum(-1)
 
     def trace(self, output: Tensor) -> Tensor:
@@ -82,7 +82,7 @@ class Categorical(ExponentialFamily):
         return score.scatter_(-1, top, -score.scatter_(-1, top, 0).sum(-1, keepdim=True))
 
     def residual(self, output: Tensor, outcome: Tensor) -> Tensor:
-        return self.score(double(output), outcome)
+        return self.score(to_float64(output), outcome)
 
     def cumulants(self, output: Tensor) -> Cumulants:
         """With more than two axes the classes are on ``dim``, as in a model's output; they move last."""

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from infometric.core.errors import DataError, ShapeError
-from infometric.core.graph import variable
+from infometric.core.graph import float64_variable
 from infometric.core.memory import require_memory
-from infometric.core.numerics import cast_like, double, peak
+from infometric.core.numerics import absmax, cast_like, to_float64
 from infometric.geometry.factors import ExplicitFactor, Factor
 from infometric.geometry.families.base import Family
 from infometric.geometry.families.cumulants import Cumulants, Differentiated
@@ -67,7 +67,7 @@ class ExponentialFamily(Family):
             "Use smaller batches, or give the family a closed-form factor().",
         )
         # With eta held fixed, the Hessian of A(h) - eta . h is J^T Cov(t) J, whatever the link's curvature.
-        with variable(output) as point:
+        with float64_variable(output) as point:
             natural = self.natural(point)
             mean = self._mean(natural, output)
             (slope,) = torch.autograd.grad(natural, point, mean - mean.detach(), create_graph=True)
@@ -76,29 +76,29 @@ class ExponentialFamily(Family):
         matrices = torch.stack(rows, 1).reshape(len(output), size, size)
         if not matrices.isfinite().all():
             raise self._invalid("values at which the log-partition function has no finite Hessian")
-        if (matrices.diagonal(dim1=1, dim2=2).amin(-1) < -1e-8 * (1 + peak(matrices))).any():
+        if (matrices.diagonal(dim1=1, dim2=2).amin(-1) < -1e-8 * (1 + absmax(matrices))).any():
             raise self._invalid("values at which the log-partition function is not convex")
         return ExplicitFactor.of_matrices(matrices, output)
 
     def divergence(self, before: Tensor, after: Tensor) -> Tensor:
-        with variable(before) as point:
-            start, end = self.natural(point), self.natural(double(after))
+        with float64_variable(before) as point:
+            start, end = self.natural(point), self.natural(to_float64(after))
             tangent = (self._mean(start, before) * (end - start)).reshape(len(before), -1).sum(1)
             return ((self.log_partition(end) - self.log_partition(start)).flatten() - tangent).detach()
 
     def draw(self, output: Tensor) -> Tensor:
         """One outcome for each of the outputs ``(N, *event)``, from torch's global random state."""
-        return self.sample(self.natural(double(output)))
+        return self.sample(self.natural(to_float64(output)))
 
     def score(self, output: Tensor, outcome: Tensor) -> Tensor:
         """The gradient of ``log p(outcome)`` with respect to outputs ``(N, *event)``."""
-        with variable(output) as point:
+        with float64_variable(output) as point:
             (score,) = torch.autograd.grad(self.natural(point), point, self.residual(output, outcome))
         return score.to(output)
 
     def residual(self, output: Tensor, outcome: Tensor) -> Tensor:
         """``t(outcome) - E[t]`` at outputs ``(N, *event)``: the score with respect to ``h``."""
-        with variable(output) as point:
+        with float64_variable(output) as point:
             natural = self.natural(point)
             statistic = self.statistic(
                 cast_like(outcome, point) if outcome.is_floating_point() else outcome.to(point.device)
@@ -120,7 +120,7 @@ class ExponentialFamily(Family):
                 f"distribution, not {output!r}.\nGive the model's output."
             )
         places = output.shape[: output.ndim - self.event_ndim]
-        table = double(output.detach()).reshape(-1, *output.shape[len(places) :])
+        table = to_float64(output.detach()).reshape(-1, *output.shape[len(places) :])
         self.check(table)
         return self._cumulants(table.view(output.shape))
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from infometric.core.errors import DataError, ShapeError
-from infometric.core.numerics import widen
+from infometric.core.numerics import upcast
 from infometric.geometry.factors import Factor
 from infometric.geometry.families.base import Family, read_arranged
 from infometric.geometry.families.exponential import ExponentialFamily
@@ -46,7 +46,7 @@ class Heads(Family):
         places = [out.shape[: out.ndim - one.event_ndim] for out, one in zip(outputs, families, strict=True)]
         shared = len(list(takewhile(lambda sizes: len(set(sizes)) == 1, zip(*places, strict=False))))
         _check_places(dict(zip(self.families, places, strict=True)), shared, batch)
-        rows = torch.cat([widen(out)[..., None].flatten(shared) for out in outputs], -1)
+        rows = torch.cat([upcast(out)[..., None].flatten(shared) for out in outputs], -1)
         parts = zip(families, outputs, places, strict=True)
         self._products[rows.shape[-1]] = Product(
             [Part(family, out.shape[len(own) :], own[shared:].numel()) for family, out, own in parts]

@@ -11,7 +11,7 @@ from infometric.geometry.families.discrete import Bernoulli, Categorical, Poisso
 from infometric.geometry.families.distributions.family import Distribution
 from infometric.geometry.families.exponential import ExponentialFamily
 from infometric.geometry.families.heads import Heads
-from infometric.geometry.given import Given
+from infometric.geometry.given import BatchValue
 
 FAMILIES: dict[str, ExponentialFamily] = {
     "categorical": Categorical(),
@@ -31,7 +31,7 @@ def as_family(family: FamilyLike) -> Family:
     if isinstance(family, str) and family == "distribution":
         return Distribution()
     if isinstance(family, Gaussian) and callable(family.std):
-        return KnownSpread(Given("std", family.std))
+        return KnownSpread(BatchValue("std", family.std))
     if isinstance(family, Family):
         return family
     if isinstance(family, str) and family in FAMILIES:

@@ -15,7 +15,7 @@ from torch import Tensor
 from infometric.engine.engine import Engine
 from infometric.estimators.score import Empirical
 from infometric.geometry.factors import Geometry
-from infometric.geometry.given import FromBatch, Given
+from infometric.geometry.given import BatchFunction, BatchValue
 from infometric.run.checkpoint.projection import project
 from infometric.run.checkpoint.user_code import preserve_random_states, user_code_in
 
@@ -44,13 +44,13 @@ class ExampleValues:
 
     def __init__(self, engine: Engine, geometry: Geometry, estimator: object) -> None:
         self._engine = engine
-        self._functions: dict[str, FromBatch] = {}
-        if engine.call.weights is not None:
-            self._functions["weights of the examples"] = engine.call.weights.function
+        self._functions: dict[str, BatchFunction] = {}
+        if engine.runner.weights is not None:
+            self._functions["weights of the examples"] = engine.runner.weights.function
         if isinstance(estimator, Empirical) and estimator.labels is not None:
             self._functions["labels"] = estimator.labels
 
-        wrappers = {id(code): code for code in user_code_in(geometry) if isinstance(code, Given)}
+        wrappers = {id(code): code for code in user_code_in(geometry) if isinstance(code, BatchValue)}
         if wrappers:
             functions = [wrapper.function for wrapper in wrappers.values()]
             self._functions["spreads or distances of the examples"] = lambda batch: {
@@ -59,7 +59,7 @@ class ExampleValues:
 
     def add(self, checksums: ValueChecksums, batch: Any, number: int) -> ValueChecksums:
         """New checksums that cover the batch of this ``number`` too."""
-        if not self._functions or self._engine.call.is_empty(batch):
+        if not self._functions or self._engine.runner.is_empty(batch):
             return checksums
 
         updated = dict(checksums)

@@ -117,9 +117,9 @@ class Migration:
 
         expected = self._model_entries | self._likelihood_entries(saved)
         expected["version of infometric"] = saved["version of infometric"]
-        expected["forward function"] = _forward_entry(engine.call.forward, saved["forward function"])
-        if engine.call.weights is not None:
-            weights = _Frozen("Given", ["weights", engine.call.weights.function])
+        expected["forward function"] = _forward_entry(engine.runner.forward, saved["forward function"])
+        if engine.runner.weights is not None:
+            weights = _Frozen("Given", ["weights", engine.runner.weights.function])
             expected["weights of the examples"] = digest(weights)
         expected["structure"] = _ACCUMULATORS.get((self._structure, sweep), self._structure)
         expected[FIXED_TENSORS] = digest(accumulator.givens())
@@ -168,7 +168,7 @@ def digest(*values: object) -> str:
 
 
 def _model_entries(engine: Engine, has_placeholders: bool) -> Identity:
-    model = engine.call.model
+    model = engine.runner.model
     class_names = [type(module).__name__ for module in model.modules()]
     torch_modules = [module for module in model.modules() if type(module).__module__.startswith("torch.")]
     return {

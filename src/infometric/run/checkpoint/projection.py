@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from infometric.core.memory import tile_size
-from infometric.core.numerics import widen
+from infometric.core.numerics import upcast
 from infometric.core.precision import full_float32
 from infometric.core.random import keyed_generator
 
@@ -50,7 +50,7 @@ def project_blocks(blocks: Iterable[Tensor], shape: Sequence[int], width: int, k
     right = None
     with full_float32(convolutions=False):
         for block in blocks:
-            block = widen(block) if block.is_floating_point() else block.float()
+            block = upcast(block) if block.is_floating_point() else block.float()
             block = block.nan_to_num(0, 0, 0)
             if right is None:
                 right = random_coefficients((block.shape[1], width), generator).to(block)

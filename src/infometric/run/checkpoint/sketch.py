@@ -22,7 +22,7 @@ from typing import TypedDict
 import torch
 from torch import Tensor
 
-from infometric.core.random import as_global, keyed_generator
+from infometric.core.random import as_global_rng, keyed_generator
 from infometric.estimators.base import Step
 from infometric.estimators.hessian import Mixed
 from infometric.estimators.score import Empirical, Score
@@ -209,7 +209,7 @@ def _project_directions(step: Step, sample: list[float], estimator: object) -> l
     flat_shape = (len(outputs), step.positions.event.numel())
     vector = random_coefficients(flat_shape, keyed_generator(torch.device("cpu"), 2)).to(outputs)
 
-    with as_global(keyed_generator(outputs.device, 0)):
+    with as_global_rng(keyed_generator(outputs.device, 0)):
         product = torch.zeros_like(vector)
         for column in step.geometry.factor(outputs).columns(min(step.rank, _MAX_COLUMNS)):
             column = column.reshape(flat_shape)

@@ -12,7 +12,7 @@ from infometric.core.random import drawing_from, global_states
 from infometric.geometry.energetic.base import Energetic
 from infometric.geometry.energetic.distances import Distance
 from infometric.geometry.families.base import Family
-from infometric.geometry.given import Given
+from infometric.geometry.given import BatchValue
 
 
 def is_library_code(code: object) -> bool:
@@ -23,7 +23,7 @@ def is_library_code(code: object) -> bool:
 def user_code_in(component: object) -> Iterator[object]:
     """The user's functions in a family, distance or geometry, and objects of the user's subclasses.
 
-    A function of the batch, as in ``Gaussian(std=function)``, comes in its `Given` wrapper.
+    A function of the batch, as in ``Gaussian(std=function)``, comes in its `BatchValue` wrapper.
     """
     if isinstance(component, Mapping):
         for head in component.values():
@@ -31,7 +31,7 @@ def user_code_in(component: object) -> Iterator[object]:
     elif isinstance(component, Family | Energetic | Distance) and is_library_code(component):
         for attribute in _attributes(component):
             yield from user_code_in(attribute)
-    elif isinstance(component, Family | Energetic | Distance | Given) or callable(component):
+    elif isinstance(component, Family | Energetic | Distance | BatchValue) or callable(component):
         yield component
 
 

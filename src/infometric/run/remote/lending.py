@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import nn
 
-from infometric.model.borrowing import unwrap
+from infometric.model.eval_context import unwrap
 from infometric.run.remote.offloading import Offloaded
 from infometric.run.remote.sharding import Shards, sharded_units
 

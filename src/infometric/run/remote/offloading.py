@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from infometric.model.attributes import assign
+from infometric.model.attributes import set_temporarily
 from infometric.run.identity import digest
 from infometric.run.remote.stand_ins import Slot, StandIns, replace_forward, slots_of
 
@@ -46,7 +46,7 @@ class Offloaded:
             for use in uses:
                 numbers[use.hook].append(number)
                 units.add(use.unit)
-                assign(undo, use.hook, "offload", False)
+                set_temporarily(undo, use.hook, "offload", False)
         for hook, own in numbers.items():
             hook.pre_forward = partial(self._fire, list(dict.fromkeys(own)), hook.pre_forward)
             undo.callback(delattr, hook, "pre_forward")

@@ -7,10 +7,10 @@ import torch
 from torch.nn.functional import pad
 
 from infometric.accumulate.base import Replay
+from infometric.accumulate.chunks import GradientChunk
 from infometric.accumulate.diagonal import DiagonalAccumulator, require_sums
-from infometric.accumulate.terms import Squares
 from infometric.core.layout import Layout
-from infometric.core.numerics import shift_
+from infometric.core.numerics import ldexp_
 from infometric.core.provenance import ErrorMode, Provenance
 from infometric.core.sums import FlatSum
 from infometric.metric.base import Metric
@@ -30,7 +30,7 @@ class ShardedDiagonal(DiagonalAccumulator):
         super().__init__(layout, error)
         shards.places, shards.serve = len(self._keys), self._take_shards
 
-    def update(self, term: Squares) -> None:
+    def update(self, term: GradientChunk) -> None:
         for name, gradient in term.gradients.items():
             super().update(replace(term, gradients={name: gradient}))
             self._deal_out()
@@ -70,7 +70,7 @@ class ShardedDiagonal(DiagonalAccumulator):
             padded = -(-size // self._shards.size) * self._shards.size
             if place in self._offered:
                 own = self.sums.pop(key)
-                whole = shift_(own.head, own.exponent - exponent)
+                whole = ldexp_(own.head, own.exponent - exponent)
                 whole = whole if size == padded else pad(whole, (0, padded - size))
             else:
                 whole = torch.zeros(padded, dtype=self.layout.dtype, device=home)
@@ -80,7 +80,7 @@ class ShardedDiagonal(DiagonalAccumulator):
                 self._own[key].exponent = exponent
             shard = self._own[key]
             shard.rescale(max(shard.exponent, exponent))
-            shard.add(shift_(part, exponent - shard.exponent))
+            shard.add(ldexp_(part, exponent - shard.exponent))
 
     def _size(self, key: str) -> int:
         return self.layout.shapes[key.partition("/")[2]].numel()

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from infometric.core.errors import ModelError
-from infometric.model.attributes import assign
+from infometric.model.attributes import set_temporarily
 from infometric.run.identity import digest
 from infometric.run.ranks import RankError, Ranks, Status
 from infometric.run.remote.stand_ins import Slot, StandIns, replace_forward, slots_of
@@ -173,7 +173,7 @@ def _replace_hooks(undo: ExitStack, unit: Any) -> None:
     outer = state._pre_forward_hook_handle, state._post_forward_hook_handle
     keys = {handle.id for own in outer for handle in getattr(own, "handles", [own])}
     for table in ("_forward_pre_hooks", "_forward_hooks"):
-        assign(
+        set_temporarily(
             undo,
             unit,
             table,

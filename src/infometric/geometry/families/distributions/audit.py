@@ -7,9 +7,9 @@ from torch import Tensor
 from torch import distributions as td
 
 from infometric.core.errors import InfometricError, ModelError
-from infometric.core.graph import variable
-from infometric.core.numerics import cast_like, double
-from infometric.core.random import as_global, keyed_generator
+from infometric.core.graph import float64_variable
+from infometric.core.numerics import cast_like, to_float64
+from infometric.core.random import as_global_rng, keyed_generator
 from infometric.geometry.families.distributions.laws import Law
 from infometric.geometry.families.distributions.outcomes import log_probs_of, outcomes_of, sample
 from infometric.geometry.families.distributions.recipes import Packed, Recipe, unreadable
@@ -23,17 +23,17 @@ def check_rebuilt(original: td.Distribution, packed: Packed) -> bool:
     """Refuse a recipe with copied parts that does not give the original. False if the rows cannot tell."""
     if not any(part.copied for part in packed.recipe.within()):
         return True
-    rows = double(packed.rows.detach()).reshape(-1, packed.recipe.width)
+    rows = to_float64(packed.rows.detach()).reshape(-1, packed.recipe.width)
     if not len(rows) or rows.isnan().any():
         return False
     try:
-        with as_global(keyed_generator(packed.rows.device, 0)):
+        with as_global_rng(keyed_generator(packed.rows.device, 0)):
             outcomes = sample(packed.recipe, rows)
         found = log_probs_of(packed.recipe, rows, outcomes[None])[0]
         mixes = _mixes_rows(packed.recipe, rows[:_ROWS], outcomes[:_ROWS])
         own = cast_like(outcomes, packed.rows) if outcomes.is_floating_point() else outcomes
         own = own.to(packed.rows.device).reshape(original.batch_shape + original.event_shape)
-        expected = double(original.log_prob(own).detach()).reshape(found.shape)
+        expected = to_float64(original.log_prob(own).detach()).reshape(found.shape)
     except InfometricError:
         raise
     except Exception as error:
@@ -53,7 +53,7 @@ def check_scores(law: Law, rows: Tensor) -> None:
     if not all(map(_keeps_its_arguments, law.recipe.within())):
         return
     total, variance = torch.zeros(2, int(law.live.sum()), dtype=torch.float64, device="cpu")
-    with as_global(keyed_generator(rows.device, 0)):
+    with as_global_rng(keyed_generator(rows.device, 0)):
         for some in outcomes_of(law.recipe, rows[:_ROWS], _DRAWS):
             if some.drawn:
                 terms = (some.scores(law.live) * some.weights.T[..., None]).flatten(0, 1).cpu()
@@ -68,7 +68,7 @@ def check_scores(law: Law, rows: Tensor) -> None:
 
 def _mixes_rows(recipe: Recipe, rows: Tensor, outcomes: Tensor) -> bool:
     """As a mean over all entries of a shared tensor does, once each row has its own copy of that."""
-    with variable(rows.repeat(2, 1)) as point:
+    with float64_variable(rows.repeat(2, 1)) as point:
         first = recipe.build(point).log_prob(torch.cat([outcomes, outcomes]))[: len(rows)].sum()
         slopes = torch.autograd.grad(first, point)[0] if first.requires_grad else torch.zeros_like(point)
     return bool(slopes[len(rows) :].nan_to_num(0).any())

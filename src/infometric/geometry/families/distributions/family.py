@@ -9,7 +9,7 @@ from torch import Tensor
 from torch import distributions as td
 
 from infometric.core.errors import ArgumentError, DataError, ShapeError, check_count
-from infometric.core.numerics import cast_like, double, widen
+from infometric.core.numerics import cast_like, to_float64, upcast
 from infometric.geometry.factors import Factor
 from infometric.geometry.families.base import Family
 from infometric.geometry.families.distributions.audit import check_rebuilt, check_scores
@@ -102,18 +102,18 @@ class Distribution(Family):
         return law_of(law.recipe, (before != after).any(0).cpu(), law.draws).divergence(before, after)
 
     def draw(self, output: Tensor) -> Tensor:
-        return sample(self._laws[output.shape[1]].recipe, double(output))
+        return sample(self._laws[output.shape[1]].recipe, to_float64(output))
 
     def score(self, output: Tensor, outcome: Tensor) -> Tensor:
         law = self._laws[output.shape[1]]
-        distribution = law.recipe.build(double(output))
+        distribution = law.recipe.build(to_float64(output))
         shape = (len(output), *distribution.event_shape)
         if outcome.numel() != torch.Size(shape).numel():
             raise ShapeError(
                 f"There are {outcome.numel()} numbers in the labels of {len(output)} positions of {law!r}.\n"
                 f"Give one outcome of the shape {shape[1:]} per position."
             )
-        outcome = cast_like(outcome, double(output)).reshape(shape)
+        outcome = cast_like(outcome, to_float64(output)).reshape(shape)
         if support_of(distribution).check(outcome).all():
             scores = scores_at(law.recipe, output, outcome).to(output).where(law.live.to(output.device), 0)
             if scores.isfinite().all():
@@ -127,7 +127,7 @@ class Distribution(Family):
     def _of(self, result: Any) -> td.Distribution:
         """The distribution for what the model returned."""
         if self.function is not None:
-            result = self.function(widen(result) if isinstance(result, Tensor) else result)
+            result = self.function(upcast(result) if isinstance(result, Tensor) else result)
         if not isinstance(result, td.Distribution):
             raise ShapeError(
                 f"{'The model' if self.function is None else 'The function'} returned a "

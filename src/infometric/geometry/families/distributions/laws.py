@@ -13,9 +13,9 @@ from torch import Tensor
 from torch import distributions as td
 from torch.nn.functional import pad
 
-from infometric.core.graph import variable
-from infometric.core.numerics import double
-from infometric.core.random import as_global, keyed_generator
+from infometric.core.graph import float64_variable
+from infometric.core.numerics import to_float64
+from infometric.core.random import as_global_rng, keyed_generator
 from infometric.geometry.factors import Converted, Factor
 from infometric.geometry.families.base import Family
 from infometric.geometry.families.discrete import Bernoulli, Categorical
@@ -53,7 +53,7 @@ class Law(Family):
 
     def check(self, output: Tensor) -> None:
         try:
-            self.recipe.build(double(output), validate=True)
+            self.recipe.build(to_float64(output), validate=True)
         except ValueError as error:
             raise self._invalid("NaN or values outside a parameter's range") from error
         if output.isnan().any():
@@ -75,12 +75,12 @@ class Law(Family):
         return columns.factor()
 
     def divergence(self, before: Tensor, after: Tensor) -> Tensor:
-        end = double(after)
+        end = to_float64(after)
         if not self.recipe.copied and self.recipe.kind is not td.TransformedDistribution:
             with suppress(NotImplementedError, RuntimeError):
-                return td.kl_divergence(self.recipe.build(double(before)), self.recipe.build(end))
+                return td.kl_divergence(self.recipe.build(to_float64(before)), self.recipe.build(end))
         found = end.new_empty(len(end))
-        with as_global(keyed_generator(before.device, 0)):
+        with as_global_rng(keyed_generator(before.device, 0)):
             for some in outcomes_of(self.recipe, before, self.draws // 4):
                 change = some.log_probs(end[some.index]) - some.log_probs(some.rows)
                 # The likelihood ratio has the mean 1. Taking it out leaves no noise of the first order.
@@ -101,7 +101,7 @@ class Law(Family):
 
     def by_formula(self, formulas: Mapping[type, Formula], output: Tensor) -> Factor:
         """The factor, by the formula that it `follows`."""
-        entries = formulas[self.recipe.kind](self.recipe.build(double(output)))
+        entries = formulas[self.recipe.kind](self.recipe.build(to_float64(output)))
         return Columns(output, self.live).fill(matrices_of(entries, self._live_names)).factor()
 
     @property
@@ -126,7 +126,7 @@ class _Tabulated(_Closed):
 class _Smooth(_Closed):
     def factor(self, output: Tensor) -> Factor:
         columns = Columns(output, self.live)
-        with variable(output) as point:
+        with float64_variable(output) as point:
             divergence = td.kl_divergence(self.recipe.build(point.detach()), self.recipe.build(point))
             live = self.live.to(point.device)
             slopes = torch.autograd.grad(divergence.sum(), point, create_graph=True)[0][:, live].sum(0)
@@ -138,7 +138,7 @@ class _Wishart(_Smooth):
     """Torch's divergence sums one term over the batch. That term is linear, so its Hessian is right."""
 
     def divergence(self, before: Tensor, after: Tensor) -> Tensor:
-        p, q = (self.recipe.build(double(rows)) for rows in (before, after))
+        p, q = (self.recipe.build(to_float64(rows)) for rows in (before, after))
         ratio = torch.linalg.solve_triangular(q.scale_tril, p.scale_tril, upper=False)
         size = ratio.shape[-1]
         a, b = ((d.df[:, None] - torch.arange(size, device=ratio.device)) / 2 for d in (p, q))
@@ -186,7 +186,7 @@ class _Trials(_Closed):
         return Converted(Categorical().factor(output[:, 1:]), lambda vectors: pad(vectors * roots, (1, 0)))
 
     def divergence(self, before: Tensor, after: Tensor) -> Tensor:
-        return double(before[:, 0]) * Categorical().divergence(before[:, 1:], after[:, 1:])
+        return to_float64(before[:, 0]) * Categorical().divergence(before[:, 1:], after[:, 1:])
 
 
 class _Coin(_Tabulated):
@@ -196,7 +196,9 @@ class _Coin(_Tabulated):
 
 class _Overdispersed(_Tabulated):
     def divergence(self, before: Tensor, after: Tensor) -> Tensor:
-        return negative_binomial_divergence(*(self.recipe.build(double(rows)) for rows in (before, after)))
+        return negative_binomial_divergence(
+            *(self.recipe.build(to_float64(rows)) for rows in (before, after))
+        )
 
 
 class _Repeated(Law):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from infometric.core.numerics import double
+from infometric.core.numerics import to_float64
 from infometric.geometry.factors import MappedFactor
 
 
@@ -43,7 +43,7 @@ def normal_rank(live: Tensor) -> int:
 def lower_of(rows: Tensor) -> Tensor:
     """``L`` in float64, from rows that have the mean and then its entries."""
     size = math.isqrt(rows.shape[1])
-    return double(rows[:, size:]).reshape(len(rows), size, size).tril()
+    return to_float64(rows[:, size:]).reshape(len(rows), size, size).tril()
 
 
 class NormalFactor(MappedFactor):
@@ -57,7 +57,9 @@ class NormalFactor(MappedFactor):
 
     def _apply(self, direction: Tensor) -> Tensor:
         form, size = self._quadratic, self._size
-        of_mean, of_variances, rest = pad(double(direction), self._margins).tensor_split([size, 2 * size], 1)
+        of_mean, of_variances, rest = pad(to_float64(direction), self._margins).tensor_split(
+            [size, 2 * size], 1
+        )
         half = torch.zeros_like(self._lower)
         below = torch.tril_indices(size, size, -1, device=half.device)
         half[:, below[0], below[1]] = rest

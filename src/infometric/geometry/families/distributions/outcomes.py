@@ -9,9 +9,9 @@ from torch import Tensor
 from torch import distributions as td
 
 from infometric.core.errors import ModelError
-from infometric.core.graph import variable
+from infometric.core.graph import float64_variable
 from infometric.core.memory import tile_size
-from infometric.core.numerics import double
+from infometric.core.numerics import to_float64
 from infometric.geometry.families.distributions.recipes import Recipe
 from infometric.geometry.families.distributions.support import finite_support, support_of
 
@@ -51,7 +51,7 @@ class Outcomes:
 
 def outcomes_of(recipe: Recipe, rows: Tensor, draws: int) -> Iterator[Outcomes]:
     """Outcomes for all ``rows``, a few at a time. Draws use torch's global random state."""
-    rows = double(rows)
+    rows = to_float64(rows)
     left = torch.arange(len(rows), device=rows.device)
 
     def chunks(count: int) -> tuple[Tensor, ...]:
@@ -73,7 +73,7 @@ def outcomes_of(recipe: Recipe, rows: Tensor, draws: int) -> Iterator[Outcomes]:
 
 def scores_at(recipe: Recipe, rows: Tensor, outcomes: Tensor) -> Tensor:
     """The gradient of each outcome's log-probability by its row, in float64."""
-    with variable(rows) as point, _requiring_methods(recipe):
+    with float64_variable(rows) as point, _requiring_methods(recipe):
         log_probs = recipe.build(point).log_prob(outcomes.clone())  # a copy is no inference tensor
         return (
             torch.autograd.grad(log_probs.sum(), point)[0] if log_probs.requires_grad else 0 * point.detach()

@@ -17,7 +17,7 @@ from torch import distributions as td
 from torch.distributions.transforms import _InverseTransform
 
 from infometric.core.errors import ModelError
-from infometric.core.numerics import double, widen
+from infometric.core.numerics import to_float64, upcast
 from infometric.geometry.families.distributions.formulas import GeneralizedPareto
 
 _SPARE = {"self", "validate_args", "probs", "covariance_matrix", "precision_matrix", "lims"}
@@ -126,7 +126,7 @@ def _distribution(thing: td.Distribution, places: torch.Size, shared: Shared) ->
     else:
         values = _attributes(thing)
     if kind is td.Multinomial:  # in the rows, as batches with different numbers of trials may be joined
-        values["total_count"] = widen(values["logits"]).new_tensor(values["total_count"])
+        values["total_count"] = upcast(values["logits"]).new_tensor(values["total_count"])
     constraints: Mapping[str, Any] = {}
     with suppress(NotImplementedError):
         constraints = thing.arg_constraints
@@ -176,7 +176,7 @@ def _tensor(value: Tensor, places: torch.Size, ndim: int) -> Packed | None:
         return None
     inner = value.shape[len(places) :]
     recipe = Recipe(Tensor, inner, constants={} if value.is_floating_point() else {"dtype": value.dtype})
-    rows = widen(value).expand((*places, *inner)).reshape(*places, inner.numel())
+    rows = upcast(value).expand((*places, *inner)).reshape(*places, inner.numel())
     return Packed(recipe, rows, torch.full((inner.numel(),), value.requires_grad, device="cpu"))
 
 
@@ -207,7 +207,7 @@ def _constant(thing: object, name: Any, value: Any) -> Any:
         return value
     if value.requires_grad:
         raise unreadable(thing, f"its {name} is learnt, but has no entry for each example")
-    return double(value) if value.is_floating_point() else value
+    return to_float64(value) if value.is_floating_point() else value
 
 
 def _attributes(thing: object) -> dict[str, Any]:

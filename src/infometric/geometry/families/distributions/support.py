@@ -9,7 +9,7 @@ from torch import distributions as td
 from torch.distributions import constraints
 
 from infometric.core.errors import ModelError
-from infometric.core.numerics import double
+from infometric.core.numerics import to_float64
 from infometric.geometry.families.distributions.recipes import Recipe
 
 _NUDGE = 1e-3
@@ -42,7 +42,7 @@ def finite_support(distribution: td.Distribution, limit: int) -> Tensor | None:
 
 def require_fixed_support(recipe: Recipe, live: Tensor, rows: Tensor) -> None:
     """Refuse a distribution whose ends move when its live numbers do."""
-    rows = double(rows)
+    rows = to_float64(rows)
     shares = torch.arange(2, len(live) + 2, device="cpu").sqrt() * live  # unlike, so that no two cancel
     nudged = rows + _NUDGE * shares.to(rows) * (1 + rows.nan_to_num(0, 0, 0).abs())
     ends = zip(*(_ends(recipe.build(point), rows) for point in (rows, nudged)), strict=True)

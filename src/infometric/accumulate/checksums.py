@@ -12,12 +12,12 @@ from infometric.core.random import keyed_generator
 from infometric.estimators.base import Step
 from infometric.model.batches import tensors_in
 
-Evidence = dict[str, float]
+Checksums = dict[str, float]
 
 _SKETCHES = 4  # one could come out the same for two orders by chance
 
 
-class Witness(Accumulator):
+class ChecksumAccumulator(Accumulator):
     """An accumulator that keeps checksums of the parameters, the outputs and the examples' order."""
 
     repeatable = True
@@ -43,13 +43,13 @@ class Witness(Accumulator):
         """Add to a number that is part of the state."""
         self.sum(key, (), torch.float64).head.add_(amount)
 
-    def evidence(self) -> Evidence:
+    def evidence(self) -> Checksums:
         """The totals of what was given to `record`, and the relative ``"tolerance"`` for the outputs."""
         totals = {key: float(running.total()) for key, running in self.sums.items() if not running.head.ndim}
         return totals | {"tolerance": totals["rounding"] / self.weight}
 
 
-def check_same(first: Evidence, later: Evidence) -> None:
+def check_same(first: Checksums, later: Checksums) -> None:
     """Refuse a later sweep that saw something else. The order matters only if anything was drawn."""
     if not (
         math.isclose(later["outputs"], first["outputs"], rel_tol=first["tolerance"])

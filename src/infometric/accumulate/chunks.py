@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from infometric.core.layout import Layout
+from infometric.engine.absmax import AbsMaxima
 from infometric.engine.gradients import Gradient
-from infometric.engine.peaks import Peaks
-from infometric.estimators.base import Noise
+from infometric.estimators.base import NoiseFactor
 
 _ROWS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
-class Squares:
+class GradientChunk:
     """The outer products of the gradients of K directions, for some examples and parameters of a batch.
 
     Attributes:
@@ -25,18 +25,18 @@ class Squares:
         whole: Whether these are all the directions that they get.
         gradients: Those of each parameter.
         noise: That of each direction, for these examples.
-        peaks: How large the gradients are.
+        absmax: How large the gradients are.
     """
 
     examples: slice
     batch_size: int
     whole: bool
     gradients: dict[str, Gradient]
-    noise: tuple[Noise, ...]
-    peaks: Peaks = field(init=False)
+    noise: tuple[NoiseFactor, ...]
+    absmax: AbsMaxima = field(init=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "peaks", Peaks(self.gradients))
+        object.__setattr__(self, "absmax", AbsMaxima(self.gradients))
 
     @property
     def count(self) -> int:
@@ -48,11 +48,11 @@ class Squares:
         """Whether any direction is random."""
         return any(isinstance(noise, Tensor) or noise for noise in self.noise)
 
-    def only(self, names: Collection[str]) -> "Squares":
+    def only(self, names: Collection[str]) -> "GradientChunk":
         """The term for some of its parameters, without another wait for their peaks."""
-        term, peaks = copy(self), copy(self.peaks)
+        term, peaks = copy(self), copy(self.absmax)
         peaks.bounds = {name: peaks.bounds[name] for name in names}
-        vars(term).update(gradients={name: self.gradients[name] for name in names}, peaks=peaks)
+        vars(term).update(gradients={name: self.gradients[name] for name in names}, absmax=peaks)
         return term
 
     def add_to(self, matrix: Tensor, layout: Layout) -> None:
@@ -75,7 +75,7 @@ class Squares:
 
 
 @dataclass(frozen=True)
-class Signed:
+class SignedDiagonals:
     """A whole batch's diagonals, flat, from an estimate that need not be positive semidefinite.
 
     Attributes:

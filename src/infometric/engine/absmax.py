@@ -11,7 +11,7 @@ from infometric.engine.gradients import Gradient
 from infometric.engine.powers import identity
 
 
-class Peaks:
+class AbsMaxima:
     """The largest magnitude in each tensor behind some gradients. NaN and infinity are refused.
 
     Attributes:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from infometric.core.graph import Node, dimension, operands, operation
+from infometric.core.graph import Node, normalize_dim, op_name, operands
 from infometric.core.layout import abridge
 from infometric.core.wording import Phrase, printable
 from infometric.geometry.families.base import Family
@@ -31,20 +31,20 @@ class InputWarning(UserWarning):
 class Notes(list[str]):
     """The doubts of a run, each once."""
 
-    def doubt(self, note: str) -> None:
+    def warn_once(self, note: str) -> None:
         """Warn of ``note`` and keep it, unless that has been done."""
         if note not in self:
             self.append(note)
             warnings.warn(printable(note), InputWarning, stacklevel=2)
 
 
-def question_output(
+def validate_output(
     output: Tensor, family: Family, labels: Tensor | None, hugging_face: bool, notes: Notes
 ) -> None:
     """Doubt an output that has been through its link already, or has its classes on another axis."""
     axis = family.dim % output.ndim if isinstance(family, Categorical) else None
     if found := _already_linked(output, family, axis):
-        notes.doubt(
+        notes.warn_once(
             Phrase(
                 "The model's output looks like {found}, but {family} takes it for {expected}, and the result "
                 "is then wrong. Give what comes before that last step, with {forward} if need be.",
@@ -55,23 +55,23 @@ def question_output(
         )
     # The labels of speech have a length of their own, which may be the number of classes by chance.
     if axis is not None and output.ndim > 2 + hugging_face and (other := _other_axis(output, axis, labels)):
-        notes.doubt(
+        notes.warn_once(
             f"The output has the shape {tuple(output.shape[1:])} for each example, and {family!r} takes axis "
             f"{axis} for the classes, but the labels or the model's softmax have them on axis {other}. "
             f"If so, the result is wrong: use im.families.Categorical(dim={other})."
         )
 
 
-def question_weights(writes: Writes, selected: Mapping[str, Tensor], notes: Notes) -> None:
+def validate_weights(writes: Writes, selected: Mapping[str, Tensor], notes: Notes) -> None:
     """Doubt a result for parameters that the model has changed while it ran."""
     if changed := [name for name, parameter in selected.items() if writes.changed(parameter)]:
-        notes.doubt(
+        notes.warn_once(
             f"Running the model changed its own weights: {abridge(changed, 3)}. They have been put back, but "
             "this result is for the changed values. If the change is made only once, run the model in eval "
             "mode beforehand."
         )
     if lost := [name for name, parameter in selected.items() if writes.lost(parameter)]:
-        notes.doubt(
+        notes.warn_once(
             f"Something wrote to {abridge(lost, 3)} during the run, in a way that could not be undone. If "
             "that changed their values, this result is not for the weights that were given."
         )
@@ -95,8 +95,8 @@ def _already_linked(output: Tensor, family: Family, axis: int | None) -> str | N
 def _other_axis(output: Tensor, axis: int, labels: Tensor | None) -> int | None:
     """The axis of the classes, where there are signs that it is not ``axis``."""
     node: Node = output.grad_fn
-    if operation(node) == "LogSoftmax":
-        own = dimension(node._saved_dim, output.ndim)
+    if op_name(node) == "LogSoftmax":
+        own = normalize_dim(node._saved_dim, output.ndim)
         return None if own == axis else own
     fitting = [k for k in range(1, output.ndim) if labels is not None and _fits(labels, output.shape, k)]
     return fitting[0] if fitting and axis not in fitting else None
@@ -119,7 +119,7 @@ def _made_by(root: Node, is_source: Callable[[Node], bool]) -> bool:
     for _ in range(_LOOKED_AT):
         node = pending.pop()
         if not is_source(node):
-            name = operation(node)
+            name = op_name(node)
             if not (name in _MOVES + _LIMITS + _AVERAGES or name.startswith(_RESAMPLES)):
                 return False
             if name == "Div" and 1 in operands(node):  # as odds are
@@ -131,23 +131,23 @@ def _made_by(root: Node, is_source: Callable[[Node], bool]) -> bool:
 
 
 def _is_probability(node: Node) -> bool:
-    name = operation(node)
+    name = op_name(node)
     if name in ("Exp", "Rsub"):
         return _made_by(operands(node)[0][0], _is_log_probability if name == "Exp" else _is_probability)
     if name == "Reciprocal":  # 1 / (1 + exp(-x))
-        return _made_by(operands(node)[0][0], lambda source: operation(source) == "Exp")
+        return _made_by(operands(node)[0][0], lambda source: op_name(source) == "Exp")
     return name in ("Softmax", "SafeSoftmax", "Sigmoid", "Hardsigmoid")
 
 
 def _is_log_probability(node: Node) -> bool:
-    name = operation(node)
+    name = op_name(node)
     return name in ("LogSoftmax", "LogSigmoid") or (
         name == "Log" and _made_by(operands(node)[0][0], _is_probability)
     )
 
 
 def _is_rate(node: Node) -> bool:
-    return operation(node) in ("Exp", "Softplus")
+    return op_name(node) in ("Exp", "Softplus")
 
 
 def _within(values: Tensor, least: float, most: float) -> bool:

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from infometric.core.errors import ArgumentError
 from infometric.core.layout import Layout
 from infometric.core.random import drawing_from, global_states
-from infometric.model.attributes import assign, keep_attributes
+from infometric.model.attributes import keep_attributes, set_temporarily
 from infometric.model.checkpointing import keep_checkpointing
-from infometric.model.kernels import rest_hub_kernels, rest_inference_kernels
+from infometric.model.kernels import disable_hub_kernels, disable_inference_kernels
 from infometric.model.writes import Writes
 
 _SMALL_BUFFER = 2**16  # numbers; larger ones are weights of some kind, such as quantised ones
@@ -46,7 +46,7 @@ def unwrapped(state: Mapping[str, Any], layout: Layout) -> tuple[dict[str, Any],
 
 
 @contextmanager
-def borrowed(model: nn.Module, selected: Collection[Tensor]) -> Iterator[Writes]:
+def eval_context(model: nn.Module, selected: Collection[Tensor]) -> Iterator[Writes]:
     """Put ``model`` in eval mode, with autograd on for the ``selected`` parameters alone.
 
     On leaving, by an exception too, its modes, buffers, gradients and flags and the global random
@@ -66,9 +66,9 @@ def borrowed(model: nn.Module, selected: Collection[Tensor]) -> Iterator[Writes]
                 writes.keep(buffer)  # batch norm's kernel writes to its statistics
         for parameter in model.parameters():
             undo.callback(setattr, parameter, "requires_grad", parameter.requires_grad)
-            assign(undo, parameter, "grad", None)
-        rest_hub_kernels(undo, model)
-        rest_inference_kernels(undo, model)
+            set_temporarily(undo, parameter, "grad", None)
+        disable_hub_kernels(undo, model)
+        disable_inference_kernels(undo, model)
         with writes:
             _enter_eval_mode(model)
         keep_checkpointing(undo, model)
@@ -82,8 +82,8 @@ def borrowed(model: nn.Module, selected: Collection[Tensor]) -> Iterator[Writes]
 def unfused_recurrence() -> Iterator[None]:
     """Run RNNs step by step: fused kernels hide the weights, and cuDNN's has no backward in eval mode."""
     with ExitStack() as undo:
-        assign(undo, torch.backends.cudnn, "enabled", False)
-        assign(undo, torch.backends.mkldnn, "enabled", False)
+        set_temporarily(undo, torch.backends.cudnn, "enabled", False)
+        set_temporarily(undo, torch.backends.mkldnn, "enabled", False)
         yield
 
 

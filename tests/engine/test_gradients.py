@@ -37,7 +37,7 @@ def test_powers_and_margins(form, noise, transposed):
     gradient, each = form(len(noise) if noise else 2, transposed)
     peaks, squares = AbsMaxima({"": gradient}), each.square()
     sums = [FlatSum([each[0, 0].numel()], torch.float32, each.device) for _ in range(2)]
-    totals = gradient.add_powers(powers.Powers(noise, peaks), *sums)
+    totals = gradient.add_powers(powers.PowerSums(noise, peaks), *sums)
     parts = squares.flatten(2) if noise else squares.flatten(2).sum(0, keepdim=True)
     factors = torch.stack([torch.ones(3) * own for own in noise or [1.0]])
     assert oracle.distance(sums[0].head, parts.sum((0, 1))) < 1e-5

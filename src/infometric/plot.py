@@ -1,4 +1,4 @@
-"""Charts of a result. The HTML report needs no extra; the others need matplotlib."""
+"""Charts of a result. `report` writes an HTML page and needs no extra; the others need matplotlib."""
 
 import math
 from typing import TYPE_CHECKING
@@ -7,8 +7,9 @@ from infometric.core.errors import ArgumentError
 from infometric.core.extras import require
 from infometric.metric.base import Metric
 from infometric.metric.summary import Row, format_percent
+from infometric.report.histogram import Histogram
+from infometric.report.layers import error_bar_half_width, layer_rows
 from infometric.report.page import report
-from infometric.report.series import Histogram, layers_of, whisker
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,17 +23,13 @@ def layers(info: Metric, ax: "Axes | None" = None) -> "Axes":
     An error bar spans two of the trace's standard errors each way, where `Metric.traces` knows those.
     A layer whose trace is not positive has no dot.
     """
-    rows = layers_of(info)
-    ax = _by_layer(ax, rows, "trace")
-    bars = [whisker(row) for row in rows] if any(row.trace_noise for row in rows) else None
-    ax.errorbar(
-        [row.trace if row.trace > 0 else math.nan for row in rows],
-        range(len(rows)),
-        xerr=bars,
-        fmt="o",
-        markersize=4,
-        capsize=3,
-    )
+    rows = layer_rows(info)
+    ax = _axes_with_layer_labels(ax, rows, "trace")
+
+    traces = [row.trace if row.trace > 0 else math.nan for row in rows]
+    half_widths = [error_bar_half_width(row) for row in rows]
+    error_bars = half_widths if any(half_widths) else None
+    ax.errorbar(traces, range(len(rows)), xerr=error_bars, fmt="o", markersize=4, capsize=3)
     if any(row.trace > 0 for row in rows):
         ax.set_xscale("log")
     return ax
@@ -44,17 +41,23 @@ def errors(info: Metric, ax: "Axes | None" = None) -> "Axes":
         raise ArgumentError(
             "This result has no error bars to plot.\nCompute it with im.Probe() and the default error."
         )
-    rows = layers_of(info)
-    ax = _by_layer(ax, rows, "relative error (%)")
-    bars = ax.barh(range(len(rows)), [100 * min(row.relative_error or 0, 1) for row in rows], color="C1")
+    rows = layer_rows(info)
+    ax = _axes_with_layer_labels(ax, rows, "relative error (%)")
+
+    percentages = [100 * min(row.relative_error or 0, 1) for row in rows]
+    bars = ax.barh(range(len(rows)), percentages, color="C1")
     ax.bar_label(bars, [format_percent(row.relative_error) for row in rows], padding=3)
     ax.margins(x=0.15)
     return ax
 
 
 def entries(info: Metric, ax: "Axes | None" = None) -> "Axes":
-    """Plot how the diagonal's positive entries, and the information in them, spread over their sizes."""
-    histogram, ax = Histogram.of(info), ax or _new_axes(3.5)
+    """Plot a histogram of the diagonal's positive entries, on ``ax`` or a new figure.
+
+    One series is each bin's share of the entries, and the other its share of their sum, the information.
+    """
+    histogram = Histogram.from_metric(info)
+    ax = ax or _new_axes(height=3.5)
     ax.set(xscale="log", xlabel="entry of the diagonal", ylabel="share (%)")
     if histogram.edges:
         edges = [10**edge for edge in histogram.edges]
@@ -64,10 +67,11 @@ def entries(info: Metric, ax: "Axes | None" = None) -> "Axes":
     return ax
 
 
-def _by_layer(ax: "Axes | None", rows: list[Row], label: str) -> "Axes":
-    ax = ax or _new_axes(1.2 + 0.25 * len(rows))
+def _axes_with_layer_labels(ax: "Axes | None", rows: list[Row], xlabel: str) -> "Axes":
+    """Label the vertical axis with the layers' names, the first at the top."""
+    ax = ax or _new_axes(height=1.2 + 0.25 * len(rows))
     ax.set_yticks(range(len(rows)), [row.name for row in rows], parse_math=False)
-    ax.set(xlabel=label, ylim=(len(rows) - 0.5, -0.5))
+    ax.set(xlabel=xlabel, ylim=(len(rows) - 0.5, -0.5))
     return ax
 
 

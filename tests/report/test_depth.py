@@ -1,4 +1,4 @@
-"""Repeated blocks: how they are found, and how the tables and the picture show them."""
+"""Repeated blocks: how they are found, and how the tables and the heat map show them."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ from torch import nn
 
 import infometric as im
 from infometric.core.depth import places
-from infometric.report.depth import Picture
+from infometric.report.heatmap import Heatmap
 from tests.report.test_report import MARKUP, Page
 
 # Each model's names, with the pattern and the depth of each.
@@ -50,7 +50,7 @@ MODELS = {
 @pytest.mark.parametrize("expected", MODELS.values(), ids=MODELS)
 def test_blocks_are_found_by_their_names(expected):
     found = {name: (place.pattern, ".".join(place.depth)) for name, place in places(expected).items()}
-    assert found == {name: own or (name, "") for name, own in expected.items()}
+    assert found == {name: place or (name, "") for name, place in expected.items()}
 
 
 class Block(nn.ModuleDict):
@@ -82,15 +82,15 @@ def test_the_table_sums_each_role_unless_all_rows_are_asked_for(info):
     assert f"decoder.*.{MARKUP}.bias" in Page(info._repr_html_()).text
 
 
-def test_the_picture_has_each_layer_at_its_depth_and_role(info):
-    picture = Picture.of(info)
-    assert [(stack.name, stack.depths, list(stack.roles)) for stack in picture.stacks] == [
+def test_the_heatmap_has_each_layer_at_its_depth_and_role(info):
+    heatmap = Heatmap.from_metric(info)
+    assert [(grid.name, grid.depths, list(grid.roles)) for grid in heatmap.grids] == [
         ("encoder.*", ["0", "1", "2"], ["up", MARKUP]),
         ("decoder.*", ["0", "1"], ["up", MARKUP]),
     ]
-    assert picture.stacks[1].roles["up"]["1"].trace == pytest.approx(info.select("decoder.1.up.*").trace())
-    assert [picture.shade(10.0**power) for power in (picture.low, picture.high)] == [0, 1]
-    assert Picture.of(info.select("head.*")) is None
+    assert heatmap.grids[1].roles["up"]["1"].trace == pytest.approx(info.select("decoder.1.up.*").trace())
+    assert [heatmap.shade(10.0**power) for power in (heatmap.low, heatmap.high)] == [0, 1]
+    assert Heatmap.from_metric(info.select("head.*")) is None
 
 
 def test_the_page_of_a_deep_model_keeps_names_as_text(info, tmp_path):

@@ -12,7 +12,8 @@ from torch import nn
 
 import infometric as im
 from infometric.metric.margins import MarginsBlock
-from infometric.report.series import Histogram, layers_of
+from infometric.report.histogram import Histogram
+from infometric.report.layers import layer_rows
 from infometric.report.verdict import judge
 
 MARKUP = "<img src=x>&\"'$^$"
@@ -50,7 +51,7 @@ def test_the_page_is_escaped_offline_and_in_order(run, tmp_path):
     assert not page.tags & {"img", "script", "link"}
     assert not page.attributes & {"src", "href"}
     assert "url(" not in html
-    parts = [f"title {MARKUP}", judge(info, layers_of(info)).finding, f"note {MARKUP}", f"\n{MARKUP}\n"]
+    parts = [f"title {MARKUP}", judge(info, layer_rows(info)).finding, f"note {MARKUP}", f"\n{MARKUP}\n"]
     parts += ["Distribution of", f"key {MARKUP}", f"value {MARKUP}"]
     places = [page.text.index(part) for part in parts]
     assert places == sorted(places)
@@ -78,7 +79,7 @@ def test_a_notebook_gets_an_escaped_table(run):
 )
 def test_the_verdict(run, settings, grade, words):
     info = run(**settings)
-    verdict = judge(info, layers_of(info))
+    verdict = judge(info, layer_rows(info))
     assert verdict.grade == grade
     assert words in " ".join([verdict.finding, *verdict.advice])
 
@@ -86,7 +87,7 @@ def test_the_verdict(run, settings, grade, words):
 def test_the_verdict_tells_layers_from_entries_and_from_the_norm():
     model = nn.Sequential(nn.Embedding(50, 32), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 50))
     info = im.fisher(model, torch.randint(50, (48, 20)), "categorical", params="*weight")
-    verdict = judge(info, layers_of(info))
+    verdict = judge(info, layer_rows(info))
     layer = sorted(error / trace for trace, error in info.traces().values())[1]
     assert verdict.finding == (
         f"Against the exact result for these 48 examples, the typical layer is precise ({layer:.1%}), the "
@@ -106,7 +107,7 @@ def test_a_file_without_errors_of_traces_gets_no_bars(tmp_path):
     assert not im.plot.layers(info, Figure().subplots()).collections
 
 
-def test_a_bar_spans_two_of_the_traces_own_standard_errors(run):
+def test_a_bar_spans_two_of_the_traces_standard_errors(run):
     info = run(params="*weight")
     bars = im.plot.layers(info, Figure().subplots()).collections[0].get_segments()
     expected = [trace + side * error for trace, error in info.traces().values() for side in (-2, 2)]
@@ -129,7 +130,7 @@ def test_the_histogram_of_margins_is_that_of_their_diagonal_which_it_never_write
     values = torch.cat([part.flatten() for part in info.diagonal().values()]).double()
     monkeypatch.delattr(MarginsBlock, "eigenvalues")
     monkeypatch.delattr(MarginsBlock, "diagonal")
-    found, logs = Histogram.of(info), values[values > 0].log10()
+    found, logs = Histogram.from_metric(info), values[values > 0].log10()
     edges = torch.tensor(found.edges).double()
     assert (found.zeros, found.negatives) == (7 + 63, 0)
     assert found.entries == pytest.approx((logs.histogram(edges).hist / len(values)).tolist())
@@ -140,9 +141,9 @@ def test_the_histogram_of_margins_is_that_of_their_diagonal_which_it_never_write
 
 def test_the_histogram_counts_each_entry_once():
     info = im.fisher(nn.Linear(5, 1, bias=False), torch.tensor([[0, 1e-15, 2, 2, 20]]), "gaussian")
-    histogram = Histogram.of(info)
+    histogram = Histogram.from_metric(info)
     bins = zip(histogram.edges, histogram.entries, histogram.information, strict=False)
-    found = [number for own in bins if own[1] for number in own]
+    found = [number for edge, count, total in bins if count for number in (edge, count, total)]
     assert found == pytest.approx([-13, 0.2, 0, 0.5, 0.4, 8 / 408, 2.5, 0.2, 400 / 408])
     assert (histogram.zeros, histogram.negatives) == (1, 0)
 
@@ -158,7 +159,7 @@ def test_extreme_results_still_get_a_page(tmp_path, value, finding):
 
 def test_the_plots_draw_the_results_numbers(run):
     info, figure = run(), Figure()
-    rows, axes = layers_of(info), figure.subplots(3)
+    rows, axes = layer_rows(info), figure.subplots(3)
     assert list(im.plot.layers(info, axes[0]).lines[0].get_xdata()) == [row.trace for row in rows]
     widths = [bar.get_width() for bar in im.plot.errors(info, axes[1]).patches]
     assert widths == pytest.approx([100 * row.relative_error for row in rows])

@@ -1,1 +1,1 @@
-"""A result for people to read: a verdict, the numbers of its charts, and the HTML page."""
+"""Present a result to people: a verdict on its accuracy, the data of its charts, and the HTML report."""

@@ -1,4 +1,7 @@
-"""The report: one HTML file with no script and no link to anything outside it."""
+"""Write the HTML report of a result: one file, with no script and no link to anything outside it.
+
+This module gathers the figures, and the Jinja templates in ``templates/`` draw them as tables and inline SVG.
+"""
 
 import math
 from collections import Counter
@@ -12,65 +15,83 @@ from infometric import __version__
 from infometric.core.files import PathLike, replacing
 from infometric.metric.base import Metric
 from infometric.metric.summary import Row, format_percent, headline, total
-from infometric.report.depth import Picture, roles_of
-from infometric.report.series import Histogram, layers_of, whisker
+from infometric.report.heatmap import Heatmap
+from infometric.report.histogram import Histogram
+from infometric.report.layers import error_bar_half_width, layer_rows, role_rows
 from infometric.report.verdict import judge
 
 _TEMPLATES = Environment(
     loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True
 )
-_TEMPLATES.filters.update(spec=format, percent=format_percent, whisker=whisker)
+_TEMPLATES.filters.update(spec=format, percent=format_percent, error_bar_half_width=error_bar_half_width)
+
+_MAX_DECADES = 12  # on the axis of the traces
+_MAX_TICK_INTERVALS = 8
+_MAX_ERROR_BAR = 10  # times the trace; a longer bar does not stretch the axis
+_MARGIN = 4  # percent of a chart's width, on each side of its axis
 
 
 @dataclass(frozen=True)
 class LogAxis:
-    """A horizontal axis from ``10**low`` to ``10**high``, in percent of the chart's width."""
+    """A chart's horizontal axis from ``10**low`` to ``10**high``. Positions are SVG percentages."""
 
     low: int
     high: int
 
     @classmethod
-    def of_traces(cls, layers: list[Row]) -> Self:
-        """The axis for the traces with their bars, over at most 12 powers of ten."""
-        reach = [
-            (row.trace, row.trace + min(whisker(row), 10 * row.trace)) for row in layers if row.trace > 0
-        ] or [(1.0, 1.0)]
-        high = math.floor(math.log10(max(top for _, top in reach))) + 1
-        return cls(max(math.floor(math.log10(min(reach)[0])), high - 12), high)
+    def for_traces(cls, layers: list[Row]) -> Self:
+        """An axis that covers the positive traces and the upper ends of their error bars."""
+        drawn = [layer for layer in layers if layer.trace > 0]
+        if not drawn:
+            return cls(low=0, high=1)
+
+        smallest = min(layer.trace for layer in drawn)
+        largest = max(
+            layer.trace + min(error_bar_half_width(layer), _MAX_ERROR_BAR * layer.trace) for layer in drawn
+        )
+        high = math.floor(math.log10(largest)) + 1
+        low = max(math.floor(math.log10(smallest)), high - _MAX_DECADES)
+        return cls(low, high)
 
     @property
     def ticks(self) -> dict[int, str]:
-        powers = range(self.high, self.low - 1, -math.ceil((self.high - self.low) / 8))
-        return {power: self.at(power) for power in powers}
+        """The position of each labelled power of ten, by its exponent."""
+        step = math.ceil((self.high - self.low) / _MAX_TICK_INTERVALS)
+        exponents = range(self.high, self.low - 1, -step)
+        return {exponent: self.exponent_position(exponent) for exponent in exponents}
 
-    def at(self, exponent: float) -> str:
-        return f"{4 + 92 * min(max((exponent - self.low) / (self.high - self.low), 0), 1):.2f}%"
+    def exponent_position(self, exponent: float) -> str:
+        """The position of ``10**exponent``, clamped to the axis."""
+        fraction = (exponent - self.low) / (self.high - self.low)
+        fraction = min(max(fraction, 0), 1)
+        return f"{_MARGIN + (100 - 2 * _MARGIN) * fraction:.2f}%"
 
-    def of(self, value: float) -> str:
-        return self.at(math.log10(value) if value > 0 else self.low)
+    def position(self, value: float) -> str:
+        """The position of a value. One that is not positive is at the left end."""
+        return self.exponent_position(math.log10(value) if value > 0 else self.low)
 
 
 def report(info: Metric, path: PathLike, *, title: str | None = None) -> None:
     """Write a result as one HTML file that works offline.
 
-    It has a verdict in plain words, a picture of depth against role if the model has repeated blocks, each
-    layer's trace with its error, the distribution of the diagonal's entries, and the settings.
+    The page has a verdict in plain words, a heat map of depth against role if the model has repeated blocks,
+    each layer's trace with its error, the distribution of the diagonal's entries, and the settings.
     ``title`` is its heading.
     """
-    layers, roles = layers_of(info), roles_of(info)
+    layers = layer_rows(info)
     write_page(
         "page.html",
         path,
-        info=info,
         title=title or "infometric report",
         headline=headline(info.structure, info.provenance),
+        settings=_settings_table(info),
+        info=info,
         verdict=judge(info, layers),
+        heatmap=Heatmap.from_metric(info),
         layers=layers,
-        roles=roles,
-        picture=Picture.of(info),
-        whole=total(layers),
-        histogram=Histogram.of(info),
-        settings=_settings(info),
+        roles=role_rows(info),
+        total=total(layers),
+        histogram=Histogram.from_metric(info),
     )
 
 
@@ -81,29 +102,42 @@ def write_page(
     title: str,
     headline: str,
     settings: Mapping[str, object],
-    **more: object,
+    **variables: object,
 ) -> None:
-    """Fill in a template that extends ``base.html``, with all text escaped, and write it atomically."""
+    """Render a template with all text escaped, and write the page atomically.
+
+    Args:
+        template: The name of a file in ``templates/`` that extends ``base.html``.
+        path: The file to write.
+        title: The page's heading.
+        headline: A line below the heading.
+        settings: The table at the end of the page.
+        **variables: Whatever else the template uses.
+    """
     settings = {**settings, "report by": f"infometric {__version__}"}
     page = _TEMPLATES.get_template(template).render(
-        more, title=title, headline=headline, settings=settings, LogAxis=LogAxis
+        variables, title=title, headline=headline, settings=settings, LogAxis=LogAxis
     )
-    with replacing(path) as partial:
-        partial.write_bytes(page.encode(errors="replace"))
+    with replacing(path) as temporary:
+        temporary.write_bytes(page.encode(errors="replace"))
 
 
-def _settings(info: Metric) -> dict[str, object]:
-    record = info.provenance
-    paths = Counter(record.paths.values()).most_common()
-    return {
-        **record.settings,
-        **({} if record.scale == 1 else {"multiplied by": f"{record.scale:.6g}"}),
+def _settings_table(info: Metric) -> dict[str, object]:
+    """How the result was computed, as labelled values."""
+    provenance = info.provenance
+    path_counts = Counter(provenance.paths.values()).most_common()
+    gradient_paths = ", ".join(f"{path} ({count})" for path, count in path_counts)
+
+    table: dict[str, object] = dict(provenance.settings)
+    if provenance.scale != 1:
+        table["multiplied by"] = f"{provenance.scale:.6g}"
+    return table | {
         "structure": info.structure,
-        "family": record.family,
-        "estimator": record.estimator,
-        "examples": f"{record.examples:,}",
-        "backward passes per example": f"{record.passes:,.4g}",
-        "error bars": record.error or "none",
-        "seed": record.seed,
-        "gradient paths": ", ".join(f"{path} ({count})" for path, count in paths) or "not recorded",
+        "family": provenance.family,
+        "estimator": provenance.estimator,
+        "examples": f"{provenance.examples:,}",
+        "backward passes per example": f"{provenance.passes:,.4g}",
+        "error bars": provenance.error or "none",
+        "seed": provenance.seed,
+        "gradient paths": gradient_paths or "not recorded",
     }

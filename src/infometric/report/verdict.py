@@ -1,6 +1,8 @@
-"""How far a result can be trusted and what would improve it, in plain words."""
+"""Say in plain words how accurate a result is, and what would improve it.
 
-import math
+The command prints this verdict below its table, and the HTML report opens with it.
+"""
+
 from dataclasses import dataclass
 from statistics import median
 from typing import Literal
@@ -11,19 +13,21 @@ from infometric.metric.summary import Row, format_percent
 
 Grade = Literal["good", "fair", "poor", "unknown"]
 
-_GRADES: list[tuple[float, Grade, str]] = [
-    (0.05, "good", "precise"),
-    (0.25, "fair", "somewhat noisy"),
-    (math.inf, "poor", "noisy"),
-]
-_MEASURE_POPULATION = Phrase(
+# The largest relative errors that get these grades.
+_GOOD_ERROR = 0.05
+_FAIR_ERROR = 0.25
+_ADJECTIVES = {"good": "precise", "fair": "somewhat noisy", "poor": "noisy"}
+
+_OUTLIER_FACTOR = 1.5  # the noisiest layer is named if its error is this many times the median
+
+_ASK_FOR_POPULATION_ERROR = Phrase(
     "The error leaves out the noise from having only these examples; {population_bars} includes it."
 )
-_NO_TRACES = (
+_TRACE_ERRORS_UNKNOWN = (
     "The errors of the layers' traces are unknown: files of release 0.1 and estimators from second "
     "derivatives have none, and the entries' errors do not give them."
 )
-_DECISIONS = (
+_WHICH_ERROR_MATTERS = (
     "A choice between layers, such as of bit widths, rests on their traces. One between single weights, "
     "such as a pruning mask, rests on the entries. The norm speaks for the largest entries alone."
 )
@@ -31,7 +35,7 @@ _DECISIONS = (
 
 @dataclass(frozen=True)
 class Verdict:
-    """A grade, a one-line finding, and sentences of advice."""
+    """A result's accuracy as a grade and as one sentence (``finding``), with sentences of advice."""
 
     grade: Grade
     finding: str
@@ -39,64 +43,128 @@ class Verdict:
 
 
 def judge(info: Metric, layers: list[Row]) -> Verdict:
-    """The verdict on a result with these layers."""
-    error = info.relative_error
-    examples = "this example" if info.examples == 1 else f"these {info.examples:,} examples"
-    if error is None:
-        unasked = Phrase("Ask for them with {dataset_bars} and the diagonal structure.")
+    """Grade the accuracy of a result. ``layers`` has its summary row for each module."""
+    norm_error = info.relative_error
+    if norm_error is None:
         finding = "Unknown accuracy: this result has no error bars."
-        return Verdict("unknown", finding, [] if info.notes else [unasked])
+        if info.notes:  # they say why
+            return Verdict("unknown", finding, [])
+        advice = Phrase("Ask for them with {dataset_bars} and the diagonal structure.")
+        return Verdict("unknown", finding, [advice])
+
     if not any(layer.size for layer in layers):
-        advice = ["The output does not depend on these parameters, or it is saturated on every example."]
-        return Verdict("unknown", "No information: every entry is zero.", advice)
-    population = info.provenance.error == "population"
-    if error == 0 and not population:
-        advice = ["More passes would change nothing. Only more data can.", _MEASURE_POPULATION]
-        return Verdict("good", f"Exact for {examples}: the error is 0.", advice)
-    entry = "row or column" if info.structure == "margins" else "entry"
-    errors = {"layer": layer_error(layers), entry: info.typical_error}
-    known = {f"the typical {what}": own for what, own in errors.items() if own is not None}
-    known["the whole, in norm,"] = error
-    grades = [_grade(own)[0] for own in known.values()]
-    *others, last = (f"{what} is {_grade(own)[1]} ({format_percent(own)})" for what, own in known.items())
-    truth = "what unlimited data would give" if population else f"the exact result for {examples}"
-    finding = f"Against {truth}, {', '.join(others)}{' and ' * bool(others)}{last}."
-    alike = len(set(grades)) == 1
-    advice = [_NO_TRACES] if errors["layer"] is None else [] if alike else [_DECISIONS]
-    if errors["layer"] and not population and info.provenance.passes == 1:
-        advice.append("With one pass, the errors of traces are upper bounds.")
-    grade = grades[0] if alike else "fair"
-    return Verdict(grade, finding, [*advice, *_noisiest(layers), *_remedies(info, grade)])
+        causes = "The output does not depend on these parameters, or it is saturated on every example."
+        return Verdict("unknown", "No information: every entry is zero.", [causes])
+
+    if norm_error == 0 and not _has_population_error(info):
+        finding = f"Exact for {_these_examples(info)}: the error is 0."
+        more_data = "More passes would change nothing. Only more data can."
+        return Verdict("good", finding, [more_data, _ASK_FOR_POPULATION_ERROR])
+
+    return _judge_noisy(info, layers, norm_error)
 
 
 def layer_error(layers: list[Row]) -> float | None:
-    """The median relative error of the traces that are not zero, if those errors are known."""
-    errors = [layer.trace_error for layer in layers if layer.trace]
-    return median(own or 0 for own in errors) if errors and None not in errors else None
+    """The median relative error of the layers' nonzero traces, or None if any of those errors is unknown."""
+    errors = []
+    for layer in layers:
+        if not layer.trace:
+            continue
+        if layer.trace_error is None:
+            return None
+        errors.append(layer.trace_error)
+    return median(errors) if errors else None
 
 
-def _grade(error: float) -> tuple[Grade, str]:
-    return next((grade, word) for limit, grade, word in _GRADES if error <= limit)
+def _judge_noisy(info: Metric, layers: list[Row], norm_error: float) -> Verdict:
+    """Grade three relative errors: of the typical layer's trace, of the typical entry, and in norm."""
+    trace_error = layer_error(layers)
+    entry_error = info.typical_error
+
+    errors = {}  # by how the finding names them
+    if trace_error is not None:
+        errors["the typical layer"] = trace_error
+    if entry_error is not None:
+        entry = "row or column" if info.structure == "margins" else "entry"
+        errors[f"the typical {entry}"] = entry_error
+    errors["the whole, in norm,"] = norm_error
+
+    grades = [_grade(error) for error in errors.values()]
+    grades_agree = len(set(grades)) == 1
+    grade = grades[0] if grades_agree else "fair"
+
+    advice = []
+    if trace_error is None:
+        advice.append(_TRACE_ERRORS_UNKNOWN)
+    elif not grades_agree:
+        advice.append(_WHICH_ERROR_MATTERS)
+    if trace_error and not _has_population_error(info) and info.provenance.passes == 1:
+        advice.append("With one pass, the errors of traces are upper bounds.")
+    if outlier := _outlier_layer(layers, trace_error):
+        advice.append(
+            f"The noisiest trace is that of {outlier.name}, at {format_percent(outlier.trace_error)}."
+        )
+    advice += _how_to_improve(info, grade)
+    return Verdict(grade, _describe_errors(info, errors), advice)
 
 
-def _remedies(info: Metric, grade: Grade) -> list[str]:
-    if info.provenance.error != "population":
-        remedy = "More passes or more data would help: four times as much of either about halves the error."
+def _grade(error: float) -> Grade:
+    if error <= _GOOD_ERROR:
+        return "good"
+    if error <= _FAIR_ERROR:
+        return "fair"
+    return "poor"
+
+
+def _describe_errors(info: Metric, errors: dict[str, float]) -> str:
+    """One sentence that gives each error with its adjective, and what they are measured against."""
+    if _has_population_error(info):
+        reference = "what unlimited data would give"
+    else:
+        reference = f"the exact result for {_these_examples(info)}"
+
+    clauses = [
+        f"{subject} is {_ADJECTIVES[_grade(error)]} ({format_percent(error)})"
+        for subject, error in errors.items()
+    ]
+    if len(clauses) == 1:
+        return f"Against {reference}, {clauses[0]}."
+    return f"Against {reference}, {', '.join(clauses[:-1])} and {clauses[-1]}."
+
+
+def _outlier_layer(layers: list[Row], median_error: float | None) -> Row | None:
+    """The layer with the noisiest trace, if that is both imprecise and well above the median."""
+    if median_error is None:
+        return None
+    noisiest = max(layers, key=lambda layer: layer.trace_error or 0)
+    if (noisiest.trace_error or 0) < max(_OUTLIER_FACTOR * median_error, _GOOD_ERROR):
+        return None
+    return noisiest
+
+
+def _how_to_improve(info: Metric, grade: Grade) -> list[str]:
+    """Sentences on whether more backward passes or more data would lower the error."""
+    if not _has_population_error(info):
         if grade == "good":
             remedy = "More passes would gain little."
         elif info.converged:
             remedy = "Its norm meets its rtol. A smaller one would spend more passes."
-        return [remedy, _MEASURE_POPULATION]
-    verb = "gain little" if grade == "good" else "help"
-    data = f"More data would {verb}: four times as many examples about halve the error."
+        else:
+            remedy = (
+                "More passes or more data would help: four times as much of either about halves the error."
+            )
+        return [remedy, _ASK_FOR_POPULATION_ERROR]
+
+    effect = "gain little" if grade == "good" else "help"
+    more_data = f"More data would {effect}: four times as many examples about halve the error."
     if info.provenance.exact:
-        return [data, "More passes would change nothing, as each example is already exact."]
-    passes = Phrase("More passes remove only the part of it that {dataset_bars} measures.")
-    return [data, passes]
+        return [more_data, "More passes would change nothing, as each example is already exact."]
+    return [more_data, Phrase("More passes remove only the part of it that {dataset_bars} measures.")]
 
 
-def _noisiest(layers: list[Row]) -> list[str]:
-    worst, typical = max(layers, key=lambda layer: layer.trace_error or 0), layer_error(layers)
-    if typical is None or (worst.trace_error or 0) < max(1.5 * typical, _GRADES[0][0]):
-        return []
-    return [f"The noisiest trace is that of {worst.name}, at {format_percent(worst.trace_error)}."]
+def _has_population_error(info: Metric) -> bool:
+    return info.provenance.error == "population"
+
+
+def _these_examples(info: Metric) -> str:
+    return "this example" if info.examples == 1 else f"these {info.examples:,} examples"

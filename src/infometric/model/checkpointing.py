@@ -19,10 +19,10 @@ import torch.utils.checkpoint as torch_checkpoint
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from infometric.core.attributes import set_temporarily
 from infometric.core.errors import ModelError
 from infometric.core.memory import return_freed_memory
 from infometric.core.numerics import absmax
-from infometric.model.attributes import set_temporarily
 
 T = TypeVar("T")
 Setting = Callable[[], AbstractContextManager[object]]

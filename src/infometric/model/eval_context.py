@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from infometric.core.attributes import keep_attributes, set_temporarily
 from infometric.core.errors import ArgumentError
 from infometric.core.layout import Layout
 from infometric.core.random import drawing_from, global_states
-from infometric.model.attributes import keep_attributes, set_temporarily
 from infometric.model.checkpointing import keep_checkpointing
 from infometric.model.kernels import disable_hub_kernels, disable_inference_kernels
 from infometric.model.writes import Writes

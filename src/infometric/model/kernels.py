@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode
 
+from infometric.core.attributes import set_temporarily
 from infometric.core.errors import ModelError
 from infometric.core.graph import op_name, reverse_topological, shape_of
-from infometric.model.attributes import set_temporarily
 from infometric.model.batches import tensors_in
 
 _TORCHS_OWN = ("aten.", "prim.", "prims.", "profiler.")

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from infometric.core.attributes import set_temporarily
 from infometric.core.errors import ShapeError
 from infometric.core.wording import Phrase
 from infometric.geometry.families.base import Family, tensor_of
 from infometric.geometry.given import BatchValue, weights_at
-from infometric.model.attributes import set_temporarily
 from infometric.model.batches import copy_to, inputs_of, lengths_in, select_examples, tensors_in
 from infometric.model.eval_context import eval_context, unfused_recurrence
 from infometric.model.kernels import RequireBackward, mend_batch_norms

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from infometric.model.attributes import set_temporarily
+from infometric.core.attributes import set_temporarily
 from infometric.run.identity import digest
 from infometric.run.remote.stand_ins import Slot, StandIns, replace_forward, slots_of
 

@@ -17,8 +17,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from infometric.core.attributes import set_temporarily
 from infometric.core.errors import ModelError
-from infometric.model.attributes import set_temporarily
 from infometric.run.identity import digest
 from infometric.run.ranks import RankError, Ranks, Status
 from infometric.run.remote.stand_ins import Slot, StandIns, replace_forward, slots_of

@@ -1,0 +1,407 @@
+"""The only file that touches private parts of torch, transformers, accelerate and their kin.
+
+Each function here is a thin accessor or patch, and the logic stays with its caller. Importing this module
+touches nothing private. So if a library renames something, only the models that need that feature are
+affected: they get a safe fallback where there is one, and otherwise an error that names the feature.
+"""
+
+import inspect
+import sys
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from infometric.core.attributes import set_temporarily
+from infometric.core.errors import ModelError
+
+COMPILED_CHILD = "_orig_mod"  # the name under which torch.compile's wrapper holds the model
+_REQUIRED: Any = object()
+
+
+def _unsupported(feature: str, cause: Exception) -> ModelError:
+    return ModelError(
+        f"infometric's support for {feature} relies on a private part of torch that version "
+        f"{torch.__version__} lacks ({cause}).\nUpgrade infometric, or install an older torch."
+    )
+
+
+@contextmanager
+def _needed_for(feature: str) -> Iterator[None]:
+    """Turn a missing private name into an error that names the feature. Too slow for a hot path."""
+    try:
+        yield
+    except (AttributeError, ImportError) as error:
+        raise _unsupported(feature, error) from error
+
+
+def _is_instance(value: object, module_name: str, class_name: str) -> bool:
+    """``isinstance`` without an import: nothing is an instance of a class that was never imported."""
+    return isinstance(value, getattr(sys.modules.get(module_name), class_name, ()))
+
+
+# Nodes of the autograd graph
+
+
+def saved(node: Any, name: str, default: Any = _REQUIRED) -> Any:
+    """What an operation saved for its backward pass under ``name``, such as ``"dim"`` or ``"indices"``.
+
+    Reading a tensor may recompute a checkpointed block. ``default`` is for operations that save no such name.
+    """
+    if default is not _REQUIRED:
+        return getattr(node, f"_saved_{name}", default)
+    try:
+        return getattr(node, f"_saved_{name}")
+    except AttributeError as error:
+        raise _unsupported(f"the operation {type(node).__name__}", error) from error
+
+
+def saves_tensor(node: Any, name: str) -> bool:
+    """Whether an operation saves a tensor, or a list of tensors, under ``name``. It unpacks nothing."""
+    return hasattr(node, f"_raw_saved_{name}")
+
+
+def raw_saved(node: Any, name: str) -> Any:
+    """The still packed ``SavedTensor`` under ``name``, or a tuple of them. It recomputes nothing."""
+    try:
+        return getattr(node, f"_raw_saved_{name}")
+    except AttributeError as error:
+        raise _unsupported(f"the operation {type(node).__name__}", error) from error
+
+
+def saved_settings(node: Any) -> list[Any]:
+    """Everything that an operation saved, except for tensors and its operands' shapes and strides."""
+    node_type: type = type(node)
+    return [getattr(node, name) for name in _setting_names(node_type)]
+
+
+@cache
+def _setting_names(node_type: type) -> list[str]:
+    return [
+        name
+        for name in dir(node_type)
+        if name.startswith("_saved_")
+        and not hasattr(node_type, f"_raw{name}")
+        and not name.endswith(("_sym_sizes", "_sym_strides"))
+    ]
+
+
+def output_metadata(node: Any) -> Any:
+    """For each output of an operation, its ``shape``, ``dtype``, ``device`` and ``is_nested_tensor``."""
+    try:
+        return node._input_metadata  # the inputs of the backward pass are the outputs of the forward pass
+    except AttributeError as error:
+        raise _unsupported("reading shapes off the autograd graph", error) from error
+
+
+# Tensors and kernels
+
+
+def tensor_version(tensor: Tensor) -> int:
+    """Autograd's count of the in-place writes to a tensor."""
+    try:
+        return tensor._version
+    except AttributeError as error:
+        raise _unsupported("noticing in-place writes", error) from error
+
+
+def preserve_versions(tensors: tuple[Tensor, ...]) -> AbstractContextManager[Any]:
+    """A context that resets the tensors' version counters on exit, so that earlier graphs stay valid.
+
+    Without it, a model that writes to its weights gets autograd's own error, and others are unaffected.
+    """
+    preserve = getattr(torch.autograd.grad_mode, "_unsafe_preserve_version_counter", None)
+    return nullcontext() if preserve is None else preserve(tensors)
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of, if any."""
+    return getattr(tensor, "_base", None)
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    """Whether ``register_hook`` was called on a tensor. Where torch does not tell, assume that it was."""
+    return bool(getattr(tensor, "_backward_hooks", True))
+
+
+def cpu_has_bfloat16() -> bool:
+    """Whether the CPU multiplies bfloat16 in hardware. Where torch does not tell, assume that it does not."""
+    is_supported = getattr(torch.cpu, "_is_avx512_bf16_supported", None)
+    return is_supported is not None and bool(is_supported())
+
+
+def is_fused_weight_norm(func: object) -> bool:
+    """Whether a function that a ``TorchFunctionMode`` sees is the fused kernel of weight normalisation."""
+    if "weight_norm" not in getattr(func, "__name__", ""):
+        return False
+    with _needed_for("second derivatives of weight normalisation"):
+        return func is torch._weight_norm
+
+
+# Modules
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """The live dict of a module's direct parameters. TorchScript has a wrapper in place of a dict."""
+    try:
+        return module._parameters
+    except AttributeError as error:
+        raise _unsupported("swapping a module's parameters", error) from error
+
+
+def replace_parameter_table(undo: ExitStack, module: nn.Module, table: dict[str, Any]) -> None:
+    """Make ``table`` the module's `parameter_table` until ``undo`` closes."""
+    attributes = vars(module)
+    undo.callback(attributes.__setitem__, "_parameters", parameter_table(module))
+    attributes["_parameters"] = table
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    """The live dict of a module's direct buffers."""
+    with _needed_for("offloaded buffers"):
+        return module._buffers
+
+
+def is_compiler_loaded() -> bool:
+    """Whether torch's compiler has been imported. That is slow, and nothing is compiled without it."""
+    return "torch._dynamo" in sys.modules
+
+
+# torch.distributions
+
+
+def attributes_without_caches(value: object) -> dict[str, Any]:
+    """The attributes of a distribution or transform, with its validation off and its caches empty.
+
+    A transform may remember its inverse and its last call.
+    """
+    attributes = vars(value) | {"_validate_args": False, "_cache_size": 0, "_cached_x_y": (None, None)}
+    inverse_type = type(torch.distributions.ExpTransform().inv)
+    if not isinstance(value, inverse_type):  # an inverse holds the original transform here, and no cache
+        attributes["_inv"] = None
+    return attributes
+
+
+def set_batch_shape(distribution: object, shape: torch.Size) -> None:
+    """Set the ``batch_shape`` of a distribution that was made without its constructor."""
+    vars(distribution)["_batch_shape"] = shape
+
+
+# Activation checkpointing
+
+# Takes a checkpointed call and its ``context_fn``, and returns the context to make that call in.
+CheckpointHandler = Callable[[partial[Any], Callable[[], Any] | None], AbstractContextManager[object]]
+
+_checkpoint_handler = ContextVar[CheckpointHandler | None]("checkpoint_handler", default=None)
+
+
+class _CheckpointPatch:
+    """The patch of ``torch.utils.checkpoint``. It is in place for as long as any thread has entered it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._undo = ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._install()
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()
+
+    def _install(self) -> None:
+        from torch.utils import checkpoint
+
+        name = "_checkpoint_without_reentrant_generator"
+        if hasattr(checkpoint, f"{name}_impl"):  # from torch 2.14 on
+            name = f"{name}_impl"
+        with _needed_for("activation checkpointing"):
+            original = getattr(checkpoint, name)
+        set_temporarily(self._undo, checkpoint, name, partial(_non_reentrant_checkpoint, original))
+
+        function: Any = checkpoint.CheckpointFunction
+        if "apply" in vars(function):  # another library's patch
+            self._undo.callback(setattr, function, "apply", vars(function)["apply"])
+        else:
+            self._undo.callback(delattr, function, "apply")
+        function.apply = staticmethod(partial(_reentrant_checkpoint, function.apply))
+
+
+_checkpoint_patch = _CheckpointPatch()
+_open_generators = ContextVar[ExitStack]("open_generators")
+
+
+@contextmanager
+def intercept_checkpoints(handler: CheckpointHandler) -> Iterator[None]:
+    """Hand this thread's calls of ``torch.utils.checkpoint`` to ``handler``. Other threads keep torch's."""
+    with _checkpoint_patch, ExitStack() as stack:
+        stack.callback(_checkpoint_handler.reset, _checkpoint_handler.set(handler))
+        stack.callback(_open_generators.reset, _open_generators.set(stack))
+        yield
+
+
+def _reentrant_checkpoint(original: Callable[..., Any], function: Any, preserve_rng: bool, *args: Any) -> Any:
+    """Replaces ``CheckpointFunction.apply``."""
+    handler = _checkpoint_handler.get()
+    if handler is None:
+        return original(function, preserve_rng, *args)
+
+    call = partial(function, *args)
+    with handler(call, None):
+        return call()
+
+
+def _non_reentrant_checkpoint(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Replaces the generator that torch advances before and after it calls the checkpointed function."""
+    handler = _checkpoint_handler.get()
+    if handler is None:
+        return original(*args, **kwargs)
+
+    arguments = inspect.signature(original).bind(*args, **kwargs).arguments
+    call = partial(arguments["fn"], *arguments.get("args", ()), **arguments.get("kwargs", {}))
+
+    def steps() -> Any:
+        with handler(call, arguments.get("context_fn")):
+            yield
+
+    generator = steps()
+    _open_generators.get().callback(generator.close)  # older torch abandons it if the function fails
+    return generator
+
+
+def is_selective_checkpoint_context(context: object) -> bool:
+    """Whether a context is the first of the pair from ``create_selective_checkpoint_contexts``."""
+    from torch.utils import checkpoint
+
+    with _needed_for("activation checkpointing with a context_fn"):
+        return isinstance(context, checkpoint._CachingTorchDispatchMode)
+
+
+def disable_composable_checkpoints(undo: ExitStack, model: nn.Module) -> set[nn.Module]:
+    """Switch off the hooks of torch's composable ``checkpoint`` until ``undo`` closes.
+
+    Returns:
+        The modules that have those hooks.
+    """
+    api = sys.modules.get("torch.distributed._composable.checkpoint_activation")
+    if api is None:
+        return set()
+
+    with _needed_for("composable activation checkpointing"):
+        from torch.distributed._composable.contract import _get_registry
+
+        modules = {module for module in model.modules() if "checkpoint" in (_get_registry(module) or ())}
+        for module in modules:
+            set_temporarily(undo, api.checkpoint.state(module), "enable_hook", False)
+    return modules
+
+
+# FSDP
+
+
+class FsdpSettings(NamedTuple):
+    """Where an FSDP2 unit computes, and its ``MixedPrecisionPolicy``."""
+
+    device: torch.device
+    policy: Any
+
+
+def is_fsdp_unit(module: nn.Module) -> bool:
+    """Whether FSDP2's ``fully_shard`` was applied to a module."""
+    return _is_instance(module, "torch.distributed.fsdp", "FSDPModule")
+
+
+def is_fsdp1_flat_parameter(tensor: Tensor) -> bool:
+    """Whether a tensor is the one into which FSDP1 flattens a unit's parameters."""
+    return bool(getattr(tensor, "_is_flat_param", False))
+
+
+def fsdp_settings(unit: Any) -> FsdpSettings:
+    """The settings that ``fully_shard`` gave a unit."""
+    with _needed_for("FSDP2"):
+        state = unit._get_fsdp_state()
+        return FsdpSettings(state._device, state._mp_policy)
+
+
+def remove_fsdp_hooks(undo: ExitStack, unit: Any) -> None:
+    """Take FSDP2's forward hooks off a unit until ``undo`` closes. Any other hooks stay."""
+    with _needed_for("FSDP2"):
+        state = unit._get_fsdp_state()
+        hook_ids: set[int] = set()
+        for handle in (state._pre_forward_hook_handle, state._post_forward_hook_handle):
+            hook_ids.update(member.id for member in getattr(handle, "handles", [handle]))
+
+        for table in ("_forward_pre_hooks", "_forward_hooks"):
+            kept = OrderedDict(item for item in getattr(unit, table).items() if item[0] not in hook_ids)
+            set_temporarily(undo, unit, table, kept)
+
+
+def map_pytree_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    """Apply a function to each tensor in any container that is registered with torch, as FSDP2 does."""
+    with _needed_for("FSDP2's mixed precision"):
+        from torch.utils._pytree import tree_map_only
+
+    return tree_map_only(Tensor, function, tree)
+
+
+# accelerate
+
+
+def accelerate_hooks(module: nn.Module) -> Sequence[Any]:
+    """The hooks by which accelerate places or offloads a module. Most modules have none."""
+    hook = vars(module).get("_hf_hook")
+    if hook is None:
+        return ()
+    hooks: Sequence[Any] = getattr(hook, "hooks", [hook])  # a SequentialHook holds several
+    return hooks
+
+
+def inner_forward_name(module: object) -> str:
+    """The attribute that holds a module's real forward function: accelerate's hook moves it aside."""
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
+# transformers, and kernels from Hugging Face's Hub
+
+
+def is_checkpointing_layer(module: nn.Module) -> bool:
+    """Whether a module is a layer of transformers with the switch ``gradient_checkpointing``."""
+    return _is_instance(module, "transformers.modeling_layers", "GradientCheckpointingLayer")
+
+
+def is_key_value_cache(value: object) -> bool:
+    """Whether a value is one of transformers' caches of attention keys and values."""
+    return _is_instance(value, "transformers.cache_utils", "Cache")
+
+
+def no_split_class_names(module: nn.Module) -> Sequence[str]:
+    """The classes of the layers that a transformers model wants kept on one device each."""
+    return tuple(getattr(module, "_no_split_modules", None) or ())
+
+
+def disable_kernel_fetching(undo: ExitStack, module: nn.Module) -> None:
+    """Until ``undo`` closes, keep a transformers model's ``train`` and ``eval`` from fetching Hub kernels."""
+    if vars(module).get("_use_kernels"):
+        set_temporarily(undo, module, "_use_kernels", False)
+
+
+def kernel_function_layers(module: nn.Module) -> list[Any]:
+    """The layers that wrap the functions, such as a rotary embedding, for which a module may use a kernel."""
+    return list(vars(module).get("_kernel_funcs", {}).values())
+
+
+def has_hub_kernel(layer: object) -> bool:
+    """Whether the ``kernels`` package has replaced a layer's forward function."""
+    return "_kernel_repo" in vars(layer)

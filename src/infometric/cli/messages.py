@@ -1,15 +1,18 @@
 """What the commands say on standard error."""
 
+import logging
 import os
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import click
 
 from infometric.cli.vocabulary import OPTIONS
-from infometric.core.errors import ErrorBarWarning, InfometricError
-from infometric.core.wording import printable, printable_lines
+from infometric.core.errors import ErrorBarWarning, ErrorLocation, InfometricError
+from infometric.core.wording import Phrase, printable, printable_lines
 
 
 class Place(str):
@@ -32,7 +35,7 @@ def describe(error: Exception) -> str:
     message = f"{type(error).__name__}: {error}"
     if isinstance(error, InfometricError):
         message = OPTIONS.spell(error.phrase)
-    places = [note for note in getattr(error, "__notes__", ()) if isinstance(note, Place)]
+    places = [note for note in getattr(error, "__notes__", ()) if isinstance(note, Place | ErrorLocation)]
     return _one_line(": ".join([*places, message]))
 
 
@@ -45,6 +48,30 @@ def _show_warning(message: Warning | str, *_: object) -> None:
     click.echo(_one_line(f"Warning: {message}"), err=True)  # from any rank, as it may be that one's alone
 
 
+class _StatusHandler(logging.Handler):
+    """Shows the library's log records as status lines."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = record.msg if isinstance(record.msg, Phrase) else record.getMessage()
+        if record.levelno >= logging.WARNING:
+            message = Phrase("Warning: {message}", message=message)
+        say(message)
+
+
+@contextmanager
+def _showing_status() -> Iterator[None]:
+    logger = logging.getLogger("infometric")
+    handler = _StatusHandler()
+    with ExitStack() as undo:
+        undo.callback(logger.removeHandler, handler)
+        undo.callback(logger.setLevel, logger.level)
+        undo.callback(setattr, logger, "propagate", logger.propagate)
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False  # or a script that configures logging would repeat each line
+        yield
+
+
 class Commands(click.Group):
     """Commands whose errors take one line."""
 
@@ -54,7 +81,8 @@ class Commands(click.Group):
         try:
             with warnings.catch_warnings(action="ignore", category=ErrorBarWarning):  # the summary repeats it
                 warnings.showwarning = _show_warning  # type: ignore[assignment]
-                return super().invoke(ctx)
+                with _showing_status():
+                    return super().invoke(ctx)
         except click.ClickException as error:  # which may quote an argument
             error.message = printable_lines(error.message)  # type: ignore[misc]
             raise

@@ -55,6 +55,7 @@ OPTIONS = Vocabulary(
         "replicates": "--replicates 16",
         "damping": "--damping",
         "give_labels": "Save them as y in a .npz file, or have your function add them",
+        "other_model": "For any other model, build it in a Python file and name that, as in model.py:build.",
         "dataset_bars": "--error dataset",
         "population_bars": "--error population",
     },

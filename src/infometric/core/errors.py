@@ -70,6 +70,13 @@ class ErrorBarWarning(UserWarning):
     """Error bars were asked for, but the draws cannot support them."""
 
 
+class ErrorLocation(str):
+    """A note on an exception that says where in the user's input it arose, such as a file's rows.
+
+    The command puts these before the message. It shows other notes only in a traceback.
+    """
+
+
 def check_count(name: str, value: object, least: int = 1) -> None:
     """Refuse anything but a whole number of at least ``least``."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:

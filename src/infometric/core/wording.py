@@ -154,6 +154,7 @@ PYTHON = Vocabulary(
         "damping": "damping=...",
         "give_labels": 'Give batches as (inputs, labels) or with a "labels" key, or say where they are with '
         "im.Empirical(labels=lambda batch: ...)",
+        "other_model": "For any other model, load it yourself and call im.fisher.",
         # The readers of a report may have used either interface.
         "dataset_bars": 'error="dataset" (--error dataset)',
         "population_bars": 'error="population" (--error population)',

@@ -1,1 +1,8 @@
-"""Loaders of the command's MODEL, and the batches that it gets."""
+"""Hugging Face models: loading them, turning records into their batches, and placing them on devices.
+
+    DataOptions.open() -> records (data/)
+    loading.load_workload -> Workload: the model, with the collator that `preprocessing` chose for its head
+    placement.place -> Workload.run(im.fisher, workload.batches())
+
+`text_batches` is the same preprocessing for a tokenizer alone. Status lines go to the logger "infometric".
+"""

@@ -1,4 +1,4 @@
-"""A PEFT adapter: what it needs of its base model, and putting it on."""
+"""Load a PEFT adapter: find what it needs of its base model, and attach it to that."""
 
 import re
 from collections.abc import Iterable
@@ -6,53 +6,66 @@ from typing import Any
 
 from infometric.core.extras import require
 
-_HEADS = {
+_HEAD_OF_TASK_TYPE = {
     "CAUSAL_LM": "causal-lm",
     "SEQ_CLS": "text-classification",
     "TOKEN_CLS": "token-classification",
     "SEQ_2_SEQ_LM": "seq2seq",
     "QUESTION_ANS": "question-answering",
 }
-_PREFIX = re.compile(r"base_model\.(model\.)?")
-_CLASSIFIER = re.compile(r"(classifier|classifier\.out_proj|classification_head\.out_proj|score)\.weight")
+_PEFT_PREFIX = re.compile(r"base_model\.(model\.)?")
+_CLASSIFIER_WEIGHT = re.compile(r"(classifier|classifier\.out_proj|classification_head\.out_proj|score)\.weight")
 
 
 class Adapter:
-    """An adapter's folder or name.
+    """A PEFT adapter, given by its folder or its name on the Hub.
 
     Attributes:
-        definition: Its config, the same in every process.
-        head: The head that it was trained with, if it says.
-        architecture: The class that it was put on, if it says.
-        classes: The number of classes, if it brings a classifier.
+        config: Its ``PeftConfig``.
+        definition: That config as a dict which is the same in every process.
+        head: The head that it was trained with, if its config says.
+        architecture: The name of the class that it was attached to, if its config says.
+        num_labels: The number of classes, if its weights include a classifier.
     """
 
     def __init__(self, name: str) -> None:
-        self._name, self._peft = name, require("peft", "hf", f"The adapter {name}")
+        self._name = name
+        self._peft = require("peft", "hf", f"The adapter {name}")
         self.config = self._peft.PeftConfig.from_pretrained(name)
-        weights = self._peft.load_peft_weights(name, device="cpu")
-        self._shapes = {_PREFIX.sub("", key, 1): weight.shape for key, weight in weights.items()}
-        self.definition = {
-            key: sorted(own) if isinstance(own, set) else own for key, own in self.config.to_dict().items()
-        }
-        self.head = _HEADS.get(self.config.task_type)
+        self.head = _HEAD_OF_TASK_TYPE.get(self.config.task_type)
         self.architecture = (self.config.auto_mapping or {}).get("base_model_class")
-        self.classes = next((own[0] for key, own in self._shapes.items() if _CLASSIFIER.fullmatch(key)), None)
 
-    def lacking(self, keys: Iterable[str]) -> list[str]:
-        """Those weights of the base model that the adapter does not bring."""
-        return [key for key in keys if key not in self._shapes]
+        self.definition = self.config.to_dict()
+        for key, value in self.definition.items():
+            if isinstance(value, set):  # whose order differs between processes
+                self.definition[key] = sorted(value)
 
-    def put_on(self, base: Any) -> Any:
-        """The adapted model, in which the parameters that were trained are those that require a gradient."""
+        # The shapes of its weights, under the base model's names.
+        weights = self._peft.load_peft_weights(name, device="cpu")
+        self._shapes = {_PEFT_PREFIX.sub("", key, 1): weight.shape for key, weight in weights.items()}
+        classifiers = [shape for key, shape in self._shapes.items() if _CLASSIFIER_WEIGHT.fullmatch(key)]
+        self.num_labels = classifiers[0][0] if classifiers else None
+
+    def missing_weights(self, names: Iterable[str]) -> list[str]:
+        """The names, among these of the base model's weights, that the adapter has no weight for."""
+        return [name for name in names if name not in self._shapes]
+
+    def attach_to(self, base: Any) -> Any:
+        """The adapted model. The parameters that were trained are the ones that require a gradient."""
+        self._resize_embeddings(base)
+
+        # PEFT refuses to load a learnt prompt for training.
+        learns_prompt = self.config.is_prompt_learning
+        model = self._peft.PeftModel.from_pretrained(
+            base, self._name, is_trainable=not learns_prompt, torch_device="cpu", strict_adapter_check="error"
+        )
+        if learns_prompt:
+            model.prompt_encoder.requires_grad_()
+        return model.eval()
+
+    def _resize_embeddings(self, base: Any) -> None:
+        """Make the base model's vocabulary as large as the adapter's, if tokens were added for training."""
         for name, module in list(base.named_modules()):
             shape = self._shapes.get(f"{name}.weight") or self._shapes.get(f"{name}.base_layer.weight")
             if shape and module is base.get_input_embeddings() and shape[0] != len(module.weight):
-                base.resize_token_embeddings(shape[0], mean_resizing=False)  # tokens were added
-        prompts = self.config.is_prompt_learning  # which PEFT refuses to load for training
-        model = self._peft.PeftModel.from_pretrained(
-            base, self._name, is_trainable=not prompts, torch_device="cpu", strict_adapter_check="error"
-        )
-        if prompts:
-            model.prompt_encoder.requires_grad_()
-        return model.eval()
+                base.resize_token_embeddings(shape[0], mean_resizing=False)

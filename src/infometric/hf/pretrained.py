@@ -1,8 +1,8 @@
-"""A Hugging Face model by name or folder, with the head that its config names."""
+"""Load a Hugging Face model or a PEFT adapter, with its tokenizer or image processor, by name or folder."""
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,22 +11,30 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from infometric.cli.vocabulary import HEADS
 from infometric.core.errors import InfometricError, ModelError
 from infometric.core.extras import require
+from infometric.core.wording import Option, Phrase
 from infometric.hf.adapters import Adapter
+from infometric.hf.heads import head_of_config
+from infometric.hf.options import HEADS
 
 DType = torch.dtype | str | None
 
-LARGE = 10**9  # parameters
+LARGE = 10**9  # parameters, above which a model that was saved in half precision stays in it
 
-_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
-_OWN_FILE = "For any other model, build it in a Python file and name that, as in model.py:build."
+_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 
 
 @dataclass(frozen=True)
 class Pretrained:
-    """A name or folder, whether the code that comes with it may run, and for an adapter, what it goes on."""
+    """The files of a model or an adapter. Whatever fails to load raises a `ModelError`.
+
+    Attributes:
+        name: A folder, or a name on the Hub.
+        trust_remote_code: Whether the Python code that comes with the model may run.
+        revision: The version on the Hub.
+        base_model: For an adapter, the model that it goes on, in place of the one that its config names.
+    """
 
     name: str
     trust_remote_code: bool = False
@@ -35,158 +43,181 @@ class Pretrained:
 
     @cached_property
     def adapter(self) -> Adapter | None:
-        """The PEFT adapter that it is, unless a whole model lies beside that."""
+        """The PEFT adapter among the files. None if there is none, or if there is a whole model beside it."""
         with self._loading("model") as transformers:
-            whole = any(file for pattern in _WEIGHTS for file in Path(self.name).glob(pattern))
-            found = not whole and transformers.utils.find_adapter_config_file(self.name)
-            return Adapter(self.name) if found else None
+            has_weights = any(any(Path(self.name).glob(pattern)) for pattern in _WEIGHT_FILES)
+            if has_weights or not transformers.utils.find_adapter_config_file(self.name):
+                return None
+            return Adapter(self.name)
 
     def model(self, head: str | None, dtype: DType) -> tuple[Any, str]:
-        """The model and its head. One whose weights would be partly random is refused.
+        """Load the model, and return it with its head. A model that would have random weights is refused.
 
-        Without a ``dtype`` it is in float32, unless it is large and was saved in half precision.
+        Args:
+            head: One of `HEADS`. By default it comes from the config.
+            dtype: By default float32, unless the model is `LARGE` and was saved in half precision.
         """
         if self.adapter:
-            return self._adapted(self.adapter, head, dtype)
-        head = head or self._head(self._load("AutoConfig", "model"))
-        model, missing = self._weights(head, dtype)
+            return self._adapted_model(self.adapter, head, dtype)
+        head = head or head_of_config(self._config(), self.name)
+        model, missing = self._load_weights(head, dtype)
         self._refuse_missing(missing, head)
         return model, head
 
     def tokenizer(self) -> Any:
-        """Its tokenizer."""
-        return self._or_the_bases(Pretrained._own_tokenizer)
+        """Load the tokenizer. An adapter without one uses its base model's."""
+        return self._load_or_use_base(Pretrained._load_tokenizer)
 
     def image_processor(self) -> Any:
-        """Its image processor."""
+        """Load the image processor. An adapter without one uses its base model's."""
         require("PIL", "hf", "Reading images")
-        return self._or_the_bases(lambda own: own._load("AutoImageProcessor", "image processor"))
+        return self._load_or_use_base(Pretrained._load_image_processor)
 
-    def _adapted(self, adapter: Adapter, head: str | None, dtype: DType) -> tuple[Any, str]:
-        base = self._base(adapter)
+    def _adapted_model(self, adapter: Adapter, head: str | None, dtype: DType) -> tuple[Any, str]:
+        base = self._base_of(adapter)
         try:
-            # A trainer's copy of the config knows the classes' names, and the kind of problem.
-            config = (self if Path(self.name, "config.json").is_file() else base)._load("AutoConfig", "model")
-            config.architectures = [adapter.architecture] if adapter.architecture else config.architectures
-            head = head or adapter.head or base._head(config)
-            if adapter.classes and adapter.classes != config.num_labels:
-                config.num_labels = adapter.classes
-            model, missing = base._weights(head, dtype, config=config, ignore_mismatched_sizes=True)
+            # A trainer saves a config beside the adapter, which has the classes' names and the problem type.
+            config = self._config() if Path(self.name, "config.json").is_file() else base._config()
+            if adapter.architecture:
+                config.architectures = [adapter.architecture]
+            head = head or adapter.head or head_of_config(config, base.name)
+            if adapter.num_labels and adapter.num_labels != config.num_labels:
+                config.num_labels = adapter.num_labels
+            model, missing = base._load_weights(head, dtype, config=config, ignore_mismatched_sizes=True)
         except ModelError as error:
             if self.base_model:
                 raise
-            cause = f"{self.name} adapts the model that its adapter_config.json names. {error}"
-            raise ModelError(f"{cause}\nIf that is elsewhere, name it with --base-model.") from error
-        self._refuse_missing(adapter.lacking(missing), head)
+            raise ModelError(
+                Phrase(
+                    "{adapter} adapts the model that its adapter_config.json names. {error}",
+                    adapter=self.name,
+                    error=error.phrase,
+                ),
+                remedy=Phrase("If that is elsewhere, name it with {option}.", option=Option("base_model")),
+            ) from error
+
+        self._refuse_missing(adapter.missing_weights(missing), head)
         with self._loading("adapter"):
-            return adapter.put_on(model), head
+            return adapter.attach_to(model), head
 
-    def _base(self, adapter: Adapter) -> "Pretrained":
-        if not (name := self.base_model or adapter.config.base_model_name_or_path):
-            raise ModelError(f"{self.name} names no base model.\nName it with --base-model.")
-        return Pretrained(name, self.trust_remote_code, None if self.base_model else adapter.config.revision)
+    def _base_of(self, adapter: Adapter) -> "Pretrained":
+        if self.base_model:
+            return Pretrained(self.base_model, self.trust_remote_code)
+        if not adapter.config.base_model_name_or_path:
+            raise ModelError(
+                f"{self.name} names no base model.",
+                remedy=Phrase("Name it with {option}.", option=Option("base_model")),
+            )
+        return Pretrained(adapter.config.base_model_name_or_path, self.trust_remote_code, adapter.config.revision)
 
-    def _default_type(self, head: str) -> torch.dtype:
-        """By size and not by free memory, so that every rank and every resumed run makes the same choice."""
-        config = self._load("AutoConfig", "model")
-        if (saved := config.dtype) not in (torch.bfloat16, torch.float16):
+    def _config(self) -> Any:
+        return self._load("AutoConfig", "model")
+
+    def _default_dtype(self, head: str) -> torch.dtype:
+        """Choose by size and not by free memory, so that every rank and every resumed run chooses alike."""
+        config = self._config()
+        saved_dtype: torch.dtype = config.dtype
+        if saved_dtype not in (torch.bfloat16, torch.float16):
             return torch.float32
+
         with self._loading("model") as transformers, torch.device("meta"):
-            auto = getattr(transformers, f"AutoModelFor{HEADS[head]}")
-            size = auto.from_config(config, trust_remote_code=self.trust_remote_code).num_parameters()
-        return saved if size > LARGE else torch.float32
+            auto_class = getattr(transformers, f"AutoModelFor{HEADS[head]}")
+            size = auto_class.from_config(config, trust_remote_code=self.trust_remote_code).num_parameters()
+        return saved_dtype if size > LARGE else torch.float32
 
-    def _weights(self, head: str, dtype: DType, **options: Any) -> tuple[Any, list[str]]:
-        """The model, and the names of the weights that its files do not give.
-
-        Kernels from the Hub stay out: they are remote code, and some have no backward pass.
-        """
-        dtype = dtype or self._default_type(head)
-        options |= {"dtype": dtype, "use_kernels": False, "output_loading_info": True}
-        model, loading = self._load(f"AutoModelFor{HEADS[head]}", "model", **options)
-        return model, sorted([*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])])
+    def _load_weights(self, head: str, dtype: DType, **options: Any) -> tuple[Any, list[str]]:
+        """The model, and the names of the weights that its files lack or have in another shape."""
+        model, loading_info = self._load(
+            f"AutoModelFor{HEADS[head]}",
+            "model",
+            dtype=dtype or self._default_dtype(head),
+            use_kernels=False,  # kernels from the Hub are remote code, and some have no backward pass
+            output_loading_info=True,
+            **options,
+        )
+        mismatched = [name for name, *_ in loading_info["mismatched_keys"]]
+        return model, sorted([*loading_info["missing_keys"], *mismatched])
 
     def _refuse_missing(self, missing: list[str], head: str) -> None:
-        if missing:
-            raise ModelError(
-                f"{self.name} has no weights for {', '.join(missing[:3])}{' and more' * (len(missing) > 3)}, "
-                f"which its {head} head needs.\nUse a model that was trained and saved with that head."
-            )
+        if not missing:
+            return
+        names = ", ".join(missing[:3])
+        if len(missing) > 3:
+            names += " and more"
+        raise ModelError(
+            f"{self.name} has no weights for {names}, which its {head} head needs.\n"
+            "Use a model that was trained and saved with that head."
+        )
 
-    def _own_tokenizer(self) -> Any:
+    def _load_tokenizer(self) -> Any:
         tokenizer = self._load("AutoTokenizer", "tokenizer")
-        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # made up, for want of files
+        # Without a tokenizer's files, transformers builds one that has next to no vocabulary.
+        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise ModelError(f"{self.name} has no tokenizer.\nSave it there with save_pretrained().")
         return tokenizer
 
-    def _or_the_bases(self, load: Callable[["Pretrained"], Any]) -> Any:
-        """An adapter need not come with a tokenizer or a processor."""
+    def _load_image_processor(self) -> Any:
+        return self._load("AutoImageProcessor", "image processor")
+
+    def _load_or_use_base(self, load: Callable[["Pretrained"], Any]) -> Any:
         if self.adapter is None:
             return load(self)
         with suppress(ModelError):
             return load(self)
-        return load(self._base(self.adapter))
+        return load(self._base_of(self.adapter))
 
-    def _load(self, auto: str, what: str, **options: Any) -> Any:
-        options |= {"revision": self.revision} if self.revision else {}
-        with self._loading(what) as transformers:
-            loader = getattr(transformers, auto)
+    def _load(self, auto_class: str, component: str, **options: Any) -> Any:
+        """Call an Auto class's ``from_pretrained``. ``component`` is what an error calls the result."""
+        if self.revision:
+            options["revision"] = self.revision
+        with self._loading(component) as transformers:
+            loader = getattr(transformers, auto_class)
             return loader.from_pretrained(self.name, trust_remote_code=self.trust_remote_code, **options)
 
     @contextmanager
-    def _loading(self, what: str) -> Iterator[Any]:
+    def _loading(self, component: str) -> Iterator[Any]:
+        """Give the package transformers, and turn its errors on loading into a `ModelError`."""
         with quiet_transformers() as transformers:
             try:
                 yield transformers
             except InfometricError:
                 raise
             except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
-                raise ModelError(self._explain(what, error)) from error
+                raise self._loading_error(component, error) from error
 
-    def _explain(self, what: str, error: Exception) -> str:
+    def _loading_error(self, component: str, error: Exception) -> ModelError:
         if "trust_remote_code" in str(error):
-            return (
-                f"{self.name} comes with code of its own, which has not been run.\n"
-                "Read it, and if you trust it pass --trust-remote-code."
+            return ModelError(
+                f"{self.name} comes with code of its own, which has not been run.",
+                remedy=Phrase(
+                    "Read it, and if you trust it pass {option}.", option=Option("trust_remote_code", True)
+                ),
             )
-        if not Path(self.name).is_dir() and (self.name.startswith((".", os.sep)) or Path(self.name).exists()):
-            return f"{self.name} is not a model's folder.\nName one that save_pretrained() wrote. {_OWN_FILE}"
-        return f"The {what} {self.name} cannot be loaded: {' '.join(str(error).split())[:300]}"
 
-    def _head(self, config: Any) -> str:
-        names = set(config.architectures or ())
-        remote = {
-            auto: path.rpartition(".")[2]
-            for auto, path in getattr(config, "auto_map", {}).items()
-            if isinstance(path, str)
-        }
-        tables = require("transformers.models.auto.modeling_auto", "hf", "A Hugging Face model")
-        for head, suffix in HEADS.items():
-            spelled = suffix.replace("2Seq", "ToSeqCausal").replace("LM", "Lm")
-            table = "".join(f"_{c}" if c.isupper() else c for c in spelled).upper()
-            known = getattr(tables, f"MODEL_FOR{table}_MAPPING_NAMES").get(config.model_type, ())
-            classes = {remote.get(f"AutoModelFor{suffix}"), *([known] if isinstance(known, str) else known)}
-            translates = head.endswith("-lm") and getattr(config, "is_encoder_decoder", False)
-            if names & classes and not translates:
-                return head
-        raise ModelError(
-            f"{self.name} is a {', '.join(names) or 'model of no stated architecture'}, and not one of: "
-            f"{', '.join(HEADS)}.\nIf it has such a head, name it with --head. {_OWN_FILE}"
-        )
+        path = Path(self.name)
+        is_local = self.name.startswith((".", os.sep)) or path.exists()
+        if is_local and not path.is_dir():
+            return ModelError(
+                f"{self.name} is not a model's folder.",
+                remedy=Phrase("Name one that save_pretrained() wrote. {other_model}"),
+            )
+
+        one_line = " ".join(str(error).split())
+        return ModelError(f"The {component} {self.name} cannot be loaded: {one_line[:300]}")
 
 
 @contextmanager
 def quiet_transformers() -> Iterator[Any]:
-    """The package, without its reports on loading, which are checked here instead."""
+    """Give the package transformers, with its warnings off until the context ends.
+
+    Those are about missing weights, which `Pretrained` checks itself. Progress bars show only in a terminal.
+    """
     transformers = require("transformers", "hf", "A Hugging Face model")
-    logging = transformers.utils.logging
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    if not os.isatty(2):
-        logging.disable_progress_bar()
-    try:
+    hf_logging = transformers.utils.logging
+    with ExitStack() as undo:
+        undo.callback(hf_logging.set_verbosity, hf_logging.get_verbosity())
+        hf_logging.set_verbosity_error()
+        if hf_logging.is_progress_bar_enabled() and not os.isatty(2):
+            undo.callback(hf_logging.enable_progress_bar)
+            hf_logging.disable_progress_bar()
         yield transformers
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()

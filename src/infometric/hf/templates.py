@@ -1,4 +1,4 @@
-"""A chat as a language model reads it, with its answers marked."""
+"""Tokenize a chat with the model's chat template, and find which tokens belong to the answers."""
 
 import json
 import re
@@ -9,134 +9,204 @@ from typing import Any
 from jinja2 import TemplateError
 
 from infometric.core.errors import DataError, ModelError
+from infometric.core.wording import Option, Phrase
 from infometric.data.chats import Chat, Message
-from infometric.model.roles import IGNORED
+from infometric.hf.token_ids import TokenIds, ignore_unscored
 
-Span = tuple[int, int]  # of characters
+Span = tuple[int, int]  # the start and end of a range of characters
 
-_STAND_IN = "\ue000"  # for an answer: a character of private use
-_MARKS_ANSWERS = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+_PLACEHOLDER = "\ue000"  # a private-use character, which no answer starts or ends with
+_GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+# A word character of a script that puts spaces between words, as Thai, Lao, Japanese and Chinese do not.
 _SPACED_WORD = re.compile(r"(?![\u0e00-\u0eff\u3040-\u30ff\u4e00-\u9fff])\w")
 
 
 @dataclass(frozen=True)
 class ChatEncoder:
-    """Gives a chat's ``input_ids``, and ``labels`` that ignore all but its answers.
+    """Turns a chat into ``input_ids``, and ``labels`` that ignore all tokens but those of its answers.
 
     Attributes:
-        all_tokens: Whether to score the prompts too.
-        reach: The number of tokens beyond which answers need not be found.
+        all_tokens: Whether the prompts are scored too. There are then no labels.
+        max_length: Where the example will be truncated, so that later answers need not be found.
     """
 
     tokenizer: Any
     all_tokens: bool
-    reach: int | None
+    max_length: int | None
 
     def takes_template(self, chat: Chat) -> bool:
-        return chat.form == "chat" or (chat.form == "instruction" and bool(self.tokenizer.chat_template))
+        """Whether a chat is rendered by the chat template. Otherwise its messages are concatenated."""
+        if chat.form == "instruction":
+            return bool(self.tokenizer.chat_template)
+        return chat.form == "chat"
 
-    def __call__(self, chat: Chat) -> dict[str, list[int]]:
+    def __call__(self, chat: Chat) -> TokenIds:
         templated = self.takes_template(chat)
         if templated and not self.tokenizer.chat_template:
             raise ModelError(
                 "The tokenizer has no chat template, so it is unknown how this model reads a chat.\n"
                 "Use a chat model, or save a chat_template.jinja beside the tokenizer."
             )
-        if not (self.all_tokens or self.tokenizer.is_fast):
-            raise ModelError("This tokenizer cannot tell which tokens an answer has.\nPass --all-tokens.")
-        template = self.tokenizer.get_chat_template(tools=chat.tools or None) if templated else ""
-        messages = _spelled_out(chat, template)
-        text, spans = (self._render(chat, messages), []) if templated else _joined(chat)
-        bare = not (templated or (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token)))
-        encoded = self.tokenizer(
-            text, add_special_tokens=bare, return_offsets_mapping=not self.all_tokens, verbose=False
-        )
-        ids = encoded["input_ids"]
+        if not self.all_tokens and not self.tokenizer.is_fast:  # only a fast one gives character offsets
+            raise ModelError(
+                "This tokenizer cannot tell which tokens an answer has.",
+                remedy=Phrase("Pass {option}.", option=Option("all_tokens", True)),
+            )
+        return self._encode_templated(chat) if templated else self._encode_concatenated(chat)
+
+    def _encode_concatenated(self, chat: Chat) -> TokenIds:
+        text, answer_spans = _concatenate(chat)
+        bos = self.tokenizer.bos_token
+        has_bos = bool(bos) and text.startswith(bos)
+        input_ids, offsets = self._tokenize(text, add_special_tokens=not has_bos)
         if self.all_tokens:
-            return {"input_ids": ids}
-        replies = [n for n, own in enumerate(chat.messages) if own["role"] == "assistant"]
-        if _MARKS_ANSWERS.search(template) and chat.answers == replies:
-            marked = self._render(chat, messages, tokenize=True, return_assistant_tokens_mask=True)
+            return {"input_ids": input_ids}
+
+        scored = self._tokens_in_spans(answer_spans, text, input_ids, offsets, with_end_of_turn=False)
+        return {"input_ids": input_ids, "labels": ignore_unscored(input_ids, scored)}
+
+    def _encode_templated(self, chat: Chat) -> TokenIds:
+        template = self.tokenizer.get_chat_template(tools=chat.tools or None)
+        messages = _inline_tools(chat, template)
+        text = self._render(chat, messages)
+        input_ids, offsets = self._tokenize(text, add_special_tokens=False)  # the template writes those
+        if self.all_tokens:
+            return {"input_ids": input_ids}
+
+        # A template with generation tags marks the answers itself, but cannot leave any of them out.
+        replies = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
+        if _GENERATION_TAG.search(template) and chat.answers == replies:
+            marked = self._render(chat, messages, tokenize=True)
             scored = marked["assistant_masks"]
         else:
-            offsets = encoded["offset_mapping"][: self.reach]
-            if templated and offsets:
-                spans = self._answers(chat, messages, text, offsets[-1][1])
-            scored = self._covering(spans, offsets, ids, text, templated)
-        labels = [own if counts else IGNORED for own, counts in zip(ids, scored, strict=True)]
-        return {"input_ids": ids, "labels": labels}
+            answer_spans = []
+            if offsets:
+                _, kept_characters = offsets[-1]
+                answer_spans = self._find_answers(chat, messages, text, kept_characters)
+            scored = self._tokens_in_spans(answer_spans, text, input_ids, offsets, with_end_of_turn=True)
+        return {"input_ids": input_ids, "labels": ignore_unscored(input_ids, scored)}
 
-    def _render(self, chat: Chat, messages: list[Message], **options: bool) -> Any:
-        options = {"tokenize": False, "return_dict": bool(options)} | options
+    def _tokenize(self, text: str, add_special_tokens: bool) -> tuple[list[int], list[Span]]:
+        """All the token ids, and the character spans of the first `max_length` if answers are to be found."""
+        encoded = self.tokenizer(
+            text, add_special_tokens=add_special_tokens, return_offsets_mapping=not self.all_tokens, verbose=False
+        )
+        return encoded["input_ids"], encoded.get("offset_mapping", [])[: self.max_length]
+
+    def _render(self, chat: Chat, messages: list[Message], tokenize: bool = False) -> Any:
+        """Apply the template. That gives the text, or with ``tokenize`` a dict with ``assistant_masks``."""
         try:
-            return self.tokenizer.apply_chat_template(messages, tools=chat.tools or None, **options)
+            return self.tokenizer.apply_chat_template(
+                messages,
+                tools=chat.tools or None,
+                tokenize=tokenize,
+                return_dict=tokenize,
+                return_assistant_tokens_mask=tokenize,
+            )
         except TemplateError as error:
             raise DataError(f"the model's chat template refuses this chat: {error}") from error
 
-    def _answers(self, chat: Chat, messages: list[Message], text: str, reach: int) -> list[Span]:
-        """An answer is the part of the text that changes when something else stands in for it.
+    def _find_answers(self, chat: Chat, messages: list[Message], text: str, limit: int) -> list[Span]:
+        """The spans of the answers that start within the first ``limit`` characters of the rendered text.
 
-        Rendering the chat up to each turn would not do: some templates rewrite the turns before the last.
+        An answer is the part of the text that changes when a placeholder takes its place. Rendering the chat
+        up to each turn would not do, because some templates rewrite the turns before the last.
         """
+        inserted_messages = len(messages) - len(chat.messages)
         spans = []
-        for place in (own + len(messages) - len(chat.messages) for own in chat.answers):
-            stand_in = {"role": "assistant", "content": _STAND_IN}
-            other = self._render(chat, [*messages[:place], stand_in, *messages[place + 1 :]])
-            if (start := _shared(text, other)) >= reach:
+        for answer in chat.answers:
+            altered_messages = list(messages)
+            altered_messages[answer + inserted_messages] = {"role": "assistant", "content": _PLACEHOLDER}
+            altered_text = self._render(chat, altered_messages)
+
+            start = _common_prefix_length(text, altered_text)
+            if start >= limit:
                 break
-            spans.append((start, len(text) - _shared(text[start:][::-1], other[start:][::-1])))
+            common_suffix = _common_prefix_length(text[start:][::-1], altered_text[start:][::-1])
+            spans.append((start, len(text) - common_suffix))
         return spans
 
-    def _covering(
-        self, spans: list[Span], offsets: list[Span], ids: list[int], text: str, closed: bool
+    def _tokens_in_spans(
+        self, spans: list[Span], text: str, input_ids: list[int], offsets: list[Span], with_end_of_turn: bool
     ) -> list[bool]:
-        """The tokens that overlap a span, and if spans are ``closed``, the special token that ends each."""
-        scored, place, added = [False] * len(ids), 0, self.tokenizer.added_tokens_decoder
-        for start, end in (span for span in spans if span[0] < span[1]):
-            while place < len(offsets) and offsets[place][0] < end:
-                scored[place] = offsets[place][1] > start
-                place += 1
-            last = place
-            while last < len(offsets) and not text[slice(*offsets[last])].strip():
-                last += 1
-            ends = [n < len(offsets) and ids[n] in added and added[ids[n]].special for n in (place - 1, last)]
-            if closed and ends == [False, True]:
-                scored[place : last + 1] = [True] * (last + 1 - place)
-                place = last + 1
+        """For each token, whether it overlaps one of the spans, which are in order.
+
+        With ``with_end_of_turn``, the special token that follows a span counts too, with any whitespace
+        before it: the model has to predict where its answer ends.
+        """
+        added_tokens = self.tokenizer.added_tokens_decoder
+
+        def is_special(index: int) -> bool:
+            if index >= len(offsets) or input_ids[index] not in added_tokens:
+                return False
+            return bool(added_tokens[input_ids[index]].special)
+
+        def is_whitespace(index: int) -> bool:
+            token_start, token_end = offsets[index]
+            return not text[token_start:token_end].strip()
+
+        scored = [False] * len(input_ids)
+        position = 0  # the first token that has not been decided
+        for start, end in spans:
+            if start >= end:
+                continue
+            while position < len(offsets) and offsets[position][0] < end:
+                scored[position] = offsets[position][1] > start
+                position += 1
+            if not with_end_of_turn or is_special(position - 1):
+                continue
+
+            following = position
+            while following < len(offsets) and is_whitespace(following):
+                following += 1
+            if is_special(following):
+                for index in range(position, following + 1):
+                    scored[index] = True
+                position = following + 1
         return scored
 
 
-def _shared(text: str, other: str) -> int:
-    """The number of characters that both start with."""
+def _common_prefix_length(text: str, other: str) -> int:
+    """The number of characters that two texts both start with, by binary search."""
     return bisect(range(len(text)), False, key=lambda last: not other.startswith(text[: last + 1]))
 
 
-def _spelled_out(chat: Chat, template: str) -> list[Message]:
-    """Tools and their calls as JSON in the messages, where the template would drop them."""
-    messages = [dict(own) for own in chat.messages]
-
-    def add(message: Message, functions: list[Any]) -> None:
-        lines = (json.dumps(own["function"], ensure_ascii=False, default=str) for own in functions)
-        message["content"] = "\n".join(filter(None, [message["content"], *lines]))
-
+def _inline_tools(chat: Chat, template: str) -> list[Message]:
+    """Copy a chat's messages, with its tools and tool calls as JSON text where the template would drop them."""
+    messages = [dict(message) for message in chat.messages]
     if chat.tools and "tools" not in template:
         if messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": ""})
-        add(messages[0], chat.tools)
-    for message in messages if "tool_calls" not in template else ():
-        add(message, message.pop("tool_calls", []))
+        _append_as_json(messages[0], chat.tools)
+    if "tool_calls" not in template:
+        for message in messages:
+            _append_as_json(message, message.pop("tool_calls", []))
     return messages
 
 
-def _joined(chat: Chat) -> tuple[str, list[Span]]:
-    """Each message on a new line, or a completion after its prompt with a space if that is wanting."""
-    text, spans, answers = "", [], set(chat.answers)
-    for place, message in enumerate(chat.messages):
+def _append_as_json(message: Message, tools: list[Any]) -> None:
+    lines = [message["content"]] if message["content"] else []
+    lines += [json.dumps(tool["function"], ensure_ascii=False, default=str) for tool in tools]
+    message["content"] = "\n".join(lines)
+
+
+def _concatenate(chat: Chat) -> tuple[str, list[Span]]:
+    """Join the messages without a template, and return the text with the spans of the answers.
+
+    An instruction has each message on a new line. A completion follows its prompt directly, after a space if
+    two words would otherwise run together.
+    """
+    answers = set(chat.answers)
+    text = ""
+    spans = []
+    for index, message in enumerate(chat.messages):
         if text and chat.form == "instruction":
             text += "\n"
         elif chat.form == "completion" and text[-1:].strip() and _SPACED_WORD.match(message["content"]):
             text += " "
-        start, text = len(text), text + message["content"]
-        if place in answers:
+
+        start = len(text)
+        text += message["content"]
+        if index in answers:
             spans.append((start, len(text)))
     return text, spans

@@ -1,0 +1,108 @@
+"""Group records into batches, and count the examples that were truncated or have nothing to score."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from infometric.core.errors import ErrorLocation, InfometricError, NonFiniteError
+from infometric.core.wording import Option, Phrase
+from infometric.data.opening import Data
+from infometric.data.records import Record, counted
+
+
+@dataclass
+class ExampleCounts:
+    """How many examples did not reach the result in full. Collators add to these counts.
+
+    Attributes:
+        truncated: Examples that were longer than the maximum length.
+        single_token: Texts of one token, in which a causal language model has nothing to predict.
+        unanswered: Chats or token ids without a scored token within the maximum length.
+    """
+
+    truncated: int = 0
+    single_token: int = 0
+    unanswered: int = 0
+
+    def __add__(self, other: "ExampleCounts") -> "ExampleCounts":
+        return ExampleCounts(
+            self.truncated + other.truncated,
+            self.single_token + other.single_token,
+            self.unanswered + other.unanswered,
+        )
+
+    def notes(self, max_length: int | None) -> list[str]:
+        """A sentence on each count that is not zero, for the result's notes."""
+        notes: list[str] = []
+        if self.truncated:
+            notes.append(
+                Phrase(
+                    "{texts} truncated to {length} tokens; {option} sets that.",
+                    texts=counted(self.truncated, "text"),
+                    length=max_length,
+                    option=Option("max_length"),
+                )
+            )
+        if self.single_token:
+            texts = counted(self.single_token, "text")
+            notes.append(f"{texts} of one token counted as zero: nothing is predicted.")
+        if self.unanswered:
+            examples = counted(self.unanswered, "example")
+            notes.append(f"{examples} counted as zero: no answer lies within {max_length} tokens.")
+        return notes
+
+
+#: Turns records into a batch, and adds to the counts in its second argument.
+Collate = Callable[[Sequence[Record], ExampleCounts], Any]
+
+
+class Batches:
+    """One rank's share of the batches. Each iteration reads and collates the records again.
+
+    The ranks take consecutive batches in turn.
+
+    Attributes:
+        counts: The counts of the current or latest iteration.
+    """
+
+    def __init__(self, data: Data, collate: Collate, batch_size: int, rank: int = 0, ranks: int = 1) -> None:
+        self._data = data
+        self._collate = collate
+        self._batch_size = batch_size
+        self._rank = rank
+        self._ranks = ranks
+        self._current_rows: tuple[int, int] | None = None  # the first and last of the batch in use
+        self.counts = ExampleCounts()
+
+    def __len__(self) -> int:
+        first_example = self._rank * self._batch_size
+        return len(range(first_example, self._data.count, self._ranks * self._batch_size))
+
+    def __iter__(self) -> Iterator[Any]:
+        self.counts = ExampleCounts()
+        for records in islice(self._record_groups(), self._rank, None, self._ranks):
+            self._current_rows = (records[0].row, records[-1].row)
+            yield self._collate(records, self.counts)
+            self._current_rows = None
+
+    @contextmanager
+    def locating_errors(self) -> Iterator[None]:
+        """Add the rows of the batch in use to an error that those rows may have caused."""
+        self._current_rows = None
+        try:
+            yield
+        except Exception as error:
+            # Our other errors are about the model or the arguments, or name their row already.
+            caused_by_batch = isinstance(error, NonFiniteError) or not isinstance(error, InfometricError)
+            if self._current_rows and caused_by_batch:
+                first, last = self._current_rows
+                rows = f"row {first}" if first == last else f"rows {first} to {last}"
+                error.add_note(ErrorLocation(f"{self._data.reader.path}, {rows}"))
+            raise
+
+    def _record_groups(self) -> Iterator[list[Record]]:
+        records = iter(self._data)
+        while group := list(islice(records, self._batch_size)):
+            yield group

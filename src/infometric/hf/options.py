@@ -1,0 +1,262 @@
+"""The options for reading data and for loading a model, with the command's names and defaults.
+
+This module does not import torch, so that the command can check its arguments and its data at once.
+"""
+
+import io
+import logging
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from numbers import Real
+from typing import Any
+
+from infometric.core.errors import ArgumentError, check_choice, check_count
+from infometric.core.wording import Option, Phrase
+from infometric.data.columns import Wanted
+from infometric.data.opening import Data, open_data, replayable
+from infometric.data.records import counted
+
+logger = logging.getLogger(__name__)
+
+#: Each head, and how the name of its ``AutoModelFor...`` class ends. A config is tried for them in this order.
+HEADS = {
+    "masked-lm": "MaskedLM",
+    "causal-lm": "CausalLM",
+    "text-classification": "SequenceClassification",
+    "token-classification": "TokenClassification",
+    "image-classification": "ImageClassification",
+    "seq2seq": "Seq2SeqLM",
+    "question-answering": "QuestionAnswering",
+}
+LANGUAGE_MODEL_HEADS = ("masked-lm", "causal-lm")
+FAMILIES = ("categorical", "bernoulli", "poisson", "gaussian")
+DTYPES = ("float32", "float64", "bfloat16", "float16")
+CHECKPOINTING_MODES = ("auto", "on", "off")
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    """Where the examples are, and how to read and batch them.
+
+    Attributes:
+        data: A path, or an iterable of strings, chats or records.
+        text_column: The name of the text's column, or two names for a pair. By default it is detected.
+        answer_column: The name of the column that answers the text. By default it is detected.
+        labelled: Whether to read class labels, which only the empirical Fisher needs.
+        label_column: The name of the labels' column. By default it is detected.
+        no_header: Whether a table's first row is data. Its columns are then named 1, 2, ...
+        encoding: The encoding of a text file that is not UTF-8 and has no byte-order mark.
+        max_examples: How many examples to read, or with ``pack`` how many windows. By default, all.
+        max_length: The number of tokens to truncate to. By default 512, or the model's limit if lower.
+        pack: Whether to concatenate the examples and cut them into windows of ``max_length`` tokens.
+        all_tokens: Whether to score the prompts of chats too, and not only the answers.
+        mask_rate: The share of tokens that a masked language model predicts; 0 masks none and scores all.
+        batch_size: Examples per batch.
+        seed: The seed of the masking.
+    """
+
+    data: Any
+    _: KW_ONLY
+    text_column: Sequence[str] = ()
+    answer_column: str | None = None
+    labelled: bool = False
+    label_column: str | None = None
+    no_header: bool = False
+    encoding: str | None = None
+    max_examples: int | None = None
+    max_length: int | None = None
+    pack: bool = False
+    all_tokens: bool = False
+    mask_rate: float = 0.15
+    batch_size: int = 8
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "data", replayable(self.data))
+        object.__setattr__(self, "text_column", _as_names("text_column", self.text_column))
+
+        check_text_columns(self.text_column)
+        check_encoding(self.encoding)
+        for name in ("answer_column", "label_column"):
+            _check_type(name, getattr(self, name), str | None, "a column's name")
+        for name in ("labelled", "no_header", "pack", "all_tokens"):
+            _check_type(name, getattr(self, name), bool, "True or False")
+        for name in ("max_examples", "max_length"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name))
+        check_count("batch_size", self.batch_size)
+        check_count("seed", self.seed, least=0)
+        if not isinstance(self.mask_rate, Real) or not 0 <= float(self.mask_rate) <= 1:
+            raise ArgumentError(f"mask_rate must be a number from 0 to 1, not {self.mask_rate!r}.")
+
+    def open(self, *, find_answers: bool = True) -> Data:
+        """Read the records once, to check and count them.
+
+        With ``pack`` only the first is read, because windows cannot be counted without a tokenizer.
+
+        Args:
+            find_answers: Whether a column with a usual name for answers makes each record a chat.
+        """
+        wanted = Wanted(
+            tuple(self.text_column),
+            self.labelled,
+            self.label_column,
+            self.answer_column,
+            find_answers,
+            self.pack,
+        )
+        limit = 1 if self.pack else self.max_examples
+        data = open_data(self.data, wanted, header=not self.no_header, encoding=self.encoding, limit=limit)
+        if not self.pack:
+            log_examples(data)
+        return data
+
+    def without_answers(self, data: Data) -> Data:
+        """Open the data again as plain texts, if two columns were detected as a prompt and its answer.
+
+        This is for a model that generates no answers, such as a classifier.
+        """
+        if data.reader.kind != "chats" or self.answer_column:
+            return data
+        first_chat = next(iter(data)).value
+        if first_chat.form in ("instruction", "completion"):
+            return self.open(find_answers=False)
+        return data
+
+    def refuse_token_options(self) -> None:
+        """Refuse the options about tokens, where nothing will be tokenized or truncated."""
+        for name in ("max_length", "pack", "all_tokens"):
+            if getattr(self, name):
+                raise ArgumentError(
+                    Phrase("{option} applies only to texts for a Hugging Face model.", option=Option(name)),
+                    remedy="Leave it out.",
+                )
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """Which model to use, and how to load and place it.
+
+    A model that is already loaded is used as it is: it is never cast, moved or reconfigured.
+
+    Attributes:
+        model: A name on the Hub or a folder, of a model or a PEFT adapter; or a loaded model.
+        tokenizer: The tokenizer of a loaded model. It is copied, and never changed.
+        base_model: The model that an adapter goes on. By default, the one that its config names.
+        head: One of `HEADS`. By default it comes from the config.
+        family: One of `FAMILIES`: what the output means. By default it comes from the config.
+        params: Names or glob patterns of the parameters. By default, all that require a gradient.
+        dtype: One of `DTYPES`, by name or as a ``torch.dtype``. By default float32, or as saved for a large
+            model in half precision.
+        device: A device. ``"auto"`` takes a GPU if there is one, and spreads a model that does not fit it.
+        checkpointing: Whether to use activation checkpointing. ``"auto"`` does if memory would run out.
+        shard: Whether to split the weights among the ranks, with FSDP2.
+        trust_remote_code: Whether to run the Python code that comes with a model.
+    """
+
+    model: Any
+    _: KW_ONLY
+    tokenizer: Any = None
+    base_model: str | None = None
+    head: str | None = None
+    family: str | None = None
+    params: Sequence[str] = ()
+    dtype: str | None = None
+    device: str = "auto"
+    checkpointing: str = "auto"
+    shard: bool = False
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("model", "base_model"):
+            if isinstance(getattr(self, name), os.PathLike):
+                object.__setattr__(self, name, os.fspath(getattr(self, name)))
+        if self.dtype is not None:
+            object.__setattr__(self, "dtype", str(self.dtype).removeprefix("torch."))
+        object.__setattr__(self, "device", str(self.device))
+        object.__setattr__(self, "params", _as_names("params", self.params))
+
+        _check_type("base_model", self.base_model, str | None, "a model's name or folder")
+        check_choice("head", self.head, (*HEADS, None))
+        check_choice("family", self.family, (*FAMILIES, None))
+        check_choice("dtype", self.dtype, (*DTYPES, None))
+        check_choice("checkpointing", self.checkpointing, CHECKPOINTING_MODES)
+        for name in ("shard", "trust_remote_code"):
+            _check_type(name, getattr(self, name), bool, "True or False")
+
+        if self.is_loaded:
+            self._check_loaded_model()
+        elif self.tokenizer is not None:
+            raise ArgumentError(
+                f"{self.model} is loaded with the tokenizer that was saved with it.\n"
+                "Leave out tokenizer, or give it with a model that you have loaded."
+            )
+
+    @property
+    def is_loaded(self) -> bool:
+        """Whether `model` is the model itself, and not its name."""
+        return not isinstance(self.model, str)
+
+    @property
+    def name(self) -> str:
+        """The model's name, for messages and reports."""
+        if self.is_loaded:
+            return getattr(self.model, "name_or_path", None) or type(self.model).__name__
+        return str(self.model)
+
+    def _check_loaded_model(self) -> None:
+        if not hasattr(getattr(self.model, "config", None), "get_text_config"):
+            raise ArgumentError(
+                f"The model is a {type(self.model).__name__}.\n"
+                "Give a Hugging Face model, or its name or folder."
+            )
+        for name in ("base_model", "dtype", "device", "checkpointing", "shard"):
+            if getattr(self, name) != getattr(ModelOptions, name):
+                raise ArgumentError(
+                    f"A model that is already loaded is used as it is, so {name} does not apply.\n"
+                    "Leave that out and set the model up yourself, or give its name or folder."
+                )
+
+
+def names_script(model: str) -> bool:
+    """Whether a model's name has the form ``file.py`` or ``file.py:function``, which only the command runs."""
+    return re.search(r"\.py(:[^:/\\]*)?$", model) is not None
+
+
+def check_encoding(encoding: str | None) -> None:
+    """Refuse a name that Python does not know as a text encoding."""
+    try:
+        io.TextIOWrapper(io.BytesIO(), encoding or "utf-8")
+    except (LookupError, TypeError):
+        raise ArgumentError(f"{encoding!r} is not a text encoding. Try one such as cp1251.") from None
+
+
+def check_text_columns(names: Sequence[str]) -> None:
+    """Refuse more text columns than a tokenizer takes."""
+    if len(names) > 2:
+        raise ArgumentError("Give one column, or two for a pair of texts.")
+
+
+def log_examples(data: Data) -> None:
+    """Log how many examples there are, and how they were read."""
+    line = Phrase("{path}: {examples}.", path=data.reader.path, examples=counted(data.count, "example"))
+    for remark in data.reader.remarks.values():
+        line = Phrase("{line} {remark}", line=line, remark=remark)
+    logger.info(line)
+
+
+def _as_names(option: str, names: object) -> tuple[str, ...]:
+    if names is None:
+        return ()
+    if isinstance(names, str):
+        return (names,)
+    if isinstance(names, Sequence) and all(isinstance(name, str) for name in names):
+        return tuple(names)
+    raise ArgumentError(f"{option} must be a name or a list of names, not {names!r}.")
+
+
+def _check_type(option: str, value: object, allowed: Any, description: str) -> None:
+    if not isinstance(value, allowed):
+        raise ArgumentError(f"{option} must be {description}, not {value!r}.")

@@ -1,0 +1,206 @@
+"""Fit a model into the available memory: choose devices for its weights, and activation checkpointing."""
+
+import logging
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from infometric.core.errors import ArgumentError
+from infometric.core.extras import require
+from infometric.core.layout import select_parameters
+from infometric.core.memory import format_bytes, free_host_memory, free_memory
+from infometric.core.wording import Option, Phrase
+from infometric.hf.arrays import input_dtype
+from infometric.hf.workload import Workload
+
+logger = logging.getLogger(__name__)
+
+_WEIGHTS_SHARE = 0.8  # of a GPU's free memory, for the weights and the sums
+_ACTIVATIONS_SHARE = 0.5  # of what those leave; the rest is for logits and gradients
+_SAVED_ACTIVATIONS = 35  # elements that a transformer saves for each token, layer and hidden unit
+_PATCHES_PER_IMAGE = 256  # roughly
+
+
+def choose_device(name: str) -> torch.device:
+    """The device that a name means for this process. Under torchrun, "cuda" is the GPU of its local rank."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cuda":
+        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+
+    available = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    if torch.backends.mps.is_available():
+        available.append("mps")
+    if name not in available:
+        raise ArgumentError(
+            f"There is no device {name!r} here.",
+            remedy=Phrase("Use {option} with {devices}.", option=Option("device"), devices=", ".join(available)),
+        )
+    return torch.device(name)
+
+
+def place(
+    workload: Workload, batches: Iterable[Any], device: torch.device, *, ranks: int = 1, sum_bytes: float = 0
+) -> str:
+    """Move the model, set its activation checkpointing, and return where it is, in words.
+
+    A model that the caller has loaded is left as it is.
+
+    Args:
+        workload: Holds the model, and the options on its placement.
+        batches: The batches that it will get, to estimate the size of its activations.
+        device: What `choose_device` gave.
+        ranks: The number of processes that share the work.
+        sum_bytes: What the result's sums take on the device, for each element of the selected parameters.
+    """
+    model = workload.model
+    options = workload.model_options
+    if options.is_loaded:
+        return "as the model was placed"
+    if any(hasattr(module, "_hf_hook") for module in model.modules()):
+        # Accelerate has spread or offloaded it, so memory is short.
+        _set_checkpointing(workload, batches, budget=0)
+        return "as the model was placed"
+
+    selected = select_parameters(model, options.params or None).values()
+    sums = sum_bytes * sum(parameter.numel() for parameter in selected)
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    needed = weights + sums
+    free = free_memory(device)
+    if device.type == "cuda":
+        free += sum(parameter.nbytes for parameter in model.parameters() if parameter.device == device)
+
+    placement = device.type if ranks == 1 else f"{device.type}, {ranks} ranks"
+    may_spread = options.device == "auto" and device.type == "cuda" and ranks == 1
+    if options.shard and ranks > 1:
+        _shard(model, device, ranks)
+        placement += ", sharded"
+        remaining = free - weights / ranks - sums
+    elif may_spread and needed > _WEIGHTS_SHARE * free:
+        placement = _spread_over_gpus(model, _WEIGHTS_SHARE * weights / needed)
+        remaining = (1 - _WEIGHTS_SHARE) * free
+        subject = "The model with its sums" if sums else "The model"
+        logger.info(f"{subject} needs {format_bytes(needed)}, so it goes to {placement}.")
+    else:
+        model.to(device)
+        remaining = free - needed
+
+    _set_checkpointing(workload, batches, budget=_ACTIVATIONS_SHARE * remaining)
+    return placement
+
+
+def _spread_over_gpus(model: nn.Module, share: float) -> str:
+    """Fill ``share`` of each GPU with weights, offload the rest to the CPU, and return the devices' names."""
+    accelerate = require("accelerate", "hf", "A model that does not fit one GPU")
+    limits: dict[int | str, int] = {}
+    for index in range(torch.cuda.device_count()):
+        limits[index] = int(share * free_memory(torch.device("cuda", index)))
+    limits["cpu"] = free_host_memory() + sum(parameter.nbytes for parameter in model.parameters())
+
+    block_classes = list({type(block).__name__ for block in _blocks(model)})
+    device_map = accelerate.infer_auto_device_map(model, limits, no_split_module_classes=block_classes)
+    devices = set(device_map.values())
+    if devices == {"cpu"}:
+        accelerate.cpu_offload(model, torch.device("cuda", 0))
+    else:
+        accelerate.dispatch_model(model, device_map, force_hooks=True)
+    return ", ".join(sorted("cpu" if device == "cpu" else f"cuda:{device}" for device in devices))
+
+
+def _shard(model: nn.Module, device: torch.device, ranks: int) -> None:
+    """Shard with FSDP2 a block at a time, so that only one block is ever whole on the device."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(device.type, (ranks,))
+    uses_in_model = _count_uses(model)
+    for block in _blocks(model):
+        uses = _count_uses(block)
+        # A weight that is tied to one outside the block must stay with the root.
+        self_contained = all(count == uses_in_model[parameter] for parameter, count in uses.items())
+        if uses and self_contained:
+            fully_shard(block, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+
+
+def _count_uses(module: nn.Module) -> Counter[nn.Parameter]:
+    """Under how many names a module holds each of its parameters."""
+    return Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
+
+
+def _blocks(module: nn.Module, block_classes: Iterable[str] = ()) -> Iterator[nn.Module]:
+    """The layers that a Hugging Face model declares as unsplittable, or else those of the outermost lists."""
+    block_classes = block_classes or getattr(module, "_no_split_modules", None) or ()
+    lists_blocks = not block_classes and isinstance(module, nn.ModuleList | nn.Sequential)
+    for child in module.children():
+        has_forward = type(child).forward is not nn.Module.forward  # unlike a container
+        if type(child).__name__ in block_classes or (lists_blocks and has_forward):
+            yield child
+        else:
+            yield from _blocks(child, block_classes)
+
+
+def _set_checkpointing(workload: Workload, batches: Iterable[Any], budget: float) -> None:
+    """Switch activation checkpointing as asked; for "auto", on if a batch would exceed ``budget`` bytes."""
+    mode = workload.model_options.checkpointing
+    layers = _checkpointable_layers(workload.model)
+    if mode == "on" and not layers:
+        raise ArgumentError(
+            f"{workload.model_options.name} has no switch for activation checkpointing.",
+            remedy=Phrase(
+                "Leave out {checkpointing}, and use a smaller {batch_size}.",
+                checkpointing=Option("checkpointing"),
+                batch_size=Option("batch_size"),
+            ),
+        )
+
+    if mode == "auto":
+        sizes = _activation_bytes(workload, batches, len(layers))
+        excessive = next((size for size in sizes if size > budget), 0)
+        if not excessive:
+            return
+        logger.info(
+            f"A batch's activations may need {format_bytes(excessive)}, so activation checkpointing is on."
+        )
+
+    for layer in layers:
+        layer.gradient_checkpointing = mode != "off"
+
+
+def _checkpointable_layers(model: nn.Module) -> list[Any]:
+    # A model can have such layers only if transformers has been imported.
+    module = sys.modules.get("transformers.modeling_layers")
+    layer_class: Any = getattr(module, "GradientCheckpointingLayer", ())
+    return [layer for layer in model.modules() if isinstance(layer, layer_class)]
+
+
+def _activation_bytes(workload: Workload, batches: Iterable[Any], layers: int) -> Iterator[int]:
+    """Estimate the saved activations of each batch. Only a Hugging Face model's config allows that."""
+    preprocessing = workload.data.preprocessing
+    if preprocessing.head is None:
+        return
+    if preprocessing.max_length is None:  # images and arrays, whose batches are all of one size
+        batches = islice(batches, 1)
+
+    model: Any = workload.model
+    hidden_size = getattr(model.config.get_text_config(), "hidden_size", 0)
+    bytes_per_token = _SAVED_ACTIVATIONS * layers * hidden_size * input_dtype(model).itemsize
+    for batch in batches:
+        yield bytes_per_token * _count_tokens(batch)
+
+
+def _count_tokens(batch: Mapping[str, Tensor]) -> int:
+    """A batch's tokens with their padding, or the patches of its images."""
+    counts = []
+    for tensor in batch.values():
+        if tensor.is_floating_point():
+            counts.append(len(tensor) * _PATCHES_PER_IMAGE)
+        else:
+            counts.append(tensor.numel())
+    return max(counts)

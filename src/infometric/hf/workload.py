@@ -1,0 +1,69 @@
+"""A loaded model together with its data, ready for a function such as `infometric.fisher`."""
+
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from torch import nn
+
+from infometric.hf.arrays import input_dtype
+from infometric.hf.batches import Batches
+from infometric.hf.options import DataOptions, ModelOptions
+from infometric.hf.preprocessing import PreparedData
+from infometric.model.outputs import Forward
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A model with all that is needed to run it on the data.
+
+    Attributes:
+        family: What the model's output means.
+        definition: What defines the model besides its weights, such as its config. Checkpoints compare it.
+        forward: How to call the model on a batch, if not in the usual way.
+    """
+
+    model_options: ModelOptions
+    data_options: DataOptions
+    model: nn.Module
+    family: str
+    data: PreparedData
+    definition: str
+    forward: Forward | None = None
+
+    def batches(self, rank: int = 0, ranks: int = 1) -> Batches:
+        """One rank's share of the data, in its order."""
+        return Batches(self.data.records, self.data.collate, self.data_options.batch_size, rank, ranks)
+
+    def run(self, function: Callable[..., Result], batches: Iterable[Any], **options: Any) -> Result:
+        """Call ``function(model, batches, family, params=..., **options)``.
+
+        An error on one of `Batches` gets a note with that batch's rows.
+        """
+        if self.forward is not None:
+            options["forward"] = self.forward
+        params = self.model_options.params or None
+        with batches.locating_errors() if isinstance(batches, Batches) else nullcontext():
+            return function(self.model, batches, self.family, params=params, **options)
+
+    def settings(self, placement: str) -> dict[str, str]:
+        """How the model and the data were read, in words, for a result's provenance.
+
+        Args:
+            placement: Where the model is, as `place` returned it.
+        """
+        settings = {"model": self.model_options.name}
+        if self.model_options.base_model:
+            settings["base model"] = self.model_options.base_model
+        settings["data"] = str(self.data.records.reader.path)
+        settings |= self.data.preprocessing.to_settings()
+
+        default_parameters = "the adapter's" if hasattr(self.model, "peft_config") else "all"
+        settings["parameters"] = ", ".join(self.model_options.params) or default_parameters
+        settings["batch size"] = str(self.data_options.batch_size)
+        settings["dtype"] = str(input_dtype(self.model)).removeprefix("torch.")
+        settings["device"] = placement
+        return settings

@@ -28,6 +28,7 @@ from infometric.estimators.hessian import Mixed, NegativeHessian
 from infometric.estimators.probe import Exact, Probe
 from infometric.estimators.score import Empirical, Score
 from infometric.geometry.energetic.embedding import DistanceError
+from infometric.hf.text_batches import text_batches
 from infometric.metric.base import Metric
 from infometric.metric.block_diagonal import load
 from infometric.metric.combine import combine
@@ -52,6 +53,7 @@ __all__ = [  # noqa: RUF022
     "from_scores",
     "per_sample_scores",
     "Checkpoint",
+    "text_batches",
     # Estimators
     "Exact",
     "Probe",

@@ -14,7 +14,9 @@ _HEAD_OF_TASK_TYPE = {
     "QUESTION_ANS": "question-answering",
 }
 _PEFT_PREFIX = re.compile(r"base_model\.(model\.)?")
-_CLASSIFIER_WEIGHT = re.compile(r"(classifier|classifier\.out_proj|classification_head\.out_proj|score)\.weight")
+_CLASSIFIER_WEIGHT = re.compile(
+    r"(classifier|classifier\.out_proj|classification_head\.out_proj|score)\.weight"
+)
 
 
 class Adapter:

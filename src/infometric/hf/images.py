@@ -49,7 +49,7 @@ class ImageCollator:
 
 
 def white_of_raw_images(data: Data, config: Any) -> float | None:
-    """The pixel value of white if an array's rows are raw images; None if they may be a processor's output."""
+    """The value of white if an array's rows are raw images; None if they may be a processor's output."""
     first_arrays = list(next(iter(data)).value.values())
     if len(first_arrays) > 1 or not _has_image_shape(first_arrays[0]):
         return None

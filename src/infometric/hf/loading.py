@@ -1,4 +1,4 @@
-"""Make a `Workload` of a Hugging Face model: load it, and choose the preprocessing for its head and the data."""
+"""Make a `Workload`: load a Hugging Face model, and choose the preprocessing for its head and the data."""
 
 import json
 import logging
@@ -15,7 +15,13 @@ from infometric.hf.heads import head_of_model
 from infometric.hf.images import ImageCollator, white_of_raw_images
 from infometric.hf.labels import LabelReader
 from infometric.hf.options import DataOptions, ModelOptions
-from infometric.hf.preprocessing import PreparedData, Preprocessing, TextPreprocessor, copy_tokenizer, set_up_padding
+from infometric.hf.preprocessing import (
+    PreparedData,
+    Preprocessing,
+    TextPreprocessor,
+    copy_tokenizer,
+    set_up_padding,
+)
 from infometric.hf.pretrained import Pretrained
 from infometric.hf.question_answering import answer_spans
 from infometric.hf.workload import Workload
@@ -67,7 +73,9 @@ class _NamedModel:
         self._files = Pretrained(options.model, options.trust_remote_code, base_model=options.base_model)
         if options.base_model and not self._files.adapter:
             cause = Phrase(
-                "{option} is for a PEFT adapter, and {model} is none.", option=Option("base_model"), model=self.name
+                "{option} is for a PEFT adapter, and {model} is none.",
+                option=Option("base_model"),
+                model=self.name,
             )
             raise ArgumentError(cause, remedy="Leave it out.")
 
@@ -150,17 +158,18 @@ def _check_options(options: DataOptions, head: str) -> None:
 
 
 def _check_kind_of_data(data: Data, head: str, model_name: str) -> None:
+    readable = ["texts", "token ids", "arrays"]
     if head == "image-classification":
         readable = ["images", "arrays"]
-    else:
-        readable = ["texts", "token ids", "arrays"]
-    if head in (*_GENERATING_HEADS, "text-classification"):
+    elif head in (*_GENERATING_HEADS, "text-classification"):
         readable.append("chats")
 
     reader = data.reader
     if reader.kind not in readable:
         usual = readable[0]
-        raise ArgumentError(f"{model_name} reads {usual}, and {reader.path} holds {reader.kind}.\nGive it {usual}.")
+        raise ArgumentError(
+            f"{model_name} reads {usual}, and {reader.path} holds {reader.kind}.\nGive it {usual}."
+        )
 
 
 def _default_family(head: str, config: Any) -> str:
@@ -180,7 +189,9 @@ def _prepare_images(source: _ModelSource, data: Data, read_labels: LabelReader |
     if data.reader.kind == "arrays":
         white = white_of_raw_images(data, source.model.config)
         if white is None:
-            logger.info("The rows are taken for the image processor's output, and reach the model as they are.")
+            logger.info(
+                "The rows are taken for the image processor's output, and reach the model as they are."
+            )
             return _prepare_arrays(source, data)
         logger.info(f"The rows are taken for pixels from 0 to {white:,}, and go through the image processor.")
 

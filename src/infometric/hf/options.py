@@ -20,7 +20,7 @@ from infometric.data.records import counted
 
 logger = logging.getLogger(__name__)
 
-#: Each head, and how the name of its ``AutoModelFor...`` class ends. A config is tried for them in this order.
+#: Each head, and how the name of its ``AutoModelFor...`` class ends. They are detected in this order.
 HEADS = {
     "masked-lm": "MaskedLM",
     "causal-lm": "CausalLM",
@@ -221,7 +221,7 @@ class ModelOptions:
 
 
 def names_script(model: str) -> bool:
-    """Whether a model's name has the form ``file.py`` or ``file.py:function``, which only the command runs."""
+    """Whether a model's name is ``file.py`` or ``file.py:function``, which only the command runs."""
     return re.search(r"\.py(:[^:/\\]*)?$", model) is not None
 
 

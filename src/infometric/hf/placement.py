@@ -40,7 +40,9 @@ def choose_device(name: str) -> torch.device:
     if name not in available:
         raise ArgumentError(
             f"There is no device {name!r} here.",
-            remedy=Phrase("Use {option} with {devices}.", option=Option("device"), devices=", ".join(available)),
+            remedy=Phrase(
+                "Use {option} with {devices}.", option=Option("device"), devices=", ".join(available)
+            ),
         )
     return torch.device(name)
 

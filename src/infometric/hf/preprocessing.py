@@ -167,7 +167,9 @@ class TextPreprocessor:
             return self._prepare_packed_texts(tokenizer, max_length)
 
         mask_rate = self.options.mask_rate
-        collate = TextCollator(tokenizer, self.head, max_length, self.read_labels, mask_rate, self.options.seed)
+        collate = TextCollator(
+            tokenizer, self.head, max_length, self.read_labels, mask_rate, self.options.seed
+        )
         if self.head == "masked-lm":
             return PreparedData(self.data, collate, Preprocessing(self.head, max_length, mask_rate=mask_rate))
         return PreparedData(self.data, collate, Preprocessing(self.head, max_length))
@@ -193,10 +195,12 @@ class TextPreprocessor:
             return {key: [*values, eos] for key, values in example.items()}
 
         records, collate = self._encode_all(encode_with_eos if pack else encoder, max_length)
-        return PreparedData(records, collate, Preprocessing(self.head, max_length, chat_template, scored, pack))
+        return PreparedData(
+            records, collate, Preprocessing(self.head, max_length, chat_template, scored, pack)
+        )
 
     def _prepare_packed_texts(self, tokenizer: Any, max_length: int) -> PreparedData:
-        """End each document with EOS, and start each window with BOS if the tokenizer starts texts with it."""
+        """End each document with EOS, and start each window with BOS if the tokenizer adds that."""
         # The records of running text are pieces of one document.
         are_documents = not isinstance(self.data.reader, RunningText)
         suffix = []
@@ -217,7 +221,10 @@ class TextPreprocessor:
     def _encode_all(
         self, encode: Encode, max_length: int, window_prefix: list[int] | None = None
     ) -> tuple[Data, Collate]:
-        """The records as token ids, and their collator. All are encoded once here, so that none ends a long run."""
+        """The records as token ids, and their collator.
+
+        Every record is encoded once here, so that a faulty one is found now and not late in a long run.
+        """
         reader = self.data.reader
         if self.options.pack:
             windows = PackedReader(reader, encode, max_length, window_prefix or [])
@@ -287,12 +294,16 @@ def set_up_padding(tokenizer: Any, head: str, model_pad_token_id: int | None = N
         tokenizer.pad_token_id = tokenizer.eos_token_id or 0
 
     if head == "masked-lm" and tokenizer.mask_token_id is None:
-        raise ModelError("The tokenizer has no mask token.\nUse the tokenizer that the model was trained with.")
+        raise ModelError(
+            "The tokenizer has no mask token.\nUse the tokenizer that the model was trained with."
+        )
 
 
 def _log_scored(scored: ScoredTokens) -> None:
     if scored is ScoredTokens.ANSWERS:
         option = Option("all_tokens", True)
-        logger.info(Phrase("Scored: {tokens}; {option} scores the prompts too.", tokens=scored.value, option=option))
+        logger.info(
+            Phrase("Scored: {tokens}; {option} scores the prompts too.", tokens=scored.value, option=option)
+        )
     else:
         logger.info(f"Scored: {scored.value}.")

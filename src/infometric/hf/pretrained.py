@@ -108,7 +108,9 @@ class Pretrained:
                 f"{self.name} names no base model.",
                 remedy=Phrase("Name it with {option}.", option=Option("base_model")),
             )
-        return Pretrained(adapter.config.base_model_name_or_path, self.trust_remote_code, adapter.config.revision)
+        return Pretrained(
+            adapter.config.base_model_name_or_path, self.trust_remote_code, adapter.config.revision
+        )
 
     def _config(self) -> Any:
         return self._load("AutoConfig", "model")

@@ -89,7 +89,10 @@ class ChatEncoder:
     def _tokenize(self, text: str, add_special_tokens: bool) -> tuple[list[int], list[Span]]:
         """All the token ids, and the character spans of the first `max_length` if answers are to be found."""
         encoded = self.tokenizer(
-            text, add_special_tokens=add_special_tokens, return_offsets_mapping=not self.all_tokens, verbose=False
+            text,
+            add_special_tokens=add_special_tokens,
+            return_offsets_mapping=not self.all_tokens,
+            verbose=False,
         )
         return encoded["input_ids"], encoded.get("offset_mapping", [])[: self.max_length]
 
@@ -172,7 +175,7 @@ def _common_prefix_length(text: str, other: str) -> int:
 
 
 def _inline_tools(chat: Chat, template: str) -> list[Message]:
-    """Copy a chat's messages, with its tools and tool calls as JSON text where the template would drop them."""
+    """Copy the messages, with tools and tool calls as JSON text where the template would drop them."""
     messages = [dict(message) for message in chat.messages]
     if chat.tools and "tools" not in template:
         if messages[0]["role"] != "system":

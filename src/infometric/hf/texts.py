@@ -39,7 +39,9 @@ class TextCollator:
         untruncated = self.tokenizer(*columns, verbose=False)["input_ids"]
         counts.truncated += sum(len(ids) > self.max_length for ids in untruncated)
 
-        batch = dict(self.tokenizer(*columns, **_padding_options(self.max_length), return_special_tokens_mask=True))
+        batch = dict(
+            self.tokenizer(*columns, **_padding_options(self.max_length), return_special_tokens_mask=True)
+        )
         attended = batch["attention_mask"].bool()
         special = batch.pop("special_tokens_mask").bool()
 
@@ -58,7 +60,7 @@ class TextCollator:
         return batch
 
     def _choose_masked(self, input_ids: Tensor, maskable: Tensor) -> Tensor:
-        """Choose `mask_rate` of each row's maskable positions, and at least one. All tensors are ``(B, T)``."""
+        """A mask ``(B, T)`` of `mask_rate` of each row's maskable positions, and at least one."""
         masked = torch.zeros_like(maskable)
         for row in range(len(input_ids)):
             positions = maskable[row].nonzero()[:, 0]

@@ -1,4 +1,4 @@
-"""Examples as lists of token ids: cleaning saved ones, packing them into windows, and padding into batches."""
+"""Examples as lists of token ids: cleaning saved ones, packing into windows, and padding into batches."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Progress on standard error, for runs that turn out to be long."""
+"""Show the progress of a long run on standard error."""
 
 import sys
 import time
@@ -9,45 +9,62 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, Task
 
-_PATIENCE = 2.0  # seconds
-_BETWEEN_LINES = 30.0
+_SECONDS_BEFORE_BAR = 2.0
+_SECONDS_BETWEEN_LINES = 30.0
 
 
 @contextmanager
-def progress_bar(
-    batches: int | None, show: bool | None, unit: str = "batches"
-) -> Iterator[Callable[[], None]]:
-    """Give a function to call after each of the batches, whose number may be unknown.
+def progress_bar(total: int | None, show: bool | None, unit: str = "batches") -> Iterator[Callable[[], None]]:
+    """Give a function to call after each step.
 
-    Progress is a bar in a terminal or notebook, and in a log a line now and then. If ``show`` is None, it
-    appears in a terminal once the run has taken two seconds.
+    Progress is a bar in a terminal or notebook, and a line now and then in a log file.
+
+    Args:
+        total: The number of steps, if it is known.
+        show: Whether to show progress. With None it appears in a terminal, after two seconds.
+        unit: What the steps are.
     """
-    if not (show or (show is None and sys.stderr is not None and sys.stderr.isatty())):
+    wanted = show
+    if show is None:
+        wanted = sys.stderr is not None and sys.stderr.isatty()
+    if not wanted:
         yield lambda: None
         return
-    columns, console = (*Progress.get_default_columns(), MofNCompleteColumn()), Console(stderr=True)
+
+    console = Console(stderr=True)
+    can_animate = console.is_interactive or console.is_jupyter
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     bar = Progress(*columns, console=console, transient=not show, redirect_stdout=False)
-    task, due = bar.add_task(unit, total=batches), time.monotonic() + (0 if show else _PATIENCE)
-    live = console.is_interactive or console.is_jupyter
+    task = bar.add_task(unit, total=total)
+    next_output = time.monotonic() + (0 if show else _SECONDS_BEFORE_BAR)
+
     with ExitStack() as stack:
 
         def advance() -> None:
-            nonlocal due
+            nonlocal next_output
             bar.advance(task)
-            if bar.live.is_started or (time.monotonic() < due and not (show and bar.finished)):
+            if bar.live.is_started:  # it redraws itself
                 return
-            if live:
+            is_due = time.monotonic() >= next_output or (show and bar.finished)
+            if not is_due:
+                return
+
+            if can_animate:
                 stack.enter_context(bar)
             else:
-                print(_line(bar.tasks[0]), file=sys.stderr, flush=True)
-                due = time.monotonic() + _BETWEEN_LINES
+                print(_format_line(bar.tasks[0]), file=sys.stderr, flush=True)
+                next_output = time.monotonic() + _SECONDS_BETWEEN_LINES
 
-        if show and live:
+        if show and can_animate:
             stack.enter_context(bar)
         yield advance
 
 
-def _line(task: Task) -> str:
-    total = "" if task.total is None else f"/{task.total:,.0f}"
-    left = f", about {timedelta(seconds=task.time_remaining)} left" if task.time_remaining else ""
-    return f"{task.description}: {task.completed:,.0f}{total}{left}"
+def _format_line(task: Task) -> str:
+    """A line such as ``batches: 3/11, about 0:01:20 left``."""
+    line = f"{task.description}: {task.completed:,.0f}"
+    if task.total is not None:
+        line += f"/{task.total:,.0f}"
+    if task.time_remaining:
+        line += f", about {timedelta(seconds=task.time_remaining)} left"
+    return line

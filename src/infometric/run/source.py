@@ -1,7 +1,7 @@
-"""Turn whatever was given as data into batches."""
+"""Turn the ``data`` argument of `infometric.fisher` and its relatives into an iterable of batches."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sized
-from contextlib import suppress
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -9,18 +9,22 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from infometric.core.errors import ArgumentError, DataError, check_count
+from infometric.model.text_batch import TOKENIZE_FIRST, is_untokenized, untokenized_error
 
 DEFAULT_BATCH_SIZE = 32
 
 
 @dataclass(frozen=True)
 class Source:
-    """Batches, with what is known about them beforehand.
+    """Batches, with what is known about them before they are read.
 
-    They are ``replayable`` if they can be read again. Those that were split here are ``batch_first``.
+    Attributes:
+        replayable: Whether they can be read more than once.
+        length: Their number, if it is known.
+        batch_first: Whether the examples are known to be on axis 0, because the data was split here.
     """
 
     batches: Iterable[Any]
@@ -30,86 +34,125 @@ class Source:
 
 
 def as_source(data: Any, batch_size: int | None = None) -> Source:
-    """Batches from an iterable of them, or by splitting a whole tensor, mapping or Dataset."""
+    """Take an iterable of batches as it is, or split a whole tensor, mapping or Dataset into batches."""
     if batch_size is not None:
         check_count("batch_size", batch_size)
-    size, given = batch_size or DEFAULT_BATCH_SIZE, data
+
+    batches = _split(data, batch_size or DEFAULT_BATCH_SIZE)
+    was_split = batches is not None
+    if batches is None:
+        _check_ready_made(data, batch_size)
+        batches = data
+
+    underlying = getattr(batches, "dataset", batches)  # a DataLoader can be read as often as its dataset
+    replayable = not isinstance(underlying, Iterator)
+    return Source(batches, replayable, _length(batches), batch_first=was_split)
+
+
+def _split(data: Any, batch_size: int) -> Iterable[Any] | None:
+    """The batches of a whole tensor, mapping or Dataset; None for anything else."""
     if isinstance(data, Tensor | np.ndarray):
-        data = _rows(data, "data").split(size)
-    elif isinstance(data, Mapping):
-        data = _split_columns(data, size)
-    elif isinstance(data, Dataset) or _is_hugging_face_dataset(data):
-        data = DataLoader(data, size)
-    elif not isinstance(data, Iterable) or isinstance(data, str | bytes):
-        raise DataError(
-            f"data is a {type(data).__name__}.\nGive an iterable of batches, or a tensor, mapping or Dataset."
-        )
-    else:
-        _refuse_bare_pair(data)
-        if batch_size is not None:
-            raise ArgumentError(
-                f"A {type(data).__name__} is read as ready-made batches, so batch_size has no effect.\n"
-                "Leave it out, or give a whole tensor, mapping or Dataset to be split."
-            )
-    length = None
-    with suppress(TypeError):  # a DataLoader over a stream
-        length = len(data) if isinstance(data, Sized) else None
-    return Source(data, not isinstance(getattr(data, "dataset", data), Iterator), length, data is not given)
+        return _as_tensor(data, "data").split(batch_size)
+    if isinstance(data, Mapping):
+        return _split_columns(data, batch_size)
+    if isinstance(data, Dataset) or type(data).__module__.startswith("datasets."):
+        return DataLoader(data, batch_size, collate_fn=_collate)
+    return None
 
 
-def _is_hugging_face_dataset(data: Any) -> bool:
-    return type(data).__module__.startswith("datasets.")
+def _collate(examples: list[Any]) -> Any:
+    """Collate as torch does, and explain a failure on untokenized text, such as chats of unequal length."""
+    try:
+        return default_collate(examples)
+    except (RuntimeError, TypeError, KeyError) as error:
+        if is_untokenized(examples[0]):
+            raise untokenized_error() from error
+        raise
 
 
-def _rows(values: Any, name: str) -> Tensor:
-    tensor = (
-        values if isinstance(values, Tensor) else torch.tensor(np.ascontiguousarray(values), device="cpu")
-    )
-    if tensor.ndim == 0 or len(tensor) == 0:
-        raise DataError(f"{name} has no examples: its shape is {tuple(tensor.shape)}.\nGive at least one.")
-    return tensor
+def _length(batches: Iterable[Any]) -> int | None:
+    try:
+        return len(batches) if isinstance(batches, Sized) else None
+    except TypeError:  # a DataLoader over a stream
+        return None
 
 
-def _split_columns(data: Mapping[str, Any], size: int) -> list[dict[str, Tensor]]:
-    for key, value in data.items():
-        if not isinstance(value, Tensor | np.ndarray):
+def _as_tensor(values: Tensor | np.ndarray, name: str) -> Tensor:
+    """A tensor with one row for each example, and at least one row."""
+    if isinstance(values, np.ndarray):
+        if is_untokenized(values):
+            raise untokenized_error()
+        values = torch.tensor(np.ascontiguousarray(values), device="cpu")
+    if values.ndim == 0 or len(values) == 0:
+        raise DataError(f"{name} has no examples: its shape is {tuple(values.shape)}.\nGive at least one.")
+    return values
+
+
+def _split_columns(data: Mapping[str, Any], batch_size: int) -> list[dict[str, Tensor]]:
+    for key, column in data.items():
+        if not isinstance(column, Tensor | np.ndarray):
+            remedy = 'Give tensors (a tokenizer does with return_tensors="pt"), or one ready batch as [data].'
+            if is_untokenized(data):
+                remedy += f" {TOKENIZE_FIRST}"
             raise DataError(
-                f"data[{key!r}] is a {type(value).__name__}, which cannot be split into batches.\n"
-                'Give tensors (a tokenizer does with return_tensors="pt"), or one ready batch as [data].'
+                f"data[{key!r}] is a {type(column).__name__}, which cannot be split into batches.\n{remedy}"
             )
-    columns = {key: _rows(value, f"data[{key!r}]") for key, value in data.items()}
+
+    columns = {key: _as_tensor(column, f"data[{key!r}]") for key, column in data.items()}
     lengths = {key: len(column) for key, column in columns.items()}
     if len(set(lengths.values())) > 1:
         raise DataError(
             f"The entries of data differ in length: {lengths}.\n"
             "Give one row per example in each, or one ready batch as [data]."
         )
-    parts = (column.split(size) for column in columns.values())
-    return [dict(zip(columns, batch, strict=True)) for batch in zip(*parts, strict=True)]
+
+    split_columns = [column.split(batch_size) for column in columns.values()]
+    return [dict(zip(columns, tensors, strict=True)) for tensors in zip(*split_columns, strict=True)]
 
 
-def _refuse_bare_pair(data: Iterable[Any]) -> None:
-    """``(X, y)`` would be read as a batch of inputs followed by a batch of labels."""
-    if not isinstance(data, tuple | list) or len(data) < 2:
-        return
-    if not all(
-        isinstance(item, Tensor | np.ndarray) and item.shape[:1] == data[0].shape[:1] for item in data
-    ):
-        return
-    unlike = len({(item.ndim, item.dtype) for item in data}) > 1
-    if unlike or (isinstance(data, tuple) and len(data) == 2 and not _are_consecutive(data)):
+def _check_ready_made(data: Any, batch_size: int | None) -> None:
+    """Refuse what is not an iterable of batches, and a batch size that would be ignored."""
+    if not isinstance(data, Iterable) or isinstance(data, str | bytes):
+        remedy = "Give an iterable of batches, or a tensor, mapping or Dataset."
+        if isinstance(data, str | bytes | os.PathLike):
+            remedy += f" {TOKENIZE_FIRST}"
+        raise DataError(f"data is a {type(data).__name__}.\n{remedy}")
+
+    if _looks_like_inputs_and_labels(data):
         raise DataError(
             "data looks like (inputs, labels), but would be read as separate batches.\nPass [(X, y)] for one "
             "batch, or TensorDataset(X, y) to have it split. If these are two batches, pass them in a list."
         )
 
+    if batch_size is not None:
+        remedy = "Leave it out, or give a whole tensor, mapping or Dataset to be split."
+        if isinstance(data, Sequence) and data and is_untokenized(data[0]):
+            remedy += f" {TOKENIZE_FIRST}"
+        raise ArgumentError(
+            f"A {type(data).__name__} is read as ready-made batches, so batch_size has no effect.\n{remedy}"
+        )
 
-def _are_consecutive(parts: Iterable[Any]) -> bool:
-    """Whether tensors are what ``split`` returns."""
-    return all(
-        isinstance(first, Tensor)
-        and first.shape[1:] == second.shape[1:]
-        and first._base is second._base is not None
-        and second.storage_offset() == first.storage_offset() + len(first) * first.stride(0)
-        for first, second in pairwise(parts)
-    )
+
+def _looks_like_inputs_and_labels(data: Iterable[Any]) -> bool:
+    """Whether data seems to be ``(X, y)``, which would be read as two batches."""
+    if not isinstance(data, tuple | list) or len(data) < 2:
+        return False
+    for item in data:
+        if not isinstance(item, Tensor | np.ndarray) or item.shape[:1] != data[0].shape[:1]:
+            return False
+
+    if len({(item.ndim, item.dtype) for item in data}) > 1:
+        return True
+    return isinstance(data, tuple) and len(data) == 2 and not _are_consecutive_views(data)
+
+
+def _are_consecutive_views(tensors: Iterable[Any]) -> bool:
+    """Whether tensors are consecutive rows of one tensor, as ``split`` returns them."""
+    for first, second in pairwise(tensors):
+        if not isinstance(first, Tensor) or first.shape[1:] != second.shape[1:]:
+            return False
+        if first._base is None or first._base is not second._base:
+            return False
+        if second.storage_offset() != first.storage_offset() + len(first) * first.stride(0):
+            return False
+    return True

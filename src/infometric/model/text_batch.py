@@ -1,0 +1,61 @@
+"""Text on its way to a model: the batches of `infometric.text_batches`, and text that was never tokenized."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from infometric.core.errors import DataError, ModelError
+
+TOKENIZE_FIRST = "For a causal language model, give im.text_batches(data, tokenizer) as the data."
+
+
+class TextBatch(dict[str, Tensor]):
+    """A batch for a causal language model: ``input_ids``, ``attention_mask`` and ``labels``, each ``(B, T)``.
+
+    A label is at its own token's position, and the model's previous position is scored on it. Having a class
+    of its own lets a run refuse any other model, even if the user has put the batches in a list.
+
+    Attributes:
+        notes: What the result must say about the data that the batch is from, such as its truncation.
+    """
+
+    notes: tuple[str, ...] = ()
+
+
+def not_causal_error(model: object) -> ModelError:
+    """The error for a `TextBatch` given to a model that is not known to predict the next token."""
+    return ModelError(
+        f"im.text_batches makes batches for a causal language model of transformers, and "
+        f"{type(model).__name__} is not one.\nFor a classifier or a masked language model, call the tokenizer "
+        "yourself, or use the command infometric fisher. If this model does predict the next token, say which "
+        'positions count: forward=lambda model, batch: (logits[:, :-1], batch["labels"][:, 1:] != -100).'
+    )
+
+
+def untokenized_error() -> DataError:
+    """The error for data that could not be run, and for which `is_untokenized` holds."""
+    return DataError(
+        f"The data holds text, and the model takes tensors.\n{TOKENIZE_FIRST} For another model, tokenize it "
+        "yourself, beforehand or in forward=lambda model, batch: ..."
+    )
+
+
+def is_untokenized(batch: Any) -> bool:
+    """Whether a batch or an example has strings, and no tensor or list that could hold their token ids."""
+    leaves = _leaves(batch)
+    has_text = any(isinstance(leaf, str) for leaf in leaves)
+    has_matrix = any(isinstance(leaf, Tensor | np.ndarray) and leaf.ndim > 1 for leaf in leaves)
+    has_input_ids = isinstance(batch, Mapping) and "input_ids" in batch
+    return has_text and not has_matrix and not has_input_ids
+
+
+def _leaves(tree: Any) -> list[Any]:
+    if isinstance(tree, Mapping):
+        tree = list(tree.values())
+    if isinstance(tree, np.ndarray) and tree.dtype.kind in "UO":
+        tree = tree.ravel().tolist()
+    if isinstance(tree, list | tuple):
+        return [leaf for child in tree for leaf in _leaves(child)]
+    return [tree]

@@ -29,7 +29,7 @@ UNANSWERED = "unanswered"
 class Labeller:
     """Reads a classifier's labels: a class's name or number, or a number to regress on."""
 
-    path: Path
+    path: Path | str
     config: Any
     family: str
 

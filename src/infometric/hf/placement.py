@@ -2,7 +2,6 @@
 
 import logging
 import os
-import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from infometric.core import compat
 from infometric.core.errors import ArgumentError
 from infometric.core.extras import require
 from infometric.core.layout import select_parameters
@@ -65,7 +65,7 @@ def place(
     options = workload.model_options
     if options.is_loaded:
         return "as the model was placed"
-    if any(hasattr(module, "_hf_hook") for module in model.modules()):
+    if any(compat.accelerate_hooks(module) for module in model.modules()):
         # Accelerate has spread or offloaded it, so memory is short.
         _set_checkpointing(workload, batches, budget=0)
         return "as the model was placed"
@@ -138,7 +138,7 @@ def _count_uses(module: nn.Module) -> Counter[nn.Parameter]:
 
 def _blocks(module: nn.Module, block_classes: Iterable[str] = ()) -> Iterator[nn.Module]:
     """The layers that a Hugging Face model declares as unsplittable, or else those of the outermost lists."""
-    block_classes = block_classes or getattr(module, "_no_split_modules", None) or ()
+    block_classes = block_classes or compat.no_split_class_names(module)
     lists_blocks = not block_classes and isinstance(module, nn.ModuleList | nn.Sequential)
     for child in module.children():
         has_forward = type(child).forward is not nn.Module.forward  # unlike a container
@@ -151,7 +151,9 @@ def _blocks(module: nn.Module, block_classes: Iterable[str] = ()) -> Iterator[nn
 def _set_checkpointing(workload: Workload, batches: Iterable[Any], budget: float) -> None:
     """Switch activation checkpointing as asked; for "auto", on if a batch would exceed ``budget`` bytes."""
     mode = workload.model_options.checkpointing
-    layers = _checkpointable_layers(workload.model)
+    layers: list[Any] = [
+        module for module in workload.model.modules() if compat.is_checkpointing_layer(module)
+    ]
     if mode == "on" and not layers:
         raise ArgumentError(
             f"{workload.model_options.name} has no switch for activation checkpointing.",
@@ -173,13 +175,6 @@ def _set_checkpointing(workload: Workload, batches: Iterable[Any], budget: float
 
     for layer in layers:
         layer.gradient_checkpointing = mode != "off"
-
-
-def _checkpointable_layers(model: nn.Module) -> list[Any]:
-    # A model can have such layers only if transformers has been imported.
-    module = sys.modules.get("transformers.modeling_layers")
-    layer_class: Any = getattr(module, "GradientCheckpointingLayer", ())
-    return [layer for layer in model.modules() if isinstance(layer, layer_class)]
 
 
 def _activation_bytes(workload: Workload, batches: Iterable[Any], layers: int) -> Iterator[int]:

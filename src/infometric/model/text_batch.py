@@ -27,10 +27,11 @@ class TextBatch(dict[str, Tensor]):
 def not_causal_error(model: object) -> ModelError:
     """The error for a `TextBatch` given to a model that is not known to predict the next token."""
     return ModelError(
-        f"im.text_batches makes batches for a causal language model of transformers, and "
-        f"{type(model).__name__} is not one.\nFor a classifier or a masked language model, call the tokenizer "
-        "yourself, or use the command infometric fisher. If this model does predict the next token, say which "
-        'positions count: forward=lambda model, batch: (logits[:, :-1], batch["labels"][:, 1:] != -100).'
+        "im.text_batches makes batches for a causal language model of transformers, and "
+        f"{type(model).__name__} is not one.\n"
+        "For a classifier or a masked language model, call the tokenizer yourself, or use the command "
+        "infometric fisher. If this model does predict the next token, pass a forward function that returns "
+        'its logits with the positions that count: (logits[:, :-1], batch["labels"][:, 1:] != -100).'
     )
 
 

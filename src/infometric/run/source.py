@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
+from infometric.core import compat
 from infometric.core.errors import ArgumentError, DataError, check_count
 from infometric.model.text_batch import TOKENIZE_FIRST, is_untokenized, untokenized_error
 
@@ -52,7 +53,7 @@ def as_source(data: Any, batch_size: int | None = None) -> Source:
 def _split(data: Any, batch_size: int) -> Iterable[Any] | None:
     """The batches of a whole tensor, mapping or Dataset; None for anything else."""
     if isinstance(data, Tensor | np.ndarray):
-        return _as_tensor(data, "data").split(batch_size)
+        return torch.split(_as_tensor(data, "data"), batch_size)
     if isinstance(data, Mapping):
         return _split_columns(data, batch_size)
     if isinstance(data, Dataset) or type(data).__module__.startswith("datasets."):
@@ -151,7 +152,8 @@ def _are_consecutive_views(tensors: Iterable[Any]) -> bool:
     for first, second in pairwise(tensors):
         if not isinstance(first, Tensor) or first.shape[1:] != second.shape[1:]:
             return False
-        if first._base is None or first._base is not second._base:
+        base = compat.view_base(first)
+        if base is None or base is not compat.view_base(second):
             return False
         if second.storage_offset() != first.storage_offset() + len(first) * first.stride(0):
             return False

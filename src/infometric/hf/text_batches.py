@@ -10,8 +10,8 @@ from infometric.core.wording import printable
 from infometric.hf.batches import Batches
 from infometric.hf.options import DataOptions
 from infometric.hf.preprocessing import PreparedData, TextPreprocessor, copy_tokenizer, set_up_padding
-from infometric.model.doubts import InputWarning
 from infometric.model.text_batch import TextBatch
+from infometric.model.validation import InputWarning
 
 
 class TextBatches:

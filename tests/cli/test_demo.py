@@ -3,7 +3,7 @@ import re
 from click.testing import CliRunner
 
 from infometric.cli import main
-from infometric.cli.demonstration import load_digits
+from infometric.demo.digits import load_digits
 
 
 def test_the_digits_are_the_whole_set():

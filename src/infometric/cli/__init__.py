@@ -268,7 +268,7 @@ def merge(pairs: tuple[str, ...], output: Path, weights: tuple[float, ...], **op
     if weights and len(weights) != len(pairs) // 2:
         raise click.UsageError(f"Give --weight once for each of the {len(pairs) // 2} models, or not at all.")
     check_writable(output, folder=True)
-    from infometric.cli.merging import merge_into
+    from infometric.hf.merging import merge_into
 
     merge_into(output, pairs[::2], pairs[1::2], weights or None, **options)
     say(f"Wrote {output}.")

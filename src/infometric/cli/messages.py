@@ -1,4 +1,4 @@
-"""What the commands say on standard error."""
+"""What the commands write to standard error: status lines, warnings and errors, each on one line."""
 
 import logging
 import os
@@ -15,41 +15,56 @@ from infometric.core.errors import ErrorBarWarning, ErrorLocation, InfometricErr
 from infometric.core.wording import Phrase, printable, printable_lines
 
 
-class Place(str):
-    """A note on an exception that says where it arose. Other notes are meant for a traceback."""
-
-
 def is_first_rank() -> bool:
-    """Whether this is the one process that writes and speaks: rank 0 under torchrun, or the only one."""
+    """Whether this is the process that writes files and messages: rank 0 under torchrun, or the only one."""
     return "WORLD_SIZE" not in os.environ or os.environ.get("RANK", "0") == "0"
 
 
 def say(message: str) -> None:
-    """Tell the user, once however many ranks there are."""
+    """Write a status line, from the first rank only. The options in a `Phrase` are spelled as flags."""
     if is_first_rank():
         click.echo(_one_line(OPTIONS.spell(message)), err=True)
 
 
 def describe(error: Exception) -> str:
-    """An error with the place that was noted for it. One from other code also gives its type."""
-    message = f"{type(error).__name__}: {error}"
+    """An error as one line, after its `ErrorLocation` notes. One from other code also gives its type."""
     if isinstance(error, InfometricError):
         message = OPTIONS.spell(error.phrase)
-    places = [note for note in getattr(error, "__notes__", ()) if isinstance(note, Place | ErrorLocation)]
-    return _one_line(": ".join([*places, message]))
+    else:
+        message = f"{type(error).__name__}: {error}"
+    locations = [note for note in getattr(error, "__notes__", ()) if isinstance(note, ErrorLocation)]
+    return _one_line(": ".join([*locations, message]))
 
 
-def _one_line(message: str) -> str:
-    """Also without control characters, which a file's contents could bring to the terminal."""
-    return printable(" ".join(filter(None, (line.strip(" \t\r") for line in message.split("\n")))))
+class Commands(click.Group):
+    """A group of commands that shows the library's log, its warnings and its errors as single lines."""
 
+    def invoke(self, ctx: click.Context) -> Any:
+        if hasattr(sys.stdout, "reconfigure"):  # to survive names that the terminal cannot encode
+            sys.stdout.reconfigure(errors="backslashreplace")
 
-def _show_warning(message: Warning | str, *_: object) -> None:
-    click.echo(_one_line(f"Warning: {message}"), err=True)  # from any rank, as it may be that one's alone
+        try:
+            with _showing_warnings(), _showing_log():
+                return super().invoke(ctx)
+        except click.ClickException as error:  # which may quote an argument
+            error.message = printable_lines(error.message)  # type: ignore[misc]
+            raise
+        except (click.exceptions.Exit, BrokenPipeError):
+            raise
+        except KeyboardInterrupt:
+            say("Interrupted.")
+            ctx.exit(130)
+        except Exception as error:
+            if ctx.params["traceback"]:
+                raise
+            message = describe(error)
+            if not isinstance(error, InfometricError):
+                message += " (infometric --traceback ... shows where)"
+            raise click.ClickException(message) from error
 
 
 class _StatusHandler(logging.Handler):
-    """Shows the library's log records as status lines."""
+    """Shows log records as status lines."""
 
     def emit(self, record: logging.LogRecord) -> None:
         message = record.msg if isinstance(record.msg, Phrase) else record.getMessage()
@@ -59,7 +74,7 @@ class _StatusHandler(logging.Handler):
 
 
 @contextmanager
-def _showing_status() -> Iterator[None]:
+def _showing_log() -> Iterator[None]:
     logger = logging.getLogger("infometric")
     handler = _StatusHandler()
     with ExitStack() as undo:
@@ -72,27 +87,20 @@ def _showing_status() -> Iterator[None]:
         yield
 
 
-class Commands(click.Group):
-    """Commands whose errors take one line."""
+@contextmanager
+def _showing_warnings() -> Iterator[None]:
+    # The printed summary says what an ErrorBarWarning would.
+    with warnings.catch_warnings(action="ignore", category=ErrorBarWarning):
+        warnings.showwarning = _show_warning  # type: ignore[assignment]
+        yield
 
-    def invoke(self, ctx: click.Context) -> Any:
-        if hasattr(sys.stdout, "reconfigure"):  # to survive names that the terminal cannot encode
-            sys.stdout.reconfigure(errors="backslashreplace")
-        try:
-            with warnings.catch_warnings(action="ignore", category=ErrorBarWarning):  # the summary repeats it
-                warnings.showwarning = _show_warning  # type: ignore[assignment]
-                with _showing_status():
-                    return super().invoke(ctx)
-        except click.ClickException as error:  # which may quote an argument
-            error.message = printable_lines(error.message)  # type: ignore[misc]
-            raise
-        except (click.exceptions.Exit, BrokenPipeError):
-            raise
-        except KeyboardInterrupt:
-            say("Interrupted.")
-            ctx.exit(130)
-        except Exception as error:
-            if ctx.params["traceback"]:
-                raise
-            hint = "" if isinstance(error, InfometricError) else " (infometric --traceback ... shows where)"
-            raise click.ClickException(describe(error) + hint) from error
+
+def _show_warning(message: Warning | str, *_: object) -> None:
+    # From every rank, because a warning may arise on one rank only.
+    click.echo(_one_line(f"Warning: {message}"), err=True)
+
+
+def _one_line(message: str) -> str:
+    """Join a message's lines, and escape the control characters that a file's contents could bring."""
+    lines = [line.strip(" \t\r") for line in message.split("\n")]
+    return printable(" ".join(line for line in lines if line))

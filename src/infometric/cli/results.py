@@ -16,20 +16,41 @@ from infometric.report.verdict import judge, layer_error
 
 
 def print_result(info: Metric, as_json: bool, extra: Mapping[str, object], all_rows: bool = False) -> None:
-    """A table and the verdict for people, or JSON with the ``extra`` keys for scripts."""
-    layers = by_layer(rows := rows_of(info))
-    verdict, record = judge(info, layers), info.provenance
-    if not as_json:
-        shown = copy.copy(info)
-        shown.provenance = replace(record, notes=tuple(map(OPTIONS.spell, record.notes)))
-        sentences = [verdict.finding, *map(OPTIONS.spell, verdict.advice)]
-        click.echo("\n".join([shown.table(all_rows=all_rows), "", *map(paragraph, sentences)]))
-        return
-    summary = {"examples": info.examples, "trace": info.trace(), "relative_error": info.relative_error}
-    summary |= {"typical_error": info.typical_error, "layer_error": layer_error(layers)}
-    summary |= {
-        key: getattr(record, key) for key in ("error", "converged", "estimator", "family", "passes", "seed")
-    }
+    """Print a table and the verdict for people, or JSON for scripts.
+
+    Args:
+        info: The result.
+        as_json: Whether to print JSON.
+        extra: Further keys for the JSON, such as the files that were written.
+        all_rows: Whether each parameter of repeated blocks gets its own row in the table.
+    """
+    if as_json:
+        print_json(_summary(info, extra))
+    else:
+        click.echo(_table_and_verdict(info, all_rows))
+
+
+def print_json(value: Any) -> None:
+    """Print strict JSON. That has no infinity, so an unbounded error is null."""
+    finite = json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
+    click.echo(json.dumps(finite, indent=2))
+
+
+def _table_and_verdict(info: Metric, all_rows: bool) -> str:
+    verdict = judge(info, by_layer(rows_of(info)))
+    sentences = [verdict.finding, *(OPTIONS.spell(advice) for advice in verdict.advice)]
+
+    # The table includes the notes, whose options must be spelled as flags.
+    shown = copy.copy(info)
+    notes = tuple(OPTIONS.spell(note) for note in info.provenance.notes)
+    shown.provenance = replace(info.provenance, notes=notes)
+    return "\n".join([shown.table(all_rows=all_rows), "", *map(paragraph, sentences)])
+
+
+def _summary(info: Metric, extra: Mapping[str, object]) -> dict[str, object]:
+    rows = rows_of(info)
+    layers = by_layer(rows)
+    provenance = info.provenance
     parameters = {
         row.name: {
             "shape": row.shape,
@@ -39,11 +60,22 @@ def print_result(info: Metric, as_json: bool, extra: Mapping[str, object], all_r
         }
         for row in rows
     }
-    described = {"structure": info.structure, "verdict": verdict.finding, "notes": info.notes}
-    print_json(summary | described | dict(extra) | {"settings": record.settings, "parameters": parameters})
-
-
-def print_json(value: Any) -> None:
-    """Strict JSON, which has no infinity: an unbounded error is null."""
-    finite = json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
-    click.echo(json.dumps(finite, indent=2))
+    return {
+        "examples": info.examples,
+        "trace": info.trace(),
+        "relative_error": info.relative_error,
+        "typical_error": info.typical_error,
+        "layer_error": layer_error(layers),
+        "error": provenance.error,
+        "converged": provenance.converged,
+        "estimator": provenance.estimator,
+        "family": provenance.family,
+        "passes": provenance.passes,
+        "seed": provenance.seed,
+        "structure": info.structure,
+        "verdict": judge(info, layers).finding,
+        "notes": info.notes,
+        **extra,
+        "settings": provenance.settings,
+        "parameters": parameters,
+    }

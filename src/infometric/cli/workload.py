@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from infometric.cli.messages import Place, say
+from infometric.cli.messages import say
 from infometric.cli.options import Inputs
 from infometric.cli.scripts import load_script, names_script
 from infometric.cli.vocabulary import flag
-from infometric.core.errors import ArgumentError, InfometricError, NonFiniteError
+from infometric.core.errors import ArgumentError, ErrorLocation, InfometricError, NonFiniteError
 from infometric.data.opening import Data
 from infometric.data.records import counted
 from infometric.hf.collators import TRUNCATED, UNANSWERED, UNSCORED
@@ -94,7 +94,7 @@ class Workload:
             if self._rows and (isinstance(error, NonFiniteError) or not isinstance(error, InfometricError)):
                 first, last = self._rows
                 rows = f"row {first}" if first == last else f"rows {first} to {last}"
-                error.add_note(Place(f"{self._inputs.data}, {rows}"))
+                error.add_note(ErrorLocation(f"{self._inputs.data}, {rows}"))
             raise
 
     def notes(self) -> Iterator[str]:

@@ -1,15 +1,21 @@
 PYTHON ?= python3
+# Set this to --system-site-packages to use a torch that PYTHON already has, such as a CPU build from conda-forge.
+VENV_OPTIONS ?=
 BIN := .venv/bin
 # Packages are compiled when first imported. Without that cache, each process takes many seconds to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-cuda lint docs bench
+.PHONY: demo test test-quick test-cuda lint docs bench
 
 demo: .venv/installed
 	$(BIN)/infometric demo
 
 test: .venv/installed
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+# The tests that pyproject.toml lists under quick_tests.
+test-quick: .venv/installed
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
 
 # The CUDA tests on simulated devices, which needs a C++ compiler. With a GPU, `make test` runs them on that.
 test-cuda: .venv/installed
@@ -22,13 +28,13 @@ lint: .venv/installed
 	$(BIN)/lint-imports --no-cache
 
 docs: .venv/installed
-	$(BIN)/python docs/reference.py build/reference
+	$(BIN)/python docs/site/build.py
 
 bench: .venv/installed
 	$(BIN)/pip install -q --no-deps -r benchmarks/requirements.txt
 	$(BIN)/python -m benchmarks.speed
 
 .venv/installed: pyproject.toml requirements-dev.txt
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV_OPTIONS) .venv
 	$(BIN)/pip install -q --no-compile -r requirements-dev.txt -e .
 	touch $@

@@ -1,3 +1,5 @@
+from fnmatch import fnmatchcase
+
 import pytest
 import torch
 from hypothesis import settings
@@ -13,11 +15,33 @@ torch.set_num_threads(1)  # the tests run side by side, on tiny tensors
 
 def pytest_addoption(parser):
     parser.addoption("--simulate-cuda", action="store_true", help="give the CPU build of torch two devices")
+    parser.addini("quick_tests", "the starts of the node ids of the tests that are not slow", type="linelist")
 
 
 def pytest_configure(config):
     if config.getoption("--simulate-cuda"):
         simulated_cuda.install()
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m and -k deselect tests
+def pytest_collection_modifyitems(session, config, items):
+    """Mark each test as slow unless ``quick_tests`` lists it, and refuse an entry that lists nothing."""
+    patterns = config.getini("quick_tests")
+    unmatched = set(patterns)
+    for item in items:
+        matching = {pattern for pattern in patterns if fnmatchcase(item.nodeid, f"{pattern}*")}
+        unmatched -= matching
+        if not matching:
+            item.add_marker("slow")
+
+    if unmatched and collected_every_test(session):
+        raise pytest.UsageError(f"No test matches {sorted(unmatched)} of quick_tests in pyproject.toml.")
+
+
+def collected_every_test(session):
+    config = session.config
+    narrowed = any(config.getoption(name, None) for name in ("lf", "ignore", "ignore_glob"))
+    return config.args_source == config.ArgsSource.TESTPATHS and not narrowed and not session.testsfailed
 
 
 @pytest.fixture

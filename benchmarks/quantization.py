@@ -25,7 +25,9 @@ from xml.etree import ElementTree
 
 from filelock import FileLock
 
-WINDOWS, JUDGED, LENGTH = 16, 16, 512
+CALIBRATION_WINDOWS = 16
+HELD_OUT_WINDOWS = 16
+LENGTH = 512  # tokens in a window
 THREADS = os.environ.get("OMP_NUM_THREADS", str(os.cpu_count()))
 
 
@@ -40,7 +42,8 @@ def documents(text):
     for node in ElementTree.fromstring(dump).iterfind(".//{*}text"):
         markup = re.sub(r"<ref[^>]*/>|<ref.*?</ref>", "", (node.text or "")[:30_000], flags=re.S)
         lines = parse(markup).strip_code().splitlines()
-        if prose := [line.strip() for line in lines if len(line) > 300 and not re.search(r"[|{<]", line)]:
+        prose = [line.strip() for line in lines if len(line) > 300 and not re.search(r"[|{<]", line)]
+        if prose:
             yield "\n".join(prose[:3])
 
 
@@ -51,26 +54,30 @@ def run(*command):
     return result
 
 
-class Contest:
-    def __init__(self, model, text, folder):
-        self.model, self.folder = model, folder / f"{Path(model).name}-{text}"
-        self.folder.mkdir(parents=True, exist_ok=True)
-        self.gguf, self.seen, self.unseen = (
-            self.folder / name for name in ("f16.gguf", "seen.txt", "unseen.txt")
-        )
-        self.once("texts", lambda: self.split(list(documents(text))))
-        self.once("conversion", self.convert)
+class Comparison:
+    """Our files and the presets' for one model and text, with each step's result cached in a folder."""
 
-    def once(self, key, work):
+    def __init__(self, model, text, folder):
+        self.model = model
+        self.folder = folder / f"{Path(model).name}-{text}"
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.gguf = self.folder / "f16.gguf"
+        self.calibration_text = self.folder / "seen.txt"
+        self.held_out_text = self.folder / "unseen.txt"
+        self.cached("texts", lambda: self.split(list(documents(text))))
+        self.cached("conversion", self.convert)
+
+    def cached(self, key, compute):
+        """The result of ``compute()``, which runs only if no earlier run has stored it under this key."""
         path = self.folder / f"{re.sub(r'[^A-Za-z0-9_]+', '-', key)}.json"
         with FileLock(path.with_suffix(".lock")):
             if not path.exists():
-                path.write_text(json.dumps(work(), indent=1))
+                path.write_text(json.dumps(compute(), indent=1))
         return json.loads(path.read_text())
 
     def split(self, texts):
-        self.seen.write_text("\n\n".join(texts[::2]), "utf-8")
-        self.unseen.write_text("\n\n".join(texts[1::2]), "utf-8")
+        self.calibration_text.write_text("\n\n".join(texts[::2]), "utf-8")
+        self.held_out_text.write_text("\n\n".join(texts[1::2]), "utf-8")
 
     def convert(self):
         from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -89,32 +96,48 @@ class Contest:
         return result.stdout + result.stderr
 
     def judge(self, model):
-        def perplexity(own, *options):
-            base = ("--kl-divergence-base", self.folder / "logits.bin")
-            return self.llama("llama-perplexity", own, self.unseen, JUDGED, *base, *options)
+        """Measure a quantized file's KL on the held-out text, and delete the file."""
 
-        self.once("logits", lambda: bool(perplexity(self.gguf)))
+        def perplexity(file, *options):
+            base = ("--kl-divergence-base", self.folder / "logits.bin")
+            return self.llama("llama-perplexity", file, self.held_out_text, HELD_OUT_WINDOWS, *base, *options)
+
+        self.cached("logits", lambda: bool(perplexity(self.gguf)))
         kl, error = re.search(r"Mean +KLD: +(\S+) +\S +(\S+)", perplexity(model, "--kl-divergence")).groups()
         size = model.stat().st_size
         model.unlink()
         return {"kl": float(kl), "stderr": float(error), "size": size}
 
     def stock(self, preset, embedding):
-        imatrix, output = self.folder / "imatrix.gguf", self.folder / f"stock-{preset}-{embedding}.gguf"
+        """Make llama.cpp's own file, with llama-imatrix, and measure it."""
+        imatrix = self.folder / "imatrix.gguf"
+        output = self.folder / f"stock-{preset}-{embedding}.gguf"
         options = ("-o", imatrix, "--no-ppl")
-        self.once(
-            "imatrix", lambda: bool(self.llama("llama-imatrix", self.gguf, self.seen, WINDOWS, *options))
+        self.cached(
+            "imatrix",
+            lambda: bool(
+                self.llama("llama-imatrix", self.gguf, self.calibration_text, CALIBRATION_WINDOWS, *options)
+            ),
         )
         fixed = ("--token-embedding-type", embedding) if embedding else ()
         run("llama-quantize", "--imatrix", imatrix, *fixed, self.gguf, output, preset, THREADS)
         return self.judge(output)
 
     def ours(self, preset, embedding):
-        """The first case computes the Fisher, and the others reuse it."""
-        fisher, output = self.folder / "fisher.safetensors", self.folder / f"{preset}-{embedding}.gguf"
+        """Make our file. The first case computes the Fisher, and the others reuse it."""
+        fisher = self.folder / "fisher.safetensors"
+        output = self.folder / f"{preset}-{embedding}.gguf"
         options = ["--fisher" if fisher.exists() else "--save-fisher", fisher, "--like", preset]
-        options += ["--tensor-type", f"token_embd={embedding}"] if embedding else []
-        data = (self.seen, "--pack", "--max-length", LENGTH, "--max-examples", WINDOWS)
+        if embedding:
+            options += ["--tensor-type", f"token_embd={embedding}"]
+        data = (
+            self.calibration_text,
+            "--pack",
+            "--max-length",
+            LENGTH,
+            "--max-examples",
+            CALIBRATION_WINDOWS,
+        )
         command = (sys.executable, "-m", "infometric", "quantize", self.model, *data, "--gguf", self.gguf)
         start = time.monotonic()
         summary = json.loads(run(*command, *options, "-o", output, "--json").stdout)
@@ -122,13 +145,20 @@ class Contest:
 
     def row(self, preset, embedding):
         case = f"{preset}, embedding {embedding}" if embedding else preset
-        made = self.once(f"{case}: made", lambda: self.ours(preset, embedding))
-        ours = self.once(f"{case}: ours", lambda: self.judge(Path(made["output"])))
-        stock = self.once(f"{case}: stock", lambda: self.stock(preset, embedding))
+        made = self.cached(f"{case}: made", lambda: self.ours(preset, embedding))
+        ours = self.cached(f"{case}: ours", lambda: self.judge(Path(made["output"])))
+        stock = self.cached(f"{case}: stock", lambda: self.stock(preset, embedding))
         assert ours["size"] <= stock["size"]
-        cells = [case, f"{stock['size'] / 1e6:.1f}", f"{stock['kl']:.4f}", f"{ours['kl']:.4f}"]
-        cells += [f"{1 - ours['kl'] / stock['kl']:.0%}", f"{made['predicted_kl']:.4f}"]
-        return [*cells, f"{made['preset']['predicted_kl']:.4f}", f"{made['seconds']:.0f}"]
+        return [
+            case,
+            f"{stock['size'] / 1e6:.1f}",
+            f"{stock['kl']:.4f}",
+            f"{ours['kl']:.4f}",
+            f"{1 - ours['kl'] / stock['kl']:.0%}",
+            f"{made['predicted_kl']:.4f}",
+            f"{made['preset']['predicted_kl']:.4f}",
+            f"{made['seconds']:.0f}",
+        ]
 
 
 def main():
@@ -139,12 +169,13 @@ def main():
     parser.add_argument("--embeddings", nargs="+", default=["free", "Q8_0"], help="its type on both sides")
     parser.add_argument("--folder", type=Path, default="build/quantization")
     options = parser.parse_args()
-    contest = Contest(options.model, options.text, options.folder)
+    comparison = Comparison(options.model, options.text, options.folder)
     print("| Case | MB | Preset's KL | Ours | Less by | Ours, predicted | Preset's, predicted | Seconds |")
     print("|---" * 8 + "|")
     for embedding in options.embeddings:
         for preset in options.presets:
-            print("|", " | ".join(contest.row(preset, embedding.replace("free", ""))), "|", flush=True)
+            cells = comparison.row(preset, "" if embedding == "free" else embedding)
+            print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Hugging Face models as GGUF files, laid out as llama.cpp's converter does it, which no package holds."""
+"""Convert Hugging Face models to GGUF as llama.cpp's converter does. That script is in no package."""
 
 import json
 
@@ -15,10 +15,11 @@ ARCHITECTURES = {
 
 
 def laid_out(config, values):
-    """Tensors by the model's names and in its shapes, as the file names and arranges them."""
+    """Rename and rearrange tensors from the model's layout to the file's."""
     architecture = ARCHITECTURES[config.model_type]
     number = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names, tensors = gguf.get_tensor_name_map(number, config.num_hidden_layers), {}
+    names = gguf.get_tensor_name_map(number, config.num_hidden_layers)
+    tensors = {}
     for name, value in values.items():
         if architecture == "gpt2" and ".h." in name and value.ndim == 2:
             value = value.T
@@ -31,23 +32,25 @@ def laid_out(config, values):
             for role, part in zip(roles, value.chunk(len(roles), 1), strict=True):
                 tensors[f"{block}.ffn_{role}_exps.weight"] = part
         else:
-            spellings = (names.get_name(own, (".weight", ".bias")) for own in (name, name.partition(".")[2]))
-            tensors[next(filter(None, spellings))] = value
+            suffixes = (".weight", ".bias")
+            without_prefix = name.partition(".")[2]
+            tensors[names.get_name(name, suffixes) or names.get_name(without_prefix, suffixes)] = value
     return tensors
 
 
 def convert(model, tokenizer, path, kind="F16", change=lambda tensors: tensors, **writing):
     """Write the file. ``change`` may alter its tensors first."""
-    config, writer = model.config, gguf.GGUFWriter(path, ARCHITECTURES[model.config.model_type], **writing)
+    config = model.config
+    writer = gguf.GGUFWriter(path, ARCHITECTURES[config.model_type], **writing)
     _describe(writer, config)
     _add_vocabulary(writer, tokenizer, config)
-    tensors = change(laid_out(config, {name: own.detach() for name, own in model.named_parameters()}))
+    weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
+    tensors = change(laid_out(config, weights))
     for name, value in tensors.items():
         exact = value.ndim < 2 or name.endswith(("position_embd.weight", "gate_inp.weight"))
-        own = gguf.GGMLQuantizationType["F32" if exact else kind]
-        writer.add_tensor(
-            name, gguf.quantize(value.to(torch.float32).contiguous().numpy(), own), raw_dtype=own
-        )
+        ggml_type = gguf.GGMLQuantizationType["F32" if exact else kind]
+        data = gguf.quantize(value.to(torch.float32).contiguous().numpy(), ggml_type)
+        writer.add_tensor(name, data, raw_dtype=ggml_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -77,9 +80,10 @@ def _describe(writer, config):
 
 
 def _add_vocabulary(writer, tokenizer, config):
-    """That of a byte-level BPE tokenizer."""
+    """Add the vocabulary of a byte-level BPE tokenizer."""
     merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
-    numbers, types = range(config.vocab_size), gguf.TokenType
+    numbers = range(config.vocab_size)
+    types = gguf.TokenType
     words = tokenizer.convert_ids_to_tokens(list(numbers))
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm" if config.model_type == "llama" else "gpt-2")

@@ -39,7 +39,7 @@ def log_probabilities(model):
 
 
 def tensors_of(path):
-    return {own.name: own for own in gguf.GGUFReader(path).tensors}
+    return {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
 
 
 def values_of(path):
@@ -49,12 +49,13 @@ def values_of(path):
 def measured_kl(model, examples, path):
     """Per token, with the file's weights put back into the model."""
     flat = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
-    places = torch.arange(len(flat)).split([own.numel() for own in model.parameters()])
-    named = {n: own.view(p.shape) for (n, p), own in zip(model.named_parameters(), places, strict=True)}
+    indices = torch.arange(len(flat)).split([parameter.numel() for parameter in model.parameters()])
+    named = {n: span.view(p.shape) for (n, p), span in zip(model.named_parameters(), indices, strict=True)}
     values = values_of(path)
-    for name, own in laid_out(model.config, named).items():
-        flat[own] = values[name]
-    total, changed = 0, {name: flat[own] for name, own in named.items()}
+    for name, index in laid_out(model.config, named).items():
+        flat[index] = values[name]
+    changed = {name: flat[index] for name, index in named.items()}
+    total = 0
     with torch.no_grad():
         for ids in examples:
             p, q = model(ids).logits, torch.func.functional_call(model, changed, ids).logits
@@ -72,7 +73,7 @@ def test_each_family_beats_the_preset_within_its_size_as_predicted(command, fami
         summary["size"] == os.path.getsize("out.gguf") <= summary["limit"] <= os.path.getsize("preset.gguf")
     )
     assert os.path.getsize("preset.gguf") == summary["preset"]["size"]
-    written = {name: own.tensor_type.name for name, own in tensors_of("out.gguf").items()}
+    written = {name: tensor.tensor_type.name for name, tensor in tensors_of("out.gguf").items()}
     assert (
         gguf.GGUFReader("out.gguf").fields["general.file_type"].contents() == gguf.LlamaFileType.MOSTLY_Q4_K_M
     )
@@ -81,7 +82,9 @@ def test_each_family_beats_the_preset_within_its_size_as_predicted(command, fami
 
     diagonal = laid_out(model.config, im.load("fisher.safetensors").diagonal())
     before, after = values_of("f16.gguf"), values_of("out.gguf")
-    quadratic = sum(float((own * (after[name] - before[name]) ** 2).sum()) for name, own in diagonal.items())
+    quadratic = sum(
+        float((fisher * (after[name] - before[name]) ** 2).sum()) for name, fisher in diagonal.items()
+    )
     assert summary["tokens"] == sum(ids.numel() - 1 for ids in examples)
     assert summary["predicted_kl"] == pytest.approx(
         quadratic / 2 * len(examples) / summary["tokens"], rel=1e-3
@@ -90,10 +93,11 @@ def test_each_family_beats_the_preset_within_its_size_as_predicted(command, fami
     assert kl < measured_kl(model, examples, "preset.gguf")
     assert 0 < summary["predicted_kl_stderr"] < 0.2 * summary["predicted_kl"]
     assert summary["stability"]["tensors"] == len(summary["types"])
+    assert summary["stability"]["settled"] is (summary["stability"]["excess_kl"] < 0.02)
 
 
 def test_llama_perplexity_agrees_where_the_file_stores_a_tied_head_apart(command):
-    save(build("qwen"), change=lambda own: own | {"output.weight": own["token_embd.weight"]})
+    save(build("qwen"), change=lambda tensors: tensors | {"output.weight": tensors["token_embd.weight"]})
     summary = command.json(f"{QUICK} --pack --max-length 32")
     before, after = log_probabilities("f16.gguf"), log_probabilities("out.gguf")
     kl = float((np.exp(before) * (before - after)).sum(1).mean())
@@ -162,7 +166,7 @@ def test_the_file_of_another_model_is_refused(command):
     convert(build("qwen"), tokenizer(), "f16.gguf")
     assert "not a conversion of model: 15 of its 15 tensors" in command.error(QUICK)
     name = "blk.1.ffn_up.weight"
-    convert(model, tokenizer(), "f16.gguf", change=lambda own: own | {name: own[name] * 2})
+    convert(model, tokenizer(), "f16.gguf", change=lambda tensors: tensors | {name: tensors[name] * 2})
     assert f"such as {name}" in command.error(QUICK)
     assert "leave out 1 tensor" in command(f"{QUICK} --tensor-type {name}=Q8_0").stderr
     model.config.num_hidden_layers, model.model.layers = 1, model.model.layers[:1]

@@ -5,32 +5,31 @@ import pytest
 import torch
 
 import infometric as im
-from infometric.quantization.files import Weights
-from infometric.quantization.matching import Finder
-from infometric.quantization.trials import _sample
+from infometric.quantization.formats.gguf.matching import TensorMatcher
+from infometric.quantization.formats.gguf.reading import GGUFModel
+from infometric.quantization.row_sampling import sample_rows
 from tests.quantization.conversion import convert, laid_out
 from tests.quantization.models import FAMILIES, build, tokenizer
 
 
-def found(model, path, source=None, **conversion):
+def match_all(model, path, source=None, **conversion):
     convert(source or model, tokenizer(), path / "f16.gguf", **conversion)
-    finder, tensors = Finder(model.named_parameters()), Weights.read(path / "f16.gguf").tensors
-    return {name: finder.find(own) for name, own in tensors.items() if own.shape[1] > 1}
+    matcher = TensorMatcher(model.named_parameters())
+    tensors = GGUFModel.read(path / "f16.gguf").tensors
+    return {name: matcher.match(tensor) for name, tensor in tensors.items() if tensor.rows > 1}
 
 
 def assert_arranged(model, path, change=lambda tensors: tensors, **conversion):
     """The oracle converts a diagonal as it does the weights, and then sums it."""
-    matrices = {name: own.shape for name, own in model.named_parameters() if own.ndim > 1}
+    matrices = {name: weight.shape for name, weight in model.named_parameters() if weight.ndim > 1}
     diagonal = {name: torch.rand(*s[:-1], 1) * torch.rand(*s[:-2], 1, s[-1]) for name, s in matrices.items()}
-    stacks = {name: own.view(1, -1, *own.shape[-2:]).double() for name, own in diagonal.items()}
-    margins = {name: (own.sum(3), own.sum(2)) for name, own in stacks.items()}
-    expected, matches = (
-        change(laid_out(model.config, diagonal)),
-        found(model, path, change=change, **conversion),
-    )
+    stacks = {name: values.view(1, -1, *values.shape[-2:]).double() for name, values in diagonal.items()}
+    margins = {name: (stack.sum(3), stack.sum(2)) for name, stack in stacks.items()}
+    expected = change(laid_out(model.config, diagonal))
+    matches = match_all(model, path, change=change, **conversion)
     assert matches.keys() == expected.keys()
     for name, match in matches.items():
-        rows, columns = match.arrange(margins)
+        rows, columns = match.rearrange_margins(margins)
         assert torch.allclose(rows.flatten().float(), expected[name].sum(-1).flatten(), rtol=1e-4), name
         assert torch.allclose(columns.flatten().float(), expected[name].sum(-2).flatten(), rtol=1e-4), name
 
@@ -47,7 +46,7 @@ def test_so_are_padded_fused_and_shuffled_ones(tmp_path):
         tensors["output.weight"] = tensors["output.weight"][:250]
         tensors["blk.0.attn_qkv.weight"] = torch.cat([tensors.pop(f"blk.0.attn_{x}.weight") for x in "qkv"])
         tensors["blk.1.ffn_down.weight"] = tensors["blk.1.ffn_down.weight"].roll(7, 1)
-        return {name: own + 1 if "norm" in name else own for name, own in tensors.items()}
+        return {name: tensor + 1 if "norm" in name else tensor for name, tensor in tensors.items()}
 
     assert_arranged(build("llama"), tmp_path, change)
 
@@ -66,7 +65,7 @@ def test_repeated_layers_experts_and_rows_keep_their_own_margins(tmp_path):
 def test_a_model_in_bfloat16_is_found_in_the_file_of_its_float32_weights(tmp_path):
     source, model = build("gpt2"), build("gpt2")
     model.load_state_dict(source.state_dict())
-    assert all(found(model.bfloat16(), tmp_path, source).values())
+    assert all(match_all(model.bfloat16(), tmp_path, source).values())
 
 
 def test_a_slight_fine_tuning_or_one_other_row_is_not_found(tmp_path):
@@ -75,7 +74,7 @@ def test_a_slight_fine_tuning_or_one_other_row_is_not_found(tmp_path):
         tensors["output.weight"] = tensors["output.weight"].index_fill(0, torch.tensor(3), 0.01)
         return tensors
 
-    matches = found(build("llama"), tmp_path, change=change)
+    matches = match_all(build("llama"), tmp_path, change=change)
     assert [name for name, match in matches.items() if match is None] == [
         "blk.0.ffn_up.weight",
         "output.weight",
@@ -84,19 +83,21 @@ def test_a_slight_fine_tuning_or_one_other_row_is_not_found(tmp_path):
 
 def test_weights_that_overflowed_are_refused(tmp_path):
     with pytest.raises(im.NonFiniteError, match=r"token_embd\.weight holds NaN or infinity"):
-        found(
+        match_all(
             build("qwen"),
             tmp_path,
-            change=lambda own: own | {"token_embd.weight": torch.full((9, 64), np.inf)},
+            change=lambda tensors: tensors | {"token_embd.weight": torch.full((9, 64), np.inf)},
         )
 
 
 def test_a_sample_of_rows_gives_the_sum_over_all():
     sizes = torch.randn(2, 2000, dtype=torch.float64).mul(2).exp() * (torch.rand(2, 2000) > 0.2)
-    costs, random, estimates = sizes * torch.rand(2, 2000), np.random.default_rng(0), []
+    costs = sizes * torch.rand(2, 2000)
+    rng = np.random.default_rng(0)
+    estimates = []
     for _ in range(200):
-        picks, multiples = _sample(sizes, 128, random)
-        estimates.append((costs.gather(1, torch.from_numpy(picks)) * multiples).sum(1) / costs.sum(1))
+        indices, weights = sample_rows(sizes, 128, rng)
+        estimates.append((costs.gather(1, torch.from_numpy(indices)) * weights).sum(1) / costs.sum(1))
     spread, mean = torch.std_mean(torch.stack(estimates), 0)
     assert (spread < 0.04).all()
     assert ((mean - 1).abs() < 4 * spread / 200**0.5).all()

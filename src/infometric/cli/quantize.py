@@ -1,65 +1,60 @@
-"""The options of ``infometric quantize``, and the checks that need no model."""
+"""The command ``infometric quantize``: its options and its output. The library does the work."""
 
-import re
-import shutil
+import signal
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
-from infometric.cli.options import COUNT, Number, check_writable, input_options, json_option
+from infometric.cli.options import COUNT, Number, input_options, json_option
+from infometric.cli.vocabulary import OPTIONS
 from infometric.core.errors import ArgumentError
-from infometric.core.extras import require
-from infometric.quantization.request import Request
+from infometric.core.wording import paragraph, printable
+from infometric.data.records import counted
+from infometric.hf.options import DataOptions, ModelOptions, names_script
+from infometric.quantization.arguments import parse_overrides, parse_preset, parse_size, parse_types
+from infometric.quantization.formats.gguf.llama_quantize import PROGRAM_NAME
+from infometric.quantization.request import DEFAULT_TOKENS, MAX_BITS, TOKENS_PER_BATCH, QuantizeRequest
+from infometric.quantization.result import Prediction, QuantizationResult, format_kl, format_size
 
-DEFAULT_TOKENS = 2**13
-
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
-_UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
-_MODEL_FILES = (".safetensors", ".bin", ".json", ".model")
-# The shared options that have one value here.
-_SETTLED: dict[str, Any] = {"head": "causal-lm", "family": None, "params": (), "mask_rate": 0.0}
-
-
-def _size(_context: click.Context, _option: click.Parameter, text: str | None) -> int | None:
-    if text is None:
-        return None
-    found = re.fullmatch(r"(\d{1,15}\.?\d*|\.\d+) ?((?:[kmgt]i?)?)b?", text.strip().lower())
-    if not found:
-        raise click.BadParameter(f"{text!r} is not a size such as 95MB, 4.2GB or 4GiB.")
-    return int(float(found[1]) * _UNITS[found[2]])
+# Options of `input_options` that this command lacks, because the model is always a causal language model.
+_UNUSED_OPTIONS = ("head", "family", "params", "mask_rate")
 
 
-def _preset(_context: click.Context, _option: click.Parameter, text: str | None) -> str | None:
-    """Spelled out, where it is one of llama.cpp's abbreviations."""
-    return re.sub(r"^Q[345]_K$", r"\g<0>_M", text.upper()) if text else None
+def _parsed_by(parse: Callable[[Any], Any]) -> Callable[[click.Context, click.Parameter, Any], Any]:
+    """A click callback that applies one of the library's parsers."""
 
+    def callback(_context: click.Context, _option: click.Parameter, value: Any) -> Any:
+        try:
+            return parse(value)
+        except ArgumentError as error:
+            raise click.BadParameter(OPTIONS.spell(error.phrase)) from None
 
-def _types(_context: click.Context, _option: click.Parameter, text: str | None) -> tuple[str, ...]:
-    return tuple((text or "").upper().replace(",", " ").split())
-
-
-def _pins(
-    _context: click.Context, _option: click.Parameter, texts: tuple[str, ...]
-) -> tuple[tuple[re.Pattern[str], str], ...]:
-    pairs = [text.rpartition("=") for text in texts]
-    if not all(pattern and kind for pattern, _, kind in pairs):
-        raise click.BadParameter("Give a pattern and a type, as in token_embd=Q8_0.")
-    try:
-        return tuple((re.compile(pattern, re.IGNORECASE), kind.upper()) for pattern, _, kind in pairs)
-    except re.error as error:
-        raise click.BadParameter(f"{error.pattern!r} is not a regular expression: {error}.") from None
+    return callback
 
 
 @click.command()
 @click.option("--gguf", type=Path, required=True, metavar="FILE", help="The model as an F16 or BF16 GGUF.")
 @click.option(
-    "--like", callback=_preset, metavar="PRESET", help="Be no larger than this preset, such as Q4_K_M."
+    "--like",
+    callback=_parsed_by(parse_preset),
+    metavar="PRESET",
+    help="Be no larger than this preset, such as Q4_K_M.",
 )
-@click.option("--size", callback=_size, metavar="SIZE", help="Be no larger than this, such as 95MB or 4GiB.")
 @click.option(
-    "--bits", type=Number(0, 64), metavar="N", help="Take at most N bits a weight, over the whole file."
+    "--size",
+    callback=_parsed_by(parse_size),
+    metavar="SIZE",
+    help="Be no larger than this, such as 95MB or 4GiB.",
+)
+@click.option(
+    "--bits", type=Number(0, MAX_BITS), metavar="N", help="Take at most N bits a weight, over the whole file."
 )
 @click.option("-o", "--output", type=Path, required=True, metavar="FILE", help="The GGUF to write.")
 @click.option(
@@ -77,59 +72,131 @@ def _pins(
     metavar="N",
     help=f"Use an even sample of about N tokens.  [default: {DEFAULT_TOKENS}; all with --max-examples]",
 )
-@click.option("--types", callback=_types, metavar="A,B,...", help="Choose only among these, as in Q4_K,Q6_K.")
+@click.option(
+    "--types",
+    callback=_parsed_by(parse_types),
+    metavar="A,B,...",
+    help="Choose only among these, as in Q4_K,Q6_K.",
+)
 @click.option(
     "--tensor-type",
-    "pins",
+    "overrides",
     multiple=True,
-    callback=_pins,
+    callback=_parsed_by(parse_overrides),
     metavar="REGEX=TYPE",
     help="Fix some tensors' type, in the presets too; may be repeated.",
 )
 @click.option(
     "--llama-quantize",
-    "tool",
-    default="llama-quantize",
+    default=PROGRAM_NAME,
     metavar="PROGRAM",
     help="llama.cpp's quantizer, or the folder that holds it.",
 )
 @input_options
-def quantize(**options: Any) -> None:
+def quantize(as_json: bool, **options: Any) -> None:
     """Quantize MODEL for llama.cpp, with each tensor's type chosen by its Fisher information on DATA.
 
     MODEL is a Hugging Face language model, and DATA is as for the command fisher: text like that which the
     model will see. Give one of --like, --size and --bits.
     """
-    if sum(options[name] is not None for name in ("like", "size", "bits")) != 1:
-        raise click.UsageError("Give one of --like, --size and --bits.")
-    if options["fisher"] and (options["save_fisher"] or options["tokens"]):
-        raise click.UsageError("--save-fisher and --tokens do not apply with --fisher.")
-    options["tokens"] = options["tokens"] or (None if options["max_examples"] else DEFAULT_TOKENS)
-    options["tool"] = _find(options["tool"])
-    given = click.get_current_context().get_parameter_source("batch_size") is not ParameterSource.DEFAULT
-    request = Request(**options | _SETTLED, sized_batches=given)
-    taken = [request.data, request.gguf, *filter(None, [request.fisher])]
-    taken += [own for own in Path(request.model).glob("*") if own.suffix in _MODEL_FILES]
-    for path in ({"output": request.output} | request.files).values():  # --files-only prints a command for it
-        check_writable(path, taken)
-        taken.append(path)
-    require("gguf", "quantize", "infometric quantize")
-    from infometric.quantization.work import carry_out
+    try:
+        request = _build_request(options)
+    except ArgumentError as error:
+        raise click.UsageError(OPTIONS.spell(error.phrase)) from None
+    if names_script(request.model.name):
+        raise ArgumentError(f"{request.model.name} is a script.\nGive a Hugging Face model's name or folder.")
 
-    carry_out(request)
+    # These import torch, which --help and a mistake in the options should not wait for.
+    from infometric.cli.results import print_json
+    from infometric.quantization.api import run_quantization
+
+    with _sigterm_as_interrupt(), redirect_stdout(sys.stderr):  # a model's own prints would spoil --json
+        result = run_quantization(request)
+    if as_json:
+        print_json(_as_json(result))
+    else:
+        _print_summary(result, request.output.name)
 
 
-quantize.params = [option for option in quantize.params if option.name not in _SETTLED]
+quantize.params = [option for option in quantize.params if option.name not in _UNUSED_OPTIONS]
 for _option in quantize.params:
     if isinstance(_option, click.Option) and _option.name == "batch_size":
-        _option.show_default = "about 512 tokens"
+        _option.show_default = f"about {TOKENS_PER_BATCH} tokens"
 
 
-def _find(program: str) -> str:
-    found = shutil.which("llama-quantize", path=program) if Path(program).is_dir() else None
-    if not (found := found or shutil.which(program)):
-        raise ArgumentError(
-            f"There is no program {program} here.\nInstall llama.cpp, as with `conda install -c conda-forge "
-            "llama.cpp`, and put its llama-quantize on PATH or name it with --llama-quantize."
-        )
-    return str(Path(found).absolute())
+def _build_request(options: dict[str, Any]) -> QuantizeRequest:
+    """Sort the options into those of the model, of the data and of the quantization, by their names."""
+    # The option is shared with other commands, whose default does not apply here.
+    batch_size = options.pop("batch_size")
+    if click.get_current_context().get_parameter_source("batch_size") is ParameterSource.DEFAULT:
+        batch_size = None
+
+    model = ModelOptions(**_pop_fields(options, ModelOptions), head="causal-lm")
+    data = DataOptions(**_pop_fields(options, DataOptions))
+    return QuantizeRequest(
+        model=model, data=data, batch_size=batch_size, progress=True, vocabulary=OPTIONS, **options
+    )
+
+
+def _pop_fields(options: dict[str, Any], dataclass: type) -> dict[str, Any]:
+    return {field.name: options.pop(field.name) for field in fields(dataclass) if field.name in options}
+
+
+@contextmanager
+def _sigterm_as_interrupt() -> Iterator[None]:
+    """Treat SIGTERM like Ctrl-C, so that a terminated run removes its scratch files."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _as_json(result: QuantizationResult) -> dict[str, Any]:
+    stability = None
+    if result.stability is not None:
+        stability = {**asdict(result.stability), "settled": result.stability.settled}
+    return {
+        **_prediction_as_json(result),
+        "limit": result.limit,
+        "preset": {"name": result.preset.name, **_prediction_as_json(result.preset)},
+        "stability": stability,
+        "verdict": OPTIONS.spell(result.verdict),
+        "examples": result.examples,
+        "tokens": result.tokens,
+        **result.files,
+        "command": result.command,
+        "types": result.types,
+    }
+
+
+def _prediction_as_json(prediction: Prediction) -> dict[str, Any]:
+    return {
+        "size": prediction.size,
+        "bits": prediction.bits,
+        "predicted_kl": prediction.predicted_kl,
+        "predicted_kl_stderr": prediction.predicted_kl_stderr,
+    }
+
+
+def _print_summary(result: QuantizationResult, file_name: str) -> None:
+    """A table of our file and the preset, and then the conclusions in words."""
+    rows = [(printable(file_name), result), (result.preset.name, result.preset)]
+    width = max(len(name) for name, _ in rows)
+    click.echo(f"{'':{width}}  {'size':>9}  bits/weight  predicted KL per token")
+    for name, row in rows:
+        click.echo(f"{name:{width}}  {format_size(row.size):>9}  {row.bits:11.2f}  {format_kl(row)}")
+
+    click.echo()
+    for sentence in (result.comparison, OPTIONS.spell(result.verdict), _describe_types(result)):
+        click.echo(paragraph(sentence))
+    if result.command:
+        click.echo(f"\nTo write the model:\n{printable(result.command)}")
+
+
+def _describe_types(result: QuantizationResult) -> str:
+    """How many tensors have each type, from the fewest bits to the most."""
+    choices = sorted(result.tensors.values(), key=lambda choice: choice.bits)
+    counts = Counter(choice.type for choice in choices)
+    listing = ", ".join(f"{count} {type_name}" for type_name, count in counts.items())
+    return f"{counted(len(choices), 'tensor')}: {listing}."

@@ -1,218 +1,214 @@
-"""MODEL and DATA for ``infometric quantize``: where the file's tensors come from, and their Fisher."""
+"""Load the model and the calibration data, and get the Fisher information of the weights to be quantized.
 
-import math
-from collections import Counter
-from collections.abc import Iterator, Mapping
+Only the Fisher's *margins* are computed: for each weight matrix, the sums of the Fisher's diagonal along its
+rows and along its columns. They are also kept for 16 disjoint groups of examples (*replicates*), which the
+bootstrap resamples.
+"""
+
+import copy
+import logging
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-import infometric as im
-from infometric.cli.messages import say
-from infometric.cli.scripts import names_script
-from infometric.cli.workload import Workload, choose_device
-from infometric.data.records import Record, counted
-from infometric.hf.collators import TRUNCATED
-from infometric.hf.placing import place
-from infometric.model.roles import IGNORED
-from infometric.quantization.matching import Finder, Match
-from infometric.quantization.menu import Menu
-from infometric.quantization.request import Request
-from infometric.run.progress import progress_bar
+from infometric.api import fisher
+from infometric.core.errors import ModelError
+from infometric.core.wording import Option, Phrase
+from infometric.data.records import counted
+from infometric.estimators.probe import Probe
+from infometric.hf.loading import load_workload
+from infometric.hf.options import DataOptions
+from infometric.hf.placement import choose_device, place
+from infometric.metric.base import Metric
+from infometric.metric.margins import Pair, as_stack
+from infometric.quantization.calibration_data import CalibrationBatches
+from infometric.quantization.request import TOKENS_PER_BATCH, QuantizeRequest
+from infometric.quantization.saved_fisher import SavedFisher, token_count_settings
+
+logger = logging.getLogger(__name__)
 
 _REPLICATES = 16
-_BATCH = 512  # tokens
-_READ = 4096  # examples at least, of which the sample is taken
-_SCORED, _EXAMPLES = "scored tokens", "examples"
+_MIN_GROUPS = 8  # of examples; with fewer, the bootstrap says little
+_BOOTSTRAP_SAMPLES = 32
+
+# The calibration sample is drawn from the first examples: 4,096, or one for every 8 tokens that are wanted.
+_MIN_EXAMPLES_READ = 4096
+_TOKENS_PER_EXAMPLE_READ = 8
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """The Fisher, the tokens that were scored for it, and where each tensor is in it."""
-
-    info: im.Metric
-    tokens: int
-    matches: dict[str, Match]
-
-
-def calibrate(request: Request, menu: Menu) -> Calibration:
-    """Compute the Fisher or read it. The model is freed on return."""
-    if names_script(request.model):
-        raise im.ArgumentError(f"{request.model} is a script.\nGive a Hugging Face model's name or folder.")
-    device = choose_device(request.device)
-    info = _saved(request.fisher) if request.fisher else None
-    if info:
-        request = _as_recorded(request, info)
-    elif request.tokens and not request.max_examples:
-        request = replace(request, max_examples=max(_READ, request.tokens // 8))
-    sample = Sample(request)
-    matches = _match(sample, request, menu)
-    needed = list(dict.fromkeys(name for match in matches.values() for name in match.parameters))
-    if info:
-        _check_coverage(info, sample.subject.model, needed, request)
-        return Calibration(info, _tokens_of(info, sample, request), matches)
-    info = sample.fisher(needed, device)
-    if request.save_fisher:
-        info.save(request.save_fisher)
-    return Calibration(info, sample.tokens, matches)
-
-
-class Sample(Workload):
-    """An even sample of DATA, and the model as its GGUF has it, on the CPU until `fisher` is called.
-
-    The examples are sorted by length. That leaves little padding, and deals as many tokens to each replicate.
+    """The Fisher information on the calibration data.
 
     Attributes:
-        tokens: How many are scored.
-        saved: The type that the weights may have been rounded to before they were converted.
+        info: The Fisher, which is a mean over examples.
+        tokens: The number of tokens that were scored for it.
+        data_name: The data's path, or a word for data in memory.
     """
 
-    def __init__(self, request: Request) -> None:
-        self._request, self._batches = request, list[list[Record]]()
-        super().__init__(replace(request, checkpointing="off"), request.read_data(), torch.device("cpu"))
-        model: Any = self.subject.model
-        self.saved = torch.float16
-        if hasattr(model, "peft_config"):
-            bases = (own for name, own in model.named_parameters() if ".base_layer." in name)
-            if all(own.equal(own.bfloat16().to(own)) for own in bases):  # PEFT merges in the base's type
-                self.saved = torch.bfloat16
-            self.subject = replace(self.subject, model=model.merge_and_unload().requires_grad_())
-        examples = [(*_counted(self.subject.collate([own], Counter())), own) for own in self.data]
-        share = (request.tokens or math.inf) / sum(length for length, _, _ in examples)
-        self.count = min(len(examples), max(_REPLICATES, math.ceil(min(share, 1) * len(examples))))
-        self._whole = self.count == len(examples)
-        picked = [examples[n] for n in np.linspace(0, len(examples), self.count, endpoint=False, dtype=int)]
-        self.tokens = sum(scored for _, scored, _ in picked)
-        if not self.tokens:
-            raise im.DataError(f"{request.data} has no token to predict.\nGive longer texts.")
-        room = 0
-        for length, _, record in sorted(picked, key=lambda own: -own[0]):
-            if not room:
-                self._batches.append([])
-                room = request.batch_size if request.sized_batches else max(1, _BATCH // max(length, 1))
-            self._batches[-1].append(record)
-            room -= 1
+    info: Metric
+    tokens: int
+    data_name: str
 
-    def __len__(self) -> int:
-        return len(self._batches)
+    @property
+    def groups(self) -> int:
+        """The number of the Fisher's replicates that have examples."""
+        return sum(count > 0 for count in self.info._spread.counts)
 
-    def __iter__(self) -> Iterator[Any]:
-        self.counts.clear()
-        return (self.subject.collate(records, self.counts) for records in self._batches)
+    @property
+    def bootstrap_samples(self) -> int:
+        """How many bootstrap samples to draw: none if there are too few groups to resample."""
+        return _BOOTSTRAP_SAMPLES if self.groups >= _MIN_GROUPS else 0
 
-    def fisher(self, names: list[str], device: torch.device) -> im.Metric:
-        """The margins of some parameters."""
-        self._inputs = replace(self._request, params=tuple(names))
-        self.settings |= {
-            "device": place(self.subject, self._inputs, device, 1, self),
-            _SCORED: str(self.tokens),
-            _EXAMPLES: str(self.count),
-        }
-        self.settings["parameters"] = "those that are quantized"
-        if not self._request.sized_batches:
-            self.settings["batch size"] = f"about {_BATCH} tokens"
-        how = "" if self._whole else ", evenly spaced; --tokens sets how many"
-        say(f"Computing the Fisher on {self.tokens:,} tokens of {counted(self.count, 'example')}{how}.")
-        options = {"estimator": im.Probe(1), "error": "population", "seed": self._request.seed}
-        info = self.run(im.fisher, structure="margins", replicates=_REPLICATES, **options).to("cpu")
-        for note in self.notes():
-            say(note)
-        if self._whole and self.counts[TRUNCATED]:
-            say("--pack would use all of the text, in windows of that length.")
-        info.provenance = replace(info.provenance.noting(*self.notes()), settings=self.settings)
+    def margins(self, parameters: Sequence[str], *, bootstrap: bool) -> dict[str, Pair]:
+        """Each parameter's margins: ``(samples, matrices, rows)`` and ``(samples, matrices, columns)``.
+
+        Sample 0 is the Fisher itself. With ``bootstrap``, the `bootstrap_samples` follow. Each of those draws
+        the same groups for every parameter, so memory can be saved by asking for a few parameters at a time.
+        """
+        info = self.info.select(parameters)
+        samples = [info.margins()]
+        if bootstrap:
+            samples += [info.resample(seed).margins() for seed in range(self.bootstrap_samples)]
+
+        def stack(name: str, axis: int) -> Tensor:
+            matrices, _, _ = as_stack(name, info.layout.shapes[name])
+            sums = [sample[name][axis].view(matrices, -1) for sample in samples]
+            return torch.stack(sums).double().clamp_min(0)
+
+        return {name: (stack(name, 0), stack(name, 1)) for name in parameters}
+
+
+class Calibrator:
+    """Holds the model and the calibration data, until it is known which parameters need a Fisher.
+
+    Attributes:
+        model: The model, with any adapter merged in. A named model is on the CPU until `calibrate` is called.
+        rounded_to: The coarsest dtype that the same weights may have had when the user exported them.
+    """
+
+    def __init__(self, request: QuantizeRequest) -> None:
+        self._request = request
+        self._device = choose_device(request.model.device)
+        self._saved = None if request.fisher is None else SavedFisher(request.fisher)
+
+        data_options = self._data_options()
+        workload = load_workload(request.model, data_options, data_options.open())
+        _check_weights_in_memory(workload.model, request.model.name)
+        self.rounded_to = torch.float16
+        if hasattr(workload.model, "peft_config"):
+            if _has_bfloat16_base(workload.model):  # PEFT merges in the dtype of the base model
+                self.rounded_to = torch.bfloat16
+            merged = _merge_adapter(workload.model, request.model.name, in_place=not request.model.is_loaded)
+            workload = replace(workload, model=merged)
+        self._workload = workload
+        self.model = workload.model
+
+        token_budget = request.token_budget if self._saved is None else None
+        self._batches = CalibrationBatches(workload.data, token_budget, _REPLICATES, request.batch_size)
+
+    def calibrate(self, parameters: Sequence[str]) -> Calibration:
+        """Compute the Fisher of these parameters, or check that the saved one has them."""
+        data_name = str(self._workload.data.records.reader.path)
+        if self._saved is not None:
+            self._saved.check_covers(self.model, self._request.model.name, parameters)
+            tokens = self._saved.count_tokens(self._batches, data_name)
+            return Calibration(self._saved.info, tokens, data_name)
+
+        with self._current_device():
+            info = self._compute_fisher(parameters)
+        if self._request.save_fisher:
+            info.save(self._request.save_fisher)
+        return Calibration(info, self._batches.tokens, data_name)
+
+    def _data_options(self) -> DataOptions:
+        """The user's options, limited to the examples that are needed."""
+        request = self._request
+        if self._saved is not None:
+            return self._saved.data_options(request.data)
+        if request.token_budget is None or request.data.max_examples:
+            return request.data
+        max_examples = max(_MIN_EXAMPLES_READ, request.token_budget // _TOKENS_PER_EXAMPLE_READ)
+        return replace(request.data, max_examples=max_examples)
+
+    def _current_device(self) -> AbstractContextManager[Any]:
+        """A context in which the GPU that a named model goes to is CUDA's current device."""
+        if self._device.type == "cuda" and not self._request.model.is_loaded:
+            return torch.cuda.device(self._device)
+        return nullcontext()
+
+    def _compute_fisher(self, parameters: Sequence[str]) -> Metric:
+        request = self._request
+        batches = self._batches
+        workload = replace(self._workload, model_options=replace(request.model, params=parameters))
+        placement = place(workload, batches, self._device)
+
+        self._log_sample()
+        info = workload.run(
+            fisher,
+            batches,
+            structure="margins",
+            estimator=Probe(passes=1),
+            error="population",
+            replicates=_REPLICATES,
+            seed=request.seed,
+            progress=request.progress,
+        ).to("cpu")
+
+        notes = batches.counts.notes(workload.data.preprocessing.max_length)
+        for note in notes:
+            logger.info(note)
+        if batches.has_all_examples and batches.counts.truncated:
+            pack = Option("pack", True)
+            logger.info(Phrase("{pack} would use all of the text, in windows of that length.", pack=pack))
+
+        settings = workload.settings(placement) | token_count_settings(batches)
+        settings["parameters"] = "those that are quantized"
+        settings["batch size"] = str(request.batch_size or f"about {TOKENS_PER_BATCH} tokens")
+        provenance = info.provenance.noting(*map(request.vocabulary.spell, notes))
+        info.provenance = replace(provenance, settings=settings)
         return info
 
-
-def _counted(batch: Mapping[str, Tensor]) -> tuple[int, int]:
-    """A batch's tokens, and those of them that are scored."""
-    attended = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
-    scored = batch["labels"] != IGNORED if "labels" in batch else attended
-    return int(attended.sum()), int(scored[:, 1:].sum())
-
-
-def _match(sample: Sample, request: Request, menu: Menu) -> dict[str, Match]:
-    """Refuse a file that holds other weights. Only a tensor whose type is fixed need not be found."""
-    model: Any = sample.subject.model
-    weights, head = menu.weights, model.get_output_embeddings()
-    if "output.weight" in weights.tensors and head and head.weight is model.get_input_embeddings().weight:
-        head.weight = nn.Parameter(head.weight.detach().clone())  # the file's two copies are rounded apart
-    say(f"Comparing {weights.path} with the model ...")
-    finder, found = Finder(model.named_parameters(), sample.saved), {}
-    with progress_bar(len(menu.sizes), None, "tensors") as advance:
-        for name in menu.sizes:
-            found[name] = finder.find(weights.tensors[name])
-            advance()
-    matches = {name: match for name, match in found.items() if match and match.parameters}
-    strange = [name for name, match in found.items() if match is None]
-    other = f"{weights.path} is not a conversion of {request.model}:"
-    remedy = "Convert this very model, or give the one that the file was made of."
-    if free := [name for name in strange if name not in menu.pinned or not matches]:
-        if 2 * len(strange) < len(found):
-            remedy += " If the converter has changed these tensors, fix their type with --tensor-type."
-        cause = f"{len(strange)} of its {len(found)} tensors, such as {free[0]}, hold other values."
-        raise im.ModelError(f"{other} {cause}\n{remedy}")
-    if weights.blocks < (layers := getattr(model.config.get_text_config(), "num_hidden_layers", 0)):
-        raise im.ModelError(f"{other} it has {counted(weights.blocks, 'layer')}, not {layers}.\n{remedy}")
-    if strange:
-        say(f"The predictions leave out {counted(len(strange), 'tensor')} that the model lacks.")
-    return matches
-
-
-def _saved(path: Path) -> im.Metric:
-    info = im.load(path)
-    record = info.provenance
-    if record.kind != "Fisher" or record.estimator.startswith("Empirical"):
-        what = "an energetic metric" if record.kind != "Fisher" else "the empirical Fisher"
-        raise im.ArgumentError(f"{path} holds {what}, which does not predict a KL.\nLeave out --fisher.")
-    if record.family != (family := repr(im.families.Categorical())):
-        raise im.ArgumentError(f"{path} is the Fisher of {record.family}, not {family}.\nLeave out --fisher.")
-    return info if record.scale == 1 else info / record.scale
-
-
-def _as_recorded(request: Request, info: im.Metric) -> Request:
-    """Read DATA as the file's command did, to count the same tokens."""
-    settings = info.provenance.settings
-    request = replace(request, tokens=None, max_examples=1 if _recorded_tokens(info) else info.examples)
-    if "max length" not in settings:
-        return request
-    pack, all_tokens = "packed" in settings, settings.get("scored") == "all tokens"
-    return replace(request, max_length=int(settings["max length"]), pack=pack, all_tokens=all_tokens)
-
-
-def _check_coverage(info: im.Metric, model: nn.Module, needed: list[str], request: Request) -> None:
-    for name in needed:
-        if info.layout.shapes.get(name) != model.get_parameter(name).shape:
-            raise im.ArgumentError(
-                f"{request.fisher} has no Fisher for {name}: it is another model's, or covers only some "
-                "parameters, or treats as tied a head that the GGUF stores apart.\n"
-                "Leave out --fisher; --save-fisher writes a file that fits."
+    def _log_sample(self) -> None:
+        batches = self._batches
+        line = f"Computing the Fisher on {batches.tokens:,} tokens of {counted(batches.examples, 'example')}"
+        if batches.has_all_examples:
+            logger.info(f"{line}.")
+        else:
+            logger.info(
+                Phrase("{line}, evenly spaced; {tokens} sets how many.", line=line, tokens=Option("tokens"))
             )
-    recorded = info.provenance.settings.get("model", request.model)
-    if Path(recorded).resolve() != Path(request.model).resolve():
-        say(f"Warning: {request.fisher} was computed for {recorded}. Is that {request.model}?")
 
 
-def _recorded_tokens(info: im.Metric) -> int:
-    """Zero if they are unknown. A pooled result keeps the settings of its first part alone."""
-    settings = info.provenance.settings
-    return (
-        int(settings.get(_SCORED, 0)) if int(settings.get(_EXAMPLES, info.examples)) == info.examples else 0
-    )
+def _check_weights_in_memory(model: nn.Module, model_name: str) -> None:
+    for name, parameter in model.named_parameters():
+        if parameter.is_meta:
+            raise ModelError(
+                f"{model_name} has no values for {name}: it is offloaded, or on the meta device.\n"
+                "Give the model's name or folder in place of the loaded model."
+            )
 
 
-def _tokens_of(info: im.Metric, sample: Sample, request: Request) -> int:
-    if recorded := _recorded_tokens(info):
-        return recorded
-    if sample.count != info.examples:
-        raise im.DataError(
-            f"{request.fisher} is a mean over {counted(info.examples, 'example')}, and {request.data} has "
-            f"{sample.count:,}.\nGive the data that it was computed on, whose tokens are to be counted."
+def _has_bfloat16_base(model: nn.Module) -> bool:
+    """Whether all weights beneath a PEFT adapter are exact in bfloat16, and so were probably saved in it."""
+    for name, parameter in model.named_parameters():
+        if ".base_layer." in name and not parameter.equal(parameter.bfloat16().to(parameter)):
+            return False
+    return True
+
+
+def _merge_adapter(model: Any, model_name: str, *, in_place: bool) -> nn.Module:
+    """The base of a PEFT model, with the adapter's update added to its weights."""
+    if not hasattr(model, "merge_and_unload"):
+        raise ModelError(
+            f"The adapter of {model_name} cannot be merged into the weights.\n"
+            "Give the folder of an adapter such as LoRA, or a peft.PeftModel that has one."
         )
-    if Path(data := info.provenance.settings.get("data", request.data)).resolve() != request.data.resolve():
-        say(f"Warning: {request.fisher} was computed on {data}. If {request.data} differs, the KL is wrong.")
-    say(f"{request.fisher} is taken to be over the {sample.tokens:,} scored tokens of these examples.")
-    return sample.tokens
+    if not in_place:
+        model = copy.deepcopy(model)
+    merged: nn.Module = model.merge_and_unload()
+    return merged.requires_grad_()

@@ -1,0 +1,124 @@
+"""Choose the type of each tensor, for the least predicted KL within a size. This knows no file format.
+
+The choice is a multiple-choice knapsack, which `infometric.allocate` solves. Each cost is also known on
+bootstrap samples of the data. Those give the prediction its standard error, and show whether other data
+would lead to other types.
+"""
+
+import math
+import statistics
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from infometric.applications.allocation import allocate
+from infometric.quantization.calibration import Calibration
+from infometric.quantization.result import Prediction, Stability
+
+#: A type for each tensor, by name.
+Assignment = dict[str, str]
+
+#: A predicted KL per token. Element 0 is its value on the data, and any others are on bootstrap samples.
+KLSamples = NDArray[np.float64]
+
+_STABILITY_SAMPLES = 16  # bootstrap samples on which the choice is made again
+_CURVE_POINTS = 24
+
+
+@dataclass(frozen=True)
+class Allocator:
+    """The size and the cost of every candidate, from which to choose types and predict their KL.
+
+    Attributes:
+        sizes: ``sizes[tensor][type]`` in bytes, for each type that a tensor may take.
+        costs: ``costs[tensor, type]`` is the KL that this rounding causes. A missing entry counts as zero.
+        overhead: The bytes of the file outside these tensors.
+        weight_count: The number of weights in the whole file.
+        calibration: The Fisher that the costs come from.
+        parameters: For each tensor that has costs, the name of a parameter that it has values from.
+    """
+
+    sizes: Mapping[str, Mapping[str, int]]
+    costs: Mapping[tuple[str, str], KLSamples]
+    overhead: int
+    weight_count: int
+    calibration: Calibration
+    parameters: Mapping[str, str]
+
+    def choose(self, limit: float, sample: int = 0) -> Assignment:
+        """The types of least KL for a file of at most ``limit`` bytes. ``sample`` indexes `KLSamples`."""
+        costs = {}
+        for tensor, types in self.sizes.items():
+            costs[tensor] = {type_name: self.cost(tensor, type_name, sample) for type_name in types}
+        return allocate(costs, self.sizes, budget=limit - self.overhead)
+
+    def cost(self, tensor: str, type_name: str, sample: int = 0) -> float:
+        """The KL per token that one tensor causes in one type."""
+        samples = self.costs.get((tensor, type_name))
+        return 0.0 if samples is None else float(samples[sample])
+
+    def predict(self, types: Assignment) -> Prediction:
+        """The size and the KL of the file with these types."""
+        size = self.overhead
+        costs = {}
+        for tensor, type_name in types.items():
+            size += self.sizes[tensor][type_name]
+            if (tensor, type_name) in self.costs:
+                costs[tensor] = self.costs[tensor, type_name]
+        return self.predict_from_costs(costs, size)
+
+    def predict_from_costs(self, costs: Mapping[str, KLSamples], size: int) -> Prediction:
+        """The prediction for a file of ``size`` bytes, given the cost of each tensor that is rounded."""
+        total = sum(costs.values(), np.zeros(1 + self.calibration.bootstrap_samples))
+        if self.calibration.bootstrap_samples:
+            # The bootstrap underestimates the variance of a mean over n groups by (n - 1) / n.
+            groups = self.calibration.groups
+            stderr: float | None = float(total[1:].std(ddof=1)) * math.sqrt(groups / (groups - 1))
+        else:
+            stderr = self._stderr_from_traces(costs)
+        return Prediction(size, 8 * size / self.weight_count, float(total[0]), stderr)
+
+    def tradeoff_curve(self, min_size: int, max_size: int) -> list[Prediction]:
+        """The predictions for the best types at evenly spaced limits on the size."""
+        return [self.predict(self.choose(limit)) for limit in np.linspace(min_size, max_size, _CURVE_POINTS)]
+
+    def stability(self, types: Assignment, limit: int) -> Stability | None:
+        """Estimate how much ``types``, the best choice for ``limit``, loses to one made with unlimited data.
+
+        A bootstrap sample is to the data as the data is to all such text. So we choose again on bootstrap
+        samples, and see how much worse those choices are on the data. Without such samples this returns None.
+        """
+        if not self.calibration.bootstrap_samples:
+            return None
+        alternatives = [self.choose(limit, sample) for sample in range(1, _STABILITY_SAMPLES + 1)]
+        changed = statistics.fmean(_count_differences(types, alternative) for alternative in alternatives)
+
+        best_kl = self.predict(types).predicted_kl
+        mean_kl = statistics.fmean(self.predict(alternative).predicted_kl for alternative in alternatives)
+        excess_kl = 0.0
+        if best_kl:
+            groups = self.calibration.groups
+            excess_kl = max(0, mean_kl / best_kl - 1) * groups / (groups - 1)
+        return Stability(round(changed), len(types), excess_kl)
+
+    def _stderr_from_traces(self, costs: Mapping[str, KLSamples]) -> float | None:
+        """A cautious standard error without the bootstrap, or None if the traces have none.
+
+        Each tensor's cost is taken to have the relative error of its parameter's trace, and the errors of all
+        tensors to be perfectly correlated.
+        """
+        traces = self.calibration.info.traces()
+        stderr = 0.0
+        for tensor, samples in costs.items():
+            trace, trace_stderr = traces[self.parameters[tensor]]
+            if trace_stderr is None or not math.isfinite(trace_stderr):
+                return None
+            if trace:
+                stderr += float(samples[0]) * trace_stderr / trace
+        return stderr
+
+
+def _count_differences(first: Assignment, second: Assignment) -> int:
+    return sum(first[tensor] != second[tensor] for tensor in first)

@@ -1,0 +1,174 @@
+"""`quantize`, the entry point: check the arguments, and hand over to the file format's pipeline."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from infometric.core.extras import require
+from infometric.core.files import PathLike, as_path
+from infometric.hf.options import DataOptions, ModelOptions
+from infometric.metric.base import Metric
+from infometric.quantization.arguments import parse_overrides, parse_preset, parse_size, parse_types
+from infometric.quantization.formats.gguf.llama_quantize import PROGRAM_NAME, find_program
+from infometric.quantization.request import QuantizeRequest
+from infometric.quantization.result import QuantizationResult
+
+
+def quantize(
+    model: PathLike | nn.Module,
+    data: PathLike | Iterable[Any],
+    output: PathLike,
+    *,
+    gguf: PathLike,
+    like: str | None = None,
+    size: str | int | None = None,
+    bits: float | None = None,
+    tokenizer: Any = None,
+    types: str | Sequence[str] | None = None,
+    tensor_type: Mapping[str, str] | str | Sequence[str] | None = None,
+    tokens: int | None = None,
+    fisher: PathLike | Metric | None = None,
+    save_fisher: PathLike | None = None,
+    files_only: bool = False,
+    report: PathLike | None = None,
+    llama_quantize: PathLike = PROGRAM_NAME,
+    text_column: str | Sequence[str] = (),
+    answer_column: str | None = None,
+    all_tokens: bool = False,
+    pack: bool = False,
+    no_header: bool = False,
+    encoding: str | None = None,
+    max_examples: int | None = None,
+    max_length: int | None = None,
+    batch_size: int | None = None,
+    base_model: PathLike | None = None,
+    device: torch.device | str = "auto",
+    checkpointing: str = "auto",
+    dtype: torch.dtype | str | None = None,
+    trust_remote_code: bool = False,
+    seed: int = 0,
+    progress: bool | None = None,
+) -> QuantizationResult:
+    """Quantize a causal language model for llama.cpp, choosing each tensor's type by its Fisher information.
+
+    The types give the least predicted KL divergence from the unquantized model, for a limit on the file's
+    size. Give that limit as one of ``like``, ``size`` and ``bits``. The result is an ordinary GGUF file,
+    written by llama.cpp's ``llama-quantize``, and it appears whole or not at all.
+
+    The keywords are the options of the command ``infometric quantize``. Status lines go to the logger
+    ``"infometric"``, at the level INFO.
+
+    Args:
+        model: A Hugging Face model or a PEFT adapter, by its name or folder; or a loaded model. A loaded
+            model runs on its own device and in its own dtype, and is left as it was. An adapter is merged
+            into a copy of its base.
+        data: Text like that which the model will see, in any form that `text_batches` takes: a path, or an
+            iterable of strings, chats or records.
+        output: The GGUF file to write.
+        gguf: The same model as an F16, BF16 or F32 GGUF, from llama.cpp's ``convert_hf_to_gguf.py``. Of a
+            split file, name the first part.
+        like: Be no larger than this preset of llama.cpp, such as ``"Q4_K_M"``.
+        size: Be no larger than this: a number of bytes, or a text such as ``"95MB"`` or ``"4GiB"``.
+        bits: Take at most this many bits a weight, over the whole file.
+        tokenizer: The tokenizer of a loaded model. It is copied, and never changed.
+        types: Choose only among these types, as in ``["Q4_K", "Q6_K"]``.
+        tensor_type: Fix the type of the tensors in whose GGUF names a regular expression is found, as in
+            ``{"token_embd": "Q8_0"}`` or ``"token_embd=Q8_0"``. The preset gets the same types.
+        tokens: Compute the Fisher on evenly spaced examples with about this many tokens. The default is
+            8,192, or all that are read if ``max_examples`` is given.
+        fisher: Use this Fisher, a file or a `Metric`, and compute none. Unless it comes from
+            ``save_fisher``, ``data`` must be what it was computed on, so that its tokens can be counted.
+        save_fisher: Save the Fisher to this file, to reuse it for other sizes.
+        files_only: Write no model, but the importance matrix and the list of types, beside ``output``. The
+            result's ``command`` then writes the model from them.
+        report: Also write an HTML report to this file.
+        llama_quantize: llama.cpp's quantizer, or the folder that holds it. By default it is found on PATH.
+        text_column: As for `text_batches`.
+        answer_column: As for `text_batches`.
+        all_tokens: As for `text_batches`.
+        pack: As for `text_batches`.
+        no_header: As for `text_batches`.
+        encoding: As for `text_batches`.
+        max_examples: As for `text_batches`.
+        max_length: The number of tokens to truncate to. By default 512, or the model's limit if lower.
+        batch_size: Examples per batch. By default a batch has about 512 tokens.
+        base_model: The model that a named adapter goes on. By default, the one that its config names.
+        device: Where a named model runs. ``"auto"`` takes a GPU if there is one, and spreads a model that
+            does not fit it.
+        checkpointing: Activation checkpointing for a named model: ``"on"``, ``"off"``, or ``"auto"`` to use
+            it if memory would run out.
+        dtype: The dtype to load a named model in. By default float32, or as saved above a billion parameters.
+        trust_remote_code: Whether to run the Python code that comes with a named model.
+        seed: The seed of the draws.
+        progress: Whether to show progress bars. By default they appear on long steps in a terminal.
+
+    Returns:
+        The file's ``size``, its ``predicted_kl`` and the chosen ``types``, beside those of a preset. See
+        `QuantizationResult`.
+
+    Example:
+        ```python
+        result = im.quantize("distilbert/distilgpt2", "text.txt", "out.gguf", like="Q4_K_M", gguf="f16.gguf")
+        print(result.size, result.predicted_kl, result.preset.predicted_kl)
+        ```
+    """
+    model_options = ModelOptions(
+        model,
+        tokenizer=tokenizer,
+        head="causal-lm",
+        base_model=None if base_model is None else os.fspath(base_model),
+        dtype=None if dtype is None else str(dtype),
+        device=str(device),
+        checkpointing=checkpointing,
+        trust_remote_code=trust_remote_code,
+    )
+    data_options = DataOptions(
+        data,
+        text_column=text_column,
+        answer_column=answer_column,
+        no_header=no_header,
+        encoding=encoding,
+        max_examples=max_examples,
+        max_length=max_length,
+        pack=pack,
+        all_tokens=all_tokens,
+        seed=seed,
+    )
+    request = QuantizeRequest(
+        model=model_options,
+        data=data_options,
+        output=as_path(output),
+        gguf=as_path(gguf),
+        like=parse_preset(like),
+        size=parse_size(size),
+        bits=bits,
+        files_only=files_only,
+        report=_optional_path(report),
+        fisher=fisher if isinstance(fisher, Metric) else _optional_path(fisher),
+        save_fisher=_optional_path(save_fisher),
+        tokens=tokens,
+        types=parse_types(types),
+        overrides=parse_overrides(tensor_type),
+        llama_quantize=os.fspath(llama_quantize),
+        batch_size=batch_size,
+        progress=progress,
+    )
+    return run_quantization(request)
+
+
+def run_quantization(request: QuantizeRequest) -> QuantizationResult:
+    """Check the program and the outputs, and then do the work. The command calls this too."""
+    program = find_program(request.llama_quantize)
+    request.check_outputs()
+    require("gguf", "quantize", "infometric quantize")
+    from infometric.quantization.formats.gguf.pipeline import quantize_to_gguf  # which imports that package
+
+    return quantize_to_gguf(request, program)
+
+
+def _optional_path(path: PathLike | None) -> Path | None:
+    return None if path is None else as_path(path)

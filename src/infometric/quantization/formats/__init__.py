@@ -1,0 +1,1 @@
+"""The file formats of quantized models, one subpackage each."""

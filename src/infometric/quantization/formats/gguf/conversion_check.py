@@ -1,0 +1,98 @@
+"""Check that a GGUF file was converted from the model, and find each of its tensors there."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from infometric.core.errors import ModelError
+from infometric.core.wording import Option, Phrase
+from infometric.data.records import counted
+from infometric.quantization.calibration import Calibrator
+from infometric.quantization.formats.gguf.candidates import Candidates
+from infometric.quantization.formats.gguf.matching import TensorMatch, TensorMatcher
+from infometric.quantization.formats.gguf.reading import GGUFModel
+from infometric.quantization.request import QuantizeRequest
+from infometric.run.progress import progress_bar
+
+logger = logging.getLogger(__name__)
+
+_REMEDY = "Convert this very model, or give the one that the file was made of."
+
+
+@contextmanager
+def untie_head_as_in(file: GGUFModel, model: Any) -> Iterator[None]:
+    """If the file stores a tied head apart from the embedding, give the head its own weight meanwhile.
+
+    The two copies are rounded separately, so each needs its own Fisher.
+    """
+    head = model.get_output_embeddings()
+    is_tied = head is not None and head.weight is model.get_input_embeddings().weight
+    if not is_tied or "output.weight" not in file.tensors:
+        yield
+        return
+
+    tied_weight = head.weight
+    head.weight = nn.Parameter(tied_weight.detach().clone())
+    try:
+        yield
+    finally:
+        head.weight = tied_weight
+
+
+def match_tensors(
+    request: QuantizeRequest, candidates: Candidates, calibrator: Calibrator
+) -> dict[str, TensorMatch]:
+    """Find the tensors to quantize among the model's parameters, and refuse a file with other weights.
+
+    A tensor whose type the user has fixed may be missing from the model. It is left out of the result, as is
+    a tensor of zeros.
+    """
+    file = candidates.model
+    logger.info(f"Comparing {file.path} with the model ...")
+    matcher = TensorMatcher(calibrator.model.named_parameters(), calibrator.rounded_to)
+
+    matches = {}
+    missing = []
+    with progress_bar(len(candidates.sizes), request.progress_if_slow, "tensors") as advance:
+        for name in candidates.sizes:
+            match = matcher.match(file.tensors[name])
+            if match is None:
+                missing.append(name)
+            elif match.parameters:
+                matches[name] = match
+            advance()
+
+    mismatch = f"{file.path} is not a conversion of {request.model.name}"
+    # Fixed types are no excuse if nothing at all was found.
+    excused = candidates.overrides if matches else {}
+    unexcused = [name for name in missing if name not in excused]
+    if unexcused:
+        total = len(candidates.sizes)
+        cause = f"{len(missing)} of its {total} tensors, such as {unexcused[0]}, hold other values."
+        raise ModelError(f"{mismatch}: {cause}", remedy=_remedy_for_missing(len(missing), total))
+
+    layers = _layer_count(calibrator.model)
+    if file.block_count < layers:
+        raise ModelError(f"{mismatch}: it has {counted(file.block_count, 'layer')}, not {layers}.\n{_REMEDY}")
+
+    if missing:
+        logger.info(f"The predictions leave out {counted(len(missing), 'tensor')} that the model lacks.")
+    return matches
+
+
+def _remedy_for_missing(missing: int, total: int) -> str:
+    if 2 * missing >= total:
+        return _REMEDY
+    return Phrase(
+        "{remedy} If the converter has changed these tensors, fix their type with {option}.",
+        remedy=_REMEDY,
+        option=Option("tensor_type"),
+    )
+
+
+def _layer_count(model: Any) -> int:
+    """The number of transformer layers, or zero if the config does not say."""
+    return getattr(model.config.get_text_config(), "num_hidden_layers", 0)

@@ -1,0 +1,84 @@
+"""Make ``llama-quantize`` follow our choice of types, now or later.
+
+The *recipe* is two small files: the importance matrix, and the list of each tensor's type. They are written
+into the quantizer's folder. From there they are either used to write the model, or exported for the user.
+"""
+
+import shlex
+import shutil
+from pathlib import Path
+
+import gguf
+
+from infometric.core.files import replacing
+from infometric.quantization.allocation import Assignment
+from infometric.quantization.formats.gguf.candidates import IMATRIX_FILE, Candidates
+from infometric.quantization.formats.gguf.llama_quantize import (
+    BASE_PRESET,
+    UPGRADE_ADVICE,
+    LlamaQuantize,
+    LlamaQuantizeError,
+)
+from infometric.quantization.formats.gguf.writing import write_types
+from infometric.quantization.request import QuantizeRequest
+from infometric.run.progress import progress_bar
+
+_TYPES_FILE = "types.txt"  # in the quantizer's folder
+
+
+def stage_types(types: Assignment, candidates: Candidates, quantizer: LlamaQuantize) -> None:
+    """Write the list of types into the quantizer's folder, and check by a dry run that it is followed."""
+    write_types(quantizer.folder / _TYPES_FILE, types | candidates.fallbacks)
+    options = _quantizer_options(candidates, IMATRIX_FILE, _TYPES_FILE)
+    planned = quantizer.dry_run(candidates.model.path, BASE_PRESET, *options)
+    for name, ggml_type in types.items():
+        if planned[name] != ggml_type:
+            raise LlamaQuantizeError(
+                f"{quantizer.program} would give {name} the type {planned[name]} when told {ggml_type}.\n"
+                f"{UPGRADE_ADVICE}"
+            )
+
+
+def write_model(
+    request: QuantizeRequest, types: Assignment, candidates: Candidates, quantizer: LlamaQuantize
+) -> int:
+    """Write the model with the staged recipe, and return its size. A failure leaves an older file alone."""
+    model = candidates.model
+    options = _quantizer_options(candidates, IMATRIX_FILE, _TYPES_FILE)
+    with (
+        replacing(request.output) as temporary,
+        progress_bar(len(model.tensors), request.progress, "tensors") as advance,
+    ):
+        quantizer.quantize(model.path, temporary, *options, on_tensor=advance)
+        size = temporary.stat().st_size
+        min_size = candidates.min_file_size(types)
+        if not min_size <= size <= candidates.limit:
+            raise LlamaQuantizeError(
+                f"llama-quantize wrote {size:,} bytes, where {min_size:,} to {candidates.limit:,} were due.\n"
+                "Check that the disk has room. Nothing has been replaced."
+            )
+    return size
+
+
+def export_recipe(request: QuantizeRequest, candidates: Candidates, quantizer: LlamaQuantize) -> str:
+    """Copy the staged recipe to the user's folder, and return the shell command that writes the model."""
+    imatrix = request.files["imatrix"]
+    types_file = request.files["types_file"]
+    with replacing(imatrix) as new_imatrix, replacing(types_file) as new_types_file:
+        shutil.copyfile(quantizer.folder / IMATRIX_FILE, new_imatrix)
+        shutil.copyfile(quantizer.folder / _TYPES_FILE, new_types_file)
+
+    options = _quantizer_options(candidates, imatrix, types_file)
+    return shlex.join([quantizer.program, *options, str(request.gguf), str(request.output), BASE_PRESET])
+
+
+def _quantizer_options(candidates: Candidates, imatrix: str | Path, types_file: str | Path) -> list[str]:
+    options = []
+    if candidates.use_imatrix:
+        options += ["--imatrix", str(imatrix)]
+    options += ["--tensor-type-file", str(types_file)]
+
+    # Label the model as the baseline preset, or it would be labelled as BASE_PRESET.
+    file_type = gguf.LlamaFileType[f"MOSTLY_{candidates.baseline}"]
+    options += ["--override-kv", f"general.file_type=int:{file_type.value}"]
+    return options

@@ -1,0 +1,137 @@
+"""Use a Fisher that was computed earlier, in place of computing one.
+
+A Fisher is a mean over examples, and the KL is reported per token. So besides checking that the Fisher fits
+the model, we need the number of tokens that it scored. One that ``save_fisher`` wrote has recorded that
+number. For any other, the data is read again as it was read then, and its tokens are counted.
+"""
+
+import logging
+import warnings
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from torch import nn
+
+from infometric.core.errors import ArgumentError, DataError
+from infometric.core.wording import Option, Phrase, printable
+from infometric.data.records import counted
+from infometric.geometry.families.discrete import Categorical
+from infometric.hf.options import DataOptions
+from infometric.hf.preprocessing import Preprocessing, ScoredTokens
+from infometric.metric.base import Metric
+from infometric.metric.block_diagonal import load
+from infometric.model.validation import InputWarning
+from infometric.quantization.calibration_data import CalibrationBatches
+
+logger = logging.getLogger(__name__)
+
+# Keys of the provenance's settings. They are stored in files.
+_TOKENS_KEY = "scored tokens"
+_EXAMPLES_KEY = "examples"
+
+
+def token_count_settings(batches: CalibrationBatches) -> dict[str, str]:
+    """The settings to store with a Fisher of these batches, from which `SavedFisher` reads its tokens."""
+    return {_TOKENS_KEY: str(batches.tokens), _EXAMPLES_KEY: str(batches.examples)}
+
+
+class SavedFisher:
+    """A Fisher from a file or from the caller, checked to be one that predicts a language model's KL.
+
+    Attributes:
+        info: The Fisher, on the CPU and without any factor that it has been multiplied by.
+        name: Its file, or a description, for messages.
+    """
+
+    def __init__(self, source: Path | Metric) -> None:
+        if isinstance(source, Metric):
+            self.name = "The Metric"
+            self.info = source.to("cpu")
+        else:
+            self.name = str(source)
+            self.info = load(source)
+
+        self._check_predicts_kl()
+        if self.info.provenance.scale != 1:
+            self.info = self.info / self.info.provenance.scale
+
+    def data_options(self, options: DataOptions) -> DataOptions:
+        """Change the options so that they read the examples that the Fisher was computed on."""
+        # If there are no tokens to count, read as little as possible.
+        max_examples = 1 if self._recorded_tokens() else self.info.examples
+        options = replace(options, max_examples=max_examples)
+
+        recorded = Preprocessing.from_settings(self.info.provenance.settings)
+        if recorded.max_length is None:  # as for a result of `fisher` in Python
+            return options
+        all_tokens = recorded.scored is ScoredTokens.ALL
+        return replace(options, max_length=recorded.max_length, pack=recorded.packed, all_tokens=all_tokens)
+
+    def check_covers(self, model: nn.Module, model_name: str, parameters: Iterable[str]) -> None:
+        """Refuse a Fisher that lacks one of ``parameters``, and warn if it names another model."""
+        for name in parameters:
+            if self.info.layout.shapes.get(name) != model.get_parameter(name).shape:
+                raise ArgumentError(
+                    f"{self.name} has no Fisher for {name}: it is another model's, or covers only some "
+                    "parameters, or treats as tied a head that the GGUF stores apart.",
+                    remedy=Phrase(
+                        "Leave out {fisher}; {save_fisher} writes a file that fits.",
+                        fisher=Option("fisher"),
+                        save_fisher=Option("save_fisher"),
+                    ),
+                )
+
+        recorded_model = self.info.provenance.settings.get("model", model_name)
+        if not _same_path(recorded_model, model_name):
+            _warn(f"{self.name} was computed for {recorded_model}. Is that {model_name}?")
+
+    def count_tokens(self, batches: CalibrationBatches, data_name: str) -> int:
+        """The number of tokens that the Fisher scored. ``batches`` were read with `data_options`."""
+        if recorded_tokens := self._recorded_tokens():
+            return recorded_tokens
+
+        if batches.examples != self.info.examples:
+            raise DataError(
+                f"{self.name} is a mean over {counted(self.info.examples, 'example')}, and {data_name} has "
+                f"{batches.examples:,}.",
+                remedy="Give the data that it was computed on, whose tokens are to be counted.",
+            )
+        recorded_data = self.info.provenance.settings.get("data", data_name)
+        if not _same_path(recorded_data, data_name):
+            _warn(f"{self.name} was computed on {recorded_data}. If {data_name} differs, the KL is wrong.")
+        logger.info(
+            f"{self.name} is taken to be over the {batches.tokens:,} scored tokens of these examples."
+        )
+        return batches.tokens
+
+    def _check_predicts_kl(self) -> None:
+        provenance = self.info.provenance
+        categorical = repr(Categorical())
+        if provenance.kind != "Fisher":
+            cause = f"{self.name} holds an energetic metric, which does not predict a KL."
+        elif provenance.estimator.startswith("Empirical"):
+            cause = f"{self.name} holds the empirical Fisher, which does not predict a KL."
+        elif provenance.family != categorical:
+            cause = f"{self.name} is the Fisher of {provenance.family}, not {categorical}."
+        else:
+            return
+        raise ArgumentError(cause, remedy=Phrase("Leave out {fisher}.", fisher=Option("fisher")))
+
+    def _recorded_tokens(self) -> int | None:
+        """The count that `token_count_settings` stored, if there is one and it covers all examples."""
+        settings = self.info.provenance.settings
+        if _TOKENS_KEY not in settings:
+            return None
+        # A result that was pooled from several keeps only the settings of the first.
+        if int(settings.get(_EXAMPLES_KEY, self.info.examples)) != self.info.examples:
+            return None
+        return int(settings[_TOKENS_KEY])
+
+
+def _same_path(first: str, second: str) -> bool:
+    return Path(first).resolve() == Path(second).resolve()
+
+
+def _warn(message: str) -> None:
+    warnings.warn(printable(message), InputWarning, stacklevel=2)

@@ -87,7 +87,7 @@ def test_an_archive_in_fortran_order_must_fit(tmp_path, monkeypatch):
     np.save(tmp_path / "a.npy", np.zeros((1000, 100), order="F"))
     for limit in [
         ("psutil.virtual_memory", lambda: SimpleNamespace(available=10)),
-        (numpy_files, "_SMALL", 10),
+        (numpy_files, "_MAX_UNPACKED_BYTES", 10),
     ]:
         with monkeypatch.context() as patch:
             patch.setattr(*limit)
@@ -99,7 +99,7 @@ def test_an_archive_in_fortran_order_must_fit(tmp_path, monkeypatch):
 def test_more_rows_than_the_limit_must_be_asked_for(tmp_path, monkeypatch):
     monkeypatch.setattr(arrays, "MAX_ROWS", 3)
     np.save(tmp_path / "a.npy", np.array([0, 1, 2, 3, np.nan]))
-    with pytest.raises(DataError, match=r"5 rows.*--max-examples"):
+    with pytest.raises(DataError, match=r"5 rows.*Use max_examples, or pack=True"):
         open_data(tmp_path / "a.npy")
     assert open_data(tmp_path / "a.npy", limit=4).count == 4
 

@@ -15,7 +15,7 @@ from infometric.data.columns import Wanted
 from infometric.data.opening import open_data
 
 TEXTS = [{"text": "Café [au] lait", "url": "x"}, {"text": 'He said "no", twice', "url": "y"}]
-PAIRS = [{"instruction": "Say it", "input": own, "output": "So it is"} for own in ("", "in French")]
+PAIRS = [{"instruction": "Say it", "input": extra, "output": "So it is"} for extra in ("", "in French")]
 
 
 def turn(role, content, **more):
@@ -51,7 +51,7 @@ def stream(path, records):
 )
 def test_token_ids_as_pandas_writes_them(tmp_path, name, content):
     (path := tmp_path / name).write_text(content)
-    assert [own.value for own in open_data(path)] == [{"input_ids": [5, 1200], "labels": [-100, 7]}]
+    assert [record.value for record in open_data(path)] == [{"input_ids": [5, 1200], "labels": [-100, 7]}]
     path.write_text(content.replace("1200", "... 1200" if "csv" in name else "0.5, 1200"))
     with pytest.raises(DataError, match="'input_ids' is not a list of whole numbers"):
         open_data(path)
@@ -91,7 +91,7 @@ def shards(path, records):
 def table(path, records):
     with path.open("w", newline="", encoding="utf-8") as file:
         cells = (
-            [own if isinstance(own, str) else json.dumps(own) for own in row.values()] for row in records
+            [cell if isinstance(cell, str) else json.dumps(cell) for cell in row.values()] for row in records
         )
         csv.writer(file, delimiter=";").writerows([["Our data"], map(str.title, records[0]), *cells])
 
@@ -168,7 +168,7 @@ def typed(role, text):
         {"prompt": [SYSTEM, ASKED], "completion": [ANSWER]},
         {"chosen": [SYSTEM, ASKED, ANSWER], "rejected": [SYSTEM, ASKED, turn("assistant", "No")]},
         {
-            "chosen_messages": [typed(*own.values()) for own in (SYSTEM, ASKED, ANSWER)],
+            "chosen_messages": [typed(*message.values()) for message in (SYSTEM, ASKED, ANSWER)],
             "rejected_messages": [ASKED],
         },
         {"messages": [SYSTEM, turn("user", [{"type": "text", "text": "Who is it"}]), ANSWER]},
@@ -232,7 +232,7 @@ def test_calls_of_tools(read):
         ({"title": "A b", "context": "c d", "question": "e f", "answers": {}}, {}, ("e f", "c d")),
         ({"translation": {"de": "a b", "en": "c d"}}, {"texts": ("en", "de")}, ("c d", "a b")),
         ({"input_ids": [1, 2], "labels": [-100, 2], "n": 1}, {}, {"input_ids": [1, 2], "labels": [-100, 2]}),
-        ({"text": "a b", "own": [1, 2]}, {"texts": ("own",)}, {"input_ids": [1, 2]}),
+        ({"text": "a b", "encoded": [1, 2]}, {"texts": ("encoded",)}, {"input_ids": [1, 2]}),
         ([1, 2], {}, {"input_ids": [1, 2]}),
     ],
 )

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 from infometric.core.errors import DataError
 from infometric.data.columns import Wanted
-from infometric.data.lines import _BLOCK, MAX_CHARACTERS, composed
+from infometric.data.normalization import to_nfc
 from infometric.data.opening import open_data
+from infometric.data.records import MAX_CHARACTERS
 
 TEXTS = ["A charming, clever film.", "Café au lait; naïve but “fine”.", 'He said "no" twice', "It costs €5"]
 
@@ -34,9 +35,8 @@ SAVINGS = {
     "mark": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
-    "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
     "utf-32": lambda text: text.encode("utf-32"),
-    "windows-1252": lambda text: text.encode("cp1252"),
+    "utf-32-be": lambda text: ("\ufeff" + text).encode("utf-32-be"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "blank rows": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
@@ -64,6 +64,18 @@ def texts(data):
 def test_however_it_was_saved(opened, name, saving):
     data = opened(name, SAVINGS[saving](CLEAN[name]))
     assert texts(data) == texts(data) == TEXTS
+    assert data.digest == opened("clean.txt", CLEAN["a.txt"]).digest
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("name", CLEAN)
+def test_an_encoding_without_a_mark_must_be_named(opened, name, encoding):
+    content = CLEAN[name].encode(encoding)
+    with pytest.raises(DataError, match=r'row \d: .*such as encoding="'):
+        opened(name, content)
+
+    data = opened(name, content, encoding=encoding)
+    assert texts(data) == TEXTS
     assert data.digest == opened("clean.txt", CLEAN["a.txt"]).digest
 
 
@@ -101,11 +113,6 @@ def test_a_table_however_it_is_laid_out(opened, title, delimiter, column, named)
         ("a.csv", "Export,\nreviews,note\ngood film,\nbad film,\n", ["good film", "bad film"]),
         ("a.csv", "Reviews\nwell, well\nso it goes\nno, never\n", ["well, well", "so it goes", "no, never"]),
         ("a.csv", "text,label,label_text\ngood film,1,positive\n", ["good film"]),
-        (
-            "a.txt",
-            "schön\nViel Spaß…\nCAFÉ”\nthé\xa0»".encode("cp1252"),
-            ["schön", "Viel Spaß…", "CAFÉ”", "thé\xa0»"],
-        ),
         ("a.txt", "one\u2028line\x0cstill\n", ["one\u2028line\x0cstill"]),
         ("a.jsonl", '"bare text"\n" kept as is "\n', ["bare text", " kept as is "]),
         ("a.jsonl", '{"Text": "a b", "url": "x"}\n{"text": "c d"}\n', ["a b", "c d"]),
@@ -126,50 +133,6 @@ def test_awkward_files(opened, name, content, expected):
 )
 def test_a_row_that_holds_the_columns_name_is_not_the_header(opened, content, expected):
     assert texts(opened("a.csv", content, "text")) == expected
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-@pytest.mark.parametrize("text", ["It costs €5", "£3 each", "Ça a été déçu", "iPhone macOS eBay ±5 °C"])
-def test_short_texts_that_look_like_noise(opened, text, encoding):
-    assert texts(opened("a.txt", f"{text}\n".encode(encoding))) == [text]
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le"])
-@pytest.mark.parametrize("shift", range(-4, 2))
-def test_the_first_accent_comes_late(opened, encoding, shift):
-    written = ["plain old words"] * (4 * _BLOCK // 16 - 1) + ["o" * (15 + shift) + "é noir", "the end"]
-    assert texts(opened("a.txt.gz", gzip.compress("\n".join(written).encode(encoding)))) == written
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32"])
-@pytest.mark.parametrize("shift", range(1, 5))
-@pytest.mark.parametrize("line", ["好看" + "😊" * 30, "这部电影很好看" * 9, "Привет" * 9])
-def test_a_character_across_the_end_of_the_sample(opened, encoding, shift, line):
-    written = ["a" * shift] + [line] * 1000
-    assert texts(opened("a.txt", "\n".join(written).encode(encoding))) == written
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
-@pytest.mark.parametrize("text", ["Ver\xadsand\xadkos\xadten", "a\u200bb\u200bc", "I\x92m here", "£5"])
-def test_utf8_that_looks_like_noise(opened, text, encoding):
-    assert texts(opened("a.txt", (f"{text}\n" * 300).encode(encoding))) == [text] * 300
-
-
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_either_byte_order_without_a_mark(opened, encoding):
-    written = [f"This is line {number} of a plain English file" for number in range(100)]
-    assert texts(opened("a.txt", "\n".join(written).encode(encoding))) == written
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
-def test_a_mark_wins_over_the_option(opened, encoding):
-    assert texts(opened("a.txt", CLEAN["a.txt"].encode(encoding), encoding="cp1252")) == TEXTS
-
-
-def test_another_code_page_is_never_read_in_silence(opened):
-    mixed = [b"caf\xe9\n" + "café\n".encode(), "fine\nalso é\n".encode() + b"bad \xe9\n"]
-    for content in ["To je dobrý film, říká".encode("cp1250"), *mixed]:
-        assert "read as Windows-1252" in opened("a.txt", content).reader.remarks["encoding"]
 
 
 def test_an_open_quote_in_a_long_table(opened):
@@ -222,15 +185,8 @@ def test_what_a_csv_writer_wrote_comes_back(tmp_path_factory, written, delimiter
         ("a.csv", "", "no examples"),
         ("a.txt", " \n\n", "no examples"),
         ("a.txt", "fine\né\n".encode("utf-8-sig") + b"\xe9\n", "row 3: the byte 0xe9 is not valid in utf-8"),
-        pytest.param(
-            "a.txt",
-            "a long café\n".encode() * _BLOCK + b"bad \xe9\n",
-            f"row {_BLOCK + 1}: the byte 0xe9 is not valid in utf-8",
-            id="a bad byte",
-        ),
-        ("a.txt", "ok\nПривет мир\n".encode("cp1251"), "the encoding is neither"),  # noqa: RUF001
-        ("a.txt", "これは日本語です\n".encode("shift_jis"), "the encoding is neither"),
-        ("a.txt", "a\nbc".encode("utf-16")[:-1], "name its encoding with --encoding"),
+        ("a.txt", "これは日本語です\n".encode("shift_jis"), "row 1: the byte 0x82 is not valid in utf-8"),
+        ("a.txt", "a\nbc".encode("utf-16")[:-1], "row 2: the byte 0x63 is not valid in utf-16-le"),
         ("a.txt", "some text\nmore \0 of it, and then some more\n", "row 2: it holds binary data"),
         ("a.txt.gz", gzip.compress(b"text\n", mtime=0)[:-6], "cannot be read"),
         ("a.jsonl", '{"text": "a"}\n{"text": "b\n', "row 2: not valid JSON"),
@@ -266,7 +222,7 @@ def test_the_limit_on_a_record(opened, name, template):
 
 @given(st.text("ae\u0301\u0316\u0344\u0f73\u0f71\u2260\u0338\u09c7\u09be", min_size=1, max_size=9))
 def test_accents_are_composed_as_unicode_says(piece):
-    assert composed("a" + piece * 40) == unicodedata.normalize("NFC", "a" + piece * 40)
+    assert to_nfc("a" + piece * 40) == unicodedata.normalize("NFC", "a" + piece * 40)
 
 
 def test_a_line_of_accents_is_not_sorted_by_insertion(opened):
@@ -291,12 +247,10 @@ def test_options_settle_what_is_ambiguous(opened):
         opened("a.csv", table(), "txt")
 
 
-def test_what_was_guessed_or_left_out_is_said(opened):
-    data = opened("a.csv", "Title\nid,text\n1,café noir\n2,\n3,\n".encode("cp1252"))
+def test_what_was_inferred_or_left_out_is_said(opened):
+    data = opened("a.csv", "Title\nid,text\n1,café noir\n2,\n3,\n")
     said = " ".join(data.reader.remarks.values())
-    assert all(
-        part in said for part in ("Windows-1252", "column 'text'", "above it: 1 row", "no text: 2 rows")
-    )
+    assert all(part in said for part in ("column 'text'", "above it: 1 row", "no text: 2 rows"))
 
 
 def test_a_limit_reads_no_further_and_a_file_that_shrinks_is_noticed(opened):

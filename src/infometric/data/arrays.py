@@ -1,74 +1,117 @@
-"""A reader of NumPy files, whose first axis is the examples. Nothing is unpickled."""
+"""Read examples from NumPy files, in which the first axis counts the examples. Nothing is unpickled."""
 
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from infometric.data.numpy_files import Stored, stored_in
+from infometric.core.wording import Option, Phrase
+from infometric.data.numpy_files import StoredArray, list_arrays
 from infometric.data.records import Kind, Record, broken
 
 MAX_BYTES = 2**28  # of one example
-MAX_ROWS = 100_000_000  # unless the user names a number
+MAX_ROWS = 100_000_000  # unless the user sets a limit
 
 _LABEL_NAMES = ("labels", "label", "y", "targets", "target")
-_BLOCK_BYTES = 2**21
-
-Block = dict[str, NDArray[Any]]
+_BLOCK_BYTES = 2**21  # rows are read in blocks of about this size
 
 
-class Arrays:
-    """Rows of a .npy file, or of all arrays of a .npz file.
+class _RowBlock(NamedTuple):
+    """The same consecutive rows of each array of a file. The first row is counted from 1."""
 
-    The labels are the array named ``label``, by default one named ``labels``, ``y`` or ``target``.
+    first_row: int
+    row_count: int
+    arrays: dict[str, NDArray[Any]]
+
+
+class ArrayReader:
+    """Reads each row of a .npy file, or of all arrays of a .npz file together, as an example.
+
+    Args:
+        path: The file.
+        label: The name of the array of labels. By default it is one such as ``labels``, ``y`` or ``target``.
     """
 
     kind: Kind = "arrays"
 
     def __init__(self, path: Path, label: str | None = None) -> None:
-        self.path, self._arrays = path, stored_in(path)
+        self.path = path
         self.remarks: dict[str, str] = {}
-        self._step = max(1, _BLOCK_BYTES // sum(self._example_bytes(*item) for item in self._arrays.items()))
-        self._count, *others = {array.shape[0] for array in self._arrays.values()}
-        if others:
-            counts = ", ".join(f"{name} has {array.shape[0]:,}" for name, array in self._arrays.items())
-            raise broken(path, None, f"the arrays need one row per example each, but {counts}.")
-        self._label = self._find_label(list(self._arrays), label)
+        self._arrays = list_arrays(path)
+        for name, array in self._arrays.items():
+            self._check_array(name, array)
+
+        example_bytes = sum(array.row_bytes for array in self._arrays.values())
+        self._rows_per_block = max(1, _BLOCK_BYTES // example_bytes)
+        self._row_count = self._common_row_count()
+        self._label_name = self._find_label_array(label)
 
     def __iter__(self) -> Iterator[Record]:
-        for first, _, block in self._blocks(self._count):
-            for row, values in enumerate(zip(*block.values(), strict=True), start=first):
-                found = dict(zip(block, map(np.array, values), strict=True))
-                yield Record(row, label=found.pop(self._label) if self._label else None, value=found)
+        for block in self._blocks(self._row_count):
+            for index in range(block.row_count):
+                # Each row is copied, so that a record does not keep its whole block alive.
+                example = {name: np.array(rows[index]) for name, rows in block.arrays.items()}
+                label = example.pop(self._label_name) if self._label_name else None
+                yield Record(block.first_row + index, example, label)
 
     def contents(self, limit: int | None) -> Iterator[tuple[int, bytes]]:
-        if limit is None and self._count > MAX_ROWS:
-            cause = f"it has {self._count:,} rows, and each would be an example; the limit is {MAX_ROWS:,}."
-            raise broken(self.path, None, f"{cause} Use --max-examples, or --pack for a run of token ids.")
-        for _, rows, block in self._blocks(min(self._count, limit or self._count)):
-            yield rows, b""
-            inputs = [array.reshape(rows, -1) for name, array in block.items() if name != self._label]
-            for part in inputs if rows == 1 else [np.hstack(inputs)]:  # row by row, and never wide at once
-                for first in range(0, part.size, _BLOCK_BYTES):
-                    yield 0, part.ravel()[first : first + _BLOCK_BYTES].astype("<f8").tobytes()
+        if limit is None and self._row_count > MAX_ROWS:
+            message = Phrase(
+                "it has {rows} rows, and each would be an example; the limit is {max_rows}. "
+                "Use {max_examples}, or {pack} for a run of token ids.",
+                rows=f"{self._row_count:,}",
+                max_rows=f"{MAX_ROWS:,}",
+                max_examples=Option("max_examples"),
+                pack=Option("pack", True),
+            )
+            raise broken(self.path, None, message)
 
-    def _blocks(self, count: int) -> Iterator[tuple[int, int, Block]]:
-        """The first ``count`` rows in checked blocks, each with its first row and its number of rows."""
-        streams = [array.blocks(self._step) for array in self._arrays.values()]
-        for first, *parts in zip(range(0, count, self._step), *streams, strict=False):
-            rows = min(self._step, count - first)
-            block = {name: part[:rows] for name, part in zip(self._arrays, parts, strict=True)}
-            for name, part in block.items():
-                if part.dtype.kind == "f" and not (finite := np.isfinite(part)).all():
-                    row = first + int(finite.argmin()) // part[0].size + 1
-                    raise broken(self.path, row, f"{name} holds NaN or infinity.")
-            yield first + 1, rows, block
+        row_count = min(self._row_count, limit) if limit else self._row_count
+        for block in self._blocks(row_count):
+            yield block.row_count, b""
+            for content in self._input_bytes(block):
+                yield 0, content
 
-    def _example_bytes(self, name: str, array: Stored) -> int:
-        if array.dtype.kind not in "biuf":
+    def _input_bytes(self, block: _RowBlock) -> Iterator[bytes]:
+        """The inputs row by row as float64, so that the digest depends on neither dtype nor block size."""
+        inputs = []
+        for name, rows in block.arrays.items():
+            if name != self._label_name:
+                inputs.append(rows.reshape(block.row_count, -1))
+
+        # A single row is in order already, and may be too large to copy.
+        if block.row_count > 1:
+            inputs = [np.hstack(inputs)]
+
+        for array in inputs:
+            values = array.ravel()
+            for start in range(0, values.size, _BLOCK_BYTES):
+                yield values[start : start + _BLOCK_BYTES].astype("<f8").tobytes()
+
+    def _blocks(self, row_count: int) -> Iterator[_RowBlock]:
+        """Yield the first ``row_count`` rows in blocks, checked to be finite."""
+        streams = {name: array.blocks(self._rows_per_block) for name, array in self._arrays.items()}
+        for start in range(0, row_count, self._rows_per_block):
+            block_rows = min(self._rows_per_block, row_count - start)
+            arrays = {name: next(stream)[:block_rows] for name, stream in streams.items()}
+            block = _RowBlock(start + 1, block_rows, arrays)
+            self._check_finite(block)
+            yield block
+
+    def _check_finite(self, block: _RowBlock) -> None:
+        for name, rows in block.arrays.items():
+            if rows.dtype.kind != "f":
+                continue
+            is_finite = np.isfinite(rows)
+            if not is_finite.all():
+                index = int(is_finite.argmin()) // rows[0].size
+                raise broken(self.path, block.first_row + index, f"{name} holds NaN or infinity.")
+
+    def _check_array(self, name: str, array: StoredArray) -> None:
+        if array.dtype.kind not in "biuf":  # boolean, signed, unsigned or floating point
             cause = f"{name} has the type {array.dtype}, not real numbers."
             raise broken(self.path, None, f"{cause} Save one rectangular array of numbers, or texts as .txt.")
         if not array.shape or not array.row_bytes:
@@ -77,30 +120,48 @@ class Arrays:
         if array.row_bytes > MAX_BYTES:
             cause = f"an example of {name} has {array.row_bytes:,} bytes; the limit is {MAX_BYTES:,}."
             raise broken(self.path, 1, cause)
-        return array.row_bytes
 
-    def _find_label(self, names: list[str], label: str | None) -> str | None:
-        if len(names) > 1 and "arr_0" in names:
-            cause = "the arrays have no names to tell inputs from labels."
-            raise broken(self.path, None, f"{cause} Save them as in np.savez(file, x=inputs, y=labels).")
-        wanted = _LABEL_NAMES if label is None else (label.lower(),)
-        found = [name for name in names if name.lower() in wanted and len(names) > 1]
-        if label and not found:
+    def _common_row_count(self) -> int:
+        row_counts = {array.shape[0] for array in self._arrays.values()}
+        if len(row_counts) > 1:
+            counts = ", ".join(f"{name} has {array.shape[0]:,}" for name, array in self._arrays.items())
+            raise broken(self.path, None, f"the arrays need one row per example each, but {counts}.")
+        return row_counts.pop()
+
+    def _find_label_array(self, label: str | None) -> str | None:
+        """The name of the array of labels, if there is one. A file's only array is always the input."""
+        names = list(self._arrays)
+        if len(names) > 1:
+            if "arr_0" in names:
+                cause = "the arrays have no names to tell inputs from labels."
+                raise broken(self.path, None, f"{cause} Save them as in np.savez(file, x=inputs, y=labels).")
+
+            label_names = _LABEL_NAMES if label is None else (label.lower(),)
+            for name in names:
+                if name.lower() in label_names:
+                    return name
+
+        if label:
             raise broken(self.path, None, f"there are no labels named {label!r} beside the inputs.")
-        return next(iter(found), None)
+        return None
 
 
-class RunningIds(Arrays):
-    """An array's whole numbers as one run of token ids, in pieces."""
+class RunningIdsReader(ArrayReader):
+    """Reads an array of integers as one sequence of token ids, for packing. Each record is a chunk of it."""
 
     kind: Kind = "token ids"
 
     def __iter__(self) -> Iterator[Record]:
-        name, *others = self._arrays
-        if others or self._arrays[name].dtype.kind not in "iu":
-            raise broken(self.path, None, "--pack takes one array of token ids, which are whole numbers.")
-        for first, _, block in self._blocks(self._count):
-            yield Record(first, {"input_ids": block[name].ravel().tolist()})
+        name, *other_names = self._arrays
+        if other_names or self._arrays[name].dtype.kind not in "iu":
+            message = Phrase(
+                "{pack} takes one array of token ids, which are whole numbers.", pack=Option("pack", True)
+            )
+            raise broken(self.path, None, message)
+
+        for block in self._blocks(self._row_count):
+            yield Record(block.first_row, {"input_ids": block.arrays[name].ravel().tolist()})
 
     def contents(self, limit: int | None) -> Iterator[tuple[int, bytes]]:
-        return ((1, repr(record.value).encode()) for record in islice(self, limit))
+        for record in islice(self, limit):
+            yield 1, repr(record.value).encode()

@@ -1,37 +1,45 @@
-"""Which column of a table, or key of JSON records, holds the text."""
+"""Choose the columns that hold the text and the label, by the user's names or from a sample of the data.
 
-import json
+A column is a column of a table or a key of JSON records. Where the choice is ambiguous, the user is asked.
+"""
+
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
-from infometric.core.errors import DataError
+from infometric.core.wording import Option, Phrase
+from infometric.data.fields import canonical
 from infometric.data.records import Origin, broken
 
-SAMPLE = 200  # records that decide
+SAMPLE_SIZE = 200  # the columns are chosen from this many first records
 
+# The usual names of columns, in canonical spelling. In a tuple, earlier names are preferred.
 TEXT_NAMES = {"body", "comment", "content", "message", "prompt", "review", "sentence", "text", "tweet"}
 PROMPT_NAMES = ("instruction", "prompt", "question", "query", "problem")
 ANSWER_NAMES = ("completion", "output", "response", "chosen", "chosen messages", "answer", "solution")
 SYSTEM_NAMES = ("system", "system prompt", "system message", "system instruction", "sys prompt")
 _LABEL_NAMES = ("label", "labels", "target", "class")
+
+TEXT_COLUMN_OPTION = Option("text_column")
+
+# Thai, Lao, Japanese and Chinese put no spaces between words.
 _UNSPACED_SCRIPT = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u4e00-\u9fff]{5}")
 _NUMBER = re.compile(r"[-+(]?[\d.,' :/%-]*\d[\d.,' :/%)-]*(e[-+]?\d+)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Wanted:
-    """What the user asked for.
+    """The user's options on what to read from the data.
 
     Attributes:
-        texts: The names of the text column, or of a pair; none to have it found.
+        texts: The name of the text column, or the names of a pair. If empty, the column is inferred.
         labelled: Whether to read labels, if there are any.
-        label: The name of their column; None to have it found.
-        answer: The name of the column that answers the texts; None to have it found, if there is one.
-        answered: Whether to look for that column.
-        running: Whether plain text and arrays run on, to be cut into windows.
+        label: The name of the label column. If None, it is inferred.
+        answer: The name of the column with the answers to the texts. If None, it is inferred.
+        answered: Whether to infer an answer column at all. A classifier, for example, has no use for one.
+        running: Whether the data will be packed into windows. Plain text and arrays are then read as one
+            continuous sequence, not as an example in each row.
     """
 
     texts: tuple[str, ...] = ()
@@ -42,131 +50,126 @@ class Wanted:
     running: bool = False
 
 
-@dataclass(frozen=True)
-class Fields:
-    """A record's parts, found by their names in any spelling."""
+class ColumnSample(NamedTuple):
+    """A column's name, and its values in the first records."""
 
-    path: Origin
-    row: int
-    parts: dict[str, Any]
+    name: str
+    values: list[Any]
 
-    def get(self, name: str) -> Any:
-        keys = [name] if name in self.parts else self._keys.get(canonical(name), [])
-        if len(keys) != 1:
-            raise self.broken(f"the record has {'several keys' if keys else 'no key'} {name!r}.")
-        return self.parts[keys[0]]
-
-    def optional(self, name: str) -> Any:
-        return self.get(name) if canonical(name) in self._keys else None
-
-    def text(self, name: str) -> str:
-        return self.string(name, self.get(name))
-
-    def string(self, name: str, text: Any) -> str:
-        """A value that must be a string or null."""
-        if text is None:
-            return ""
-        if not isinstance(text, str):
-            listed = isinstance(text, list) and text and isinstance(text[0], dict)
-            remedy = " If these are the records, save that list alone." if listed else ""
-            raise self.broken(f"{name!r} is not a string, but {json.dumps(text, default=repr)[:40]}.{remedy}")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise self.broken(f"{name!r} holds half of a \\u surrogate pair.") from error
-        return text
-
-    def broken(self, cause: str) -> DataError:
-        return broken(self.path, self.row, cause)
-
-    @cached_property
-    def _keys(self) -> dict[str, list[str]]:
-        keys: dict[str, list[str]] = {}
-        for key in self.parts:
-            keys.setdefault(canonical(key), []).append(key)
-        return keys
+    def only_strings(self) -> "ColumnSample":
+        return ColumnSample(self.name, [value for value in self.values if isinstance(value, str)])
 
 
-@lru_cache(256)
-def canonical(name: str) -> str:
-    """A name, whatever its letter case and spacing.
+def choose_text_columns(path: Origin, row: int, columns: Sequence[ColumnSample], wanted: Wanted) -> list[int]:
+    """The index of the text column, or the indices of a pair.
 
-    >>> canonical(" Review  Text") == canonical("review_text")
-    True
+    The samples must hold strings only. Errors point at ``row``, where the columns' names are.
     """
-    return re.sub(r"[\s_-]+", " ", name).strip().casefold()
+    names = [column.name for column in columns]
+    if wanted.texts:
+        return [find_column(path, row, names, name) for name in wanted.texts]
+
+    candidates = text_candidates(columns)
+    if len(candidates) == 1:
+        return candidates
+    if not candidates:
+        message = Phrase(
+            "none of the columns {names} holds text. Name one with {option}; for numbers, use a .npy file.",
+            names=_list_names(names),
+            option=TEXT_COLUMN_OPTION,
+        )
+        raise broken(path, row, message)
+
+    index_by_name = {canonical(names[index]): index for index in candidates}
+    if "question" in index_by_name and "context" in index_by_name:
+        return [index_by_name["question"], index_by_name["context"]]
+
+    message = Phrase(
+        "the text could be in {names}. "
+        "Choose with {text}, and if another answers it, name that with {answer}.",
+        names=_list_names([names[index] for index in candidates]),
+        text=TEXT_COLUMN_OPTION,
+        answer=Option("answer_column"),
+    )
+    raise broken(path, row, message)
 
 
-def names_text(name: str) -> bool:
-    """Whether a column's name is one of the usual ones for a text."""
+def choose_label_column(path: Origin, row: int, names: Sequence[str], wanted: Wanted) -> int | None:
+    """The index of the label column. None if labels are not wanted, or no single column has a usual name."""
+    if not wanted.labelled:
+        return None
+    if wanted.label is not None:
+        return find_column(path, row, names, wanted.label)
+
+    matches = [index for index, name in enumerate(names) if canonical(name) in _LABEL_NAMES]
+    return matches[0] if len(matches) == 1 else None
+
+
+def find_column(path: Origin, row: int, names: Sequence[str], wanted_name: str) -> int:
+    """The index of the column that the user named. An exact match wins over other spellings."""
+    matches = [index for index, name in enumerate(names) if name == wanted_name]
+    if not matches:
+        matches = [index for index, name in enumerate(names) if canonical(name) == canonical(wanted_name)]
+
+    if not matches:
+        raise broken(path, row, f"no column is named {wanted_name!r}. There are {_list_names(names)}.")
+    if len(matches) > 1:
+        raise broken(path, row, f"{len(matches)} columns are named {wanted_name!r}. Rename all but one.")
+    return matches[0]
+
+
+def text_candidates(columns: Sequence[ColumnSample]) -> list[int]:
+    """The indices of the columns that could hold the text, given samples that hold strings only.
+
+    A candidate has a usual name for a text, holds prose, or is the only column. Numbers, labels and system
+    prompts are never candidates.
+    """
+    candidates = []
+    for index, (name, cells) in enumerate(columns):
+        if is_numeric(cells) or canonical(name) in _LABEL_NAMES + SYSTEM_NAMES:
+            continue
+        if is_text_name(name) or is_prose(cells) or len(columns) == 1:
+            candidates.append(index)
+    return candidates
+
+
+def is_text_name(name: str) -> bool:
+    """Whether a name is a usual one for a text column, such as "text", "Review Text" or "sentence1"."""
+    if re.search("[\t,;|]", name):  # several names that were not split at their delimiter
+        return False
+
     words = canonical(name).split()
-    usual = 1 <= len(words) <= 2 and words[-1].rstrip("0123456789").removesuffix("s") in TEXT_NAMES
-    return usual and words[0] != "label" and not re.search("[\t,;|]", name)
+    if len(words) not in (1, 2) or words[0] == "label":
+        return False
+    return words[-1].rstrip("0123456789").removesuffix("s") in TEXT_NAMES
 
 
 def is_numeric(cells: Sequence[str]) -> bool:
-    """Whether a column holds nothing but numbers, dates or times, in any country's spelling."""
-    return any(cells) and all(len(cell) < 40 and _NUMBER.fullmatch(cell) for cell in cells if cell)
+    """Whether the filled cells hold nothing but numbers, dates or times, in any country's notation."""
+    if not any(cells):
+        return False
+    return all(len(cell) < 40 and _NUMBER.fullmatch(cell) for cell in cells if cell)
 
 
 def is_prose(cells: Sequence[str]) -> bool:
-    """Whether at least half the cells that are not empty hold several words."""
-    filled = [cell[:200] for cell in cells if cell]
-    wordy = sum(_words(cell) > 1 or bool(_UNSPACED_SCRIPT.search(cell)) for cell in filled)
-    return bool(filled) and 2 * wordy >= len(filled)
+    """Whether at least half of the filled cells hold several words."""
+    filled = [cell for cell in cells if cell]
+    if not filled:
+        return False
+
+    prose_cells = [cell for cell in filled if _has_several_words(cell[:200])]
+    return 2 * len(prose_cells) >= len(filled)
 
 
-def _words(cell: str) -> int:
-    return sum(any(map(str.isalpha, word)) and not any(map(str.isdigit, word)) for word in cell.split())
+def _has_several_words(text: str) -> bool:
+    words = [token for token in text.split() if _is_word(token)]
+    return len(words) > 1 or bool(_UNSPACED_SCRIPT.search(text))
 
 
-def choose(
-    path: Origin, row: int, columns: Sequence[tuple[str, list[str]]], wanted: Wanted
-) -> tuple[list[int], int | None]:
-    """The places of the texts and the labels, given each column's name (on ``row``) and first strings."""
-    names = [name for name, _ in columns]
-    texts = [place_of(path, row, names, name) for name in wanted.texts] or candidates(columns)
-    if not texts:
-        cause = f"none of the columns {_listing(names)} holds text."
-        raise broken(path, row, f"{cause} Name one with --text-column; for numbers, use a .npy file.")
-    if len(texts) > 1 and not wanted.texts:
-        found = {canonical(names[place]): place for place in texts}
-        if not {"question", "context"} <= found.keys():
-            cause = f"the text could be in {_listing([names[place] for place in texts])}."
-            remedy = "Choose with --text-column, and if another answers it, name that with --answer-column."
-            raise broken(path, row, f"{cause} {remedy}")
-        texts = [found["question"], found["context"]]
-    return texts, label_of(path, row, names, wanted)
+def _is_word(token: str) -> bool:
+    return any(map(str.isalpha, token)) and not any(map(str.isdigit, token))
 
 
-def place_of(path: Origin, row: int, names: Sequence[str], name: str) -> int:
-    """The column that the user means by ``name``."""
-    places = [place for place, own in enumerate(names) if own == name]
-    places = places or [place for place, own in enumerate(names) if canonical(own) == canonical(name)]
-    if len(places) > 1:
-        raise broken(path, row, f"{len(places)} columns are named {name!r}. Rename all but one.")
-    if not places:
-        raise broken(path, row, f"no column is named {name!r}. There are {_listing(names)}.")
-    return places[0]
-
-
-def label_of(path: Origin, row: int, names: Sequence[str], wanted: Wanted) -> int | None:
-    """The column of the labels, if they are wanted and there is one."""
-    if wanted.labelled and wanted.label is not None:
-        return place_of(path, row, names, wanted.label)
-    labels = [place for place, name in enumerate(names) if canonical(name) in _LABEL_NAMES]
-    return labels[0] if wanted.labelled and len(labels) == 1 else None
-
-
-def candidates(columns: Sequence[tuple[str, list[str]]]) -> list[int]:
-    """Columns of prose or with a usual name, or the only one; never numbers, labels or a system prompt."""
-    return [
-        place
-        for place, (name, cells) in enumerate(columns)
-        if (names_text(name) or is_prose(cells) or len(columns) == 1)
-        and not (is_numeric(cells) or canonical(name) in _LABEL_NAMES + SYSTEM_NAMES)
-    ]
-
-
-def _listing(names: Sequence[str]) -> str:
+def _list_names(names: Sequence[str]) -> str:
+    """Quote names for a message, shortened in case they are really data."""
     return ", ".join(repr(name[:40]) for name in names[:20])

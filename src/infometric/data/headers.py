@@ -1,101 +1,211 @@
-"""Find a table's delimiter and header from its first rows.
+"""Find the delimiter and the header of a CSV or TSV file from its first rows.
 
-The delimiter is the one that cuts most rows into as many cells. The header is the first row that has the name
-of the text's column and fits the rows below it, or else the fullest row. ``csv.Sniffer`` is of no use here:
-prose is full of commas and quotes, and it knows nothing of titles.
+The delimiter is the one that splits the most rows into equally many cells. The header is the first row that
+has the name of the text column and fits the rows below it, or else the row with the fewest empty cells.
+``csv.Sniffer`` is of no use here: prose is full of commas and quotes, and it does not expect title rows.
 """
 
 import re
+from collections.abc import Sequence
+from pathlib import Path
 from statistics import mode
+from typing import NamedTuple
 
+from infometric.core.wording import Option, Phrase
 from infometric.data.columns import (
     ANSWER_NAMES,
     PROMPT_NAMES,
+    TEXT_COLUMN_OPTION,
     TEXT_NAMES,
-    canonical,
+    ColumnSample,
     is_numeric,
     is_prose,
-    names_text,
+    is_text_name,
 )
-from infometric.data.records import Origin, broken
+from infometric.data.fields import canonical
+from infometric.data.records import broken
 
-Row = tuple[int, list[str]]  # the line that it starts on, and its cells
+NO_DELIMITER = ""  # for a table of one column, whose rows are not split
 
-_ABOVE = 30  # rows that may stand above the header
+_MAX_HEADER_CANDIDATES = 30  # the header must be among this many first rows
 
 
-class Header:
-    """One of a table's first rows as its header, with that many rows ``above`` it."""
+class CsvRow(NamedTuple):
+    """The cells of a row, and the line that it starts on."""
 
-    def __init__(self, delimiter: str, rows: list[Row], above: int = 0) -> None:
-        self.delimiter, self.above, (self.row, self.cells) = delimiter, above, rows[above]
-        self.names = self.cells[: max(place + 1 for place, name in enumerate(self.cells) if name)]
-        self.below = [cells for _, cells in rows[above + 1 :]]
+    line: int
+    cells: list[str]
 
-    def columns(self) -> list[tuple[str, list[str]]]:
-        return [(name, [row[n] for row in self.below if n < len(row)]) for n, name in enumerate(self.names)]
+
+class CsvHeader:
+    """A candidate for a table's header: ``rows[title_rows]``, where ``rows`` are the table's first rows.
+
+    Attributes:
+        delimiter: The delimiter that the rows were split at.
+        title_rows: The number of rows above the header.
+        line: The line that the header is on.
+        cells: All cells of the header.
+        names: The names of the columns, which are the cells up to the last that is not empty.
+        rows_below: The cells of the sampled rows below the header.
+    """
+
+    def __init__(self, delimiter: str, rows: list[CsvRow], title_rows: int = 0) -> None:
+        self.delimiter = delimiter
+        self.title_rows = title_rows
+        self.line, self.cells = rows[title_rows]
+        last_named = max(index for index, cell in enumerate(self.cells) if cell)
+        self.names = self.cells[: last_named + 1]
+        self.rows_below = [row.cells for row in rows[title_rows + 1 :]]
+
+    def columns(self) -> list[ColumnSample]:
+        columns = []
+        for index, name in enumerate(self.names):
+            cells = [row[index] for row in self.rows_below if index < len(row)]
+            columns.append(ColumnSample(name, cells))
+        return columns
 
     def fits(self, cells: list[str]) -> bool:
-        """Whether a row has a cell for each name, and none under no name."""
+        """Whether a row has a cell for each column, and only empty cells beyond them."""
         return len(cells) >= len(self.names) and not any(cells[len(self.names) :])
 
-    def could_be_one(self) -> bool:
-        """Whether its cells are short, and none is a number or an exclamation."""
-        short = all(len(name) <= 64 and len(name.split()) <= 5 for name in self.names)
-        return short and not any(is_numeric([name]) or name.endswith("!") for name in self.names)
+    def fits_most_rows(self) -> bool:
+        """Whether at least half of the rows below fit the header."""
+        fitting = [cells for cells in self.rows_below if self.fits(cells)]
+        return 2 * len(fitting) >= len(self.rows_below)
 
-    def has(self, name: str | None) -> bool:
-        """Whether it has the user's name, or else a plain one. Further down, "text" may be a value."""
-        if name:
-            return canonical(name) in map(canonical, self.names)
-        plain = [cells for own, cells in self.columns() if canonical(own) in TEXT_NAMES]
-        return self.could_be_one() and any(not self.above or is_prose(cells) for cells in plain)
+    def fits_all_rows(self) -> bool:
+        """Whether there are rows below, and all of them fit the header."""
+        return bool(self.rows_below) and all(self.fits(cells) for cells in self.rows_below)
 
-    def stands_out(self) -> bool:
-        """Whether it has a word over numbers, or usual names for a text or for a prompt and its answer."""
-        names = set(map(canonical, self.names))
-        paired = not (names.isdisjoint(PROMPT_NAMES) or names.isdisjoint(ANSWER_NAMES))
-        usual = any(names_text(own) and (not self.above or is_prose(cells)) for own, cells in self.columns())
-        over_numbers = any(own and is_numeric(cells) for own, cells in self.columns())
-        return self.could_be_one() and (usual or paired or over_numbers)
+    def has_plausible_names(self) -> bool:
+        """Whether the cells could be names: all are short, and none is a number or an exclamation."""
+        for name in self.names:
+            if len(name) > 64 or len(name.split()) > 5 or is_numeric([name]) or name.endswith("!"):
+                return False
+        return True
+
+    def names_text_column(self, text_column: str | None) -> bool:
+        """Whether the header has the user's ``text_column``, or without one, a name such as "text"."""
+        if text_column:
+            return any(canonical(name) == canonical(text_column) for name in self.names)
+        if not self.has_plausible_names():
+            return False
+        return self._heads_texts(
+            [column for column in self.columns() if canonical(column.name) in TEXT_NAMES]
+        )
+
+    def looks_like_header(self) -> bool:
+        """Whether the names differ from data: usual ones for texts or prompts, or a word above numbers."""
+        if not self.has_plausible_names():
+            return False
+        columns = self.columns()
+
+        if self._heads_texts([column for column in columns if is_text_name(column.name)]):
+            return True
+        names = {canonical(name) for name in self.names}
+        if names.intersection(PROMPT_NAMES) and names.intersection(ANSWER_NAMES):
+            return True
+        return any(name and is_numeric(cells) for name, cells in columns)
+
+    def _heads_texts(self, columns_named_as_texts: Sequence[ColumnSample]) -> bool:
+        """Whether such a name is to be believed. Below the first row, a cell "text" may well be a value."""
+        if self.title_rows == 0:
+            return bool(columns_named_as_texts)
+        return any(is_prose(column.values) for column in columns_named_as_texts)
 
 
-def find_header(path: Origin, samples: dict[str, list[Row]], name: str | None) -> Header:
-    """Given the first rows as each delimiter cuts them ("" does not), and the user's name for the text."""
-    delimiter = max(samples, key=lambda own: _evenness(samples[own]))
-    whole, cut = _each_row("", samples[""]), _each_row(delimiter, samples[delimiter])
-    named = [own for own in cut if own.has(name) and len(own.cells) > 1]
-    if fitting := [own for own in named if 2 * sum(map(own.fits, own.below)) >= len(own.below)]:
-        return fitting[0]
-    wide = [own for own in cut if len(own.cells) == _evenness(samples[delimiter])[1] > 1]
-    header = min(wide, key=lambda own: own.cells[1:].count(""), default=whole[0])  # pandas' index has no name
-    even = set(map(header.fits, header.below)) == {True} and header.could_be_one()
-    if name or not wide or not (even or header.stands_out()):  # one column may hold commas without quotes
-        lone = [own for own in whole if own.has(name)]
-        first = whole[0] if not name and whole[0].stands_out() else header
-        header = [*lone, *named, first][0]
-    if not (name or header.has(None)):
-        _refuse_if_unsure(path, header)
+def find_header(path: Path, samples: dict[str, list[CsvRow]], text_column: str | None) -> CsvHeader:
+    """Choose the delimiter and the header, or refuse a table in which they are ambiguous.
+
+    Args:
+        path: The file, for error messages.
+        samples: For each possible delimiter and for `NO_DELIMITER`, the first rows as split by it.
+        text_column: The user's name for the text column, if any.
+    """
+    delimiter = max(samples, key=lambda delimiter: _regularity(samples[delimiter]))
+    split_rows = _candidates(delimiter, samples[delimiter])
+    unsplit_rows = _candidates(NO_DELIMITER, samples[NO_DELIMITER])
+
+    # The clear case: a row of several cells that names the text column and fits the table.
+    named_rows = [row for row in split_rows if len(row.cells) > 1 and row.names_text_column(text_column)]
+    for row in named_rows:
+        if row.fits_most_rows():
+            return row
+
+    # Otherwise take the fullest row of the table's width. The first cell may be pandas' unnamed index.
+    _, width = _regularity(samples[delimiter])
+    full_width_rows = [row for row in split_rows if width > 1 and len(row.cells) == width]
+    header = min(full_width_rows, key=lambda row: row.cells[1:].count(""), default=unsplit_rows[0])
+
+    # Unless that row is convincing, the table may be a single column whose texts hold unquoted commas.
+    is_regular = header.fits_all_rows() and header.has_plausible_names()
+    is_convincing = bool(full_width_rows) and (is_regular or header.looks_like_header())
+    if text_column or not is_convincing:
+        named_unsplit_rows = [row for row in unsplit_rows if row.names_text_column(text_column)]
+        if named_unsplit_rows:
+            header = named_unsplit_rows[0]
+        elif named_rows:
+            header = named_rows[0]
+        elif not text_column and unsplit_rows[0].looks_like_header():
+            header = unsplit_rows[0]
+
+    if not text_column and not header.names_text_column(None):
+        _refuse_if_ambiguous(path, header)
     return header
 
 
-def _each_row(delimiter: str, rows: list[Row]) -> list[Header]:
-    return [Header(delimiter, rows, above) for above in range(min(len(rows), _ABOVE))]
+def numbered_header(samples: dict[str, list[CsvRow]]) -> CsvHeader:
+    """Make up the header 1, 2, ... for a table that has none. The ``samples`` are as in `find_header`."""
+    # Prose holds commas too, so a delimiter counts only if it splits every row into equally many cells.
+    delimiter = NO_DELIMITER
+    for candidate, rows in samples.items():
+        widths = {len(row.cells) for row in rows}
+        if len(widths) == 1 and widths != {1}:
+            delimiter = candidate
+            break
+
+    rows = samples[delimiter]
+    names = [str(index + 1) for index in range(len(rows[0].cells))]
+    return CsvHeader(delimiter, [CsvRow(rows[0].line, names), *rows])
 
 
-def _evenness(rows: list[Row]) -> tuple[int, int]:
-    """How many rows have the commonest number of cells, if that is more than one; and that number."""
-    widths = [len(cells) for _, cells in reversed(rows)]  # in a tie, the later: titles come first
-    return widths.count(mode(widths)) * (mode(widths) > 1), mode(widths)
+def _candidates(delimiter: str, rows: list[CsvRow]) -> list[CsvHeader]:
+    """Each of the first rows as a header."""
+    count = min(len(rows), _MAX_HEADER_CANDIDATES)
+    return [CsvHeader(delimiter, rows, title_rows) for title_rows in range(count)]
 
 
-def _refuse_if_unsure(path: Origin, header: Header) -> None:
-    """A row without a plain name could as well be data, or the title of a single column."""
-    words = not header.above and header.could_be_one() and not re.search(r"[\s,;|]", "".join(header.names))
-    if not (words or header.stands_out()):
-        remedy = "Name the text's column with --text-column, or pass --no-header if there is none."
-        raise broken(path, header.row, f"this does not look like a header. {remedy}")
-    word, *texts = header.columns()[0][1] or [""]
-    if not header.delimiter and word.isascii() and word.isidentifier() and is_prose(texts):
-        cause = f"the header could be {header.names[0][:40]!r} or {word[:40]!r}, below it."
-        raise broken(path, header.row, f"{cause} Choose with --text-column.")
+def _regularity(rows: list[CsvRow]) -> tuple[int, int]:
+    """How many rows have the commonest number of cells, and that number. Rows of one cell do not count."""
+    # mode() settles a tie by the first value. Titles come first in a file, so the rows are reversed.
+    widths = [len(row.cells) for row in reversed(rows)]
+    width = mode(widths)
+    if width == 1:
+        return 0, width
+    return widths.count(width), width
+
+
+def _refuse_if_ambiguous(path: Path, header: CsvHeader) -> None:
+    """Check a header without a name such as "text". It could be data, or the title above a single column."""
+    names_are_single_words = not re.search(r"[\s,;|]", "".join(header.names))
+    is_first_row_of_words = header.title_rows == 0 and header.has_plausible_names() and names_are_single_words
+    if not is_first_row_of_words and not header.looks_like_header():
+        message = Phrase(
+            "this does not look like a header. "
+            "Name the text's column with {text_column}, or pass {no_header} if there is none.",
+            text_column=TEXT_COLUMN_OPTION,
+            no_header=Option("no_header", True),
+        )
+        raise broken(path, header.line, message)
+
+    if header.delimiter != NO_DELIMITER or not header.rows_below:
+        return
+    next_cell, *later_cells = header.columns()[0].values
+    if next_cell.isascii() and next_cell.isidentifier() and is_prose(later_cells):
+        message = Phrase(
+            "the header could be {first} or {second}, below it. Choose with {option}.",
+            first=repr(header.names[0][:40]),
+            second=repr(next_cell[:40]),
+            option=TEXT_COLUMN_OPTION,
+        )
+        raise broken(path, header.line, message)

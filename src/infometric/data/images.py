@@ -1,4 +1,4 @@
-"""A reader of a folder of images, with its subfolders, in the order of their names."""
+"""Read a folder of images, with its subfolders, in the order of their names."""
 
 import os
 import re
@@ -12,59 +12,73 @@ import numpy as np
 from infometric.data.pixels import DARK, open_image
 from infometric.data.records import Kind, Record, broken, counted
 
-_MAX_VISITS = 100  # to one folder: links that fork again and again give exponentially many ways there
-_READABLE = re.compile(r"\.(avif|bmp|gif|jfif|jpe?g|pgm|png|ppm|tiff?|webp)", re.IGNORECASE)
-_UNREADABLE = {".heic", ".heif"}
-_CLUTTER = {"__macosx", "thumbs.db", "desktop.ini"}
+_MAX_VISITS = 100  # to one folder: links that fork again and again give exponentially many paths to it
+_IMAGE_SUFFIX = re.compile(r"\.(avif|bmp|gif|jfif|jpe?g|pgm|png|ppm|tiff?|webp)", re.IGNORECASE)
+_HEIF_SUFFIXES = {".heic", ".heif"}
+_SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini"}
 
 
-class Images:
-    """The paths of a folder's images. An image's label is the name of the folder that it is in."""
+class ImageFolderReader:
+    """Yields the path of each image in a folder. Its label is the name of the folder that it is in."""
 
     kind: Kind = "images"
 
     def __init__(self, path: Path) -> None:
-        self.path, self._files = path, sorted(_walk(path), key=lambda file: file.split(os.sep))
+        self.path = path
         self.remarks: dict[str, str] = {}
+        self._files = sorted(_walk(path), key=lambda file: file.split(os.sep))
 
     def __iter__(self) -> Iterator[Record]:
-        images = others = 0
+        image_count = 0
+        other_count = 0
         for file in map(Path, self._files):
-            if file.suffix.lower() in _UNREADABLE:
+            if file.suffix.lower() in _HEIF_SUFFIXES:
                 raise broken(file, None, "HEIF images cannot be read. Convert them to JPEG or PNG.")
-            if _READABLE.fullmatch(file.suffix):
-                images += 1
-                yield Record(images, file, file.parent.name)
+
+            if _IMAGE_SUFFIX.fullmatch(file.suffix):
+                image_count += 1
+                yield Record(image_count, file, label=file.parent.name)
             else:
-                others += 1
-                self.remarks["others"] = f"Left out for not being images: {counted(others, 'file')}."
+                other_count += 1
+                self.remarks["others"] = f"Left out for not being images: {counted(other_count, 'file')}."
 
     def contents(self, limit: int | None) -> Iterator[tuple[int, bytes]]:
-        dark = 0
+        dark_count = 0
         for record in islice(self, limit):
-            if np.max(open_image(record.value, quickly=True).getextrema()) <= DARK:
-                dark += 1
+            file = record.value
+
+            # A nearly black image has often been read on a wrong scale, such as 12 bits saved in 16.
+            brightest = np.max(open_image(file, draft=True).getextrema())
+            if brightest <= DARK:
+                dark_count += 1
                 self.remarks["dark"] = (
-                    f"Nearly black as read: {counted(dark, 'image')}, such as {record.value}."
+                    f"Nearly black as read: {counted(dark_count, 'image')}, such as {file}."
                 )
-            yield 1, record.value.read_bytes()
+            yield 1, file.read_bytes()
 
 
 def _walk(root: Path) -> Iterator[str]:
-    """The files that are not hidden. A linked folder is followed, unless it leads back up."""
-
-    def refuse(error: OSError) -> None:
-        raise broken(Path(error.filename), None, f"cannot be read ({error.strerror}).") from error
-
+    """Yield the visible files below a folder. A link to a folder is followed, unless it leads back up."""
     visits = Counter[Path]()
-    for top, folders, files in os.walk(root, onerror=refuse, followlinks=True):
-        visits[real := Path(top).resolve()] += 1
-        if visits[real] > _MAX_VISITS:
-            raise broken(root, None, f"links lead to {real} in over {_MAX_VISITS} ways. Remove them.")
-        above = {own.resolve() for own in (Path(top), *Path(top).parents) if own.is_relative_to(root)}
-        folders[:] = [name for name in folders if _shown(name) and Path(top, name).resolve() not in above]
-        yield from (os.path.join(top, name) for name in files if _shown(name))
+    for folder, subfolders, files in os.walk(root, onerror=_raise_unreadable, followlinks=True):
+        real_folder = Path(folder).resolve()
+        visits[real_folder] += 1
+        if visits[real_folder] > _MAX_VISITS:
+            raise broken(root, None, f"links lead to {real_folder} in over {_MAX_VISITS} ways. Remove them.")
+
+        # os.walk enters only the subfolders that are left in its list.
+        lineage = [Path(folder), *Path(folder).parents]
+        ancestors = {ancestor.resolve() for ancestor in lineage if ancestor.is_relative_to(root)}
+        visible = filter(_is_visible, subfolders)
+        subfolders[:] = [name for name in visible if Path(folder, name).resolve() not in ancestors]
+
+        for name in filter(_is_visible, files):
+            yield os.path.join(folder, name)
 
 
-def _shown(name: str) -> bool:
-    return not name.startswith(".") and name.lower() not in _CLUTTER
+def _raise_unreadable(error: OSError) -> None:
+    raise broken(Path(error.filename), None, f"cannot be read ({error.strerror}).") from error
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith(".") and name.lower() not in _SYSTEM_FILES

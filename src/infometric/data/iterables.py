@@ -4,16 +4,15 @@ Strings are read like the lines of a .txt file. Chats and records are read like 
 Datasets, tensors and data frames are recognised without importing their libraries.
 """
 
-import io
 from collections.abc import Iterable, Iterator, Mapping, Set, Sized
 from typing import Any
 
 from infometric.core.errors import ArgumentError
 from infometric.data.json_files import as_record
-from infometric.data.lines import read_pieces
+from infometric.data.lines import split_lines
 from infometric.data.records import broken
 
-NAME = "data"  # what messages call it, in place of a file's path
+_NAME = "data"  # what messages call it, in place of a file's path
 
 _ACCEPTED = "Give a path, or an iterable of strings, chats (lists of messages) or records (mappings)."
 
@@ -48,7 +47,7 @@ class CachedIterator:
         return True
 
 
-class Items:
+class IterableRows:
     """Streams ``(row, item)`` from an iterable that can be read again, with rows counted from 1.
 
     Each item is a copy in the types that JSON has, so the user's own objects are never changed.
@@ -86,52 +85,54 @@ class Items:
         return {str(column): _to_builtin(value, drop_none) for column, value in item.items()}
 
 
-class StringItems:
+class StringRows:
     """Streams ``(row, text)`` from an iterable of strings. None counts as an empty string."""
 
-    def __init__(self, items: Items) -> None:
-        self.path = NAME
+    def __init__(self, rows: IterableRows) -> None:
+        self.path = _NAME
         self.remarks: dict[str, str] = {}
-        self._items = items
+        self._rows = rows
 
     def __iter__(self) -> Iterator[tuple[int, str]]:
-        for row, item in self._items:
+        for row, item in self._rows:
             text = "" if item is None else item
             if not isinstance(text, str):
                 cause = f"this item is of the type {type(item).__name__}, but the first is a string."
-                raise broken(NAME, row, f"{cause} Give strings only, or records only.")
+                raise broken(_NAME, row, f"{cause} Give strings only, or records only.")
             try:
                 text.encode()
             except UnicodeEncodeError as error:
-                raise broken(NAME, row, "the text holds half of a \\u surrogate pair.") from error
+                raise broken(_NAME, row, "the text holds half of a \\u surrogate pair.") from error
             yield row, text.removeprefix("\ufeff")
 
     def pieces(self) -> Iterator[tuple[int, str]]:
         """The lines of a file with these strings in it, each ended by a line feed unless it has one."""
         for row, text in self:
-            ended = text if text.endswith("\n") else text + "\n"
-            for piece in read_pieces(io.StringIO(ended, newline=None)):
+            if not text.endswith("\n"):
+                text += "\n"
+            text = text.replace("\r\n", "\n").replace("\r", "\n")
+            for piece in split_lines([text]):
                 yield row, piece
 
 
-class RecordItems:
+class RecordRows:
     """Streams ``(row, record)`` from an iterable of records, chats or lists of token ids."""
 
-    def __init__(self, items: Items) -> None:
-        self.path = NAME
+    def __init__(self, rows: IterableRows) -> None:
+        self.path = _NAME
         self.remarks: dict[str, str] = {}
-        self._items = items
+        self._rows = rows
 
     def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        for row, item in self._items:
+        for row, item in self._rows:
             if _is_data_frame(item):
                 cause = f"this item is a {type(item).__name__}, not one record."
-                raise broken(NAME, row, f"{cause} For a Dataset, pass data.with_format(None).")
+                raise broken(_NAME, row, f"{cause} For a Dataset, pass data.with_format(None).")
 
             record = as_record(item)
             if record is None:
                 cause = f"{repr(item)[:40]} is not a string, a chat, a record or a list of token ids."
-                raise broken(NAME, row, f'{cause} Name its parts, as in {{"text": ..., "label": ...}}.')
+                raise broken(_NAME, row, f'{cause} Name its parts, as in {{"text": ..., "label": ...}}.')
             yield row, record
 
 

@@ -1,99 +1,152 @@
-"""The records of a JSON file: one on each line, the items of an array, or one after another."""
+"""Stream the records of a JSON file: one on each line, the items of an array, or values one after another.
+
+The file is never loaded whole, so an array of any size can be read.
+"""
 
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from infometric.data.lines import MAX_CHARACTERS, TOO_LONG, Lines
-from infometric.data.records import broken
+from infometric.data.lines import TextFile
+from infometric.data.records import MAX_CHARACTERS, TOO_LONG, broken
 
-_DECODER = json.JSONDecoder(strict=False)
-_BETWEEN = re.compile(r"[\s,]*")
-_START = re.compile(r'[\s\[]*\{\s*"[^"]*"\s*:')
-_WORD = 16  # characters, more than an escape or a literal has
-_ONE_EACH = "Put one object on each line, or all in one array."
+_DECODER = json.JSONDecoder(strict=False)  # allows tabs and line breaks inside strings
+_SEPARATORS = re.compile(r"[\s,]+")
+_START_OF_RECORDS = re.compile(r'[\s\[]*\{\s*"[^"]*"\s*:')
+_MAX_TOKEN_LENGTH = 16  # more characters than any escape sequence or literal has
+_LAYOUT_REMEDY = "Put one object on each line, or all in one array."
 
 
 class JsonFile:
-    """Streams ``(row, object)``. The row is a line, or where records span lines, a place among them."""
+    """Streams ``(row, record)``. The row is the line in JSON Lines, and otherwise the record's position."""
 
-    def __init__(self, lines: Lines) -> None:
-        self._lines, self.path, self.remarks = lines, lines.path, lines.remarks
+    def __init__(self, file: TextFile) -> None:
+        self.path = file.path
+        self.remarks = file.remarks
+        self._file = file
 
     def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        for row, found in self._each_line() if self._has_lines() else self._each_value():
-            record = as_record(found)
+        values = self._parse_lines() if self._is_json_lines() else self._parse_stream()
+        for row, value in values:
+            record = as_record(value)
             if record is None:
-                raise broken(self.path, row, f"not a JSON object. {_ONE_EACH}")
+                raise broken(self.path, row, f"not a JSON object. {_LAYOUT_REMEDY}")
             yield row, record
 
-    def has_objects(self) -> bool:
-        """Whether a file of no telling name starts as JSON records do."""
-        return bool(_START.match(_take(iter(self._pieces()), 100)[0]))
-
-    def _has_lines(self) -> bool:
-        """Whether the first line is a whole record, and not an array that is the whole file."""
-        first = list(islice(filter(None, (piece.strip() for _, piece in self._pieces())), 2))
-        try:
-            return not isinstance(_DECODER.decode(first[0]), list) or len(first) > 1
-        except (IndexError, ValueError, RecursionError):
+    def _is_json_lines(self) -> bool:
+        """Whether the first line is a complete value, other than an array that is the whole file."""
+        stripped_lines = (line.strip() for _, line in self._file.pieces())
+        first_lines = list(islice(filter(None, stripped_lines), 2))
+        if not first_lines:
             return False
 
-    def _pieces(self) -> Lines:
-        return replace(self._lines, in_pieces=True)
+        try:
+            first_value = _DECODER.decode(first_lines[0])
+        except (ValueError, RecursionError):
+            return False
+        return len(first_lines) > 1 or not isinstance(first_value, list)
 
-    def _each_line(self) -> Iterator[tuple[int, Any]]:
-        for number, line in self._lines:
-            if not line.strip():
+    def _parse_lines(self) -> Iterator[tuple[int, Any]]:
+        for number, line in self._file:
+            text = line.strip()
+            if not text:
                 continue
-            try:
-                yield number, _DECODER.decode(line.strip())
-            except (ValueError, RecursionError) as error:
-                where = f", at character {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
-                cause = f"not valid JSON ({getattr(error, 'msg', error)}{where})."
-                raise broken(self.path, number, f"{cause} {_ONE_EACH}") from error
 
-    def _each_value(self) -> Iterator[tuple[int, Any]]:
-        """The text in hand always reaches further than a record may, so each is parsed once."""
-        pieces, text, place, lines_before = iter(self._pieces()), "", 0, 0
-        row, inside, ended = 1, False, False
-        while True:
-            if not ended and len(text) - place <= MAX_CHARACTERS:
-                lines_before += text.count("\n", 0, place)
-                more, ended = _take(pieces, MAX_CHARACTERS + 1)
-                text, place = text[place:] + more, 0
-            if (gap := _BETWEEN.match(text, place)) and gap[0]:
-                place = gap.end()
-            elif place == len(text):
-                break
-            elif text[place] == "[]"[inside]:
-                place, inside = place + 1, not inside
+            try:
+                value = _DECODER.decode(text)
+            except (ValueError, RecursionError) as error:
+                cause = str(error)
+                if isinstance(error, json.JSONDecodeError):
+                    cause = f"{error.msg}, at character {error.colno}"
+                raise broken(self.path, number, f"not valid JSON ({cause}). {_LAYOUT_REMEDY}") from error
+            yield number, value
+
+    def _parse_stream(self) -> Iterator[tuple[int, Any]]:
+        """Yield the items of top-level arrays, and the values outside any array."""
+        buffer = _TextBuffer(self._file)
+        row = 1
+        in_array = False
+        while buffer.skip_separators():
+            expected_bracket = "]" if in_array else "["
+            if buffer.text[buffer.position] == expected_bracket:
+                buffer.position += 1
+                in_array = not in_array
             else:
-                try:
-                    found, end = _DECODER.raw_decode(text, place)
-                except (ValueError, RecursionError) as error:
-                    at, cause = getattr(error, "pos", place), str(getattr(error, "msg", error))
-                    cut_off = at > len(text) - _WORD or cause.startswith("Unterminated")
-                    if ended or not cut_off:
-                        line = lines_before + text.count("\n", 0, at) + 1
-                        cause = f"not valid JSON ({cause.removesuffix(' at')}, on line {line})."
-                        raise broken(self.path, row, f"{cause} {_ONE_EACH}") from error
-                    end = len(text)
-                if end - place > MAX_CHARACTERS:
-                    raise broken(self.path, row, f"{TOO_LONG} {_ONE_EACH}")
-                yield row, found
-                row, place = row + 1, end
-        if inside:
-            raise broken(
-                self.path, None, "its array is never closed, so the file is cut short. Copy it again."
-            )
+                yield row, self._parse_value(buffer, row)
+                row += 1
+
+        if in_array:
+            message = "its array is never closed, so the file is cut short. Copy it again."
+            raise broken(self.path, None, message)
+
+    def _parse_value(self, buffer: "_TextBuffer", row: int) -> Any:
+        """Parse the value at the buffer's position, and move past it."""
+        try:
+            value, end = _DECODER.raw_decode(buffer.text, buffer.position)
+        except (ValueError, RecursionError) as error:
+            error_position = getattr(error, "pos", buffer.position)
+            cause = str(getattr(error, "msg", error))
+
+            # For a string that is not closed, json reports where it starts and not where the text ran out.
+            is_near_end = error_position > len(buffer.text) - _MAX_TOKEN_LENGTH
+            overruns_buffer = is_near_end or cause.startswith("Unterminated")
+            if overruns_buffer and not buffer.at_end_of_file:
+                raise broken(self.path, row, f"{TOO_LONG} {_LAYOUT_REMEDY}") from error
+
+            cause = f"{cause.removesuffix(' at')}, on line {buffer.line_number(error_position)}"
+            raise broken(self.path, row, f"not valid JSON ({cause}). {_LAYOUT_REMEDY}") from error
+
+        if end - buffer.position > MAX_CHARACTERS:
+            raise broken(self.path, row, f"{TOO_LONG} {_LAYOUT_REMEDY}")
+        buffer.position = end
+        return value
+
+
+class _TextBuffer:
+    """A sliding window on a file's text, with the ``position`` up to which it has been parsed.
+
+    The window reaches further beyond the position than a record may be long, so no value is parsed twice.
+    """
+
+    def __init__(self, file: TextFile) -> None:
+        self.text = ""
+        self.position = 0
+        self.at_end_of_file = False
+        self._pieces = file.pieces()
+        self._lines_dropped = 0
+
+    def skip_separators(self) -> bool:
+        """Move past white space and commas. Returns whether any text is left."""
+        self._refill()
+        while separators := _SEPARATORS.match(self.text, self.position):
+            self.position = separators.end()
+            self._refill()
+        return self.position < len(self.text)
+
+    def line_number(self, position: int) -> int:
+        """The line of the file that a position in the window is on."""
+        return self._lines_dropped + self.text.count("\n", 0, position) + 1
+
+    def _refill(self) -> None:
+        if self.at_end_of_file or len(self.text) - self.position > MAX_CHARACTERS:
+            return
+        more_text = _read_at_least(self._pieces, MAX_CHARACTERS + 1)
+        self.at_end_of_file = len(more_text) <= MAX_CHARACTERS
+
+        self._lines_dropped += self.text.count("\n", 0, self.position)
+        self.text = self.text[self.position :] + more_text
+        self.position = 0
+
+
+def starts_like_json(file: TextFile) -> bool:
+    """Whether a file begins with a JSON object or an array of them. For files whose name does not tell."""
+    return bool(_START_OF_RECORDS.match(_read_at_least(file.pieces(), 100)))
 
 
 def as_record(value: Any) -> dict[str, Any] | None:
-    """A JSON value as a record. A bare text, chat or list of token ids gets its usual key."""
+    """A JSON value as a record, or None if it can be none. A bare text, chat or list of ids gets a key."""
     if isinstance(value, dict):
         return value
     if isinstance(value, str):
@@ -106,11 +159,12 @@ def as_record(value: Any) -> dict[str, Any] | None:
     return None
 
 
-def _take(pieces: Iterator[tuple[int, str]], size: int) -> tuple[str, bool]:
-    """At least ``size`` characters, or all that are left; and whether it is the latter."""
+def _read_at_least(pieces: Iterator[tuple[int, str]], length: int) -> str:
+    """Join the next pieces until they have ``length`` characters, or there are no more."""
     taken = []
     for _, piece in pieces:
         taken.append(piece)
-        if (size := size - len(piece)) <= 0:
+        length -= len(piece)
+        if length <= 0:
             break
-    return "".join(taken), size > 0
+    return "".join(taken)

@@ -1,4 +1,7 @@
-"""Open DATA, and read it once through before any model is loaded."""
+"""Choose the reader for the user's data, and check the data by reading it through once.
+
+This happens before any model is loaded, so that a faulty row cannot end a long run.
+"""
 
 import hashlib
 import os
@@ -9,18 +12,20 @@ from pathlib import Path
 from typing import Any
 
 from infometric.core.errors import ArgumentError
-from infometric.data.arrays import Arrays, RunningIds
-from infometric.data.arrow_files import ARROW_SUFFIXES, ArrowFiles, shards_in
+from infometric.core.wording import Option, Phrase
+from infometric.data.arrays import ArrayReader, RunningIdsReader
+from infometric.data.arrow_files import ARROW_SUFFIXES, ArrowFiles, find_shards
 from infometric.data.columns import Wanted
-from infometric.data.images import Images
-from infometric.data.iterables import CachedIterator, Items, RecordItems, StringItems
-from infometric.data.json_files import JsonFile
-from infometric.data.lines import Lines
+from infometric.data.images import ImageFolderReader
+from infometric.data.iterables import CachedIterator, IterableRows, RecordRows, StringRows
+from infometric.data.json_files import JsonFile, starts_like_json
+from infometric.data.lines import TextFile
 from infometric.data.records import Reader, Record, broken
-from infometric.data.tables import Table
-from infometric.data.texts import Objects, PlainText, RunningText
+from infometric.data.tables import CsvReader
+from infometric.data.texts import LineReader, LineSource, RunningText, StructuredReader
 
-_OTHER_TEXT = (
+# A file with one of these suffixes is read as JSON if it starts like JSON, and otherwise as plain text.
+_GENERIC_TEXT_SUFFIXES = (
     "",
     ".raw",
     ".text",
@@ -34,7 +39,7 @@ _OTHER_TEXT = (
     ".dev",
     ".test",
 )
-_FORMS = (
+_SUPPORTED_FILES = (
     "Use .txt, .json, .jsonl, .csv, .tsv (each may be gzipped), .parquet, .arrow, .npy, .npz, "
     "or a folder of images or from save_to_disk()."
 )
@@ -44,7 +49,10 @@ _FORMS = (
 class Data:
     """Records that have been checked, and can be streamed any number of times.
 
-    The ``digest`` of their contents is the same however the file was saved.
+    Attributes:
+        reader: The source of the records.
+        count: The number of records that are used, from the reader's start.
+        digest: A hash of those records' values, which is the same however the data was saved.
     """
 
     reader: Reader
@@ -52,11 +60,11 @@ class Data:
     digest: str
 
     def __iter__(self) -> Iterator[Record]:
-        seen = 0
+        yielded = 0
         for record in islice(self.reader, self.count):
-            seen += 1
+            yielded += 1
             yield record
-        if seen < self.count:
+        if yielded < self.count:
             raise broken(self.reader.path, None, "it has changed since the run began. Start again.")
 
 
@@ -68,62 +76,116 @@ def open_data(
     encoding: str | None = None,
     limit: int | None = None,
 ) -> Data:
-    """Check the first ``limit`` records of a file or folder, so that a fault ends no long run."""
+    """Open the user's data and check its records.
+
+    Args:
+        data: The path of a file or folder, or an iterable. Strings are read like the lines of a .txt file.
+            Chats (lists of messages) and records (mappings) are read like the lines of a .jsonl file.
+        wanted: The options on columns and packing.
+        header: Whether a CSV or TSV file has a header.
+        encoding: Python's name for the encoding of a text file that has no byte-order mark. None is UTF-8.
+        limit: Use only this many first records.
+    """
     wanted = wanted or Wanted()
     if isinstance(data, str) and not os.path.exists(data):
-        raise broken(
-            data[:200], None, "there is no such file or folder. Put a single text in a list."
-        )
-    if isinstance(data, str | os.PathLike):
-        return checked(_reader(Path(data), wanted, header, encoding), limit)
-    if encoding or not header:
-        raise ArgumentError("encoding and no_header are for files, and data is no path.\nLeave them out.")
+        raise broken(data[:200], None, "there is no such file or folder. Put a single text in a list.")
 
-    items = Items(replayable(data))
-    if items.holds_strings():
-        return checked((RunningText if wanted.running else PlainText)(StringItems(items), wanted), limit)
-    return checked(Objects(RecordItems(items), wanted), limit)
+    if isinstance(data, str | os.PathLike):
+        reader = _path_reader(Path(data), wanted, header, encoding)
+    elif encoding or not header:
+        option = Option("encoding") if encoding else Option("no_header")
+        raise ArgumentError(
+            Phrase("{option} is for files, and data is not a path.\nLeave it out.", option=option)
+        )
+    else:
+        reader = _iterable_reader(data, wanted)
+    return checked(reader, limit)
 
 
 def replayable(data: Any) -> Any:
-    """The data in a form that can be opened more than once. Only a one-shot iterator needs wrapping."""
+    """Wrap a one-shot iterator so that it can be opened more than once. Other data is returned as it is."""
     if isinstance(data, Iterable) and iter(data) is iter(data):
         return CachedIterator(iter(data))
     return data
 
 
 def checked(reader: Reader, limit: int | None) -> Data:
-    """The first ``limit`` records, read once."""
-    hasher, count = hashlib.sha256(), 0
-    for records, content in reader.contents(limit):
-        count += records
+    """Read the first ``limit`` records once, to check, count and hash them."""
+    hasher = hashlib.sha256()
+    count = 0
+    for record_count, content in reader.contents(limit):
+        count += record_count
         hasher.update(content)
-    if not count:
-        raise broken(
-            reader.path, None, f"there are no {'images' if reader.kind == 'images' else 'examples'} in it."
-        )
+
+    if count == 0:
+        noun = "images" if reader.kind == "images" else "examples"
+        raise broken(reader.path, None, f"there are no {noun} in it.")
     return Data(reader, count, hasher.hexdigest()[:16])
 
 
-def _reader(path: Path, wanted: Wanted, header: bool, encoding: str | None) -> Reader:
+def _iterable_reader(data: Iterable[Any], wanted: Wanted) -> Reader:
+    rows = IterableRows(replayable(data))
+    if rows.holds_strings():
+        return _plain_text_reader(StringRows(rows), wanted)
+    return StructuredReader(RecordRows(rows), wanted)
+
+
+def _path_reader(path: Path, wanted: Wanted, header: bool, encoding: str | None) -> Reader:
     if not path.exists():
         raise broken(path, None, "there is no such file or folder.")
-    if not (path.is_dir() or path.is_file()):
+    if path.is_dir():
+        return _folder_reader(path, wanted, encoding)
+    if not path.is_file():
         raise broken(path, None, "DATA is read more than once, so it cannot be a pipe. Save it to a file.")
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    arrays = path.is_file() and path.suffix.lower() in (".npy", ".npz")
-    images = Images(path) if path.is_dir() and not (path / "dataset_dict.json").is_file() else None
-    if arrays or (images and (any(images) or not shards_in(path))):
-        if wanted.texts or wanted.answer or encoding:
-            raise ArgumentError(f"{path} holds no texts, so options on columns and --encoding do not apply.")
-        return images or (RunningIds if wanted.running else Arrays)(path, wanted.label)
-    if path.is_dir() or path.suffix.lower() in ARROW_SUFFIXES:
-        return Objects(ArrowFiles(path), wanted)
-    lines = Lines(path, encoding)
+
+    suffix = path.suffix.lower()
+    if suffix in (".npy", ".npz"):
+        _refuse_text_options(path, wanted, encoding)
+        if wanted.running:
+            return RunningIdsReader(path, wanted.label)
+        return ArrayReader(path, wanted.label)
+    if suffix in ARROW_SUFFIXES:
+        return StructuredReader(ArrowFiles(path), wanted)
+    return _text_file_reader(TextFile(path, encoding), wanted, header)
+
+
+def _folder_reader(folder: Path, wanted: Wanted, encoding: str | None) -> Reader:
+    """A folder is read as images, unless it is a DatasetDict, or has Parquet or Arrow files and no image."""
+    if not (folder / "dataset_dict.json").is_file():
+        images = ImageFolderReader(folder)
+        has_image = next(iter(images), None) is not None
+        if has_image or not find_shards(folder):
+            _refuse_text_options(folder, wanted, encoding)
+            return images
+    return StructuredReader(ArrowFiles(folder), wanted)
+
+
+def _text_file_reader(file: TextFile, wanted: Wanted, header: bool) -> Reader:
+    uncompressed_name = file.path.name.lower().removesuffix(".gz")
+    suffix = Path(uncompressed_name).suffix
+
     if suffix in (".csv", ".tsv"):
-        return Table(lines, wanted, header)
-    if suffix in (".json", ".jsonl", ".ndjson") or (suffix in _OTHER_TEXT and JsonFile(lines).has_objects()):
-        return Objects(JsonFile(lines), wanted)
-    if suffix in (".txt", *_OTHER_TEXT):
-        return (RunningText if wanted.running else PlainText)(lines, wanted)
-    raise broken(path, None, f"this kind of file cannot be read. {_FORMS}")
+        return CsvReader(file, wanted, header)
+    if suffix in (".json", ".jsonl", ".ndjson"):
+        return StructuredReader(JsonFile(file), wanted)
+    if suffix in _GENERIC_TEXT_SUFFIXES and starts_like_json(file):
+        return StructuredReader(JsonFile(file), wanted)
+    if suffix == ".txt" or suffix in _GENERIC_TEXT_SUFFIXES:
+        return _plain_text_reader(file, wanted)
+    raise broken(file.path, None, f"this kind of file cannot be read. {_SUPPORTED_FILES}")
+
+
+def _plain_text_reader(lines: LineSource, wanted: Wanted) -> Reader:
+    if wanted.running:
+        return RunningText(lines, wanted)
+    return LineReader(lines, wanted)
+
+
+def _refuse_text_options(path: Path, wanted: Wanted, encoding: str | None) -> None:
+    if wanted.texts or wanted.answer or encoding:
+        message = Phrase(
+            "{path} holds no texts, so options on columns and {option} do not apply.",
+            path=path,
+            option=Option("encoding"),
+        )
+        raise ArgumentError(message)

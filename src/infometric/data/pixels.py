@@ -1,4 +1,4 @@
-"""An image of any depth, with or without transparency, as the 8-bit RGB that models expect."""
+"""Convert an image of any bit depth, with or without transparency, to the 8-bit RGB that models expect."""
 
 import warnings
 from pathlib import Path
@@ -14,29 +14,33 @@ from infometric.data.records import Origin, broken
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-MAX_PIXELS = 80_000_000  # of one image
-DARK = 16  # of 255: an image with nothing brighter is nearly black
+MAX_PIXELS = 80_000_000  # in one image
+DARK = 16  # out of 255: an image with no brighter pixel is nearly black
 
-_BITS_PER_SAMPLE = 258  # a tag of TIFF
+# The possible white levels, each with the least value that the brightest pixel must have to suggest it.
+_FLOAT_WHITE_LEVELS = {1: 0, 255: DARK, 65535: 256 * DARK}
+_INTEGER_WHITE_LEVELS = {255: 0, 65535: 256}
+
+_TIFF_BITS_PER_SAMPLE = 258  # the number of that tag
 
 
-def open_image(path: Path, quickly: bool = False) -> "Image":
-    """An image in 8-bit RGB, turned upright. ``quickly`` may shrink it, and is for checking the file."""
-    pillow = _pillow("Image")
+def open_image(path: Path, draft: bool = False) -> "Image":
+    """Load an image as 8-bit RGB, turned upright by its EXIF orientation.
+
+    With ``draft``, it may be decoded at a lower resolution, which is enough to check the file.
+    """
+    pillow = _import_pillow("Image")
     try:
         with warnings.catch_warnings(action="ignore"), pillow.open(path) as file:
             if file.width * file.height > MAX_PIXELS:
                 raise pillow.DecompressionBombError
-            if quickly:
+            if draft:
                 file.draft(None, (1, 1))
-            image = _pillow("ImageOps").exif_transpose(file)
-            if image.mode.startswith(("I", "F")):  # which convert() would clip
-                values = np.asarray(image)
-                hidden = image.info.get("transparency")
-                image = pillow.fromarray(_bytes(values, _white_of(path, file, values)))
-                if hidden is not None:
-                    image.putalpha(pillow.fromarray(values != hidden))
-            return _opaque(image)
+
+            image = _import_pillow("ImageOps").exif_transpose(file)
+            if image.mode.startswith(("I", "F")):  # over 8 bits, which convert() would clip and not scale
+                image = _reduce_bit_depth(path, file, image)
+            return _to_opaque_rgb(image)
     except pillow.DecompressionBombError as error:
         cause = f"the image has more than the limit of {MAX_PIXELS:,} pixels."
         raise broken(path, None, f"{cause} Scale it down.") from error
@@ -47,57 +51,87 @@ def open_image(path: Path, quickly: bool = False) -> "Image":
 
 
 def array_image(values: NDArray[Any], white: float) -> "Image":
-    """An image from ``(height, width)``, or that with one to four channels last or first."""
+    """Convert pixels from 0 to ``white`` to an 8-bit RGB image.
+
+    The array is ``(height, width)``, or has a first or last axis of one to four channels as well.
+    """
     if values.ndim == 3 and values.shape[2] > 4:
         values = np.moveaxis(values, 0, 2)
-    grey = values.ndim == 3 and values.shape[2] == 1
-    return _opaque(_pillow("Image").fromarray(_bytes(values[..., 0] if grey else values, white)))
+    if values.ndim == 3 and values.shape[2] == 1:
+        values = values[..., 0]
+    return _to_opaque_rgb(_import_pillow("Image").fromarray(_to_uint8(values, white)))
 
 
 def white_in(path: Origin, values: NDArray[Any]) -> float:
-    """The value of white among pixels whose type does not tell it: 1, 255 or 65,535."""
-    least, most = float(values.min()), float(values.max())
-    floats = values.dtype.kind == "f"
-    # Each white, and what the brightest pixel must reach for it.
-    scales = {1: 0, 255: DARK, 65535: 256 * DARK} if floats else {255: 0, 65535: 256}
-    for white, brightest in scales.items():
-        slack = floats * white / 510  # what rounds away
-        if least >= -slack and brightest <= most <= white + slack:
+    """Infer the white level, 1, 255 or 65,535, from the range of pixels whose type does not tell it."""
+    darkest = float(values.min())
+    brightest = float(values.max())
+    is_float = values.dtype.kind == "f"
+
+    white_levels = _FLOAT_WHITE_LEVELS if is_float else _INTEGER_WHITE_LEVELS
+    for white, min_brightest in white_levels.items():
+        tolerance = white / 510 if is_float else 0  # half an 8-bit step, which rounding removes
+        if darkest >= -tolerance and min_brightest <= brightest <= white + tolerance:
             return white
-    cause = f"its pixels go from {least:.6g} to {most:.6g}, so it is unclear what is black and white."
+
+    cause = f"its pixels go from {darkest:.6g} to {brightest:.6g}, so it is unclear what is black and white."
     raise broken(path, None, f"{cause} Save 8-bit images, or floats from 0 to 1.")
 
 
-def _white_of(path: Path, file: Any, values: NDArray[Any]) -> float:
-    bits = file.tag_v2.get(_BITS_PER_SAMPLE, [16])[0] if file.format == "TIFF" else 16
+def _reduce_bit_depth(path: Path, file: Any, image: "Image") -> "Image":
+    """Scale a greyscale image of more than 8 bits to 8. Its transparent value becomes an alpha channel."""
+    pillow = _import_pillow("Image")
+    values = np.asarray(image)
+    reduced: Image = pillow.fromarray(_to_uint8(values, _white_level_of_file(path, file, values)))
+
+    transparent_value = image.info.get("transparency")
+    if transparent_value is not None:
+        reduced.putalpha(pillow.fromarray(values != transparent_value))
+    return reduced
+
+
+def _white_level_of_file(path: Path, file: Any, values: NDArray[Any]) -> float:
+    """The white level by the file's bit depth. For floats and over 16 bits, the pixels decide."""
+    bits = 16
+    if file.format == "TIFF":
+        bits = file.tag_v2.get(_TIFF_BITS_PER_SAMPLE, [16])[0]
     if file.mode == "F" or bits > 16:
         return white_in(path, values)
-    if values.min() < 0 or 0 < values.max() < 2 ** (bits - 8):
-        cause = (
-            f"its {bits}-bit pixels go from {values.min()} to {values.max()}, which would be read as black."
-        )
+
+    darkest = values.min()
+    brightest = values.max()
+    if darkest < 0 or 0 < brightest < 2 ** (bits - 8):
+        cause = f"its {bits}-bit pixels go from {darkest} to {brightest}, which would be read as black."
         raise broken(path, None, f"{cause} Save it with 8 bits, or use the whole range from 0 up.")
     return float(2**bits - 1)
 
 
-def _bytes(values: NDArray[Any], white: float) -> NDArray[np.uint8]:
+def _to_uint8(values: NDArray[Any], white: float) -> NDArray[np.uint8]:
     scaled = np.multiply(values, 255 / white, dtype=np.float32)
-    rounded: NDArray[np.uint8] = np.rint(scaled, out=scaled).clip(0, 255, out=scaled).astype(np.uint8)
+    np.rint(scaled, out=scaled)
+    scaled.clip(0, 255, out=scaled)
+    rounded: NDArray[np.uint8] = scaled.astype(np.uint8)
     return rounded
 
 
-def _opaque(image: "Image") -> "Image":
-    """Laid over white, as a viewer shows it; over black if that would leave nothing to see."""
+def _to_opaque_rgb(image: "Image") -> "Image":
+    """Lay an image over white, as a viewer shows it, or over black if all that it shows is white."""
     if not image.has_transparency_data:
         return image.convert("RGB")
+
     image = image.convert("RGBA")
-    for colour in ("white", "black"):
-        page: Image = _pillow("Image").new("RGB", image.size, colour)
-        page.paste(image, mask=image)
-        if np.min(page.getextrema()) < 255 or not image.getchannel("A").getbbox():
-            break
-    return page
+    on_white = _paste_on(image, "white")
+    is_all_white = np.min(on_white.getextrema()) == 255
+    if is_all_white and image.getchannel("A").getbbox():  # no box means that it is wholly transparent
+        return _paste_on(image, "black")
+    return on_white
 
 
-def _pillow(module: str) -> Any:
+def _paste_on(image: "Image", colour: str) -> "Image":
+    background: Image = _import_pillow("Image").new("RGB", image.size, colour)
+    background.paste(image, mask=image)
+    return background
+
+
+def _import_pillow(module: str) -> Any:
     return require(f"PIL.{module}", "hf", "Reading images")

@@ -1,4 +1,4 @@
-"""What every reader of DATA gives, and how it complains."""
+"""What all readers share: the record that they yield, their interface, and the form of their errors."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,6 +6,10 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from infometric.core.errors import DataError
+from infometric.core.wording import Phrase
+
+MAX_CHARACTERS = 1_000_000  # in one record
+TOO_LONG = f"the record is longer than the limit of {MAX_CHARACTERS:,} characters."
 
 Kind = Literal["texts", "chats", "token ids", "arrays", "images"]
 Origin = Path | str  # what messages name: a file or folder, or "data" for an iterable
@@ -13,10 +17,13 @@ Origin = Path | str  # what messages name: a file or folder, or "data" for an it
 
 @dataclass(frozen=True)
 class Record:
-    """One example, from a line of a text file or a place among the others: its ``row``, counted from 1.
+    """One example.
 
-    The ``value`` is a text or a pair of them as a tuple, a `Chat`, lists of token ids or arrays by name,
-    or the path of an image.
+    Attributes:
+        row: Where the example is, counted from 1: its line in a text file, or else its position.
+        value: By the reader's kind, a tuple of one or two texts, a `Chat`, a dict of lists of token ids,
+            a dict of arrays, or the path of an image.
+        label: The example's label as it was saved, or None.
     """
 
     row: int
@@ -25,9 +32,11 @@ class Record:
 
 
 class Reader(Protocol):
-    """Streams a file's records, as often as it is asked to.
+    """Streams records from the start each time that it is iterated.
 
-    Its ``remarks`` are what the user should know about how the file or folder has been read, by topic.
+    Attributes:
+        remarks: Sentences for the user on how the data was read, such as which column held the text. They
+            are added while reading, and keyed by topic so that reading again repeats none.
     """
 
     remarks: dict[str, str]
@@ -41,18 +50,22 @@ class Reader(Protocol):
     def __iter__(self) -> Iterator[Record]: ...
 
     def contents(self, limit: int | None) -> Iterator[tuple[int, bytes]]:
-        """Check the first ``limit`` records. Gives their bytes in pieces, each with the records it adds."""
+        """Check the first ``limit`` records, and yield ``(number of further records, bytes to hash)``."""
 
 
-def broken(path: Origin, row: int | None, cause: str) -> DataError:
-    """An error of one line that names the file, the row and the cause."""
-    return DataError(f"{path}: {cause}" if row is None else f"{path}, row {row}: {cause}")
+def broken(path: Origin, row: int | None, message: str) -> DataError:
+    """Build an error of one line that names the file and the row. The message may be a `Phrase`."""
+    if row is None:
+        return DataError(Phrase("{path}: {message}", path=path, message=message))
+    return DataError(Phrase("{path}, row {row}: {message}", path=path, row=row, message=message))
 
 
 def counted(count: int, noun: str) -> str:
-    """A number with its noun.
+    """Write a number with its noun in the singular or the plural.
 
     >>> counted(1, "row"), counted(1200, "row")
     ('1 row', '1,200 rows')
     """
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {noun}s"

@@ -1,129 +1,187 @@
-"""A reader of CSV and TSV files as people and spreadsheets save them."""
+"""Read CSV and TSV files as people and spreadsheets save them: with any usual delimiter, or with titles."""
 
 import csv
 import re
-from collections import deque
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
 
 from infometric.core.errors import DataError
-from infometric.data.columns import SAMPLE, Fields, Wanted, choose
-from infometric.data.headers import Header, Row, find_header
-from infometric.data.lines import MAX_CHARACTERS, TOO_LONG, Lines
-from infometric.data.records import Record, broken, counted
-from infometric.data.shapes import Shape, find_shape
+from infometric.data.columns import SAMPLE_SIZE, Wanted, choose_label_column, choose_text_columns
+from infometric.data.fields import Fields
+from infometric.data.formats import RecordFormat, find_format
+from infometric.data.headers import NO_DELIMITER, CsvHeader, CsvRow, find_header, numbered_header
+from infometric.data.lines import TextFile
+from infometric.data.records import MAX_CHARACTERS, TOO_LONG, Record, broken, counted
 from infometric.data.texts import TextReader
 
-_EXCEL_HINT = re.compile(r'"?sep=.?"?', re.IGNORECASE)
-_SAMPLE_CELLS = 500_000  # that a trial looks at
+_DELIMITERS = (NO_DELIMITER, "\t", ";", ",", "|")  # a tie goes to the earlier one
+_EXCEL_SEPARATOR_LINE = re.compile(r'"?sep=.?"?', re.IGNORECASE)
+
+# Limits on the sample that is read with each delimiter to find the header.
+_MAX_SAMPLE_LINES = 20 * SAMPLE_SIZE
+_MAX_SAMPLE_CELLS = 500_000
 
 
 class _QuoteError(DataError):
     """A row's quotes do not pair up."""
 
 
-class Table(TextReader):
-    """Texts in a column. Without a ``header``, the columns are named 1, 2 and so on."""
+class CsvReader(TextReader):
+    """Reads each row of a table as an example. If it has no header, the columns are named 1, 2 and so on."""
 
-    def __init__(self, lines: Lines, wanted: Wanted, header: bool = True) -> None:
-        super().__init__(lines, wanted)
-        self._lines, self._has_header, self._quoted = lines, header, True
+    def __init__(self, file: TextFile, wanted: Wanted, has_header: bool = True) -> None:
+        super().__init__(file, wanted)
+        self._file = file
+        self._has_header = has_header
+        self._uses_quotes = True
+
+    def _raw_records(self) -> Iterator[Record]:
+        header = self._header
+        names = header.names
+        if not header.rows_below:
+            raise broken(self.path, header.line, "there is a header, but no rows below it.")
+        if header.title_rows:
+            titles = counted(header.title_rows, "row")
+            self.remarks["title"] = f"The header is row {header.line}; left out above it: {titles}."
+
+        rows = self._data_rows(header)
+        if self._format:
+            fields = (Fields(self.path, line, dict(zip(names, cells, strict=False))) for line, cells in rows)
+            yield from self._read_formatted(self._format, fields, header.line, names)
+            return
+
+        text_indices = choose_text_columns(self.path, header.line, header.columns(), self._wanted)
+        label_index = choose_label_column(self.path, header.line, names, self._wanted)
+        self._remark_on_text_columns([names[index] for index in text_indices])
+
+        for line, cells in rows:
+            texts = tuple(cells[index] for index in text_indices)
+            label = None if label_index is None else cells[label_index]
+            yield Record(line, texts, label)
 
     @cached_property
-    def _shape(self) -> Shape | None:
-        return find_shape(self.path, self._header.row, self._header.columns(), self._wanted)
+    def _format(self) -> RecordFormat | None:
+        return find_format(self.path, self._header.line, self._header.columns(), self._wanted)
 
-    def _records(self) -> Iterator[Record]:
-        header, names = self._header, self._header.names
-        if not header.below:
-            raise broken(self.path, header.row, "there is a header, but no rows below it.")
-        if header.above:
-            above = counted(header.above, "row")
-            self.remarks["title"] = f"The header is row {header.row}; left out above it: {above}."
-        rows = self._body(header)
-        if self._shape:
-            fields = (Fields(self.path, row, dict(zip(names, cells, strict=False))) for row, cells in rows)
-            yield from self._shaped(self._shape, fields, header.row, names)
-            return
-        texts, label = choose(self.path, header.row, header.columns(), self._wanted)
-        self._remark_on([names[place] for place in texts])
-        for number, cells in rows:
-            yield Record(number, tuple(cells[n] for n in texts), None if label is None else cells[label])
+    def _data_rows(self, header: CsvHeader) -> Iterator[CsvRow]:
+        """Yield the rows below the header, which must fit it. Concatenated files repeat the header."""
+        rows_to_skip = header.title_rows + 1 if self._has_header else 0
+        folded_names = [name.casefold() for name in header.names]
+        width = len(header.names)
 
-    def _body(self, header: Header) -> Iterator[Row]:
-        """The rows below the header, which must fit it. Files that were joined repeat it."""
-        names, delimiter, repeats = [name.casefold() for name in header.names], header.delimiter, 0
-        for number, cells in islice(self._rows(delimiter), header.above + self._has_header, None):
-            if not header.fits(cells):
-                cause = f"{counted(len(cells), 'cell')} for {counted(len(names), 'column')}."
-                remedy = f"Quote texts that hold {delimiter!r} or a line break, and name each column."
-                raise broken(self.path, number, f"{cause} {remedy}")
-            if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
-                self.remarks.setdefault("joined", f"Quotes join row {number} with the next, as one example.")
-            if self._has_header and [cell.casefold() for cell in cells[: len(names)]] == names:
+        repeats = 0
+        for row in islice(self._parse(header.delimiter), rows_to_skip, None):
+            if not header.fits(row.cells):
+                cause = f"{counted(len(row.cells), 'cell')} for {counted(width, 'column')}."
+                remedy = f"Quote texts that hold {header.delimiter!r} or a line break, and name each column."
+                raise broken(self.path, row.line, f"{cause} {remedy}")
+
+            # In a TSV file, such a cell most likely comes from two quotes that were meant as text.
+            if header.delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in row.cells):
+                self.remarks.setdefault(
+                    "joined", f"Quotes join row {row.line} with the next, as one example."
+                )
+
+            if self._has_header and [cell.casefold() for cell in row.cells[:width]] == folded_names:
                 repeats += 1
                 self.remarks["repeats"] = f"Left out for repeating the header: {counted(repeats, 'row')}."
             else:
-                yield number, cells
+                yield row
 
     @cached_property
-    def _header(self) -> Header:
+    def _header(self) -> CsvHeader:
         header = self._find_header()
-        if header.delimiter == "\t" or (not header.delimiter and ".tsv" in self._lines.path.name.lower()):
-            try:
-                deque(self._rows(header.delimiter), maxlen=0)
-            except _QuoteError:  # spreadsheets quote in TSV; most programs do not
-                self.remarks["quotes"] = "Its quotes do not pair up, so they were read as part of the texts."
-                self._quoted = False
-                return self._find_header()
+
+        is_tsv = header.delimiter == "\t"
+        if header.delimiter == NO_DELIMITER:
+            is_tsv = ".tsv" in self._file.path.name.lower()
+
+        # Spreadsheets quote the cells of a TSV file, but most other programs write quotes as plain text.
+        if is_tsv and not self._quotes_pair_up(header.delimiter):
+            self.remarks["quotes"] = "Its quotes do not pair up, so they were read as part of the texts."
+            self._uses_quotes = False
+            return self._find_header()
         return header
 
-    def _find_header(self) -> Header:
-        samples = {own: list(islice(self._rows(own, trial=True), SAMPLE)) for own in ["", *"\t;,|"]}
-        samples = {own: rows for own, rows in samples.items() if rows}
+    def _find_header(self) -> CsvHeader:
+        samples = {}
+        for delimiter in _DELIMITERS:
+            if rows := list(islice(self._parse(delimiter, sampling=True), SAMPLE_SIZE)):
+                samples[delimiter] = rows
         if not samples:
             raise broken(self.path, None, "there are no examples in it.")
-        if self._has_header:
-            return find_header(self.path, samples, next(iter(self._wanted.texts), None))
-        # Prose is taken for several columns only if every row has as many.
-        widths = {own: {len(cells) for _, cells in rows} for own, rows in samples.items()}
-        delimiter = next((own for own, found in widths.items() if len(found) == 1 and found != {1}), "")
-        row, cells = samples[delimiter][0]
-        return Header(delimiter, [(row, [str(n + 1) for n in range(len(cells))]), *samples[delimiter]])
 
-    def _rows(self, delimiter: str, trial: bool = False) -> Iterator[Row]:
-        """The rows that are not blank, with their cells stripped. A ``trial`` forgives faulty quotes."""
-        first, size, cuts = 0, 0, 0
+        if not self._has_header:
+            return numbered_header(samples)
+        text_column = self._wanted.texts[0] if self._wanted.texts else None
+        return find_header(self._file.path, samples, text_column)
 
-        def feed() -> Iterator[str]:
-            nonlocal first, size
-            for number, line in islice(self._lines, 20 * SAMPLE if trial else None):
-                if number == 1 and _EXCEL_HINT.fullmatch(line.strip()):
-                    continue
-                first, size = first or number, size + len(line)
-                if size > MAX_CHARACTERS + 1:
-                    if trial:
-                        return
-                    cause = f"{TOO_LONG} Split it, or close a quote that was left open."
-                    raise _QuoteError(broken(self.path, first, cause))
-                yield line
-
-        csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS + 1))
-        rows = csv.reader(
-            feed(),
-            delimiter=delimiter or "\x01",  # which no line holds
-            quoting=csv.QUOTE_MINIMAL if self._quoted else csv.QUOTE_NONE,
-            skipinitialspace=True,
-            strict=not trial,
-        )
+    def _quotes_pair_up(self, delimiter: str) -> bool:
+        """Whether the whole file can be parsed with quoting."""
         try:
-            for cells in rows:
-                if any(stripped := [cell.strip() for cell in cells]):
-                    yield first, stripped
-                first, size, cuts = 0, 0, cuts + len(cells)
-                if trial and cuts > _SAMPLE_CELLS:
+            for _ in self._parse(delimiter):
+                pass
+        except _QuoteError:
+            return False
+        return True
+
+    def _parse(self, delimiter: str, sampling: bool = False) -> Iterator[CsvRow]:
+        """Yield the rows that are not blank, with their cells stripped.
+
+        With ``sampling`` the delimiter may be wrong, so faulty quotes are tolerated and the work is bounded.
+        """
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS + 1))
+        lines = _CsvLines(self._file, sampling)
+        reader = csv.reader(
+            lines,
+            delimiter=delimiter or "\x01",  # csv needs a delimiter, and TextFile refuses a line with this one
+            quoting=csv.QUOTE_MINIMAL if self._uses_quotes else csv.QUOTE_NONE,
+            skipinitialspace=True,
+            strict=not sampling,
+        )
+
+        cell_count = 0
+        try:
+            for cells in reader:
+                stripped = [cell.strip() for cell in cells]
+                if any(stripped):
+                    yield CsvRow(lines.row_start, stripped)
+                lines.start_row()
+
+                cell_count += len(cells)
+                if sampling and cell_count > _MAX_SAMPLE_CELLS:
                     return
         except csv.Error as error:
             cause = 'a quoted cell is never closed, or text follows its end. Write a quote in a cell as "".'
-            raise _QuoteError(broken(self.path, first, cause)) from error
+            raise _QuoteError(broken(self.path, lines.row_start, cause).phrase) from error
+
+
+class _CsvLines:
+    """Feeds lines to ``csv.reader``, and tracks the start and length of a row, which may span many lines."""
+
+    def __init__(self, file: TextFile, sampling: bool) -> None:
+        self._file = file
+        self._sampling = sampling
+        self.start_row()
+
+    def start_row(self) -> None:
+        """Take the next line as the start of a row."""
+        self.row_start: int = 0
+        self._row_length = 0
+
+    def __iter__(self) -> Iterator[str]:
+        max_lines = _MAX_SAMPLE_LINES if self._sampling else None
+        for number, line in islice(self._file, max_lines):
+            if number == 1 and _EXCEL_SEPARATOR_LINE.fullmatch(line.strip()):
+                continue
+
+            if not self.row_start:
+                self.row_start = number
+            self._row_length += len(line)
+            if self._row_length > MAX_CHARACTERS + 1:
+                if self._sampling:
+                    return
+                cause = f"{TOO_LONG} Split it, or close a quote that was left open."
+                raise _QuoteError(broken(self._file.path, self.row_start, cause).phrase)
+            yield line

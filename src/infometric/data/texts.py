@@ -1,32 +1,34 @@
-"""Readers of texts: one to a line, running on, or in records that may also hold chats or token ids."""
+"""Readers of text: an example on each line, one running text, or structured records.
+
+A reader takes its rows from a source, which is a file or an iterable. Structured records may also hold chats
+or token ids.
+"""
 
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
 
-from infometric.data.columns import SAMPLE, Fields, Wanted, canonical, choose, label_of
-from infometric.data.lines import MAX_CHARACTERS, TOO_LONG, composed
-from infometric.data.records import Kind, Origin, Record, broken, counted
-from infometric.data.shapes import Columns, Shape, find_shape, strings_of
+from infometric.data.columns import (
+    SAMPLE_SIZE,
+    ColumnSample,
+    Wanted,
+    choose_label_column,
+    choose_text_columns,
+)
+from infometric.data.fields import Fields, canonical
+from infometric.data.formats import RecordFormat, find_format
+from infometric.data.normalization import to_nfc
+from infometric.data.records import MAX_CHARACTERS, TOO_LONG, Kind, Origin, Record, broken, counted
 
-_PIECE = 2**16  # characters of running text that are tokenized at once
-_LAST_GAP = re.compile(r"(?s:.*)\w(?= \w)")  # tokenizers cut there too
+_CHUNK_CHARACTERS = 2**16  # running text is tokenized in chunks of about this length
+_SAMPLED_CHARACTERS = 1000  # of each value, when the columns are chosen
 
-
-class Source(Protocol):
-    """Streams a file's records as ``(row, object)``."""
-
-    remarks: dict[str, str]
-
-    @property
-    def path(self) -> Origin: ...
-
-    def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]: ...
+# Matches up to the last space between two words. Tokenizers split there too, so a cut changes no token.
+_UP_TO_LAST_WORD_BREAK = re.compile(r"(?s:.*)\w(?= \w)")
 
 
 class LineSource(Protocol):
@@ -39,58 +41,85 @@ class LineSource(Protocol):
 
     def __iter__(self) -> Iterator[tuple[int, str]]: ...
 
-    def pieces(self) -> Iterator[tuple[int, str]]: ...
+    def pieces(self) -> Iterator[tuple[int, str]]:
+        """The lines with their line feeds, and very long lines in several pieces."""
+
+
+class RecordSource(Protocol):
+    """Streams ``(row, dict)`` from JSON, Parquet or Arrow files, or from mappings."""
+
+    remarks: dict[str, str]
+
+    @property
+    def path(self) -> Origin: ...
+
+    def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]: ...
 
 
 class TextReader(ABC):
-    """Composes accents, which some programs save apart, and leaves out and counts records without text."""
+    """The base of the readers of text. It normalizes texts to NFC, and skips and counts empty records."""
 
-    def __init__(self, source: LineSource | Source, wanted: Wanted) -> None:
-        self.path, self.remarks, self._wanted = source.path, source.remarks, wanted
+    def __init__(self, source: LineSource | RecordSource, wanted: Wanted) -> None:
+        self.path = source.path
+        self.remarks = source.remarks
+        self._wanted = wanted
 
     @property
     def kind(self) -> Kind:
-        return self._shape.kind if self._shape else "texts"
+        return self._format.kind if self._format else "texts"
 
     def __iter__(self) -> Iterator[Record]:
-        empty = 0
-        for record in self._records():
-            if self._shape and record.value:
-                yield record
-            elif not self._shape and any(text.strip() for text in record.value):
+        empty_rows = 0
+        for record in self._raw_records():
+            if self._is_empty(record):
+                empty_rows += 1
+                self.remarks["empty"] = f"Left out for having no text: {counted(empty_rows, 'row')}."
+            elif self._format:
+                yield record  # its format has already checked and normalized it
+            else:
                 if sum(map(len, record.value)) > MAX_CHARACTERS:
                     raise broken(self.path, record.row, f"{TOO_LONG} Split it.")
-                yield replace(record, value=tuple(map(composed, record.value)))
-            else:
-                empty += 1
-                self.remarks["empty"] = f"Left out for having no text: {counted(empty, 'row')}."
+                yield Record(record.row, tuple(map(to_nfc, record.value)), record.label)
 
     def contents(self, limit: int | None) -> Iterator[tuple[int, bytes]]:
-        return ((1, repr(record.value).encode()) for record in islice(self, limit))
+        for record in islice(self, limit):
+            yield 1, repr(record.value).encode()
 
     @abstractmethod
-    def _records(self) -> Iterator[Record]: ...
+    def _raw_records(self) -> Iterator[Record]:
+        """Yield a record for each row, including the empty ones."""
 
     @cached_property
-    def _shape(self) -> Shape | None:
+    def _format(self) -> RecordFormat | None:
+        """The format of the records, or None if they are plain texts."""
         return None
 
-    def _shaped(
-        self, shape: Shape, records: Iterator[Fields], row: int, names: list[str]
+    def _is_empty(self, record: Record) -> bool:
+        if self._format:
+            return not record.value
+        return not any(text.strip() for text in record.value)
+
+    def _read_formatted(
+        self, record_format: RecordFormat, rows: Iterator[Fields], header_row: int, names: list[str]
     ) -> Iterator[Record]:
-        self.remarks["column"] = shape.remark
-        label = label_of(self.path, row, names, self._wanted)
-        for own in records:
-            yield Record(own.row, shape.read(own), None if label is None else own.get(names[label]))
+        """Read chats or token ids from rows with the columns ``names``."""
+        self.remarks["column"] = record_format.remark
+        label_index = choose_label_column(self.path, header_row, names, self._wanted)
+        for fields in rows:
+            value = record_format.read(fields)
+            label = None if label_index is None else fields.get(names[label_index])
+            yield Record(fields.row, value, label)
 
-    def _remark_on(self, names: list[str]) -> None:
-        if not self._wanted.texts:
-            listed = " and ".join(map(repr, names))
-            self.remarks["column"] = f"The text is in the column{'s' * (len(names) > 1)} {listed}."
+    def _remark_on_text_columns(self, names: list[str]) -> None:
+        """Tell the user which columns were inferred."""
+        if self._wanted.texts:
+            return
+        noun = "columns" if len(names) > 1 else "column"
+        self.remarks["column"] = f"The text is in the {noun} {' and '.join(map(repr, names))}."
 
 
-class PlainText(TextReader):
-    """A text on each line that is not blank, without the spaces around it."""
+class LineReader(TextReader):
+    """Reads each line that is not blank as an example, without the white space around it."""
 
     def __init__(self, lines: LineSource, wanted: Wanted) -> None:
         if wanted.texts or wanted.label or wanted.answer:
@@ -99,67 +128,96 @@ class PlainText(TextReader):
         super().__init__(lines, wanted)
         self._lines = lines
 
-    def _records(self) -> Iterator[Record]:
-        return (Record(number, (text,)) for number, line in self._lines if (text := line.strip()))
+    def _raw_records(self) -> Iterator[Record]:
+        for number, line in self._lines:
+            if text := line.strip():
+                yield Record(number, (text,))
 
 
-class RunningText(PlainText):
-    """All of a file with its line ends, in pieces that are cut between words where there are any."""
+class RunningText(LineReader):
+    """Reads all lines as one text with its line feeds, for packing.
+
+    Each record is a chunk of that text, cut between two words where possible.
+    """
 
     def __iter__(self) -> Iterator[Record]:
-        held, size, first = [], 0, 1
+        pending: list[str] = []
+        pending_length = 0
+        first_row = 1
         for number, line in self._lines.pieces():
-            held.append(line)
-            if (size := size + len(line)) >= _PIECE:
-                text = "".join(held)
-                cut = gap.end() if (gap := _LAST_GAP.match(text, size - _PIECE // 2)) else size
-                yield Record(first, (composed(text[:cut]),))
-                held, size, first = [text[cut:]], size - cut, number
-        if text := "".join(held).rstrip():
-            yield Record(first, (composed(text),))
+            pending.append(line)
+            pending_length += len(line)
+            if pending_length < _CHUNK_CHARACTERS:
+                continue
+
+            text = "".join(pending)
+            word_break = _UP_TO_LAST_WORD_BREAK.match(text, pos=len(text) - _CHUNK_CHARACTERS // 2)
+            cut = word_break.end() if word_break else len(text)
+            yield Record(first_row, (to_nfc(text[:cut]),))
+
+            pending = [text[cut:]]
+            pending_length = len(text) - cut
+            first_row = number
+
+        if text := "".join(pending).rstrip():
+            yield Record(first_row, (to_nfc(text),))
 
 
-class Objects(TextReader):
-    """Records with named parts. The first ones decide which parts are read."""
+class StructuredReader(TextReader):
+    """Reads records with named fields. A sample of the first records decides which fields are read."""
 
-    def __init__(self, source: Source, wanted: Wanted) -> None:
+    def __init__(self, source: RecordSource, wanted: Wanted) -> None:
         super().__init__(source, wanted)
         self._source = source
 
-    @cached_property
-    def _sample(self) -> tuple[int, Columns]:
-        """The first record's row, and the columns."""
-        first, spellings = 0, {}
-        values: dict[str, list[Any]] = {}
-        for record in islice(self._fields(), SAMPLE):
-            first = first or record.row
-            for key, value in record.parts.items():
-                spellings[name := canonical(key)] = key
-                values.setdefault(name, []).append(value[:1000] if isinstance(value, str | bytes) else value)
-        if not first:
-            raise broken(self.path, None, "there are no examples in it.")
-        return first, list(zip(spellings.values(), values.values(), strict=True))
-
-    @cached_property
-    def _shape(self) -> Shape | None:
-        return find_shape(self.path, *self._sample, self._wanted)
-
-    def _fields(self) -> Iterator[Fields]:
-        for row, parts in self._source:
-            if isinstance(languages := parts.get("translation"), dict):
-                parts = languages | {key: value for key, value in parts.items() if key != "translation"}
-            yield Fields(self.path, row, parts)
-
-    def _records(self) -> Iterator[Record]:
-        row, columns = self._sample
-        names = [name for name, _ in columns]
-        if self._shape:
-            yield from self._shaped(self._shape, self._fields(), row, names)
+    def _raw_records(self) -> Iterator[Record]:
+        first_row, columns = self._sample
+        names = [column.name for column in columns]
+        if self._format:
+            yield from self._read_formatted(self._format, self._rows(), first_row, names)
             return
-        texts, label = choose(self.path, row, strings_of(columns), self._wanted)
-        keys = list(self._wanted.texts) or [names[place] for place in texts]
-        self._remark_on(keys)
-        for own in self._fields():
-            yield Record(
-                own.row, tuple(map(own.text, keys)), None if label is None else own.get(names[label])
-            )
+
+        string_columns = [column.only_strings() for column in columns]
+        text_indices = choose_text_columns(self.path, first_row, string_columns, self._wanted)
+        label_index = choose_label_column(self.path, first_row, names, self._wanted)
+
+        # The user's spelling comes first, because it can tell apart keys such as "text" and "Text".
+        text_names = list(self._wanted.texts) or [names[index] for index in text_indices]
+        self._remark_on_text_columns(text_names)
+
+        for fields in self._rows():
+            texts = tuple(map(fields.text, text_names))
+            label = None if label_index is None else fields.get(names[label_index])
+            yield Record(fields.row, texts, label)
+
+    @cached_property
+    def _format(self) -> RecordFormat | None:
+        first_row, columns = self._sample
+        return find_format(self.path, first_row, columns, self._wanted)
+
+    @cached_property
+    def _sample(self) -> tuple[int, list[ColumnSample]]:
+        """The row of the first record, and the columns. Keys that differ only in spelling are one column."""
+        first_row = None
+        spellings: dict[str, str] = {}
+        values: dict[str, list[Any]] = {}
+        for fields in islice(self._rows(), SAMPLE_SIZE):
+            if first_row is None:
+                first_row = fields.row
+            for key, value in fields.values.items():
+                if isinstance(value, str | bytes):
+                    value = value[:_SAMPLED_CHARACTERS]
+                spellings[canonical(key)] = key
+                values.setdefault(canonical(key), []).append(value)
+
+        if first_row is None:
+            raise broken(self.path, None, "there are no examples in it.")
+        return first_row, [ColumnSample(spellings[name], values[name]) for name in spellings]
+
+    def _rows(self) -> Iterator[Fields]:
+        for row, values in self._source:
+            # Translation data sets nest their texts, as in {"translation": {"de": ..., "en": ...}}.
+            languages = values.get("translation")
+            if isinstance(languages, dict):
+                values = languages | {key: value for key, value in values.items() if key != "translation"}
+            yield Fields(self.path, row, values)

@@ -34,6 +34,8 @@ from infometric.metric.block_diagonal import load
 from infometric.metric.combine import combine
 from infometric.metric.solvers import SolveError
 from infometric.model.validation import InputWarning
+from infometric.quantization.api import quantize
+from infometric.quantization.result import QuantizationResult
 from infometric.run.checkpoint.options import Checkpoint, CheckpointError
 from infometric.run.ranks import RankError
 from infometric.schedules.adaptive import Adaptive
@@ -73,6 +75,9 @@ __all__ = [  # noqa: RUF022
     "ewc_penalty",
     "merge",
     "plot",
+    # Quantize
+    "quantize",
+    "QuantizationResult",
     # Train
     "optim",
     # Variance theory

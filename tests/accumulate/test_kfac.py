@@ -31,7 +31,7 @@ def test_it_is_the_block_for_one_example_through_an_mlp_but_not_for_two(structur
 
 @pytest.mark.parametrize("panel", [256, 4])
 def test_a_convolution_follows_the_expand_convention(panel, monkeypatch):
-    monkeypatch.setattr(grams, "_PANEL", panel)
+    monkeypatch.setattr(grams, "_PANEL_ROWS", panel)
     monkeypatch.setattr(linear_maps, "tile_size", lambda device: panel)
     model = nn.Sequential(nn.Conv2d(2, 3, 2, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()).double()
     inputs = torch.randn(5, 2, 3, 3).double()
@@ -163,7 +163,7 @@ def test_a_gain_is_no_bias_though_the_first_examples_have_no_gradient(function):
 @pytest.mark.parametrize("depth", [1, 7, 1024])
 def test_rows_that_wait_for_others_are_neither_lost_nor_changed(depth, monkeypatch):
     """The loader fills one tensor again and again, and the sum is saved, decayed and merged midway."""
-    monkeypatch.setattr(grams, "_DEPTH", depth)
+    monkeypatch.setattr(grams, "_BUFFERED_ROWS", depth)
     tables, reused = torch.randn(9, 2, 3, 20).double(), torch.empty(2, 3, 20).double()
     first, second = (grams.GramSum((2, 21, 21), torch.float64, reused.device) for _ in range(2))
     for number, table in enumerate(tables):

@@ -1,1 +1,1 @@
-"""How each structure's sums grow, and become a result."""
+"""Accumulators: each sums per-example gradients into one structure, and turns the sums into a `Metric`."""

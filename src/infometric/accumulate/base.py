@@ -1,4 +1,8 @@
-"""The seam between the loop and a structure."""
+"""The interface between the loop and a matrix structure.
+
+For each batch the loop calls `Accumulator.open_batch`, then `Accumulator.update` with each chunk of
+per-example gradients, then `Accumulator.close_batch`. A *sweep* is one such pass over the whole data set.
+"""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -20,102 +24,124 @@ A = TypeVar("A", bound="Accumulator")
 
 
 class Replay(Protocol):
-    """Feeds the same data, with the same draws, to another accumulator, and returns that."""
+    """A function that sweeps the same data, with the same random draws, into another accumulator."""
 
     def __call__(self, accumulator: A) -> A: ...
 
 
 class Accumulator(ABC):
-    """Sums over batches. Its whole state between batches is `sums` and `weight`.
+    """Running sums over batches.
+
+    All state that lasts from one batch to the next is in `sums` and `weight`. That is what lets checkpoints,
+    ranks and the optimizer's running average work for every structure.
 
     Attributes:
-        sums: Running sums by key. One whose key is ``KIND/NAME`` lives with the parameter ``NAME``.
-        weight: The number of examples, less what has decayed.
-        alike: Whether the random directions of one example are independent draws of the same thing.
+        layout: The parameters' names and shapes, and the dtype and devices of their sums.
+        error: Which error bars to compute, if any.
+        sums: The running sums, by key. A key ``KIND/NAME`` puts the sum on the device of parameter ``NAME``.
+        weight: The number of examples so far, reduced by any `decay`.
+        iid_directions: Whether an example's random directions are independent and identically distributed,
+            so that their sample variance estimates the noise.
     """
 
-    #: Whose gradients must come in one term. The engine is free to hand over the others separately.
+    #: Which parameters' gradients must arrive in the same chunk. The engine may deliver the others apart.
     grouping: ClassVar[Grouping] = "all"
 
-    #: Whether it can hold an estimate from second derivatives.
+    #: Whether the structure can hold an estimate from second derivatives.
     second_order: ClassVar[bool] = False
 
-    #: Whether `conclude` cannot do without a replay.
+    #: Whether `conclude` has to read the data again.
     rereads: ClassVar[bool] = False
 
-    #: Whether a loader must shuffle, and the estimator choose, in the same way in every sweep.
+    #: Whether every sweep must see the same order of batches and the same random draws.
     repeatable: ClassVar[bool] = False
 
     def __init__(self, layout: Layout, error: ErrorMode = None) -> None:
-        self.layout, self.error = layout, error
+        self.layout = layout
+        self.error = error
         self.sums: dict[str, RunningSum] = {}
         self.weight = 0.0
         self.iid_directions = False
 
     def open_batch(self, step: Step) -> None:  # noqa: B027
-        """Look at a batch before its terms come."""
+        """Inspect a batch and its output, before its gradients arrive."""
 
     @abstractmethod
-    def update(self, term: GradientChunk) -> None:
-        """Add a term of the current batch."""
+    def update(self, chunk: GradientChunk) -> None:
+        """Add a chunk of the current batch's gradients to the sums."""
+
+    def close_batch(self, examples: int) -> None:
+        """End the current batch, and count its examples."""
+        self.weight += examples
+        for running_sum in self.sums.values():
+            running_sum.close_batch()
 
     def finalize(self, provenance: Provenance) -> Metric:
-        """The mean over the examples so far, if it is a matrix. The accumulator stays as it is."""
+        """The mean over the examples so far, as a metric. The accumulator can be updated further."""
         raise NotImplementedError(f"The sums of {type(self).__name__} are not a matrix.")
 
     def conclude(self, provenance: Provenance, replay: Replay | None) -> Metric:
-        """The result of a run, which may take more sweeps. One-shot data has no ``replay``."""
+        """The result of a finished run, which may take further sweeps and may use the sums up.
+
+        ``replay`` is None for data that can be read only once.
+        """
         return self.finalize(provenance)
 
     def sum(self, key: str, shape: Sequence[int] = (), dtype: torch.dtype | None = None) -> RunningSum:
-        """One of `sums`, made if it is new."""
+        """The running sum under ``key``, which starts at zero if it does not exist yet."""
         if key not in self.sums:
-            kind, device = self._place(key)
-            self.sums[key] = kind(shape, dtype or self.layout.dtype, device)
+            sum_class, device = self._place(key)
+            self.sums[key] = sum_class(shape, dtype or self.layout.dtype, device)
         return self.sums[key]
 
     def givens(self) -> list[Tensor]:
-        """What the sums are relative to, which must be the same wherever they are added up."""
+        """The fixed tensors that the sums depend on, such as eigenbases.
+
+        Sums from two ranks, or from before and after a checkpoint, can be added only if these are equal.
+        """
         return []
 
-    def close_batch(self, examples: int) -> None:
-        """Mark the end of a batch."""
-        self.weight += examples
-        for running in self.sums.values():
-            running.close_batch()
-
     def merge(self, other: Self) -> None:
-        """Add what another accumulator has gathered from other examples. That one is used up."""
+        """Add the sums of an accumulator over other examples, which must not be used afterwards."""
         self.weight += other.weight
-        for key, running in other.sums.items():
-            if self.sums.setdefault(key, running) is not running:
-                self.sums[key].merge(running)
+        for key, running_sum in other.sums.items():
+            if key in self.sums:
+                self.sums[key].merge(running_sum)
+            else:
+                self.sums[key] = running_sum
 
     def decay(self, factor: float) -> None:
-        """Weigh all examples so far by ``factor``, for a running average without error bars."""
+        """Multiply the weight of all examples so far by ``factor``, for an average without error bars."""
         self.weight *= factor
-        for running in self.sums.values():
-            running.decay(factor)
+        for running_sum in self.sums.values():
+            running_sum.decay(factor)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The state as plain tensors, which are not copies."""
+        """The whole state as tensors, which share memory with the sums."""
         state = {"weight": torch.tensor(self.weight, dtype=torch.float64, device="cpu")}
-        for key, running in self.sums.items():
-            state |= {f"{key}/{part}": tensor for part, tensor in running.state_dict().items()}
+        for key, running_sum in self.sums.items():
+            for field, tensor in running_sum.state_dict().items():
+                state[f"{key}/{field}"] = tensor
         return state
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        """Replace the state by a copy of one from `state_dict`."""
-        parts: dict[str, dict[str, str]] = defaultdict(dict)  # names alone: a file reads a tensor at a time
+        """Replace the state by a copy of one that `state_dict` returned."""
+        # Group the names before any tensor is read, so that a file is loaded one sum at a time.
+        fields_by_key = defaultdict(list)
         for name in state:
-            key, _, part = name.rpartition("/")
-            parts[key][part] = name
-        self.weight = float(state[parts.pop("")["weight"]])
+            if name != "weight":
+                key, _, field = name.rpartition("/")
+                fields_by_key[key].append(field)
+
+        self.weight = float(state["weight"])
         self.sums = {}
-        for key, own in parts.items():
-            kind, device = self._place(key)
-            self.sums[key] = kind.from_state({part: state[name] for part, name in own.items()}, device)
+        for key, fields in fields_by_key.items():
+            sum_class, device = self._place(key)
+            self.sums[key] = sum_class.from_state(
+                {field: state[f"{key}/{field}"] for field in fields}, device
+            )
 
     def _place(self, key: str) -> tuple[type[RunningSum], torch.device]:
-        """The class and the device of a sum."""
-        return RunningSum, self.layout.home(key.partition("/")[2])
+        """The class and the device of the sum under ``key``."""
+        _, _, parameter_name = key.partition("/")
+        return RunningSum, self.layout.home(parameter_name)

@@ -1,4 +1,4 @@
-"""What the loop hands to an accumulator."""
+"""What the loop hands to an accumulator: per-example gradients, or diagonals from second derivatives."""
 
 from collections.abc import Collection, Iterator
 from copy import copy
@@ -12,76 +12,82 @@ from infometric.engine.absmax import AbsMaxima
 from infometric.engine.gradients import Gradient
 from infometric.estimators.base import NoiseFactor
 
-_ROWS_AT_ONCE = 1024
+_MAX_DENSE_ROWS = 1024  # gradients to materialise at once
 
 
-@dataclass(frozen=True)
+@dataclass
 class GradientChunk:
-    """The outer products of the gradients of K directions, for some examples and parameters of a batch.
+    """The per-example gradients of K directions, for some of a batch's examples and parameters.
+
+    Each gradient ``g`` contributes ``g g^T`` to the matrix.
 
     Attributes:
-        examples: The examples.
-        batch_size: How many the batch has.
-        whole: Whether these are all the directions that they get.
-        gradients: Those of each parameter.
-        noise: That of each direction, for these examples.
-        absmax: How large the gradients are.
+        examples: The range of the batch's examples that the chunk covers.
+        batch_size: The number of examples in the whole batch.
+        has_all_directions: Whether no further chunk will bring other directions of these examples.
+        gradients: Each parameter's gradients, in a compact form of the shape ``(K, B, size)``.
+        noise: Each direction's `Direction.noise`, for these examples.
+        absmax: The largest magnitudes in the gradients. Finding them synchronises with the host once.
     """
 
     examples: slice
     batch_size: int
-    whole: bool
+    has_all_directions: bool
     gradients: dict[str, Gradient]
     noise: tuple[NoiseFactor, ...]
     absmax: AbsMaxima = field(init=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "absmax", AbsMaxima(self.gradients))
+        self.absmax = AbsMaxima(self.gradients)
 
     @property
     def count(self) -> int:
-        """How many examples it is about."""
+        """The number of examples, B."""
         return int(self.examples.stop - self.examples.start)
 
     @property
-    def noisy(self) -> bool:
-        """Whether any direction is random."""
-        return any(isinstance(noise, Tensor) or noise for noise in self.noise)
+    def directions(self) -> int:
+        """The number of directions, K."""
+        return len(self.noise)
+
+    @property
+    def random_directions(self) -> list[int]:
+        """The indices of the directions that are not exact."""
+        return [k for k, noise in enumerate(self.noise) if isinstance(noise, Tensor) or noise != 0]
 
     def only(self, names: Collection[str]) -> "GradientChunk":
-        """The term for some of its parameters, without another wait for their peaks."""
-        term, peaks = copy(self), copy(self.absmax)
-        peaks.bounds = {name: peaks.bounds[name] for name in names}
-        vars(term).update(gradients={name: self.gradients[name] for name in names}, absmax=peaks)
-        return term
+        """The chunk of some of the parameters. It reuses `absmax`, and so needs no host synchronisation."""
+        subset = copy(self)
+        subset.gradients = {name: self.gradients[name] for name in names}
+        subset.absmax = copy(self.absmax)
+        subset.absmax.bounds = {name: self.absmax.bounds[name] for name in names}
+        return subset
 
     def add_to(self, matrix: Tensor, layout: Layout) -> None:
-        """Add the term to a dense matrix over the parameters of ``layout``."""
+        """Add the gradients' outer products to a dense ``matrix`` over the parameters of ``layout``."""
         for rows in self.rows(layout):
             matrix.addmm_(rows.T, rows)
 
     def rows(self, layout: Layout) -> Iterator[Tensor]:
-        """The gradients written out over ``layout``, one row per direction and example, some at a time."""
-        directions, count = len(self.noise), self.count
-        step = max(1, _ROWS_AT_ONCE // directions)
-        for start in range(0, count, step):
-            shape = (directions, min(step, count - start), layout.size)
+        """Materialise the gradients as ``(K * b, layout.size)``, for a few examples b at a time."""
+        step = max(1, _MAX_DENSE_ROWS // self.directions)
+        for start in range(0, self.count, step):
+            examples = slice(start, min(start + step, self.count))
+            shape = (self.directions, examples.stop - start, layout.size)
             rows = torch.zeros(shape, dtype=layout.dtype, device=layout.device)
             for name in self.gradients.keys() & layout.spans.keys():
-                rows[..., layout.spans[name]] = (
-                    self.gradients[name].select(slice(start, start + step)).dense()
-                )
+                rows[..., layout.spans[name]] = self.gradients[name].select(examples).dense()
             yield rows.flatten(0, 1)
 
 
 @dataclass(frozen=True)
 class SignedDiagonals:
-    """A whole batch's diagonals, flat, from an estimate that need not be positive semidefinite.
+    """One batch's contribution to a diagonal, from an estimator whose values may be negative.
 
     Attributes:
-        diagonal: The sum of the examples' diagonals.
-        squares: The sum of their squares.
-        variance: An estimate of the variance of `diagonal`.
+        diagonal: The sum of the examples' diagonals, ``(P,)``.
+        squares: The sum of the squares of the examples' diagonals, ``(P,)``.
+        variance: An estimate of the variance of `diagonal`, ``(P,)``.
     """
 
     diagonal: Tensor

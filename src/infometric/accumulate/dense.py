@@ -1,4 +1,4 @@
-"""The dense and block structures: every pair of entries, or every pair within one module."""
+"""The dense and block structures: one full matrix over all parameters, or one for each module."""
 
 from typing import ClassVar
 
@@ -26,48 +26,52 @@ class DenseAccumulator(MomentAccumulator):
 
     def __init__(self, layout: Layout, error: ErrorMode = None) -> None:
         super().__init__(layout, error)
-        self._blocks = self._divide()
-        for key, own in self._blocks.items():
-            self.sum(key, [own.size] * 2)
+        self._blocks = self._partition()
+        for key, block_layout in self._blocks.items():
+            self.sum(key, (block_layout.size, block_layout.size))
 
     def matrices(self) -> list[tuple[Layout, Tensor]]:
-        return [(own, self.sums[key].head) for key, own in self._blocks.items()]
+        return [(block_layout, self.sums[key].head) for key, block_layout in self._blocks.items()]
 
-    def update(self, term: GradientChunk) -> None:
-        super().update(term)
-        for own, matrix in self.matrices():
-            if term.gradients.keys() & own.shapes.keys():
-                term.add_to(matrix, own)
+    def update(self, chunk: GradientChunk) -> None:
+        super().update(chunk)
+        for block_layout, matrix in self.matrices():
+            if chunk.gradients.keys() & block_layout.shapes.keys():
+                chunk.add_to(matrix, block_layout)
 
     def finalize(self, provenance: Provenance) -> Metric:
-        blocks, diagonal = [], self.diagonal()
-        for key, own in self._blocks.items():
+        diagonal = self.diagonal()
+        blocks = []
+        for key, block_layout in self._blocks.items():
             matrix = self.sums[key].total(1 / self.weight)
-            matrix.diagonal().copy_(own.flatten(diagonal))  # checked, and safe from underflow
-            blocks.append(DenseBlock(tuple(own.shapes), matrix))
-        stderr = self.stderr() if provenance.error else None
-        spread = Spread(self.trace_errors() if provenance.error else {})
-        return BlockDiagonal(self._structure, blocks, self.layout, provenance, stderr, spread)
+            # The separately summed diagonal is known to be finite, and was protected from underflow.
+            matrix.diagonal().copy_(block_layout.flatten(diagonal))
+            blocks.append(DenseBlock(tuple(block_layout.shapes), matrix))
 
-    def _divide(self) -> dict[str, Layout]:
-        """The parameters of each matrix, by the key of its sum, if all will fit."""
+        stderr = self.stderr() if provenance.error else None
+        trace_errors = self.trace_errors() if provenance.error else {}
+        return BlockDiagonal(self._structure, blocks, self.layout, provenance, stderr, Spread(trace_errors))
+
+    def _partition(self) -> dict[str, Layout]:
+        """The parameters of each matrix, by the key of its sum. Refuses matrices that would not fit."""
         require_dense(self.layout, copies=3)
         return {"matrix": self.layout}
 
 
 class BlockAccumulator(DenseAccumulator):
-    """Accumulates a matrix for each module's own parameters."""
+    """Accumulates one matrix for each module, over the parameters that the module holds directly."""
 
     grouping = "module"
     _structure = "block"
 
-    def _divide(self) -> dict[str, Layout]:
-        modules = {module: self.layout.only(names) for module, names in self.layout.by_module().items()}
-        largest = max(modules, key=lambda module: modules[module].size)
+    def _partition(self) -> dict[str, Layout]:
+        layouts = {module: self.layout.only(names) for module, names in self.layout.by_module().items()}
+        elements = sum(layout.size**2 for layout in layouts.values())
+        largest = max(layouts, key=lambda module: layouts[module].size)
         require_memory(
-            3 * sum(own.size**2 for own in modules.values()) * self.layout.dtype.itemsize,
+            3 * elements * self.layout.dtype.itemsize,
             self.layout.device,
-            f"a block per module, with {modules[largest].size:,} rows for {largest or 'the model'},",
+            f"a block per module, with {layouts[largest].size:,} rows for {largest or 'the model'},",
             Phrase("Use {structure}, or select smaller modules with {params}.", structure=("kfac", "ekfac")),
         )
-        return {f"matrix/{module}": own for module, own in modules.items()}
+        return {f"matrix/{module}": layout for module, layout in layouts.items()}

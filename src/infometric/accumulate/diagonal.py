@@ -1,4 +1,4 @@
-"""The diagonal structure: one number per parameter entry."""
+"""The diagonal structure: one value for each parameter element."""
 
 import zlib
 from collections import Counter
@@ -24,97 +24,126 @@ from infometric.metric.spread import Spread
 
 
 class DiagonalAccumulator(MomentAccumulator):
-    """Accumulates a diagonal, and its error bars. The result of a run takes over the memory of the sums.
+    """Accumulates a diagonal and its error bars. `conclude` builds the result in the memory of the sums.
 
-    With ``replicates``, the examples are also dealt out to that many groups, each with a sum of its own.
+    Args:
+        layout: The parameters.
+        error: Which error bars to compute, if any.
+        replicates: Also divide the examples into this many disjoint groups, and keep a diagonal for each.
+            `Metric.resample` bootstraps over those groups.
     """
 
     second_order = True
 
     def __init__(self, layout: Layout, error: ErrorMode = None, replicates: int = 0) -> None:
-        super().__init__(self._fitted(layout, (2 if error else 1) + replicates), error)
+        moments = 2 if error else 1
+        super().__init__(self._fitted(layout, copies=moments + replicates), error)
         self._replicates = replicates
 
-    def update(self, term: GradientChunk) -> None:
-        self.add_entries(self.entries_of(term))
-
-    def add_entries(self, term: GradientChunk) -> None:
-        """Add a term from `entries_of`."""
-        super().update(term)
-        for first in range(min(self._replicates, term.count)):
-            group, powers = self._group_of(term.examples.start + first), PowerSums(None, term.absmax)
-            for name in filter(term.absmax.bounds.get, term.gradients):
-                squares = self.sums[f"squares/{name}"]
-                own = cast(FlatSum, self.sum(f"group {group}/{name}", squares.head.shape))
-                own.rescale(squares.exponent)
-                own.open_term()
-                term.gradients[name].select(slice(first, None, self._replicates)).add_powers(
-                    powers, own, None
-                )
+    def update(self, chunk: GradientChunk) -> None:
+        self._add_reduced(self.reduce(chunk))
 
     def close_batch(self, examples: int) -> None:
         for first in range(min(self._replicates, examples)):
-            counts = self.sum("groups", [self._replicates], torch.float64).head
-            counts[self._group_of(first)] += len(range(first, examples, self._replicates))
+            group_sizes = self.sum("groups", [self._replicates], torch.float64).head
+            group_sizes[self._group_of(first)] += len(range(first, examples, self._replicates))
         super().close_batch(examples)
 
-    def finalize(self, provenance: Provenance, *, spend: bool = False) -> Metric:
-        stderr = self.stderr(spend=spend) if provenance.error else None
-        spread = Spread(self.trace_errors() if provenance.error else {}, *self._groups(spend))
-        return self.result(self.diagonal(spend=spend), stderr, spread, provenance)
+    def finalize(self, provenance: Provenance, *, in_place: bool = False) -> Metric:
+        # The error bars read the sums of squares, so they come before the diagonal overwrites those.
+        stderr = self.stderr(in_place=in_place) if provenance.error else None
+        trace_errors = self.trace_errors() if provenance.error else {}
+        group_sizes, group_means = self._group_means(in_place)
+        diagonal = self.diagonal(in_place=in_place)
+        return self._to_metric(diagonal, stderr, Spread(trace_errors, group_sizes, group_means), provenance)
 
     def conclude(self, provenance: Provenance, replay: Replay | None) -> Metric:
-        return self.finalize(provenance, spend=True)
+        return self.finalize(provenance, in_place=True)
 
-    def result(
+    def _add_reduced(self, chunk: GradientChunk) -> None:
+        """Add a chunk that `reduce` returned to the overall sums, and to those of the replicate groups."""
+        super().update(chunk)
+        for first in range(min(self._replicates, chunk.count)):
+            self._add_to_group(chunk, first)
+
+    def _add_to_group(self, chunk: GradientChunk, first: int) -> None:
+        """Add the squares of the chunk's example ``first``, and of the later ones of the same group."""
+        group = self._group_of(chunk.examples.start + first)
+        members = slice(first, None, self._replicates)
+        powers = PowerSums(None, chunk.absmax)
+        for name, gradient in chunk.gradients.items():
+            if not chunk.absmax.bounds[name]:
+                continue
+            squares = self.sums[f"squares/{name}"]
+            group_squares = cast(FlatSum, self.sum(f"group {group}/{name}", squares.head.shape))
+            group_squares.rescale(squares.exponent)
+            group_squares.open_term()
+            gradient.select(members).add_powers(powers, group_squares, None)
+
+    def _group_of(self, example: int) -> int:
+        """The replicate group of an example of the current batch.
+
+        Examples go to the groups round-robin. The start is hashed, so that no period in the data can line
+        up with the groups.
+        """
+        examples_before = int(self.weight)
+        offset = zlib.crc32(b"%d" % (examples_before // self._replicates))
+        return (examples_before + example + offset) % self._replicates
+
+    def _group_means(self, in_place: bool) -> tuple[tuple[int, ...], dict[str, Tensor]]:
+        """The size of each replicate group, and each parameter's mean diagonals ``(groups, *shape)``."""
+        if not self._replicates:
+            return (), {}
+
+        layout = self.layout
+        sizes = tuple(self.sums["groups"].total().long().tolist())
+        means = {}
+        for name, shape in layout.shapes.items():
+            means[name] = torch.zeros(len(sizes), *shape, dtype=layout.dtype, device=layout.device)
+            for group, size in enumerate(sizes):
+                squares = self._read_sum(f"group {group}/{name}", remove=in_place)
+                if squares is not None:
+                    means[name][group] = squares.total(1 / size).view(shape)
+        return sizes, means
+
+    def _to_metric(
         self,
-        values: dict[str, Tensor],
+        diagonal: dict[str, Tensor],
         stderr: dict[str, Tensor] | None,
         spread: Spread,
         provenance: Provenance,
     ) -> BlockDiagonal:
-        """The metric of the finished sums."""
-        return BlockDiagonal.of_diagonal(values, provenance, stderr, spread)
+        return BlockDiagonal.of_diagonal(diagonal, provenance, stderr, spread)
 
     def _fitted(self, layout: Layout, copies: int) -> Layout:
-        """Refuse sums that will not fit. If their result would not fit on one device, it goes to the CPU."""
-        sizes = Counter[torch.device]()
+        """Check that ``copies`` sums for each parameter fit in memory, and return the layout to use.
+
+        If the model spans several devices and the result would not fit on the first, it goes to the CPU.
+        """
+        elements_by_device = Counter[torch.device]()
         for name, shape in layout.shapes.items():
-            sizes[layout.home(name)] += shape.numel()
-        if len(sizes) > 1 and copies * layout.size * layout.dtype.itemsize > free_memory(layout.device):
+            elements_by_device[layout.home(name)] += shape.numel()
+
+        result_bytes = copies * layout.size * layout.dtype.itemsize
+        if len(elements_by_device) > 1 and result_bytes > free_memory(layout.device):
             layout = replace(layout, device=torch.device("cpu"))
-        require_sums(layout, copies, {**sizes, layout.device: layout.size})
+
+        elements_by_device[layout.device] = layout.size
+        require_sums(layout, copies, elements_by_device)
         return layout
 
-    def _group_of(self, example: int) -> int:
-        """Deal in turn, from a start that jumps about, so that no period in the data matches the groups."""
-        before = int(self.weight)
-        return (before + example + zlib.crc32(b"%d" % (before // self._replicates))) % self._replicates
 
-    def _groups(self, spend: bool) -> tuple[tuple[int, ...], dict[str, Tensor]]:
-        if not self._replicates:
-            return (), {}
-        layout, counts = self.layout, tuple(self.sums["groups"].total().long().tolist())
-        groups = {}
-        for name, shape in layout.shapes.items():
-            groups[name] = torch.zeros(len(counts), *shape, dtype=layout.dtype, device=layout.device)
-            for group, count in enumerate(counts):
-                if own := (self.sums.pop if spend else self.sums.get)(f"group {group}/{name}", None):
-                    groups[name][group] = own.total(1 / count).view(shape)
-        return counts, groups
-
-
-def require_sums(layout: Layout, copies: int, sizes: Mapping[torch.device, int]) -> None:
-    """Refuse unless each device has room for ``copies`` sums of so many entries."""
-    for device, size in sizes.items():
-        require_memory(
-            copies * size * layout.dtype.itemsize,
-            device,
-            f"a diagonal over {layout.size:,} parameters, at {copies * layout.dtype.itemsize} bytes each, "
-            f"on {device}",
-            Phrase(
-                "Use {structure}, which takes next to nothing, or select fewer with {params}."
-                + " Or keep the sums on the CPU with {sums_device}." * (device.type != "cpu"),
-                structure=("margins",),
-            ),
+def require_sums(layout: Layout, copies: int, elements_by_device: Mapping[torch.device, int]) -> None:
+    """Raise `TooLargeError` unless each device has memory for ``copies`` sums over its elements."""
+    bytes_per_element = copies * layout.dtype.itemsize
+    for device, elements in elements_by_device.items():
+        remedy = Phrase(
+            "Use {structure}, which takes next to nothing, or select fewer with {params}.",
+            structure=("margins",),
         )
+        if device.type != "cpu":
+            remedy = Phrase("{remedy} Or keep the sums on the CPU with {sums_device}.", remedy=remedy)
+        subject = (
+            f"a diagonal over {layout.size:,} parameters, at {bytes_per_element} bytes each, on {device}"
+        )
+        require_memory(elements * bytes_per_element, device, subject, remedy)

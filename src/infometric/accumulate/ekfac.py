@@ -1,10 +1,12 @@
-"""EKFAC: KFAC's eigenvectors, with the eigenvalues that suit them best (George et al., 2018).
+"""EKFAC: KFAC's eigenvectors, with corrected eigenvalues (George et al., 2018).
 
-Those are the mean squares of the per-example gradients in that basis, which take a second sweep.
+The best eigenvalues for a basis are the mean squares of the per-example gradients in that basis. So a first
+sweep computes KFAC, and a second one rotates the gradients into its eigenbasis and sums their squares.
 """
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +15,7 @@ from torch.nn.functional import pad
 from infometric.accumulate.base import Replay
 from infometric.accumulate.chunks import GradientChunk
 from infometric.accumulate.kfac import KfacAccumulator
-from infometric.accumulate.linear_maps import layer_of, products, sample_of
+from infometric.accumulate.linear_maps import linear_map_of, linear_sample, linear_slices
 from infometric.accumulate.moments import MomentAccumulator
 from infometric.core.memory import tile_size
 from infometric.core.provenance import Provenance
@@ -22,42 +24,50 @@ from infometric.metric.block_diagonal import BlockDiagonal
 from infometric.metric.kronecker import CorrectedBlock, KroneckerBlock
 
 
+class _RotatedGradient(NamedTuple):
+    """A block's gradients in its eigenbasis, for some ``examples``, and the ``elements`` that they occupy."""
+
+    gradient: Gradient
+    examples: int
+    elements: int
+
+
 class EkfacAccumulator(KfacAccumulator):
-    """Accumulates the factors, and then has the data read again for the eigenvalues."""
+    """The first sweep, which accumulates the Kronecker factors. `conclude` runs the second."""
 
     rereads = True
 
     def conclude(self, provenance: Provenance, replay: Replay | None) -> BlockDiagonal:
         assert replay is not None
-        factored = super().conclude(provenance, replay)
+        kfac = super().conclude(provenance, replay)
         self.sums.clear()
-        return replay(EigenvalueAccumulator(factored)).finalize(factored.provenance)
+        return replay(EigenvalueAccumulator(kfac)).finalize(kfac.provenance)
 
 
 class EigenvalueAccumulator(MomentAccumulator):
-    """Accumulates a diagonal in the eigenbasis of each Kronecker block of ``factored``."""
+    """The second sweep, which accumulates a diagonal in the eigenbasis of each Kronecker block of ``kfac``.
+
+    Every addition to the sums synchronises with the host, so rotated gradients are buffered, and several
+    blocks' are added at once.
+    """
 
     grouping = "module"
 
-    def __init__(self, factored: BlockDiagonal) -> None:
-        self._factored = factored
-        self._blocks = {b.names[0]: b for b in factored.blocks if isinstance(b, KroneckerBlock)}
+    def __init__(self, kfac: BlockDiagonal) -> None:
+        self._kfac = kfac
+        self._blocks = {block.names[0]: block for block in kfac.blocks if isinstance(block, KroneckerBlock)}
         shapes = {name: block.shape for name, block in self._blocks.items()}
-        super().__init__(replace(factored.layout, shapes=shapes), None)
-        self._gathered: dict[str, Gradient] = {}
-        self._form, self._size = (0, 0), 0  # their examples and directions, and how many numbers they take
+        super().__init__(replace(kfac.layout, shapes=shapes), None)
 
-    def update(self, term: GradientChunk) -> None:
+        self._buffer: dict[str, Gradient] = {}
+        self._buffer_shape = (0, 0)  # the directions and examples that all buffered gradients have
+        self._buffer_elements = 0
+
+    def update(self, chunk: GradientChunk) -> None:
         with torch.autocast(self.layout.device.type, enabled=False):
             for name, block in self._blocks.items():
-                for examples, rotated, size in self._rotated(block, term):
-                    form = examples.stop - examples.start, len(term.noise)
-                    if form != self._form or name in self._gathered:
-                        self._flush()
-                    self._form, self._gathered[name] = form, rotated
-                    self._size += size
-                    if self._size >= 4 * tile_size(self.layout.device):
-                        self._flush()
+                for rotated in self._rotate(block, chunk):
+                    self._append(name, rotated, chunk.directions)
 
     def close_batch(self, examples: int) -> None:
         self._flush()
@@ -67,78 +77,122 @@ class EigenvalueAccumulator(MomentAccumulator):
         return [basis for block in self._blocks.values() for basis in block.bases]
 
     def finalize(self, provenance: Provenance) -> BlockDiagonal:
-        values = self.diagonal()
-        blocks = [
-            CorrectedBlock(block.names, block.transposed, *block.bases, values[block.names[0]])
-            if isinstance(block, KroneckerBlock)
-            else block
-            for block in self._factored.blocks
-        ]
-        return BlockDiagonal("ekfac", blocks, self._factored.layout, provenance)
+        eigenvalues = self.diagonal()
+        blocks = []
+        for block in self._kfac.blocks:
+            if isinstance(block, KroneckerBlock):
+                block = CorrectedBlock(
+                    block.names, block.transposed, *block.bases, eigenvalues[block.names[0]]
+                )
+            blocks.append(block)
+        return BlockDiagonal("ekfac", blocks, self._kfac.layout, provenance)
 
-    def _rotated(self, block: KroneckerBlock, term: GradientChunk) -> Iterator[tuple[slice, Gradient, int]]:
-        """Ranges of a term's examples, with their gradients in the block's basis, and how large those are."""
-        if not term.gradients.keys() & block.names:
+    def _rotate(self, block: KroneckerBlock, chunk: GradientChunk) -> Iterator[_RotatedGradient]:
+        """A chunk's gradients in the block's eigenbasis, some examples at a time."""
+        if not chunk.gradients.keys() & block.names:
             return
-        if not _stays_compact(block, term.gradients):
-            yield from self._written_out(block, term)
-        elif isinstance(weight := term.gradients[block.names[0]], RoutedGradient):
-            rows = _rotated_rows(block, weight)
-            yield slice(0, term.count), rows, rows.backward.numel() + rows.forward.numel()
-        else:
-            for span, product in products(weight, term.count):
-                inputs = pad(product.forward, (0, len(block.names) - 1), value=1)
-                backward, forward = (
-                    torch.einsum("kbgti,gij->kbgtj", side.to(basis), basis)
-                    for side, basis in zip((product.backward, inputs), block.bases, strict=True)
-                )
-                yield (
-                    span,
-                    LinearGradient(backward, forward, transposed=False),
-                    backward.numel() + forward.numel(),
-                )
+        if not _can_rotate_factors(block, chunk.gradients):
+            yield from self._rotate_dense(block, chunk)
+            return
 
-    def _written_out(
-        self, block: KroneckerBlock, term: GradientChunk
-    ) -> Iterator[tuple[slice, Gradient, int]]:
-        layout, count, directions = self._factored.layout.only(block.names), term.count, len(term.noise)
-        step = max(1, 4 * tile_size(layout.device) // (directions * block.size))
-        for start in range(0, count, step):
-            span = slice(start, min(start + step, count))
-            rows = block.outputs.new_zeros(directions, span.stop - start, block.size)
-            for name in term.gradients.keys() & block.names:
-                rows[..., layout.spans[name]] = term.gradients[name].select(span).dense()
-            yield span, DenseGradient(block.rotate(rows.flatten(0, 1)).view(rows.shape)), rows.numel()
+        weight = chunk.gradients[block.names[0]]
+        if isinstance(weight, RoutedGradient):
+            routed = _rotate_routed(block, weight)
+            yield _RotatedGradient(routed, chunk.count, routed.backward.numel() + routed.forward.numel())
+            return
+
+        for span, linear in linear_slices(weight, chunk.count):
+            rotated = _rotate_linear(block, linear)
+            elements = rotated.backward.numel() + rotated.forward.numel()
+            yield _RotatedGradient(rotated, span.stop - span.start, elements)
+
+    def _rotate_dense(self, block: KroneckerBlock, chunk: GradientChunk) -> Iterator[_RotatedGradient]:
+        """Materialise the gradients of the weight and the bias, and rotate those."""
+        layout = self._kfac.layout.only(block.names)
+        step = max(1, 4 * tile_size(layout.device) // (chunk.directions * block.size))
+        for start in range(0, chunk.count, step):
+            span = slice(start, min(start + step, chunk.count))
+            examples = span.stop - start
+            values = block.outputs.new_zeros(chunk.directions, examples, block.size)
+            for name in chunk.gradients.keys() & block.names:
+                values[..., layout.spans[name]] = chunk.gradients[name].select(span).dense()
+            values = block.rotate(values.flatten(0, 1)).view(values.shape)
+            yield _RotatedGradient(DenseGradient(values), examples, values.numel())
+
+    def _append(self, name: str, rotated: _RotatedGradient, directions: int) -> None:
+        shape = (directions, rotated.examples)
+        if shape != self._buffer_shape or name in self._buffer:
+            self._flush()
+        self._buffer[name] = rotated.gradient
+        self._buffer_shape = shape
+        self._buffer_elements += rotated.elements
+        if self._buffer_elements >= 4 * tile_size(self.layout.device):
+            self._flush()
 
     def _flush(self) -> None:
-        """Rotated gradients gather before they are added, since each addition waits for an accelerator."""
-        (count, directions), gathered = self._form, self._gathered
-        self._gathered, self._size = {}, 0
-        if gathered:  # a sum of squares does not mind which examples they are of
-            with torch.autocast(self.layout.device.type, enabled=False):
-                super().update(GradientChunk(slice(0, count), count, True, gathered, (0.0,) * directions))
+        """Add the buffer as one chunk. To a sum of squares it does not matter which examples those were."""
+        if not self._buffer:
+            return
+        directions, examples = self._buffer_shape
+        with torch.autocast(self.layout.device.type, enabled=False):
+            chunk = GradientChunk(
+                examples=slice(0, examples),
+                batch_size=examples,
+                has_all_directions=True,
+                gradients=self._buffer,
+                noise=(0.0,) * directions,
+            )
+            super().update(chunk)
+        self._buffer = {}
+        self._buffer_elements = 0
 
 
-def _stays_compact(block: KroneckerBlock, gradients: Mapping[str, Gradient]) -> bool:
-    """Whether rotating the two sides of the gradients is right, and cheaper than rotating their products.
+def _can_rotate_factors(block: KroneckerBlock, gradients: Mapping[str, Gradient]) -> bool:
+    """Whether rotating inputs and output gradients is valid, and cheaper than rotating their product.
 
-    The first sweep has seen that the bias is one.
+    The first sweep has already verified that the bias belongs to the map.
     """
     if not gradients.keys() >= set(block.names):
         return False
     weight = gradients[block.names[0]]
-    if layer_of(weight, block.names) != (block.names, block.transposed, *block.shape):
+    if linear_map_of(weight, block.names) != (block.names, block.transposed, *block.shape):
         return False
-    sample = sample_of(weight)
-    return sample is None or sample.backward.shape[3] <= min(block.shape[1:])
+    if isinstance(weight, RoutedGradient):
+        return True
+
+    sample = linear_sample(weight)
+    assert sample is not None
+    positions = sample.backward.shape[3]
+    _, outputs, inputs = block.shape
+    return positions <= min(outputs, inputs)
 
 
-def _rotated_rows(block: KroneckerBlock, weight: RoutedGradient) -> RoutedGradient:
-    left, right = block.bases
-    inputs = pad(weight.forward, (0, len(block.names) - 1), value=1)
-    backward, forward = left.new_zeros(weight.backward.shape), right.new_zeros(inputs.shape)
-    for matrix, rows in weight.spans():
-        backward[:, rows] = weight.backward[:, rows].to(left) @ left[matrix]
-        forward[rows] = inputs[rows].to(right) @ right[matrix]
-    keys = weight.device_keys.to(left.device)
-    return replace(weight, backward=backward, forward=forward, transposed=False, device_keys=keys)
+def _rotate_linear(block: KroneckerBlock, weight: LinearGradient) -> LinearGradient:
+    output_basis, input_basis = block.bases
+    inputs = _with_bias_column(block, weight.forward)
+    rotated_grad_output = torch.einsum("kbgti,gij->kbgtj", weight.backward.to(output_basis), output_basis)
+    rotated_inputs = torch.einsum("kbgti,gij->kbgtj", inputs.to(input_basis), input_basis)
+    return LinearGradient(rotated_grad_output, rotated_inputs, transposed=False)
+
+
+def _rotate_routed(block: KroneckerBlock, weight: RoutedGradient) -> RoutedGradient:
+    """Rotate each expert's rows by that expert's eigenvectors."""
+    output_basis, input_basis = block.bases
+    inputs = _with_bias_column(block, weight.forward)
+    rotated_grad_output = output_basis.new_zeros(weight.backward.shape)
+    rotated_inputs = input_basis.new_zeros(inputs.shape)
+    for expert, rows in weight.spans():
+        rotated_grad_output[:, rows] = weight.backward[:, rows].to(output_basis) @ output_basis[expert]
+        rotated_inputs[rows] = inputs[rows].to(input_basis) @ input_basis[expert]
+    return replace(
+        weight,
+        backward=rotated_grad_output,
+        forward=rotated_inputs,
+        transposed=False,
+        device_keys=weight.device_keys.to(output_basis.device),
+    )
+
+
+def _with_bias_column(block: KroneckerBlock, inputs: Tensor) -> Tensor:
+    """A map's inputs, followed by a feature of ones if the block has a bias."""
+    return pad(inputs, (0, len(block.names) - 1), value=1)

@@ -1,36 +1,45 @@
-"""Running sums of ``table^T table``, which take half the work of a general product."""
+"""Running sums of Gram matrices ``X^T X``, such as KFAC's factors.
+
+They are symmetric, so only the upper triangle is computed, in about half the work of a general product.
+"""
 
 from collections.abc import Mapping, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from infometric.core.sums import RunningSum
 
-_PANEL = 128  # rows of a symmetric matrix to fill at once; the part below them is skipped
-_DEPTH = 1024  # rows of tables that make a product worth its pass over the sum
+_PANEL_ROWS = 128  # of the sum to update at once, from the diagonal rightwards
+_BUFFERED_ROWS = 1024  # of X, enough for a product to outweigh reading and writing the sum
 
 
 class GramSum(RunningSum):
-    """A sum of G symmetric matrices, of which `head` has the upper part alone.
+    """A sum of G Gram matrices ``(G, n, n)``. Only the upper triangle of `head` is valid.
 
-    Short tables wait for others, since each product reads and writes the whole sum.
+    Every product reads and writes the whole sum, so short inputs are buffered and multiplied together.
     """
 
     def __init__(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(shape, dtype, device)
-        self._waiting: list[Tensor] = []
+        self._buffer: list[Tensor] = []
 
-    def add(self, table: Tensor, first: int = 0) -> None:
-        """Add ``table^T table``, from ``(G, rows, features)``. A larger sum implies a column of ones.
+    def add(self, x: Tensor, first_group: int = 0) -> None:
+        """Add ``x^T x``.
 
-        A table for only some of the matrices starts at the ``first``.
+        Args:
+            x: ``(groups, rows, features)``. If the sum has one feature more, a column of ones is implied,
+                as for a bias.
+            first_group: The matrix to start at, if ``x`` has fewer groups than the sum.
         """
-        if table.shape[1] >= self._depth or len(table) < len(self.head):
-            _add_gram(self.head[first : first + len(table)], table.to(self.head))
+        groups, rows, _ = x.shape
+        if rows >= self._buffer_size or groups < len(self.head):
+            _add_gram(self.head[first_group : first_group + groups], x.to(self.head))
             return
-        self._waiting.append(table.to(self.head, copy=True))  # a loader may use its memory again
-        if sum(part.shape[1] for part in self._waiting) >= self._depth:
+
+        self._buffer.append(x.to(self.head, copy=True))  # a data loader may reuse the memory of x
+        if sum(buffered.shape[1] for buffered in self._buffer) >= self._buffer_size:
             self._flush()
 
     def scaled_total(self, factor: float) -> Tensor:
@@ -38,8 +47,8 @@ class GramSum(RunningSum):
         return super().scaled_total(factor)
 
     def total(self, factor: float = 1.0) -> Tensor:
-        """The whole matrices."""
-        return _mirrored_(super().total(factor))
+        """``factor`` times the sum, as full symmetric matrices."""
+        return _symmetrise_(super().total(factor))
 
     def collapse(self) -> Tensor:
         self._flush()
@@ -50,45 +59,59 @@ class GramSum(RunningSum):
         super().decay(factor)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The waiting rows are kept as they are, so that saving changes no rounding."""
-        waiting = {"waiting": torch.cat(self._waiting, 1)} if self._waiting else {}
-        return super().state_dict() | waiting
+        """The state, with the buffered rows as they are: flushing them would change the rounding."""
+        state = super().state_dict()
+        if self._buffer:
+            state["waiting"] = torch.cat(self._buffer, 1)
+        return state
 
     @classmethod
-    def from_state(cls, state: Mapping[str, Tensor], device: torch.device) -> "GramSum":
-        restored = super().from_state({key: part for key, part in state.items() if key != "waiting"}, device)
-        assert isinstance(restored, GramSum)
-        restored._waiting = [state["waiting"].to(device, copy=True)] if "waiting" in state else []
+    def from_state(cls, state: Mapping[str, Tensor], device: torch.device) -> Self:
+        sum_state = {key: tensor for key, tensor in state.items() if key != "waiting"}
+        restored = super().from_state(sum_state, device)
+        if "waiting" in state:
+            restored._buffer.append(state["waiting"].to(device, copy=True))
         return restored
 
     @property
-    def _depth(self) -> int:
-        return min(_DEPTH, 2 * self.head.shape[-1])  # what waits is at most twice the size of the sum
+    def _buffer_size(self) -> int:
+        """The number of rows at which the buffer is flushed. It takes at most twice the sum's memory."""
+        return min(_BUFFERED_ROWS, 2 * self.head.shape[-1])
 
     def _flush(self) -> None:
-        if self._waiting:
-            _add_gram(self.head, torch.cat(self._waiting, 1) if self._waiting[1:] else self._waiting[0])
-            self._waiting = []
+        if not self._buffer:
+            return
+        x = self._buffer[0] if len(self._buffer) == 1 else torch.cat(self._buffer, 1)
+        _add_gram(self.head, x)
+        self._buffer = []
 
 
-def _add_gram(total: Tensor, table: Tensor) -> None:
-    width = table.shape[2]
-    if len(total) == 1:  # the batched product would copy a target that is not contiguous
-        total, table = total[0], table[0]
-    if total.shape[-1] > width:
-        total[..., :width, width].add_(table.sum(-2))
-        total[..., width, width].add_(table.shape[-2])
-    for number, panel in enumerate(table.mT.split(_PANEL, -2)):
-        start = number * _PANEL
-        target = total[..., start : start + panel.shape[-2], start:width]
-        (target.addmm_ if target.ndim == 2 else target.baddbmm_)(panel, table[..., start:])
+def _add_gram(total: Tensor, x: Tensor) -> None:
+    """Add ``x^T x`` to the upper triangles of ``total``, one panel of rows at a time."""
+    _, rows, features = x.shape
+    if len(total) == 1:  # baddbmm_ would copy a target that is not contiguous, and addmm_ does not
+        total = total[0]
+        x = x[0]
+
+    if total.shape[-1] > features:  # the implied column of ones
+        total[..., :features, features].add_(x.sum(-2))
+        total[..., features, features].add_(rows)
+
+    for index, panel in enumerate(x.mT.split(_PANEL_ROWS, -2)):
+        start = index * _PANEL_ROWS
+        target = total[..., start : start + panel.shape[-2], start:features]
+        if target.ndim == 2:
+            target.addmm_(panel, x[..., start:])
+        else:
+            target.baddbmm_(panel, x[..., start:])
 
 
-def _mirrored_(total: Tensor) -> Tensor:
-    """Complete the matrices from their upper parts, in place."""
-    for start in range(0, total.shape[2], _PANEL):
-        own, below = slice(start, start + _PANEL), slice(start + _PANEL, None)
-        corner = total[:, own, own]
-        corner.copy_(corner.triu() + corner.triu(1).mT)
-        total[:, below, own] = total[:, own, below].mT
-    return total
+def _symmetrise_(matrices: Tensor) -> Tensor:
+    """Copy the upper triangles of ``(G, n, n)`` to the lower ones, in place."""
+    for start in range(0, matrices.shape[2], _PANEL_ROWS):
+        panel = slice(start, start + _PANEL_ROWS)
+        below = slice(start + _PANEL_ROWS, None)
+        on_diagonal = matrices[:, panel, panel]
+        on_diagonal.copy_(on_diagonal.triu() + on_diagonal.triu(1).mT)
+        matrices[:, below, panel] = matrices[:, panel, below].mT
+    return matrices

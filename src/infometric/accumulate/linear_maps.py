@@ -1,4 +1,8 @@
-"""Recognise linear maps and their biases in per-example gradients."""
+"""Recognise linear maps and their biases from per-example gradients, for KFAC and EKFAC.
+
+Module types and parameter names cannot tell: a weight may be tied, used through ``F.linear``, or paired with
+a "bias" that is added somewhere else. The form of its gradients can.
+"""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -6,11 +10,11 @@ from functools import cache
 from itertools import compress
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from infometric.core.memory import tile_size
 from infometric.core.numerics import absmax, upcast
+from infometric.core.transfer import to_host
 from infometric.engine.gradients import (
     ConvGradient,
     DenseGradient,
@@ -25,14 +29,14 @@ from infometric.engine.powers import view_key
 
 
 class LinearMap(NamedTuple):
-    """A linear map in G groups, as one term shows it.
+    """A linear map that can be given Kronecker factors.
 
     Attributes:
-        names: Its weight and, if that has one, its bias.
+        names: The name of its weight, and then that of its bias, if it has one.
         transposed: Whether the weight has the inputs on its first axis.
-        groups: G.
-        outputs: The features that one group writes.
-        inputs: Those that it reads, and one more for a bias.
+        groups: The number of separate matrices, such as a convolution's groups or a layer's experts.
+        outputs: The number of features that one group writes.
+        inputs: The number of features that one group reads, plus one for a bias.
     """
 
     names: tuple[str, ...]
@@ -43,124 +47,163 @@ class LinearMap(NamedTuple):
 
     @property
     def key(self) -> str:
-        """All of it as text, so that the keys of an accumulator's sums are its whole state."""
+        """All fields as text. As part of a sum's key, it lets a checkpoint restore the map with the sum."""
         return json.dumps(self)
+
+    @property
+    def has_bias(self) -> bool:
+        """Whether the last input feature is the constant one of a bias."""
+        return len(self.names) > 1
+
+    def with_bias(self, name: str) -> "LinearMap":
+        """The same map, with a bias."""
+        return LinearMap((*self.names, name), self.transposed, self.groups, self.outputs, self.inputs + 1)
 
 
 @cache
-def layer_from(key: str) -> LinearMap:
+def linear_map_from_key(key: str) -> LinearMap:
     """The inverse of `LinearMap.key`."""
-    names, *rest = json.loads(key)
-    return LinearMap(tuple(names), *rest)
+    names, *fields = json.loads(key)
+    return LinearMap(tuple(names), *fields)
 
 
-def layer_of(gradient: Gradient, names: tuple[str, ...]) -> LinearMap | None:
-    """The layer with these parameters, if its weight's ``gradient`` is that of one linear map."""
+def linear_map_of(gradient: Gradient, names: tuple[str, ...]) -> LinearMap | None:
+    """The map with the weight and bias ``names``; None unless the weight's ``gradient`` is one map's."""
+    biases = len(names) - 1
     if isinstance(gradient, RoutedGradient):
-        sizes = gradient.matrices, gradient.backward.shape[2], gradient.forward.shape[1] + len(names) - 1
-        return LinearMap(names, gradient.transposed, *sizes)
-    if not (product := sample_of(gradient)):
+        outputs = gradient.backward.shape[2]
+        inputs = gradient.forward.shape[1]
+        return LinearMap(names, gradient.transposed, gradient.matrices, outputs, inputs + biases)
+
+    sample = linear_sample(gradient)
+    if sample is None:
         return None
-    groups, _, outputs = product.backward.shape[2:]
-    return LinearMap(names, product.transposed, groups, outputs, product.forward.shape[4] + len(names) - 1)
+    _, _, groups, _, outputs = sample.backward.shape
+    inputs = sample.forward.shape[4]
+    return LinearMap(names, sample.transposed, groups, outputs, inputs + biases)
 
 
-def as_product(gradient: Gradient) -> LinearGradient | None:
-    """The gradients as those of one linear map, if they are."""
-    if isinstance(gradient, ConvGradient):
-        return gradient.product()
-    if isinstance(gradient, GradientSum):
-        parts = [as_product(part) for part in gradient.parts]
-        if not all(parts):
-            return None
-        gradient = sum_gradients([part for part in parts if part])
-    return gradient if isinstance(gradient, LinearGradient) else None
+def linear_sample(gradient: Gradient) -> LinearGradient | None:
+    """A `LinearGradient` to read the map's shapes from, without unfolding a whole batch of images."""
+    if isinstance(gradient, LinearGradient):
+        return gradient
+    return _as_linear(gradient.select(slice(0, 1)))
 
 
-def sample_of(gradient: Gradient) -> LinearGradient | None:
-    """`as_product` for the sake of its shapes, without cutting out the patches of a whole batch."""
-    return gradient if isinstance(gradient, LinearGradient) else as_product(gradient.select(slice(0, 1)))
-
-
-def biases_among(
-    candidates: Mapping[str, list[str]], gradients: Mapping[str, Gradient]
-) -> set[tuple[str, str]]:
-    """The pairs of a weight and a candidate that is added to its map's output, and used nowhere else.
-
-    Their names would not tell. All examples are compared, since a few may be masked, and then any parameter
-    would pass. The host waits once for all the answers.
-    """
-    pairs, verdicts = set(), {}
-    for weight, own in candidates.items():
-        for name in own:
-            if _is_sum_of_outputs(candidate := gradients[name], gradients[weight]):
-                pairs.add((weight, name))
-                continue
-            expected, terms = _at_outputs(gradients[weight])
-            found = candidate.values if isinstance(candidate, DenseGradient) else candidate.dense()
-            if found.shape != expected.shape:
-                continue
-            if found.data_ptr() == expected.data_ptr() and found.is_contiguous() and expected.is_contiguous():
-                pairs.add((weight, name))
-                continue
-            # Sums may cancel to rounding, as those of a key's bias do, so the scale is that of their terms.
-            scale = sum(upcast(absmax(part)) * count for part, count in terms)
-            verdicts[weight, name] = absmax(found.to(expected) - expected) <= 1e-5 * scale
-    if verdicts:
-        device = next(iter(verdicts.values())).device
-        pairs.update(compress(verdicts, torch.stack([v.to(device) for v in verdicts.values()]).tolist()))
-    return pairs
-
-
-def _is_sum_of_outputs(candidate: Gradient, weight: Gradient) -> bool:
-    """Whether it was made from the very gradient that the weight has at its outputs."""
-    plain = isinstance(weight, LinearGradient) and weight.backward.shape[2] == 1
-    return (
-        plain
-        and isinstance(candidate, DenseGradient)
-        and candidate.sum_of == view_key(weight.tensors[0][:, :, 0])
-    )
-
-
-def _at_outputs(weight: Gradient) -> tuple[Tensor, list[tuple[Tensor, int]]]:
-    """The gradients ``(K, B, outputs)`` that a bias of the map would have, and what they are sums of."""
-    if isinstance(weight, RoutedGradient):
-        return weight.at_outputs(), [(weight.backward, weight.depth)]
-    sums, terms = [], []
-    for use in _uses(weight):
-        axes = [3] if isinstance(use, LinearGradient) else [2, *range(4, use.backward.ndim)]
-        places, backward = [axis for axis in axes if use.backward.shape[axis] != 1], upcast(use.backward)
-        sums.append((backward.sum(places) if places else backward).flatten(2))
-        terms.append((use.backward, backward.numel() // sums[-1].numel()))
-    return sum(sums[1:], sums[0]), terms
-
-
-def _uses(gradient: Gradient) -> list[FactoredGradient]:
-    parts = gradient.parts if isinstance(gradient, GradientSum) else (gradient,)
-    return [part for part in parts if isinstance(part, FactoredGradient)]
-
-
-def convolutions(gradient: Gradient) -> list[ConvGradient]:
-    """The uses that are convolutions."""
-    return [use for use in _uses(gradient) if isinstance(use, ConvGradient)]
-
-
-def products(gradient: Gradient, examples: int) -> Iterator[tuple[slice, LinearGradient]]:
-    """Ranges of examples with their gradients, so few that the patches of a convolution stay small."""
+def linear_slices(gradient: Gradient, examples: int) -> Iterator[tuple[slice, LinearGradient]]:
+    """Ranges of examples with their gradients, short enough that a convolution's patches stay small."""
     if isinstance(gradient, LinearGradient):
         yield slice(0, examples), gradient
         return
+
     step = examples
-    if found := convolutions(gradient):
-        step = max(1, 4 * tile_size(found[0].forward.device) // sum(part.patch_size for part in found))
+    if convolutions := convolution_uses(gradient):
+        patch_size = sum(use.patch_size for use in convolutions)
+        step = max(1, 4 * tile_size(convolutions[0].forward.device) // patch_size)
     for start in range(0, examples, step):
-        product = as_product(gradient.select(span := slice(start, min(start + step, examples))))
-        assert product is not None
-        yield span, product
+        span = slice(start, min(start + step, examples))
+        linear = _as_linear(gradient.select(span))
+        assert linear is not None
+        yield span, linear
 
 
-def as_table(side: Tensor) -> Tensor:
-    """``(K, B, G, T, features)`` as ``(G, rows, features)``, by a copy that keeps the order in memory."""
-    if side.stride(4) == 1:
-        return side.movedim(2, 0).flatten(1, 3)
-    return side.movedim((2, 4), (0, 1)).flatten(2).mT
+def convolution_uses(gradient: Gradient) -> list[ConvGradient]:
+    """The gradients from those uses of a weight that are convolutions."""
+    return [use for use in _factored_uses(gradient) if isinstance(use, ConvGradient)]
+
+
+def flatten_to_rows(factor: Tensor) -> Tensor:
+    """Reshape ``(K, B, G, T, features)`` to ``(G, rows, features)``. A copy keeps the order in memory."""
+    if factor.stride(4) == 1:
+        return factor.movedim(2, 0).flatten(1, 3)
+    return factor.movedim((2, 4), (0, 1)).flatten(2).mT
+
+
+def find_biases(
+    candidates: Mapping[str, list[str]], gradients: Mapping[str, Gradient]
+) -> set[tuple[str, str]]:
+    """The pairs of a weight and a candidate that is added to that map's output, and used nowhere else.
+
+    Such a bias has the map's output gradient, summed over the positions. All examples are compared, since
+    any parameter would pass on masked ones. The comparisons share one host synchronisation.
+
+    Args:
+        candidates: For each weight's name, the names of the parameters that could be its bias.
+        gradients: The gradients of all these parameters.
+    """
+    pairs = set()
+    matches = {}
+    for weight, biases in candidates.items():
+        for bias in biases:
+            gradient = gradients[bias]
+            if _is_summed_from(gradient, gradients[weight]):
+                pairs.add((weight, bias))
+                continue
+
+            expected, summands = _bias_gradient(gradients[weight])
+            actual = gradient.values if isinstance(gradient, DenseGradient) else gradient.dense()
+            if actual.shape != expected.shape:
+                continue
+            if (
+                actual.data_ptr() == expected.data_ptr()
+                and actual.is_contiguous()
+                and expected.is_contiguous()
+            ):
+                pairs.add((weight, bias))
+                continue
+
+            # A sum may cancel down to rounding, as that of attention's key bias does. So the tolerance is
+            # relative to the summands.
+            scale = sum(upcast(absmax(values)) * count for values, count in summands)
+            matches[weight, bias] = absmax(actual.to(expected) - expected) <= 1e-5 * scale
+
+    pairs.update(compress(matches, to_host(list(matches.values()))))
+    return pairs
+
+
+def _as_linear(gradient: Gradient) -> LinearGradient | None:
+    """A weight's gradients as those of a single linear map, if all its uses amount to one."""
+    if isinstance(gradient, ConvGradient):
+        return gradient.product()
+    if isinstance(gradient, GradientSum):
+        uses: list[Gradient] = []
+        for part in gradient.parts:
+            linear = _as_linear(part)
+            if linear is None:
+                return None
+            uses.append(linear)
+        gradient = sum_gradients(uses)
+    return gradient if isinstance(gradient, LinearGradient) else None
+
+
+def _is_summed_from(bias: Gradient, weight: Gradient) -> bool:
+    """Whether the engine computed ``bias`` by summing the same tensor as the weight's output gradient."""
+    if not (isinstance(weight, LinearGradient) and isinstance(bias, DenseGradient)):
+        return False
+    groups = weight.backward.shape[2]
+    return groups == 1 and bias.sum_of == view_key(weight.backward[:, :, 0])
+
+
+def _bias_gradient(weight: Gradient) -> tuple[Tensor, list[tuple[Tensor, int]]]:
+    """The gradients ``(K, B, outputs)`` that a bias of the weight's map would have.
+
+    Also returns the tensors that they are summed from, each with the number of summands per element.
+    """
+    if isinstance(weight, RoutedGradient):
+        return weight.at_outputs(), [(weight.backward, weight.depth)]
+
+    sums = []
+    summands = []
+    for use in _factored_uses(weight):
+        grad_output = upcast(use.backward)
+        position_axes = [3] if isinstance(use, LinearGradient) else [2, *range(4, grad_output.ndim)]
+        long_axes = [axis for axis in position_axes if grad_output.shape[axis] != 1]
+        summed = grad_output.sum(long_axes) if long_axes else grad_output
+        sums.append(summed.flatten(2))
+        summands.append((use.backward, grad_output.numel() // summed.numel()))
+    return sum(sums[1:], sums[0]), summands
+
+
+def _factored_uses(gradient: Gradient) -> list[FactoredGradient]:
+    uses = gradient.parts if isinstance(gradient, GradientSum) else (gradient,)
+    return [use for use in uses if isinstance(use, FactoredGradient)]

@@ -1,115 +1,135 @@
-"""Accumulate a diagonal and its error bars."""
+"""The second and fourth powers of per-example gradients, which give a diagonal and its error bars.
+
+Fourth powers leave the range of float32 easily. So each parameter's gradients are divided by a power of
+two before they are summed, which is exact, and each sum records its exponent.
+"""
 
 import math
-from functools import lru_cache
 from typing import ClassVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from infometric.accumulate.base import Accumulator
 from infometric.accumulate.chunks import GradientChunk, SignedDiagonals
-from infometric.accumulate.totals import Totals
+from infometric.accumulate.totals import TotalErrors
 from infometric.core.errors import NonFiniteError
 from infometric.core.layout import Layout
 from infometric.core.memory import require_memory, tile_size
 from infometric.core.numerics import RESCALE, absmax, float64_device, ldexp, ldexp_, to_float64
 from infometric.core.provenance import ErrorMode
 from infometric.core.sums import FlatSum, RunningSum
+from infometric.core.transfer import UploadCache
 from infometric.engine.backward import Grouping
 from infometric.engine.powers import PowerSums
 from infometric.estimators.base import NoiseFactor
 
-# Gradients are scaled so that the largest is below 2**20. Then fourth powers can be summed 2**47 times
-# without overflow in float32, and those of gradients 2**51 times smaller do not underflow.
-_CEILING = 20
-_SLACK = 4
+# Gradients are scaled to below 2**20. Their fourth powers can then be summed 2**47 times without overflow in
+# float32, and those of gradients 2**51 times smaller do not underflow.
+_MAX_EXPONENT = 20
+_HEADROOM = 4  # further powers of two, so that slightly larger gradients do not force a rescaling
 
 
 class MomentAccumulator(Accumulator):
-    """The sums behind a diagonal and its standard errors; the base of every structure that has those.
+    """The base of every structure that has a diagonal with standard errors.
 
-    For ``error="dataset"`` the variance is the estimator's own, from fourth powers. For
-    ``"population"`` it is the sample variance of each example's whole contribution, which already
-    holds the estimator's noise.
+    Each parameter has a sum ``squares/NAME`` for the diagonal, and ``fourths/NAME`` for the variance:
+
+    - For ``error="dataset"``, that holds the estimator's variance, from the gradients' fourth powers.
+    - For ``error="population"``, it holds the square of each example's whole diagonal. Their sample variance
+      already includes the estimator's noise.
     """
 
     grouping: ClassVar[Grouping] = "parameter"
 
     def __init__(self, layout: Layout, error: ErrorMode = None) -> None:
         super().__init__(layout, error)
+        # Each example's diagonal so far, (B, size), for parameters whose directions come in several chunks.
         self._partial: dict[str, Tensor] = {}
-        self._traces = Totals(self, "traces", len(layout.shapes))
-        self._columns = {name: column for column, name in enumerate(layout.shapes)}
+        self._trace_errors = TotalErrors(self, "traces", len(layout.shapes))
+        self._indices = {name: index for index, name in enumerate(layout.shapes)}
+        self._uploads = UploadCache(capacity=64)
 
-    def entries_of(self, term: GradientChunk) -> GradientChunk:
-        """The term whose squares, over `layout`, are what is summed. For a diagonal, it is the same."""
-        return term
+    def reduce(self, chunk: GradientChunk) -> GradientChunk:
+        """The chunk whose squares are summed, over `layout`. A plain diagonal takes it unchanged."""
+        return chunk
 
-    def update(self, term: GradientChunk) -> None:
-        population, noisy = self.error == "population", self.error == "dataset" and term.noisy
-        powers = PowerSums(None if population else term.noise, term.absmax)
+    def update(self, chunk: GradientChunk) -> None:
+        population = self.error == "population"
+        needs_fourths = population or (self.error == "dataset" and bool(chunk.random_directions))
+        powers = PowerSums(None if population else chunk.noise, chunk.absmax)
+
         traces = {}
-        for name, bound in term.absmax.bounds.items():
+        for name, bound in chunk.absmax.bounds.items():
             if not bound:
                 continue
-            exponent, gradient = self._make_room(name, bound), term.gradients[name]
-            if population and not term.whole:
-                partial = self._partial_for(name, term.batch_size)[term.examples]
-                for rows, span, tile in gradient.shifted(-exponent).tiles(partial[0]):
-                    partial[rows, span] += tile.square_().sum(0).to(partial)
-            else:
-                squares, fourths = self._flat(f"squares/{name}"), None
-                if noisy or population:
-                    (fourths := self._fourths_for(name)).open_term()
-                squares.open_term()
-                if (totals := gradient.add_powers(powers, squares, fourths)) is not None:
-                    traces[name] = totals
-        self._add_traces(traces, list(powers.noisy.values()), term.examples, term.batch_size)
+            exponent = self._rescale_for(name, bound)
+            if population and not chunk.has_all_directions:
+                self._add_partial(name, chunk, exponent)
+                continue
 
-    def add_signed(self, term: SignedDiagonals) -> None:
-        """Add a batch's diagonals. The entries beside them go straight into `matrices`."""
-        fourths = term.squares if self.error == "population" else term.variance
+            squares = self._squares(name)
+            squares.open_term()
+            fourths = None
+            if needs_fourths:
+                fourths = self._fourths(name)
+                fourths.open_term()
+            trace = chunk.gradients[name].add_powers(powers, squares, fourths)
+            if trace is not None:
+                traces[name] = trace
+        self._add_traces(traces, list(powers.noisy.values()), chunk.examples, chunk.batch_size)
+
+    def add_signed(self, diagonals: SignedDiagonals) -> None:
+        """Add a batch's diagonals from second derivatives. The caller adds the rest to `matrices`."""
+        fourths = diagonals.squares if self.error == "population" else diagonals.variance
         for name, span in self.layout.spans.items():
-            if bound := float(torch.maximum(absmax(term.squares[span]), absmax(fourths[span]))) ** 0.25:
-                exponent = self._make_room(name, bound)
-                self._flat(f"squares/{name}").add(ldexp(term.diagonal[span], -2 * exponent))
-                if self.error and fourths[span].any():
-                    self._fourths_for(name).add(ldexp(fourths[span], -4 * exponent))
-        self._traces.miss_batch()
+            largest_fourth = float(torch.maximum(absmax(diagonals.squares[span]), absmax(fourths[span])))
+            if not largest_fourth:
+                continue
+            exponent = self._rescale_for(name, largest_fourth**0.25)
+            self._squares(name).add(ldexp(diagonals.diagonal[span], -2 * exponent))
+            if self.error and fourths[span].any():
+                self._fourths(name).add(ldexp(fourths[span], -4 * exponent))
+        self._trace_errors.mark_incomplete()
 
-    def add_variance(self, name: str, variance: float, rows: Tensor, columns: Tensor) -> None:
-        """Add noise that no term shows, spread over a parameter's flat entries as ``outer(rows, columns)``.
+    def add_variance(self, name: str, variance: float, row_shares: Tensor, column_shares: Tensor) -> None:
+        """Add variance that no gradient shows, such as that of examples which were skipped at random.
 
-        Each of the two sums to one.
+        It is distributed over the parameter's flat elements as ``outer(row_shares, column_shares)``. Each
+        of the two vectors sums to one.
         """
-        exponent = self._make_room(name, variance**0.25)
-        fourths = self._fourths_for(name).head.view(len(rows), -1)
-        fourths.addr_(ldexp(rows * variance, -4 * exponent).to(fourths), columns.to(fourths))
+        exponent = self._rescale_for(name, variance**0.25)
+        fourths = self._fourths(name).head.view(len(row_shares), -1)
+        row_variances = ldexp(row_shares * variance, -4 * exponent)
+        fourths.addr_(row_variances.to(fourths), column_shares.to(fourths))
 
     def matrices(self) -> list[tuple[Layout, Tensor]]:
-        """The dense sums, if there are any, each with its parameters."""
+        """The structure's dense sums, if it has any, each with the layout of its parameters."""
         return []
 
     def close_batch(self, examples: int) -> None:
         while self._partial:
-            name, contributions = self._partial.popitem()
-            self._add_traces({name: contributions.sum(1)[None]}, [1.0], slice(None), len(contributions))
-            self._flat(f"squares/{name}").add(contributions.sum(0))
-            self._fourths_for(name).add(contributions.square_().sum(0))
+            name, diagonals = self._partial.popitem()
+            traces = diagonals.sum(1)[None]
+            self._add_traces({name: traces}, [1.0], slice(None), len(diagonals))
+            self._squares(name).add(diagonals.sum(0))
+            self._fourths(name).add(diagonals.square_().sum(0))
         if self.error:
-            self._traces.close_batch(examples)
+            self._trace_errors.close_batch(examples)
         super().close_batch(examples)
 
-    def diagonal(self, *, spend: bool = False) -> dict[str, Tensor]:
-        """The mean diagonal of each parameter. To ``spend`` the sums is to make it in their memory."""
+    def diagonal(self, *, in_place: bool = False) -> dict[str, Tensor]:
+        """Each parameter's mean diagonal. ``in_place`` overwrites the sums, and saves a copy's memory."""
         means = {}
         for name, shape in self.layout.shapes.items():
-            if (squares := (self.sums.pop if spend else self.sums.get)(f"squares/{name}", None)) is None:
+            squares = self._read_sum(f"squares/{name}", remove=in_place)
+            if squares is None:
                 mean = self._zeros(name)
             else:
-                mean = torch.mul(squares.head, 1 / self.weight, out=squares.head if spend else None)
+                mean = torch.mul(squares.head, 1 / self.weight, out=squares.head if in_place else None)
                 ldexp_(mean, squares.exponent)
+
             means[name] = self.layout.cast(mean).view(shape)
             if not means[name].sum().isfinite():
                 raise NonFiniteError(
@@ -117,112 +137,138 @@ class MomentAccumulator(Accumulator):
                 )
         return means
 
-    def stderr(self, *, spend: bool = False) -> dict[str, Tensor]:
-        """The standard error of each entry of `diagonal`. Spend the sums on this before that."""
+    def stderr(self, *, in_place: bool = False) -> dict[str, Tensor]:
+        """The standard error of each element of `diagonal`. Call it before an in-place `diagonal`."""
         return {
-            name: self.layout.cast(self._stderr(name, spend)).view(shape)
+            name: self.layout.cast(self._flat_stderr(name, in_place)).view(shape)
             for name, shape in self.layout.shapes.items()
         }
 
     def trace_errors(self) -> dict[str, float]:
-        """The standard error of each parameter's trace; empty where that is unknown."""
-        errors = self._traces.stderr() if self.error else None
-        return {} if errors is None else dict(zip(self.layout.shapes, errors.tolist(), strict=True))
+        """The standard error of each parameter's trace; empty if those are unknown."""
+        errors = self._trace_errors.stderr() if self.error else None
+        if errors is None:
+            return {}
+        return dict(zip(self.layout.shapes, errors.tolist(), strict=True))
 
     def signals_and_variances(self) -> Tensor:
-        """For the sum over examples, each parameter's squared norm and variance: ``(2, P)``, on the CPU.
+        """Each parameter's signal and total variance, for the sum over examples: ``(2, parameters)``.
 
-        The norm is that of the true diagonal, estimated without bias, so its square may be negative.
+        The signal is an unbiased estimate of the squared norm of the true diagonal, so it can be negative.
+        The result is on the CPU.
         """
         device = float64_device(self.layout.device)
-        figures = torch.zeros(2, len(self.layout.shapes), dtype=torch.float64, device=device)
+        statistics = torch.zeros(2, len(self.layout.shapes), dtype=torch.float64, device=device)
         for index, name in enumerate(self.layout.shapes):
             if squares := self.sums.get(f"squares/{name}"):
-                figures[0, index] = squares.power_sum(2)
+                statistics[0, index] = squares.power_sum(2)
             if fourths := self.sums.get(f"fourths/{name}"):
-                figures[1, index] = fourths.power_sum(1)
-        (size, variance), count = figures.cpu(), self.weight
-        if self.error == "population" and count > 1:
-            variance = (variance - size / count).clamp_min(0) * count / (count - 1)
-        elif self.error == "population":
-            variance = torch.full_like(size, math.inf)
-        return torch.stack([size - variance, variance])
+                statistics[1, index] = fourths.power_sum(1)
+        squared_norm, variance = statistics.cpu()
 
-    def _stderr(self, name: str, spend: bool) -> Tensor:
-        fourths, count = (self.sums.pop if spend else self.sums.get)(f"fourths/{name}", None), self.weight
+        count = self.weight
+        if self.error == "population" and count > 1:
+            variance = (variance - squared_norm / count).clamp_min(0) * count / (count - 1)
+        elif self.error == "population":
+            variance = torch.full_like(squared_norm, math.inf)
+        return torch.stack([squared_norm - variance, variance])
+
+    def _flat_stderr(self, name: str, in_place: bool) -> Tensor:
+        fourths = self._read_sum(f"fourths/{name}", remove=in_place)
         if fourths is None:
             return self._zeros(name)
-        squares = self.sums[f"squares/{name}"]
+        squares = self._squares(name)
         fourths.rescale(2 * squares.exponent)
-        bars, size = fourths.head if spend else fourths.head.clone(), tile_size(fourths.head.device)
-        for variance, total in zip(bars.split(size), squares.head.split(size), strict=True):
+
+        # Each tile starts as a sum of fourth powers, and is turned into standard errors in place.
+        stderr = fourths.head if in_place else fourths.head.clone()
+        count = self.weight
+        step = tile_size(stderr.device)
+        for tile, total in zip(stderr.split(step), squares.head.split(step), strict=True):
             if self.error == "population":
-                variance.addcmul_(total, total, value=-1 / count).clamp_min_(0).mul_(count / (count - 1))
-            # Where even the scaled fourth powers underflow, claim no digit rather than all of them.
+                tile.addcmul_(total, total, value=-1 / count).clamp_min_(0).mul_(count / (count - 1))
+            # Where even the scaled fourth powers underflow, report an error of 100% rather than of zero.
             floor = total.clamp_max(2**10 * math.sqrt(torch.finfo(total.dtype).tiny))
-            ldexp_(torch.maximum(variance.sqrt_(), floor, out=variance).div_(count), squares.exponent)
-        return bars
+            torch.maximum(tile.sqrt_(), floor, out=tile)
+            ldexp_(tile.div_(count), squares.exponent)
+        return stderr
 
-    def _add_traces(
-        self, traces: dict[str, Tensor], noise: list[NoiseFactor], examples: slice, size: int
-    ) -> None:
-        """Take in some parameters' totals ``(directions, examples)``, each in the units of its sum."""
-        if traces:
-            values = to_float64(torch.stack([own.to(self.layout.device) for own in traces.values()], 2))
-            facts = tuple((self._columns[name], self.sums[f"squares/{name}"].exponent) for name in traces)
-            columns, exponents = _uploaded(facts, values.device).T
-            self._traces.add((values * exponents.to(values).exp2()).unbind(), noise, examples, size, columns)
-
-    def _place(self, key: str) -> tuple[type[RunningSum], torch.device]:
-        kind, home = super()._place(key)
-        return FlatSum if key.startswith(("squares/", "fourths/", "group ")) else kind, home
-
-    def _flat(self, key: str) -> FlatSum:
-        return cast(FlatSum, self.sums[key])
-
-    def _make_room(self, name: str, bound: float) -> int:
-        """The power of two that this parameter's gradients are measured in, raised if ``bound`` asks."""
-        lowest = -900 if self.layout.dtype == torch.float64 else -90
-        needed = max(math.frexp(bound)[1] - _CEILING, lowest)
-        squares = self.sums.get(key := f"squares/{name}")
-        if squares is None:
-            squares = self.sum(key, [self.layout.shapes[name].numel()])
-            squares.exponent = 2 * (needed + _SLACK)
-        elif squares.exponent < 2 * needed:
-            if name in self._partial:
-                ldexp_(self._partial[name], squares.exponent - 2 * (needed + _SLACK))
-            squares.rescale(2 * (needed + _SLACK))
-        return squares.exponent // 2
-
-    def _fourths_for(self, name: str) -> FlatSum:
-        squares = self.sums[f"squares/{name}"]
-        exponent = 2 * squares.exponent
-        if (key := f"fourths/{name}") not in self.sums:
-            self.sum(key, squares.head.shape).exponent = exponent
-        self.sums[key].rescale(exponent)
-        return self._flat(key)
-
-    def _partial_for(self, name: str, examples: int) -> Tensor:
-        """Each example's contribution so far, for when its directions come in several terms."""
+    def _add_partial(self, name: str, chunk: GradientChunk, exponent: int) -> None:
+        """Add to each example's own diagonal, which can be squared only once all its directions are in."""
         if name not in self._partial:
-            size = self.layout.shapes[name].numel()
             require_memory(
-                examples * size * self.layout.dtype.itemsize,
+                chunk.batch_size * self.layout.shapes[name].numel() * self.layout.dtype.itemsize,
                 self.layout.home(name),
-                f"a population's error with this many passes over {examples} examples of {name}",
+                f"a population's error with this many passes over {chunk.batch_size} examples of {name}",
                 "Use smaller batches, or fewer passes.",
             )
-            self._partial[name] = self._zeros(name, examples)
-        return self._partial[name]
+            self._partial[name] = self._zeros(name, chunk.batch_size)
+
+        diagonals = self._partial[name][chunk.examples]
+        for examples, span, tile in chunk.gradients[name].shifted(-exponent).tiles(diagonals[0]):
+            diagonals[examples, span] += tile.square_().sum(0).to(diagonals)
+
+    def _add_traces(
+        self, traces: dict[str, Tensor], noise: list[NoiseFactor], examples: slice, batch_size: int
+    ) -> None:
+        """Record some parameters' per-example traces ``(K, B)``, each given in the scale of its sum."""
+        if not traces:
+            return
+        scaled = to_float64(torch.stack([trace.to(self.layout.device) for trace in traces.values()], 2))
+
+        # Most batches repeat the table of the one before, so the cache saves a host synchronisation.
+        table = np.array([(self._indices[name], self._squares(name).exponent) for name in traces], np.int64)
+        columns, exponents = self._uploads.upload(table, scaled.device).T
+        values = scaled * exponents.to(scaled).exp2()
+        self._trace_errors.add(values.unbind(), noise, examples, batch_size, columns)
+
+    def _rescale_for(self, name: str, bound: float) -> int:
+        """Create or rescale a parameter's sum of squares, so that gradients up to ``bound`` fit.
+
+        Returns:
+            The power of two that the gradients must be divided by.
+        """
+        lowest = -900 if self.layout.dtype == torch.float64 else -90
+        needed = max(math.frexp(bound)[1] - _MAX_EXPONENT, lowest)
+        new_exponent = 2 * (needed + _HEADROOM)  # of the squares
+
+        key = f"squares/{name}"
+        squares = self.sums.get(key)
+        if squares is None:
+            squares = self.sum(key, [self.layout.shapes[name].numel()])
+            squares.exponent = new_exponent
+        elif squares.exponent < 2 * needed:
+            if name in self._partial:
+                ldexp_(self._partial[name], squares.exponent - new_exponent)
+            squares.rescale(new_exponent)
+        return squares.exponent // 2
+
+    def _squares(self, name: str) -> FlatSum:
+        """A parameter's sum of squares, which `_rescale_for` has created."""
+        return cast(FlatSum, self.sums[f"squares/{name}"])
+
+    def _fourths(self, name: str) -> FlatSum:
+        """A parameter's sum of fourth powers, created or rescaled to match its sum of squares."""
+        squares = self._squares(name)
+        exponent = 2 * squares.exponent
+        key = f"fourths/{name}"
+        if key not in self.sums:
+            self.sum(key, squares.head.shape).exponent = exponent
+        fourths = cast(FlatSum, self.sums[key])
+        fourths.rescale(exponent)
+        return fourths
+
+    def _read_sum(self, key: str, *, remove: bool) -> RunningSum | None:
+        """The sum under ``key``, if there is one. ``remove`` lets its memory go once the caller is done."""
+        return self.sums.pop(key, None) if remove else self.sums.get(key)
+
+    def _place(self, key: str) -> tuple[type[RunningSum], torch.device]:
+        sum_class, device = super()._place(key)
+        if key.startswith(("squares/", "fourths/", "group ")):
+            return FlatSum, device
+        return sum_class, device
 
     def _zeros(self, name: str, *leading: int) -> Tensor:
-        layout = self.layout
-        return torch.zeros(
-            *leading, layout.shapes[name].numel(), dtype=layout.dtype, device=layout.home(name)
-        )
-
-
-@lru_cache(64)
-def _uploaded(table: tuple[tuple[int, int], ...], device: torch.device) -> Tensor:
-    """Most batches have the tables of the one before, and need not wait for an accelerator to get them."""
-    return torch.tensor(table, device=device)
+        """Zeros of the shape ``(*leading, size)`` for a parameter, on the device of its sums."""
+        size = self.layout.shapes[name].numel()
+        return torch.zeros(*leading, size, dtype=self.layout.dtype, device=self.layout.home(name))

@@ -1,6 +1,8 @@
-"""One sweep's worth of ``sum of c J^T z`` over the estimator's vectors ``z``, for coefficients ``c``.
+"""Accumulators for linear combinations ``sum of c g`` of the per-example gradients ``g = J^T z``.
 
-With ``c = z . J v`` that is the product ``G v``; with normal ``c`` it is a draw whose covariance is ``G``.
+The matrix is ``G = mean of g g^T``. So with the coefficients ``c = g . v``, the combination is the product
+``G v``, and with standard normal ones it is a random vector whose covariance is ``G``. An implicit metric
+runs one sweep with one of these accumulators for each such request.
 """
 
 from abc import abstractmethod
@@ -17,33 +19,36 @@ from infometric.estimators.base import Step
 
 
 class Combinations(ChecksumAccumulator):
-    """Accumulates ``count`` combinations of the per-example gradients, as the sum ``"rows"``."""
+    """Accumulates ``count`` linear combinations of the gradients, as the sum ``"rows"`` ``(count, P)``."""
 
     def __init__(self, layout: Layout, count: int) -> None:
         super().__init__(layout)
         self.sum("rows", [count, layout.size])
 
     @abstractmethod
-    def coefficients(self, term: GradientChunk, blank: Tensor) -> Tensor:
-        """Fill ``blank``, which is ``(count, directions, examples)``."""
+    def coefficients(self, chunk: GradientChunk, out: Tensor) -> Tensor:
+        """Write a chunk's coefficients into the zeros ``out (count, K, B)``, and return that."""
 
-    def update(self, term: GradientChunk) -> None:
+    def update(self, chunk: GradientChunk) -> None:
         rows = self.sums["rows"].head
-        blank = rows.new_zeros(len(rows), len(term.noise), term.count)
-        coefficients = self.coefficients(term, blank)
-        for examples, own, tile in self._tiles(term, rows):
-            own.addmm_(coefficients[..., examples].flatten(1), tile)
+        coefficients = self.coefficients(chunk, rows.new_zeros(len(rows), chunk.directions, chunk.count))
+        for examples, columns, gradients in self._tiles(chunk, rows):
+            columns.addmm_(coefficients[..., examples].flatten(1), gradients)
 
-    def _tiles(self, term: GradientChunk, rows: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Ranges of examples, some columns of ``rows``, and the gradients there as ``(K * B, columns)``."""
-        for name, gradient in term.gradients.items():
-            own = rows[:, self.layout.spans[name]]
-            for examples, span, tile in gradient.tiles(own[0]):
-                yield examples, own[:, span], tile.flatten(0, 1).to(own)
+    def _tiles(self, chunk: GradientChunk, rows: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Materialise a chunk's gradients in tiles, each beside the same n columns of ``rows (count, P)``.
+
+        Yields:
+            A range of b examples, a view ``(count, n)`` of ``rows``, and the gradients ``(K * b, n)``.
+        """
+        for name, gradient in chunk.gradients.items():
+            columns = rows[:, self.layout.spans[name]]
+            for examples, span, tile in gradient.tiles(columns[0]):
+                yield examples, columns[:, span], tile.flatten(0, 1).to(columns)
 
 
 class RandomCombinations(Combinations):
-    """Independent normal coefficients."""
+    """Random vectors whose covariance is the matrix, from independent standard normal coefficients."""
 
     def __init__(self, layout: Layout, count: int, seed: int) -> None:
         super().__init__(layout, count)
@@ -53,12 +58,12 @@ class RandomCombinations(Combinations):
         self._generator = keyed_generator(self.layout.device, self._seed, step.generator.initial_seed())
         super().open_batch(step)
 
-    def coefficients(self, term: GradientChunk, blank: Tensor) -> Tensor:
-        return blank.normal_(generator=self._generator)
+    def coefficients(self, chunk: GradientChunk, out: Tensor) -> Tensor:
+        return out.normal_(generator=self._generator)
 
 
 class GradientProducts(Combinations):
-    """Products with ``rows`` by way of per-example gradients: slow, but open to every model."""
+    """Products with the vectors ``rows (count, P)``, from per-example gradients. Slow, but general."""
 
     def __init__(self, layout: Layout, rows: Tensor) -> None:
         super().__init__(layout, len(rows))
@@ -67,19 +72,22 @@ class GradientProducts(Combinations):
     def givens(self) -> list[Tensor]:
         return [self.rows]
 
-    def coefficients(self, term: GradientChunk, blank: Tensor) -> Tensor:
-        for examples, own, tile in self._tiles(term, self.rows):
-            blank[..., examples] += (own @ tile.T).view(*blank.shape[:2], -1)
-        return blank
+    def coefficients(self, chunk: GradientChunk, out: Tensor) -> Tensor:
+        for examples, columns, gradients in self._tiles(chunk, self.rows):
+            out[..., examples] += (columns @ gradients.T).view(*out.shape[:2], -1)
+        return out
 
 
 class TangentProducts(GradientProducts):
-    """The same with ``J v`` from forward mode. The engine adds to its `totals` from directions alone."""
+    """Products with the vectors ``rows``, from ``c = z . J v`` with ``J v`` by forward-mode autodiff.
+
+    No per-example gradient is formed: `TangentEvaluation.add_products` adds straight to `totals`.
+    """
 
     def __init__(self, layout: Layout, rows: Tensor) -> None:
         super().__init__(layout, rows)
         self.sum("energies", [len(rows)], torch.float64)
 
     def totals(self) -> tuple[Tensor, Tensor]:
-        """The sums of the products, and of the coefficients' squares."""
+        """The sums of the products ``(count, P)``, and of the squared coefficients ``(count,)``."""
         return self.sums["rows"].head, self.sums["energies"].head

@@ -1,6 +1,7 @@
-"""Error bars for numbers that each example has its own value of, such as a trace or the sum of a row.
+"""Standard errors of totals over many elements, such as a parameter's trace or the sum along a row.
 
-The entries of one gradient err together in some part, so their own bars say little about their sum.
+The elements of one gradient have correlated errors, so their individual error bars say little about their
+total. The total is therefore formed for each example and direction, and its variance is estimated directly.
 """
 
 from collections.abc import Sequence
@@ -9,81 +10,117 @@ import torch
 from torch import Tensor
 
 from infometric.accumulate.base import Accumulator
+from infometric.core.sums import RunningSum
 from infometric.estimators.base import NoiseFactor
 
-_ENOUGH = 8  # examples, for their spread to be trusted as a bound
+_MIN_EXAMPLES = 8  # for the variance between examples to be trusted as an upper bound
 
 
-class Totals:
-    """The standard errors of the means of ``size`` such numbers, in float64 and in the sums of ``owner``.
+class TotalErrors:
+    """Estimates the standard errors of ``size`` totals, each averaged over the examples.
 
-    For a population, that is the spread between the examples. For a dataset it is the spread between each
-    example's random directions, if it has two or more that are alike. Otherwise it is the smaller of two
-    bounds: the estimator's own, and the spread between the examples, which includes their noise.
+    - For ``error="population"``, the variance is that between the examples.
+    - For ``error="dataset"``, it is the sample variance between an example's random directions, if it has
+      two or more i.i.d. ones, and otherwise the estimator's own bound. The variance between the examples
+      includes their noise, so it caps that.
+
+    Args:
+        accumulator: Holds the running sums, in float64, so that checkpoints and ranks carry them.
+        key: The key of those sums.
+        size: The number of totals.
     """
 
-    def __init__(self, owner: Accumulator, key: str, size: int) -> None:
-        self._owner, self._key, self._size = owner, key, size
-        self._batch: Tensor | None = None
-        self._missed = False
+    def __init__(self, accumulator: Accumulator, key: str, size: int) -> None:
+        self._accumulator = accumulator
+        self._key = key
+        self._count_key = f"counted {key}"
+        self._size = size
+        self._incomplete = False
+        # Over the current batch's directions: the sum, the sum of squares, the variance bound and the count.
+        self._batch_moments: Tensor | None = None  # (4, B, size)
 
     def add(
         self,
-        values: Sequence[Tensor],
+        totals: Sequence[Tensor],
         noise: Sequence[NoiseFactor],
         examples: slice,
         batch_size: int,
         columns: Tensor | None = None,
     ) -> None:
-        """Add what each of some directions gave, ``(examples, numbers)``, to some ``columns`` or to all.
+        """Add the totals that some directions gave.
 
-        For a dataset's error, only the directions that have ``noise`` matter. An example that was picked at
-        random may be wrong by all of its value, whatever that says.
+        Args:
+            totals: For each direction, ``(examples, columns)``. For a dataset's error, give only the random
+                directions.
+            noise: Each direction's `Direction.noise`.
+            examples: The range of the batch that the rows belong to.
+            batch_size: The number of examples in the batch.
+            columns: The indices of the totals that are given; None for all.
         """
-        if self._batch is None or self._batch.shape[1] != batch_size:  # a round may run some examples again
+        # Adaptive runs subsets of a batch again, each as a batch of another size.
+        if self._batch_moments is None or self._batch_moments.shape[1] != batch_size:
             self._flush()
-            self._batch = values[0].new_zeros(4, batch_size, self._size)
-        for own, factor in zip(values, noise, strict=True):
-            if isinstance(factor, Tensor):
-                factor = factor.to(own.device).to(own.dtype)[:, None]
-                drawn = (factor > 0).expand_as(own).to(own.dtype)
-                own, factor = own * drawn, factor if self._owner.iid_directions else factor.clamp_min(1)
-            else:
-                drawn = torch.ones_like(own)
-            parts = torch.stack([own, square := own.square(), square * factor, drawn])
-            if columns is None:
-                self._batch[:, examples] += parts
-            else:
-                self._batch[:, examples].index_add_(2, columns, parts)
+            self._batch_moments = totals[0].new_zeros(4, batch_size, self._size)
 
-    def miss_batch(self) -> None:
-        """Say that this batch's values are unknown, and so are the errors."""
-        self._missed = True
+        for values, noise_factor in zip(totals, noise, strict=True):
+            moments = self._moments_of(values, noise_factor)
+            if columns is None:
+                self._batch_moments[:, examples] += moments
+            else:
+                self._batch_moments[:, examples].index_add_(2, columns, moments)
+
+    def mark_incomplete(self) -> None:
+        """Record that the current batch has no totals, so that `stderr` will be unknown."""
+        self._incomplete = True
 
     def close_batch(self, examples: int) -> None:
-        """Mark the end of a batch."""
+        """End the current batch."""
         self._flush()
-        if not self._missed:
-            self._owner.sum("counted " + self._key, (), torch.float64).head.add_(examples)
+        if not self._incomplete:
+            self._accumulator.sum(self._count_key, (), torch.float64).head.add_(examples)
 
     def stderr(self) -> Tensor | None:
-        """None unless all examples were seen, as those in a checkpoint of an earlier release were not."""
-        sums, count = self._owner.sums, self._owner.weight
-        if (counted := sums.get("counted " + self._key)) is None or float(counted.total()) != count:
+        """The standard errors ``(size,)``; None if some examples had no totals, as in an old checkpoint."""
+        count = self._accumulator.weight
+        counted = self._accumulator.sums.get(self._count_key)
+        if counted is None or float(counted.total()) != count:
             return None
-        total, squares, variance = self._owner.sum(self._key, (3, self._size), torch.float64).total()
-        spread = (squares - total.square() / count) * (count / max(count - 1, 1))
-        if self._owner.error == "population":
-            variance = spread
-        elif count >= _ENOUGH:
-            variance = torch.minimum(variance, spread)
+
+        total, squares, variance = self._sums().total()
+        between_examples = (squares - total.square() / count) * (count / max(count - 1, 1))
+        if self._accumulator.error == "population":
+            variance = between_examples
+        elif count >= _MIN_EXAMPLES:
+            variance = torch.minimum(variance, between_examples)
         return torch.sqrt(variance.nan_to_num(torch.inf, torch.inf).clamp_min_(0)) / count
 
+    def _moments_of(self, values: Tensor, noise: NoiseFactor) -> Tensor:
+        """What one direction adds to `_batch_moments`. An example for which it is exact adds nothing."""
+        if isinstance(noise, Tensor):
+            noise = noise.to(values.device).to(values.dtype)[:, None]
+            is_random = (noise > 0).expand_as(values).to(values.dtype)
+            values = values * is_random
+            if not self._accumulator.iid_directions:
+                # An example that was subsampled may be wrong by its whole value, whatever its factor says.
+                noise = noise.clamp_min(1)
+        else:
+            is_random = torch.ones_like(values)
+        squares = values.square()
+        return torch.stack([values, squares, squares * noise, is_random])
+
     def _flush(self) -> None:
-        if self._batch is not None:
-            (total, squares, variance, count), self._batch = self._batch, None
-            square = total.square()
-            if self._owner.iid_directions:
-                variance = torch.where(count > 1, (count * squares - square) / (count - 1), variance)
-            sums = self._owner.sum(self._key, (3, self._size), torch.float64)
-            sums.head.add_(torch.stack([total, square, variance]).sum(1))
+        """Reduce the current batch's moments over its examples, and add them to the running sums."""
+        if self._batch_moments is None:
+            return
+        total, squares, variance, count = self._batch_moments
+        self._batch_moments = None
+
+        squared_total = total.square()
+        if self._accumulator.iid_directions:
+            sample_variance = (count * squares - squared_total) / (count - 1)
+            variance = torch.where(count > 1, sample_variance, variance)
+        self._sums().head.add_(torch.stack([total, squared_total, variance]).sum(1))
+
+    def _sums(self) -> RunningSum:
+        """Over all examples, the sums of the totals, of their squares and of their variances."""
+        return self._accumulator.sum(self._key, (3, self._size), torch.float64)

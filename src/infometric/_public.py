@@ -24,9 +24,10 @@ from infometric.core.errors import (
 )
 from infometric.core.extras import MissingExtraError
 from infometric.core.files import FileError
+from infometric.estimators.empirical import Empirical
 from infometric.estimators.hessian import Mixed, NegativeHessian
 from infometric.estimators.probe import Exact, Probe
-from infometric.estimators.score import Empirical, Score
+from infometric.estimators.score import Score
 from infometric.geometry.energetic.embedding import DistanceError
 from infometric.hf.text_batches import text_batches
 from infometric.metric.base import Metric

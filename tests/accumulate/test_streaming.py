@@ -9,7 +9,7 @@ from torch import nn
 
 import infometric as im
 from infometric.accumulate.base import Accumulator
-from infometric.run import loop
+from infometric.run import differentiation
 from tests import oracle
 from tests.cases import STRUCTURES, compute
 
@@ -23,7 +23,7 @@ GROUP_OF = {
 @pytest.fixture
 def stream(monkeypatch):
     """From its call on, gradients come from the last layer to the first, as in a backward pass."""
-    pull_back = loop.pull_back
+    pull_back = differentiation.pull_back
 
     def start(together=None):
         def in_parts(step, directions, update, keep_whole, _):
@@ -36,7 +36,7 @@ def stream(monkeypatch):
 
             pull_back(step, directions, consume, keep_whole)
 
-        monkeypatch.setattr(loop, "pull_back", in_parts)
+        monkeypatch.setattr(differentiation, "pull_back", in_parts)
 
     return start
 

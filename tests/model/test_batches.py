@@ -110,7 +110,7 @@ def test_tiling_and_grouping_change_nothing(name, error, monkeypatch):
     whole = im.fisher(model, inputs, **options)
     monkeypatch.setattr(gradients.base, "tile_size", lambda device: 8)
     monkeypatch.setattr(pullback, "tile_size", lambda device: 0)
-    monkeypatch.setattr(pullback, "_KEPT_WHOLE", 0)
+    monkeypatch.setattr(pullback, "_MAX_ELEMENTS_IN_ONE_CHUNK", 0)
     monkeypatch.setattr(engine, "_WRITTEN_OUT", 50)
     pieces = im.fisher(model, inputs, **options)
     torch.testing.assert_close(pieces.diagonal(), whole.diagonal(), rtol=1e-9, atol=1e-20)

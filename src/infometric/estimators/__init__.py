@@ -1,1 +1,1 @@
-"""Which output-space vectors to pull back, with what weight, and the noise that follows."""
+"""Estimators: each chooses the output-space vectors to backpropagate, and states the resulting variance."""

@@ -1,7 +1,11 @@
-"""What an estimator is given, and what it answers. It never runs the model."""
+"""The interface of an estimator: it is given a batch's outputs, and returns the vectors to backpropagate.
+
+A *direction* is a vector ``z`` in the space of one example's output. The engine turns it into the gradient
+``g = J^T z``, and the estimate is the sum of ``g g^T`` over the directions. So each direction costs one
+backward pass. An estimator never runs the model itself.
+"""
 
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,22 +18,23 @@ from infometric.core.errors import TooLargeError
 from infometric.core.wording import Phrase
 from infometric.estimators.positions import Positions
 from infometric.estimators.sampling import Factors
+from infometric.estimators.tally import Tally
 from infometric.geometry.factors import Factor, Geometry
 from infometric.geometry.families.base import Family
 from infometric.model.outputs import Output
 
-Tally = defaultdict[str, float]  # counts over a run; those of two runs add up
+#: See `Direction.noise`. A tensor has one value for each example.
 NoiseFactor = float | Tensor
 
 
 @dataclass(frozen=True)
 class Direction:
-    """An output-space vector per example, whose gradient ``g`` adds ``g g^T`` to the sum.
+    """One output-space vector for each example of a batch.
 
     Attributes:
-        vector: ``(examples, positions, *event)``.
-        noise: The factor, for all examples or for each, that makes ``noise * g**4`` an estimate of
-            the variance of ``g**2`` that is not too small on average. Zero for an exact direction.
+        vector: ``(B, T, *event)``, where ``event`` is the shape of one position's output.
+        noise: The factor that makes ``noise * g**4`` an estimate of the variance of ``g**2`` which is not
+            too small on average. It is zero for an exact direction.
     """
 
     vector: Tensor
@@ -38,42 +43,49 @@ class Direction:
 
 @dataclass(frozen=True)
 class Directions:
-    """What to pull back on a batch: ``count`` directions, ``each`` made only when its turn comes."""
+    """The directions of one batch.
+
+    Attributes:
+        count: How many there are.
+        iterator: Yields them. Each is as large as the output, so it is made only when it is needed.
+    """
 
     count: int
-    each: Iterator[Direction]
+    iterator: Iterator[Direction]
 
 
 @dataclass(frozen=True)
 class SampledLabels:
-    """Labels drawn on a batch, at which to take second derivatives.
+    """Labels that were drawn on a batch, for an estimator that takes second derivatives at them.
 
     Attributes:
-        alpha: The weight of the squared scores, against that of the negative Hessian.
-        samples: Labels per position.
-        scores: Each draw's vector in output space, unless ``alpha`` is zero.
-        residuals: The mean of ``t(y) - E[t]`` at the positions that count, as parts from groups of draws.
-        columns: Gives the vectors of the exact Fisher.
-        require: Refuses a number of passes that is beyond the estimator's limit, given each parameter's.
+        alpha: The weight of the squared scores. The negative Hessian has the weight ``1 - alpha``.
+        samples: The number of labels for each position.
+        scores: Each draw's score in output space; empty if ``alpha`` is zero.
+        residuals: The mean of ``t(y) - E[t]`` at the positions that count, as one summand for each group of
+            draws. ``t`` is the sufficient statistic.
+        exact_directions: Returns the output-space vectors that give the exact Fisher.
+        require_passes: Raises an error if a number of passes exceeds the estimator's limit. It also takes
+            each parameter's share of them, for the message.
     """
 
     alpha: float
     samples: int
     scores: list[Tensor]
     residuals: list[Tensor]
-    columns: Callable[[], Iterator[Tensor]]
-    require: Callable[[int, Mapping[str, int]], None]
+    exact_directions: Callable[[], Iterator[Tensor]]
+    require_passes: Callable[[int, Mapping[str, int]], None]
 
 
 @dataclass(frozen=True)
 class Assessment:
-    """What an estimator has to say about a finished run.
+    """An estimator's verdict on a finished run.
 
     Attributes:
-        has_error: Whether its error bars can be trusted.
-        notes: What the reader must know.
-        warn: Whether the lack of error bars comes as a surprise.
-        converged: Whether a tolerance was reached, if there is one.
+        has_error: Whether the error bars can be trusted.
+        notes: What a user of the result must know.
+        warn: Whether to warn that error bars are missing, because the user expects them.
+        converged: Whether the tolerance was reached; None for an estimator without one.
     """
 
     has_error: bool = True
@@ -84,7 +96,17 @@ class Assessment:
 
 @dataclass
 class Step:
-    """One batch after its forward pass, with its own random stream and the run's counts so far."""
+    """One batch after its forward pass.
+
+    Attributes:
+        batch: The batch, as the data gave it.
+        output: The model's output.
+        parameters: The selected parameters, by name.
+        family: The output distribution.
+        geometry: Gives the output-space matrix. For the Fisher, it is the family itself.
+        generator: The batch's own random stream.
+        tally: The run's counts so far.
+    """
 
     batch: Any
     output: Output
@@ -96,64 +118,76 @@ class Step:
 
     @property
     def examples(self) -> int:
-        """How many the batch has."""
+        """The number of examples in the batch."""
         return len(self.output.values)
 
     @cached_property
     def positions(self) -> Positions:
-        """The outputs that count."""
+        """The output positions that count."""
         return Positions(self.output, self.family)
 
     @cached_property
     def factors(self) -> Factors:
-        """The geometry's factors at those outputs."""
+        """The factors of the output-space matrix at those positions."""
         return Factors(self.geometry, self.positions, self.generator, self.tally)
 
     def factor(self, rows: Tensor) -> Factor:
-        """The factor at some rows of `positions`, without their weights."""
+        """The factor at some rows of `positions`, without the positions' weights."""
         return self.factors.at(rows)
 
     @property
     def rank(self) -> int:
-        """The backward passes that make one position exact."""
+        """The rank of one position's matrix, which is the number of backward passes that make it exact."""
         return self.geometry.rank(self.output.values.shape[2:])
 
     @property
     def exact_passes(self) -> int:
-        """Those that make every example exact."""
+        """The number of backward passes that make every example of the batch exact."""
         return int(self.positions.counts.max()) * self.rank
 
 
 class Estimator(ABC):
-    """A choice of vectors in output space, whose gradients estimate the examples' information."""
+    """A choice of output-space vectors, whose gradients estimate each example's information."""
 
-    #: Whether it works from any `Geometry`, or from labels and hence for the Fisher alone.
+    #: Whether it works from the factor of any `Geometry`. If not, it uses labels and gives only the Fisher.
     any_geometry: bool = False
 
     @property
     def second_order(self) -> bool:
-        """Whether it answers with `SampledLabels`, so that its estimate may be indefinite."""
+        """Whether `directions` returns `SampledLabels`. The estimate may then be indefinite."""
         return False
 
     @abstractmethod
     def directions(self, step: Step) -> Directions | SampledLabels:
-        """What to pull back on this batch."""
+        """What to backpropagate on this batch."""
 
     def assess(self, tally: Tally) -> Assessment:
-        """Judge a finished run by its counts."""
+        """Judge a finished run from its counts."""
         return Assessment()
 
 
-def require_passes(what: str, limit: int | None, needed: int, costs: Mapping[str, int] | None = None) -> None:
-    """Refuse a batch that needs more than ``limit`` backward passes. ``costs`` are of second derivatives."""
+def require_passes(
+    subject: str, limit: int | None, needed: int, costs: Mapping[str, int] | None = None
+) -> None:
+    """Raise `TooLargeError` if a batch needs more than ``limit`` backward passes.
+
+    Args:
+        subject: What needs them, as the subject of the message.
+        limit: The most that are allowed; None allows any number.
+        needed: How many the batch needs.
+        costs: For second derivatives, the passes that each parameter takes.
+    """
     if limit is None or needed <= limit:
         return
-    cause, instead = "", Phrase("Use {probe}, which takes 2 and reports its error")
+
     if costs:
-        name = max(costs, key=costs.__getitem__)
-        cause = f" (each diagonal of second derivatives takes {costs[name]:,} for {name} alone)"
-        instead = Phrase("Select fewer with {params}")
+        costliest = max(costs, key=lambda name: costs[name])
+        cause = f" (each diagonal of second derivatives takes {costs[costliest]:,} for {costliest} alone)"
+        alternative = Phrase("Select fewer with {params}")
+    else:
+        cause = ""
+        alternative = Phrase("Use {probe}, which takes 2 and reports its error")
     raise TooLargeError(
-        f"{what} needs {needed:,} backward passes per batch{cause}; the limit is {limit:,}.",
-        remedy=Phrase("{instead}, or lift the limit with {no_limit}.", instead=instead),
+        f"{subject} needs {needed:,} backward passes per batch{cause}; the limit is {limit:,}.",
+        remedy=Phrase("{alternative}, or lift the limit with {no_limit}.", alternative=alternative),
     )

@@ -1,8 +1,13 @@
-"""Estimators that work from a factor of the output-space matrix, and need no labels."""
+"""`Exact` and `Probe`: estimators that work from a factor of the output-space matrix, and need no labels.
+
+The matrix at a position is ``M = sum over k of s_k s_k^T``, with the *columns* ``s_k`` in order of weight.
+Backpropagating each column gives the exact result. A *probe* is the sum of several columns with independent
+random signs, which gives an unbiased estimate of their part in a single backward pass.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, zip_longest
+from itertools import chain, starmap, zip_longest
 
 import torch
 from torch import Tensor
@@ -10,24 +15,28 @@ from torch import Tensor
 from infometric.core.errors import check_count
 from infometric.core.numerics import accumulation_dtype
 from infometric.estimators.base import Direction, Directions, Estimator, NoiseFactor, Step, require_passes
-from infometric.estimators.positions import Piece
+from infometric.estimators.positions import RowVectors
 
-# A gradient g that is linear in fair signs has Var(g^2) <= 2 (E g^2)^2, and hence <= (2/3) E g^4.
+# A gradient g that is linear in random signs has Var(g^2) <= 2 (E g^2)^2, and hence Var(g^2) <= (2/3) E g^4.
 PROBE_NOISE = 2 / 3
 
-# The share of a lottery's variance that is left to whoever draws it, to count over the skipped examples too.
-SPREAD_SHARE = 1 / 4
+# If examples are subsampled, the kept ones' gradients report all but this share of the resulting variance.
+# `Adaptive` adds the rest from its pilot pass, which has seen the skipped examples too.
+SKIPPED_SHARE = 1 / 4
 
 
 @dataclass(frozen=True)
 class Exact(Estimator):
-    """No sampling: one backward pass per position and rank, so C - 1 for C classes.
+    """The exact matrix, without sampling.
+
+    Each position takes as many backward passes as its output-space matrix has rank: C - 1 for C classes.
 
     Args:
-        max_passes: Refuse a batch that needs more. None lifts the limit.
+        max_passes: Refuse a batch that needs more backward passes than this. None lifts the limit.
     """
 
     max_passes: int | None = 1024
+
     any_geometry = True
 
     def __post_init__(self) -> None:
@@ -44,103 +53,134 @@ class Exact(Estimator):
 class Probe(Estimator):
     """An unbiased estimate from a fixed number of backward passes, with random signs in place of labels.
 
-    An example for which the passes suffice is exact. Otherwise one with a single position gets its
-    ``passes - 1`` heaviest directions exactly and one probe for all the rest, and one with several
-    positions gets ``passes`` probes. An entry's relative variance is at most 2 per example, however
-    confident the model; with sampled labels it has no bound. Compare Sun (arXiv 2505.13614), and the
-    curvature propagation mode of kfac-jax.
+    - An example is exact if the passes suffice for that.
+    - Otherwise, an example with one position gets its ``passes - 1`` heaviest directions exactly, and one
+      random-sign probe for all the others.
+    - An example with several positions, such as a text, gets ``passes`` probes.
+
+    An element's relative variance is at most 2 per example, however confident the model is. With sampled
+    labels it has no bound. Compare Sun (arXiv 2505.13614), and the curvature propagation mode of kfac-jax.
 
     Args:
-        passes: Backward passes per batch.
+        passes: The number of backward passes for each batch.
     """
 
     passes: int = 2
+
     any_geometry = True
 
     def __post_init__(self) -> None:
         check_count("passes", self.passes)
 
     def directions(self, step: Step) -> Directions:
-        return make_directions(step, assign_passes(step, step.positions.counts > 0, self.passes - 1, 1))
+        examples = step.positions.counts > 0
+        return make_directions(step, assign_passes(step, examples, columns=self.passes - 1, probes=1))
 
 
 @dataclass(frozen=True)
 class PassAssignment:
-    """The passes that some examples of a batch get.
+    """How some examples of a batch use their backward passes: first exact columns, then probes.
 
     Attributes:
-        examples: Which they are, as a mask.
-        columns: Passes for exact columns, position by position. Probes can follow them only where
-            there is one position, as those of several need independent signs in every direction.
-        probes: Passes for probes of the rest.
-        chance: For examples that were picked at random, each one's chance, which their weight makes up for.
+        examples: A mask of those examples, ``(B,)``.
+        columns: The number of passes for exact columns, taken position by position.
+        probes: The number of passes for probes of the remaining columns. Probes can follow exact columns only
+            in examples with one position, since several positions need independent signs in every column.
+        probability: If the examples were subsampled, each one's probability of being kept, ``(B,)``. Its
+            contribution is divided by that.
     """
 
     examples: Tensor
     columns: int
     probes: int
-    chance: Tensor | None = None
+    probability: Tensor | None = None
+
+    @property
+    def passes(self) -> int:
+        """The number of backward passes of both kinds."""
+        return self.columns + self.probes
 
 
 def assign_passes(step: Step, examples: Tensor, columns: int, probes: int) -> list[PassAssignment]:
-    """Give ``examples`` up to ``columns + probes`` passes, in the best way that each one's positions allow.
+    """Give each of the ``examples`` (a mask) up to ``columns + probes`` passes, as `Probe` describes.
 
-    Each is judged by its own positions, so its batch and its padding change nothing.
+    The choice depends only on an example's own positions, so its batch and its padding change nothing.
     """
-    counts = step.positions.counts.numpy() * examples.numpy()  # numpy is quicker at such small sums
-    needed = counts * step.rank
-    sampled = needed > columns + probes
-    if not sampled.any():
-        return [PassAssignment(examples, int(needed.max()), 0)]
+    positions = step.positions.counts.numpy() * examples.numpy()  # NumPy is quicker on such small arrays
+    exact_passes = positions * step.rank
+    is_sampled = exact_passes > columns + probes
+    if not is_sampled.any():
+        return [PassAssignment(examples, int(exact_passes.max()), 0)]
+
+    is_exact = (positions > 0) & ~is_sampled
     groups = [
-        ((counts > 0) & ~sampled, int(needed[~sampled].max(initial=0)), 0),
-        (sampled & (counts == 1), columns, probes),
-        (sampled & (counts > 1), 0, columns + probes),
+        (is_exact, int(exact_passes[~is_sampled].max(initial=0)), 0),
+        (is_sampled & (positions == 1), columns, probes),
+        (is_sampled & (positions > 1), 0, columns + probes),
     ]
-    return [PassAssignment(torch.from_numpy(mask), exact, rest) for mask, exact, rest in groups if mask.any()]
+    return [
+        PassAssignment(torch.from_numpy(mask), group_columns, group_probes)
+        for mask, group_columns, group_probes in groups
+        if mask.any()
+    ]
 
 
-def make_directions(step: Step, allotments: list[PassAssignment]) -> Directions:
-    """The directions of disjoint allotments, which share their backward passes."""
-    streams = [pieces_by_pass(step, allotment) for allotment in allotments]
-    directions = (
-        Direction(
-            step.positions.assemble(chain(*pieces), seed=True),
-            _noise(step, allotments, number) + step.factors.noise(allotments, number),
-        )
-        for number, pieces in enumerate(zip_longest(*streams, fillvalue=()))
-    )
-    return Directions(max(allotment.columns + allotment.probes for allotment in allotments), directions)
+def make_directions(step: Step, assignments: list[PassAssignment]) -> Directions:
+    """The directions for assignments of disjoint examples, which share their backward passes."""
+
+    def direction(index: int, vectors: Iterable[Iterable[RowVectors]]) -> Direction:
+        vector = step.positions.assemble(chain(*vectors), keep_bfloat16=True)
+        noise = _probe_noise(step, assignments, index) + step.factors.sampling_noise(assignments, index)
+        return Direction(vector, noise)
+
+    streams = [vectors_by_pass(step, assignment) for assignment in assignments]
+    passes = zip_longest(*streams, fillvalue=())
+    count = max(assignment.passes for assignment in assignments)
+    return Directions(count, starmap(direction, enumerate(passes)))
 
 
-def pieces_by_pass(step: Step, allotment: PassAssignment) -> Iterator[Iterable[Piece]]:
-    """For each pass, the allotment's vectors."""
-    positions, skip = step.positions, allotment.columns
-    for rows in positions.layers(allotment.examples) if skip else ():
-        factor = step.factor(rows)
-        yield from ([(rows, c)] for c in factor.columns(min(skip, step.rank)))
+def vectors_by_pass(step: Step, assignment: PassAssignment) -> Iterator[Iterable[RowVectors]]:
+    """For each of an assignment's backward passes, the output-space vectors of its examples."""
+    if assignment.columns:
+        columns_per_position = min(assignment.columns, step.rank)
+        for rows in step.positions.one_per_example(assignment.examples):
+            for column in step.factor(rows).columns(columns_per_position):
+                yield [(rows, column)]
 
-    def probe(rows: Tensor) -> Piece:
-        vectors = step.factor(rows).probe(skip, step.generator)
-        if allotment.chance is not None:
-            chance = allotment.chance[rows // positions.mask.shape[1]]
-            vectors = vectors * chance.rsqrt().to(vectors).view(-1, *[1] * len(positions.event))
-        return rows, vectors if allotment.probes == 1 else vectors * allotment.probes**-0.5
-
-    yield from (map(probe, positions.chunks(allotment.examples)) for _ in range(allotment.probes))
+    for _ in range(assignment.probes):
+        yield (_probe(step, assignment, rows) for rows in step.positions.chunks(assignment.examples))
 
 
-def _noise(step: Step, allotments: list[PassAssignment], number: int) -> NoiseFactor:
-    """The noise of one pass, as a plain number where one serves for all examples."""
-    probed = [a for a in allotments if a.columns <= number < a.columns + a.probes]
-    if not probed:
+def _probe(step: Step, assignment: PassAssignment, rows: Tensor) -> RowVectors:
+    """One probe of the columns that are not exact, scaled so that the assignment's sum is unbiased."""
+    vectors = step.factor(rows).probe(assignment.columns, step.generator)
+    if assignment.probability is not None:
+        row_examples = rows // step.positions.mask.shape[1]
+        scales = assignment.probability[row_examples].rsqrt().to(vectors)
+        vectors = vectors * scales.view(-1, *[1] * len(step.positions.event))
+    if assignment.probes > 1:
+        vectors = vectors * assignment.probes**-0.5
+    return rows, vectors
+
+
+def _probe_noise(step: Step, assignments: list[PassAssignment], index: int) -> NoiseFactor:
+    """The noise factor of pass ``index``; a plain number if it is the same for all examples."""
+    probing = [assignment for assignment in assignments if assignment.columns <= index < assignment.passes]
+    if not probing:
         return 0.0
-    if len(probed) == len(allotments) and all(allotment.chance is None for allotment in probed):
+    if len(probing) == len(assignments) and all(assignment.probability is None for assignment in probing):
         return PROBE_NOISE
-    parts = [a.examples * _factor(a.chance) for a in probed]
-    return torch.stack(parts).sum(0).to(step.generator.device, accumulation_dtype(step.output.values.dtype))
+
+    factors = [assignment.examples * _noise_factor(assignment.probability) for assignment in probing]
+    return torch.stack(factors).sum(0).to(step.generator.device, accumulation_dtype(step.output.values.dtype))
 
 
-def _factor(chance: Tensor | None) -> NoiseFactor:
-    """With chance c, a gradient divided by sqrt(c) has Var(g^2) + E g^4 (1 - c) / c, and shows E g^4 / c."""
-    return PROBE_NOISE if chance is None else PROBE_NOISE * chance + (1 - SPREAD_SHARE) * (1 - chance)
+def _noise_factor(probability: Tensor | None) -> NoiseFactor:
+    """The noise factor of a probe whose example is kept with a ``probability`` p, and divided by sqrt(p).
+
+    Its square has the variance ``Var(g^2) / p + E g^4 (1 - p) / p``, and its fourth power has the mean
+    ``E g^4 / p``.
+    """
+    if probability is None:
+        return PROBE_NOISE
+    return PROBE_NOISE * probability + (1 - SKIPPED_SHARE) * (1 - probability)

@@ -1,6 +1,10 @@
-"""A batch's factors, and the noise of those that rest on drawn outcomes."""
+"""The factors of a batch's output-space matrices, and the noise of those that are themselves sampled.
 
-from collections.abc import Iterable, Mapping, MutableMapping
+Most families have a factor in closed form. For a distribution without one, the factor is estimated from drawn
+outcomes, and that adds noise to every direction, the "exact" ones included.
+"""
+
+from collections.abc import Iterable
 from typing import Protocol
 
 import torch
@@ -8,77 +12,87 @@ from torch import Tensor
 
 from infometric.core.random import as_global_rng
 from infometric.estimators.positions import Positions
+from infometric.estimators.tally import Tally
 from infometric.geometry.factors import Factor, Geometry, noise_of
 
-_SAMPLED = "sampled factors"
 
-
-class Passes(Protocol):
-    """The passes for exact ``columns``, position by position, and for ``probes`` that some examples get."""
+class AssignedPasses(Protocol):
+    """What `Factors` reads of a `PassAssignment`, whose module imports this one."""
 
     @property
     def examples(self) -> Tensor: ...
-
     @property
     def columns(self) -> int: ...
-
     @property
     def probes(self) -> int: ...
 
 
 class Factors:
-    """The factors at a batch's positions. A sampled one is kept, so that its columns and probes agree."""
+    """The factors at a batch's positions. A sampled one is cached, so that its columns and probes agree."""
 
     def __init__(
-        self,
-        geometry: Geometry,
-        positions: Positions,
-        generator: torch.Generator,
-        tally: MutableMapping[str, float],
+        self, geometry: Geometry, positions: Positions, generator: torch.Generator, tally: Tally
     ) -> None:
-        self._geometry, self._positions, self._generator, self._tally = geometry, positions, generator, tally
-        self._kept: dict[bytes, Factor] = {}
-        self._noise: Tensor | None = None  # of each column, (examples, positions, rank)
+        self._geometry = geometry
+        self._positions = positions
+        self._generator = generator
+        self._tally = tally
+        self._cache: dict[bytes, Factor] = {}
+        self._column_noise: Tensor | None = None  # the noise factor of each column, (B, T, rank)
 
     def at(self, rows: Tensor) -> Factor:
-        """The factor at some rows."""
-        positions = self._positions
-        if not self._geometry.sampled(positions.event):
-            return self._geometry.factor(positions.at(rows))
-        if (key := rows.numpy().tobytes()) not in self._kept:
-            with as_global_rng(self._generator):
-                self._kept[key] = self._geometry.factor(positions.at(rows))
-            if (noise := noise_of(self._kept[key])) is not None:
-                self._tally[_SAMPLED] = 1
-                if self._noise is None:
-                    self._noise = noise.new_zeros(*positions.mask.shape, noise.shape[1])
-                self._noise.flatten(0, 1)[rows.to(noise.device)] = noise
-        return self._kept[key]
+        """The factor at some rows of the positions."""
+        if not self._geometry.sampled(self._positions.event):
+            return self._geometry.factor(self._positions.at(rows))
 
-    def noise(self, groups: Iterable[Passes], number: int) -> float | Tensor:
-        """What the drawn outcomes add to the noise of pass ``number``, once its vector has been made."""
-        if (table := self._noise) is None:
+        key = rows.numpy().tobytes()
+        if key not in self._cache:
+            self._cache[key] = self._sample(rows)
+        return self._cache[key]
+
+    def sampling_noise(self, assignments: Iterable[AssignedPasses], index: int) -> float | Tensor:
+        """What sampled factors add to the noise factor of pass ``index``, whose vector has been made."""
+        column_noise = self._column_noise
+        if column_noise is None:
             return 0.0
-        total, mask = table.new_zeros(len(table)), self._positions.mask
-        for group in groups:
-            if number < group.columns:
-                layer, column = divmod(number, table.shape[2])
-                own = (table[..., column] * (mask.cumsum(1) == layer + 1).to(table)).amax(1)
-            elif number < group.columns + group.probes:
-                # All probes share the draws. A typical column will do, as a probe's own noise is far larger.
-                # A probe has the columns' cross terms too, for which a column's noise has the factor `rank`.
-                typical = table.where(table > 0, torch.nan).flatten(1).nanmedian(1).values
-                own = group.probes * (typical / table.shape[2]).clamp_max(1)
+
+        examples, _, rank = column_noise.shape
+        total = column_noise.new_zeros(examples)
+        for assignment in assignments:
+            if index < assignment.columns:
+                ordinal, column = divmod(index, rank)
+                is_current = self._positions.mask.cumsum(1) == ordinal + 1
+                noise = (column_noise[..., column] * is_current.to(column_noise)).amax(1)
+            elif index < assignment.columns + assignment.probes:
+                # All probes share the same draws, so their noise does not average out. The median column is
+                # precise enough, since a probe's own noise is far larger. A column's noise has the factor
+                # `rank` for the cross terms between columns, which a probe already contains.
+                median = column_noise.where(column_noise > 0, torch.nan).flatten(1).nanmedian(1).values
+                noise = assignment.probes * (median / rank).clamp_max(1)
             else:
                 continue
-            total += own.nan_to_num(0) * group.examples.to(table)
+            total += noise.nan_to_num(0) * assignment.examples.to(column_noise)
         return total
 
+    def _sample(self, rows: Tensor) -> Factor:
+        """Estimate the factor at some rows, and record its noise."""
+        with as_global_rng(self._generator):
+            factor = self._geometry.factor(self._positions.at(rows))
 
-def sampling_notes(tally: Mapping[str, float]) -> tuple[str, ...]:
-    """A note if any of a run's factors was sampled, in which case even `Exact` is not."""
-    note = (
+        noise = noise_of(factor)
+        if noise is not None:
+            self._tally.sampled_factors += 1
+            if self._column_noise is None:
+                self._column_noise = noise.new_zeros(*self._positions.mask.shape, noise.shape[1])
+            self._column_noise.flatten(0, 1)[rows.to(noise.device)] = noise
+        return factor
+
+
+def sampling_notes(tally: Tally) -> tuple[str, ...]:
+    """A note if any factor of a run was sampled, in which case even `Exact` is not exact."""
+    if not tally.sampled_factors:
+        return ()
+    return (
         "The output distribution's information has no closed form, so it was estimated from drawn outcomes, "
-        "whatever the estimator. Error bars count that noise; im.families.Distribution(draws=...) sets it."
+        "whatever the estimator. Error bars count that noise; im.families.Distribution(draws=...) sets it.",
     )
-    return (note,) if tally.get(_SAMPLED) else ()

@@ -51,7 +51,8 @@ class RunningMetric:
             """From one probe per position: a scale needs no more."""
             generator, positions = keyed_generator(step.generator.device, seed, len(traces)), step.positions
             probes = (
-                positions.weigh(rows, step.factor(rows).probe(0, generator)) for rows in positions.chunks()
+                positions.apply_weights(rows, step.factor(rows).probe(0, generator))
+                for rows in positions.chunks()
             )
             traces.append(sum(norm(probe) ** 2 for probe in probes))
 

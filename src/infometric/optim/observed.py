@@ -41,7 +41,7 @@ class Observed:
     def weight(self) -> float:
         """The sum of their weights over all examples."""
         ones = ((own, torch.ones(len(own.rows), device="cpu")) for own in self.outputs)
-        return sum(float(own.weigh(own.rows, each, power=1).sum()) for own, each in ones)
+        return sum(float(own.apply_weights(own.rows, each, power=1).sum()) for own, each in ones)
 
     def passes(self, geometry: Geometry) -> int:
         """The backward passes that make every example exact."""
@@ -64,7 +64,7 @@ class Observed:
             except (NonFiniteError, ValueError):  # the second is from the checks of torch.distributions
                 return math.inf
             total = sum(
-                float(old.weigh(rows, geometry.divergence(old.at(rows), new.at(rows)), power=1).sum())
+                float(old.apply_weights(rows, geometry.divergence(old.at(rows), new.at(rows)), power=1).sum())
                 for old, new in zip(before, after, strict=True)
                 for rows in old.chunks()
             )

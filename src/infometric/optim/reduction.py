@@ -1,7 +1,6 @@
 """Notice a loss that is a mean over positions, where the metric is their sum."""
 
 import warnings
-from collections import defaultdict
 
 import torch
 from torch import Tensor
@@ -10,6 +9,7 @@ from infometric.core.numerics import norm
 from infometric.core.random import keyed_generator
 from infometric.estimators.positions import Positions
 from infometric.estimators.sampling import Factors
+from infometric.estimators.tally import Tally
 from infometric.optim.average import RunningMetric
 from infometric.optim.observed import Observed
 
@@ -48,7 +48,7 @@ def _noise(average: RunningMetric, observed: Observed) -> Tensor:
             output = engine.runner(batch)
             positions = Positions(output, family)
             generator = keyed_generator(output.values.device, number)
-            factors = [Factors(own, positions, generator, defaultdict(float)) for own in (geometry, family)]
+            factors = [Factors(own, positions, generator, Tally()) for own in (geometry, family)]
             pieces = []
             for rows in positions.chunks():
                 own, score = (each.at(rows).probe(0, generator) for each in factors)

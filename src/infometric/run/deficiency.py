@@ -1,23 +1,28 @@
-"""Tell a matrix that its estimator has left singular from a model that is not identifiable."""
+"""Notice a dense matrix that is singular only because too few gradients were summed."""
 
 from infometric.accumulate.base import Accumulator
 from infometric.accumulate.moments import MomentAccumulator
 from infometric.core.wording import Phrase
-from infometric.estimators.base import Tally
+from infometric.estimators.tally import Tally
 
 
 def rank_notes(accumulator: Accumulator, tally: Tally) -> list[str]:
-    """A note if a dense matrix is a sum of fewer outer products than its true rank may be."""
+    """A note if a dense matrix is a sum of fewer outer products than the exact one's rank could be.
+
+    Without it, a user could conclude that the model is not identifiable.
+    """
     matrices = accumulator.matrices() if isinstance(accumulator, MomentAccumulator) else []
     size = max((layout.size for layout, _ in matrices), default=0)
-    if tally["passes"] >= (possible := min(size, tally["exact passes"])):
+    possible_rank = min(size, tally.exact_passes)
+    if tally.passes >= possible_rank:
         return []
+
     note = Phrase(
         "This run summed {count} gradients, so its matrix over {size} parameters has at most that rank, "
         "where the exact one may have {possible}. It is singular even if the model is identifiable. For its "
         "inverse or its small eigenvalues, use {exact}.",
-        count=f"{tally['passes']:,.0f}",
+        count=f"{tally.passes:,}",
         size=f"{size:,}",
-        possible=f"{possible:,.0f}",
+        possible=f"{possible_rank:,}",
     )
     return [note]

@@ -1,29 +1,34 @@
-"""The one loop: batch, outputs, directions, per-example gradients, sums."""
+"""The loop over the data that every computation shares: batch, outputs, directions, gradients, sums.
 
-from collections import defaultdict
+The loop runs the forward passes. A `Schedule` decides which backward passes follow, a `Differentiation` runs
+them, and an accumulator sums what they give.
+"""
+
 from collections.abc import Callable, Generator, Iterable
-from contextlib import closing, nullcontext
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
-
-from infometric.accumulate.moments import MomentAccumulator
-from infometric.accumulate.products import TangentProducts
 from infometric.core.random import keyed_generator
 from infometric.engine.engine import Engine, Evaluation
-from infometric.engine.second_order.derivatives import twice_differentiable
-from infometric.engine.tangents import TangentEvaluation
-from infometric.estimators.base import SampledLabels, Tally
+from infometric.estimators.tally import Tally
 from infometric.geometry.factors import Geometry
+from infometric.run.differentiation import Differentiation
 from infometric.run.progress import progress_bar
-from infometric.run.pullback import pull_back
-from infometric.run.second_order import add_draws
 from infometric.run.source import Source
 from infometric.schedules.base import LiveStep, Round, Schedule
 
-Pending = Generator[tuple[Any, bool], None, None]  # batches, each with whether it is still to do
+#: Batches, each with whether it still has to be run. One that a checkpoint covers does not.
+Pending = Generator[tuple[Any, bool], None, None]
+
+#: A callback that sees each batch after its forward pass.
 Watch = Callable[[LiveStep], None]
+
+
+def _all_pending(batches: Iterable[Any]) -> Pending:
+    """Mark all batches as pending. It starts lazily, so a loader shuffles only once the RNG is protected."""
+    for batch in batches:
+        yield batch, True
 
 
 @dataclass(frozen=True)
@@ -31,21 +36,24 @@ class Loop:
     """One process's sweep over its batches.
 
     Attributes:
-        second_order: Whether the model must be differentiable twice.
-        watch: Sees every step that has examples, before the schedule does.
-        along: Directions in parameter space, for the forward pass to carry along.
-        key: With a batch's number, it keys the draws.
+        engine: The model and its selected parameters.
+        source: The batches.
+        geometry: Gives the output-space matrix.
+        progress: Whether to show a progress bar; None shows one on a long run in a terminal.
+        differentiation: How to run the forward and backward passes.
+        watch: Is called with every step that has examples, before the schedule sees it.
+        key: Selects the random streams, together with each batch's index.
+        tally: The counts, which the loop adds to.
     """
 
     engine: Engine
     source: Source
     geometry: Geometry
     progress: bool | None = False
-    second_order: bool = False
+    differentiation: Differentiation = field(default_factory=Differentiation)
     watch: Watch | None = None
-    along: Tensor | None = None
     key: tuple[int, ...] = ()
-    tally: Tally = field(default_factory=lambda: defaultdict(float))
+    tally: Tally = field(default_factory=Tally)
 
     def run(
         self,
@@ -53,65 +61,57 @@ class Loop:
         resume: Callable[[Iterable[Any]], Pending] | None = None,
         after: Callable[[Any], None] = lambda batch: None,
     ) -> None:
-        """Run each batch through the model, and the backward passes that ``schedule`` asks for.
+        """Run each batch through the model, and then the backward passes that ``schedule`` asks for.
 
-        ``resume`` marks the batches that a checkpoint covers, and ``after`` is called with each in turn.
+        Args:
+            schedule: Decides on the backward passes.
+            resume: Marks the batches that a checkpoint already covers.
+            after: Is called with each batch once it is done or skipped.
         """
-        batches = (resume or _all_pending)(schedule.read(self.source.batches))
+        mark_pending = resume or _all_pending
+        batches = mark_pending(schedule.read(self.source.batches))
         with (
             self.engine.eval_context(),
-            twice_differentiable() if self.second_order else nullcontext(),
+            self.differentiation.context(),
             progress_bar(self.source.length, self.progress) as advance,
             closing(batches),
         ):
-            for number, (batch, to_do) in enumerate(batches):
-                if to_do:
-                    _carry_out(schedule.make_room(batch))
-                    if not self.engine.runner.is_empty(batch):
-                        _carry_out(schedule.take(self._forward(batch, number)))
+            for index, (batch, is_pending) in enumerate(batches):
+                if is_pending:
+                    self._run_batch(schedule, batch, index)
                 after(batch)
                 advance()
-            _carry_out(schedule.finish())
+            self._run_rounds(schedule.finish())
 
-    def step(self, evaluation: Evaluation, number: int) -> LiveStep:
-        """An evaluation, with the random stream that goes with its ``number``."""
-        generator = keyed_generator(evaluation.output.values.device, *self.key, number)
+    def step(self, evaluation: Evaluation, index: int) -> LiveStep:
+        """The step of an evaluation, with the random stream of the batch ``index``."""
+        generator = keyed_generator(evaluation.output.values.device, *self.key, index)
         return LiveStep.of(evaluation, self.geometry, generator, self.tally)
 
-    def _forward(self, batch: Any, number: int) -> LiveStep:
-        engine, along = self.engine, self.along
-        step = self.step(
-            Evaluation(engine, batch) if along is None else TangentEvaluation(engine, batch, along), number
-        )
+    def _run_batch(self, schedule: Schedule, batch: Any, index: int) -> None:
+        self._run_rounds(schedule.before_forward(batch))
+        if not self.engine.runner.is_empty(batch):
+            # The step gets no name here, so that the schedule alone decides how long its graph lives.
+            self._run_rounds(schedule.after_forward(self._forward(batch, index)))
+
+    def _forward(self, batch: Any, index: int) -> LiveStep:
+        step = self.step(self.differentiation.evaluate(self.engine, batch), index)
         if self.watch and step.examples:
             self.watch(step)
         return step
 
+    def _run_rounds(self, rounds: Iterable[Round]) -> None:
+        for step, accumulator, tasks in rounds:
+            if self.geometry.sampled(step.output.values.shape[2:]):
+                accumulator.iid_directions = False  # all directions share the draws of a sampled factor
 
-def _carry_out(rounds: Iterable[Round]) -> None:
-    for whole, accumulator, tasks in rounds:
-        accumulator.iid_directions &= not whole.geometry.sampled(
-            whole.output.values.shape[2:]
-        )  # all share the draws
-        accumulator.open_batch(whole)
-        for step, directions in tasks:
-            if isinstance(directions, SampledLabels):
-                assert isinstance(accumulator, MomentAccumulator)
-                add_draws(step, directions, accumulator)
-            elif isinstance(accumulator, TangentProducts):
-                assert isinstance(step.evaluation, TangentEvaluation)
-                step.evaluation.add_products((d.vector for d in directions.each), *accumulator.totals())
-            else:
-                keep_whole = accumulator.error == "population"
-                pull_back(step, directions, accumulator.update, keep_whole, accumulator.grouping)
-            del step, directions  # or their graph would stay alive while the next is made
-        accumulator.close_batch(whole.examples)
-        whole.tally["examples"] += whole.examples
-        whole.tally["positions"] += (positions := int(whole.positions.counts.sum()))
-        whole.tally["exact passes"] += positions * whole.rank
+            accumulator.open_batch(step)
+            for task in tasks:
+                self.differentiation.accumulate(task, accumulator)
+                del task  # or its graph would stay alive while the next is made
+            accumulator.close_batch(step.examples)
 
-
-def _all_pending(batches: Iterable[Any]) -> Pending:
-    """Lazily, so that a shuffling loader draws from the global random state only while that is borrowed."""
-    for batch in batches:
-        yield batch, True
+            positions = int(step.positions.counts.sum())
+            self.tally.examples += step.examples
+            self.tally.positions += positions
+            self.tally.exact_passes += positions * step.rank

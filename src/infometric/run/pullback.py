@@ -1,4 +1,4 @@
-"""From an estimator's directions, through the engine, to per-example gradients."""
+"""Backpropagate an estimator's directions, and deliver the per-example gradients in chunks."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,31 +13,52 @@ from infometric.engine.gradients import Gradient
 from infometric.estimators.base import Directions, NoiseFactor
 from infometric.schedules.base import LiveStep
 
-_KEPT_WHOLE = 2**27  # numbers
+_MAX_ELEMENTS_IN_ONE_CHUNK = 2**27  # to keep all of an example's directions together
 
 
 def pull_back(
     step: LiveStep,
     directions: Directions,
     consume: Callable[[GradientChunk], None],
-    keep_whole: bool = False,
+    prefer_one_chunk: bool = False,
     grouping: Grouping = "all",
 ) -> None:
-    """Pull back as many directions at once as is worthwhile, or to ``keep_whole`` as many as fit."""
+    """Have the engine compute ``J^T z`` for each direction ``z``, several directions at a time.
+
+    Args:
+        step: The batch, with its graph.
+        directions: The vectors ``z``.
+        consume: Takes each chunk of gradients, and must not keep it.
+        prefer_one_chunk: Use more memory, so that all of an example's directions can arrive together.
+        grouping: Which parameters' gradients must arrive together.
+    """
     if not directions.count:
         return
-    device = step.generator.device
-    tiles = 32 if device.type == "cpu" else 8  # an accelerator's are far larger
-    room = max(tiles * tile_size(device), _KEPT_WHOLE * keep_whole)
-    size = max(1, room // step.evaluation.footprint)
-    step.tally["passes"] += directions.count * step.examples
+    group_size = _directions_at_once(step, prefer_one_chunk)
+    step.tally.passes += directions.count * step.examples
 
-    def hand_over(noises: list[NoiseFactor], examples: slice, gradients: dict[str, Gradient]) -> None:
-        noise = tuple(own[examples] if isinstance(own, Tensor) else own for own in noises)
-        consume(GradientChunk(examples, step.examples, directions.count <= size, gradients, noise))
-
-    while group := list(islice(directions.each, size)):
-        step.evaluation.pull(
-            [d.vector for d in group], partial(hand_over, [d.noise for d in group]), grouping
+    def deliver(noise: list[NoiseFactor], examples: slice, gradients: dict[str, Gradient]) -> None:
+        chunk = GradientChunk(
+            examples=examples,
+            batch_size=step.examples,
+            has_all_directions=directions.count <= group_size,
+            gradients=gradients,
+            noise=tuple(factor[examples] if isinstance(factor, Tensor) else factor for factor in noise),
         )
-        del group  # or it would stay alive while the next is made
+        consume(chunk)
+
+    while group := list(islice(directions.iterator, group_size)):
+        vectors = [direction.vector for direction in group]
+        noise = [direction.noise for direction in group]
+        step.evaluation.pull(vectors, partial(deliver, noise), grouping)
+        del group, vectors  # or they would stay alive while the next are made
+
+
+def _directions_at_once(step: LiveStep, prefer_one_chunk: bool) -> int:
+    """As many directions as are worth their memory: each keeps a gradient at every layer's output."""
+    device = step.generator.device
+    tiles = 32 if device.type == "cpu" else 8  # an accelerator's tiles are far larger
+    elements = tiles * tile_size(device)
+    if prefer_one_chunk:
+        elements = max(elements, _MAX_ELEMENTS_IN_ONE_CHUNK)
+    return max(1, elements // step.evaluation.footprint)

@@ -1,6 +1,11 @@
-"""The backward passes behind estimates and closed forms that need second derivatives, or all labels."""
+"""The backward passes of `NegativeHessian` and `Mixed`, and of the closed forms for their variance.
+
+The estimate is ``alpha * F1 + (1 - alpha) * (F - delta . H)``, in the notation of ``estimators/hessian.py``,
+where ``F1`` is the mean of the squared scores. Each example's diagonal is held in a table of `UnitDiagonals`.
+"""
 
 import math
+from collections.abc import Iterable
 from functools import partial
 
 import torch
@@ -8,6 +13,7 @@ from torch import Tensor
 
 from infometric.accumulate.chunks import GradientChunk, SignedDiagonals
 from infometric.accumulate.moments import MomentAccumulator
+from infometric.core.layout import Layout
 from infometric.core.numerics import to_float64
 from infometric.core.wording import Phrase
 from infometric.engine.second_order.custom import check_custom_functions
@@ -22,103 +28,140 @@ from infometric.run.pullback import pull_back
 from infometric.schedules.base import LiveStep
 
 
-def add_draws(step: LiveStep, draws: SampledLabels, accumulator: MomentAccumulator) -> None:
-    """Add ``alpha`` times the squared scores and ``1 - alpha`` times the negative Hessian."""
-    units, rows, alpha = UnitDiagonals(step.evaluation), step.positions.rows, draws.alpha
+def add_sampled_labels(step: LiveStep, labels: SampledLabels, accumulator: MomentAccumulator) -> None:
+    """Add one batch's estimate at the drawn ``labels`` to the accumulator."""
+    units = UnitDiagonals(step.evaluation)
+    rows = step.positions.rows
     check_custom_functions(step.evaluation, rows)
     second = SecondDerivatives(units, rows)
-    passes = (label_passes(step) if alpha else step.exact_passes) + len(draws.residuals) * second.passes
-    draws.require(passes, second.costs)
-    step.tally["passes"] += (passes + len(draws.scores)) * step.examples
-    step.tally["noisy diagonals"] += bool(alpha or second.costs)
-    accumulator.add_signed(_diagonals(step, draws, units, second))
 
-    residual = torch.stack(draws.residuals).sum(0) * (alpha - 1) / 2
+    first_order_passes = label_passes(step) if labels.alpha else step.exact_passes
+    passes = first_order_passes + len(labels.residuals) * second.passes
+    labels.require_passes(passes, second.costs)
+    step.tally.passes += (passes + len(labels.scores)) * step.examples
+    if labels.alpha or second.costs:
+        step.tally.noisy_diagonals += 1
+
+    accumulator.add_signed(_diagonals(step, labels, units, second))
     for layout, matrix in accumulator.matrices():
-        for vectors, count, weight in (
-            (draws.columns(), step.exact_passes, 1 - alpha),
-            (draws.scores, len(draws.scores), alpha / draws.samples),
-        ):
-            directions = Directions(count, (Direction(v * math.sqrt(weight)) for v in vectors))
-            pull_back(step, directions, partial(GradientChunk.add_to, matrix=matrix, layout=layout))
-        for index, row in enumerate(second.hessian(rows, residual, list(layout.shapes))):
-            row = row.to(matrix.device)
-            matrix[index] += row  # half by rows and half by columns, against rounding's asymmetry
-            matrix[:, index] += row
-        step.tally["passes"] += layout.size * step.examples
+        _add_to_matrix(step, labels, second, layout, matrix)
+
+
+def _add_to_matrix(
+    step: LiveStep, labels: SampledLabels, second: SecondDerivatives, layout: Layout, matrix: Tensor
+) -> None:
+    """Add the batch's estimate to a dense ``matrix`` over the parameters of ``layout``."""
+    add_chunk = partial(GradientChunk.add_to, matrix=matrix, layout=layout)
+
+    def add_outer_products(vectors: Iterable[Tensor], count: int, weight: float) -> None:
+        directions = (Direction(vector * math.sqrt(weight)) for vector in vectors)
+        pull_back(step, Directions(count, directions), add_chunk)
+
+    add_outer_products(labels.exact_directions(), step.exact_passes, 1 - labels.alpha)
+    add_outer_products(labels.scores, len(labels.scores), labels.alpha / labels.samples)
+
+    # Half of the Hessian is added by rows and half by columns, so that rounding leaves the matrix symmetric.
+    half_residual = torch.stack(labels.residuals).sum(0) * (labels.alpha - 1) / 2
+    for index, row in enumerate(second.hessian(step.positions.rows, half_residual, list(layout.shapes))):
+        row = row.to(matrix.device)
+        matrix[index] += row
+        matrix[:, index] += row
+    step.tally.passes += layout.size * step.examples
 
 
 def _diagonals(
-    step: Step, draws: SampledLabels, units: UnitDiagonals, second: SecondDerivatives
+    step: Step, labels: SampledLabels, units: UnitDiagonals, second: SecondDerivatives
 ) -> SignedDiagonals:
-    if alpha := draws.alpha:
-        fisher, unseen = label_tables(step, units, None)
-        unseen.mul_(alpha**2 / draws.samples)
+    """The batch's diagonal and its variance.
+
+    The exact diagonal is known, so each group of draws gives a sample of the error. Such samples miss the
+    variance that a rare label brings to the squared scores, so its closed form makes up for what they lack.
+    """
+    alpha = labels.alpha
+    if alpha:
+        fisher, missed_variance = label_tables(step, units, None)
+        missed_variance.mul_(alpha**2 / labels.samples)
     else:
-        fisher, unseen = units.zeros(), units.zeros()
-        for column in draws.columns():
-            fisher += units.squares(column)
-    estimate, variance = fisher.clone(), units.zeros()
-    for group, residual in enumerate(draws.residuals):
-        # The exact diagonal is at hand, so each group's deviation from it is a sample of the error.
-        deviation = units.zeros()
-        for score in draws.scores[group :: len(draws.residuals)]:
-            deviation.add_(units.squares(score).sub_(fisher), alpha=alpha / draws.samples)
-        unseen.addcmul_(deviation, deviation, value=-1)
-        deviation.add_(second.diagonal(step.positions.rows, residual), alpha=alpha - 1)
-        estimate += deviation
-        variance.addcmul_(deviation, deviation)
-    # The draws miss the variance that a rare label brings to `Score`. Its closed form makes that up.
-    noise = units.total(variance, 2) + units.total(unseen, 2).clamp_min_(0)
-    return SignedDiagonals(units.total(estimate), units.total(estimate.square_(), 2), noise)
+        fisher = units.zeros()
+        missed_variance = units.zeros()
+        for direction in labels.exact_directions():
+            fisher += units.squares(direction)
+
+    estimate = fisher.clone()
+    variance = units.zeros()
+    groups = len(labels.residuals)
+    for group, residual in enumerate(labels.residuals):
+        error = units.zeros()
+        for score in labels.scores[group::groups]:
+            error.add_(units.squares(score).sub_(fisher), alpha=alpha / labels.samples)
+        missed_variance.addcmul_(error, error, value=-1)
+
+        error.add_(second.diagonal(step.positions.rows, residual), alpha=alpha - 1)
+        estimate += error
+        variance.addcmul_(error, error)
+
+    total_variance = units.total(variance, 2) + units.total(missed_variance, 2).clamp_min_(0)
+    diagonal = units.total(estimate)
+    squares = units.total(estimate.square_(), 2)
+    return SignedDiagonals(diagonal, squares, total_variance)
 
 
 def label_tables(step: Step, units: UnitDiagonals, second: SecondDerivatives | None) -> list[Tensor]:
-    """Tables of `UnitDiagonals`: the Fisher and the variance of one draw of `Score`.
-
-    With ``second``, the variance of `NegativeHessian` and the covariance of the two follow.
+    """Each example's exact moments over all labels, as tables of `UnitDiagonals`.
 
     An example's score is a sum over independent positions, whose cumulants add. So with ``f_t`` the Fisher
     of position ``t`` and ``F`` their sum, ``Var(score^2) = sum_t (E score_t^4 - 3 f_t^2) + 2 F^2``.
+
+    Returns:
+        The Fisher diagonal, and the variance of one draw of `Score`. If ``second`` is given, the variance of
+        one draw of `NegativeHessian` and the covariance of the two estimators follow.
     """
     positions = step.positions
-    fisher, first = units.zeros(), units.zeros()
-    others = [] if second is None else [units.zeros(), units.zeros()]
+    family = as_exponential(step.family)
+    fisher = units.zeros()
+    score_variance = units.zeros()
+    hessian_tables = [] if second is None else [units.zeros(), units.zeros()]
 
     def by_example(rows: Tensor, weights: Tensor) -> Tensor:
-        owners = (rows // positions.mask.shape[1]).to(fisher.device)
-        return fisher.new_zeros(len(fisher)).index_copy_(0, owners, weights.to(fisher))[:, None]
+        """The ``weights`` of at most one row of each example, as a column ``(B, 1)``."""
+        examples = (rows // positions.mask.shape[1]).to(fisher.device)
+        return fisher.new_zeros(len(fisher)).index_copy_(0, examples, weights.to(fisher))[:, None]
 
-    for rows in positions.layers(positions.counts > 0):
-        local = units.zeros()
-        for node in as_exponential(step.family).cumulants(positions.at(rows)).nodes():
+    for rows in positions.one_per_example(positions.counts > 0):
+        position_fisher = units.zeros()
+        for node in family.cumulants(positions.at(rows)).nodes():
             squares = units.squares(units.through_link(rows, node.vector))
-            local.addcmul_(squares, by_example(rows, node.second))
+            position_fisher.addcmul_(squares, by_example(rows, node.second))
             if second is not None and second.costs:
-                bends = second.diagonal(rows, node.vector)
-                others[0].addcmul_(bends.square(), by_example(rows, node.second))
-                others[1].addcmul_(bends.mul_(squares), by_example(rows, node.third), value=-1)
-            first.addcmul_(squares.square_(), by_example(rows, node.fourth))
-        first.addcmul_(local, local, value=-3)
-        fisher += local
-    first.addcmul_(fisher, fisher, value=2)
-    return [fisher, first, *others]
+                hessian_variance, covariance = hessian_tables
+                curvature = second.diagonal(rows, node.vector)
+                hessian_variance.addcmul_(curvature.square(), by_example(rows, node.second))
+                covariance.addcmul_(curvature.mul_(squares), by_example(rows, node.third), value=-1)
+            score_variance.addcmul_(squares.square_(), by_example(rows, node.fourth))
+        score_variance.addcmul_(position_fisher, position_fisher, value=-3)
+        fisher += position_fisher
+
+    score_variance.addcmul_(fisher, fisher, value=2)
+    return [fisher, score_variance, *hessian_tables]
 
 
 def definiteness(metric: BlockDiagonal) -> str:
-    """A note on whether the estimate is indefinite, by its eigenvalues or, if that is all, its diagonal."""
-    spectra = [
-        torch.linalg.eigvalsh(to_float64(block.matrix))
-        for block in metric.blocks
-        if isinstance(block, DenseBlock)
-    ]
-    values = torch.cat(spectra or [part.flatten() for part in metric.diagonal().values()])
-    rounding = 64 * torch.finfo(metric.layout.dtype).eps * values.abs().max() if spectra else 0
-    what = "eigenvalues" if spectra else "diagonal entries"
-    if not (negative := int((values < -rounding).sum())):
-        return f"None of the estimate's {what} is negative, but other draws could give some that are."
+    """A note on whether an estimate is indefinite, from its eigenvalues or else from its diagonal."""
+    matrices = [block.matrix for block in metric.blocks if isinstance(block, DenseBlock)]
+    if matrices:
+        subject = "eigenvalues"
+        values = torch.cat([torch.linalg.eigvalsh(to_float64(matrix)) for matrix in matrices])
+        rounding = 64 * torch.finfo(metric.layout.dtype).eps * float(values.abs().max())
+    else:
+        subject = "diagonal entries"
+        values = torch.cat([diagonal.flatten() for diagonal in metric.diagonal().values()])
+        rounding = 0.0
+
+    negative = int((values < -rounding).sum())
+    if not negative:
+        return f"None of the estimate's {subject} is negative, but other draws could give some that are."
     return Phrase(
         "The estimate is indefinite: {finding}. More {samples} make that rarer; {probe} and {score} never "
         "give one.",
-        finding=f"{negative:,} of its {len(values):,} {what} are negative, down to {values.min():.3g}",
+        finding=f"{negative:,} of its {len(values):,} {subject} are negative, down to {values.min():.3g}",
     )

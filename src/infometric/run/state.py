@@ -1,12 +1,11 @@
 """What a sweep has accumulated so far, in a form that a checkpoint can store and ranks can exchange."""
 
-from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
 from infometric.accumulate.base import Accumulator
 from infometric.engine.engine import Engine
-from infometric.estimators.base import Tally
+from infometric.estimators.tally import Tally
 
 
 @dataclass
@@ -22,23 +21,21 @@ class SweepState:
 
     accumulator: Accumulator
     engine: Engine
-    tally: Tally = field(default_factory=lambda: defaultdict(float))
+    tally: Tally = field(default_factory=Tally)
     notes: list[str] = field(default_factory=list)
 
     def record(self) -> dict[str, Any]:
         """Everything but the sums, as values that JSON can hold. Checkpoints store all of its keys."""
         return {
-            "tally": dict(self.tally),
+            "tally": self.tally.to_record(),
             "paths": {name: sorted(paths) for name, paths in self.engine.paths.items()},
             "notes": sorted({*self.notes, *self.engine.notes}),
         }
 
     def restore(self, *records: dict[str, Any]) -> None:
         """Set the tally to the total of ``records`` of disjoint examples, and add their paths and notes."""
-        self.tally.clear()
+        self.tally.load_records(*(record["tally"] for record in records))
         for record in records:
             self.notes += record["notes"]
-            for key, count in record["tally"].items():
-                self.tally[key] += count
             for name, paths in record["paths"].items():
                 self.engine.paths[name].update(paths)

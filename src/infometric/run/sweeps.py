@@ -17,7 +17,6 @@ import torch.distributed as dist
 
 from infometric.accumulate.base import A, Accumulator
 from infometric.accumulate.diagonal import DiagonalAccumulator
-from infometric.accumulate.products import TangentProducts
 from infometric.core.errors import ArgumentError, DataError, ErrorBarWarning, ModelError
 from infometric.core.precision import full_float32
 from infometric.core.provenance import ErrorMode, Provenance
@@ -26,14 +25,16 @@ from infometric.core.structures import STRUCTURES, structures_with
 from infometric.core.wording import Phrase
 from infometric.engine.engine import Engine
 from infometric.engine.unreached import unreached_note
-from infometric.estimators.base import Estimator, Tally
+from infometric.estimators.base import Estimator
 from infometric.estimators.probe import Exact, Probe
 from infometric.estimators.sampling import sampling_notes
+from infometric.estimators.tally import Tally
 from infometric.geometry.factors import Geometry
 from infometric.metric.base import Metric
 from infometric.metric.block_diagonal import BlockDiagonal
 from infometric.run.checkpoint.manager import CheckpointManager
 from infometric.run.deficiency import rank_notes
+from infometric.run.differentiation import differentiation_for
 from infometric.run.identity import FIXED_TENSORS, Identity, code_identity, digest, model_identity
 from infometric.run.loop import Loop, Watch
 from infometric.run.ranks import Ranks, check_same_job, check_shards
@@ -130,9 +131,8 @@ class Run:
             self.source,
             self.geometry,
             progress=progress if rank == 0 else False,
-            second_order=self._second_order,
+            differentiation=differentiation_for(accumulator, self._second_order),
             watch=watch,
-            along=accumulator.rows if isinstance(accumulator, TangentProducts) else None,
             key=(self.seed, rank),
             tally=state.tally,
         )
@@ -234,7 +234,7 @@ class Run:
     def _provenance(self, state: SweepState, schedule: Schedule) -> Provenance:
         """The description of a finished sweep, with its notes and whether it has error bars."""
         tally = state.tally
-        examples = int(tally["examples"])
+        examples = tally.examples
         assessment = schedule.assess(tally)
         notes_on_sampling = sampling_notes(tally)
         notes = [*self.engine.notes, *assessment.notes, *notes_on_sampling]
@@ -261,7 +261,7 @@ class Run:
             seed=self.seed,
             error=error,
             examples=examples,
-            passes=tally["passes"] / examples,
+            passes=tally.passes / examples,
             paths={name: "+".join(sorted(paths[name])) or "unused" for name in self.engine.parameters},
             converged=assessment.converged,
             exact=isinstance(self.estimator, Exact) and not notes_on_sampling,
@@ -269,11 +269,11 @@ class Run:
         return provenance.noting(*notes, *sorted(state.notes))
 
     def _refuse_empty_result(self, tally: Tally) -> None:
-        if not tally["examples"]:
+        if not tally.examples:
             raise DataError(
                 "The data has no examples.\nIf it is a generator, it may have been used up: make a new one."
             )
-        if not tally["positions"]:
+        if not tally.positions:
             raise DataError(
                 "No position counts: all are masked, padded or labelled -100.\n"
                 "Check the masks and labels. A causal language model needs at least two tokens."

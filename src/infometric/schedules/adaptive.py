@@ -1,4 +1,13 @@
-"""Accuracy on demand."""
+"""`Adaptive`: accuracy on demand.
+
+For a dataset's error, it works on one pool of consecutive batches at a time (`pool`):
+
+1. A pilot pass estimates how much variance each example would add (`pilot`).
+2. The variance that the target still allows (`budget`) is shared out, which gives each example its number of
+   backward passes (`allocation`).
+3. Those passes are run. If the measured variance is too large after all, they are undone and run again
+   with more (`controller`).
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,20 +20,22 @@ from infometric.accumulate.moments import MomentAccumulator
 from infometric.core.errors import ArgumentError, check_choice, check_count
 from infometric.core.wording import Phrase
 from infometric.engine.engine import Engine, Evaluation
-from infometric.estimators.base import Assessment, Tally
+from infometric.estimators.base import Assessment
 from infometric.estimators.probe import Probe
+from infometric.estimators.tally import Tally
 from infometric.metric.summary import format_percent
 from infometric.model.batches import batch_signature, copy_to
-from infometric.schedules.allowance import Allowance
 from infometric.schedules.base import FixedSchedule, LiveStep, Round, Schedule
+from infometric.schedules.budget import VarianceBudget
+from infometric.schedules.controller import PoolController, one_probe_suffices
+from infometric.schedules.pilot import PilotPass, pilot_probes
 from infometric.schedules.pool import Pool
-from infometric.schedules.steering import Steering, has_room
-from infometric.schedules.survey import Survey, probes_for
 
-MakeStep = Callable[[Evaluation, int], LiveStep]  # with a number that keys its draws
+#: Makes the step of an evaluation. The integer selects its random stream.
+MakeStep = Callable[[Evaluation, int], LiveStep]
 
-_LEAST_EXAMPLES = 500  # before a population's spread is believed
-_STOPS_EARLY = (
+_MIN_POPULATION_EXAMPLES = 500  # before the variance between examples is trusted
+_STOPS_EARLY_NOTE = (
     "Reading stops once there are enough examples. That assumes a random order, and that no rare examples "
     "outweigh those that were read."
 )
@@ -34,21 +45,21 @@ _STOPS_EARLY = (
 class Adaptive:
     """Spend backward passes where the variance is, until the diagonal is within ``rtol``.
 
-    A look at each example, with a probe that is thrown away, shows how much it matters. Those that matter
-    little are then sampled at random, the others get exact directions, and sequences get more probes. If the
-    result turns out too noisy, it spends more, so without ``max_passes`` it converges, at worst as `Exact`.
-    It reads the data once, so a stream will do.
+    A pilot pass, whose result is discarded, shows how much each example matters. Those that matter little
+    are then subsampled at random, the others get exact directions, and sequences get more probes. If the
+    result turns out too noisy, more passes follow. So without ``max_passes`` it always converges, at worst
+    at the cost of `Exact`. It reads the data once, so a stream will do.
 
-    ``rtol`` bounds the error in the Euclidean norm, so small entries may be much further off.
+    ``rtol`` bounds the error in the Euclidean norm, so small elements may be much further off.
     ``Metric.converged`` says whether the bound was met.
 
-    With ``error="population"`` it stops reading once it has enough, so the data must be shuffled.
-    That error is judged by the examples seen: rare ones that would outweigh them all can be missed.
+    With ``error="population"`` it stops reading once it has enough examples, so the data must be shuffled.
+    That error is estimated from the examples seen: rare ones that would outweigh them all can be missed.
 
     Args:
         rtol: The relative error to stay within.
-        confidence: How sure to be of that.
-        max_passes: The most backward passes for any example, besides that look. None sets no limit.
+        confidence: The probability with which to stay within it.
+        max_passes: The most backward passes for any example, besides the pilot pass. None sets no limit.
         per: What is held to ``rtol``: the whole ``"model"``, or each ``"parameter"`` by itself.
     """
 
@@ -56,6 +67,7 @@ class Adaptive:
     confidence: float = 0.95
     max_passes: int | None = None
     per: Literal["model", "parameter"] = "model"
+
     any_geometry = True
 
     def __post_init__(self) -> None:
@@ -67,13 +79,15 @@ class Adaptive:
         check_choice("per", self.per, ("model", "parameter"))
 
     def __repr__(self) -> str:
-        per = "" if self.per == "model" else f", per={self.per!r}"  # stored runs are known by this text
-        rtol, confidence, max_passes = self.rtol, self.confidence, self.max_passes
-        return f"Adaptive({rtol=}, {confidence=}, {max_passes=}{per})"
+        # Checkpoints identify their estimator by this text, and the earliest ones have no `per`.
+        arguments = f"rtol={self.rtol!r}, confidence={self.confidence!r}, max_passes={self.max_passes!r}"
+        if self.per != "model":
+            arguments += f", per={self.per!r}"
+        return f"Adaptive({arguments})"
 
     @property
     def target(self) -> float:
-        """The root-mean-square error at which the real one is within ``rtol`` with the given confidence.
+        """The root-mean-square error at which the real error is within ``rtol`` with the given confidence.
 
         The error is nearly normal, and the norm of a normal vector has its heaviest tail when all the
         variance lies in one direction (Szekely and Bakirov, 2003, for a confidence above 0.79).
@@ -82,7 +96,7 @@ class Adaptive:
 
 
 def schedule_for(goal: Adaptive, accumulator: Accumulator, engine: Engine, make_step: MakeStep) -> Schedule:
-    """The schedule that pursues ``goal``, by the error bars of ``accumulator``."""
+    """The schedule that reaches ``goal``, as measured by the error bars of ``accumulator``."""
     if accumulator.repeatable:
         raise ArgumentError(
             "Adaptive would choose other directions in each product of an implicit metric.\n"
@@ -97,96 +111,118 @@ def schedule_for(goal: Adaptive, accumulator: Accumulator, engine: Engine, make_
                 error=("dataset", "population"),
             ),
         )
-    allowance = Allowance(accumulator, goal.target, apart=goal.per == "parameter")
+
+    budget = VarianceBudget(accumulator, goal.target, per_parameter=goal.per == "parameter")
     if accumulator.error == "population":
-        return _UntilEnough(goal, allowance)
-    return _Pooling(goal, allowance, Pool(engine), make_step, probes_for(engine.layout))
+        return _PopulationSchedule(goal, budget)
+    return _DatasetSchedule(goal, budget, Pool(engine), make_step, pilot_probes(engine.layout))
 
 
-class _UntilEnough(FixedSchedule):
-    """For a population, more examples help against both kinds of noise, so all get the same few passes."""
+class _PopulationSchedule(FixedSchedule):
+    """Gives all examples the same few passes, and stops reading once the error is small enough.
 
-    def __init__(self, goal: Adaptive, allowance: Allowance) -> None:
-        super().__init__(Probe(min(2, goal.max_passes or 2)), allowance.sums)
-        self._goal, self._allowance = goal, allowance
+    More examples reduce both the estimator's noise and the population's, so they beat more passes.
+    """
+
+    def __init__(self, goal: Adaptive, budget: VarianceBudget) -> None:
+        passes = min(2, goal.max_passes or 2)
+        super().__init__(Probe(passes), budget.accumulator)
+        self._goal = goal
+        self._budget = budget
 
     def read(self, batches: Iterable[Any]) -> Iterator[Any]:
         for batch in batches:
             yield batch
-            if self.accumulator.weight >= _LEAST_EXAMPLES and self._allowance.excess().max() <= 1:
+            has_enough_examples = self.accumulator.weight >= _MIN_POPULATION_EXAMPLES
+            if has_enough_examples and self._budget.error_over_target().max() <= 1:
                 return
 
     def assess(self, tally: Tally) -> Assessment:
-        missed = _missed(self._goal, self._allowance, "More examples are needed.")
-        return Assessment(notes=missed or (_STOPS_EARLY,), converged=not missed)
+        note = _shortfall_note(self._goal, self._budget, "More examples are needed.")
+        return Assessment(notes=(note or _STOPS_EARLY_NOTE,), converged=note is None)
 
 
 @dataclass
-class _Pooling(Schedule):
-    """Looks at each batch, and holds it back while it can be pooled, so that passes go where they matter."""
+class _DatasetSchedule(Schedule):
+    """Runs the pilot pass on each batch and adds it to the pool. A `PoolController` finishes a full pool.
+
+    Attributes:
+        probes: The number of probes in the pilot pass.
+        pilot: The pilot pass's statistics for the current pool; None until a batch has had one.
+    """
 
     goal: Adaptive
-    allowance: Allowance
+    budget: VarianceBudget
     pool: Pool
     make_step: MakeStep
     probes: int
-    survey: Survey | None = None
+    pilot: PilotPass | None = None
 
     def held(self) -> int:
         return len(self.pool)
 
     def read(self, batches: Iterable[Any]) -> Iterator[Any]:
-        streamed = not isinstance(batches, Sequence)  # and so may fill the same tensors again
+        # A stream may fill the same tensors again, so a batch that could be held back is copied.
+        is_stream = not isinstance(batches, Sequence)
         for batch in batches:
-            yield copy_to(batch, None) if streamed and batch_signature(batch) else batch
+            yield copy_to(batch, None) if is_stream and batch_signature(batch) else batch
 
-    def make_room(self, batch: Any) -> Iterator[Round]:
-        if not self.pool.expects(batch):
+    def before_forward(self, batch: Any) -> Iterator[Round]:
+        if not self.pool.accepts_input(batch):
             yield from self.finish()
-        self.pool.live = None  # never two graphs at once
+        self.pool.live = None  # never keep two graphs at once
 
-    def take(self, step: LiveStep) -> Iterator[Round]:
-        if not self.pool.accepts(step.evaluation):
+    def after_forward(self, step: LiveStep) -> Iterator[Round]:
+        if not self.pool.accepts_output(step.evaluation):
             yield from self.finish()
         if not step.examples:
             return
-        if not self.pool and step.exact_passes <= self.probes:  # the exact result costs no more than the look
-            yield from FixedSchedule(Probe(self.probes), self.allowance.sums).take(step)
+
+        accumulator = self.budget.accumulator
+        if not self.pool and step.exact_passes <= self.probes:  # exact for the price of the pilot pass
+            yield from FixedSchedule(Probe(self.probes), accumulator).after_forward(step)
             return
-        # Sequences are never skipped, so a probe that counts can stand in for a look that has only one.
-        optional = step.exact_passes > step.rank and self.probes == 1
-        if self.pool or not (optional and has_room(self.allowance, step)):
-            self.survey = self.survey or Survey(self.allowance.sums, self.probes)
-            yield from self.survey.look(step)
+
+        if self.pool or not self._can_skip_pilot(step):
+            self.pilot = self.pilot or PilotPass(accumulator, self.probes)
+            yield from self.pilot.rounds(step)
         self.pool.add(step.evaluation)
-        del step  # the pool alone says whether its graph is kept
-        if self.pool.full or not self.survey:
+        del step  # from here on, only the pool may keep the graph alive
+        if self.pool.full or self.pilot is None:
             yield from self.finish()
 
     def finish(self) -> Iterator[Round]:
-        if self.pool:
-            # No batch has a negative number, so these draws are independent of the look's.
-            step = self.make_step(self.pool.whole(), -1 - int(self.allowance.sums.weight))
-            yield from Steering(step, self.pool, self.survey, self.allowance, self.goal.max_passes).rounds()
-            self.pool.clear()
-            self.survey = None
+        if not self.pool:
+            return
+        # No batch has a negative index, so these draws are independent of the pilot pass's.
+        stream = -1 - int(self.budget.accumulator.weight)
+        step = self.make_step(self.pool.as_one_batch(), stream)
+        yield from PoolController(step, self.pool, self.pilot, self.budget, self.goal.max_passes).rounds()
+        self.pool.clear()
+        self.pilot = None
 
     def assess(self, tally: Tally) -> Assessment:
-        remedy = Phrase(
-            "Raise {max_passes}."
-            if self.goal.max_passes
-            else "The rest is the noise of the family's own samples, which no pass removes."
-        )
-        missed = _missed(self.goal, self.allowance, remedy)
-        return Assessment(notes=missed, converged=not missed)
+        remedy = "The rest is the noise of the family's own samples, which no pass removes."
+        if self.goal.max_passes:
+            remedy = Phrase("Raise {max_passes}.")
+        note = _shortfall_note(self.goal, self.budget, remedy)
+        return Assessment(notes=(note,) if note else (), converged=note is None)
+
+    def _can_skip_pilot(self, step: LiveStep) -> bool:
+        """Sequences are never subsampled, so a first probe that is kept shows as much as a discarded one."""
+        has_sequences = step.exact_passes > step.rank
+        return has_sequences and self.probes == 1 and one_probe_suffices(self.budget, step)
 
 
-def _missed(goal: Adaptive, allowance: Allowance, remedy: str) -> tuple[str, ...]:
-    """A note with the upper confidence bound on the relative error, if that is beyond the goal."""
-    excess = allowance.excess()
-    if excess.max() <= 1:
-        return ()
-    where = f" of {list(allowance.sums.layout.shapes)[excess.argmax()]}" if allowance.apart else ""
-    bound, rtol = format_percent(goal.rtol * excess.max()), format_percent(goal.rtol)
-    asked = f"the error{where} may be {bound}, and {rtol} was asked for"
-    return (Phrase("Not converged: {asked}. {remedy}", asked=asked, remedy=remedy),)
+def _shortfall_note(goal: Adaptive, budget: VarianceBudget, remedy: str) -> str | None:
+    """A note with the upper confidence bound on the relative error; None if that is within the goal."""
+    ratios = budget.error_over_target()
+    if ratios.max() <= 1:
+        return None
+
+    subject = "the error"
+    if budget.per_parameter:
+        subject += f" of {budget.part_names[ratios.argmax()]}"
+    bound = format_percent(goal.rtol * ratios.max())
+    shortfall = f"{subject} may be {bound}, and {format_percent(goal.rtol)} was asked for"
+    return Phrase("Not converged: {shortfall}. {remedy}", shortfall=shortfall, remedy=remedy)

@@ -1,4 +1,7 @@
-"""The seam between the loop and a schedule, and the plainest schedule."""
+"""The interface between the loop and a schedule, and the schedule of a fixed estimator.
+
+The loop shows each batch to the schedule, which answers with `Round` objects: work for the loop to do.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,33 +11,47 @@ import torch
 
 from infometric.accumulate.base import Accumulator
 from infometric.engine.engine import Evaluation
-from infometric.estimators.base import Assessment, Directions, Estimator, SampledLabels, Step, Tally
+from infometric.estimators.base import Assessment, Directions, Estimator, SampledLabels, Step
+from infometric.estimators.tally import Tally
 from infometric.geometry.factors import Geometry
 
 
 @dataclass
 class LiveStep(Step):
-    """A step with the ``evaluation`` behind it, through which vectors can be pulled back."""
+    """A `Step` that also has its ``evaluation``, and so the autograd graph to backpropagate through."""
 
     evaluation: Evaluation
 
     @classmethod
     def of(cls, evaluation: Evaluation, geometry: Geometry, generator: torch.Generator, tally: Tally) -> Self:
-        """The step of an evaluation."""
-        engine = evaluation.engine
-        seen = evaluation.batch, evaluation.output, engine.parameters, engine.runner.family
-        return cls(*seen, geometry, generator, tally, evaluation)
+        """The step of a batch that has been evaluated."""
+        return cls(
+            batch=evaluation.batch,
+            output=evaluation.output,
+            parameters=evaluation.engine.parameters,
+            family=evaluation.engine.runner.family,
+            geometry=geometry,
+            generator=generator,
+            tally=tally,
+            evaluation=evaluation,
+        )
 
 
 class Task(NamedTuple):
-    """Backward passes for the loop to run."""
+    """The ``directions`` to backpropagate through one ``step``'s graph."""
 
     step: LiveStep
     directions: Directions | SampledLabels
 
 
 class Round(NamedTuple):
-    """Examples that enter the sums as one batch. Each task is done before the next is asked for."""
+    """Tasks whose gradients enter an accumulator as one batch.
+
+    Attributes:
+        step: All the examples of the round. A task may cover only some of them.
+        accumulator: Takes the gradients.
+        tasks: The loop finishes each one before it asks for the next.
+    """
 
     step: LiveStep
     accumulator: Accumulator
@@ -42,26 +59,29 @@ class Round(NamedTuple):
 
 
 class Schedule:
-    """Decides, over one sweep, which examples get which backward passes, and when. This one gives none."""
+    """Decides, over one sweep, which examples get which backward passes, and when.
+
+    This base class asks for none, which suits a sweep that only observes the forward passes.
+    """
 
     def held(self) -> int:
-        """How many of the latest batches are in no sum yet."""
+        """How many of the latest batches are held back, and so are in no sum yet."""
         return 0
 
     def read(self, batches: Iterable[Any]) -> Iterable[Any]:
-        """The batches to run."""
+        """The batches to run. A schedule may copy them, or stop early."""
         return batches
 
-    def make_room(self, batch: Any) -> Iterable[Round]:
-        """What to do before a batch's forward pass."""
+    def before_forward(self, batch: Any) -> Iterable[Round]:
+        """The work to do before a batch's forward pass."""
         return ()
 
-    def take(self, step: LiveStep) -> Iterable[Round]:
-        """What to do after it."""
+    def after_forward(self, step: LiveStep) -> Iterable[Round]:
+        """The work to do after a batch's forward pass."""
         return ()
 
     def finish(self) -> Iterable[Round]:
-        """What is left to do after the last batch."""
+        """The work that is left after the last batch."""
         return ()
 
     def assess(self, tally: Tally) -> Assessment:
@@ -71,12 +91,12 @@ class Schedule:
 
 @dataclass
 class FixedSchedule(Schedule):
-    """Every batch gets the same estimator, at once."""
+    """Gives every batch the directions of the same estimator, straight after its forward pass."""
 
     estimator: Estimator
     accumulator: Accumulator
 
-    def take(self, step: LiveStep) -> Iterable[Round]:
+    def after_forward(self, step: LiveStep) -> Iterable[Round]:
         if step.examples:
             yield Round(step, self.accumulator, [Task(step, self.estimator.directions(step))])
 

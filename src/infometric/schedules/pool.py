@@ -1,138 +1,182 @@
-"""Hold batches back after their forward pass, so that examples from any of them can be run together."""
+"""Hold batches back after their forward pass, so that examples from any of them can be run together.
+
+Most examples of a batch need few backward passes, and a few need many. Regrouping the examples of several
+batches by their need avoids running a whole batch for its hardest example.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from infometric.engine.engine import Engine, Evaluation
 from infometric.model.batches import batch_signature, concatenate_batches, select_examples, tensors_in
 from infometric.model.independence import BatchSplitter
 from infometric.model.outputs import Output
+from infometric.schedules.allocation import IntArray
 
-Rows = NDArray[np.int64]  # of examples, numbered through the whole pool
-
-_MOST_BATCHES = 32
-_MOST_NUMBERS = 2**24  # of inputs and outputs
+_MAX_BATCHES = 32
+_MAX_ELEMENTS = 2**24  # in the inputs and outputs that are held
 
 
-class _Held:
-    """What is kept of an evaluation, whose examples begin at row ``start``: no part of its graph."""
+class _Signature(NamedTuple):
+    """What the batches of one pool have in common."""
 
-    def __init__(self, evaluation: Evaluation, start: int) -> None:
-        self.batch, self.form = evaluation.batch, _form(evaluation)
-        self.output = replace(evaluation.output, values=_compact(evaluation.output.values))
-        self.rows = np.arange(start, start + evaluation.examples)
-        self.numbers = sum(tensor.numel() for tensor in [*tensors_in(self.batch), self.output.values])
+    inputs: str
+    output_shape: torch.Size  # of one example
+
+
+class _HeldBatch:
+    """A batch and its output, without the autograd graph. Its examples have the pool's ``indices``."""
+
+    def __init__(self, evaluation: Evaluation, first_index: int) -> None:
+        self.batch = evaluation.batch
+        self.signature = _signature_of(evaluation)
+        self.output = replace(evaluation.output, values=_detach_compactly(evaluation.output.values))
+        self.indices = np.arange(first_index, first_index + evaluation.examples)
+        self.elements = self.output.values.numel() + sum(tensor.numel() for tensor in tensors_in(self.batch))
 
 
 class Pool:
-    """Consecutive batches of one form. A lone one stays ``live``, so that its graph can be used as it is."""
+    """Consecutive batches of one signature, whose examples are numbered through.
+
+    Attributes:
+        live: While the pool has just one batch, its evaluation, whose graph can then be used as it is.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._held: list[_Held] = []
+        self._batches: list[_HeldBatch] = []
         self._tolerance = 0.0
-        self._output: Output | None = None
+        self._joined_output: Output | None = None
         self.live: Evaluation | None = None
 
     def __len__(self) -> int:
-        return len(self._held)
+        return len(self._batches)
 
     @property
     def batch_size(self) -> int:
-        """The most examples to run at once: as many as in the largest batch."""
-        return max(len(held.rows) for held in self._held)
+        """The most examples to run at once, which is the size of the largest batch."""
+        return max(len(held.indices) for held in self._batches)
 
     @property
     def full(self) -> bool:
-        """Whether it can take no more."""
-        if self._held and (self._held[0].form is None or self._engine.split_axis != 0):
-            return True
-        return len(self) >= _MOST_BATCHES or sum(held.numbers for held in self._held) >= _MOST_NUMBERS
+        """Whether no further batch can be added."""
+        if not self._batches:
+            return False
+        can_concatenate = self._batches[0].signature is not None and self._engine.split_axis == 0
+        elements = sum(held.elements for held in self._batches)
+        return not can_concatenate or len(self) >= _MAX_BATCHES or elements >= _MAX_ELEMENTS
 
-    def expects(self, batch: Any) -> bool:
-        """Whether a batch has the form of those here."""
-        form = self._held[0].form if self._held else None
-        return form is None or batch_signature(batch) == form[0]
+    def accepts_input(self, batch: Any) -> bool:
+        """Whether a batch could join the pool, as far as can be told before its forward pass."""
+        signature = self._batches[0].signature if self._batches else None
+        return signature is None or batch_signature(batch) == signature.inputs
 
-    def accepts(self, evaluation: Evaluation) -> bool:
-        """Whether its output has too."""
-        return not self._held or _form(evaluation) == self._held[0].form
+    def accepts_output(self, evaluation: Evaluation) -> bool:
+        """Whether a batch can join the pool, now that its output is known."""
+        return not self._batches or _signature_of(evaluation) == self._batches[0].signature
 
     def add(self, evaluation: Evaluation) -> None:
-        """Hold a batch. `live` must have been let go of, if there is an earlier one."""
-        if not self._held:
-            self.live, self._tolerance = evaluation, evaluation.tolerance
-        self._held.append(_Held(evaluation, sum(len(held.rows) for held in self._held)))
-        self._output = None
+        """Hold a batch. If it is not the first, the caller has set `live` to None."""
+        if not self._batches:
+            self.live = evaluation
+            self._tolerance = evaluation.tolerance
+        examples_before = sum(len(held.indices) for held in self._batches)
+        self._batches.append(_HeldBatch(evaluation, examples_before))
+        self._joined_output = None
 
     def clear(self) -> None:
-        """Let go of all batches."""
-        self._held, self._output, self.live = [], None, None
+        """Drop all batches."""
+        self._batches = []
+        self._joined_output = None
+        self.live = None
 
-    def whole(self) -> Evaluation:
-        """All the examples as one batch. Unless that is `live`, it has only outputs."""
-        return self.live or Evaluation(self._engine, None, self._outputs())
+    def as_one_batch(self) -> Evaluation:
+        """All the examples as one evaluation. Unless that is `live`, it has outputs but no graph."""
+        return self.live or Evaluation(self._engine, None, self._output())
 
-    def rerun(self, picks: Rows) -> Iterator[tuple[Evaluation, Rows]]:
-        """Evaluations that cover ``picks``, each with its rows.
+    def rerun(self, indices: IntArray) -> Iterator[tuple[Evaluation, IntArray]]:
+        """Evaluations with a graph that cover the examples ``indices``, each with the indices that it has.
 
-        That is one of just those examples if they give the outputs that they had, or else their batches.
+        If a batch of just those examples reproduces their outputs, that is the only one. Otherwise their
+        original batches are run again.
         """
-        if self.live and len(picks) == self.live.examples:
-            yield self.live, self._held[0].rows
+        if self.live and len(indices) == self.live.examples:
+            yield self.live, self._batches[0].indices
             return
-        picks = np.sort(picks)
-        ends = np.searchsorted(picks, [held.rows[-1] for held in self._held], side="right")
-        parts = zip(self._held, np.split(picks, ends[:-1]), strict=True)
-        places = [(held, rows - held.rows[0]) for held, rows in parts if len(rows)]
-        if together := self._together(picks, places):
-            yield together, picks
-        else:
-            for held, _ in places:
-                yield self.live or Evaluation(self._engine, held.batch), held.rows
 
-    def _outputs(self) -> Output:
-        self._output = self._output or _joined([held.output for held in self._held])
-        return self._output
+        indices = np.sort(indices)
+        selections = self._by_batch(indices)
+        if evaluation := self._run_as_one_batch(indices, selections):
+            yield evaluation, indices
+            return
+        for held, _ in selections:
+            yield self.live or Evaluation(self._engine, held.batch), held.indices
 
-    def _together(self, picks: Rows, places: list[tuple[_Held, Rows]]) -> Evaluation | None:
-        if (axis := self._engine.split_axis) is None:
+    def _by_batch(self, indices: IntArray) -> list[tuple[_HeldBatch, IntArray]]:
+        """The batches that have some of the ascending ``indices``, each with those examples' rows in it."""
+        last_indices = [held.indices[-1] for held in self._batches]
+        boundaries = np.searchsorted(indices, last_indices[:-1], side="right")
+        return [
+            (held, batch_indices - held.indices[0])
+            for held, batch_indices in zip(self._batches, np.split(indices, boundaries), strict=True)
+            if len(batch_indices)
+        ]
+
+    def _run_as_one_batch(
+        self, indices: IntArray, selections: list[tuple[_HeldBatch, IntArray]]
+    ) -> Evaluation | None:
+        """Run the selected examples together; None if that fails, or changes their outputs."""
+        axis = self._engine.split_axis
+        if axis is None:
             return None
-        batch = concatenate_batches(
-            [select_examples(held.batch, own, len(held.rows), axis) for held, own in places]
-        )
-        expected = select_examples(self._outputs(), picks, len(self._outputs().values), 0)
+
+        pieces = [select_examples(held.batch, rows, len(held.indices), axis) for held, rows in selections]
+        batch = concatenate_batches(pieces)
+        del pieces
+        output = self._output()
+        expected = select_examples(output, indices, len(output.values), 0)
+
         splitter = BatchSplitter(self._engine.runner, batch, expected, self._tolerance)
-        values = splitter.part(range(len(picks)), None)
-        return None if values is None else Evaluation(self._engine, batch, replace(expected, values=values))
+        values = splitter.part(range(len(indices)), None)
+        if values is None:
+            return None
+        return Evaluation(self._engine, batch, replace(expected, values=values))
+
+    def _output(self) -> Output:
+        """The outputs of all the examples."""
+        if self._joined_output is None:
+            self._joined_output = _concatenate_outputs([held.output for held in self._batches])
+        return self._joined_output
 
 
-def _form(evaluation: Evaluation) -> tuple[str, torch.Size] | None:
-    """What the batches of a pool have in common; None for one without a row for each example."""
-    form = batch_signature(evaluation.batch)
-    if form is None or len(tensors_in(evaluation.batch)[0]) != evaluation.examples:
+def _signature_of(evaluation: Evaluation) -> _Signature | None:
+    """A batch's signature; None unless it consists of tensors with a row for each example."""
+    inputs = batch_signature(evaluation.batch)
+    if inputs is None or len(tensors_in(evaluation.batch)[0]) != evaluation.examples:
         return None
-    return form, evaluation.output.values.shape[1:]
+    return _Signature(inputs, evaluation.output.values.shape[1:])
 
 
-def _compact(values: Tensor) -> Tensor:
-    """Detached, and copied if it is part of something larger, as a last token's logits are."""
+def _detach_compactly(values: Tensor) -> Tensor:
+    """Detach a tensor, and copy it if it is a view of something larger, as a last token's logits are."""
     values = values.detach()
     return values.clone() if values.untyped_storage().nbytes() > values.nbytes else values
 
 
-def _joined(outputs: list[Output]) -> Output:
+def _concatenate_outputs(outputs: list[Output]) -> Output:
     values, weights = concatenate_batches([(output.values, output.weights) for output in outputs])
-    if all(output.mask is None for output in outputs):
-        return replace(outputs[0], values=values, weights=weights)
-    masks = [
-        values.new_ones(output.values.shape[:2], dtype=torch.bool) if output.mask is None else output.mask
-        for output in outputs
-    ]
-    return replace(outputs[0], values=values, mask=torch.cat(masks), weights=weights)
+    mask = None
+    if any(output.mask is not None for output in outputs):
+        mask = torch.cat([_mask_of(output) for output in outputs])
+    return replace(outputs[0], values=values, mask=mask, weights=weights)
+
+
+def _mask_of(output: Output) -> Tensor:
+    if output.mask is None:
+        return output.values.new_ones(output.values.shape[:2], dtype=torch.bool)
+    return output.mask

@@ -1,36 +1,55 @@
-"""How much of an example is left to probe after its leading directions, as far as its output shows."""
+"""Predict from an example's output how much is left to probe after its leading columns are made exact.
+
+A confident classifier has nearly all its information in one or two columns of the factor, so those are worth
+more than further probes. The prediction needs no backward pass.
+"""
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from infometric.estimators.base import Step
 from infometric.geometry.factors import Factor
 from infometric.geometry.softmax import SoftmaxFactor
-from infometric.schedules.demand import Floats, Mask
+from infometric.schedules.allocation import FloatArray
 
-_KNOWN_COLUMNS = 32
+_MAX_COLUMNS = 32
 
 
-def tail_shares(step: Step, wanted: Mask) -> Floats:
-    """Each example's share that is left after 0, 1, ... exact columns; all of it, unless it is ``wanted``."""
-    positions, rank = step.positions, step.rank
-    single = wanted & (positions.counts.numpy() == 1)  # several positions allow no exact column
-    known = min(rank, _KNOWN_COLUMNS) if single.any() else 0
-    shares = np.ones((step.examples, known + 1))
+def tail_shares(step: Step, wanted: NDArray[np.bool_]) -> FloatArray:
+    """The share of each example's size that is left after 0, 1, ..., L exact columns: ``(B, L + 1)``.
+
+    It stays at one for the examples that are not ``wanted``, and for those with several positions, which
+    cannot have exact columns.
+    """
+    positions = step.positions
+    rank = step.rank
+    eligible = wanted & (positions.counts.numpy() == 1)
+    columns = min(rank, _MAX_COLUMNS) if eligible.any() else 0
+
     # What is left lies in fewer directions, so the same weight makes a noisier diagonal in the last layer.
-    crowding = np.sqrt((rank + 1) / (rank + 1 - np.arange(known + 1)))
-    for rows in positions.chunks(torch.from_numpy(single)):
-        tails = _tails_of(step.factor(rows), known, rank, step.generator).cpu().double().numpy()
-        shares[rows.numpy() // positions.mask.shape[1]] = tails / np.maximum(tails[:, :1], 1e-300) * crowding
-    return np.maximum(shares, 1e-9)  # so that enough effort makes every example exact
+    concentration = np.sqrt((rank + 1) / (rank + 1 - np.arange(columns + 1)))
+
+    shares = np.ones((step.examples, columns + 1))
+    for rows in positions.chunks(torch.from_numpy(eligible)):
+        weights = _tail_weights(step.factor(rows), columns, rank, step.generator).cpu().double().numpy()
+        examples = rows.numpy() // positions.mask.shape[1]
+        shares[examples] = weights / np.maximum(weights[:, :1], 1e-300) * concentration
+    return np.maximum(shares, 1e-9)  # never zero, so that enough effort makes every example exact
 
 
-def _tails_of(factor: Factor, count: int, rank: int, generator: torch.Generator) -> Tensor:
+def _tail_weights(factor: Factor, columns: int, rank: int, generator: torch.Generator) -> Tensor:
+    """The summed squared norms of a factor's columns from the k-th on, for k from 0 to ``columns``."""
     if isinstance(factor, SoftmaxFactor):
-        return factor.tails(count)
-    vectors = list(factor.columns(count))
-    # A probe that is thrown away weighs what the columns leave.
-    vectors.append(factor.probe(count, generator) if count < rank else 0 * vectors[0])
-    weights = torch.stack(vectors[::-1], 1).reshape(len(vectors[0]), count + 1, -1).square().sum(-1)
-    return weights.cumsum(1).flip(1)
+        return factor.tails(columns)
+
+    vectors = list(factor.columns(columns))
+    if columns < rank:
+        vectors.append(factor.probe(columns, generator))  # estimates the weight of all the others
+    else:
+        vectors.append(torch.zeros_like(vectors[0]))
+
+    last_to_first = torch.stack(vectors[::-1], 1)
+    squared_norms = last_to_first.reshape(len(last_to_first), columns + 1, -1).square().sum(-1)
+    return squared_norms.cumsum(1).flip(1)

@@ -13,6 +13,7 @@ from infometric.estimators.base import require_passes
 from infometric.geometry.families.exponential import ExponentialFamily
 from infometric.geometry.families.lookup import as_exponential
 from infometric.model.outputs import Forward
+from infometric.run.differentiation import Differentiation, SecondOrder
 from infometric.run.loop import Loop
 from infometric.run.source import as_source
 from infometric.schedules.base import LiveStep, Schedule
@@ -74,9 +75,11 @@ class Survey:
                 action(step)
                 counted = True
 
-        Loop(self.engine, self.source, self.family, self._progress, second, watch, key=(self._seed,)).run(
-            Schedule()
+        differentiation = SecondOrder() if second else Differentiation()
+        loop = Loop(
+            self.engine, self.source, self.family, self._progress, differentiation, watch, (self._seed,)
         )
+        loop.run(Schedule())
         if not counted:
             raise DataError(
                 "The data has no examples, or all their positions are masked.\n"

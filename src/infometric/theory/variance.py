@@ -251,7 +251,7 @@ def _probe_at(step: LiveStep, example: int, passes: int, pairing: Pairing) -> Pa
 def _probe_vectors(step: LiveStep, allotment: PassAssignment) -> Iterator[tuple[Tensor, Tensor, bool]]:
     """A factor of the Fisher as `Probe` splits it: rows, a vector for each, and whether it gets a sign."""
     rank = step.family.rank(step.positions.event)
-    for rows in step.positions.layers(allotment.examples):
+    for rows in step.positions.one_per_example(allotment.examples):
         factor = step.family.factor(step.positions.at(rows))
         assert isinstance(factor, ExplicitFactor | SoftmaxFactor)
         if allotment.columns:

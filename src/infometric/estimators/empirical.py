@@ -1,0 +1,95 @@
+"""`Empirical`: squared gradients at the data's own labels."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from infometric.core.errors import ArgumentError, DataError, ShapeError
+from infometric.core.wording import Phrase
+from infometric.estimators.base import Assessment, Direction, Directions, Estimator, Step
+from infometric.estimators.positions import RowVectors
+from infometric.estimators.tally import Tally
+from infometric.geometry.families.heads import Heads
+from infometric.model.roles import IGNORED
+
+# Labels on the CPU with one row for each position; for several heads, a mapping of those.
+_RowLabels = Tensor | dict[Any, Tensor]
+
+
+@dataclass(frozen=True, repr=False)
+class Empirical(Estimator):
+    """The "empirical Fisher": squared gradients at the data's own labels. It is a biased estimate.
+
+    Args:
+        labels: A function from a batch to its labels. By default they are a mapping's ``labels`` or a
+            tuple's second item. For a causal language model they are shifted, as its loss shifts them. For
+            several heads, the function returns a mapping.
+    """
+
+    labels: Callable[[Any], Tensor | Mapping[Any, Tensor]] | None = None
+
+    def __post_init__(self) -> None:
+        if not (self.labels is None or callable(self.labels)):
+            raise ArgumentError(
+                "labels must be a function of the batch.\nPut the labels in the batches, as (inputs, labels)."
+            )
+
+    def directions(self, step: Step) -> Directions:
+        vector = step.positions.assemble(_scores(step, self._row_labels(step)))
+        return Directions(1, iter([Direction(vector)]))
+
+    def assess(self, tally: Tally) -> Assessment:
+        note = Phrase(
+            "The empirical Fisher is a biased estimate of the Fisher, and more data does not remove the "
+            "bias, so it has no error bars. Use {probe} for the Fisher itself."
+        )
+        return Assessment(has_error=False, notes=(note,))
+
+    def __repr__(self) -> str:
+        return "Empirical()"
+
+    def _row_labels(self, step: Step) -> _RowLabels:
+        find_labels = self.labels or step.output.labelling.find
+        labels = find_labels(step.batch)
+        if labels is None:
+            raise DataError(
+                "Empirical needs labels, and the batch has none.", remedy=Phrase("{give_labels}.")
+            )
+        if isinstance(labels, Mapping) and isinstance(step.family, Heads):
+            return {head: _as_rows(step, head_labels) for head, head_labels in labels.items()}
+        return _as_rows(step, labels)
+
+
+def _scores(step: Step, labels: _RowLabels) -> Iterator[RowVectors]:
+    """The log-likelihood's gradient with respect to the output, at the rows that count and have a label."""
+    for rows in step.positions.chunks():
+        row_labels: Any
+        if isinstance(labels, dict):
+            row_labels = {head: head_labels[rows] for head, head_labels in labels.items()}
+        else:
+            are_class_indices = step.family.event_ndim and labels.ndim == 1 and not labels.is_floating_point()
+            if are_class_indices:
+                rows = rows[labels[rows].long() != IGNORED]
+            row_labels = labels[rows]
+        if len(rows):
+            yield rows, step.family.score(step.positions.at(rows), row_labels)
+
+
+def _as_rows(step: Step, batch_labels: Any) -> Tensor:
+    """A batch's labels on the CPU, aligned with the output and with one row for each position."""
+    examples, positions = step.positions.mask.shape
+    rows = examples * positions
+    labels = torch.as_tensor(batch_labels, device="cpu")
+    labels = step.output.labelling.line_up(labels, step.batch, positions).detach()
+    if labels.shape[:1] != (examples,) or labels.numel() % rows:
+        raise ShapeError(
+            f"The labels have the shape {tuple(labels.shape)}, but the output has {examples} examples of "
+            f"{positions} positions.\nGive one label per position."
+        )
+
+    if labels.numel() > rows and labels.ndim > step.family.event_ndim > 0:
+        labels = step.family.arrange(labels)  # probabilities, whose axes are those of the raw output
+    return labels.reshape(rows, -1).squeeze(1)

@@ -1,0 +1,68 @@
+"""The three ways in which a sweep differentiates the model. Each sweep uses one of them throughout."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, cast
+
+from infometric.accumulate.base import Accumulator
+from infometric.accumulate.moments import MomentAccumulator
+from infometric.accumulate.products import TangentProducts
+from infometric.engine.engine import Engine, Evaluation
+from infometric.engine.second_order.derivatives import twice_differentiable
+from infometric.engine.tangents import TangentEvaluation
+from infometric.estimators.base import Directions, SampledLabels
+from infometric.run.pullback import pull_back
+from infometric.run.second_order import add_sampled_labels
+from infometric.schedules.base import Task
+
+
+class Differentiation:
+    """The usual way: per-example gradients by reverse-mode autodiff. The subclasses are the other two."""
+
+    def context(self) -> AbstractContextManager[None]:
+        """The context that the whole sweep runs in."""
+        return nullcontext()
+
+    def evaluate(self, engine: Engine, batch: Any) -> Evaluation:
+        """Run a batch's forward pass."""
+        return Evaluation(engine, batch)
+
+    def accumulate(self, task: Task, accumulator: Accumulator) -> None:
+        """Run a task's backward passes, and add what they give to the accumulator."""
+        # A population's error bars square each example's whole diagonal, which needs all its directions.
+        prefer_one_chunk = accumulator.error == "population"
+        directions = cast(Directions, task.directions)
+        pull_back(task.step, directions, accumulator.update, prefer_one_chunk, accumulator.grouping)
+
+
+class SecondOrder(Differentiation):
+    """Second derivatives, for `NegativeHessian` and `Mixed`."""
+
+    def context(self) -> AbstractContextManager[None]:
+        return twice_differentiable()
+
+    def accumulate(self, task: Task, accumulator: Accumulator) -> None:
+        if task.step.positions.counts.any():  # otherwise no label was drawn
+            labels = cast(SampledLabels, task.directions)
+            add_sampled_labels(task.step, labels, cast(MomentAccumulator, accumulator))
+
+
+@dataclass(frozen=True)
+class ForwardMode(Differentiation):
+    """Matrix-vector ``products`` by forward-mode autodiff, which forms no per-example gradient."""
+
+    products: TangentProducts
+
+    def evaluate(self, engine: Engine, batch: Any) -> Evaluation:
+        return TangentEvaluation(engine, batch, self.products.rows)
+
+    def accumulate(self, task: Task, accumulator: Accumulator) -> None:
+        vectors = (direction.vector for direction in cast(Directions, task.directions).iterator)
+        cast(TangentEvaluation, task.step.evaluation).add_products(vectors, *self.products.totals())
+
+
+def differentiation_for(accumulator: Accumulator, second_order: bool) -> Differentiation:
+    """The way to fill an accumulator, from an estimator that takes second derivatives or not."""
+    if isinstance(accumulator, TangentProducts):
+        return ForwardMode(accumulator)
+    return SecondOrder() if second_order else Differentiation()

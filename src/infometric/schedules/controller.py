@@ -1,0 +1,219 @@
+"""Choose and run the backward passes of one pool, so that `Adaptive` stays within its target.
+
+The pilot pass gives each example's size, and a bisection finds the largest threshold (see `allocation`) whose
+predicted variance fits the budget. The prediction can be wrong, so the variance is measured after the passes
+have run. If it is too large, the sums are restored and the passes are run again with more effort.
+"""
+
+import math
+from collections.abc import Iterator
+from copy import copy
+from dataclasses import replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from infometric.engine.engine import Evaluation
+from infometric.estimators.probe import SKIPPED_SHARE, PassAssignment, assign_passes, make_directions
+from infometric.estimators.tally import Tally
+from infometric.schedules.allocation import Allocation, FloatArray, IntArray, PassAllocator, Tier
+from infometric.schedules.base import LiveStep, Round, Task
+from infometric.schedules.budget import VarianceBudget, safe_divide
+from infometric.schedules.pilot import PilotPass
+from infometric.schedules.pool import Pool
+from infometric.schedules.tails import tail_shares
+
+_MIN_PROBABILITY = 0.02  # the pilot pass can understate an example, so none is weighted more than fiftyfold
+_MIN_KEPT_EXAMPLES = 32  # expected in a run, or the variance of subsampling could go unseen
+_MAX_PROBE_SIZE = 1 / 4  # of the allowed error, so that the error is a sum of many terms
+_MARGIN = 0.95  # the share of the allowed variance that is planned for
+_MARGIN_WITH_MAX_PASSES = 0.6  # a second attempt would then have few passes left
+_STANDARD_DEVIATIONS = 3  # the measured variance is itself random, and this many deviations of it must fit
+_CALL_OVERHEAD = 8e8  # Python's share of a forward and backward pass, in multiplications
+
+
+class PoolController:
+    """Produces the rounds of one pool. They leave the run within its target, as any pool may be the last.
+
+    Args:
+        step: All the pool's examples, as one batch.
+        pool: Runs subsets of them again.
+        pilot: Their pilot pass. Without one, each is assumed to be like the average of the earlier examples.
+        budget: The run's target and sums.
+        max_passes: The most backward passes for any example, over all attempts.
+    """
+
+    def __init__(
+        self,
+        step: LiveStep,
+        pool: Pool,
+        pilot: PilotPass | None,
+        budget: VarianceBudget,
+        max_passes: int | None,
+    ) -> None:
+        self._step = step
+        self._pool = pool
+        self._pilot = pilot
+        self._budget = budget
+        self._max_passes = max_passes
+        self._before = budget.signals_and_variances()
+
+        # Each example's squared size in each part, (B, parts).
+        if pilot is None:
+            self._fourths = np.tile(_mean_fourths(budget, step.tally), (step.examples, 1))
+        else:
+            self._fourths = budget.by_part(pilot.fourths())
+
+    def rounds(self) -> Iterator[Round]:
+        """One round for each attempt. Every attempt but the last is undone."""
+        step = self._step
+        accumulator = self._budget.accumulator
+        allocator, efforts = self._plan()
+
+        # All attempts subsample with the same random numbers, so more effort only adds examples.
+        uniforms = torch.rand(step.examples, device=step.generator.device, generator=step.generator)
+        uniforms_on_host = uniforms.cpu().numpy()
+
+        tally_before = copy(step.tally)
+        sums_before = None
+        while True:
+            allocation = allocator.allocate(efforts, uniforms_on_host)
+            can_retry = (
+                not allocator.is_saturated(allocation) and 2 * allocation.passes < allocator.max_passes
+            )
+            if can_retry and sums_before is None:
+                sums_before = {key: tensor.clone() for key, tensor in accumulator.state_dict().items()}
+
+            yield Round(step, accumulator, self._tasks(allocation))
+            self._add_subsampling_variance(allocation.probabilities)
+            if not can_retry:
+                break
+            overshoot = self._overshoot()
+            if overshoot <= 1:
+                break
+
+            assert sums_before is not None
+            accumulator.load_state_dict(sums_before)
+            step.tally.examples = tally_before.examples
+            step.tally.positions = tally_before.positions
+            allocator = replace(allocator, max_passes=allocator.max_passes - allocation.passes)
+            efforts = efforts * min(1.5 * overshoot, 16)
+
+        self._record(predicted_variance=allocator.relative_variance(allocation) @ self._fourths)
+
+    def _plan(self) -> tuple[PassAllocator, FloatArray]:
+        """The pool's allocator, and the least efforts at which every part's predicted variance fits."""
+        # A load is a squared size in units of the variance that is available, so the loads may sum to one.
+        loads = np.minimum(safe_divide(self._fourths, self._available_variance()), 1e30)
+        sizes = np.sqrt(loads.max(1))
+        min_efforts = self._min_efforts()
+
+        # No example adds more variance than its size times the threshold, so `low` is certain to fit.
+        low = min(1 / max(sizes.sum(), 1), _MAX_PROBE_SIZE)
+        if self._max_passes:
+            low *= 1e-6  # unless the limit holds some examples back
+        high = _MAX_PROBE_SIZE
+        allocator = self._allocator(may_need_columns=(sizes > low) | (min_efforts > 1))
+
+        while high > 1.05 * low:
+            threshold = math.sqrt(low * high)
+            allocation = allocator.allocate(np.maximum(sizes / threshold, min_efforts))
+            load = (allocator.relative_variance(allocation) @ loads).max()
+            if load + _STANDARD_DEVIATIONS * threshold * math.sqrt(load) <= 1:
+                low = threshold
+            else:
+                high = threshold
+        return allocator, np.maximum(sizes / low, min_efforts)
+
+    def _available_variance(self) -> FloatArray:
+        new_signal = self._budget.by_part(self._pilot.signals()) if self._pilot else np.zeros(1)
+        margin = _MARGIN_WITH_MAX_PASSES if self._max_passes else _MARGIN
+        return self._budget.available(self._before, new_signal, self._step.tally, margin)
+
+    def _min_efforts(self) -> FloatArray:
+        """The lowest effort that each example may get, however small it looked."""
+        # Skipping a sequence saves less than its pilot pass has cost, and none is skipped without a pilot.
+        is_sequence = self._step.positions.counts.numpy() > 1
+        never_skipped = is_sequence | (self._pilot is None)
+        examples_so_far = self._budget.accumulator.weight + self._step.examples
+        return np.maximum(np.where(never_skipped, 1, _MIN_PROBABILITY), _MIN_KEPT_EXAMPLES / examples_so_far)
+
+    def _allocator(self, may_need_columns: NDArray[np.bool_]) -> PassAllocator:
+        step = self._step
+        multiplications_per_pass = self._budget.accumulator.layout.size * step.positions.mask.shape[1]
+        return PassAllocator(
+            tails=tail_shares(step, may_need_columns),
+            exact_passes=step.positions.counts.numpy() * float(step.rank),
+            max_passes=self._max_passes or math.inf,
+            tier_overhead=_CALL_OVERHEAD / multiplications_per_pass,
+            batch_size=self._pool.batch_size,
+            has_graph=self._pool.live is not None,
+            can_split=step.evaluation.engine.split_axis is not None,
+        )
+
+    def _tasks(self, allocation: Allocation) -> Iterator[Task]:
+        for tier in allocation.tiers:
+            for evaluation, indices in self._pool.rerun(tier.examples):
+                yield self._task(evaluation, indices, tier, allocation.probabilities)
+                del evaluation  # or its graph would stay alive while the next is made
+
+    def _task(self, evaluation: Evaluation, indices: IntArray, tier: Tier, probabilities: FloatArray) -> Task:
+        """A tier's passes through an evaluation of the examples ``indices``, not all of which are in it."""
+        step = self._step
+        if evaluation is not step.evaluation:
+            step = LiveStep.of(evaluation, step.geometry, step.generator, step.tally)
+
+        in_tier = torch.from_numpy(np.isin(indices, tier.examples))
+        probability = torch.from_numpy(probabilities[indices])
+        assignments = assign_passes(step, in_tier & (probability == 1), tier.columns, tier.probes)
+        subsampled = in_tier & (probability < 1)
+        if subsampled.any():
+            assignments.append(PassAssignment(subsampled, columns=0, probes=1, probability=probability))
+        return Task(step, make_directions(step, assignments))
+
+    def _add_subsampling_variance(self, probabilities: FloatArray) -> None:
+        """Add to the error bars the variance of subsampling that the kept examples did not show.
+
+        The pilot pass predicts it for all examples. At least `SKIPPED_SHARE` of that is always added.
+        """
+        if self._pilot is None or probabilities.min() == 1:
+            return
+        predicted = (1 / probabilities - 1) @ self._pilot.fourths()
+        measured = self._budget.signals_and_variances()[1] - self._before[1]
+        missing = np.maximum(predicted - measured, SKIPPED_SHARE * predicted)
+        for name, index, row_shares, column_shares in self._pilot.variance_shares():
+            if missing[index]:
+                self._budget.accumulator.add_variance(name, missing[index], row_shares, column_shares)
+
+    def _overshoot(self) -> float:
+        """The variance that this pool has added, divided by what it was allowed, in the worst part."""
+        signal, variance = self._budget.by_part(self._budget.signals_and_variances())
+        _, variance_before = self._budget.by_part(self._before)
+        added = np.maximum(variance - variance_before, 0)
+        allowed = self._budget.target**2 * signal - variance_before
+        return float(safe_divide(added, allowed).max())
+
+    def _record(self, predicted_variance: FloatArray) -> None:
+        """Add the finished pool to the tally, from which later pools are planned."""
+        tally = self._step.tally
+        tally.pools += 1
+        self._budget.add_counts(tally.predicted_variance, predicted_variance)
+        if self._pilot:
+            self._budget.add_counts(tally.pilot_fourths, self._fourths.sum(0))
+            tally.pilot_examples += self._step.examples
+            tally.passes += self._pilot.passes
+
+
+def one_probe_suffices(budget: VarianceBudget, step: LiveStep) -> bool:
+    """Whether one probe for each example is ample, if a batch is like those that had a pilot pass."""
+    if not step.tally.pilot_examples:
+        return False
+    available = budget.available(budget.signals_and_variances(), np.zeros(1), step.tally, _MARGIN)
+    loads = safe_divide(_mean_fourths(budget, step.tally), available)
+    return bool(loads.max() <= min(1 / (2 * step.examples), _MAX_PROBE_SIZE**2))
+
+
+def _mean_fourths(budget: VarianceBudget, tally: Tally) -> FloatArray:
+    """An example's squared size in each part, averaged over the pilot passes so far."""
+    return budget.read_counts(tally.pilot_fourths) / tally.pilot_examples

@@ -21,7 +21,9 @@ class Rounding(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kernels = {torch.backends.cudnn.conv: (aten.convolution, aten.convolution_backward)}
         kernels[torch.backends.cuda.matmul] = (aten.mm, aten.bmm, aten.addmm)
-        if any(op.overloadpacket in ops and own.fp32_precision == "tf32" for own, ops in kernels.items()):
+        if any(
+            op.overloadpacket in ops and backend.fp32_precision == "tf32" for backend, ops in kernels.items()
+        ):
             args = [ten_bits(arg) if getattr(arg, "dtype", None) == torch.float32 else arg for arg in args]
         return op(*args, **kwargs or {})
 

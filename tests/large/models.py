@@ -35,11 +35,11 @@ def fisher(model, data, **options):
 def assert_same(found, expected, rtol=1e-6):
     """The norms of a Llama work in float32."""
     assert found.paths == expected.paths
-    for own, true in (
+    for actual, true in (
         (found.diagonal(), expected.diagonal()),
         (found.stderr() or {}, expected.stderr() or {}),
     ):
-        assert list(own) == list(true)
+        assert list(actual) == list(true)
         for name in true:  # what is truly zero, as for a lone token's query, is all rounding
             size = float(true[name].max()) + 1e-12 * max(float(part.max()) for part in true.values())
-            torch.testing.assert_close(own[name].cpu(), true[name], rtol=rtol, atol=rtol * size)
+            torch.testing.assert_close(actual[name].cpu(), true[name], rtol=rtol, atol=rtol * size)

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import infometric as im
-from infometric.run.remote import sharded_sums, stand_ins
+from infometric.run.remote import placeholders, sharded_sums
 from tests.large.models import fisher, llama, texts
 
 EXACT = {"estimator": im.Exact()}
@@ -41,8 +41,10 @@ def shard_sizes(run):
     sizes, conclude = [], sharded_sums.ShardedDiagonal.conclude
 
     def measuring(self, *args):
-        kept = [*self._own.items(), *self.sums.items()]
-        sizes.extend(own.head.numel() for key, own in kept if key.startswith(("squares/", "fourths/")))
+        kept = [*self._local_shards.items(), *self.sums.items()]
+        sizes.extend(
+            running.head.numel() for key, running in kept if key.startswith(("squares/", "fourths/"))
+        )
         return conclude(self, *args)
 
     sharded_sums.ShardedDiagonal.conclude = measuring
@@ -56,37 +58,41 @@ def trains(model):
 
 
 def scenarios(rank, folder):
-    mesh, own = init_device_mesh("cpu", (2,)), [data()[:1], data()[1:]][rank]
+    mesh = init_device_mesh("cpu", (2,))
+    batches = data()[1:] if rank else data()[:1]
     model = shard(small(), mesh)
-    yield "uneven", partial(fisher, model, own, error="population", **EXACT)
+    yield "uneven", partial(fisher, model, batches, error="population", **EXACT)
     with torch.no_grad():
         model(data()[0])
     yield "empty", partial(fisher, model, [[], data()][rank], group=dist.group.WORLD, **EXACT)
-    yield "margins", partial(fisher, model, own, structure="margins", **EXACT)
-    yield "kfac", partial(fisher, model, own, structure="kfac", **EXACT)
-    yield "probed", partial(fisher, model, own)
-    yield "probed whole", partial(fisher, small(), own, group=dist.group.WORLD)
-    yield "probed saving", partial(fisher, model, own, checkpoint=im.Checkpoint(folder / "saved", every=0))
+    yield "margins", partial(fisher, model, batches, structure="margins", **EXACT)
+    yield "kfac", partial(fisher, model, batches, structure="kfac", **EXACT)
+    yield "probed", partial(fisher, model, batches)
+    yield "probed whole", partial(fisher, small(), batches, group=dist.group.WORLD)
+    yield (
+        "probed saving",
+        partial(fisher, model, batches, checkpoint=im.Checkpoint(folder / "saved", every=0)),
+    )
     stopped = im.Checkpoint(folder / "stopped", every=0)
-    yield "stopped", partial(fisher, model, failing(own) if rank else own, checkpoint=stopped)
-    yield "probed resumed", partial(fisher, model, own, checkpoint=stopped)
-    yield "failure", partial(fisher, model, failing(own) if rank else own * 3)
+    yield "stopped", partial(fisher, model, failing(batches) if rank else batches, checkpoint=stopped)
+    yield "probed resumed", partial(fisher, model, batches, checkpoint=stopped)
+    yield "failure", partial(fisher, model, failing(batches) if rank else batches * 3)
     yield "trains", partial(trains, model)
     model.activation_checkpointing_enable()
-    yield "probed checkpointed", partial(fisher, model, own)
+    yield "probed checkpointed", partial(fisher, model, batches)
     wrapped = shard(small(), mesh, checkpoint_wrapper)
-    yield "wrapped", partial(fisher, wrapped, own, forward=lambda m, b: m(**b, use_cache=False))
-    yield "composable", partial(fisher, shard(small(), mesh, _composable.checkpoint), own)
+    yield "wrapped", partial(fisher, wrapped, batches, forward=lambda m, b: m(**b, use_cache=False))
+    yield "composable", partial(fisher, shard(small(), mesh, _composable.checkpoint), batches)
     hybrid = shard(small(), init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard")))
-    yield "probed hybrid", partial(fisher, hybrid, own)
+    yield "probed hybrid", partial(fisher, hybrid, batches)
     mixed = shard(small(), mesh, mp_policy=MixedPrecisionPolicy(torch.float32))
-    yield "mixed", partial(fisher, mixed, own, **EXACT)
+    yield "mixed", partial(fisher, mixed, batches, **EXACT)
     yield "sizes", partial(shard_sizes, partial(fisher, model, texts()[rank::2]))
 
 
 if __name__ == "__main__":
     rank, folder, outcomes = int(sys.argv[1]), Path(sys.argv[2]), {}
-    stand_ins._KEPT = 100
+    placeholders._MAX_SAVED_WEIGHT = 100
     dist.init_process_group("gloo", store=dist.FileStore(str(folder / "store"), 2), rank=rank, world_size=2)
     for name, run in scenarios(rank, folder):
         try:

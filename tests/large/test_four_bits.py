@@ -24,12 +24,14 @@ def quantised():
 
 def test_it_equals_the_dequantised_model_and_leaves_the_base_alone():
     layers, plain, inputs = quantised(), [nn.Linear(64, 64, False) for _ in range(2)], torch.randn(5, 64)
-    for layer, own in zip(layers, plain, strict=True):
-        own.weight.data = bitsandbytes.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)
+    for layer, plain_layer in zip(layers, plain, strict=True):
+        plain_layer.weight.data = bitsandbytes.functional.dequantize_4bit(
+            layer.weight.data, layer.weight.quant_state
+        )
     model = adapted(layers)
     before = model(inputs)
     found, expected = (
-        im.fisher(own, inputs, "categorical", estimator=im.Exact()) for own in (model, adapted(plain))
+        im.fisher(network, inputs, "categorical", estimator=im.Exact()) for network in (model, adapted(plain))
     )
     assert set(found.paths.values()) == {"linear"}
     assert oracle.distance(oracle.flat(found.diagonal()), oracle.flat(expected.diagonal())) < 1e-4

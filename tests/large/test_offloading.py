@@ -5,7 +5,7 @@ import transformers
 from torch import nn
 
 import infometric as im
-from infometric.run.remote import stand_ins
+from infometric.run.remote import placeholders
 from tests.large.models import assert_same, fisher, llama, texts
 
 CPU = torch.device("cpu")
@@ -13,7 +13,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(autouse=True)
 def all_weights_are_large(monkeypatch):
-    monkeypatch.setattr(stand_ins, "_KEPT", 0)
+    monkeypatch.setattr(placeholders, "_MAX_SAVED_WEIGHT", 0)
 
 
 def offload(model, where, folder):

@@ -21,7 +21,7 @@ def outcomes(tmp_path_factory):
         for rank in ranks:
             rank.kill()
     found = [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in range(2)]
-    return {name: [own[name] for own in found] for name in found[0]}
+    return {name: [by_name[name] for by_name in found] for name in found[0]}
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,9 @@ def test_the_bytes_of_a_parameter_do_not_grow_and_become_the_result(monkeypatch,
     model, batches = nn.Linear(50, 40, bias=False), torch.randn(140, 2, 50).unbind()
     info = im.fisher(model, batches, "categorical", error=error)
     assert sum(held.values()) == size * 2000
-    assert {own["weight"].data_ptr() for own in (info.diagonal(), info.stderr()) if own} == held.keys()
+    assert {
+        tensors["weight"].data_ptr() for tensors in (info.diagonal(), info.stderr()) if tensors
+    } == held.keys()
 
 
 def test_very_many_equal_terms_keep_four_digits():
@@ -45,7 +47,7 @@ def test_dithering_leaves_every_kind_of_gradient_right(monkeypatch):
     model, inputs = llama(tied=False, dtype=torch.float32), torch.randn(9, 4)
     head = nn.Linear(4, 3)
     expected = fisher(model, texts()), im.fisher(head, inputs.split(2), "categorical")
-    monkeypatch.setattr(sums, "_UNDITHERED", 2)
+    monkeypatch.setattr(sums, "_UNDITHERED_TERMS", 2)
     monkeypatch.setattr(sums, "tile_size", lambda device: 8)
     assert_same(fisher(model, texts()), expected[0], rtol=1e-5)
     assert_same(im.fisher(head, inputs.split(2), "categorical"), expected[1], rtol=1e-5)

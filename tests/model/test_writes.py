@@ -1,4 +1,4 @@
-"""Models that write to their own weights, and what borrowing a large one may copy."""
+"""Models that write to their own weights, and what a run may copy of a large one."""
 
 import copy
 

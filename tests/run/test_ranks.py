@@ -26,30 +26,30 @@ def outcomes(folder):
         for rank in ranks:
             rank.kill()
     found = [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in range(3)]
-    return {name: [own[name] for own in found if name in own] for name in found[0]}
+    return {name: [outcome[name] for outcome in found if name in outcome] for name in found[0]}
 
 
 @pytest.mark.parametrize("name", ["pair uneven", "pair empty", "pair empty first", "three", "wrapped"])
 def test_ranks_together_give_the_exact_fisher(outcomes, name):
     model, data = job()
     assert oracle.distance(outcomes[name][0]["matrix"], oracle.fisher(model, torch.cat(data))) < 1e-12
-    for own in outcomes[name]:
-        assert torch.equal(own["matrix"], outcomes[name][0]["matrix"])
-        assert own["provenance"] == im.fisher(model, data, "categorical", estimator=im.Exact()).provenance
+    for outcome in outcomes[name]:
+        assert torch.equal(outcome["matrix"], outcomes[name][0]["matrix"])
+        assert outcome["provenance"] == im.fisher(model, data, "categorical", estimator=im.Exact()).provenance
 
 
 @pytest.mark.parametrize("structure", ["block", "kfac", "ekfac", "implicit"])
 def test_every_structure_equals_that_of_one_process(outcomes, structure):
     alone = im.fisher(*job(), "categorical", structure=structure, estimator=im.Exact()).to_dense()
-    for own in outcomes[structure]:
-        assert oracle.distance(own["matrix"], alone) < 1e-9
+    for outcome in outcomes[structure]:
+        assert oracle.distance(outcome["matrix"], alone) < 1e-9
 
 
 def test_population_error_bars_cover_all_shards(outcomes):
     model, data = job()
     expected = oracle.contributions(model, torch.cat(data)).diagonal(dim1=1, dim2=2).std(0) / 23**0.5
-    for own in outcomes["population"]:
-        assert oracle.distance(oracle.flat(own["stderr"]), expected) < 1e-9
+    for outcome in outcomes["population"]:
+        assert oracle.distance(oracle.flat(outcome["stderr"]), expected) < 1e-9
 
 
 def test_ranks_draw_independent_probes(outcomes):
@@ -61,14 +61,16 @@ def test_ranks_draw_independent_probes(outcomes):
 
 def test_data_that_was_not_sharded_is_noticed(outcomes):
     assert "counted more than once" in outcomes["same data"][0]["provenance"].notes[0]
-    assert all(own.startswith("DataError: Several ranks") for own in outcomes["same population"])
+    assert all(outcome.startswith("DataError: Several ranks") for outcome in outcomes["same population"])
 
 
 def test_all_ranks_refuse_no_data_and_different_models(outcomes):
-    assert all(own.startswith("DataError: The data has no examples") for own in outcomes["no data"])
-    assert all("RankError" in own and "What differs: model." in own for own in outcomes["other model"])
+    assert all(outcome.startswith("DataError: The data has no examples") for outcome in outcomes["no data"])
+    assert all(
+        "RankError" in outcome and "What differs: model." in outcome for outcome in outcomes["other model"]
+    )
     assert all("What differs: forward function." in outcome for outcome in outcomes["other forward"])
-    assert all("What differs: eigenbases or vectors." in own for own in outcomes["other vector"])
+    assert all("What differs: eigenbases or vectors." in outcome for outcome in outcomes["other vector"])
 
 
 def test_a_failure_reaches_a_rank_that_waits_and_one_that_would_never_finish(outcomes):
@@ -77,7 +79,9 @@ def test_a_failure_reaches_a_rank_that_waits_and_one_that_would_never_finish(out
 
 
 def test_a_death_is_an_error_on_the_other_ranks(outcomes):
-    assert [own[:30] for own in outcomes["death"]] == [f"RankError: Rank {r} lost contact" for r in (0, 1)]
+    assert [outcome[:30] for outcome in outcomes["death"]] == [
+        f"RankError: Rank {r} lost contact" for r in (0, 1)
+    ]
 
 
 def test_ranks_resume(outcomes):

@@ -1,1 +1,1 @@
-"""What every layer shares: errors, the parameter layout, memory checks and random streams."""
+"""What every layer shares: errors, the parameter layout, running sums, files, memory and random numbers."""

@@ -8,8 +8,9 @@ affected: they get a safe fallback where there is one, and otherwise an error th
 import inspect
 import sys
 import threading
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache, partial
@@ -18,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from infometric.core.attributes import set_temporarily
+from infometric.core.attributes import set_context_variable, set_temporarily
 from infometric.core.errors import ModelError
 
 COMPILED_CHILD = "_orig_mod"  # the name under which torch.compile's wrapper holds the model
@@ -198,7 +199,13 @@ def set_batch_shape(distribution: object, shape: torch.Size) -> None:
 # Takes a checkpointed call and its ``context_fn``, and returns the context to make that call in.
 CheckpointHandler = Callable[[partial[Any], Callable[[], Any] | None], AbstractContextManager[object]]
 
-_checkpoint_handler = ContextVar[CheckpointHandler | None]("checkpoint_handler", default=None)
+
+class _Interception(NamedTuple):
+    handler: CheckpointHandler
+    generators: weakref.WeakSet[Generator[None, None, None]]
+
+
+_interception = ContextVar[_Interception | None]("interception", default=None)
 
 
 class _CheckpointPatch:
@@ -232,53 +239,65 @@ class _CheckpointPatch:
         set_temporarily(self._undo, checkpoint, name, partial(_non_reentrant_checkpoint, original))
 
         function: Any = checkpoint.CheckpointFunction
+        apply = inspect.getattr_static(function, "apply")
         if "apply" in vars(function):  # another library's patch
-            self._undo.callback(setattr, function, "apply", vars(function)["apply"])
+            self._undo.callback(setattr, function, "apply", apply)
         else:
             self._undo.callback(delattr, function, "apply")
-        function.apply = staticmethod(partial(_reentrant_checkpoint, function.apply))
+        function.apply = classmethod(partial(_reentrant_checkpoint, apply))
 
 
 _checkpoint_patch = _CheckpointPatch()
-_open_generators = ContextVar[ExitStack]("open_generators")
 
 
 @contextmanager
 def intercept_checkpoints(handler: CheckpointHandler) -> Iterator[None]:
     """Hand this thread's calls of ``torch.utils.checkpoint`` to ``handler``. Other threads keep torch's."""
-    with _checkpoint_patch, ExitStack() as stack:
-        stack.callback(_checkpoint_handler.reset, _checkpoint_handler.set(handler))
-        stack.callback(_open_generators.reset, _open_generators.set(stack))
-        yield
+    interception = _Interception(handler, weakref.WeakSet())
+    with _checkpoint_patch, set_context_variable(_interception, interception):
+        try:
+            yield
+        finally:
+            for generator in list(interception.generators):
+                generator.close()  # older releases of torch abandon the generator of a function that fails
 
 
-def _reentrant_checkpoint(original: Callable[..., Any], function: Any, preserve_rng: bool, *args: Any) -> Any:
-    """Replaces ``CheckpointFunction.apply``."""
-    handler = _checkpoint_handler.get()
-    if handler is None:
-        return original(function, preserve_rng, *args)
+def _reentrant_checkpoint(original: Any, cls: type, *args: Any) -> Any:
+    """The replacement for ``CheckpointFunction.apply``."""
+    interception = _interception.get()
+    if interception is None:
+        return original.__get__(None, cls)(*args)
 
-    call = partial(function, *args)
-    with handler(call, None):
+    function, _preserve_rng_state, *function_args = args
+    call = partial(function, *function_args)
+    with interception.handler(call, None):
         return call()
 
 
 def _non_reentrant_checkpoint(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Replaces the generator that torch advances before and after it calls the checkpointed function."""
-    handler = _checkpoint_handler.get()
-    if handler is None:
+    """The replacement for the generator that torch advances before and after the checkpointed call."""
+    interception = _interception.get()
+    if interception is None:
         return original(*args, **kwargs)
 
     arguments = inspect.signature(original).bind(*args, **kwargs).arguments
     call = partial(arguments["fn"], *arguments.get("args", ()), **arguments.get("kwargs", {}))
 
-    def steps() -> Any:
-        with handler(call, arguments.get("context_fn")):
+    def around_call() -> Generator[None, None, None]:
+        with interception.handler(call, arguments.get("context_fn")):
             yield
 
-    generator = steps()
-    _open_generators.get().callback(generator.close)  # older torch abandons it if the function fails
+    generator = around_call()
+    interception.generators.add(generator)
     return generator
+
+
+def may_have_saved_tensors_hooks() -> bool:
+    """Whether ``saved_tensors_hooks`` are active in this thread. Where torch does not tell, assume so."""
+    try:
+        return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    except (AttributeError, TypeError):
+        return True
 
 
 def is_selective_checkpoint_context(context: object) -> bool:

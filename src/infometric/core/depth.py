@@ -1,4 +1,7 @@
-"""The repeated blocks of a model, from the numbers in its parameters' names."""
+"""Find a model's repeated blocks, such as a transformer's layers, from the numbers in its parameter names.
+
+Summaries and plots use this to arrange parameters by their depth and by their role within a block.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -6,70 +9,95 @@ from dataclasses import dataclass
 from itertools import combinations
 from string import digits
 
-Parts = tuple[str, ...]
+_NamePath = tuple[str, ...]  # the name of a module or a parameter, split at its dots
 
-_LEVELS = 2  # of depth: stages, and their blocks
+_MAX_DEPTH_LEVELS = 2  # stages, and the blocks within a stage
 
 
 @dataclass(frozen=True)
-class Place:
+class ParameterLocation:
     """Where a parameter is in its model.
 
     Attributes:
-        pattern: Its name with ``*`` for the number of its block. All of one role have the same.
-        stack: The first of its modules that is a block, without the number; empty if there is none.
-        depth: The numbers of its stage and its block. Experts have those of the block that holds them.
+        pattern: Its name with ``*`` for the number of its block. Parameters with the same role share this.
+        stack: The name of its outermost block, without the number; empty if it is in no block.
+        depth: The numbers of its stage and its block. An expert has those of the block that holds it.
     """
 
     pattern: str
     stack: str
-    depth: Parts
+    depth: tuple[str, ...]
 
 
-def places(names: Collection[str]) -> dict[str, Place]:
-    """Numbered modules are blocks if they hold further modules, and one has all the names that another has.
+def places(names: Collection[str]) -> dict[str, ParameterLocation]:
+    """Locate each of a model's parameters, given all their names.
 
-    >>> found = places(["h.0.fc.weight", "h.1.fc.weight", "head.0.weight", "head.2.weight"])
-    >>> found["h.1.fc.weight"], found["head.2.weight"].pattern
-    (Place(pattern='h.*.fc.weight', stack='h.', depth=('1',)), 'head.2.weight')
+    >>> locations = places(["h.0.fc.weight", "h.1.fc.weight", "head.0.weight", "head.2.weight"])
+    >>> locations["h.1.fc.weight"]
+    ParameterLocation(pattern='h.*.fc.weight', stack='h.', depth=('1',))
+    >>> locations["head.2.weight"].pattern
+    'head.2.weight'
     """
-    split = {name: tuple(name.split(".")) for name in names}
-    lists: dict[Parts, dict[str, set[Parts]]] = defaultdict(lambda: defaultdict(set))
-    modules = set()
-    for parts in split.values():
-        for module in _numbered(parts[:-2]):
-            lists[_stems(module)][module[-1]].add(_stems(parts[len(module) :]))
-            modules.add(module)
-    repeated = {
-        stems
-        for stems, members in lists.items()
-        if any(one <= other or other <= one for one, other in combinations(members.values(), 2))
-    }
-    blocks = {module for module in modules if _stems(module) in repeated}
-    return {name: _place(parts, blocks) for name, parts in split.items()}
+    paths = {name: tuple(name.split(".")) for name in names}
+    blocks = _find_blocks(paths.values())
+    return {name: _locate(path, blocks) for name, path in paths.items()}
 
 
-def _place(parts: Parts, blocks: set[Parts]) -> Place:
-    pattern, stack, depth = list(parts), "", list[str]()
-    for module in filter(blocks.__contains__, _numbered(parts[:-1])):
-        stem, expert = module[-1].rstrip(digits), "expert" in "".join(module[-2:]).lower()
-        if expert or len(depth) < _LEVELS:
+def _find_blocks(parameter_paths: Collection[_NamePath]) -> set[_NamePath]:
+    """The numbered modules that are repeated blocks.
+
+    Those of one list are blocks if they hold further modules, and one has all the names that another has.
+    """
+    # For each list of modules, and each of its members, the names of the parameters within that member.
+    contents: dict[_NamePath, dict[str, set[_NamePath]]] = defaultdict(lambda: defaultdict(set))
+    candidates = set()
+    for path in parameter_paths:
+        for module in _numbered_modules(path[:-2]):  # not the parameter's direct module
+            name_within = _without_numbers(path[len(module) :])
+            contents[_without_numbers(module)][module[-1]].add(name_within)
+            candidates.add(module)
+
+    repeated_lists = set()
+    for module_list, members in contents.items():
+        if any(first <= second or second <= first for first, second in combinations(members.values(), 2)):
+            repeated_lists.add(module_list)
+    return {module for module in candidates if _without_numbers(module) in repeated_lists}
+
+
+def _locate(path: _NamePath, blocks: set[_NamePath]) -> ParameterLocation:
+    pattern = list(path)
+    stack = ""
+    depth: list[str] = []
+    for module in _numbered_modules(path[:-1]):
+        if module not in blocks:
+            continue
+
+        stem = module[-1].rstrip(digits)
+        is_expert = "expert" in "".join(module[-2:]).lower()
+        if is_expert:
             pattern[len(module) - 1] = stem + "*"
-        if not expert and len(depth) < _LEVELS:
-            stack = stack if depth else ".".join([*module[:-1], stem])
+        elif len(depth) < _MAX_DEPTH_LEVELS:
+            pattern[len(module) - 1] = stem + "*"
+            if not depth:
+                stack = ".".join([*module[:-1], stem])
             depth.append(module[-1].removeprefix(stem))
-    return Place(".".join(pattern), stack, tuple(depth))
+    return ParameterLocation(".".join(pattern), stack, tuple(depth))
 
 
-def _numbered(parts: Parts) -> Iterator[Parts]:
-    """The modules that could be blocks. ``layer1`` could, but within a list of blocks ``fc1`` is a role."""
-    listed = False
-    for end, part in enumerate(parts, start=1):
-        stem = part.rstrip(digits)
-        if stem != part and (not stem or not listed or "expert" in stem):
-            yield parts[:end]
-        listed = listed or not stem
+def _numbered_modules(path: _NamePath) -> Iterator[_NamePath]:
+    """The modules along a path that could be blocks, outermost first.
+
+    A name such as ``layer1`` could be a block. But within a list of blocks, ``fc1`` names a role instead.
+    """
+    within_list = False
+    for length, name in enumerate(path, start=1):
+        stem = name.rstrip(digits)
+        is_numbered = stem != name
+        is_list_index = not stem
+        if is_numbered and (is_list_index or not within_list or "expert" in stem):
+            yield path[:length]
+        within_list = within_list or is_list_index
 
 
-def _stems(parts: Parts) -> Parts:
-    return tuple(part.rstrip(digits) for part in parts)
+def _without_numbers(path: _NamePath) -> _NamePath:
+    return tuple(name.rstrip(digits) for name in path)

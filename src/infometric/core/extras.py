@@ -1,4 +1,4 @@
-"""Import what only an extra installs."""
+"""Import optional dependencies, with an error that says which extra installs a missing one."""
 
 import importlib
 from typing import Any
@@ -11,7 +11,13 @@ class MissingExtraError(InfometricError, ImportError):
 
 
 def require(module: str, extra: str, purpose: str) -> Any:
-    """The module, or an error with the command that installs it. ``purpose`` is the message's subject."""
+    """Import a module, or raise an error with the command that installs it.
+
+    Args:
+        module: The module to import.
+        extra: The extra of this package that installs it.
+        purpose: The feature that needs it, as the subject of the error message.
+    """
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

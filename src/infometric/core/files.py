@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, and have one writer at a time."""
+"""Atomic writing of files and folders, and locks that keep two runs from writing the same one."""
 
 import os
 import secrets
@@ -20,7 +20,7 @@ class FileError(InfometricError, OSError):
 
 
 def as_path(path: PathLike) -> Path:
-    """Refuse anything but a path."""
+    """Convert an argument to a ``Path``, with a clear error if it is neither that nor a string."""
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"The path is a {type(path).__name__}.\nGive a file's name, as a str or a Path.")
     return Path(path)
@@ -28,25 +28,30 @@ def as_path(path: PathLike) -> Path:
 
 @contextmanager
 def replacing(path: PathLike, *, folder: bool = False) -> Iterator[Path]:
-    """A file to write, or a folder to fill, which then takes the place of ``path`` in one step.
+    """Yield a temporary file or folder to write, which then replaces ``path`` atomically.
 
-    A reader, or a crash, sees the old file or the whole new one. What a killed writer left is removed.
+    A reader, or a restart after a crash, sees either the old file or the complete new one. Temporary files
+    that a killed writer left behind are removed.
     """
     target = Path(os.path.realpath(as_path(path)))  # write through a link, rather than replace it
     if not folder and target.exists() and not target.is_file():
         raise FileError(f"{path} is not a regular file.\nGive the name of the file itself.")
-    partial = _beside(target, f"{secrets.token_hex(8)}.partial")
+
+    partial = _hidden_sibling(target, f"{secrets.token_hex(8)}.partial")
     try:
-        target.parent.stat()  # or the lock would make the folder
+        target.parent.stat()  # fails if the folder is missing, which the lock would otherwise create
         _clear_leftovers(target)
         with _locked(partial.with_suffix(".lock")), ExitStack() as undo:
             undo.callback(_remove, partial)
-            (partial.mkdir if folder else partial.touch)()
-            mode = (target if target.exists() else partial).stat().st_mode
+            if folder:
+                partial.mkdir()
+            else:
+                partial.touch()
+            mode = target.stat().st_mode if target.exists() else partial.stat().st_mode
+
             yield partial
-            for written in filter(Path.is_file, [partial, *partial.rglob("*")]):
-                with written.open("r+b") as file:
-                    os.fsync(file.fileno())
+
+            _flush_to_disk(partial)
             partial.chmod(mode)
             if folder and target.exists():
                 target.rmdir()  # Windows replaces no folder, not even an empty one
@@ -60,10 +65,11 @@ def replacing(path: PathLike, *, folder: bool = False) -> Iterator[Path]:
 
 @contextmanager
 def claimed(path: PathLike) -> Iterator[None]:
-    """Keep other runs from ``path``, for the long time that it takes to compute it."""
+    """Lock ``path`` against other runs while its contents are being computed."""
+    lock_path = _hidden_sibling(Path(os.path.realpath(path)), "lock")
     with ExitStack() as stack:
         try:
-            stack.enter_context(_locked(_beside(Path(os.path.realpath(path)), "lock")))
+            stack.enter_context(_locked(lock_path))
         except Timeout:
             raise FileError(
                 f"Another run is writing {path}.\nWait until it has ended, or choose another name."
@@ -71,31 +77,40 @@ def claimed(path: PathLike) -> Iterator[None]:
         yield
 
 
-def _beside(target: Path, ending: str) -> Path:
-    """A hidden name that belongs to ``target``, whose own may be too long to add to."""
-    return target.parent / f".infometric-{zlib.crc32(os.fsencode(target.name)):08x}.{ending}"
+def _flush_to_disk(path: Path) -> None:
+    """Flush a file, or all the files in a folder."""
+    for written in filter(Path.is_file, [path, *path.rglob("*")]):
+        with written.open("r+b") as file:
+            os.fsync(file.fileno())
+
+
+def _hidden_sibling(target: Path, suffix: str) -> Path:
+    """A hidden file next to ``target``. Its name is a hash, as the target's may be too long to extend."""
+    name_hash = zlib.crc32(os.fsencode(target.name))
+    return target.parent / f".infometric-{name_hash:08x}.{suffix}"
 
 
 @contextmanager
 def _locked(path: Path) -> Iterator[bool]:
-    """Take a lock that ends with the process at the latest, and say whether the file system had one."""
+    """Hold a lock that ends with the process at the latest. Yields False if the file system has no locks."""
     lock = FileLock(path, timeout=0)
     try:
         lock.acquire()
-    except Timeout:
+    except Timeout:  # an OSError too, but it means that another process holds the lock
         raise
     except (OSError, NotImplementedError):
         pass
+
     try:
         yield lock.is_locked
     finally:
-        _remove(path)  # while it is held, or the next holder would lose it
+        _remove(path)  # before the release, or this could delete the next holder's lock
         lock.release()
 
 
 def _clear_leftovers(target: Path) -> None:
-    """A partial file whose lock is free has lost its writer."""
-    for partial in target.parent.glob(_beside(target, "*.partial").name):
+    """Remove the temporary files of writers that were killed, which are those whose lock is free."""
+    for partial in target.parent.glob(_hidden_sibling(target, "*.partial").name):
         with suppress(Timeout), _locked(partial.with_suffix(".lock")) as abandoned:
             if abandoned:
                 _remove(partial)
@@ -103,4 +118,7 @@ def _clear_leftovers(target: Path) -> None:
 
 def _remove(path: Path) -> None:
     with suppress(OSError):
-        (shutil.rmtree if path.is_dir() else os.unlink)(path)
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            os.unlink(path)

@@ -1,4 +1,4 @@
-"""Refuse an allocation that cannot fit, before it is made."""
+"""Memory budgets: how much is free, how much to work on at once, and an error for what cannot fit."""
 
 import ctypes
 import math
@@ -14,7 +14,7 @@ from infometric.core.errors import TooLargeError
 if TYPE_CHECKING:  # the command checks its data before it imports torch
     import torch
 
-_ALWAYS_FITS = 64 * 2**20
+_ALWAYS_FITS = 64 * 2**20  # bytes; for so few, asking how many are free is not worth its time
 
 
 def require_memory(size: float, device: "torch.device", what: str, remedy: str) -> None:
@@ -22,7 +22,11 @@ def require_memory(size: float, device: "torch.device", what: str, remedy: str) 
 
     ``what`` is the message's subject, such as ``"a dense matrix over 10 parameters"``.
     """
-    if size > _ALWAYS_FITS and size > (free := free_memory(device)):
+    if size <= _ALWAYS_FITS:
+        return
+
+    free = free_memory(device)
+    if size > free:
         raise TooLargeError(
             f"{what} needs {format_bytes(size)}; {format_bytes(free)} are free.", remedy=remedy
         )
@@ -34,7 +38,9 @@ def free_memory(device: "torch.device") -> float:
         return free_host_memory()
     from torch import cuda
 
-    return cuda.mem_get_info(device)[0] + cuda.memory_reserved(device) - cuda.memory_allocated(device)
+    unreserved, _ = cuda.mem_get_info(device)
+    cached_by_torch = cuda.memory_reserved(device) - cuda.memory_allocated(device)
+    return unreserved + cached_by_torch
 
 
 def free_host_memory() -> int:
@@ -46,22 +52,26 @@ def free_host_memory() -> int:
 
 
 def return_freed_memory() -> None:
-    """Have glibc give back the gaps in its heap, which tensors of the same size are too aligned to fill."""
+    """Have glibc return the free gaps in its heap to the operating system.
+
+    Tensors are aligned, so a new one cannot reuse the gap that one of the same size left.
+    """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def format_bytes(size: float) -> str:
-    """Write a size for people.
+    """Format a number of bytes with a binary unit.
 
     >>> format_bytes(5.2 * 2**40)
     '5.2 TiB'
     """
     units = ["bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"]
     power = min(int(math.log2(max(size, 1))) // 10, len(units) - 1)
-    return f"{size / 1024**power:,.1f}".removesuffix(".0") + f" {units[power]}"
+    number = f"{size / 1024**power:,.1f}".removesuffix(".0")
+    return f"{number} {units[power]}"
 
 
 def tile_size(device: "torch.device") -> int:
-    """Numbers to work on at once: what stays in a CPU's cache, or what keeps an accelerator busy."""
+    """How many elements to work on at once: what fits a CPU's cache, or what keeps an accelerator busy."""
     return 2**20 if device.type == "cpu" else 2**26

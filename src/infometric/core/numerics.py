@@ -1,4 +1,4 @@
-"""Small tools that keep results inside the range of their floating-point type."""
+"""Casts, scalings and norms that neither overflow nor lose precision, on any device."""
 
 import math
 
@@ -7,11 +7,14 @@ from torch import Tensor
 
 from infometric.core.wording import Phrase
 
-RESCALE = Phrase("Rescale the inputs or the outputs, or use {float64}.")  # when a result is out of range
+# The remedy for a result that is outside the range of its dtype.
+RESCALE = Phrase("Rescale the inputs or the outputs, or use {float64}.")
+
+_MAX_EXPONENT_STEP = 100  # so that 2**step is a normal float32
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The type that sums are kept in: float32 or wider."""
+    """The dtype in which to sum values of ``dtype``: float32 or wider."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
@@ -21,56 +24,65 @@ def upcast(tensor: Tensor) -> Tensor:
 
 
 def float64_device(device: torch.device) -> torch.device:
-    """Where float64 work on ``device``'s tensors goes: there, or the CPU if it has none, as on MPS."""
+    """The device for float64 work: ``device`` itself, or the CPU if it lacks float64, as MPS does."""
+    if device.type == "cpu":
+        return device
     try:
-        return device if device.type == "cpu" else torch.empty(0, dtype=torch.float64, device=device).device
+        return torch.empty(0, dtype=torch.float64, device=device).device
     except TypeError:
         return torch.device("cpu")
 
 
 def to_float64(tensor: Tensor) -> Tensor:
-    """The tensor in float64, on `float64_device`. `cast` is the way back."""
+    """The tensor in float64, on `float64_device`. Use `cast` to convert it back."""
     return cast(tensor, float64_device(tensor.device), torch.float64)
 
 
 def cast(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """``tensor.to(device, dtype)``, which converts on the side that has float64, and so does its gradient."""
-    return tensor.to(device).to(dtype) if dtype == torch.float64 else tensor.to(dtype).to(device)
+    """Like ``tensor.to(device, dtype)``, but safe if one of the two devices lacks float64.
+
+    The dtype is converted on the device that holds the float64 tensor, in the backward pass too.
+    """
+    if dtype == torch.float64:
+        return tensor.to(device).to(dtype)
+    return tensor.to(dtype).to(device)
 
 
 def cast_like(tensor: Tensor, like: Tensor) -> Tensor:
-    """`cast` to another tensor's device and type."""
+    """`cast` to another tensor's device and dtype."""
     return cast(tensor, like.device, like.dtype)
 
 
 def absmax(tensor: Tensor) -> Tensor:
-    """The largest magnitude, NaN if there is one, without a temporary or a trip to the host."""
+    """The largest magnitude, or NaN if there is one. It needs no temporary and no host synchronisation."""
     if tensor.numel() == 0:
         return tensor.new_zeros(())
     return torch.maximum(tensor.amax(), -tensor.amin())
 
 
 def ldexp_(tensor: Tensor, exponent: int) -> Tensor:
-    """Multiply in place by ``2**exponent``, which is exact and may itself be beyond float32."""
+    """Multiply in place by ``2**exponent``, exactly. That factor itself may be outside float32's range."""
     while exponent:
-        step = max(-100, min(100, exponent))
+        step = max(-_MAX_EXPONENT_STEP, min(_MAX_EXPONENT_STEP, exponent))
         tensor.mul_(2.0**step)
         exponent -= step
     return tensor
 
 
 def ldexp(tensor: Tensor, exponent: int) -> Tensor:
-    """`ldexp_` into a new tensor."""
-    step = max(-100, min(100, exponent))
+    """A new tensor: ``tensor * 2**exponent``, computed as by `ldexp_`."""
+    step = max(-_MAX_EXPONENT_STEP, min(_MAX_EXPONENT_STEP, exponent))
     return ldexp_(tensor * 2.0**step, exponent - step)
 
 
 def norm(tensor: Tensor) -> float:
-    """The Euclidean norm of all entries, whose squares may be beyond the tensor's type."""
+    """The Euclidean norm of all elements, even if their squares overflow or underflow the dtype."""
     if tensor.ndim > 1:  # row by row, as one long float32 sum would lose digits
-        rough = float(torch.linalg.vector_norm(to_float64(torch.linalg.vector_norm(tensor, dim=-1))))
-        if 1e-12 < rough < math.inf:
-            return rough
+        row_norms = torch.linalg.vector_norm(tensor, dim=-1)
+        unscaled = float(torch.linalg.vector_norm(to_float64(row_norms)))
+        if 1e-12 < unscaled < math.inf:
+            return unscaled
+
     largest = float(absmax(tensor))
     if largest == 0:
         return 0.0

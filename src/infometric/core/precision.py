@@ -1,6 +1,7 @@
-"""Switch off TF32, and the other short cuts that torch may take with float32.
+"""Disable TF32 and the other reduced precisions that torch may use for float32.
 
-With ten bits a product is linear in its vector to about 1e-3 only, where an iterative solve stalls.
+With TF32's ten bits, a matrix-vector product is linear in its vector only to about 1e-3, and an iterative
+solver stalls there.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,40 +10,50 @@ from typing import Any
 
 import torch
 
-_REDUCED = ("tf32", "bf16")
+_REDUCED_PRECISIONS = ("tf32", "bf16")
 
 
 @contextmanager
 def full_float32(*, convolutions: bool) -> Iterator[None]:
-    """Use all of float32's digits in matrix products and, if asked, in cuDNN. On leaving, all is as it was.
+    """Use full float32 precision in matrix products and, if asked, in cuDNN. All is restored on exit."""
+    include_cudnn = convolutions and torch.cuda.is_initialized()
 
-    Kernels go by ``fp32_precision``. Reading one of the older flags raises while it disagrees with that, as
-    ``cudnn.flags`` in a model would, so those that agree with it now are kept in step.
-    """
-    backends: Any = torch.backends
-    cudnn, mkldnn = backends.cudnn, backends.mkldnn
-    convolutions &= torch.cuda.is_initialized()
-    settings = [backends, cudnn, backends.cuda.matmul, mkldnn.matmul, mkldnn.conv]  # heirs come later
-    settings += [cudnn.conv, cudnn.rnn] * convolutions
+    # A backend inherits its precision from those that come before it here, unless it has its own.
+    root: Any = torch.backends
+    backends = [root, root.cudnn, root.cuda.matmul, root.mkldnn.matmul, root.mkldnn.conv]
+    if include_cudnn:
+        backends += [root.cudnn.conv, root.cudnn.rnn]
+
     with ExitStack() as undo:
-        before = [setting.fp32_precision for setting in settings]
-        undo.callback(_assign, settings, before)
-        with suppress(RuntimeError):
-            if (products := torch.get_float32_matmul_precision()) != "highest":
-                undo.callback(torch.set_float32_matmul_precision, products)
-                torch.set_float32_matmul_precision("highest")
-        with suppress(RuntimeError):
-            if convolutions and cudnn.allow_tf32:
-                undo.callback(setattr, cudnn, "allow_tf32", True)
-                cudnn.allow_tf32 = False
-        for setting in settings:
-            if setting.fp32_precision in _REDUCED:
-                setting.fp32_precision = "ieee"
+        original_precisions = [backend.fp32_precision for backend in backends]
+        undo.callback(_restore_precisions, backends, original_precisions)
+        _disable_legacy_flags(undo, include_cudnn)
+        for backend in backends:
+            if backend.fp32_precision in _REDUCED_PRECISIONS:
+                backend.fp32_precision = "ieee"
         yield
 
 
-def _assign(settings: Sequence[Any], precisions: Sequence[str]) -> None:
-    """Only where it differs, so that a setting which inherits its value goes on doing so."""
-    for setting, precision in zip(settings, precisions, strict=True):
-        if setting.fp32_precision != precision:
-            setting.fp32_precision = precision
+def _disable_legacy_flags(undo: ExitStack, include_cudnn: bool) -> None:
+    """Keep torch's older flags consistent with ``fp32_precision``, which is what the kernels read.
+
+    Reading an older flag raises an error while the two disagree, and a model may read one, as by
+    ``cudnn.flags``. A flag that raises already is left alone.
+    """
+    with suppress(RuntimeError):
+        matmul_precision = torch.get_float32_matmul_precision()
+        if matmul_precision != "highest":
+            undo.callback(torch.set_float32_matmul_precision, matmul_precision)
+            torch.set_float32_matmul_precision("highest")
+
+    with suppress(RuntimeError):
+        if include_cudnn and torch.backends.cudnn.allow_tf32:
+            undo.callback(setattr, torch.backends.cudnn, "allow_tf32", True)
+            torch.backends.cudnn.allow_tf32 = False
+
+
+def _restore_precisions(backends: Sequence[Any], precisions: Sequence[str]) -> None:
+    """Assign only where the value differs, so that a backend which inherits its precision keeps doing so."""
+    for backend, precision in zip(backends, precisions, strict=True):
+        if backend.fp32_precision != precision:
+            backend.fp32_precision = precision

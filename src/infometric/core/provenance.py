@@ -1,4 +1,4 @@
-"""How a result came about."""
+"""The record of how a result was computed, which is saved with it."""
 
 from dataclasses import dataclass, field, replace
 from typing import Literal, Self
@@ -14,17 +14,18 @@ class Provenance:
         kind: ``"Fisher"`` or ``"energetic"``.
         family: The output distribution, as its ``repr``.
         estimator: The estimator, as its ``repr``.
-        seed: The seed of the draws.
-        error: What the error bars measure; None if there are none.
+        seed: The seed of the random draws.
+        error: What the error bars measure: the estimator's noise on this data set, or also the sampling of
+            its examples from a population. None if there are no error bars.
         examples: How many examples the mean is over.
         passes: Backward passes per example, on average.
         paths: For each parameter, how its per-example gradients were found.
         notes: What a reader of the result must know, a sentence or two each.
         converged: Whether an estimator that aims at a tolerance reached it; None for the others.
-        scale: What the result has been multiplied by since.
+        scale: The factor by which the result has been multiplied since it was computed.
         settings: What else a command recorded, such as the names of the model and the data.
-        other_seeds: Those of further parts, if the result was pooled or summed.
-        exact: Whether the estimator is `Exact`, in every part, so that nothing was drawn.
+        other_seeds: The seeds of the other runs, if the result was pooled or summed from several.
+        exact: Whether the estimator is `Exact` in all those runs, so that nothing was sampled.
     """
 
     kind: str
@@ -44,9 +45,9 @@ class Provenance:
 
     @property
     def seeds(self) -> tuple[int, ...]:
-        """Those of all parts."""
+        """The seeds of all the runs that the result was made from."""
         return self.seed, *self.other_seeds
 
     def noting(self, *notes: str) -> Self:
-        """The same, with those of the notes that it lacks."""
+        """A copy with these notes appended, except for any that it has already."""
         return replace(self, notes=tuple(dict.fromkeys([*self.notes, *notes])))

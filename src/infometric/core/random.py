@@ -1,6 +1,11 @@
-"""Random streams that are keyed, so that a run repeats and resumes, and that leave no trace."""
+"""Reproducible random numbers that leave torch's global random state untouched.
+
+Each stream is seeded from a key, such as the seed and the index of a batch. So a run can be repeated, and can
+be resumed at any batch, without storing the state of a generator.
+"""
 
 import hashlib
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -9,6 +14,7 @@ from torch import Tensor
 
 from infometric.core.numerics import float64_device
 
+# Row b has the eight bits of the byte b, as signs.
 _BYTE_SIGNS = torch.tensor(
     [[-1.0 if byte >> bit & 1 else 1.0 for bit in range(8)] for byte in range(256)], device="cpu"
 )
@@ -16,7 +22,7 @@ _BYTE_SIGNS = torch.tensor(
 
 def keyed_generator(device: torch.device, *key: int) -> torch.Generator:
     """A generator whose stream depends on ``key`` alone, and is independent of any other key's."""
-    digest = hashlib.blake2b(repr([int(part) for part in key]).encode(), digest_size=8).digest()
+    digest = hashlib.blake2b(repr([int(number) for number in key]).encode(), digest_size=8).digest()
     return torch.Generator(device).manual_seed(int.from_bytes(digest) >> 1)
 
 
@@ -27,7 +33,7 @@ def global_states(devices: Iterable[torch.device]) -> dict[torch.device, Tensor]
 
 @contextmanager
 def drawing_from(states: dict[torch.device, Tensor]) -> Iterator[None]:
-    """Give devices these global random states, and on leaving their own again."""
+    """Set the devices' global random states, and restore the previous ones on exit."""
     before = {device: _global_state(device) for device in states}
     _set_global_states(states)
     try:
@@ -39,11 +45,17 @@ def drawing_from(states: dict[torch.device, Tensor]) -> Iterator[None]:
 @contextmanager
 def as_global_rng(generator: torch.Generator) -> Iterator[None]:
     """Let code that knows only torch's global random state draw from ``generator`` instead."""
-    device, states = generator.device, {}
-    if (host := float64_device(device)).type != device.type:  # where draws in float64 will be made
+    device = generator.device
+    states = {}
+
+    # On a device without float64, such draws are made on the CPU, which then needs a derived stream.
+    host = float64_device(device)
+    if host.type != device.type:
         key = torch.randint(2**24, (2,), generator=generator, device=device).tolist()
         states[host] = keyed_generator(host, *key).get_state()
-    with drawing_from(states | {device: generator.get_state()}):
+
+    states[device] = generator.get_state()
+    with drawing_from(states):
         try:
             yield
         finally:
@@ -51,21 +63,22 @@ def as_global_rng(generator: torch.Generator) -> Iterator[None]:
 
 
 def signs_like(like: Tensor, generator: torch.Generator) -> Tensor:
-    """Independent fair signs. On the CPU one draw gives 64: a language model needs millions a batch."""
+    """Independent random signs (Rademacher variables), with the shape, dtype and device of ``like``."""
     if not like.is_cpu:
         return like.new_empty(like.shape).bernoulli_(generator=generator).mul_(2).sub_(1)
-    words = torch.empty(-(-like.numel() // 64), dtype=torch.int64, device=like.device)
+
+    # A language model needs millions a batch, so on the CPU each random 64-bit word gives 64 signs.
+    words = torch.empty(math.ceil(like.numel() / 64), dtype=torch.int64, device=like.device)
     octets = words.random_(-(2**63), None, generator=generator).view(torch.uint8)
     signs = _BYTE_SIGNS.to(like).index_select(0, octets.int())
     return signs.view(-1)[: like.numel()].view(like.shape)
 
 
 def _global_state(device: torch.device) -> Tensor:
-    return (
-        torch.get_rng_state()
-        if device.type == "cpu"
-        else torch.get_device_module(device).get_rng_state(device)
-    )
+    if device.type == "cpu":
+        return torch.get_rng_state()
+    state: Tensor = torch.get_device_module(device).get_rng_state(device)
+    return state
 
 
 def _set_global_states(states: dict[torch.device, Tensor]) -> None:

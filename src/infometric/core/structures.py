@@ -1,4 +1,7 @@
-"""The table of structures. It holds plain values, so that every layer can read it, and ``--help`` too."""
+"""The table of the structures that a result can have, such as diagonal or K-FAC, and what each supports.
+
+It names classes by strings and imports nothing, so that every layer can read it, and so can ``--help``.
+"""
 
 from dataclasses import dataclass
 
@@ -7,8 +10,12 @@ from dataclasses import dataclass
 class Training:
     """The optimizer's defaults for a structure, on minibatches.
 
-    The relative damping is ``damping`` times the root of the number of parameters. That is a rule of thumb:
-    the larger a model, the further its mean eigenvalue lies below those that a batch can measure.
+    Attributes:
+        damping: The relative damping, before it is multiplied by the square root of the number of parameters.
+            That is a rule of thumb: the larger a model, the further its mean eigenvalue lies below the
+            eigenvalues that a batch can measure.
+        refresh: How many steps go by between two measurements of the metric.
+        passes: How many backward passes the estimator takes on each batch.
     """
 
     damping: float
@@ -18,16 +25,17 @@ class Training:
 
 @dataclass(frozen=True)
 class Structure:
-    """A form for the matrix, and what it can do.
+    """A way to represent the matrix, and what it supports.
 
     Attributes:
-        accumulator: Its ``module:class`` in `infometric.accumulate`; None if it does not come from data.
-        blocks: Those that it is stored as, each a ``module:class`` in `infometric.metric`. Without any, it
-            cannot be saved or averaged.
-        training: How the optimizer uses it, if it does.
-        whole: Whether it keeps the entries between all parameters.
-        linear: Whether a sum of such metrics is one too, so that they can be pooled.
-        replicable: Whether it can keep the sums of groups of examples too.
+        accumulator: The class that computes it, as ``module:class`` in `infometric.accumulate`. None if it
+            is not computed from data.
+        blocks: The classes of block that it is stored as, each a ``module:class`` in `infometric.metric`.
+            Without any, it cannot be saved or averaged.
+        training: The optimizer's defaults for it; None if the optimizer cannot use it.
+        whole: Whether it is one block over all parameters, with the entries between different ones.
+        linear: Whether a sum of such metrics has the same structure, so that they can be pooled.
+        replicable: Whether it can also keep separate sums for groups of examples (replicates).
     """
 
     accumulator: str | None
@@ -38,7 +46,8 @@ class Structure:
     replicable: bool = False
 
 
-_DIAGONAL, _DENSE = "blocks:DiagonalBlock", "blocks:DenseBlock"
+_DIAGONAL = "blocks:DiagonalBlock"
+_DENSE = "blocks:DenseBlock"
 
 STRUCTURES = {
     "diagonal": Structure(
@@ -62,4 +71,8 @@ def structures_with(*fields: str) -> tuple[str, ...]:
     >>> structures_with("accumulator", "whole")
     ('dense', 'implicit')
     """
-    return tuple(name for name, own in STRUCTURES.items() if all(getattr(own, field) for field in fields))
+    names = []
+    for name, structure in STRUCTURES.items():
+        if all(getattr(structure, field) for field in fields):
+            names.append(name)
+    return tuple(names)

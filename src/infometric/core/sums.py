@@ -1,4 +1,9 @@
-"""Running sums that stay accurate and in range in float32."""
+"""Running sums over a whole data set that stay accurate and in range in float32.
+
+Summing in float64 would double the memory, and is slow on most accelerators. Instead, a sum keeps a separate
+power of two as its scale, and limits its rounding error in one of two ways: `RunningSum` by a cascade of
+partial sums, and `FlatSum`, which cannot afford that memory, by dithering.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -12,23 +17,26 @@ from torch import Tensor
 from infometric.core.memory import tile_size
 from infometric.core.numerics import float64_device, ldexp, ldexp_, to_float64
 
-_FAN = 128
-_UNDITHERED = 128  # terms, whose rounding adds up to 1e-5 at the worst
-_GOLDEN = (math.sqrt(5) - 1) / 2
+_BATCHES_PER_LEVEL = 128
+_UNDITHERED_TERMS = 128  # the rounding of this many adds up to 1e-5 at the worst
+_FLOAT32_EPS = 2.0**-23
+_INVERSE_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2  # its multiples, modulo 1, are evenly spread
 
 
 class RunningSum:
     """A sum of tensors, kept as ``2**exponent`` times a cascade of partial sums.
 
-    Batches are added to `head`. Every 128 of them it is emptied into a second level, and so on up, so
-    rounding error grows with the logarithm of their number. That needs no float64, which would double
-    the memory and is slow on most accelerators.
+    Batches are added to `head`. Every 128 batches it is emptied into a second level, and so on up, so that
+    the rounding error grows with the logarithm of the number of batches.
+
+    Attributes:
+        exponent: The sum's scale. A value "in the sum's units" has been divided by ``2**exponent``.
     """
 
     def __init__(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
         self.exponent = 0
-        self._levels = [torch.zeros(shape, dtype=dtype, device=_home(dtype, device))]
-        self._batches = 0
+        self._levels = [torch.zeros(shape, dtype=dtype, device=_device_for(dtype, device))]
+        self._count = 0  # of the batches so far, or of the terms in a FlatSum
 
     @property
     def head(self) -> Tensor:
@@ -36,10 +44,10 @@ class RunningSum:
         return self._levels[0]
 
     def close_batch(self) -> None:
-        """Mark the end of a batch."""
-        self._batches += 1
+        """Mark the end of a batch, and empty each level that is full into the next."""
+        self._count += 1
         level = 1
-        while self._batches % _FAN**level == 0:
+        while self._count % _BATCHES_PER_LEVEL**level == 0:
             if level == len(self._levels):
                 self._levels.append(torch.zeros_like(self.head))
             self._levels[level] += self._levels[level - 1]
@@ -47,13 +55,13 @@ class RunningSum:
             level += 1
 
     def rescale(self, exponent: int) -> None:
-        """Change the units, and keep the value."""
+        """Change the sum's units to ``2**exponent``, and keep its value."""
         for level in self._levels:
             ldexp_(level, self.exponent - exponent)
         self.exponent = exponent
 
     def scaled_total(self, factor: float) -> Tensor:
-        """A new tensor: ``factor`` times the sum, in its units."""
+        """A new tensor: ``factor`` times the sum, in the sum's units."""
         total = self.head * factor
         for level in self._levels[1:]:
             total.add_(level, alpha=factor)
@@ -64,119 +72,153 @@ class RunningSum:
         return ldexp_(self.scaled_total(factor), self.exponent)
 
     def power_sum(self, power: Literal[1, 2]) -> Tensor:
-        """The sum of the entries or of their squares, in float64, and on the sum's device if that has it."""
-        whole = (self.head if len(self._levels) == 1 else self.scaled_total(1)).view(-1)
+        """The sum over all elements of their values or of their squares, as a float64 scalar.
+
+        The result is on the sum's device, if that has float64.
+        """
+        total = self.head if len(self._levels) == 1 else self.scaled_total(1)
+        elements = total.view(-1)
         if power == 1:
-            return ldexp_(to_float64(whole.sum()), self.exponent)
-        rows = whole.view(-1, math.gcd(len(whole), 1024))  # short, so that float32 holds their squares
-        return ldexp_(to_float64(torch.linalg.vector_norm(rows, dim=1)).square().sum(), 2 * self.exponent)
+            return ldexp_(to_float64(elements.sum()), self.exponent)
+
+        # The rows are short, so that float32 can hold the sums of their squares.
+        rows = elements.view(-1, math.gcd(len(elements), 1024))
+        row_norms = to_float64(torch.linalg.vector_norm(rows, dim=1))
+        return ldexp_(row_norms.square().sum(), 2 * self.exponent)
 
     def collapse(self) -> Tensor:
-        """Gather the whole sum in `head`, and return that."""
-        if self._levels[1:]:
+        """Add all the levels up in `head`, and return that."""
+        if len(self._levels) > 1:
             self._levels = [self.scaled_total(1)]
         return self.head
 
     def merge(self, other: "RunningSum") -> None:
-        """Add another sum."""
+        """Add another sum to this one."""
         self.rescale(max(self.exponent, other.exponent))
         self._levels[-1] += ldexp(other.scaled_total(1), other.exponent - self.exponent).to(self.head)
 
     def decay(self, factor: float) -> None:
-        """Multiply by ``factor``."""
+        """Multiply the sum by ``factor``."""
         for level in self._levels:
             level.mul_(factor)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """All that is needed to go on, bit for bit."""
-        levels = {str(number): level for number, level in enumerate(self._levels)}
-        return {"counts": torch.tensor([self.exponent, self._batches], device="cpu"), **levels}
+        """The state from which the sum can be continued, bit for bit. The tensors are not copies."""
+        levels = {str(index): level for index, level in enumerate(self._levels)}
+        return {"counts": torch.tensor([self.exponent, self._count], device="cpu"), **levels}
 
     @classmethod
     def from_state(cls, state: dict[str, Tensor], device: torch.device) -> Self:
-        """The inverse of `state_dict`."""
+        """Rebuild a sum on ``device`` from its `state_dict`."""
         restored = cls((), torch.float32, device)
-        restored.exponent, restored._batches = state["counts"].tolist()
-        device = _home(state["0"].dtype, device)
-        restored._levels = [state[str(number)].to(device, copy=True) for number in range(len(state) - 1)]
+        restored.exponent, restored._count = state["counts"].tolist()
+
+        device = _device_for(state["0"].dtype, device)
+        level_count = len(state) - 1
+        restored._levels = [state[str(index)].to(device, copy=True) for index in range(level_count)]
         return restored
 
 
-def _home(dtype: torch.dtype, device: torch.device) -> torch.device:
-    return float64_device(device) if dtype == torch.float64 else device
-
-
-def first_places(index: Tensor) -> Tensor:
-    """For each entry along the last axis, the place of the one that stands for all that equal it."""
-    ordered, order = index.contiguous().sort(-1)
-    return order.gather(-1, torch.searchsorted(ordered, index.contiguous()))
-
-
 class FlatSum(RunningSum):
-    """A flat sum as large as a parameter, which has no room for a cascade.
+    """A one-dimensional sum as large as a parameter, for which a cascade would take too much memory.
 
-    Rounding to the nearest number errs the same way again and again once the terms are far smaller than the
-    sum, and in the end drops them. So each late term is first moved by about one unit of the sum's last
-    place, and the next by as much the other way. That makes the rounding unbiased: a million terms keep four
-    digits. Add by `add`, or else call `open_term` and then `adding` or `add_rows`.
+    Once the terms are far smaller than the sum, rounding to nearest errs in the same direction again and
+    again, and in the end drops them. So later terms are dithered: one is shifted by about a unit in the sum's
+    last place, and the next by as much the other way. That makes the rounding unbiased, and a million terms
+    keep four digits.
+
+    Add a term with `add`, or else call `open_term` and then `adding` or `add_rows`.
     """
 
     def close_batch(self) -> None:
-        """Terms count here, not batches."""
+        """Do nothing: this sum counts terms, and not batches."""
 
     def open_term(self) -> None:
         """Mark the start of a term."""
-        self._batches += 1
+        self._count += 1
 
     def add(self, term: Tensor) -> None:
-        """Add a whole term."""
+        """Add a term that has the sum's length and is in its units."""
         self.open_term()
         with self.adding(slice(None), term.device) as total:
             total += term.to(total.dtype)
 
-    def spans(self, grain: int, device: torch.device) -> list[slice]:
-        """Multiples of ``grain`` entries to give to `adding`, as long as is good for work on ``device``."""
-        if self._is_plain(device):
+    def spans(self, alignment: int, device: torch.device) -> list[slice]:
+        """Split the sum into spans for `adding`, each a multiple of ``alignment`` elements long.
+
+        Where `adding` needs a temporary, the spans are of a size that suits work on ``device``.
+        """
+        if self._adds_directly(device):
             return [slice(0, len(self.head))]
-        width = max(1, tile_size(device) // grain) * grain
+        width = max(1, tile_size(device) // alignment) * alignment
         return [slice(start, start + width) for start in range(0, len(self.head), width)]
 
     @contextmanager
     def adding(self, span: slice, device: torch.device) -> Iterator[Tensor]:
-        """A tensor on ``device``. What is added to it in place goes to a ``span`` of the sum."""
-        part = self.head[span]
-        if self._is_plain(device):
-            yield part
-        elif device == part.device:
-            yield (term := part * self._dither)
-            part += term
+        """Yield a tensor on ``device``. What is added to it in place is added to a ``span`` of the sum."""
+        target = self.head[span]
+        if self._adds_directly(device):
+            yield target
+        elif device == target.device:
+            term = target * self._dither
+            yield term
+            target += term
         else:
-            yield (term := torch.zeros_like(part, device=device))
-            part += term.to(part.device).add_(part, alpha=self._dither)
+            term = torch.zeros_like(target, device=device)
+            yield term
+            target += term.to(target.device).add_(target, alpha=self._dither)
 
     def add_rows(self, index: Tensor, rows: Tensor, factor: float) -> None:
-        """Add ``factor * rows`` to some rows of the sum as a table, and touch no others."""
-        table, index = self.head.view(-1, rows.shape[1]), index.to(self.head.device)
+        """View the sum as a matrix, and add ``factor * rows`` to its rows ``index``, touching no others.
+
+        Args:
+            index: The rows to add to, ``(N,)``. It may have duplicates.
+            rows: What to add, ``(N, width)``.
+            factor: A factor on ``rows``.
+        """
+        matrix = self.head.view(-1, rows.shape[1])
+        index = index.to(self.head.device)
         if self._dither:
-            first = first_places(index)
-            rows = (table[index] * self._dither).index_add_(0, first, rows.to(table), alpha=factor)
-            rows, factor = rows * (first == torch.arange(len(first), device=first.device))[:, None], 1
-        table.index_add_(0, index, rows.to(table), alpha=factor)
+            # Each row must be dithered once, so duplicates are summed into one of them and the others zeroed.
+            representatives = first_places(index)
+            rows = (matrix[index] * self._dither).index_add_(
+                0, representatives, rows.to(matrix), alpha=factor
+            )
+            is_representative = representatives == torch.arange(len(index), device=index.device)
+            rows = rows * is_representative[:, None]
+            factor = 1
+        matrix.index_add_(0, index, rows.to(matrix), alpha=factor)
 
     @classmethod
     def from_state(cls, state: dict[str, Tensor], device: torch.device) -> Self:
-        """The state may be a cascade's."""
+        """Rebuild a sum from its `state_dict`, or from that of a `RunningSum` with several levels."""
         restored = super().from_state(state, device)
         restored.collapse()
         return restored
 
-    def _is_plain(self, device: torch.device) -> bool:
+    def _adds_directly(self, device: torch.device) -> bool:
+        """Whether a term on ``device`` can be added to `head` without a temporary."""
         return device == self.head.device and not self._dither
 
     @property
     def _dither(self) -> float:
-        """The share of the sum to move this term by: evenly spread normal quantiles, in opposite pairs."""
-        if self._batches < _UNDITHERED or self.head.dtype == torch.float64:
+        """The fraction of the sum by which to shift the current term.
+
+        The fractions are evenly spread quantiles of a normal distribution, in pairs of opposite sign.
+        """
+        if self._count < _UNDITHERED_TERMS or self.head.dtype == torch.float64:
             return 0.0
-        pair, second = divmod(self._batches, 2)
-        return NormalDist(0, 2.0**-23).inv_cdf(pair * _GOLDEN % 1) * (-1 if second else 1)
+        pair, is_second = divmod(self._count, 2)
+        dither = NormalDist(0, _FLOAT32_EPS).inv_cdf(pair * _INVERSE_GOLDEN_RATIO % 1)
+        return -dither if is_second else dither
+
+
+def first_places(index: Tensor) -> Tensor:
+    """For each element along the last axis, the position of the one that represents all its duplicates."""
+    sorted_index, order = index.contiguous().sort(-1)
+    return order.gather(-1, torch.searchsorted(sorted_index, index.contiguous()))
+
+
+def _device_for(dtype: torch.dtype, device: torch.device) -> torch.device:
+    """The device to keep a sum on: ``device``, unless that lacks the dtype."""
+    return float64_device(device) if dtype == torch.float64 else device

@@ -1,7 +1,7 @@
 """Safetensors files with checksums, written and read a tensor at a time.
 
-The package's own writer holds all tensors on the CPU at once, and its reader maps the file, which then
-counts as the process's memory and must not change.
+The safetensors package's writer holds all tensors on the CPU at once, and its reader maps the file, which
+then counts as the process's memory and must not change. So that package only validates the header here.
 """
 
 import json
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from infometric.core.files import FileError, PathLike, as_path, replacing
 
-_TYPES = {
+_DTYPE_NAMES = {
     torch.float64: "F64",
     torch.float32: "F32",
     torch.float16: "F16",
@@ -28,45 +28,66 @@ _TYPES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
-_TYPES_BY_NAME = {name: dtype for dtype, name in _TYPES.items()}
-_SEAL = {"checked", "checksum"}  # two keys, so that damage to the name of one cannot hide both
+_DTYPES_BY_NAME = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
+_READ_SIZE = 2**22  # bytes
 
-Header = Mapping[str, Mapping[str, Any]]  # each tensor's type, shape and place
+# The metadata key "checksum" covers the header and the metadata keys that "checked" lists. With two keys,
+# damage to the name of one cannot disable the check. The key "crc32" covers the tensors' data.
+_CHECKSUM_KEYS = {"checked", "checksum"}
+
+_TensorEntries = Mapping[str, Mapping[str, Any]]  # each tensor's dtype, shape and byte offsets
 
 
 def write_tensors(path: PathLike, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
-    """Write a safetensors file, atomically, with checksums of its numbers and of all that describes them."""
-    header, end, crc = {}, 0, 0
+    """Write a safetensors file atomically, with checksums of its data, its header and its metadata."""
+    data_checksum = 0
     for key in sorted(tensors):
-        crc = zlib.crc32(bytes_of(tensors[key]), crc)
-    for key in sorted(tensors, key=lambda key: (-tensors[key].itemsize, key)):  # so that each is aligned
-        tensor = tensors[key]
-        place = [end, end := end + tensor.numel() * tensor.itemsize]
-        header[key] = {"dtype": _TYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": place}
+        data_checksum = zlib.crc32(bytes_of(tensors[key]), data_checksum)
+    header = _make_header(tensors)
+
     texts = {key: text.encode(errors="backslashreplace").decode() for key, text in metadata.items()}
     texts["checked"] = json.dumps(sorted(texts))
-    texts |= {"checksum": _checksum(texts, header), "crc32": str(crc)}
-    opening = json.dumps({"__metadata__": texts, **header}, separators=(",", ":")).encode()
-    opening += b" " * (-len(opening) % 8)
+    texts["checksum"] = _header_checksum(texts, header)
+    texts["crc32"] = str(data_checksum)
+
+    encoded = json.dumps({"__metadata__": texts, **header}, separators=(",", ":")).encode()
+    encoded += b" " * (-len(encoded) % 8)  # so that the data starts at a multiple of 8 bytes
     with replacing(path) as partial, partial.open("wb") as file:
-        file.write(len(opening).to_bytes(8, "little") + opening)
+        file.write(len(encoded).to_bytes(8, "little") + encoded)
         for key in header:
             file.write(bytes_of(tensors[key]))
 
 
+def _make_header(tensors: Mapping[str, Tensor]) -> _TensorEntries:
+    """Lay the tensors out end to end, with the widest dtypes first so that each tensor is aligned."""
+    header = {}
+    start = 0
+    for key in sorted(tensors, key=lambda key: (-tensors[key].itemsize, key)):
+        tensor = tensors[key]
+        end = start + tensor.numel() * tensor.itemsize
+        header[key] = {
+            "dtype": _DTYPE_NAMES[tensor.dtype],
+            "shape": list(tensor.shape),
+            "data_offsets": [start, end],
+        }
+        start = end
+    return header
+
+
 class TensorFile(Mapping[str, Tensor]):
-    """An open file. Each look-up reads a new tensor, on the CPU."""
+    """An open safetensors file. Each look-up reads a new tensor, on the CPU."""
 
     def __init__(self, file: BinaryIO) -> None:
-        size = int.from_bytes(file.read(8), "little")
-        self._file, self._start = file, 8 + size
-        self._header: dict[str, Any] = json.loads(file.read(size))
+        header_size = int.from_bytes(file.read(8), "little")
+        self._file = file
+        self._data_start = 8 + header_size
+        self._header: dict[str, Any] = json.loads(file.read(header_size))
         self.metadata: dict[str, str] = self._header.pop("__metadata__", None) or {}
 
     def __getitem__(self, key: str) -> Tensor:
         entry = self._header[key]
-        tensor = torch.empty(entry["shape"], dtype=_TYPES_BY_NAME[entry["dtype"]], device="cpu")
-        self._file.seek(self._start + entry["data_offsets"][0])
+        tensor = torch.empty(entry["shape"], dtype=_DTYPES_BY_NAME[entry["dtype"]], device="cpu")
+        self._file.seek(self._data_start + entry["data_offsets"][0])
         if self._file.readinto(bytes_of(tensor)) < tensor.nbytes:  # type: ignore[attr-defined]
             raise OSError("it has shrunk")
         return tensor
@@ -81,31 +102,35 @@ class TensorFile(Mapping[str, Tensor]):
         return len(self._header)
 
     def outlines(self) -> dict[str, Tensor]:
-        """Tensors of the same shapes and types on the meta device."""
+        """Meta tensors with the shapes and dtypes of the file's tensors. No data is read."""
         return {
-            key: torch.empty(entry["shape"], dtype=_TYPES_BY_NAME[entry["dtype"]], device="meta")
+            key: torch.empty(entry["shape"], dtype=_DTYPES_BY_NAME[entry["dtype"]], device="meta")
             for key, entry in self._header.items()
-            if entry["dtype"] in _TYPES_BY_NAME
+            if entry["dtype"] in _DTYPES_BY_NAME
         }
 
     def verify(self) -> None:
-        """Raise a ValueError or KeyError unless all is as it was written. Older files have fewer checks."""
+        """Raise a ValueError or KeyError if a checksum does not match. Older files have fewer of them."""
         metadata = self.metadata
-        if _SEAL & metadata.keys():
-            if metadata["checksum"] != _checksum(metadata, self._header):
+        if _CHECKSUM_KEYS & metadata.keys():
+            if metadata["checksum"] != _header_checksum(metadata, self._header):
                 raise ValueError("its metadata is not what was saved, as its key checksum shows")
-            if "crc32" not in metadata and metadata.keys() - _SEAL - set(json.loads(metadata["checked"])):
-                raise KeyError("crc32")  # it may be removed, but has turned into another key
-        if "crc32" in metadata and metadata["crc32"] != self._crc():
+            # The key "crc32" may be removed on purpose, but an unknown key in its place is its damaged name.
+            if "crc32" not in metadata:
+                known_keys = _CHECKSUM_KEYS | set(json.loads(metadata["checked"]))
+                if metadata.keys() - known_keys:
+                    raise KeyError("crc32")
+
+        if "crc32" in metadata and metadata["crc32"] != self._data_checksum():
             raise ValueError("its numbers are not those that were saved, as its key crc32 shows")
 
-    def _crc(self) -> str:
-        crc, piece = 0, 2**22
+    def _data_checksum(self) -> str:
+        crc = 0
         for key in sorted(self._header):
             start, end = self._header[key]["data_offsets"]
-            self._file.seek(self._start + start)
-            for place in range(start, end, piece):
-                crc = zlib.crc32(self._file.read(min(piece, end - place)), crc)
+            self._file.seek(self._data_start + start)
+            for offset in range(start, end, _READ_SIZE):
+                crc = zlib.crc32(self._file.read(min(_READ_SIZE, end - offset)), crc)
         return str(crc)
 
 
@@ -130,12 +155,12 @@ def open_tensors(path: PathLike) -> Iterator[TensorFile]:
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
-    """A tensor's numbers in row-major order, as a file holds them."""
-    plain = tensor.detach().to_dense().cpu().resolve_conj().contiguous()
-    return plain.as_strided([plain.numel()], [1]).view(torch.uint8).numpy().data
+    """A tensor's bytes in row-major order. For a contiguous CPU tensor they are a view, and not a copy."""
+    dense = tensor.detach().to_dense().cpu().resolve_conj().contiguous()
+    return dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy().data
 
 
-def _checksum(metadata: Mapping[str, str], header: Header) -> str:
+def _header_checksum(metadata: Mapping[str, str], header: _TensorEntries) -> str:
     texts = [[key, metadata[key]] for key in json.loads(metadata["checked"])]
-    forms = [[key, header[key]["dtype"], header[key]["shape"]] for key in sorted(header)]
-    return str(zlib.crc32(json.dumps([texts, forms]).encode()))
+    shapes = [[key, header[key]["dtype"], header[key]["shape"]] for key in sorted(header)]
+    return str(zlib.crc32(json.dumps([texts, shapes]).encode()))

@@ -1,6 +1,6 @@
 """Copy small tensors between the host and an accelerator as seldom as possible.
 
-Each such copy makes the host wait until the accelerator has finished all its queued work.
+Each such copy is a host synchronisation: the CPU waits until the accelerator has finished its queued work.
 """
 
 import weakref
@@ -46,12 +46,12 @@ class UploadCache:
 
 
 def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Bring tensors to the CPU in a single copy. Those that are copied are promoted to a common type."""
-    remote = [tensor for tensor in tensors if not tensor.is_cpu]
-    if not remote:
+    """Bring tensors to the CPU in a single copy. Those that are copied are promoted to a common dtype."""
+    on_accelerator = [tensor for tensor in tensors if not tensor.is_cpu]
+    if not on_accelerator:
         return list(tensors)
 
-    device = remote[0].device
-    packed = torch.cat([tensor.to(device).reshape(-1) for tensor in remote]).cpu()
-    pieces = iter(packed.split([tensor.numel() for tensor in remote]))
+    device = on_accelerator[0].device
+    packed = torch.cat([tensor.to(device).reshape(-1) for tensor in on_accelerator]).cpu()
+    pieces = iter(packed.split([tensor.numel() for tensor in on_accelerator]))
     return [tensor if tensor.is_cpu else next(pieces).view(tensor.shape) for tensor in tensors]

@@ -1,1 +1,1 @@
-"""Calling a model: its batches, the positions that count, and giving it back as it was."""
+"""Running a model: its batches, the output positions that count, and restoring its state afterwards."""

@@ -1,242 +1,259 @@
-"""Activation checkpointing in a borrowed model: the user's own, and Hugging Face's.
+"""Activation checkpointing that supports per-example gradients.
 
-Neither works for us as it is. Reentrant checkpoints hide their parameters from the graph, the other kind
-lets a saved tensor be read only once, and Hugging Face's needs training mode, and with it dropout. So all
-of them are run by `_Block`, which keeps the whole graph and drops only the tensors that it saves.
+None of the usual implementations works for the engine as it is. Torch's reentrant checkpoints hide their
+parameters from the autograd graph. Its non-reentrant ones let a saved tensor be read only once. Hugging
+Face's need training mode, and with it dropout. So each checkpointed call, or *block*, is run by
+`_CheckpointedCall` instead, which keeps the whole graph, drops only the tensors saved for the backward pass,
+and recomputes them on demand.
 """
 
-import inspect
-import sys
 import weakref
-from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial, wraps
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-import torch.utils.checkpoint as torch_checkpoint
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import noop_context_fn
 
-from infometric.core.attributes import set_temporarily
+from infometric.core import compat
+from infometric.core.attributes import set_context_variable, set_temporarily
 from infometric.core.errors import ModelError
 from infometric.core.memory import return_freed_memory
 from infometric.core.numerics import absmax
 
-T = TypeVar("T")
-Setting = Callable[[], AbstractContextManager[object]]
+ContextFactory = Callable[[], AbstractContextManager[object]]
 
-_DEPTH = ContextVar("depth", default=0)
-_SETTINGS = ContextVar[tuple[Setting, ...]]("settings", default=())
-_VERIFIED = 3  # forward passes of a run in which each block's second run is compared with its first
-_COMPARED = 256  # numbers of each tensor that it saves
-_LARGE = 2**25  # bytes that a block drops on the CPU. Its graph would keep the heap from shrinking.
+_nesting_depth = ContextVar("nesting_depth", default=0)
+_recompute_contexts = ContextVar[tuple[ContextFactory, ...]]("recompute_contexts", default=())
+
+# In the first few forward passes of a run, some elements of each saved tensor are compared when recomputed.
+_VERIFIED_PASSES = 3
+_SAMPLE_SIZE = 256
+
+# After a block drops this many bytes on the CPU, the heap is trimmed: its graph would keep it from shrinking.
+_TRIM_THRESHOLD = 2**25
 
 
-def keep_checkpointing(undo: ExitStack, model: nn.Module) -> None:
-    """Until ``undo`` closes, the model's checkpoints save what they save in training."""
-    blocks = _Blocks(model)
-    undo.callback(blocks.close)
-    if "apply" not in vars(function := torch_checkpoint.CheckpointFunction):
-        undo.callback(delattr, function, "apply")
-        function.apply = staticmethod(lambda run, _rng, *args: blocks.run(partial(run, *args)))  # type: ignore[method-assign]
-        older = torch_checkpoint._checkpoint_without_reentrant_generator  # than torch 2.14
-        original = getattr(torch_checkpoint, f"{older.__name__}_impl", older)
-        set_temporarily(undo, torch_checkpoint, original.__name__, partial(blocks.around, original))
-    layer = getattr(sys.modules.get("transformers.modeling_layers"), "GradientCheckpointingLayer", ())
-    flagged = {m for m in model.modules() if isinstance(m, layer) and m.gradient_checkpointing}
-    if layers := flagged | _unhook_composable(undo, model):
-        for module in layers:  # the borrower puts a module's attributes back
-            module.forward = _unless_cached(blocks, module.forward)
-        for config in {id(m.config): m.config for m in model.modules() if hasattr(m, "config")}.values():
+def in_checkpointed_block() -> bool:
+    """Whether a checkpointed block is running in this thread."""
+    return _nesting_depth.get() > 0
+
+
+def also_when_recomputing(make_context: ContextFactory) -> AbstractContextManager[None]:
+    """Make the blocks that start within this context enter ``make_context()`` when they are recomputed."""
+    return set_context_variable(_recompute_contexts, (*_recompute_contexts.get(), make_context))
+
+
+class ActivationCheckpointing:
+    """Runs the checkpointed blocks of one model, with the memory savings that they have in training.
+
+    Layers that are marked for checkpointing, by Hugging Face's flag or torch's composable API, are wrapped
+    until ``undo`` closes. Calls of ``torch.utils.checkpoint`` are taken over only within `intercept`.
+    """
+
+    def __init__(self, undo: ExitStack, model: nn.Module) -> None:
+        self._parameters = [
+            (module, name, parameter)
+            for module in model.modules()
+            for name, parameter in compat.parameter_table(module).items()
+        ]
+        self._history = _RecomputeHistory()
+        self._wrap_marked_layers(undo, model)
+
+    @contextmanager
+    def intercept(self) -> Iterator[None]:
+        """Take over this thread's calls of ``torch.utils.checkpoint``, also when those are recomputed."""
+        patch = partial(compat.intercept_checkpoints, self._torch_checkpoint)
+        with also_when_recomputing(patch), patch():
+            yield
+
+    def _wrap_marked_layers(self, undo: ExitStack, model: nn.Module) -> None:
+        layers = compat.disable_composable_checkpoints(undo, model)
+        for module in model.modules():
+            if compat.is_checkpointing_layer(module) and module.gradient_checkpointing:
+                layers.add(module)
+        if not layers:
+            return
+
+        for layer in layers:
+            layer.forward = self._checkpointed(layer.forward)  # eval_context restores a module's attributes
+        for module in model.modules():
+            config = getattr(module, "config", None)
             if getattr(config, "use_cache", False):
                 set_temporarily(undo, config, "use_cache", False)
 
+    def _checkpointed(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(forward)
+        def checkpointed(*args: Any, **kwargs: Any) -> Any:
+            call = partial(forward, *args, **kwargs)
+            if any(compat.is_key_value_cache(value) for value in (*args, *kwargs.values())):
+                return call()  # the layer appends to the cache, so it cannot be run twice
+            with self._dropping_saved_tensors(call):
+                return call()
 
-def in_block() -> bool:
-    """Whether a checkpointed block is running."""
-    return _DEPTH.get() > 0
-
-
-def repeated_in_blocks(setting: Setting) -> AbstractContextManager[None]:
-    """Have the blocks that start within this enter ``setting()`` when they are run again."""
-    return _setting(_SETTINGS, (*_SETTINGS.get(), setting))
-
-
-@contextmanager
-def _setting(variable: ContextVar[T], value: T) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
-def _unhook_composable(undo: ExitStack, model: nn.Module) -> set[nn.Module]:
-    """Switch off the hooks by which torch's composable ``checkpoint`` works, and return their modules."""
-    if (api := sys.modules.get("torch.distributed._composable.checkpoint_activation")) is None:
-        return set()
-    registry = sys.modules["torch.distributed._composable.contract"]._get_registry
-    modules = {m for m in model.modules() if "checkpoint" in (registry(m) or ())}
-    for module in modules:
-        set_temporarily(undo, api.checkpoint.state(module), "enable_hook", False)
-    return modules
-
-
-def _unless_cached(blocks: "_Blocks", forward: Callable[..., Any]) -> Callable[..., Any]:
-    """A layer that is given a cache of keys and values writes to it, so it cannot be run twice."""
-    cache = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
-
-    @wraps(forward)
-    def checkpointed(*args: Any, **kwargs: Any) -> Any:
-        call = partial(forward, *args, **kwargs)
-        return call() if any(isinstance(v, cache) for v in (*args, *kwargs.values())) else blocks.run(call)
-
-    return checkpointed
-
-
-class _Blocks:
-    """A model's checkpointed blocks. At each depth of nesting, only the latest one read holds its tensors.
-
-    Attributes:
-        passes: How many forward passes have been followed by a backward pass, and then by another.
-        read: Whether a block has been read since the latest one was made.
-    """
-
-    def __init__(self, model: nn.Module) -> None:
-        self._slots = [(m, name, p) for m in model.modules() for name, p in m._parameters.items()]
-        self._open: weakref.WeakSet[Generator[None, None, None]] = weakref.WeakSet()
-        self.latest: weakref.WeakValueDictionary[int, _Block] = weakref.WeakValueDictionary()
-        self.passes, self.read = 0, False
-
-    def run(self, call: partial[Any]) -> Any:
-        with self._dropping(call):
-            return call()
-
-    def around(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[None]:
-        """In place of the generator that torch advances before and after it calls the function."""
-        given = inspect.signature(original).bind(*args, **kwargs).arguments
-        call = partial(given["fn"], *given.get("args", ()), **given.get("kwargs", {}))
-        contexts = given.get("context_fn", torch_checkpoint.noop_context_fn)
-        first, _ = contexts()
-        # A selective checkpoint's cache can be read only once.
-        if isinstance(first, torch_checkpoint._CachingTorchDispatchMode):
-            first, contexts = nullcontext(), torch_checkpoint.noop_context_fn
-
-        def steps() -> Generator[None, None, None]:
-            with first, repeated_in_blocks(lambda: contexts()[1]), self._dropping(call):
-                yield
-
-        self._open.add(generator := steps())
-        return generator
-
-    def close(self) -> None:
-        """Older releases of torch abandon the generator of a function that fails."""
-        for generator in list(self._open):
-            generator.close()
+        return checkpointed
 
     @contextmanager
-    def _dropping(self, call: partial[Any]) -> Iterator[None]:
-        # Under functional_call, a second run would find other parameters in the model.
-        if not torch.is_grad_enabled() or any(m._parameters[name] is not p for m, name, p in self._slots):
+    def _torch_checkpoint(self, call: partial[Any], context_fn: Callable[[], Any] | None) -> Iterator[None]:
+        """The context for one call of ``torch.utils.checkpoint``, with that function's ``context_fn``."""
+        with ExitStack() as stack:
+            if context_fn is not None and context_fn is not noop_context_fn:
+                forward_context, _ = context_fn()
+                # A selective checkpoint's cache can be read only once, so its contexts are left out.
+                if not compat.is_selective_checkpoint_context(forward_context):
+                    stack.enter_context(forward_context)
+                    stack.enter_context(also_when_recomputing(lambda: context_fn()[1]))
+            stack.enter_context(self._dropping_saved_tensors(call))
+            yield
+
+    @contextmanager
+    def _dropping_saved_tensors(self, call: partial[Any]) -> Iterator[None]:
+        """The context to make ``call`` in, so that its saved tensors are recomputed instead of stored."""
+        if not torch.is_grad_enabled() or self._parameters_are_swapped():
             yield
             return
-        if self.read and not in_block():
-            self.passes, self.read = self.passes + 1, False
-        block = _Block(self, call)
-        with _setting(_DEPTH, _DEPTH.get() + 1), saved_tensors_hooks(block.pack, block.unpack):
+
+        if not in_checkpointed_block():
+            self._history.note_forward()
+        block = _CheckpointedCall(call, self._history)
+        deeper = set_context_variable(_nesting_depth, _nesting_depth.get() + 1)
+        with deeper, saved_tensors_hooks(block.pack, block.unpack):
             yield
-        block.stamp = _stamp(call)
-        if block.dropped > _LARGE:
-            return_freed_memory()
+        block.finish_forward()
+
+    def _parameters_are_swapped(self) -> bool:
+        """Whether ``functional_call`` is active, so that a recomputation would find other parameters."""
+        return any(
+            compat.parameter_table(module)[name] is not parameter
+            for module, name, parameter in self._parameters
+        )
 
 
-class _Complete(Exception):
-    """All that a block saved has been made again, so the rest of it need not run."""
-
-
-class _Block:
-    """One call, whose saved tensors are made again when one of them is read.
+class _RecomputeHistory:
+    """What the blocks of one model share: which were recomputed last, and how far the run has come.
 
     Attributes:
-        dropped: How many bytes of those were on the CPU.
-        stamp: The versions of its arguments when it last ran.
+        completed_passes: How many forward passes were followed by a backward pass and another forward pass.
     """
 
-    def __init__(self, blocks: _Blocks, call: partial[Any]) -> None:
-        self._blocks, self._call, self._depth, self._settings = blocks, call, _DEPTH.get(), _SETTINGS.get()
-        self._forms: list[tuple[torch.Size, torch.dtype]] = []
-        self._tensors: list[Tensor] = []
-        self._samples: dict[int, Tensor] = {}
-        self.dropped, self.stamp = 0, list[int]()
-        self._sampled = blocks.passes < _VERIFIED
-        self._backends = torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled
-        self._autocasts = {
-            kind: torch.get_autocast_dtype(kind)
-            for kind in ("cpu", "cuda", "mps", "xpu")
-            if torch.is_autocast_enabled(kind)
+    def __init__(self) -> None:
+        self.completed_passes = 0
+        self._recomputed_since_forward = False
+        self._latest_by_depth = weakref.WeakValueDictionary[int, "_CheckpointedCall"]()
+
+    def note_forward(self) -> None:
+        """Record that an outermost block starts its forward pass."""
+        if self._recomputed_since_forward:
+            self.completed_passes += 1
+            self._recomputed_since_forward = False
+
+    def note_recomputation(self, block: "_CheckpointedCall", depth: int) -> None:
+        """Record that a block is about to be recomputed. Only one at each depth may hold its tensors."""
+        if previous := self._latest_by_depth.get(depth):
+            previous.release()
+        self._latest_by_depth[depth] = block
+        self._recomputed_since_forward = True
+
+
+class _RecomputationComplete(Exception):
+    """Stops a recomputation early, once it has made every tensor that the block saved."""
+
+
+class _CheckpointedCall:
+    """One checkpointed block: the saved-tensor hooks that drop its tensors and recompute them when read."""
+
+    def __init__(self, call: partial[Any], history: _RecomputeHistory) -> None:
+        self._call = call
+        self._history = history
+        self._should_verify = history.completed_passes < _VERIFIED_PASSES
+
+        # The settings of the forward pass, which a recomputation must repeat.
+        self._depth = _nesting_depth.get()
+        self._contexts = _recompute_contexts.get()
+        self._cudnn_enabled = torch.backends.cudnn.enabled
+        self._mkldnn_enabled = torch.backends.mkldnn.enabled
+        self._autocast_dtypes = {
+            device_type: torch.get_autocast_dtype(device_type)
+            for device_type in ("cpu", "cuda", "mps", "xpu")
+            if torch.is_autocast_enabled(device_type)
         }
 
+        # What is known of the dropped tensors, by their index in the order in which they were saved.
+        self._signatures: list[tuple[torch.Size, torch.dtype]] = []
+        self._samples: dict[int, Tensor] = {}
+        self._recomputed: list[Tensor] = []
+        self._dropped_cpu_bytes = 0
+        self._argument_versions: list[int] = []
+
     def pack(self, tensor: Tensor) -> Tensor | int:
-        if _is_kept(tensor):
+        """Replace a saved tensor by its index, unless it is of a dtype that is always stored."""
+        if _is_always_stored(tensor):
             return tensor
-        if (
-            self._sampled
-            and tensor.is_floating_point()
-            and tensor.layout == torch.strided
-            and tensor.is_contiguous()
-        ):
-            self._samples[len(self._forms)] = _sample(tensor)
-        self._forms.append((tensor.shape, tensor.dtype))
-        self.dropped += tensor.numel() * tensor.itemsize if tensor.is_cpu else 0
-        return len(self._forms) - 1
+
+        index = len(self._signatures)
+        self._signatures.append((tensor.shape, tensor.dtype))
+        if self._should_verify and _can_be_sampled(tensor):
+            self._samples[index] = _sample(tensor)
+        if tensor.is_cpu:
+            self._dropped_cpu_bytes += tensor.numel() * tensor.itemsize
+        return index
 
     def unpack(self, packed: Tensor | int) -> Tensor:
+        """The inverse of `pack`, which recomputes the block unless its tensors are still held."""
         if isinstance(packed, Tensor):
             return packed
-        if packed >= len(self._tensors):
-            if earlier := self._blocks.latest.get(self._depth):
-                earlier._tensors = []
-            self._blocks.latest[self._depth], self._blocks.read = self, True
-            self._tensors = self._again()
-        return self._tensors[packed]
+        if packed >= len(self._recomputed):
+            self._history.note_recomputation(self, self._depth)
+            self._recomputed = self._recompute()
+        return self._recomputed[packed]
 
-    def _again(self) -> list[Tensor]:
-        tensors, versions = list[Tensor](), list[int]()
+    def finish_forward(self) -> None:
+        """Record the state of the arguments after the block's first run."""
+        self._argument_versions = _argument_versions(self._call)
+        if self._dropped_cpu_bytes > _TRIM_THRESHOLD:
+            return_freed_memory()
 
-        def collect(tensor: Tensor) -> Tensor:
-            if not _is_kept(tensor):
-                tensors.append(tensor.detach())
-                versions.append(tensor._version)
-                if len(tensors) == len(self._forms):
-                    raise _Complete
-            return tensor.detach()
+    def release(self) -> None:
+        """Free the recomputed tensors."""
+        self._recomputed = []
 
-        if _stamp(self._call) != self.stamp:
+    def _recompute(self) -> list[Tensor]:
+        """Run the block again, and return the tensors that it saves. Refuse a block that has changed."""
+        if _argument_versions(self._call) != self._argument_versions:
             raise ModelError(
                 "The input of a checkpointed part of the model is changed in place afterwards, so that "
                 "part cannot be run again.\nWrite `h = h + update` in place of `h += update`, or switch "
                 "activation checkpointing off."
             )
-        with ExitStack() as stack:
-            for backend, enabled in zip(
-                (torch.backends.cudnn, torch.backends.mkldnn), self._backends, strict=True
-            ):
-                set_temporarily(stack, backend, "enabled", enabled)
-            for kind, dtype in self._autocasts.items():
-                stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
-            for setting in self._settings:
-                stack.enter_context(setting())
-            stack.enter_context(_setting(_SETTINGS, self._settings))
-            stack.enter_context(_setting(_DEPTH, self._depth + 1))
-            with torch.enable_grad(), saved_tensors_hooks(collect, lambda kept: kept), suppress(_Complete):
-                self._call()
-        self.stamp = _stamp(self._call)  # it may start with an activation that works in place
-        same = [(t.shape, t.dtype) for t in tensors] == self._forms and [
-            t._version for t in tensors
-        ] == versions
-        if not same or not self._verify(tensors):
+
+        tensors: list[Tensor] = []
+        versions_when_saved: list[int] = []
+
+        def collect(tensor: Tensor) -> Tensor:
+            if not _is_always_stored(tensor):
+                tensors.append(tensor.detach())
+                versions_when_saved.append(compat.tensor_version(tensor))
+                if len(tensors) == len(self._signatures):
+                    raise _RecomputationComplete
+            return tensor.detach()
+
+        with (
+            self._forward_settings(),
+            torch.enable_grad(),
+            saved_tensors_hooks(collect, lambda stored: stored),
+            suppress(_RecomputationComplete),
+        ):
+            self._call()
+        # The block may start with an in-place activation, which has just written to its argument again.
+        self._argument_versions = _argument_versions(self._call)
+
+        same_signatures = [(tensor.shape, tensor.dtype) for tensor in tensors] == self._signatures
+        unmodified = [compat.tensor_version(tensor) for tensor in tensors] == versions_when_saved
+        if not (same_signatures and unmodified and self._matches_samples(tensors)):
             raise ModelError(
                 "A checkpointed part of the model does not compute the same when it is run again, so its "
                 "gradients would be wrong. It may write to its input, or depend on a setting that has "
@@ -244,29 +261,61 @@ class _Block:
             )
         return tensors
 
-    def _verify(self, tensors: list[Tensor]) -> bool:
-        """Only at the start of a run, as it waits for the device."""
-        samples, self._samples = self._samples, {}
+    @contextmanager
+    def _forward_settings(self) -> Iterator[None]:
+        """Restore the backends, autocast and contexts under which the block first ran."""
+        with ExitStack() as stack:
+            set_temporarily(stack, torch.backends.cudnn, "enabled", self._cudnn_enabled)
+            set_temporarily(stack, torch.backends.mkldnn, "enabled", self._mkldnn_enabled)
+            for device_type, dtype in self._autocast_dtypes.items():
+                stack.enter_context(torch.autocast(device_type, dtype, cache_enabled=False))
+            for make_context in self._contexts:
+                stack.enter_context(make_context())
+            stack.enter_context(set_context_variable(_recompute_contexts, self._contexts))
+            stack.enter_context(set_context_variable(_nesting_depth, self._depth + 1))
+            yield
+
+    def _matches_samples(self, tensors: list[Tensor]) -> bool:
+        """Whether recomputed tensors match the samples of the first run.
+
+        This needs a host synchronisation, so it is done once for a block, and only early in a run.
+        """
+        samples = self._samples
+        self._samples = {}
         if not samples:
             return True
-        # A kernel may round otherwise each time, and the coarsest type's rounding reaches the other tensors.
-        tolerance = min(max(torch.finfo(before.dtype).eps for before in samples.values()) ** 0.5, 1 / 16)
-        gaps = [
-            (absmax(_sample(tensors[number]) - before) > tolerance * absmax(before)).to(tensors[0].device)
-            for number, before in samples.items()
-        ]
-        return not torch.stack(gaps).any()
+
+        # A kernel may round differently each time, and the coarsest dtype's error reaches the other tensors.
+        coarsest_eps = max(torch.finfo(sample.dtype).eps for sample in samples.values())
+        tolerance = min(coarsest_eps**0.5, 1 / 16)
+
+        mismatches = []
+        for index, original in samples.items():
+            difference = absmax(_sample(tensors[index]) - original)
+            mismatch = difference > tolerance * absmax(original)
+            mismatches.append(mismatch.to(tensors[0].device))
+        return not torch.stack(mismatches).any()
 
 
-def _is_kept(tensor: Tensor) -> bool:
-    """Indices and masks are small, and the engine reads them before the backward pass."""
+def _is_always_stored(tensor: Tensor) -> bool:
+    """Whether a tensor is an index or a mask. Those are small, and the engine reads them before backward."""
     return tensor.dtype in (torch.int32, torch.int64, torch.bool)
 
 
-def _stamp(call: partial[Any]) -> list[int]:
-    arguments = (*call.args, *call.keywords.values())
-    return [own._version for own in arguments if isinstance(own, Tensor) and not own.is_inference()]
+def _argument_versions(call: partial[Any]) -> list[int]:
+    """The version counters of a call's tensor arguments, which count their in-place writes."""
+    return [
+        compat.tensor_version(argument)
+        for argument in (*call.args, *call.keywords.values())
+        if isinstance(argument, Tensor) and not argument.is_inference()
+    ]
+
+
+def _can_be_sampled(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.layout == torch.strided and tensor.is_contiguous()
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    return tensor.detach().reshape(-1)[:: max(1, tensor.numel() // _COMPARED) | 1].clone()
+    """A copy of some evenly spaced elements. An odd step keeps them from all falling in one column."""
+    step = max(1, tensor.numel() // _SAMPLE_SIZE) | 1
+    return tensor.detach().reshape(-1)[::step].clone()

@@ -1,29 +1,34 @@
-"""Borrow a model, and give it back as it was."""
+"""Prepare a model for computing per-example gradients, and restore it afterwards.
+
+`eval_context` is the one place that changes the user's model, and it undoes every change. The file also
+removes the wrappers that would hide a model's autograd graph.
+"""
 
 import random
 import re
-import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from infometric.core.attributes import keep_attributes, set_temporarily
+from infometric.core import compat
+from infometric.core.attributes import restore_attributes_on_exit, set_temporarily
 from infometric.core.errors import ArgumentError
 from infometric.core.layout import Layout
 from infometric.core.random import drawing_from, global_states
-from infometric.model.checkpointing import keep_checkpointing
-from infometric.model.kernels import disable_hub_kernels, disable_inference_kernels
-from infometric.model.writes import Writes
+from infometric.model.checkpointing import ActivationCheckpointing
+from infometric.model.missing_backward import disable_hub_kernels, disable_inference_kernels
+from infometric.model.writes import WriteTracker
 
-_SMALL_BUFFER = 2**16  # numbers; larger ones are weights of some kind, such as quantised ones
+_MAX_COPIED_BUFFER = 2**16  # elements; larger buffers are weights of some kind, such as quantised ones
+_WRAPPER_PREFIXES = rf"(?:module\.|{compat.COMPILED_CHILD}\.)*"
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """The model inside ``torch.compile`` and data-parallel wrappers, which hide its graph."""
+    """The model inside any ``torch.compile`` and data-parallel wrappers, which would hide its graph."""
     if not isinstance(model, nn.Module):
         raise ArgumentError(
             f"The model must be a torch.nn.Module, not a {type(model).__name__}.\n"
@@ -31,51 +36,63 @@ def unwrap(model: nn.Module) -> nn.Module:
         )
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrap(model.module)
-    inner = model._modules.get("_orig_mod") if "_orig_mod" in model._modules else None
-    return model if inner is None else unwrap(inner)
+
+    compiled = dict(model.named_children()).get(compat.COMPILED_CHILD)
+    return model if compiled is None else unwrap(compiled)
 
 
 def unwrapped(state: Mapping[str, Any], layout: Layout) -> tuple[dict[str, Any], str]:
-    """A state dict under the names that a metric has, and the prefix that such wrappers put before those."""
-    first = next(iter(layout.shapes))
-    names = filter(re.compile(r"(?:module\.|_orig_mod\.)*" + re.escape(first)).fullmatch, state)
-    prefix = min(names, key=len, default=first).removesuffix(first)
+    """Remove the prefix, such as ``"module."``, that wrappers add to the names in a state dict.
+
+    Returns:
+        The state dict under the names that ``layout`` uses, and the prefix that was removed.
+    """
+    first_name = next(iter(layout.shapes))
+    pattern = re.compile(_WRAPPER_PREFIXES + re.escape(first_name))
+    shortest_match = min(filter(pattern.fullmatch, state), key=len, default=first_name)
+
+    prefix = shortest_match.removesuffix(first_name)
     if not all(name.startswith(prefix) for name in state):
         prefix = ""
     return {name.removeprefix(prefix): value for name, value in state.items()}, prefix
 
 
+class ForwardHelpers(NamedTuple):
+    """What each forward pass within `eval_context` needs.
+
+    Attributes:
+        writes: To be entered around the pass, so that the model's writes to its weights can be undone.
+        checkpointing: Its ``intercept()`` is to be entered if the pass calls ``torch.utils.checkpoint``.
+    """
+
+    writes: WriteTracker
+    checkpointing: ActivationCheckpointing
+
+
 @contextmanager
-def eval_context(model: nn.Module, selected: Collection[Tensor]) -> Iterator[Writes]:
+def eval_context(model: nn.Module, selected: Collection[Tensor]) -> Iterator[ForwardHelpers]:
     """Put ``model`` in eval mode, with autograd on for the ``selected`` parameters alone.
 
-    On leaving, by an exception too, its modes, buffers, gradients and flags and the global random
-    states are as before. So are its weights, if it is run within the `Writes` that this gives.
+    On exit, even by an exception, this restores the model's modes, buffers, gradients and flags, and the
+    global random states. It restores the weights too, if the model was run within `ForwardHelpers.writes`.
     """
     with ExitStack() as undo:
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
-        _keep_random_states(undo, {tensor.device for tensor in selected})
-        _keep_graph_plain(undo)
-        for module in model.modules():
-            keep_attributes(undo, module)
-        writes = Writes([*model.parameters(), *model.buffers()])
-        undo.callback(writes.undo)
-        for buffer in model.buffers():
-            if not nn.parameter.is_lazy(buffer) and buffer.numel() <= _SMALL_BUFFER:
-                writes.keep(buffer)  # batch norm's kernel writes to its statistics
-        for parameter in model.parameters():
-            undo.callback(setattr, parameter, "requires_grad", parameter.requires_grad)
-            set_temporarily(undo, parameter, "grad", None)
+        _restore_random_states_on_exit(undo, {tensor.device for tensor in selected})
+        _disable_fusion(undo)
+        writes = _restore_model_on_exit(undo, model)
+
         disable_hub_kernels(undo, model)
         disable_inference_kernels(undo, model)
         with writes:
             _enter_eval_mode(model)
-        keep_checkpointing(undo, model)
-        wanted = {id(tensor) for tensor in selected}
+        checkpointing = ActivationCheckpointing(undo, model)
+
+        selected_ids = {id(tensor) for tensor in selected}
         for parameter in model.parameters():
-            parameter.requires_grad = id(parameter) in wanted
-        yield writes
+            parameter.requires_grad = id(parameter) in selected_ids
+        yield ForwardHelpers(writes, checkpointing)
 
 
 @contextmanager
@@ -87,40 +104,65 @@ def unfused_recurrence() -> Iterator[None]:
         yield
 
 
-def _enter_eval_mode(model: nn.Module) -> None:
-    """Honour overrides of ``train``, but for those that change weights, as LoRA layers do when they merge.
-
-    The way leads through training mode, which drops what a model such as LeViT caches in eval mode:
-    functions of its parameters, often without their graph.
-    """
-    overriding = [module for module in model.modules() if type(module).train is not nn.Module.train]
-    if overriding:
-        before = [(module, dict(vars(module))) for module in overriding]
-        with Writes(model.parameters()) as writes, suppress(NotImplementedError):  # an export has no modes
-            model.train()
-            model.eval()
-        for module, attributes in before:
-            if any(map(writes.changed, _weights_of(module))):
-                vars(module).update(attributes)
-        writes.undo()
-    for module in model.modules():
-        module.training = False
-
-
-def _weights_of(module: nn.Module) -> Iterator[Tensor]:
-    """Those of a layer and of the layers that it wraps, but not all of a network's."""
-    return module.parameters(recurse=not any(child._modules for child in module.children()))
-
-
-def _keep_random_states(undo: ExitStack, devices: set[torch.device]) -> None:
+def _restore_random_states_on_exit(undo: ExitStack, devices: set[torch.device]) -> None:
     undo.enter_context(drawing_from(global_states(devices)))
     undo.callback(random.setstate, random.getstate())
     undo.callback(np.random.set_state, np.random.get_state())
 
 
-def _keep_graph_plain(undo: ExitStack) -> None:
-    """Switch off what would hide parameters from the autograd graph, or make outputs depend on it."""
+def _disable_fusion(undo: ExitStack) -> None:
+    """Disable attention's fast path and ``torch.compile``.
+
+    They would hide parameters from the autograd graph, or make outputs depend on whether there is a graph.
+    """
     undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
     torch.backends.mha.set_fastpath_enabled(False)
-    if "torch._dynamo" in sys.modules:  # slow to import, and nothing can be compiled without it
+    if compat.is_compiler_loaded():
         undo.enter_context(torch.compiler.set_stance("force_eager"))
+
+
+def _restore_model_on_exit(undo: ExitStack, model: nn.Module) -> WriteTracker:
+    """Arrange for the model's attributes, tensors and gradients to be restored when ``undo`` closes."""
+    for module in model.modules():
+        restore_attributes_on_exit(undo, module)
+
+    writes = WriteTracker([*model.parameters(), *model.buffers()])
+    undo.callback(writes.restore)
+    for buffer in model.buffers():
+        if not nn.parameter.is_lazy(buffer) and buffer.numel() <= _MAX_COPIED_BUFFER:
+            writes.save_copy(buffer)  # batch norm updates its statistics inside its kernel
+
+    for parameter in model.parameters():
+        undo.callback(setattr, parameter, "requires_grad", parameter.requires_grad)
+        set_temporarily(undo, parameter, "grad", None)
+    return writes
+
+
+def _enter_eval_mode(model: nn.Module) -> None:
+    """Switch to eval mode, honouring overrides of ``train``.
+
+    An override that changes weights is undone, as that of a LoRA layer which merges its adapter in eval mode.
+    """
+    overriding = [module for module in model.modules() if type(module).train is not nn.Module.train]
+    if overriding:
+        attributes_before = [(module, dict(vars(module))) for module in overriding]
+        writes = WriteTracker(model.parameters())
+        with writes, suppress(NotImplementedError):  # an exported model has no modes
+            # Training mode drops what a model such as LeViT caches in eval mode: functions of its
+            # parameters, often without their graph.
+            model.train()
+            model.eval()
+
+        for module, attributes in attributes_before:
+            if any(map(writes.has_changed, _layer_parameters(module))):
+                vars(module).update(attributes)
+        writes.restore()
+
+    for module in model.modules():
+        module.training = False
+
+
+def _layer_parameters(module: nn.Module) -> Iterator[Tensor]:
+    """The parameters of a layer and of the layers that it wraps. For a whole network, its direct ones."""
+    has_grandchildren = any(list(child.children()) for child in module.children())
+    return module.parameters(recurse=not has_grandchildren)

@@ -1,10 +1,14 @@
-"""Check that a model treats the examples of a batch separately, and find how to run it on a few."""
+"""Check that a model treats the examples of a batch independently, and find how to run it on a few of them.
+
+A per-example gradient exists only if an example's output is a deterministic function of that example alone.
+The check runs the model on parts of a batch, and compares the outputs with those for the whole batch.
+"""
 
 import pickle
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,12 +19,12 @@ from infometric.core.numerics import upcast
 from infometric.core.random import global_states, keyed_generator, signs_like
 from infometric.core.wording import Phrase
 from infometric.geometry.families.discrete import Categorical
-from infometric.model.agreement import agree
+from infometric.model.agreement import outputs_agree
 from infometric.model.batches import inputs_of, select_examples
 from infometric.model.outputs import ModelRunner, Output
 
-_FINE = 1e2 * torch.finfo(torch.float32).eps  # a difference that is too small to hide a fault
-_COMPARED = 2**12  # numbers of each parameter's gradient
+_STRICT_TOLERANCE = 1e2 * torch.finfo(torch.float32).eps  # a difference this small cannot hide a fault
+_GRADIENT_SAMPLE_SIZE = 2**12  # elements of each parameter's gradient that are compared
 
 
 def mixing_error() -> MixingError:
@@ -33,11 +37,27 @@ def mixing_error() -> MixingError:
     )
 
 
+class BatchSplit(NamedTuple):
+    """A way to split a batch that reproduces its outputs.
+
+    Attributes:
+        axis: The axis of the inputs that holds the examples.
+        values: The outputs of at most two examples, run that way. They have a graph if the batch has more.
+    """
+
+    axis: int
+    values: Tensor
+
+
 @dataclass(frozen=True)
 class BatchSplitter:
-    """Runs the model on some examples of a batch, and holds them to its ``output`` on all of it.
+    """Runs the model on some examples of a batch, and compares the result with its output on all of them.
 
-    The ``tolerance`` is the relative difference that rounding can explain.
+    Attributes:
+        runner: Runs the model.
+        batch: The whole batch.
+        output: The model's output on the whole batch.
+        tolerance: The relative difference that rounding can explain.
     """
 
     runner: ModelRunner
@@ -45,130 +65,197 @@ class BatchSplitter:
     output: Output
     tolerance: float
 
-    def part(self, picks: Sequence[int], axis: int | None) -> Tensor | None:
-        """The outputs of the examples ``picks`` run by themselves, if differentiable and as in the batch.
+    def part(self, indices: Sequence[int], axis: int | None) -> Tensor | None:
+        """The outputs of some examples run by themselves; None unless differentiable and as in the batch.
 
-        Without an ``axis`` to split along, the picks are all the examples.
+        If ``axis`` is None the batch is not split, and ``indices`` must be all the examples.
         """
-        values = self._run(picks, axis, graph=True)
-        sound = values is not None and values.requires_grad and self._matches(values, picks, self.tolerance)
-        return values if sound else None
+        values = self._run(indices, axis, with_graph=True)
+        if values is None or not values.requires_grad:
+            return None
+        return values if self._matches(values, indices, self.tolerance) else None
 
-    def check(self) -> tuple[int, Tensor] | None:
-        """Refuse a model that is random or mixes examples.
+    def check(self) -> BatchSplit | None:
+        """Raise an error for a model that is random or mixes examples.
 
         Returns:
-            An axis along which the batch can be split, and the outputs of at most two examples run that
-            way, with a graph if the batch has more. None if there is no such axis, as for a graph or a model
-            with a fixed batch size.
+            How the batch can be split. None if it cannot be, as for a batch of graphs or a model with a fixed
+            batch size.
         """
-        examples, before = len(self.output.values), self._random_states()
-        last = examples - 1
-        picks = [last, 1] if examples > 2 else [last] * examples
-        found, suspects = None, []
-        for axis in (0, 1):
-            if (values := self._rerun(picks, axis, examples > 2)) is not None:
-                if self._matches(values, picks, self.tolerance):
-                    if self._random_states() == before and self._matches(values, picks, self._fine):
-                        return axis, values
-                    found, suspects = (axis, values), [axis]
-                    break
-                # Two examples run as two show nothing of the split: a graph's list of edges has two rows too.
-                if examples != 2 or self._run([0, 1, 1], axis, graph=False) is not None:
-                    suspects.append(axis)
-        # Kernels are chosen by shape, so only runs of the batch's own shape tell rounding from a fault.
-        if self._is_random(before, picks, found and found[0]):
+        random_states = self._random_states()
+        indices = self._test_examples()
+        split, mismatched_axes = self._find_split(indices)
+        if split is not None:
+            drew_nothing = self._random_states() == random_states
+            if drew_nothing and self._matches(split.values, indices, self._strict_tolerance):
+                return split
+
+        # Kernels are chosen by shape, so only runs with the batch's own shape can tell rounding from a fault.
+        split_axis = None if split is None else split.axis
+        if self._is_random(random_states, indices, split_axis):
             raise ModelError(
                 "The model gives different outputs or gradients for the same batch, even in eval mode.\n"
                 "Switch off its sampling, functional dropout, quantisation observers or updates of its own "
                 "weights, or draw its noise beforehand and pass it in the batch."
             )
-        spared = self.runner.most_padded(self.batch) if found and found[0] == 0 else None
-        cleared = (all(self._ignores_others(e, axis, spared) for e in (0, last)) for axis in suspects)
-        if suspects and last and not any(cleared):
-            raise mixing_error()
-        inputs = inputs_of(self.batch)
-        if not suspects and self.runner.forward is None and getattr(inputs, "shape", None) == (examples,):
-            raise ShapeError(
-                f"A batch has the shape ({examples},), but the model cannot take a part of it, so it seems "
-                "to be one example.\nPass the whole tensor as data, or give each batch an axis of examples."
-            )
-        return found
+
+        axes_to_test = mismatched_axes if split is None else [split.axis]
+        if axes_to_test:
+            self._require_independence(axes_to_test, split_axis)
+        else:
+            self._refuse_unbatched_input()
+        return split
 
     @property
-    def _fine(self) -> float:
-        return min(self.tolerance, _FINE)
+    def _batch_size(self) -> int:
+        return len(self.output.values)
 
-    def _is_random(self, before: object, picks: Sequence[int], axis: int | None) -> bool:
-        """Whether the same batch gives something else. ``before`` is what the random states were."""
-        everything, first = range(len(self.output.values)), self.runner.forward_no_grad(self.batch)
-        draws = self._random_states() != before
-        # On an accelerator, sums in an order that varies are rounded in ways that vary.
-        strict = self._fine if draws or first.is_cpu else self.tolerance / 2
-        repeats = (
-            self._matches(first, everything, strict)
-            or (  # kernels may also depend on whether there is a graph
-                self._matches(first, everything, self.tolerance)
-                and agree(
-                    self.runner.forward_no_grad(self.batch), first, self.output.mask, strict, self._centred
-                )
+    @property
+    def _strict_tolerance(self) -> float:
+        return min(self.tolerance, _STRICT_TOLERANCE)
+
+    def _test_examples(self) -> list[int]:
+        """At most two examples, chosen so that their indices or neighbours differ from the batch's."""
+        last = self._batch_size - 1
+        if self._batch_size > 2:
+            return [last, 1]
+        return [last] * self._batch_size
+
+    def _find_split(self, indices: Sequence[int]) -> tuple[BatchSplit | None, list[int]]:
+        """Try to split the batch along axis 0, and then along axis 1.
+
+        Returns:
+            The first split that reproduces the outputs, if any, and the axes tried before it along which the
+            model ran but gave other outputs.
+        """
+        mismatched_axes: list[int] = []
+        for axis in (0, 1):
+            values = self._run_preferring_no_graph(indices, axis, with_graph=self._batch_size > 2)
+            if values is None:
+                continue
+            if self._matches(values, indices, self.tolerance):
+                return BatchSplit(axis, values), mismatched_axes
+
+            # That two examples run as two says nothing of the axis: a graph's edge list has two rows too.
+            if self._batch_size != 2 or self._run([0, 1, 1], axis, with_graph=False) is not None:
+                mismatched_axes.append(axis)
+        return None, mismatched_axes
+
+    def _require_independence(self, axes: Sequence[int], split_axis: int | None) -> None:
+        """Raise an error unless, along one of the axes, the first and last examples ignore the others."""
+        most_padded = self.runner.most_padded(self.batch) if split_axis == 0 else None
+        if self._batch_size == 1:
+            return
+
+        first_and_last = (0, self._batch_size - 1)
+        for axis in axes:
+            if all(self._ignores_others(example, axis, most_padded) for example in first_and_last):
+                return
+        raise mixing_error()
+
+    def _refuse_unbatched_input(self) -> None:
+        """Raise an error if a batch that cannot be split is a single vector, and so probably one example."""
+        input_shape = getattr(inputs_of(self.batch), "shape", None)
+        if self.runner.forward is None and input_shape == (self._batch_size,):
+            raise ShapeError(
+                f"A batch has the shape ({self._batch_size},), but the model cannot take a part of it, so it "
+                "seems to be one example.\nPass the whole tensor as data, or give each batch an axis of "
+                "examples."
             )
-            or self._matches(self.runner.rerun(self.batch), everything, strict)
-        )
-        if not (repeats and draws):
-            return not repeats
-        # An offset that rounds the noise away, or a layer of zeros, hides it from the outputs alone.
-        one, other = (self._gradient(everything if axis is None else picks, axis) for _ in range(2))
-        return one.shape != other.shape or bool((one - other).norm() > self.tolerance * one.norm())
 
-    def _gradient(self, picks: Sequence[int], axis: int | None) -> Tensor:
-        """Some entries of the gradient of a fixed sum of the outputs."""
-        values, parts = self._run(picks, axis, graph=True), [torch.zeros(1, device="cpu")]
+    def _is_random(self, earlier_random_states: object, indices: Sequence[int], axis: int | None) -> bool:
+        """Whether the same batch gives other outputs or gradients when it is run again."""
+        repeated = self.runner.forward_no_grad(self.batch)
+        draws_random_numbers = self._random_states() != earlier_random_states
+
+        # An accelerator may sum in an order that varies from run to run, so its rounding varies too.
+        exactly_repeatable = draws_random_numbers or repeated.is_cpu
+        tolerance = self._strict_tolerance if exactly_repeatable else self.tolerance / 2
+        if not self._outputs_repeat(repeated, tolerance):
+            return True
+        if not draws_random_numbers:
+            return False
+
+        # An offset that rounds the noise away, or a layer of zeros, hides it from the outputs alone.
+        if axis is None:
+            indices = range(self._batch_size)
+        first = self._gradient_sample(indices, axis)
+        second = self._gradient_sample(indices, axis)
+        return first.shape != second.shape or bool((first - second).norm() > self.tolerance * first.norm())
+
+    def _outputs_repeat(self, repeated: Tensor, tolerance: float) -> bool:
+        """Whether the batch's outputs are reproducible, given those of a ``repeated`` run without graph."""
+        all_examples = range(self._batch_size)
+        if self._matches(repeated, all_examples, tolerance):
+            return True
+
+        # Kernels may also depend on whether there is a graph, so compare two runs without, then two with.
+        if self._matches(repeated, all_examples, self.tolerance):
+            again = self.runner.forward_no_grad(self.batch)
+            if outputs_agree(again, repeated, self.output.mask, tolerance, self._shift_invariant):
+                return True
+            del again
+        return self._matches(self.runner.rerun(self.batch), all_examples, tolerance)
+
+    def _gradient_sample(self, indices: Sequence[int], axis: int | None) -> Tensor:
+        """Some elements of the gradient of a fixed, randomly signed sum of the outputs, on the CPU."""
+        values = self._run(indices, axis, with_graph=True)
         parameters = [parameter for parameter in self.runner.model.parameters() if parameter.requires_grad]
+
+        samples = [torch.zeros(1, device="cpu")]
         if values is not None and values.requires_grad and parameters:
-            seed = signs_like(values, keyed_generator(values.device, 0))
-            for gradient in torch.autograd.grad(values, parameters, seed, allow_unused=True):
+            signs = signs_like(values, keyed_generator(values.device, 0))
+            for gradient in torch.autograd.grad(values, parameters, signs, allow_unused=True):
                 if gradient is not None:
                     flat = gradient.to_dense().flatten()
-                    parts.append(upcast(flat[:: len(flat) // _COMPARED | 1].cpu()).clone())
-        return torch.cat(parts)
+                    step = (len(flat) // _GRADIENT_SAMPLE_SIZE) | 1
+                    samples.append(upcast(flat[::step].cpu()).clone())
+        return torch.cat(samples)
 
-    def _ignores_others(self, example: int, axis: int, spared: int | None) -> bool:
-        """Replace the others by copies, but for one that is ``spared``: kernels depend on padding too."""
-        copies = [row if row == spared else example for row in range(len(self.output.values))]
-        runs = (self._run(copies, axis, graph) for graph in (False, True))
-        return any(
-            values is None or self._matches(values[example : example + 1], [example], self.tolerance / 2)
-            for values in runs
-        )
+    def _ignores_others(self, example: int, axis: int, kept_example: int | None) -> bool:
+        """Whether an example's output stays the same when the other examples are replaced by copies of it.
 
-    def _rerun(self, picks: Sequence[int], axis: int, graph: bool) -> Tensor | None:
-        """With a graph only if it is wanted, or if the model computes something else without one."""
-        values = self._run(picks, axis, graph)
-        if graph or values is None or self._matches(values, picks, self.tolerance):
+        ``kept_example`` is not replaced. It keeps the batch padded, since kernels depend on padding too.
+        """
+        copies = [row if row == kept_example else example for row in range(self._batch_size)]
+        for with_graph in (False, True):
+            values = self._run(copies, axis, with_graph)
+            if values is None or self._matches(values[example : example + 1], [example], self.tolerance / 2):
+                return True
+        return False
+
+    def _run_preferring_no_graph(self, indices: Sequence[int], axis: int, with_graph: bool) -> Tensor | None:
+        """Like `_run`, but falls back to a run with a graph if the model gives other outputs without one."""
+        values = self._run(indices, axis, with_graph)
+        if with_graph or values is None or self._matches(values, indices, self.tolerance):
             return values
-        return self._run(picks, axis, graph=True)
+        return self._run(indices, axis, with_graph=True)
 
-    def _run(self, picks: Sequence[int], axis: int | None, graph: bool) -> Tensor | None:
-        whole, run = self.output.values, self.runner.rerun if graph else self.runner.forward_no_grad
+    def _run(self, indices: Sequence[int], axis: int | None, with_graph: bool) -> Tensor | None:
+        """The outputs of some examples; None if the model fails on them or gives an unexpected shape."""
+        run = self.runner.rerun if with_graph else self.runner.forward_no_grad
         try:
-            values = run(self.batch if axis is None else select_examples(self.batch, picks, len(whole), axis))
-        except Exception:  # the whole batch ran, so the split is at fault, and there is a way without it
+            batch = self.batch
+            if axis is not None:
+                batch = select_examples(batch, indices, self._batch_size, axis)
+            values = run(batch)
+        except Exception:  # the whole batch ran, so the split is at fault, and the engine can do without it
             return None
-        return values if values.shape == (len(picks), *whole.shape[1:]) else None
 
-    def _matches(self, values: Tensor, picks: Sequence[int], tolerance: float) -> bool:
-        return agree(values, self.output.values, self.output.mask, tolerance, self._centred, picks)
+        expected_shape = (len(indices), *self.output.values.shape[1:])
+        return values if values.shape == expected_shape else None
+
+    def _matches(self, values: Tensor, indices: Sequence[int], tolerance: float) -> bool:
+        """Whether ``values`` are the batch's outputs for the examples ``indices``."""
+        reference = self.output.values
+        return outputs_agree(values, reference, self.output.mask, tolerance, self._shift_invariant, indices)
 
     @property
-    def _centred(self) -> bool:
+    def _shift_invariant(self) -> bool:
         return isinstance(self.runner.family, Categorical)
 
     def _random_states(self) -> object:
-        """Those of torch, Python and NumPy, in a form that can be compared."""
-        states = global_states(p.device for p in self.runner.model.parameters() if not p.is_meta).values()
-        return (
-            [bytes(state.numpy()) for state in states],
-            random.getstate(),
-            pickle.dumps(np.random.get_state()),
-        )
+        """The global random states of torch, Python and NumPy, in a form that can be compared."""
+        devices = [parameter.device for parameter in self.runner.model.parameters() if not parameter.is_meta]
+        torch_states = [bytes(state.numpy()) for state in global_states(devices).values()]
+        return torch_states, random.getstate(), pickle.dumps(np.random.get_state())

@@ -1,56 +1,68 @@
-"""Call the model on a batch, and bring its output into one form."""
+"""Run the model on a batch, and bring its output into the one form that the engine works with.
 
-import inspect
+`ModelRunner` is the rest of the package's interface to the user's model. It ties together the other files of
+this package: it calls the model, validates the output, and finds the positions that count.
+"""
+
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from infometric.core import compat
 from infometric.core.attributes import set_temporarily
 from infometric.core.errors import ShapeError
 from infometric.core.wording import Phrase
 from infometric.geometry.families.base import Family, tensor_of
 from infometric.geometry.given import BatchValue, weights_at
+from infometric.model.batch_norm_fix import fix_batch_norm_gradients
 from infometric.model.batches import copy_to, inputs_of, lengths_in, select_examples, tensors_in
-from infometric.model.eval_context import eval_context, unfused_recurrence
-from infometric.model.kernels import RequireBackward, mend_batch_norms
-from infometric.model.roles import Labelling, Roles, tensor_at
-from infometric.model.tokens import Scoring
+from infometric.model.checkpoint_detection import CheckpointDetector
+from infometric.model.conventions import ModelConventions
+from infometric.model.default_forward import DefaultForward
+from infometric.model.eval_context import ForwardHelpers, eval_context, unfused_recurrence
+from infometric.model.missing_backward import RequireBackward
+from infometric.model.position_masks import MaskInference, expand_mask
+from infometric.model.roles import BatchRoles, LabelAlignment, tensor_at
+from infometric.model.text_batch import TextBatch, not_causal_error
 from infometric.model.validation import Notes, validate_output, validate_weights
-from infometric.model.writes import Writes
 
-Forward = Callable[[Any, Any], Any]
+Forward = Callable[[Any, Any], Any]  # the user's forward(model, batch)
 
 
 @dataclass(frozen=True)
 class Output:
-    """A batch's output.
+    """The model's output on a batch of B examples, with all T positions of an example on one axis.
 
     Attributes:
-        values: ``(examples, positions, *event)``, attached to the autograd graph.
-        mask: Which positions count, ``(examples, positions)``; None if all do.
-        labelling: Where the batch has its labels, and how they go with the positions.
-        weights: What multiplies each position's matrix, in the shape of the mask; None if nothing does.
+        values: The outputs ``(B, T, *event)``, attached to the autograd graph.
+        mask: Which positions count, ``(B, T)``; None if all do.
+        labelling: Where the batch has its labels, and how they are aligned with the positions.
+        weights: The factor on each position's matrix, ``(B, T)``; None if there are no weights.
     """
 
     values: Tensor
     mask: Tensor | None
-    labelling: Labelling
+    labelling: LabelAlignment
     weights: Tensor | None = None
 
 
 @dataclass
 class ModelRunner:
-    """A model, with the user's way to call it, if any, and the family that reads its output.
+    """Runs a model on batches. Call it within its `eval_context`.
 
-    ``batch_first`` says that the batches are known to have their examples on axis 0. ``notes`` says what may
-    have been misread.
+    Attributes:
+        model: The model, without wrappers.
+        forward: The user's way to call the model; None for `DefaultForward`.
+        family: The output distribution, which reads the model's result.
+        batch_first: Whether the batches are known to have their examples on axis 0.
+        weights: The user's weights for the examples or positions.
+        notes: The warnings so far, about what may have been misread.
     """
 
     model: nn.Module
@@ -59,209 +71,218 @@ class ModelRunner:
     batch_first: bool = False
     weights: BatchValue | None = None
     notes: Notes = field(default_factory=Notes, init=False)
-    _questioned: bool = field(default=False, init=False)
-    _writes: Writes | None = field(default=None, init=False)
-    _autocast: torch.dtype | None = field(default=None, init=False)
-    _needs_mending: bool = field(default=True, init=False)
+    _output_validated: bool = field(default=False, init=False)
+    _helpers: ForwardHelpers | None = field(default=None, init=False)
+    _autocast_dtype: torch.dtype | None = field(default=None, init=False)
+    _may_need_batch_norm_fix: bool = field(default=True, init=False)
+    _checkpoint_detector: CheckpointDetector = field(default_factory=CheckpointDetector, init=False)
 
     def __call__(self, batch: Any) -> Output:
-        roles = self._scoring.roles(batch)
-        raw, mask = self._run(batch, roles)
-        raw = self._with_examples(raw, batch)
-        values = self.family.arrange(raw)
-        if not self._questioned and values.numel():
-            validate_output(
-                raw, self.family, tensor_at(batch, roles.labels_at), self._scoring.hugging_face, self.notes
-            )
-            self._questioned = True
-        places = values.shape[: values.ndim - self.family.event_ndim]
+        roles = self._conventions.roles(batch)
+        raw_output, mask = self._run(batch, roles)
+        if isinstance(batch, TextBatch):
+            self._accept_text_batch(batch, has_user_mask=mask is not None)
+        raw_output = self._ensure_batch_axis(raw_output, batch)
+        arranged = self.family.arrange(raw_output)
+
+        if not self._output_validated and arranged.numel():
+            labels = tensor_at(batch, roles.labels_key)
+            validate_output(raw_output, self.family, labels, self._conventions.is_hugging_face, self.notes)
+            self._output_validated = True
+
+        position_shape = arranged.shape[: arranged.ndim - self.family.event_ndim]
         if mask is None:
-            mask = self._scoring.mask(batch, roles, values, places, self.notes)
-        table = self._flat(values)
+            mask = MaskInference(self._conventions, batch, roles, arranged, position_shape, self.notes).mask()
+        values = self._finish(arranged)
         if mask is not None:
-            mask = _spread(mask, places).to(values.device).reshape(table.shape[:2])
-        weights = None if self.weights is None else weights_at(self.weights, batch, places, table, mask)
-        mask = mask if weights is None or weights.all() else weights > 0
-        return Output(table, mask, self._scoring.labelling(roles, values), weights)
+            mask = expand_mask(mask, position_shape).to(arranged.device).reshape(values.shape[:2])
+
+        weights = None
+        if self.weights is not None:
+            weights = weights_at(self.weights, batch, position_shape, values, mask)
+            if not weights.all():
+                mask = weights > 0
+        return Output(values, mask, self._conventions.label_alignment(roles, arranged), weights)
+
+    def rerun(self, batch: Any) -> Tensor:
+        """The `Output.values` for another batch, computed so that the graph of an earlier call stays valid.
+
+        Some models clamp or mask a weight in place on every call. Doing so again changes nothing, but
+        autograd accepts only one of the two graphs, so the new values are then returned without theirs.
+        """
+        versions_before = self._tensor_versions()
+        with compat.preserve_versions(self._model_tensors):
+            raw_output, _ = self._run(batch)
+            values = self._finish(self.family.arrange(self._ensure_batch_axis(raw_output, batch)))
+            return values if self._tensor_versions() == versions_before else values.detach()
+
+    def forward_no_grad(self, batch: Any) -> Tensor:
+        """Like `rerun`, but without a graph, unless the model needs one to take derivatives itself."""
+        with suppress(RuntimeError), torch.no_grad():
+            return self.rerun(batch).detach()
+        return self.rerun(batch).detach()
 
     def is_empty(self, batch: Any) -> bool:
-        """Whether a batch has no examples. Many models cannot be run on such a one."""
+        """Whether a batch has no examples. Many models fail on such a batch."""
         if self.forward is None and isinstance(batch, Mapping | tuple) and not batch:
             return True
         lengths = lengths_in(batch if self.forward else inputs_of(batch))
         return bool(lengths) and not any(lengths)
 
     def most_padded(self, batch: Any) -> int | None:
-        """The example with the most padding, if any has some."""
-        mask = self._scoring.roles(batch).attention
-        return None if mask is None or mask.ndim != 2 or mask.all() else int(mask.sum(1).argmin())
+        """The index of the example with the most padding; None if no example has any."""
+        mask = self._conventions.roles(batch).attention_mask
+        if mask is None or mask.ndim != 2 or mask.all():
+            return None
+        return int(mask.sum(1).argmin())
 
     @contextmanager
     def eval_context(self, selected: Mapping[str, Tensor]) -> Iterator[None]:
         """The context to call the model in, with autograd on for the ``selected`` parameters alone."""
-        with (
-            eval_context(self.model, selected.values()) as writes,
-            self.confining_autocast(),
-            ExitStack() as undo,
-        ):
-            set_temporarily(undo, self, "_writes", writes)
+        with ExitStack() as stack:
+            helpers = stack.enter_context(eval_context(self.model, selected.values()))
+            stack.enter_context(self.confining_autocast())
+            helpers.writes.on_operation = self._checkpoint_detector.inspect_stack
+            set_temporarily(stack, self, "_helpers", helpers)
             yield
-            validate_weights(writes, selected, self.notes)
+            validate_weights(helpers.writes, selected, self.notes)
 
     @contextmanager
     def confining_autocast(self) -> Iterator[None]:
-        """Keep the caller's autocast for the model, and away from our own sums."""
-        kind = self._device.type
+        """Apply the caller's autocast to the model's forward passes only, and not to the package's sums."""
+        device_type = self._input_device.type
         with ExitStack() as stack:
-            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-                set_temporarily(stack, self, "_autocast", torch.get_autocast_dtype(kind))
-                stack.enter_context(torch.autocast(kind, enabled=False))
+            if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+                set_temporarily(stack, self, "_autocast_dtype", torch.get_autocast_dtype(device_type))
+                stack.enter_context(torch.autocast(device_type, enabled=False))
             yield
 
-    def rerun(self, batch: Any) -> Tensor:
-        """The output's values for another batch, leaving the graph of an earlier call valid.
+    def _run(self, batch: Any, roles: BatchRoles | None = None) -> tuple[Tensor, Any]:
+        """The output as the family reads it, and the mask if the user's ``forward`` returns one."""
+        call_model = partial(self._call_model, batch, roles)
+        if self._helpers is None:
+            result = call_model()
+        else:
+            result = self._checkpoint_detector.run(call_model, self._helpers.checkpointing.intercept)
 
-        Some models clamp or mask a weight in place on every call. Doing so again changes nothing, but
-        autograd accepts only one of the two graphs, so the new values then come without theirs.
-        """
-        versions = [tensor._version for tensor in self._state]
-        with self._keeping_versions():
-            values = self._flat(self.family.arrange(self._with_examples(self._run(batch)[0], batch)))
-            return values if versions == [tensor._version for tensor in self._state] else values.detach()
+        mask = None
+        is_pair = self.forward is not None and type(result) in (tuple, list) and len(result) == 2
+        if is_pair and not self.family.reads_pair(result):
+            result, mask = result
 
-    def forward_no_grad(self, batch: Any) -> Tensor:
-        """As `rerun`, without building a graph, unless the model needs one for derivatives of its own."""
-        with suppress(RuntimeError), torch.no_grad():
-            return self.rerun(batch).detach()
-        return self.rerun(batch).detach()
+        output = self.family.read(result, batch)
+        if not self._output_validated and output.numel():
+            for head_family, head_result in self.family.parts(result):
+                validate_output(tensor_of(head_result), head_family, None, False, self.notes)
+        return output, mask
 
-    def _flat(self, values: Tensor) -> Tensor:
-        """With all the positions on axis 1, and a sound graph."""
-        if values.requires_grad and (self._needs_mending or len(values) == 1):
-            self._needs_mending = mend_batch_norms(values)
-        split = values.ndim - self.family.event_ndim
-        return values.reshape(len(values), math.prod(values.shape[1:split]), *values.shape[split:])
-
-    def _keeping_versions(self) -> AbstractContextManager[Any]:
-        return torch.autograd.grad_mode._unsafe_preserve_version_counter(self._state)
-
-    @cached_property
-    def _state(self) -> tuple[Tensor, ...]:
-        return tuple(t for t in (*self.model.parameters(), *self.model.buffers()) if not t.is_inference())
-
-    @cached_property
-    def _scoring(self) -> Scoring:
-        return Scoring.of(self.model)
-
-    @cached_property
-    def _device(self) -> torch.device:
-        """Where inputs go: to the first weights, or to where accelerate runs them if they are offloaded."""
-        first = next(self.model.parameters()).device
-        hooks = (getattr(module, "_hf_hook", None) for module in self.model.modules() if first.type == "meta")
-        chained = (link for hook in hooks for link in getattr(hook, "hooks", [hook]))
-        places = (getattr(hook, "execution_device", None) for hook in chained)
-        return torch.device(next((place for place in places if place is not None), first))
-
-    @cached_property
-    def _arguments(self) -> dict[str, inspect._ParameterKind]:
-        with suppress(ValueError):  # a traced model has no signature
-            return {name: p.kind for name, p in inspect.signature(self.model.forward).parameters.items()}
-        return {}
-
-    @cached_property
-    def _recurrent(self) -> bool:
-        return any(isinstance(module, nn.RNNBase) for module in self.model.modules())
-
-    def _run(self, batch: Any, roles: Roles | None = None) -> tuple[Tensor, Any]:
-        """The output as the family reads it, and the mask if ``forward`` gives one."""
+    def _call_model(self, batch: Any, roles: BatchRoles | None) -> Any:
+        """One forward pass, within the contexts that apply to the model's code alone."""
+        device = self._input_device
         with ExitStack() as stack:
-            if self._recurrent:
+            if self._is_recurrent:
                 stack.enter_context(unfused_recurrence())
-            if self._autocast:  # not from its cache, whose casts may have been made without a graph
-                stack.enter_context(torch.autocast(self._device.type, self._autocast, cache_enabled=False))
-            if self._writes:
-                stack.enter_context(self._writes)
-            if not self._questioned:
+            if self._autocast_dtype:  # autocast's cache may hold casts that were made without a graph
+                stack.enter_context(torch.autocast(device.type, self._autocast_dtype, cache_enabled=False))
+            if self._helpers is not None:
+                stack.enter_context(self._helpers.writes)
+            if not self._output_validated:
                 stack.enter_context(RequireBackward())
-            forward = self.forward
-            result = (
-                self._call(batch, roles)
-                if forward is None
-                else forward(self.model, copy_to(batch, self._device))
-            )
-        paired = forward is not None and type(result) in (tuple, list) and len(result) == 2
-        result, mask = result if paired and not self.family.reads_pair(result) else (result, None)
-        values = self.family.read(result, batch)
-        for family, part in () if self._questioned or not values.numel() else self.family.parts(result):
-            validate_output(tensor_of(part), family, None, False, self.notes)
-        return values, mask
 
-    def _call(self, batch: Any, roles: Roles | None) -> Any:
+            if self.forward is not None:
+                return self.forward(self.model, copy_to(batch, device))
+            has_extra_entries = bool(self.weights or self.family.reads_batch)
+            return self._default_forward(batch, roles or self._conventions.roles(batch), has_extra_entries)
+
+    def _accept_text_batch(self, batch: TextBatch, has_user_mask: bool) -> None:
+        """Check that a batch from ``im.text_batches`` suits the model, and record the batch's notes."""
+        # Each label goes with the previous position, which only a causal language model is known to honour.
+        if not has_user_mask and not self._conventions.shifts_labels:
+            raise not_causal_error(self.model)
+
+        for note in batch.notes:
+            if note not in self.notes:
+                self.notes.append(note)  # without a warning, since text_batches has issued it
+
+    def _finish(self, arranged: Tensor) -> Tensor:
+        """Fix an output's graph where torch's gradient would be wrong, and flatten its position axes."""
+        # A model that was unaffected on a larger batch may still be affected on a single example.
+        if arranged.requires_grad and (self._may_need_batch_norm_fix or len(arranged) == 1):
+            self._may_need_batch_norm_fix = fix_batch_norm_gradients(arranged)
+
+        first_event_axis = arranged.ndim - self.family.event_ndim
+        positions = math.prod(arranged.shape[1:first_event_axis])
+        return arranged.reshape(len(arranged), positions, *arranged.shape[first_event_axis:])
+
+    def _ensure_batch_axis(self, output: Tensor, batch: Any) -> Tensor:
+        """Check that axis 0 of an output is the examples, and restore that axis if ``squeeze`` removed it."""
         inputs = inputs_of(batch)
-        inputs = torch.tensor(inputs, device="cpu") if isinstance(inputs, np.ndarray) else inputs
-        positional = copy_to(() if isinstance(batch, Mapping) else (inputs,), self._device)
-        named = self._scoring.keywords(batch, roles or self._scoring.roles(batch), self._takes)
-        if self._arguments and not self._swallows and (self.weights or self.family.reads_batch):
-            named = {key: value for key, value in named.items() if self._takes(key)}  # the rest is for those
-        named = copy_to(named, self._device)
-        try:
-            return self.model(*positional, **named)
-        except Exception as error:
-            error.add_note(
-                "infometric called the model on a batch, a tuple's first item, or a mapping's entries. "
-                "For any other way, pass forward=lambda model, batch: ..."
-            )
-            raise
+        if not isinstance(inputs, Tensor | Mapping):
+            return output
+        input_shapes = [tuple(tensor.shape) for tensor in tensors_in(inputs)]
+        input_lengths = {shape[0] for shape in input_shapes if shape}
+        if not input_lengths or (output.ndim and len(output) in input_lengths):
+            return output
 
-    def _takes(self, name: str) -> bool:
-        """Whether the model has a use for an argument. Hugging Face's swallow any."""
-        wanted = name == "attention_mask" or not self._scoring.hugging_face
-        return name in self._arguments or (self._swallows and wanted)
+        # The user's forward may define the examples as it likes. A sequence-first input has them on axis 1.
+        if self.forward is not None:
+            is_plausible = True
+        else:
+            is_plausible = not self.batch_first and output.shape[:1] in {shape[1:2] for shape in input_shapes}
 
-    @property
-    def _swallows(self) -> bool:
-        return inspect.Parameter.VAR_KEYWORD in self._arguments.values()
+        doubled = self._run_doubled(batch) if input_lengths == {1} else None
+        if doubled is not None:
+            if doubled.shape[:1] == (2,) and doubled.numel() == 2 * output.numel():
+                return output.reshape(1, *doubled.shape[1:])
+            if self.forward is None and doubled.shape[:1] != output.shape[:1]:
+                is_plausible = False
 
-    def _with_examples(self, values: Tensor, batch: Any) -> Tensor:
-        """See that axis 0 is the examples: restore it where ``squeeze`` took it, and refuse what is not."""
-        inputs = inputs_of(batch)
-        shapes = [tuple(t.shape) for t in tensors_in(inputs)] if isinstance(inputs, Tensor | Mapping) else []
-        leading = {shape[:1] for shape in shapes if shape}
-        if not leading or values.shape[:1] in leading:
-            return values
-        fits = self.forward is not None or (
-            not self.batch_first and values.shape[:1] in {s[1:2] for s in shapes}
-        )
-        if leading == {(1,)} and (pair := self._doubled(batch)) is not None:
-            if pair.shape[:1] == (2,) and pair.numel() == 2 * values.numel():
-                return values.reshape(1, *pair.shape[1:])
-            fits = fits and (self.forward is not None or pair.shape[:1] == values.shape[:1])
-        if values.ndim and not fits:
+        if output.ndim and not is_plausible:
             raise ShapeError(
-                f"Axis 0 of the output must be the examples, but it has size {len(values)} for an input of "
-                f"shape {shapes[0]}.",
+                f"Axis 0 of the output must be the examples, but it has size {len(output)} for an input of "
+                f"shape {input_shapes[0]}.",
                 remedy=Phrase(
                     "Pass {forward}, returning an output with one row per example. "
                     "If it has that already, as for a batch of graphs, return it unchanged."
                 ),
             )
-        return values
+        return output
 
-    def _doubled(self, batch: Any) -> Tensor | None:
-        """The output for two copies of a batch's one example, if the model takes that."""
-        with self._keeping_versions(), suppress(Exception):
-            return self._run(select_examples(batch, [0, 0], 1, 0))[0]
+    def _run_doubled(self, batch: Any) -> Tensor | None:
+        """The output for two copies of a batch's only example; None if the model fails on that."""
+        with compat.preserve_versions(self._model_tensors), suppress(Exception):
+            output, _ = self._run(select_examples(batch, [0, 0], 1, 0))
+            return output
         return None
 
+    def _tensor_versions(self) -> list[int]:
+        return list(map(compat.tensor_version, self._model_tensors))
 
-def _spread(mask: Any, places: torch.Size) -> Tensor:
-    """A mask over the leading axes of ``places``, as booleans over all of them."""
-    fits = isinstance(mask, Tensor) and mask.ndim > 0 and mask.shape == places[: mask.ndim]
-    if not fits or not (mask.dtype == torch.bool or ((mask == 0) | (mask == 1)).all()):
-        found = f"a {mask.dtype} tensor of shape {tuple(mask.shape)}" if isinstance(mask, Tensor) else "none"
-        raise ShapeError(
-            f"forward returned a pair, whose second item must be a mask of zeros and ones of shape "
-            f"{tuple(places)}, but is {found}.\nReturn the output alone, or (output, mask)."
-        )
-    spread: Tensor = mask.bool().reshape(mask.shape + (1,) * (len(places) - mask.ndim)).expand(places)
-    return spread
+    @cached_property
+    def _model_tensors(self) -> tuple[Tensor, ...]:
+        """The parameters and buffers that have version counters."""
+        tensors = (*self.model.parameters(), *self.model.buffers())
+        return tuple(tensor for tensor in tensors if not tensor.is_inference())
+
+    @cached_property
+    def _conventions(self) -> ModelConventions:
+        return ModelConventions.of(self.model)
+
+    @cached_property
+    def _default_forward(self) -> DefaultForward:
+        return DefaultForward(self.model, self._conventions, self._input_device)
+
+    @cached_property
+    def _input_device(self) -> torch.device:
+        """The device of the first weights, or the one on which accelerate runs them if they are offloaded."""
+        device = next(self.model.parameters()).device
+        if device.type == "meta":
+            for module in self.model.modules():
+                for hook in compat.accelerate_hooks(module):
+                    if getattr(hook, "execution_device", None) is not None:
+                        return torch.device(hook.execution_device)
+        return device
+
+    @cached_property
+    def _is_recurrent(self) -> bool:
+        return any(isinstance(module, nn.RNNBase) for module in self.model.modules())

@@ -1,4 +1,8 @@
-"""Which item of a batch is what: the tokens, their masks, and the labels that go with them."""
+"""Identify the items of a batch: the tokens, the attention mask, the answer mask and the labels.
+
+A mapping is read by the names that Hugging Face's tools use. A tuple has no names, so its items are told
+apart by their shapes and values. `position_masks` uses the result to decide which output positions count.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,154 +13,211 @@ from torch import Tensor, nn
 
 from infometric.model.batches import inputs_of
 
-IGNORED = -100
-NEXT_LABELS = "shift_labels"  # in line with a causal model's outputs already
+IGNORED = -100  # the label of a position that does not count, as cross_entropy's ignore_index
+SHIFTED_LABELS_KEY = "shift_labels"  # labels that are already aligned with a causal model's outputs
 LABEL_KEYS = ("labels", "label", "label_ids")
 ANSWER_KEYS = ("completion_mask", "assistant_masks")
 
 
 @dataclass(frozen=True)
-class Roles:
-    """A batch's items by their role. Each may be missing.
+class BatchRoles:
+    """The items of a batch, by their role. Any of them may be missing.
 
     Attributes:
-        tokens: The input, or a mapping's token ids or embeddings.
-        attention: Which tokens are not padding.
-        answers: Which tokens the model is to predict, as fine-tuning tools mark them.
-        labels_at: The key or index of the labels.
-        strays: The indices of a tuple's masks whose meaning is not plain.
+        tokens: The model's input, or a mapping's token ids or embeddings, ``(B, T, ...)``.
+        attention_mask: Which tokens are not padding, ``(B, T)``.
+        answer_mask: Which tokens the model is to predict, as fine-tuning tools mark them, ``(B, T)``.
+        labels_key: The key or index of the labels in the batch.
+        unexplained_masks: The indices of a tuple's items that look like masks, but not like padding.
     """
 
     tokens: Tensor | None = None
-    attention: Tensor | None = None
-    answers: Tensor | None = None
-    labels_at: str | int | None = None
-    strays: tuple[int, ...] = ()
+    attention_mask: Tensor | None = None
+    answer_mask: Tensor | None = None
+    labels_key: str | int | None = None
+    unexplained_masks: tuple[int, ...] = ()
 
     @classmethod
     def of_mapping(cls, batch: Mapping[str, Any], attention_key: str) -> Self:
-        """By the names that Hugging Face's tools use."""
-        marks = [
-            torch.as_tensor(batch[k], device="cpu") != 0 for k in ANSWER_KEYS if batch.get(k) is not None
-        ]
+        """Read a mapping by the names that Hugging Face's tools use."""
+        answer_mask = None
+        for key in ANSWER_KEYS:
+            if batch.get(key) is not None:
+                marked = torch.as_tensor(batch[key], device="cpu") != 0
+                answer_mask = marked if answer_mask is None else answer_mask & marked
+
+        tokens_key = "input_ids" if "input_ids" in batch else "inputs_embeds"
+        label_keys = (key for key in (SHIFTED_LABELS_KEY, *LABEL_KEYS) if batch.get(key) is not None)
         return cls(
-            tensor_at(batch, "input_ids" if "input_ids" in batch else "inputs_embeds"),
-            tensor_at(batch, attention_key),
-            marks[0] & marks[-1] if marks else None,
-            next((key for key in (NEXT_LABELS, *LABEL_KEYS) if batch.get(key) is not None), None),
+            tokens=tensor_at(batch, tokens_key),
+            attention_mask=tensor_at(batch, attention_key),
+            answer_mask=answer_mask,
+            labels_key=next(label_keys, None),
         )
 
     @classmethod
-    def of_tuple(cls, batch: Any, may_tag: bool, pad: int | None) -> Self:
-        """``(inputs, labels)``, unless an item shows itself to be a mask, as in ``(ids, mask, labels)``.
+    def of_tuple(cls, batch: Any, may_have_binary_labels: bool, pad_token_id: int | None) -> Self:
+        """Read a tuple as ``(inputs, labels)``, unless an item is clearly a mask: ``(ids, mask, labels)``.
 
         Args:
-            batch: A tuple or list, or the input alone.
-            may_tag: Whether zeros and ones, one for each token, could be this model's labels.
-            pad: The token that pads its inputs, if known.
+            batch: A tuple or list, or the model's input alone.
+            may_have_binary_labels: Whether a zero or one for each token could be this model's labels.
+            pad_token_id: The token that pads the model's inputs, if known.
         """
         tokens = inputs_of(batch)
-        places = [] if tokens is batch else list(range(1, len(batch)))
-        tokens = tokens if isinstance(tokens, Tensor) else None
-        masks = {at: mask for at in places if (mask := _as_mask(batch[at], tokens)) is not None}
-        if tokens is None or not masks:
-            return cls(tokens, labels_at=1 if places else None)
-        padding = [at for at, mask in masks.items() if _is_padding(mask, tokens)]
-        labelled = any(at not in padding and _are_token_labels(batch[at], tokens) for at in places[1:])
-        alone = len(places) == 1 and batch[1].is_floating_point()  # as several labels for each example are
-        no_labels = 1 in masks and (labelled or not (may_tag or alone))
-        found = next(
-            (at for at in padding if (at == 1 and no_labels) or _hides(masks[at], tokens, pad)), None
+        indices = [] if tokens is batch else list(range(1, len(batch)))  # of the items after the input
+        default_labels_key = 1 if indices else None
+        if not isinstance(tokens, Tensor):
+            return cls(labels_key=default_labels_key)
+
+        masks = _find_masks(batch, indices, tokens)
+        if not masks:
+            return cls(tokens, labels_key=default_labels_key)
+        padding_masks = [index for index, mask in masks.items() if _looks_like_padding(mask, tokens)]
+
+        # Zeros and ones as the second item may be a mask or labels. They are a mask if the labels come later,
+        # or if the model has no such labels. A lone float item is how several labels per example are given.
+        has_later_labels = any(
+            index not in padding_masks and _are_token_labels(batch[index], tokens) for index in indices[1:]
         )
-        rest = [at for at in places if at != found]
-        strays = tuple(at for at in rest if no_labels and at in masks and masks[at].any())
-        if found is None:
-            return cls(tokens, labels_at=1, strays=strays)
-        rest.sort(key=lambda at: (at in masks, not _are_token_labels(batch[at], tokens)))
-        return cls(tokens, batch[found], labels_at=rest[0] if rest else None, strays=strays)
+        is_multi_label = len(indices) == 1 and batch[1].is_floating_point()
+        second_may_be_labels = not has_later_labels and (may_have_binary_labels or is_multi_label)
+        second_is_mask = 1 in masks and not second_may_be_labels
+
+        attention_index = None
+        for index in padding_masks:
+            if (index == 1 and second_is_mask) or _masks_only_pad_tokens(masks[index], tokens, pad_token_id):
+                attention_index = index
+                break
+
+        remaining = [index for index in indices if index != attention_index]
+        unexplained: tuple[int, ...] = ()
+        if second_is_mask:
+            unexplained = tuple(index for index in remaining if index in masks and masks[index].any())
+        if attention_index is None:
+            return cls(tokens, labels_key=1, unexplained_masks=unexplained)
+
+        # The labels are preferably an item that is not a mask, and then one with a class for each token.
+        remaining.sort(key=lambda index: (index in masks, not _are_token_labels(batch[index], tokens)))
+        labels_key = remaining[0] if remaining else None
+        return cls(tokens, batch[attention_index], labels_key=labels_key, unexplained_masks=unexplained)
 
 
 @dataclass(frozen=True)
-class Labelling:
-    """Where a batch has its labels, and how they line up with the output.
+class LabelAlignment:
+    """Where a batch has its labels, and how they are aligned with the output's positions.
 
     Attributes:
-        at: Their key or index.
-        shifted: Whether position t goes with label t + 1.
-        virtual: How many positions come before that of the first token.
+        key: The key or index of the labels in the batch.
+        shifted: Whether position t is scored by label t + 1, as in a causal language model.
+        virtual_tokens: How many positions precede that of the first token, as with prompt tuning.
     """
 
-    at: str | int | None = None
+    key: str | int | None = None
     shifted: bool = False
-    virtual: int = 0
+    virtual_tokens: int = 0
 
     def find(self, batch: Any) -> Tensor | None:
-        """The labels as the batch has them."""
-        return tensor_at(batch, self.at)
+        """The batch's labels, not yet aligned."""
+        return tensor_at(batch, self.key)
 
     def line_up(self, labels: Tensor, batch: Any, positions: int) -> Tensor:
-        """Put each of the labels ``(examples, tokens)`` at the position that predicts it; leave others."""
-        if labels.ndim != 2 or labels.shape[1] + self.virtual != positions:
+        """Move each token's label, ``(B, T)``, to the position that predicts it.
+
+        Labels that are not one for each token of an output with that many ``positions`` are left as they are.
+        """
+        if labels.ndim != 2 or labels.shape[1] + self.virtual_tokens != positions:
             return labels
-        ahead = isinstance(batch, Mapping) and labels is batch.get(NEXT_LABELS)
-        return realigned(labels, IGNORED, self.virtual, self.shifted and not ahead)
+        already_shifted = isinstance(batch, Mapping) and labels is batch.get(SHIFTED_LABELS_KEY)
+        return align_to_positions(labels, IGNORED, self.virtual_tokens, self.shifted and not already_shifted)
 
 
-def realigned(tokens: Tensor, fill: int, virtual: int, shift: bool) -> Tensor:
-    """Put ``virtual`` places before ``(examples, tokens)``. With ``shift``, each holds what it predicts."""
-    return nn.functional.pad(tokens, (virtual - shift, int(shift)), value=fill)
+def align_to_positions(per_token: Tensor, fill: int, virtual_tokens: int, shift: bool) -> Tensor:
+    """Turn a value for each token, ``(B, T)``, into one for each position, ``(B, virtual_tokens + T)``.
+
+    With ``shift``, a position gets the value of the next token, which it predicts. Gaps get ``fill``.
+    """
+    offset = 1 if shift else 0
+    return nn.functional.pad(per_token, (virtual_tokens - offset, offset), value=fill)
 
 
-def tensor_at(batch: Mapping[str, Any] | Sequence[Any], at: Any) -> Tensor | None:
-    """A batch's item, if there is one and it is a tensor."""
-    item = None if at is None else batch.get(at) if isinstance(batch, Mapping) else batch[at]
+def tensor_at(batch: Mapping[str, Any] | Sequence[Any], key: Any) -> Tensor | None:
+    """The item of a batch under a key or index, if there is one and it is a tensor."""
+    if key is None:
+        return None
+    item = batch.get(key) if isinstance(batch, Mapping) else batch[key]
     return item if isinstance(item, Tensor) else None
 
 
-def are_indices(labels: Tensor) -> bool:
-    """Whether labels are of a type that can hold classes and `IGNORED`."""
+def are_class_indices(labels: Tensor) -> bool:
+    """Whether labels have a dtype that can hold both class indices and `IGNORED`."""
     return not labels.is_floating_point() and labels.dtype.is_signed
 
 
-def seems_padding(batch: Sequence[Any], tokens: Tensor | None, classes: int) -> bool:
-    """Whether a tuple's second item is more likely a mask of padding than labels of that many ``classes``."""
+def second_item_resembles_padding(batch: Sequence[Any], tokens: Tensor, classes: int) -> bool:
+    """Whether a tuple's second item is more likely a padding mask than labels for that many ``classes``."""
     mask = _as_mask(batch[1], tokens)
-    if tokens is None or mask is None or mask.all() or not _is_padding(mask, tokens):
+    if mask is None or mask.all() or not _looks_like_padding(mask, tokens):
         return False
-    rivals = [item for item in batch[2:] if isinstance(item, Tensor) and item.shape[:2] == mask.shape]
-    unlikely = classes > 2 or any(_as_mask(item, tokens) is None for item in rivals)
-    no_chance = batch[1].dtype == torch.bool or (len(mask) > 1 and mask.sum(1).min() > 1)
-    if unlikely and no_chance:
+
+    later_per_token = [
+        item for item in batch[2:] if isinstance(item, Tensor) and item.shape[:2] == mask.shape
+    ]
+    labels_are_unlikely = classes > 2 or any(_as_mask(item, tokens) is None for item in later_per_token)
+    is_no_coincidence = batch[1].dtype == torch.bool or (len(mask) > 1 and mask.sum(1).min() > 1)
+    if labels_are_unlikely and is_no_coincidence:
         return True
-    return int((~mask).sum()) > 1 and _covers_one_value(mask, tokens)
+
+    masked_count = int((~mask).sum())
+    return masked_count > 1 and _masked_tokens_are_equal(mask, tokens)
 
 
-def _as_mask(item: Any, tokens: Tensor | None) -> Tensor | None:
-    """An item of one zero or one for each token, on the CPU, so that looking at it waits only once."""
-    if not isinstance(item, Tensor) or tokens is None or item.ndim != 2 or item.shape != tokens.shape[:2]:
+def _find_masks(batch: Sequence[Any], indices: Sequence[int], tokens: Tensor) -> dict[int, Tensor]:
+    """The items at ``indices`` that could be masks, as `_as_mask` gives them, by their index."""
+    masks = {}
+    for index in indices:
+        mask = _as_mask(batch[index], tokens)
+        if mask is not None:
+            masks[index] = mask
+    return masks
+
+
+def _as_mask(item: Any, tokens: Tensor) -> Tensor | None:
+    """An item as a boolean mask ``(B, T)``, if it has a zero or a one for each token.
+
+    The mask is on the CPU, so that all the tests on it cost one host synchronisation together.
+    """
+    if not isinstance(item, Tensor) or item.ndim != 2 or item.shape != tokens.shape[:2]:
         return None
-    item = item.cpu()
-    return item != 0 if item.shape[1] > 1 and ((item == 0) | (item == 1)).all() else None
+
+    values = item.cpu()
+    if values.shape[1] > 1 and ((values == 0) | (values == 1)).all():
+        return values != 0
+    return None
 
 
 def _are_token_labels(item: Any, tokens: Tensor) -> bool:
-    return isinstance(item, Tensor) and are_indices(item) and item.shape == tokens.shape[:2]
+    return isinstance(item, Tensor) and are_class_indices(item) and item.shape == tokens.shape[:2]
 
 
-def _hides(mask: Tensor, tokens: Tensor, pad: int | None) -> bool:
-    """Whether there are zeros, and just the model's own padding token is under them."""
-    if pad is None or tokens.ndim != 2 or mask.all():
+def _masks_only_pad_tokens(mask: Tensor, tokens: Tensor, pad_token_id: int | None) -> bool:
+    """Whether a mask has zeros, and all of them are at the model's padding token."""
+    if pad_token_id is None or tokens.ndim != 2 or mask.all():
         return False
-    return bool(((tokens.cpu() == pad) | mask).all())
+    return bool(((tokens.cpu() == pad_token_id) | mask).all())
 
 
-def _is_padding(mask: Tensor, tokens: Tensor) -> bool:
-    """Zeros on the left could also mark a prompt, so there the tokens have to bear them out."""
-    if (mask[:, :-1] >= mask[:, 1:]).all():
+def _looks_like_padding(mask: Tensor, tokens: Tensor) -> bool:
+    """Whether a mask's zeros are all on the right, or all on the left."""
+    zeros_on_right = (mask[:, :-1] >= mask[:, 1:]).all()
+    if zeros_on_right:
         return bool(mask[:, 0].any())
-    return bool((mask[:, :-1] <= mask[:, 1:]).all()) and _covers_one_value(mask, tokens)
+
+    # Zeros on the left could also mark a prompt, so they count only if they all cover the same token.
+    zeros_on_left = bool((mask[:, :-1] <= mask[:, 1:]).all())
+    return zeros_on_left and _masked_tokens_are_equal(mask, tokens)
 
 
-def _covers_one_value(mask: Tensor, tokens: Tensor) -> bool:
-    covered = tokens.cpu()[~mask]
-    return bool((covered == covered[:1]).all())
+def _masked_tokens_are_equal(mask: Tensor, tokens: Tensor) -> bool:
+    masked_tokens = tokens.cpu()[~mask]
+    return bool((masked_tokens == masked_tokens[:1]).all())

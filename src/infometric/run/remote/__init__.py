@@ -1,1 +1,1 @@
-"""Models whose weights are kept elsewhere between uses: offloaded by accelerate, or sharded by FSDP2."""
+"""Models whose weights are not all in memory: offloaded by accelerate, or sharded by FSDP2."""

@@ -1,9 +1,14 @@
-"""A diagonal of which each rank keeps only its shard."""
+"""Accumulate a diagonal for a sharded model, with each rank keeping only its shard of the sums.
 
+Whole sums on every rank would take several times the memory that sharding the weights has saved.
+"""
+
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 from torch.nn.functional import pad
 
 from infometric.accumulate.base import Replay
@@ -20,67 +25,98 @@ _CPU = torch.device("cpu")
 
 
 class ShardedDiagonal(DiagonalAccumulator):
-    """Deals out a parameter's sums as soon as a term has made them. The result is whole, on the CPU."""
+    """Reduce-scatters each parameter's sums among the ranks as soon as a chunk of gradients has made them.
+
+    The final result is gathered on the CPU of every rank.
+    """
 
     def __init__(self, layout: Layout, error: ErrorMode, shards: Shards) -> None:
-        self._shards, self._own = shards, dict[str, FlatSum]()
-        self._keys = [f"{kind}/{name}" for name in layout.shapes for kind in ("squares", "fourths")]
-        self._offered: Collection[int] = ()
-        self._places = {key: place for place, key in enumerate(self._keys)}
+        self._shards = shards
+        self._local_shards: dict[str, FlatSum] = {}
+
+        # The ranks refer to a sum by its index in this list.
+        self._keys = [f"{moment}/{name}" for name in layout.shapes for moment in ("squares", "fourths")]
+        self._index_of = {key: index for index, key in enumerate(self._keys)}
+        self._contributed: Collection[int] = ()  # the sums that this rank has asked to reduce in this round
+
         super().__init__(layout, error)
-        shards.places, shards.serve = len(self._keys), self._take_shards
+        shards.register_sums(len(self._keys), self._reduce_scatter)
 
     def update(self, term: GradientChunk) -> None:
         for name, gradient in term.gradients.items():
             super().update(replace(term, gradients={name: gradient}))
-            self._deal_out()
+            self._scatter_finished_sums()
 
     def close_batch(self, examples: int) -> None:
         super().close_batch(examples)
-        self._deal_out()
+        self._scatter_finished_sums()
 
     def conclude(self, provenance: Provenance, replay: Replay | None) -> Metric:
         self.layout = replace(self.layout, device=_CPU, homes={})
-        for key in [key for key in self._keys if key in self._own]:
-            shard, size = self._own.pop(key), self._size(key)
-            whole = self.sum(key, [size])
-            whole.head.copy_(self._shards.join(shard.head)[:size])
-            whole.exponent = shard.exponent
+        for key in self._keys:
+            if key in self._local_shards:
+                shard = self._local_shards.pop(key)
+                size = self._size(key)
+                full = self.sum(key, [size])
+                full.head.copy_(self._shards.all_gather(shard.head)[:size])
+                full.exponent = shard.exponent
         return super().conclude(provenance, replay)
 
     def _fitted(self, layout: Layout, copies: int) -> Layout:
-        require_sums(layout, copies, {layout.device: layout.size // self._shards.size} | {_CPU: layout.size})
+        """Check that the device has memory for one shard of the sums, and the CPU for all of them."""
+        sizes = {layout.device: layout.size // self._shards.size}
+        sizes[_CPU] = layout.size
+        require_sums(layout, copies, sizes)
         return layout
 
-    def _deal_out(self) -> None:
-        """All but those whose examples still wait for further directions."""
-        done = (
-            key for key in self.sums if key in self._places and key.partition("/")[2] not in self._partial
-        )
-        if offers := {self._places[key]: self.sums[key].exponent for key in done}:
-            self._offered = offers.keys()
-            self._shards.offer(offers)
-            self._offered = ()
+    def _scatter_finished_sums(self) -> None:
+        """Have this rank's full-size sums reduced, unless their examples are waiting for more directions."""
+        exponents = {
+            self._index_of[key]: running.exponent
+            for key, running in self.sums.items()
+            if key in self._index_of and _parameter_name(key) not in self._partial
+        }
+        if exponents:
+            self._contributed = exponents.keys()
+            self._shards.request_reduction(exponents)
+            self._contributed = ()
 
-    def _take_shards(self, exponents: Mapping[int, int]) -> None:
-        """Add up what any ranks have offered, in the largest of their units."""
-        for place, exponent in exponents.items():
-            key = self._keys[place]
-            size, home = self._size(key), self._place(key)[1]
-            padded = -(-size // self._shards.size) * self._shards.size
-            if place in self._offered:
-                own = self.sums.pop(key)
-                whole = ldexp_(own.head, own.exponent - exponent)
-                whole = whole if size == padded else pad(whole, (0, padded - size))
-            else:
-                whole = torch.zeros(padded, dtype=self.layout.dtype, device=home)
-            part = self._shards.scatter(whole).to(home)
-            if key not in self._own:
-                self._own[key] = FlatSum(part.shape, part.dtype, home)
-                self._own[key].exponent = exponent
-            shard = self._own[key]
+    def _reduce_scatter(self, exponents: Mapping[int, int]) -> None:
+        """Add up the sums that any rank has asked to reduce, and keep this rank's shard of each.
+
+        ``exponents`` has, for each sum's index, the largest exponent that any rank keeps it with.
+        """
+        for index, exponent in exponents.items():
+            key = self._keys[index]
+            _, device = self._place(key)
+            addend = self._shards.reduce_scatter(self._take_contribution(index, exponent, device)).to(device)
+
+            if key not in self._local_shards:
+                self._local_shards[key] = FlatSum(addend.shape, addend.dtype, device)
+                self._local_shards[key].exponent = exponent
+            shard = self._local_shards[key]
             shard.rescale(max(shard.exponent, exponent))
-            shard.add(ldexp_(part, exponent - shard.exponent))
+            shard.add(ldexp_(addend, exponent - shard.exponent))
+
+    def _take_contribution(self, index: int, exponent: int, device: torch.device) -> Tensor:
+        """Remove and return a full-size sum in units of ``2**exponent``, padded to split evenly among ranks.
+
+        It is zeros if only other ranks have asked to reduce this sum.
+        """
+        key = self._keys[index]
+        size = self._size(key)
+        padded_size = math.ceil(size / self._shards.size) * self._shards.size
+        if index not in self._contributed:
+            return torch.zeros(padded_size, dtype=self.layout.dtype, device=device)
+
+        running = self.sums.pop(key)
+        contribution = ldexp_(running.head, running.exponent - exponent)
+        return contribution if size == padded_size else pad(contribution, (0, padded_size - size))
 
     def _size(self, key: str) -> int:
-        return self.layout.shapes[key.partition("/")[2]].numel()
+        return self.layout.shapes[_parameter_name(key)].numel()
+
+
+def _parameter_name(key: str) -> str:
+    """The parameter of a sum whose key is ``MOMENT/NAME``."""
+    return key.partition("/")[2]

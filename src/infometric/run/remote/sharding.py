@@ -1,197 +1,272 @@
-"""Weights that FSDP2 has split among ranks.
+"""Gather, on demand, the weights that FSDP2 has sharded among ranks.
 
-Its own hooks need every rank to run the same layers in the same order. Our ranks do not: their batches differ
-in number, and in the passes and checks that they take. So the ranks meet in rounds instead. In each, they
-pool what they ask for, and all serve all of it. Ranks that are in step ask for the same, and lose nothing.
+FSDP's hooks need every rank to run the same layers in the same order. Here the ranks do not: they differ in
+their numbers of batches, and in the backward passes and checks that each batch takes. So the hooks are
+removed, and the ranks meet in *rounds* instead. In a round, one all-reduce pools what each rank requests, and
+then all ranks take part in the collectives for all of it. Ranks that are in step request the same weights,
+and lose nothing.
 """
 
-import sys
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
-from infometric.core.attributes import set_temporarily
+from infometric.core import compat
 from infometric.core.errors import ModelError
 from infometric.run.identity import digest
 from infometric.run.ranks import RankError, Ranks, Status
-from infometric.run.remote.stand_ins import Slot, StandIns, replace_forward, slots_of
+from infometric.run.remote.placeholders import Placeholders, TensorSlot, replace_forward, slots_of
 
-_NOTHING = -(2**30)
+_NOT_REQUESTED = -(2**30)  # below any value that a request carries
+
+# Called on every rank with the sums that any rank wants reduced: for each one's index, the largest exponent.
+ReduceSums = Callable[[Mapping[int, int]], None]
 
 
 def sharded_units(model: nn.Module) -> list[Any]:
     """The modules that ``fully_shard`` was applied to, the outer ones first."""
-    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
-    return [module for module in model.modules() if isinstance(module, kind)]
+    return [module for module in model.modules() if compat.is_fsdp_unit(module)]
+
+
+@dataclass
+class _ShardedWeight:
+    """One weight of the model.
+
+    Attributes:
+        dtensor: The sharded ``DTensor``.
+        device: The device that its unit computes on.
+        dtype: The dtype that its unit computes in.
+        slots: Where the model holds it. A tied weight has several slots.
+        units: The innermost FSDP unit around each of the slots.
+    """
+
+    dtensor: Any
+    device: torch.device
+    dtype: torch.dtype
+    slots: list[TensorSlot] = field(default_factory=list)
+    units: list[nn.Module] = field(default_factory=list)
 
 
 class Shards(Ranks):
-    """Takes over from FSDP the gathering of weights, among all the ranks that share them.
+    """Takes over the gathering of weights from FSDP, until ``undo`` closes.
 
     Attributes:
-        serve: Is told by all ranks, once any has called `offer`, the highest number offered at each place.
-        places: How many places there are.
+        group: The process group of all the ranks that share the weights.
     """
 
     def __init__(self, undo: ExitStack, model: nn.Module) -> None:
         units = sharded_units(model)
         for unit in units:
             unit.reshard()  # a forward pass leaves the root's weights gathered
-        self._weights: list[tuple[Any, torch.device, torch.dtype]] = []
-        self._stand_ins, numbers = StandIns(undo, self._fetch), defaultdict(list)
-        for weight, uses in _uses(units):
-            state = uses[0][0]._get_fsdp_state()
-            dtype = (weight.is_floating_point() and state._mp_policy.param_dtype) or weight.dtype
-            self._weights.append((weight, state._device, dtype))
-            number = self._stand_ins.add([slot for _, slot in uses], state._device, dtype)
-            for unit in dict.fromkeys(unit for unit, _ in uses):
-                numbers[unit].append(number)
-        self.group = _group_of([weight for weight, _, _ in self._weights])
-        super().__init__(self.group, units[0]._get_fsdp_state()._device)
-        self.places = 0
-        self.serve: Callable[[Mapping[int, int]], None] = lambda offers: None
+
+        self._weights = _find_weights(units)
+        self.group = _process_group_of([weight.dtensor for weight in self._weights])
+        super().__init__(self.group, compat.fsdp_settings(units[0]).device)
+        self._sum_count = 0
+        self._reduce_sums: ReduceSums = lambda exponents: None
+
+        self._placeholders = Placeholders(undo, self._fetch)
+        indices_by_unit = defaultdict(list)
+        for weight in self._weights:
+            index = self._placeholders.add(weight.slots, weight.device, weight.dtype)
+            for unit in dict.fromkeys(weight.units):
+                indices_by_unit[unit].append(index)
+
         for unit in units:
             _replace_hooks(undo, unit)
-            if set(unit.modules()) >= set(units):  # the root, whose weights FSDP keeps too
-                self._stand_ins.load(numbers[unit])
+            is_root = set(unit.modules()) >= set(units)
+            if is_root:  # FSDP keeps the root's weights gathered too
+                self._placeholders.load(indices_by_unit[unit])
             else:
-                self._stand_ins.load_for(unit, numbers[unit])
+                self._placeholders.load_during_forward(unit, indices_by_unit[unit])
 
     def digest(self) -> str:
-        """A digest of the weights' values."""
-        return digest(self.gather(digest([weight.to_local() for weight, _, _ in self._weights])))
+        """A digest of the weights' values. All ranks must call this together."""
+        local_digest = digest([weight.dtensor.to_local() for weight in self._weights])
+        return digest(self.gather(local_digest))
 
-    def offer(self, numbers: Mapping[int, int]) -> None:
-        """Have `serve` called on all ranks."""
-        self._round(Status.WORKING, {len(self._weights) + place: number for place, number in numbers.items()})
+    def register_sums(self, count: int, reduce_sums: ReduceSums) -> None:
+        """Let the rounds carry requests to reduce any of ``count`` sums, which ``reduce_sums`` serves."""
+        self._sum_count = count
+        self._reduce_sums = reduce_sums
 
-    def scatter(self, whole: Tensor) -> Tensor:
-        """This rank's part of the sum over the ranks of a flat tensor, whose length their number divides."""
-        whole = whole.to(self._device)
-        part = whole.new_empty(len(whole) // self.size)
-        with self._in_contact():
-            dist.reduce_scatter(part, list(whole.chunk(self.size)), group=self.group)
-        return part
+    def request_reduction(self, exponents: Mapping[int, int]) -> None:
+        """Have all ranks reduce some of the registered sums, given by their indices, with their exponents."""
+        first_slot = len(self._weights)
+        self._round(Status.WORKING, {first_slot + index: exponent for index, exponent in exponents.items()})
 
-    def join(self, part: Tensor) -> Tensor:
-        """All ranks' parts, end to end."""
-        whole = torch.empty(self.size * len(part), dtype=part.dtype, device=self._device)
-        with self._in_contact():
-            dist.all_gather(list(whole.chunk(self.size)), part.to(self._device), self.group)
-        return whole
+    def reduce_scatter(self, full: Tensor) -> Tensor:
+        """This rank's shard of the sum over the ranks of a flat tensor, which must split evenly."""
+        full = full.to(self._device)
+        shard = full.new_empty(len(full) // self.size)
+        with self._communicating():
+            dist.reduce_scatter(shard, list(full.chunk(self.size)), group=self.group)
+        return shard
+
+    def all_gather(self, shard: Tensor) -> Tensor:
+        """The concatenation of all the ranks' shards of a flat tensor."""
+        full = torch.empty(self.size * len(shard), dtype=shard.dtype, device=self._device)
+        with self._communicating():
+            dist.all_gather(list(full.chunk(self.size)), shard.to(self._device), self.group)
+        return full
 
     @contextmanager
     def working(self) -> Iterator[Callable[[], None]]:
-        """On leaving, serve the others until all are done. A failure on one rank ends the run on all."""
+        """The context for this rank's work. On exit, it serves the others' requests until all are done.
+
+        A failure on one rank ends the run on all. The rounds carry the status, so no heartbeat is needed.
+        """
         try:
             yield lambda: None
         except Exception as error:
             with suppress(RankError):
                 self._round(Status.FAILED, {}, f"{type(error).__name__}: {error}")
             raise
-        while self._round(Status.DONE, {}) is not None:
-            pass
 
-    def _fetch(self, numbers: Sequence[int]) -> list[Tensor]:
-        found = self._round(Status.WORKING, dict.fromkeys(numbers, 0))
-        assert found is not None
-        return [found[number] for number in numbers]
+        group_status = Status.WORKING
+        while group_status != Status.DONE:
+            group_status, _ = self._round(Status.DONE, {})
+
+    def _fetch(self, indices: Sequence[int]) -> list[Tensor]:
+        _, gathered = self._round(Status.WORKING, dict.fromkeys(indices, 0))
+        return [gathered[index] for index in indices]
 
     def _round(
-        self, status: Status, asked: Mapping[int, int], failure: str | None = None
-    ) -> dict[int, Tensor] | None:
-        """The weights that this rank asked for; None once all ranks are done."""
-        if self._bad_news:  # a check may have passed over the error, and the others have left
-            raise self._bad_news
-        count = len(self._weights)
-        wishes = torch.full((count + self.places + 1,), _NOTHING, dtype=torch.int32, device="cpu")
-        wishes[[*asked, -1]] = wishes.new_tensor([*asked.values(), int(status)])
+        self, status: Status, requests: Mapping[int, int], local_failure: str | None = None
+    ) -> tuple[Status, dict[int, Tensor]]:
+        """Pool all ranks' requests, and serve them.
+
+        Args:
+            status: This rank's status.
+            requests: A value for each slot that this rank requests. There is a slot for each weight, whose
+                value does not matter, and after those one for each registered sum, for its exponent.
+            local_failure: This rank's error message, if it has failed.
+
+        Returns:
+            The group's status, and the weights that this rank requested, by their index.
+        """
+        group_status, pooled = self._pool_requests(status, requests, local_failure)
+        weight_count = len(self._weights)
+
+        gathered = {}
+        for index in range(weight_count):
+            if pooled[index] != _NOT_REQUESTED:
+                full = self._gather_weight(self._weights[index])
+                if index in requests:
+                    gathered[index] = full
+
+        exponents = {
+            index: exponent
+            for index, exponent in enumerate(pooled[weight_count:])
+            if exponent != _NOT_REQUESTED
+        }
+        if exponents:
+            self._reduce_sums(exponents)
+        return group_status, gathered
+
+    def _pool_requests(
+        self, status: Status, requests: Mapping[int, int], local_failure: str | None
+    ) -> tuple[Status, list[int]]:
+        """The maximum over the ranks of their status, and of each slot. Raises if any rank has failed."""
+        if self._pending_error:  # a check may have caught the error the first time, and the others have left
+            raise self._pending_error
+
+        slot_count = len(self._weights) + self._sum_count
+        message = torch.full((slot_count + 1,), _NOT_REQUESTED, dtype=torch.int32, device="cpu")
+        message[[*requests, -1]] = message.new_tensor([*requests.values(), int(status)])
         try:
-            with self._in_contact(), torch.no_grad():
-                dist.all_reduce(wishes := wishes.to(self._device), dist.ReduceOp.MAX, self.group)
-                *pooled, news = wishes.tolist()
-            if news == Status.FAILED:
-                raise self._failure(failure)
+            with self._communicating(), torch.no_grad():
+                message = message.to(self._device)
+                dist.all_reduce(message, dist.ReduceOp.MAX, self.group)
+                *pooled, group_status = message.tolist()
+            if group_status == Status.FAILED:
+                raise self._gather_failure(local_failure)
         except RankError as error:
-            self._bad_news = error
+            self._pending_error = error
             raise
-        found: dict[int, Tensor] = {}
-        for number in (number for number in range(count) if pooled[number] != _NOTHING):
-            whole = self._gather_weight(number)
-            found |= {number: whole} if number in asked else {}
-        if offers := {place: own for place, own in enumerate(pooled[count:]) if own != _NOTHING}:
-            self.serve(offers)
-        return None if news == Status.DONE else found
+        return Status(group_status), pooled
 
-    def _gather_weight(self, number: int) -> Tensor:
-        weight, device, dtype = self._weights[number]
-        with self._in_contact(), torch.no_grad():
-            local, form = (
-                weight.to_local().to(device, dtype),
-                {"shape": weight.shape, "stride": weight.stride()},
+    def _gather_weight(self, weight: _ShardedWeight) -> Tensor:
+        """All-gather a weight. Each shard is cast to the unit's dtype before it is sent."""
+        sharded = weight.dtensor
+        with self._communicating(), torch.no_grad():
+            local = sharded.to_local().to(weight.device, weight.dtype)
+            converted = type(sharded).from_local(
+                local, sharded.device_mesh, sharded.placements, shape=sharded.shape, stride=sharded.stride()
             )
-            whole: Tensor = (
-                type(weight).from_local(local, weight.device_mesh, weight.placements, **form).full_tensor()
-            )
-        return whole.contiguous()
+            full: Tensor = converted.full_tensor()
+        return full.contiguous()
 
 
-def _uses(units: Sequence[nn.Module]) -> list[tuple[Any, list[tuple[Any, Slot]]]]:
-    """Each sharded weight, with its slots and the innermost unit that each is in."""
-    unit_of = {module: unit for unit in units for module in unit.modules()}
-    found: dict[int, tuple[Any, list[tuple[Any, Slot]]]] = {}
-    for module, unit in unit_of.items():
-        for slot, weight in slots_of(module):
-            if hasattr(weight, "device_mesh"):
-                found.setdefault(id(weight), (weight, []))[1].append((unit, slot))
-    return list(found.values())
+def _find_weights(units: Sequence[nn.Module]) -> list[_ShardedWeight]:
+    """The sharded weights within some units, which must be listed with the outer ones first."""
+    innermost_unit = {}
+    for unit in units:
+        for module in unit.modules():
+            innermost_unit[module] = unit
+
+    weights: dict[int, _ShardedWeight] = {}
+    for module, unit in innermost_unit.items():
+        for slot in slots_of(module):
+            tensor = slot.tensor
+            if not hasattr(tensor, "device_mesh"):  # FSDP was told to ignore it
+                continue
+            if id(tensor) not in weights:
+                device, policy = compat.fsdp_settings(unit)
+                is_cast = tensor.is_floating_point() and policy.param_dtype is not None
+                dtype = policy.param_dtype if is_cast else tensor.dtype
+                weights[id(tensor)] = _ShardedWeight(tensor, device, dtype)
+            weights[id(tensor)].slots.append(slot)
+            weights[id(tensor)].units.append(unit)
+    return list(weights.values())
 
 
-def _group_of(weights: Sequence[Any]) -> "dist.ProcessGroup":
-    meshes = {weight.device_mesh for weight in weights}
-    mesh, hybrid = next(iter(meshes)), all(weight.placements[0].is_replicate() for weight in weights)
-    names = " ".join(mesh.mesh_dim_names or ()).lower().split()
-    whole = mesh.ndim == 2 and hybrid and mesh.size() == dist.get_world_size() and "tp" not in names
-    if len(meshes) > 1 or not (mesh.ndim == 1 or whole):
-        raise ModelError(
-            "The model is split over a mesh that is not FSDP's alone, as with tensor or expert parallelism.\n"
-            "Shard it with fully_shard over one mesh."
-        )
-    return cast(dist.ProcessGroup, mesh.get_group() if mesh.ndim == 1 else dist.group.WORLD)
+def _process_group_of(dtensors: Sequence[Any]) -> "dist.ProcessGroup":
+    """The group of all the ranks that hold the weights. Only plain and hybrid sharding are supported."""
+    meshes = {dtensor.device_mesh for dtensor in dtensors}
+    mesh = next(iter(meshes))
+    if len(meshes) == 1 and mesh.ndim == 1:
+        return cast(dist.ProcessGroup, mesh.get_group())
+
+    # Hybrid sharding (HSDP) replicates the weights along the mesh's first axis, and shards along its second.
+    axis_names = " ".join(mesh.mesh_dim_names or ()).lower().split()
+    is_replicated = all(dtensor.placements[0].is_replicate() for dtensor in dtensors)
+    is_hybrid = mesh.ndim == 2 and is_replicated and "tp" not in axis_names
+    if len(meshes) == 1 and is_hybrid and mesh.size() == dist.get_world_size():
+        return cast(dist.ProcessGroup, dist.group.WORLD)
+
+    raise ModelError(
+        "The model is split over a mesh that is not FSDP's alone, as with tensor or expert parallelism.\n"
+        "Shard it with fully_shard over one mesh."
+    )
 
 
-def _replace_hooks(undo: ExitStack, unit: Any) -> None:
-    """Take FSDP's hooks off a unit, and keep what they do for mixed precision."""
-    state = unit._get_fsdp_state()
-    outer = state._pre_forward_hook_handle, state._post_forward_hook_handle
-    keys = {handle.id for own in outer for handle in getattr(own, "handles", [own])}
-    for table in ("_forward_pre_hooks", "_forward_hooks"):
-        set_temporarily(
-            undo,
-            unit,
-            table,
-            OrderedDict(item for item in getattr(unit, table).items() if item[0] not in keys),
-        )
-    policy = state._mp_policy
+def _replace_hooks(undo: ExitStack, unit: nn.Module) -> None:
+    """Remove FSDP's hooks from a unit, but keep the casts that they make for mixed precision."""
+    compat.remove_fsdp_hooks(undo, unit)
+    policy = compat.fsdp_settings(unit).policy
+    input_dtype = policy.param_dtype if policy.cast_forward_inputs else None
+    forward = unit.forward
 
-    @wraps(forward := unit.forward)
-    def casting(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = _cast((args, kwargs), policy.param_dtype if policy.cast_forward_inputs else None)
-        return _cast(forward(*args, **kwargs), policy.output_dtype)
+    @wraps(forward)
+    def forward_with_casts(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = _cast_floats((args, kwargs), input_dtype)
+        return _cast_floats(forward(*args, **kwargs), policy.output_dtype)
 
-    replace_forward(undo, unit, casting)
+    replace_forward(undo, unit, forward_with_casts)
 
 
-def _cast(tree: Any, dtype: torch.dtype | None) -> Any:
+def _cast_floats(tree: Any, dtype: torch.dtype | None) -> Any:
+    """Cast the floating-point tensors in nested containers. With None, leave them as they are."""
     if dtype is None:
         return tree
-    return tree_map_only(
-        Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, tree
+    return compat.map_pytree_tensors(
+        lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, tree
     )

@@ -24,7 +24,7 @@ def causal():
     return hf.LlamaForCausalLM(hf.LlamaConfig(**SMALL))
 
 
-def own():
+def plain_model():
     return nn.Sequential(nn.Embedding(7, 4), nn.Linear(4, 7))
 
 
@@ -94,13 +94,13 @@ def test_a_mask_in_third_place_or_on_the_left():
 
 
 def test_a_model_of_ones_own_with_a_mask_before_the_labels():
-    check(own(), (IDS, MASK, IDS), slice(None), call=lambda model, ids: model(ids))
+    check(plain_model(), (IDS, MASK, IDS), slice(None), call=lambda model, ids: model(ids))
 
 
 @pytest.mark.parametrize("batch", [(IDS, MASK), (IDS, MASK.bool()), (IDS, ANSWER, IDS)])
 def test_a_mask_that_may_be_labels_is_doubted(batch):
     with pytest.warns(UserWarning, match="looks like a mask"):
-        assert im.fisher(own(), [batch], "categorical").notes
+        assert im.fisher(plain_model(), [batch], "categorical").notes
 
 
 @pytest.mark.parametrize("tags", [MASK, IDS % 2])
@@ -172,7 +172,7 @@ def test_an_answer_for_a_model_of_ones_own():
 
     batch = {"input_ids": IDS, "completion_mask": MASK * ANSWER}
     with pytest.warns(UserWarning, match="position before it"):
-        check(Own(*own()), batch, slice(1, -1), call=lambda model, ids: model(ids))
+        check(Own(*plain_model()), batch, slice(1, -1), call=lambda model, ids: model(ids))
 
 
 def test_a_model_that_asks_for_the_mask_gets_it():
@@ -180,7 +180,7 @@ def test_a_model_that_asks_for_the_mask_gets_it():
         def forward(self, input_ids, completion_mask):
             return (self.body(input_ids) * completion_mask[..., None]).sum(1)
 
-    model, batch = Pooling(None, body=own()).double(), {"input_ids": IDS, "completion_mask": ANSWER}
+    model, batch = Pooling(None, body=plain_model()).double(), {"input_ids": IDS, "completion_mask": ANSWER}
     info = im.fisher(model, [batch], "categorical", estimator=im.Exact())
     truth = oracle.fisher(model, IDS, call=lambda m, ids: m.body(ids)[:, 2:].sum(1))
     assert oracle.distance(oracle.flat(info.diagonal()), truth.diagonal()) < 1e-9

@@ -61,7 +61,9 @@ def library(structure):
     diagonal, size = info.diagonal(), info.layout.size
 
     def by_hand():
-        terms = ((diagonal[name] * (own - anchor[name]) ** 2).sum() for name, own in model.named_parameters())
+        terms = (
+            (diagonal[name] * (weight - anchor[name]) ** 2).sum() for name, weight in model.named_parameters()
+        )
         return sum(terms) / 2
 
     for what, penalty in [("ewc_penalty", lambda: im.ewc_penalty(model, anchor, info)), ("By hand", by_hand)]:

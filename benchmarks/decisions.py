@@ -64,8 +64,8 @@ def compare(title, runs):
         'trace, error="dataset", against another seed': rms(second[:, 1]) / rms(values.std(0)),
     }
     print(f"{title}, {len(runs)} data sets. Claimed over real error: least, median and most")
-    for what, own in figures.items():
-        print(f"  {what}: {own.min():.2f}, {own.median():.2f}, {own.max():.2f} of {len(own)}")
+    for what, values in figures.items():
+        print(f"  {what}: {values.min():.2f}, {values.median():.2f}, {values.max():.2f} of {len(values)}")
     covered = (first[:, 0] - values.mean((0, 1))).abs() <= 2 * first[:, 1]
     print(f"  within two population errors of the mean of all: {covered.float().mean():.0%}", flush=True)
 
@@ -86,7 +86,9 @@ class Pruning:
         self.weights = weights
 
     def costs(self, info):
-        return torch.cat([(own * self.weights[name] ** 2).flatten() for name, own in info.diagonal().items()])
+        return torch.cat(
+            [(diagonal * self.weights[name] ** 2).flatten() for name, diagonal in info.diagonal().items()]
+        )
 
     def choose(self, info):
         costs = self.costs(info)
@@ -101,11 +103,13 @@ class Widths:
 
     def __init__(self, weights):
         self.weights, self.bits = weights, torch.arange(2, 9)
-        self.counts = [part.numel() for own in weights.values() for part in own.split(64)]
+        self.counts = [part.numel() for weight in weights.values() for part in weight.split(64)]
 
     def costs(self, info):
-        rows = [own * self.weights[name].abs().amax(1) ** 2 for name, (own, _) in info.margins().items()]
-        scales = torch.stack([part.sum() for own in rows for part in own.split(64)])
+        rows = [
+            row_sums * self.weights[name].abs().amax(1) ** 2 for name, (row_sums, _) in info.margins().items()
+        ]
+        scales = torch.stack([part.sum() for row_sums in rows for part in row_sums.split(64)])
         return scales[:, None] / (2 ** (self.bits - 1) - 1) ** 2
 
     def choose(self, info):
@@ -121,16 +125,16 @@ class Widths:
 
 def decisions(model, pool, count=512, pairs=20):
     """What resamples claim of a choice, against fresh data and the exact result for the whole pool."""
-    weights = {name: own.detach() for name, own in model.named_parameters() if own.ndim == 2}
+    weights = {name: weight.detach() for name, weight in model.named_parameters() if weight.ndim == 2}
     truth = im.fisher(model, pool, "categorical", params="*weight", estimator=im.Exact())
     for task in (Pruning(weights), Widths(weights)):
         least, figures = task.cost(truth, task.choose(truth)), []
         for run in range(0, 2 * pairs, 2):
             info = fresh(model, pool, count, run, seed=run, params="*weight", replicates=GROUPS)
             other = fresh(model, pool, count, run + 1, seed=run + 1, params="*weight")
-            own, anew, first, second = map(task.choose, (info, other, info.resample(0), info.resample(1)))
-            changed = [(a != b).float().mean() for a, b in ((first, second), (own, anew))]
-            excess = task.cost(info, first) / task.cost(info, own), task.cost(truth, own) / least
+            chosen, anew, first, second = map(task.choose, (info, other, info.resample(0), info.resample(1)))
+            changed = [(a != b).float().mean() for a, b in ((first, second), (chosen, anew))]
+            excess = task.cost(info, first) / task.cost(info, chosen), task.cost(truth, chosen) / least
             figures.append([*changed, *(ratio - 1 for ratio in excess)])
         line = "{}: {:.1%} would change, and {:.1%} do; it would cost {:.1%} above the best, and costs {:.1%}"
         print(line.format(type(task).__name__, *torch.tensor(figures).mean(0)), flush=True)

@@ -70,8 +70,8 @@ def main():
             subprocess.run([sys.executable, "-c", setup], cwd=folder, check=True, capture_output=True)
             rows = {}
             for size in ("small", "large"):
-                own = [argument.format(size) for argument in arguments]
-                rows[size] = (Path(folder, own[1]).stat().st_size / 1e6, *measure(own, folder))
+                command = [argument.format(size) for argument in arguments]
+                rows[size] = (Path(folder, command[1]).stat().st_size / 1e6, *measure(command, folder))
         rows["ratio"] = [large / small for small, large in zip(rows["small"], rows["large"], strict=True)]
         for label, (file, whole, batches, peak) in rows.items():
             print(f"{name:7}{label:7}{file:10.2f}{whole:12.2f}{batches:12.2f}{peak:10.2f}")

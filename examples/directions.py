@@ -53,7 +53,9 @@ def directions(point, near=0.7):
 def fields():
     """Each method's directions at `POINTS`, of length 1."""
     found = [directions(point) for point in POINTS]
-    return {name: np.array([(own[name] / own[name].norm()).numpy() for own in found]) for name in found[0]}
+    return {
+        name: np.array([(steps[name] / steps[name].norm()).numpy() for steps in found]) for name in found[0]
+    }
 
 
 def misses(field):

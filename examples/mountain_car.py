@@ -100,10 +100,10 @@ def q_by_regression(order, policy, visits):
     """Least squares on Fourier features, for each action."""
     basis, weights = features(visits.states, order), []
     for action in range(3):
-        own, targets = basis[visits.actions == action].double(), visits.remaining[visits.actions == action]
-        weights.append(
-            torch.linalg.solve(own.T @ own + 1e-3 * torch.eye(own.shape[1]), own.T @ targets.double())
-        )
+        design = basis[visits.actions == action].double()
+        targets = visits.remaining[visits.actions == action].double()
+        ridge = 1e-3 * torch.eye(design.shape[1])
+        weights.append(torch.linalg.solve(design.T @ design + ridge, design.T @ targets))
     return basis @ torch.stack(weights, 1).float()
 
 
@@ -184,7 +184,7 @@ def trial(settings, share, seed, episodes=EPISODES):
         im.optim.natural_direction(of(name), gradient, relative_damping=damping) if name else gradient
         for name, damping in settings
     ]
-    units = torch.stack([own / of("Fisher").quadratic(own).sqrt() for own in found]).float()
+    units = torch.stack([step / of("Fisher").quadratic(step).sqrt() for step in found]).float()
     tried = policy + (LENGTHS[:, None] * units[:, None]).unflatten(2, (3, 16))
     best = drive(tried.flatten(0, 1), 200, 1000 * seed + 1)[0].view(len(settings), -1).argmax(1)
     ends = tried[torch.arange(len(settings)), best]

@@ -90,8 +90,8 @@ def main():
     (axes,) = panels(1, width=4.2)
     for name, distance in DISTANCES.items():
         curves = np.array([list(train(distance, seed, 16)) for seed in range(3)])
-        for label, own in (("all rounds", curves), ("the last five", curves[:, -5:])):
-            mean, error = mean_and_stderr(own.mean(1))
+        for label, rounds in (("all rounds", curves), ("the last five", curves[:, -5:])):
+            mean, error = mean_and_stderr(rounds.mean(1))
             print(f"{name:9} mean reward over {label}: {mean:.0f} +- {error:.0f}")
         band(axes, name, curves)
     axes.set(title="CartPole-v1", xlabel=f"rounds of {EPISODES} episodes", ylabel="total reward")

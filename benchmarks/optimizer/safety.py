@@ -28,7 +28,7 @@ def run(task, prediction, seed, steps=STEPS):
 
     @torch.no_grad()
     def predict(batch):
-        return [prediction(model(task.inputs[own]).double()) for own in (batch, task.held)]
+        return [prediction(model(task.inputs[rows]).double()) for rows in (batch, task.held)]
 
     for _ in range(steps):
         before = predict(batch := task.draw())

@@ -77,7 +77,9 @@ def test_sums_live_with_their_parameters(monkeypatch, structure):
     close_batch = Accumulator.close_batch
 
     def watching(self, examples):
-        homes.update(("last" in key, own.head.device.type) for key, own in self.sums.items() if own.head.ndim)
+        homes.update(
+            ("last" in key, total.head.device.type) for key, total in self.sums.items() if total.head.ndim
+        )
         close_batch(self, examples)
 
     monkeypatch.setattr(Accumulator, "close_batch", watching)

@@ -42,7 +42,7 @@ def test_it_finds_what_trying_every_choice_finds_in_any_units(cost_unit, size_un
 
 def test_hundreds_of_layers_agree_with_dynamic_programming_and_nothing_is_printed(capfd):
     costs, sizes = problem(0, 300)
-    budget = sum(min(own.values()) for own in sizes.values()) + 700
+    budget = sum(min(options.values()) for options in sizes.values()) + 700
     least = np.zeros(budget + 1)
     for name, options in costs.items():
         shifted = [np.r_[np.full(size, np.inf), least[:-size]] for size in sizes[name].values()]

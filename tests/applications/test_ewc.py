@@ -66,9 +66,9 @@ def test_the_anchor_may_be_the_state_of_a_wrapped_model():
 def test_the_new_rows_of_a_grown_head_are_free(structure, copied_after_growth):
     info, anchor = compute(structure), network()[0]
     model, change = moved(anchor, 1)
-    for own in (model, anchor)[: 1 + copied_after_growth]:
-        old, own[5] = own[5], torch.nn.Linear(4, 7).double()
-        own[5].weight.data[:3], own[5].bias.data[:3] = old.weight.data, old.bias.data
+    for net in (model, anchor)[: 1 + copied_after_growth]:
+        old, net[5] = net[5], torch.nn.Linear(4, 7).double()
+        net[5].weight.data[:3], net[5].bias.data[:3] = old.weight.data, old.bias.data
     penalty = im.ewc_penalty(model, anchor, info)
     penalty.backward()
     assert penalty.item() == pytest.approx(float(change @ info.to_dense() @ change / 2), rel=1e-10)
@@ -82,7 +82,7 @@ def test_it_keeps_no_tensor_of_its_own_and_has_second_derivatives(structure):
     (model, change), saved = moved(anchor, 1), set()
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.add(x.data_ptr()) or x, lambda x: x):
         penalty = im.ewc_penalty(model, anchor, info)
-    assert saved <= {own.data_ptr() for own in (*model.parameters(), *anchor.parameters())}
+    assert saved <= {weight.data_ptr() for weight in (*model.parameters(), *anchor.parameters())}
     gradient = parameters_to_vector(torch.autograd.grad(3 * penalty, model.parameters(), create_graph=True))
     product = parameters_to_vector(torch.autograd.grad(gradient @ change, model.parameters()))
     assert oracle.distance(product, 3 * info.to_dense() @ change) < 1e-10

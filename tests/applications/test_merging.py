@@ -124,7 +124,7 @@ def test_heads_that_differ_come_from_the_first_model(structure):
     bodies = [info.select("0.*") for info in infos]
     with pytest.warns(UserWarning, match="first model") as caught:
         merged = im.merge(states, bodies, damping=1)
-    assert [str(own.message).split(": ")[1] for own in caught] == ["2.weight, 2.bias.", "pooler."]
+    assert [str(warning.message).split(": ")[1] for warning in caught] == ["2.weight, 2.bias.", "pooler."]
     expected = im.merge([model[:1].state_dict() for model in models], bodies, damping=1)
     torch.testing.assert_close(merged, states[0] | expected)
     with pytest.raises(im.ShapeError, match=r"Metric 1 lacks '0\.bias'"):

@@ -34,7 +34,7 @@ def diagonal(info):
 
 def errors_by_parameter(info, exact):
     truth = exact.diagonal()
-    return [oracle.distance(own, truth[name]) for name, own in info.diagonal().items()]
+    return [oracle.distance(values, truth[name]) for name, values in info.diagonal().items()]
 
 
 def vectors(classes):

@@ -126,7 +126,9 @@ def test_weights_and_distances_stay_with_their_examples(model):
     assert_exact(model, data, weights=lambda batch: batch[1])
     distance = im.distances.Ordinal(lambda batch: batch[2])
     found, exact = (
-        oracle.flat(im.energetic(model, data, "categorical", distance=distance, estimator=own).diagonal())
-        for own in (STRICT, im.Exact())
+        oracle.flat(
+            im.energetic(model, data, "categorical", distance=distance, estimator=estimator).diagonal()
+        )
+        for estimator in (STRICT, im.Exact())
     )
     assert oracle.distance(found, exact) < 1e-9

@@ -1,1 +1,1 @@
-"""What people do with a result: merging, EWC and comparison."""
+"""What people do with a result: merge models, prevent forgetting, allocate a budget, compare metrics."""

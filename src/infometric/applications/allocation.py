@@ -1,4 +1,4 @@
-"""The choice of one option for each layer, of least total cost within a budget."""
+"""Choose one option for each layer, such as a bit width, at the least total cost within a size budget."""
 
 import math
 import os
@@ -17,24 +17,25 @@ from scipy.sparse import csr_array
 from infometric.core.errors import ArgumentError
 
 Name = TypeVar("Name", bound=Hashable)
-Option = TypeVar("Option", bound=Hashable)
-Table = NDArray[np.float64]  # a row for each name, and a column for each of its options
-Picks = NDArray[np.intp]  # a column for each row
+OptionKey = TypeVar("OptionKey", bound=Hashable)
+_OptionMatrix = NDArray[np.float64]  # a row for each name, and a column for each of its options
+_Choices = NDArray[np.intp]  # the chosen column of each row
 
-_GAP = 1e-4
-_NODES = 2000  # of the solver's search, which can take hours to prove that a choice is the best
-_STDOUT = threading.Lock()
+_RELATIVE_GAP = 1e-4  # between the cost of the choice and the least possible
+_MAX_NODES = 2000  # of the solver's branch and bound, which can take hours to prove that a choice is the best
+_STDOUT_LOCK = threading.Lock()
 
 
 def allocate(
-    costs: Mapping[Name, Mapping[Option, SupportsFloat]],
-    sizes: Mapping[Name, Mapping[Option, SupportsFloat]],
+    costs: Mapping[Name, Mapping[OptionKey, SupportsFloat]],
+    sizes: Mapping[Name, Mapping[OptionKey, SupportsFloat]],
     budget: float,
-) -> dict[Name, Option]:
+) -> dict[Name, OptionKey]:
     """Choose an option for each name, such as a layer's bit width or rank, of least total cost.
 
-    This multiple-choice knapsack goes to ``scipy.optimize.milp``. The sizes never add up to more than
-    ``budget``. The search ends within 0.01% of the least cost, or with the best choice after 2,000 branches.
+    This is a multiple-choice knapsack problem, solved by ``scipy.optimize.milp``. The sizes never add up to
+    more than ``budget``. The search ends within 0.01% of the least cost, or with the best choice that it
+    has found after 2,000 branches.
 
     Args:
         costs: ``{name: {option: cost}}``. For a change ``d`` of the weights, ``info.quadratic(d) / 2`` is the
@@ -49,110 +50,171 @@ def allocate(
         >>> im.allocate(costs, sizes, budget=1200)
         {'first': 8, 'second': 4}
     """
-    cost, size = _tables(costs, sizes)
-    if math.isnan(budget := _number(budget, "The budget")):
+    cost, size = _to_matrices(costs, sizes)
+    budget = _as_float(budget, "The budget")
+    if math.isnan(budget):
         raise ArgumentError("The budget is NaN.\nGive a number.")
-    least = math.fsum(np.where(np.isfinite(cost), size, np.inf).min(1))
-    if least > budget:
+
+    smallest_total = math.fsum(_allowed_sizes(cost, size).min(1))
+    if smallest_total > budget:
         raise ArgumentError(
-            f"The smallest options add up to {least:,.12g}, and the budget is {budget:,.12g}.\n"
+            f"The smallest options add up to {smallest_total:,.12g}, and the budget is {budget:,.12g}.\n"
             "Raise the budget, or add smaller options."
         )
-    with _without_chatter():
-        picks = _solve(cost - cost.min(1, keepdims=True), size, budget)
-    return {name: list(options)[pick] for (name, options), pick in zip(costs.items(), picks, strict=True)}
+
+    with _without_solver_output():
+        choices = _solve(cost - cost.min(1, keepdims=True), size, budget)
+    return {name: list(costs[name])[column] for name, column in zip(costs, choices, strict=True)}
 
 
-def _tables(costs: Any, sizes: Any) -> tuple[Table, Table]:
-    """Both as arrays, whose short rows are filled up with options of infinite cost."""
-    for what, table in (("costs", costs), ("sizes", sizes)):
+def _to_matrices(costs: Any, sizes: Any) -> tuple[_OptionMatrix, _OptionMatrix]:
+    """Validate the costs and sizes, and convert them. Short rows are padded with options of infinite cost."""
+    for argument, table in (("costs", costs), ("sizes", sizes)):
         if not isinstance(table, Mapping) or not all(isinstance(row, Mapping) for row in table.values()):
-            raise ArgumentError(f"{what} is not of the form {{name: {{option: number}}}}.")
-    for name in costs.keys() ^ sizes.keys():
-        raise ArgumentError(f"{name!r} is in only one of costs and sizes.\nGive both the same names.")
-    shape = len(costs), max([1, *map(len, costs.values())])
-    cost, size = np.full(shape, np.inf), np.zeros(shape)
-    for row, (name, options) in enumerate(costs.items()):
-        for option in options.keys() ^ sizes[name].keys():
-            raise ArgumentError(f"The option {option!r} of {name!r} lacks a cost or a size.\nGive it both.")
-        for column, option in enumerate(options):
-            place = f"{name!r} with the option {option!r}"
-            cost[row, column] = own_cost = _number(options[option], f"The cost of {place}")
-            size[row, column] = own_size = _number(sizes[name][option], f"The size of {place}")
-            if not (own_cost > -math.inf and math.isfinite(own_size)):
-                raise ArgumentError(f"{place} has cost {own_cost} and size {own_size}.\nGive finite numbers.")
+            raise ArgumentError(f"{argument} is not of the form {{name: {{option: number}}}}.")
+    if unmatched := costs.keys() ^ sizes.keys():
+        raise ArgumentError(
+            f"{unmatched.pop()!r} is in only one of costs and sizes.\nGive both the same names."
+        )
+
+    most_options = max(map(len, costs.values()), default=0)
+    shape = (len(costs), max(most_options, 1))
+    cost = np.full(shape, np.inf)
+    size = np.zeros(shape)
+    for row, name in enumerate(costs):
+        if unmatched := costs[name].keys() ^ sizes[name].keys():
+            raise ArgumentError(
+                f"The option {unmatched.pop()!r} of {name!r} lacks a cost or a size.\nGive it both."
+            )
+        for column, option in enumerate(costs[name]):
+            subject = f"{name!r} with the option {option!r}"
+            cost[row, column], size[row, column] = _validate(
+                subject, costs[name][option], sizes[name][option]
+            )
         if not np.isfinite(cost[row]).any():
             raise ArgumentError(f"{name!r} has no option of finite cost.\nGive it one, or leave it out.")
     return cost, size
 
 
-def _number(value: Any, what: str) -> float:
+def _validate(subject: str, cost: Any, size: Any) -> tuple[float, float]:
+    """One option's cost, which may be positive infinity, and its size."""
+    cost = _as_float(cost, f"The cost of {subject}")
+    size = _as_float(size, f"The size of {subject}")
+    if not (cost > -math.inf and math.isfinite(size)):
+        raise ArgumentError(f"{subject} has cost {cost} and size {size}.\nGive finite numbers.")
+    return cost, size
+
+
+def _as_float(value: Any, subject: str) -> float:
     try:
         return float(value.item() if hasattr(value, "item") else value)
     except (TypeError, ValueError, RuntimeError):
-        raise ArgumentError(f"{what} is a {type(value).__name__}.\nGive a single number.") from None
+        raise ArgumentError(f"{subject} is a {type(value).__name__}.\nGive a single number.") from None
+
+
+def _allowed_sizes(cost: _OptionMatrix, size: _OptionMatrix) -> _OptionMatrix:
+    """The sizes, with infinity for the options that an infinite cost rules out."""
+    return np.where(np.isfinite(cost), size, np.inf)
 
 
 @contextmanager
-def _without_chatter() -> Iterator[None]:
-    """SciPy 1.17's solver prints a line of debugging now and then, below Python. All else is passed on."""
-    with _STDOUT, TemporaryFile() as held, open(os.dup(1), "wb") as stdout:
-        os.dup2(held.fileno(), 1)
+def _without_solver_output() -> Iterator[None]:
+    """Drop the debugging line that SciPy 1.17's solver sometimes prints from C++, and pass all else on."""
+    with _STDOUT_LOCK, TemporaryFile() as captured, open(os.dup(1), "wb") as stdout:
+        os.dup2(captured.fileno(), 1)
         try:
             yield
         finally:
             os.dup2(stdout.fileno(), 1)
-            held.seek(0)
-            stdout.write(re.sub(rb"HighsMipSolverData::.*\n", b"", held.read()))
+            captured.seek(0)
+            stdout.write(re.sub(rb"HighsMipSolverData::.*\n", b"", captured.read()))
 
 
-def _total(table: Table, picks: Picks) -> float:
-    return math.fsum(table[np.arange(len(table)), picks])
+def _chosen(matrix: _OptionMatrix, choices: _Choices) -> NDArray[np.float64]:
+    return matrix[np.arange(len(matrix)), choices]
 
 
-def _solve(cost: Table, size: Table, budget: float) -> Picks:
-    """The solver's tolerances are absolute, so it gets the problem in the units of a good first choice."""
-    best: Picks = np.lexsort((size, cost))[:, 0]
-    if _total(size, best) <= budget:
-        return best
-    price, best = _priced(cost, size, budget)
-    # At any price for size, a choice that fits costs at least `bound` plus its options' surcharges.
+def _total(matrix: _OptionMatrix, choices: _Choices) -> float:
+    return math.fsum(_chosen(matrix, choices))
+
+
+def _solve(cost: _OptionMatrix, size: _OptionMatrix, budget: float) -> _Choices:
+    """The best choices, for costs whose least in each row is zero.
+
+    A Lagrangian relaxation gives a first solution and a lower bound, which rule most options out. The solver
+    then searches among the others.
+    """
+    cheapest: _Choices = np.lexsort((size, cost))[:, 0]
+    if _total(size, cheapest) <= budget:
+        return cheapest
+
+    price, initial = _lagrangian_solution(cost, size, budget)
+    initial_cost = _total(cost, initial)
+
+    # At any price for size, a choice that fits costs at least the bound plus its options' reduced costs.
     priced = cost + price * size
-    surcharge = priced - priced.min(1, keepdims=True)
-    unit = _total(cost, best)
-    bound = math.fsum(priced.min(1)) - price * budget
-    possible = (surcharge <= unit - bound + _GAP * unit) & (cost <= unit)
-    possible[np.arange(len(cost)), best] = True
-    rows, columns = possible.nonzero()
+    reduced_cost = priced - priced.min(1, keepdims=True)
+    lower_bound = math.fsum(priced.min(1)) - price * budget
+    slack = initial_cost - lower_bound + _RELATIVE_GAP * initial_cost
+    is_candidate = (reduced_cost <= slack) & (cost <= initial_cost)
+    is_candidate[np.arange(len(cost)), initial] = True
 
-    extra = (size - size[np.arange(len(size)), best][:, None])[possible]
-    step = float(np.abs(extra).max()) or 1.0
-    one_each = LinearConstraint(csr_array((np.ones(len(rows)), (rows, np.arange(len(rows))))), 1, 1)
-    for margin in (0, 1e-6, 1e-5, 1e-4):  # what it takes for feasible may be a little over
+    improved = _branch_and_bound(cost, size, budget, initial, is_candidate)
+    if improved is not None and _total(cost, improved) < initial_cost:
+        return improved
+    return initial
+
+
+def _branch_and_bound(
+    cost: _OptionMatrix,
+    size: _OptionMatrix,
+    budget: float,
+    initial: _Choices,
+    is_candidate: NDArray[np.bool_],
+) -> _Choices | None:
+    """The solver's choice among the candidates; None if it finds none that fits.
+
+    Its tolerances are absolute, so costs and sizes are given relative to the ``initial`` solution.
+    """
+    rows, columns = is_candidate.nonzero()
+    variables = len(rows)
+    one_per_row = LinearConstraint(csr_array((np.ones(variables), (rows, np.arange(variables)))), 1, 1)
+
+    extra_size = (size - _chosen(size, initial)[:, None])[is_candidate]
+    size_unit = float(np.abs(extra_size).max()) or 1.0
+    unused_budget = (budget - _total(size, initial)) / size_unit
+
+    for margin in (0, 1e-6, 1e-5, 1e-4):  # the solver may accept a solution that is slightly too large
+        within_budget = LinearConstraint(extra_size / size_unit, ub=unused_budget - margin)
         result = milp(
-            cost[possible] / unit * 1e3,
-            integrality=np.ones(len(rows), int),
+            cost[is_candidate] / _total(cost, initial) * 1e3,
+            integrality=np.ones(variables, int),
             bounds=Bounds(0, 1),
-            constraints=[
-                one_each,
-                LinearConstraint(extra / step, ub=(budget - _total(size, best)) / step - margin),
-            ],
-            options={"mip_rel_gap": _GAP, "node_limit": _NODES, "presolve": False},
+            constraints=[one_per_row, within_budget],
+            options={"mip_rel_gap": _RELATIVE_GAP, "node_limit": _MAX_NODES, "presolve": False},
         )
-        if result.x is not None and _total(size, found := columns[result.x > 0.5]) <= budget:
-            return found if _total(cost, found) < unit else best
-    return best
+        if result.x is None:
+            continue
+        choices = columns[result.x > 0.5]
+        if _total(size, choices) <= budget:
+            return choices
+    return None
 
 
-def _priced(cost: Table, size: Table, budget: float) -> tuple[float, Picks]:
-    """The lowest price for a unit of size at which the cheapest options fit, and those options."""
-    fitting: Picks = np.lexsort((cost, np.where(np.isfinite(cost), size, np.inf)))[:, 0]
-    low, high = -600.0, 600.0  # its logarithm
+def _lagrangian_solution(cost: _OptionMatrix, size: _OptionMatrix, budget: float) -> tuple[float, _Choices]:
+    """The lowest price for a unit of size at which each row's cheapest option fits, and those options."""
+    fitting: _Choices = np.lexsort((cost, _allowed_sizes(cost, size)))[:, 0]
+    extra_size = size - size.min(1, keepdims=True)
+
+    # Bisect on the logarithm of the price.
+    low = -600.0
+    high = 600.0
     for _ in range(50):
         middle = (low + high) / 2
-        picks = (cost + math.exp(middle) * (size - size.min(1, keepdims=True))).argmin(1)
-        if _total(size, picks) <= budget:
-            high, fitting = middle, picks
+        choices = (cost + math.exp(middle) * extra_size).argmin(1)
+        if _total(size, choices) <= budget:
+            high = middle
+            fitting = choices
         else:
             low = middle
     return math.exp(high), fitting

@@ -1,16 +1,19 @@
-"""How far one metric is from another."""
+"""Estimate how far one metric is from another, using only matrix-vector products."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from infometric.core.errors import ArgumentError, check_count
+from infometric.core.layout import Layout
 from infometric.core.numerics import norm
 from infometric.core.random import keyed_generator, signs_like
 from infometric.metric.base import Metric, aligned
 
-_NUMBERS_AT_ONCE = 2**25
+_MAX_ELEMENTS = 2**25  # of the vectors that are multiplied at once
 
 
 class Estimate(NamedTuple):
@@ -37,7 +40,7 @@ def approximation_error(info: Metric, reference: Metric, *, probes: int = 32, se
         info: The approximation, such as a KFAC.
         reference: What it approximates, such as an implicit metric by `Exact`. Sampling noise in either
             counts towards the distance.
-        probes: Products with each metric.
+        probes: The number of products with each metric.
         seed: The seed of the signs.
 
     Example:
@@ -50,22 +53,42 @@ def approximation_error(info: Metric, reference: Metric, *, probes: int = 32, se
     aligned(info, reference, "The reference")
     check_count("probes", probes, least=2)
     check_count("seed", seed, least=0)
-    exact, generator = layout.size <= probes, keyed_generator(layout.device, seed)
-    count, step = min(probes, layout.size), max(1, _NUMBERS_AT_ONCE // layout.size)
+
+    is_exact = layout.size <= probes
     dtype = torch.promote_types(layout.dtype, reference.layout.dtype)
-    lengths: list[tuple[float, float]] = []
+    norms = []  # for each vector v, the norms of (info - reference) v and of reference v
+    for vectors in _test_vectors(layout, dtype, probes, seed):
+        expected = reference @ vectors
+        errors = info @ vectors - expected
+        for error, product in zip(errors.T, expected.T, strict=True):
+            norms.append((norm(error), norm(product)))
+
+    table = torch.tensor(norms, dtype=torch.float64, device="cpu")
+    if not table[:, 1].any():
+        raise ArgumentError("The reference is zero, so no distance is relative to it.\nSwap the two metrics.")
+    squares = (table / table[:, 1].max()).square()
+    squared_error, squared_reference = squares.sum(0)
+    stderr = 0.0 if is_exact else _jackknife_stderr(squares)
+    return Estimate(math.sqrt(squared_error / squared_reference), stderr)
+
+
+def _test_vectors(layout: Layout, dtype: torch.dtype, probes: int, seed: int) -> Iterator[Tensor]:
+    """Random signs as columns ``(P, n)``, a few at a time; the unit vectors, if those are no more."""
+    generator = keyed_generator(layout.device, seed)
+    count = min(probes, layout.size)
+    step = max(1, _MAX_ELEMENTS // layout.size)
     for start in range(0, count, step):
         rows = torch.zeros(min(step, count - start), layout.size, dtype=dtype, device=layout.device)
-        if exact:
+        if layout.size <= probes:
             rows.diagonal(start).fill_(1)
-        columns = (rows if exact else signs_like(rows, generator)).T
-        wanted = reference @ columns
-        lengths += zip(map(norm, (info @ columns - wanted).T), map(norm, wanted.T), strict=True)
-    pairs = torch.tensor(lengths, dtype=torch.float64, device="cpu")
-    if not pairs[:, 1].any():
-        raise ArgumentError("The reference is zero, so no distance is relative to it.\nSwap the two metrics.")
-    squares = (pairs / pairs[:, 1].max()).square()
-    gap, size = squares.sum(0)
-    without_one = ((gap - squares[:, 0]) / (size - squares[:, 1])).sqrt()
-    stderr = 0.0 if exact else float(without_one.std().nan_to_num(math.inf)) * (count - 1) / math.sqrt(count)
-    return Estimate(math.sqrt(gap / size), stderr)
+        else:
+            rows = signs_like(rows, generator)
+        yield rows.T
+
+
+def _jackknife_stderr(squares: Tensor) -> float:
+    """The standard error of the root of the ratio between the sums of the two columns of ``squares``."""
+    count = len(squares)
+    numerators, denominators = (squares.sum(0) - squares).T
+    leave_one_out = (numerators / denominators).sqrt()
+    return float(leave_one_out.std().nan_to_num(math.inf)) * (count - 1) / math.sqrt(count)

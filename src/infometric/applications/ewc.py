@@ -16,7 +16,7 @@ from infometric.metric.coverage import has_grown
 from infometric.metric.margins import MarginsBlock
 from infometric.model.eval_context import unwrap, unwrapped
 
-_ENTRYWISE = (DiagonalBlock, MarginsBlock)
+_DIAGONAL_BLOCKS = (DiagonalBlock, MarginsBlock)
 
 
 def ewc_penalty(model: nn.Module, anchor: Mapping[str, Tensor] | nn.Module, info: Metric) -> Tensor:
@@ -43,40 +43,50 @@ def ewc_penalty(model: nn.Module, anchor: Mapping[str, Tensor] | nn.Module, info
     layout = aligned(info, info, "info").layout
     if not isinstance(anchor, Mapping | nn.Module):
         raise ArgumentError(f"The anchor is a {type(anchor).__name__}.\nGive a model or its state_dict().")
-    state = unwrapped(anchor, layout)[0] if isinstance(anchor, Mapping) else _parameters(anchor)
-    now, then = _covered(_parameters(model), layout, "The model"), _covered(state, layout, "The anchor")
-    for name, parameter in now.items():
-        if parameter.requires_grad and parameter.numel() and parameter.data_ptr() == then[name].data_ptr():
-            raise ArgumentError(
-                f"The anchor's {name} shares its memory with the model, so it would follow the training and "
-                "the penalty would stay zero.\nTake the anchor with copy.deepcopy(model.state_dict())."
-            )
-    then = {name: part.detach() for name, part in then.items()}
-    # Under vmap and jvp, which `_HalfQuadratic` has no rules for, no parameter requires a gradient.
-    if isinstance(info, BlockDiagonal) and any(part.requires_grad for part in now.values()):
-        terms = [
-            _HalfQuadratic.apply(block, layout, *(side[name] for side in (now, then) for name in block.names))  # type: ignore[no-untyped-call]
-            for block in info.blocks
-        ]
-        penalty = torch.stack(terms).sum()
+    if isinstance(anchor, Mapping):
+        anchor_state, _ = unwrapped(anchor, layout)
     else:
-        penalty = info.quadratic({name: layout.cast(now[name]) - layout.cast(then[name]) for name in now}) / 2
-    return penalty.to(next(iter(now.values())).device)
+        anchor_state = _named_parameters(anchor)
+
+    current = _covered_by(layout, _named_parameters(model), "The model")
+    anchors = _covered_by(layout, anchor_state, "The anchor")
+    _refuse_shared_memory(current, anchors)
+    anchors = {name: tensor.detach() for name, tensor in anchors.items()}
+
+    # Under vmap and jvp, which `_BlockPenalty` has no rules for, no parameter requires a gradient.
+    needs_backward = any(parameter.requires_grad for parameter in current.values())
+    if isinstance(info, BlockDiagonal) and needs_backward:
+        penalties = [_block_penalty(block, layout, current, anchors) for block in info.blocks]
+        penalty = torch.stack(penalties).sum()
+    else:
+        change = {name: layout.cast(current[name]) - layout.cast(anchors[name]) for name in current}
+        penalty = info.quadratic(change) / 2
+
+    first_parameter = next(iter(current.values()))
+    return penalty.to(first_parameter.device)
 
 
-class _HalfQuadratic(torch.autograd.Function):
-    """One block's penalty, from its parameters followed by their anchors.
+def _block_penalty(
+    block: Block, layout: Layout, current: Mapping[str, Tensor], anchors: Mapping[str, Tensor]
+) -> Tensor:
+    tensors = [current[name] for name in block.names] + [anchors[name] for name in block.names]
+    penalty: Tensor = _BlockPenalty.apply(block, layout, *tensors)  # type: ignore[no-untyped-call]
+    return penalty
 
-    Autograd would keep every change, and its product with the metric, until the backward pass. This keeps
-    nothing, and forms them again.
+
+class _BlockPenalty(torch.autograd.Function):
+    """The penalty of one block. Its ``tensors`` are the block's parameters, followed by their anchors.
+
+    Plain autograd would keep each change and its product with the metric until the backward pass, which is
+    two more copies of the model. This function keeps neither, and computes them again.
     """
 
     @staticmethod
     def forward(block: Block, layout: Layout, *tensors: Tensor) -> Tensor:
-        change = _change(layout, tensors)
-        if isinstance(block, _ENTRYWISE):
-            return _product(block, change.square_()).sum() / 2
-        return change.mul_(_product(block, change)).sum() / 2
+        change = _flat_change(layout, tensors)
+        if isinstance(block, _DIAGONAL_BLOCKS):
+            return _multiply(block, change.square_()).sum() / 2
+        return change.mul_(_multiply(block, change)).sum() / 2
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -84,44 +94,53 @@ class _HalfQuadratic(torch.autograd.Function):
         ctx.save_for_backward(*tensors)
 
     @staticmethod
-    def backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, ...]:
-        names, tensors = ctx.block.names, ctx.saved_tensors
-        flat = _product(ctx.block, _change(ctx.layout, tensors).mul_(weight))
-        parts = ctx.layout.only(names).unflatten(flat).values()
-        return (
-            None,
-            None,
-            *(part.to(own) for part, own in zip(parts, tensors, strict=False)),
-            *[None] * len(names),
-        )
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        names = ctx.block.names
+        tensors = ctx.saved_tensors
+        flat_gradient = _multiply(ctx.block, _flat_change(ctx.layout, tensors).mul_(grad_output))
+        gradients = ctx.layout.only(names).unflatten(flat_gradient)
+
+        parameter_gradients = [gradients[name].to(tensors[index]) for index, name in enumerate(names)]
+        anchor_gradients = [None] * len(names)
+        return None, None, *parameter_gradients, *anchor_gradients
 
 
-def _change(layout: Layout, tensors: Sequence[Tensor]) -> Tensor:
+def _flat_change(layout: Layout, tensors: Sequence[Tensor]) -> Tensor:
+    """The parameters less their anchors, as a new flat vector. The anchors are the second half."""
     count = len(tensors) // 2
-    parts = [
-        now.to(layout.device, layout.dtype, copy=True).sub_(then.to(layout.device)).reshape(-1)
-        for now, then in zip(tensors[:count], tensors[count:], strict=True)
-    ]
-    return parts[0] if count == 1 else torch.cat(parts)
+    changes = []
+    for parameter, anchor in zip(tensors[:count], tensors[count:], strict=True):
+        change = parameter.to(layout.device, layout.dtype, copy=True).sub_(anchor.to(layout.device))
+        changes.append(change.reshape(-1))
+    return changes[0] if count == 1 else torch.cat(changes)
 
 
-def _product(block: Block, change: Tensor) -> Tensor:
-    """In place, if the block is diagonal."""
-    if isinstance(block, _ENTRYWISE):
-        return change.mul_(block.diagonal())
-    with torch.autocast(change.device.type, enabled=False), full_float32(convolutions=False):
-        return block.apply(change[None])[0]
+def _multiply(block: Block, vector: Tensor) -> Tensor:
+    """The block times a vector, which a diagonal block overwrites."""
+    if isinstance(block, _DIAGONAL_BLOCKS):
+        return vector.mul_(block.diagonal())
+    with torch.autocast(vector.device.type, enabled=False), full_float32(convolutions=False):
+        return block.apply(vector[None])[0]
 
 
-def _covered(tensors: Mapping[str, Tensor], layout: Layout, what: str) -> dict[str, Tensor]:
-    """The parameters of a layout, without any rows that they have gained since."""
-    old_rows = {
-        name: tensors[name][: shape[0]]
-        for name, shape in layout.shapes.items()
-        if has_grown(shape, getattr(tensors.get(name), "shape", shape))
-    }
-    return layout.pick({**tensors, **old_rows}, what, others=True)
+def _covered_by(layout: Layout, tensors: Mapping[str, Tensor], subject: str) -> dict[str, Tensor]:
+    """The tensors that the metric covers, without any rows that they have gained since it was computed."""
+    trimmed = dict(tensors)
+    for name, shape in layout.shapes.items():
+        if has_grown(shape, getattr(tensors.get(name), "shape", shape)):
+            trimmed[name] = tensors[name][: shape[0]]
+    return layout.pick(trimmed, subject, others=True)
 
 
-def _parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+def _refuse_shared_memory(current: Mapping[str, Tensor], anchors: Mapping[str, Tensor]) -> None:
+    for name, parameter in current.items():
+        if parameter.requires_grad and parameter.numel() and parameter.data_ptr() == anchors[name].data_ptr():
+            raise ArgumentError(
+                f"The anchor's {name} shares its memory with the model, so it would follow the training and "
+                "the penalty would stay zero.\nTake the anchor with copy.deepcopy(model.state_dict())."
+            )
+
+
+def _named_parameters(model: nn.Module) -> dict[str, Tensor]:
+    """The parameters under all their names, so a tied one appears more than once."""
     return dict(unwrap(model).named_parameters(remove_duplicate=False))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from infometric.applications.states import State, States
+from infometric.applications.states import StateDict, States
 from infometric.core.errors import ArgumentError
 from infometric.core.numerics import cast_like, to_float64
 from infometric.core.wording import Phrase, printable
@@ -18,11 +18,11 @@ from infometric.metric.block_diagonal import resembling_sum
 from infometric.metric.solvers import ConjugateGradients, as_amount, require_finite
 
 ENTRYWISE = ("diagonal", "margins")  # the structures that are zero off the diagonal
-_PIECE = 2**18  # numbers
+_CHUNK_SIZE = 2**18  # elements to merge at once
 
 
 def merge(
-    state_dicts: Iterable[State],
+    state_dicts: Iterable[StateDict],
     infos: Iterable[Metric],
     *,
     weights: Sequence[float] | None = None,
@@ -33,10 +33,12 @@ def merge(
 
         argmin over theta of  sum_i w_i (theta - theta_i)^T (G_i + damping Id) (theta - theta_i)
 
-    With diagonal metrics that is the average weighted by ``w_i G_i``, entry by entry. Where all those
+    With diagonal metrics that is the average weighted by ``w_i G_i``, element by element. Where all those
     weights vanish, and for buffers and parameters that the metrics do not cover, it is the plain average.
-    What is not floating-point comes from the first model. So does, with a warning, what the metrics do not
-    cover and the models do not all have in one shape, such as a head. Tied weights stay tied.
+    Tied weights stay tied.
+
+    Entries that are not floating-point are taken from the first model. So are, with a warning, uncovered
+    tensors that some model lacks or has in another shape, such as a task's head.
 
     Adapters such as LoRA must first be folded into the weights, since an average of factors can erase them.
 
@@ -46,10 +48,10 @@ def merge(
         weights: The ``w_i``, which are scaled to sum to 1. Equal by default.
         damping: Pulls towards the plain average. Metrics that are not diagonal need some, and are merged
             by conjugate gradients.
-        rtol: The relative residual at which those stop, as in `Metric.solve_with_report`.
+        rtol: The relative residual at which conjugate gradients stop, as in `Metric.solve_with_report`.
 
     Returns:
-        A new state dict, with the first one's names, types and devices.
+        A new state dict, with the first one's names, dtypes and devices.
 
     Example:
         >>> import torch, infometric as im
@@ -63,7 +65,7 @@ def merge(
         raise ArgumentError(
             "There is no list of metrics.\nGive one with a result of im.fisher for each model."
         )
-    layouts = [aligned(info, info, f"Metric {number}").layout for number, info in enumerate(metrics)]
+    layouts = [aligned(info, info, f"Metric {index}").layout for index, info in enumerate(metrics)]
     states = States(state_dicts, layouts)
     for remark in states.remarks():
         warnings.warn(printable(remark), stacklevel=2)
@@ -78,95 +80,132 @@ def merged_entries(
     damping: float,
     rtol: float | None = None,
 ) -> Iterator[tuple[str, Any]]:
-    """Each name with its merged value, after which the models' tensors of that name are not read again.
+    """Yield each name with its merged value. The models' tensors of that name are not read again afterwards.
 
-    If all the metrics are diagonal, mappings may stand for them. Each of their tensors is asked for once.
+    If all the metrics are diagonal, each may be given as a mapping from names to diagonals. Each of its
+    tensors is read once, so it can be a file that loads them on demand.
     """
-    shares, damping = _shares(weights, len(infos)), as_amount("damping", damping)
+    shares = _normalise_weights(weights, len(infos))
+    damping = as_amount("damping", damping)
+
     metrics = [info for info in infos if isinstance(info, Metric)]
+    solution = None
+    diagonals: list[Mapping[str, Tensor]] = []
     if all(metric.structure in ENTRYWISE for metric in metrics):
-        solved, diagonals = {}, [info.diagonal() if isinstance(info, Metric) else info for info in infos]
+        diagonals = [info.diagonal() if isinstance(info, Metric) else info for info in infos]
     else:
-        solved, diagonals = _jointly(states.each, metrics, shares, damping, rtol), []
-    for name, aliases in states.groups().items():
+        solution = _merge_by_solving(states.each, metrics, shares, damping, rtol)
+
+    for name, aliases in states.tied_names().items():
         values: list[Any] = [state.get(name) for state in states.each]
-        if name in states.unlike or not (isinstance(values[0], Tensor) and values[0].is_floating_point()):
-            value = values[0].detach().clone() if isinstance(values[0], Tensor) else values[0]
+        first = values[0]
+        if not isinstance(first, Tensor):
+            merged = first
+        elif name in states.unlike or not first.is_floating_point():
+            merged = first.detach().clone()
         elif name in states.covered:
-            found = solved[name] if solved else _entrywise(name, values, diagonals, shares, damping)
-            value = require_finite(found, f"The merged {name}", "Check the models' weights.").to(values[0])
+            merged = (
+                solution[name] if solution else _merge_by_diagonals(name, values, diagonals, shares, damping)
+            )
+            merged = require_finite(merged, f"The merged {name}", "Check the models' weights.").to(first)
         else:
-            value = _in_pieces(partial(_average, shares=shares), values)
-        yield from ((alias, value) for alias in aliases)
+            merged = _map_in_chunks(partial(_average, shares=shares), values)
+
+        for alias in aliases:
+            yield alias, merged
 
 
-def _entrywise(
+def _merge_by_diagonals(
     name: str,
     values: Sequence[Tensor],
     diagonals: Sequence[Mapping[str, Tensor]],
     shares: Sequence[float],
     damping: float,
 ) -> Tensor:
-    def weighted(pieces: Sequence[Tensor]) -> Tensor:
-        points, informations = pieces[: len(shares)], pieces[len(shares) :]
-        centre = _average(points, shares)
-        pull, total = torch.zeros_like(centre), torch.zeros_like(centre)
-        for point, information, share in zip(points, informations, shares, strict=True):
-            weight = share * (cast_like(information, centre) + damping)
-            pull.addcmul_(weight, cast_like(point, centre) - centre)
-            total += weight
-        return centre + pull / total.where(total > 0, 1)
-
-    own = [diagonal[name] for diagonal in diagonals]
-    if any(part.numel() and part.min() < 0 for part in own):
+    """One parameter's ``values`` in the models, averaged element by element with the Fisher as weights."""
+    fishers = [diagonal[name] for diagonal in diagonals]
+    if any(fisher.numel() and fisher.min() < 0 for fisher in fishers):
         raise ArgumentError(
             f"A metric has negative entries for {name}, which cannot serve as weights.",
             remedy=Phrase("Use an estimator that is positive semidefinite, such as {probe}."),
         )
-    return _in_pieces(weighted, [*values, *own])
+
+    def merge_chunk(chunks: Sequence[Tensor]) -> Tensor:
+        value_chunks = chunks[: len(values)]
+        fisher_chunks = chunks[len(values) :]
+
+        # As an offset from the plain average, which is what remains where all weights are zero.
+        mean = _average(value_chunks, shares)
+        offset = torch.zeros_like(mean)
+        total_weight = torch.zeros_like(mean)
+        for value, fisher, share in zip(value_chunks, fisher_chunks, shares, strict=True):
+            weight = share * (cast_like(fisher, mean) + damping)
+            offset.addcmul_(weight, cast_like(value, mean) - mean)
+            total_weight += weight
+        return mean + offset / total_weight.where(total_weight > 0, 1)
+
+    return _map_in_chunks(merge_chunk, [*values, *fishers])
 
 
-def _in_pieces(function: Callable[[Sequence[Tensor]], Tensor], tensors: Sequence[Tensor]) -> Tensor:
-    """An entrywise function, in the first tensor's type. Whole, its float64 steps would dwarf the result."""
+def _map_in_chunks(function: Callable[[Sequence[Tensor]], Tensor], tensors: Sequence[Tensor]) -> Tensor:
+    """Apply an elementwise function in chunks, which keeps its float64 temporaries small.
+
+    The result has the shape and dtype of the first tensor.
+    """
     result = torch.empty_like(tensors[0], memory_format=torch.contiguous_format)
-    split = [tensor.detach().reshape(-1).split(_PIECE) for tensor in (result, *tensors)]
-    for place, *pieces in zip(*split, strict=True):
-        place.copy_(function(pieces).to(place.dtype))
+    chunked = [tensor.detach().reshape(-1).split(_CHUNK_SIZE) for tensor in (result, *tensors)]
+    for target, *chunks in zip(*chunked, strict=True):
+        target.copy_(function(chunks).to(target.dtype))
     return result
 
 
-def _jointly(
-    states: Sequence[State],
+def _merge_by_solving(
+    states: Sequence[StateDict],
     infos: Sequence[Metric],
     shares: Sequence[float],
     damping: float,
     rtol: float | None,
 ) -> dict[str, Tensor]:
+    """All covered parameters at once, for metrics that are not diagonal.
+
+    With ``m`` the plain average, the offset ``x`` from it solves
+    ``(sum_i w_i G_i + damping Id) x = sum_i w_i G_i (theta_i - m)``.
+    """
     metrics = as_metrics(infos)
-    layout, alike = metrics[0].layout, resembling_sum(metrics, shares)
+    layout = metrics[0].layout
+    approximate_sum = resembling_sum(metrics, shares)
     if not damping:
         raise ArgumentError(
             "Metrics that are not diagonal are singular as a rule, so merging needs damping.",
             remedy=Phrase(
                 "Pass {damping}, for a start {mean}, the mean eigenvalue.",
-                mean=f"{alike.trace() / layout.size:.1g}",
+                mean=f"{approximate_sum.trace() / layout.size:.1g}",
             ),
         )
-    points = [layout.flatten({n: layout.cast(state[n].detach()) for n in layout.shapes}) for state in states]
-    centre = layout.cast(_average(points, shares))
-    pulls = [metric @ (point - centre) for metric, point in zip(metrics, points, strict=True)]
-    pull = require_finite(layout.cast(_average(pulls, shares)), "A model's weight", "Check the models.")
 
-    def apply(rows: Tensor) -> Tensor:
+    def flatten(state: StateDict) -> Tensor:
+        return layout.flatten({name: layout.cast(state[name].detach()) for name in layout.shapes})
+
+    def multiply(rows: Tensor) -> Tensor:
         return layout.cast(_average([metric @ rows.T for metric in metrics], shares)).T
 
-    solver = ConjugateGradients(rtol, 10_000, lambda rows: alike.solve(rows.T, damping=damping).T)
-    return layout.unflatten(centre + solver.solve(apply, pull[None], damping).value[0])
+    def precondition(rows: Tensor) -> Tensor:
+        return approximate_sum.solve(rows.T, damping=damping).T
+
+    points = [flatten(state) for state in states]
+    mean = layout.cast(_average(points, shares))
+    products = [metric @ (point - mean) for metric, point in zip(metrics, points, strict=True)]
+    right_side = layout.cast(_average(products, shares))
+    require_finite(right_side, "A model's weight", "Check the models.")
+
+    solver = ConjugateGradients(rtol, 10_000, precondition)
+    offset = solver.solve(multiply, right_side[None], damping).value[0]
+    return layout.unflatten(mean + offset)
 
 
 def _average(tensors: Sequence[Tensor], shares: Sequence[float]) -> Tensor:
-    """In float64, and exact where all agree. An attention mask may hold infinities."""
-    origin = to_float64(tensors[0].detach()).nan_to_num(0, 0, 0)
+    """The weighted mean in float64, summed as offsets from the first so as to be exact where all agree."""
+    origin = to_float64(tensors[0].detach()).nan_to_num(0, 0, 0)  # an attention mask may hold infinities
     total = origin.clone()
     for tensor, share in zip(tensors, shares, strict=True):
         if share:
@@ -174,9 +213,11 @@ def _average(tensors: Sequence[Tensor], shares: Sequence[float]) -> Tensor:
     return total
 
 
-def _shares(weights: Sequence[float] | None, count: int) -> list[float]:
-    given = [1.0] * count if weights is None else weights
-    amounts = [as_amount("A weight", weight) for weight in given] if isinstance(given, Iterable) else []
+def _normalise_weights(weights: Sequence[float] | None, count: int) -> list[float]:
+    """The models' weights, validated and scaled to sum to one."""
+    if weights is None:
+        return [1 / count] * count
+    amounts = [as_amount("A weight", weight) for weight in weights] if isinstance(weights, Iterable) else []
     if len(amounts) != count or not sum(amounts):
         raise ArgumentError(f"weights is {weights!r}.\nGive {count} numbers that are not all zero.")
     return [amount / sum(amounts) for amount in amounts]

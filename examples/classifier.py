@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from examples.comparison import mean_and_stderr
-from infometric.cli.demonstration import load_digits
+from infometric.demo.digits import load_digits
 
 SEEDS = range(5)
 TUNING_SEEDS = [100]  # settings are chosen on another split and start than those that are reported

@@ -12,8 +12,9 @@ from infometric.api import fisher
 from infometric.core.errors import ErrorBarWarning
 from infometric.demo.training import TrainedClassifier
 from infometric.estimators.base import Estimator
+from infometric.estimators.empirical import Empirical
 from infometric.estimators.probe import Exact, Probe
-from infometric.estimators.score import Empirical, Score
+from infometric.estimators.score import Score
 from infometric.metric.base import Metric
 from infometric.metric.summary import Row, by_layer, summarise, total
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from infometric.engine.engine import Engine
-from infometric.estimators.score import Empirical
+from infometric.estimators.empirical import Empirical
 from infometric.geometry.factors import Geometry
 from infometric.geometry.given import BatchFunction, BatchValue
 from infometric.run.checkpoint.projection import project

@@ -24,8 +24,9 @@ from torch import Tensor
 
 from infometric.core.random import as_global_rng, keyed_generator
 from infometric.estimators.base import Step
+from infometric.estimators.empirical import Empirical
 from infometric.estimators.hessian import Mixed
-from infometric.estimators.score import Empirical, Score
+from infometric.estimators.score import Score
 from infometric.geometry.families.discrete import Categorical
 from infometric.run.checkpoint.projection import (
     Projection,

@@ -111,10 +111,10 @@ def quantize(
         `QuantizationResult`.
 
     Example:
-        ```python
-        result = im.quantize("distilbert/distilgpt2", "text.txt", "out.gguf", like="Q4_K_M", gguf="f16.gguf")
-        print(result.size, result.predicted_kl, result.preset.predicted_kl)
-        ```
+        >>> import infometric as im
+        >>> result = im.quantize(  # doctest: +SKIP
+        ...     "distilbert/distilgpt2", "text.txt", "out.gguf", like="Q4_K_M", gguf="f16.gguf"
+        ... )
     """
     model_options = ModelOptions(
         model,

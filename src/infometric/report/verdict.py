@@ -72,7 +72,7 @@ def layer_error(layers: list[Row]) -> float | None:
             continue
         if layer.trace_error is None:
             return None
-        errors.append(layer.trace_error)
+        errors.append(layer.trace_error or 0)  # an exact result's JSON has 0, not 0.0
     return median(errors) if errors else None
 
 

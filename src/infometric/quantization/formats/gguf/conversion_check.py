@@ -24,7 +24,7 @@ _REMEDY = "Convert this very model, or give the one that the file was made of."
 
 @contextmanager
 def untie_head_as_in(file: GGUFModel, model: Any) -> Iterator[None]:
-    """If the file stores a tied head apart from the embedding, give the head its own weight meanwhile.
+    """If the file stores a tied head apart from the embedding, give the head a separate weight meanwhile.
 
     The two copies are rounded separately, so each needs its own Fisher.
     """
@@ -66,12 +66,12 @@ def match_tensors(
             advance()
 
     mismatch = f"{file.path} is not a conversion of {request.model.name}"
-    # Fixed types are no excuse if nothing at all was found.
-    excused = candidates.overrides if matches else {}
-    unexcused = [name for name in missing if name not in excused]
-    if unexcused:
+    # If nothing at all was found, it is another model, whichever types the user has fixed.
+    may_be_missing = candidates.overrides if matches else {}
+    required = [name for name in missing if name not in may_be_missing]
+    if required:
         total = len(candidates.sizes)
-        cause = f"{len(missing)} of its {total} tensors, such as {unexcused[0]}, hold other values."
+        cause = f"{len(missing)} of its {total} tensors, such as {required[0]}, hold other values."
         raise ModelError(f"{mismatch}: {cause}", remedy=_remedy_for_missing(len(missing), total))
 
     layers = _layer_count(calibrator.model)

@@ -49,7 +49,7 @@ def quantize_to_gguf(request: QuantizeRequest, program: str) -> QuantizationResu
 
 
 def _quantize(request: QuantizeRequest, quantizer: LlamaQuantize) -> QuantizationResult:
-    # 1. List the candidate types, and check that the quantizer and the disk are up to the job.
+    # 1. List the candidate types, and check the quantizer's version and the disk space.
     candidates = find_candidates(request, quantizer)
     stage_types(candidates.smallest, candidates, quantizer)
     preset_names = list(candidates.presets) if request.report else [candidates.baseline]

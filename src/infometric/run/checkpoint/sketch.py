@@ -226,7 +226,7 @@ def _project_directions(step: Step, sample: list[float], estimator: object) -> l
 def _project_label_scores(step: Step, estimator: object) -> Projection | None:
     if not isinstance(estimator, Empirical) or not list(user_code_in(step.geometry)):
         return None
-    (direction,) = estimator.directions(step).each
+    (direction,) = estimator.directions(step).iterator
     return project(direction.vector, _WIDTH)
 
 

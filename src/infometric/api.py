@@ -1,4 +1,4 @@
-"""The entry points: check the arguments, and start a run."""
+"""The entry points `fisher` and `energetic`, which validate their arguments and start a run."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -19,7 +19,7 @@ from infometric.estimators.probe import Probe
 from infometric.geometry.energetic.distances import DistanceLike
 from infometric.geometry.energetic.information import energetic_geometry
 from infometric.geometry.families.lookup import FamilyLike, as_exponential, as_family
-from infometric.geometry.given import BatchFunction, BatchValue
+from infometric.geometry.given import BatchFunction
 from infometric.metric.base import Metric
 from infometric.model.outputs import Forward
 from infometric.run.checkpoint.manager import open_checkpoint
@@ -93,9 +93,9 @@ def fisher(
     """
     geometry = as_family(family)
     source = as_source(data, batch_size)
+
     with remote_weights(model) as remote:
-        engine = Engine(model, geometry, params, forward, source.batch_first)
-        engine.runner.weights = None if weights is None else BatchValue("weights", weights)
+        engine = Engine(model, geometry, params, forward, source.batch_first, weights)
         run = Run(engine, source, geometry, estimator, error, seed, progress, group=group, remote=remote)
         return _compute(structure, run, checkpoint, sums_device, replicates, family)
 
@@ -138,9 +138,9 @@ def energetic(
     """
     geometry = energetic_geometry(as_family(family), distance)
     source = as_source(data, batch_size)
+
     with remote_weights(model) as remote:
-        engine = Engine(model, geometry.family, params, forward, source.batch_first)
-        engine.runner.weights = None if weights is None else BatchValue("weights", weights)
+        engine = Engine(model, geometry.family, params, forward, source.batch_first, weights)
         run = Run(
             engine, source, geometry, estimator, error, seed, progress, "energetic", group, remote=remote
         )
@@ -156,22 +156,33 @@ def _compute(
     family: FamilyLike,
     distance: object = None,
 ) -> Metric:
+    """Validate the options that both entry points share, and carry out the run.
+
+    ``family`` and ``distance`` are as the user gave them, for a checkpoint to compare.
+    """
     check_choice("structure", structure, structures_with("accumulator"))
     check_choice("error", run.error, ("dataset", "population", None))
     check_count("seed", run.seed, least=0)
+    run = replace(run, seed=int(run.seed))
     if sums_device is not None:
         run = replace(run, sums_device=as_device(sums_device))
     if replicates is not None:
         check_count("replicates", replicates, least=2)
         run = replace(run, replicates=int(replicates))
+    _check_estimator(run)
+
+    with torch.inference_mode(False), open_checkpoint(checkpoint, structure, family, distance) as manager:
+        return replace(run, checkpoint=manager).compute(structure)
+
+
+def _check_estimator(run: Run) -> None:
+    """Refuse an estimator that does not work with the run's geometry, family or weights."""
     estimator = run.estimator
     if not isinstance(estimator, Estimator | Adaptive):
         raise ArgumentError(f"{estimator!r} is not an estimator.\nUse one such as im.Probe() or im.Exact().")
     if run.kind != "Fisher" and not estimator.any_geometry:
         raise ArgumentError(f"{estimator!r} estimates the Fisher alone.\nUse im.Probe() or im.Exact().")
     if isinstance(estimator, Estimator) and estimator.second_order:
-        as_exponential(run.engine.runner.family)
+        as_exponential(run.engine.runner.family)  # raises for any other family
         if run.engine.runner.weights:
             raise ArgumentError(f"{estimator!r} takes no weights.\nUse im.Probe(), im.Exact() or im.Score().")
-    with torch.inference_mode(False), open_checkpoint(checkpoint, structure, family, distance) as manager:
-        return replace(run, seed=int(run.seed), checkpoint=manager).compute(structure)

@@ -98,7 +98,7 @@ def test_a_model_of_ones_own_with_a_mask_before_the_labels():
 
 
 @pytest.mark.parametrize("batch", [(IDS, MASK), (IDS, MASK.bool()), (IDS, ANSWER, IDS)])
-def test_a_mask_that_may_be_labels_is_doubted(batch):
+def test_a_mask_that_may_be_labels_gets_a_warning(batch):
     with pytest.warns(UserWarning, match="looks like a mask"):
         assert im.fisher(plain_model(), [batch], "categorical").notes
 
@@ -159,7 +159,7 @@ def test_labels_that_cannot_be_lined_up_are_not_dropped_in_silence(change, marks
         assert im.fisher(causal(), [{"input_ids": IDS} | marks], "categorical", forward=forward).notes
 
 
-def test_an_output_that_was_cut_to_the_answer_is_not_doubted():
+def test_an_output_that_was_cut_to_the_answer_gets_no_warning():
     batch = {"input_ids": IDS, "labels": IDS.where(ANSWER.bool(), -100)}
     info = im.fisher(causal(), [batch], "categorical", forward=lambda m, b: m(**b).logits[:, 1:-1])
     assert not info.notes

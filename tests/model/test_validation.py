@@ -55,7 +55,7 @@ def test_an_output_that_has_been_through_its_link(name):
 
 
 @pytest.mark.parametrize("name", SOUND)
-def test_a_natural_parameter_is_not_doubted(name):
+def test_a_natural_parameter_gets_no_warning(name):
     family, function = SOUND[name]
     assert not im.fisher(after(function), torch.randn(9, 4), family).notes
 

@@ -29,7 +29,8 @@ model(inputs).sum().backward()
 optimizer.observe(inputs)
 optimizer.step()
 assert optimizer.metric.structure == "uniform"
-assert "uniform" in next(own for own in main.commands["fisher"].params if own.name == "structure").help
+options = {option.name: option for option in main.commands["fisher"].params}
+assert "uniform" in options["structure"].help
 """
 
 

@@ -94,8 +94,8 @@ class TensorMatch:
         samples = max((len(row_sums) for row_sums, _ in margins.values()), default=1)
         matrices, rows, columns = self.shape
         result = (
-            torch.zeros(samples, matrices, rows, dtype=torch.float64),
-            torch.zeros(samples, matrices, columns, dtype=torch.float64),
+            torch.zeros(samples, matrices, rows, dtype=torch.float64, device="cpu"),
+            torch.zeros(samples, matrices, columns, dtype=torch.float64, device="cpu"),
         )
 
         for index, matrix in enumerate(self.matrices):
@@ -278,10 +278,10 @@ def _sketch_matrix(
     name: str, chunks: Iterator[Tensor], rows: int, columns: int
 ) -> tuple[_SketchedLines, _SketchedLines]:
     """Sketch the rows and the columns of a matrix, which is read once, in ``chunks`` of rows."""
-    row_sketches = torch.empty(rows, _SKETCH_SIZE, dtype=torch.float32)
-    column_sketches = torch.zeros(columns, _SKETCH_SIZE, dtype=torch.float32)
-    row_squares = torch.empty(rows, dtype=torch.float32)
-    column_squares = torch.zeros(columns, dtype=torch.float32)
+    row_sketches = torch.empty(rows, _SKETCH_SIZE, dtype=torch.float32, device="cpu")
+    column_sketches = torch.zeros(columns, _SKETCH_SIZE, dtype=torch.float32, device="cpu")
+    row_squares = torch.empty(rows, dtype=torch.float32, device="cpu")
+    column_squares = torch.zeros(columns, dtype=torch.float32, device="cpu")
 
     start = 0
     for chunk in chunks:

@@ -118,7 +118,7 @@ class TrialRunner:
         for name in candidates.sizes:
             tensor = self._tensors[name]
             if name not in matches:
-                self.importance[name] = torch.ones(tensor.matrices, tensor.columns)
+                self.importance[name] = torch.ones(tensor.matrices, tensor.columns, device="cpu")
                 continue
 
             (row_sums,), (column_sums,) = self._margins(name, bootstrap=False)
@@ -185,7 +185,8 @@ class TrialRunner:
 
         row_sums, column_sums = self._margins(name, bootstrap=True)
         column_shares = (column_sums / column_sums.sum(2, keepdim=True)).nan_to_num_(0).float()
-        row_sums = row_sums[:, torch.arange(tensor.matrices)[:, None], sample.indices] * sample.weights
+        matrices = torch.arange(tensor.matrices, device="cpu")[:, None]
+        row_sums = row_sums[:, matrices, sample.indices] * sample.weights
         # The Fisher is a mean over examples, and the KL is wanted per token.
         scale = self._calibration.info.examples / self._calibration.tokens / 2
 

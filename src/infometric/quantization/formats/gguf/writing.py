@@ -30,7 +30,7 @@ def write_imatrix(
         examples: The number of its examples, for the metadata.
     """
     if not importance:  # the quantizer refuses a file without entries
-        importance = {"none": torch.ones(1, 1)}
+        importance = {"none": torch.ones(1, 1, device="cpu")}
     dataset = dataset.encode(errors="replace")[:_MAX_DATASET_NAME].decode(errors="ignore")
 
     writer = gguf.GGUFWriter(path, "imatrix")

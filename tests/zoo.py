@@ -135,9 +135,9 @@ def stacked_experts(m, h):
     weights, choices = m.gate(tokens).softmax(-1).topk(2)
     out = torch.zeros_like(tokens)
     for number in choices.unique():
-        places, rows = torch.where(number == choices.T)
+        ranks, rows = torch.where(number == choices.T)
         hidden = F.linear(tokens[rows], m.w[number], m.b[number]).tanh()
-        out.index_add_(0, rows, hidden * weights[rows, places, None])
+        out.index_add_(0, rows, hidden * weights[rows, ranks, None])
     return out.view_as(h)
 
 
@@ -150,7 +150,7 @@ def sorted_experts(m, h):
 
 
 def picked_matrices(m, h):
-    """One for each token, and one for each example."""
+    """Picks a matrix of one stack for each token, and a matrix of another for each example."""
     tokens = h.flatten(0, 1)
     tokens = torch.bmm(m.w[tokens[:, :3].argmax(1)], tokens[..., None]).view_as(h).tanh()
     return torch.bmm(tokens, m.v.mT[h[:, 0, :2].argmax(1)])
@@ -193,7 +193,7 @@ class VariableLengthAttention(torch.autograd.Function):
             ("hqk,qhd->khd", scores, query),
             ("hqk,qhd->khd", weights, gradient),
         )
-        return *(torch.einsum(*own) for own in sums), None, None
+        return *(torch.einsum(*arguments) for arguments in sums), None, None
 
 
 def unpadded(m, h):

@@ -1,4 +1,4 @@
-"""What a look sees of each form of gradient, against the gradients written out."""
+"""The pilot pass's statistics of each form of gradient, against the materialised gradients."""
 
 import numpy as np
 import pytest
@@ -35,15 +35,15 @@ FORMS = {
     "groups": lambda: LinearGradient(sparse(2, 2, 5), sparse(2, 2, 4), False),
     "convolution": lambda: ConvGradient(sparse(1, 3, 4), sparse(1, 2, 5), False, (2,), (1,), (0,), (1,), 1),
     "lookup": lookup,
-    "routed": lambda: RoutedGradient.of(
+    "routed": lambda: RoutedGradient.from_rows(
         sparse(4, 5).flatten(1, 2), sparse(4, 4).flatten(0, 2), False, ROUTES, 3, 3
     ),
     "tied": lambda: GradientSum((lookup(), LinearGradient(sparse(1, 2, 9) * 1e9, sparse(1, 2, 4), False))),
 }
 
 
-def written_out(outline):
-    rows, columns = outline
+def materialised(rank_one):
+    rows, columns = rank_one
     return (
         columns.double()
         if rows is None
@@ -52,7 +52,7 @@ def written_out(outline):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_norms_and_outlines(form):
+def test_norms_and_rank_one_sums(form):
     gradient, weights = FORMS[form](), torch.rand(3)
     squares = gradient.dense()[0].double().square()
     norms = NormMeter(weights, AbsMaxima({"": gradient}))(gradient, squares.shape[1])
@@ -60,6 +60,6 @@ def test_norms_and_outlines(form):
     assert torch.allclose(norms.fourths.double() * unit**2, squares.square().sum(1), 1e-4, 0)
 
     total = weights.double() @ squares
-    assert float(written_out(norms.squares).sum() * unit / total.sum()) == pytest.approx(1, 1e-4)
-    assert 0.5 < written_out(norms.squares).norm() * unit / total.norm() < 1.2
-    assert (written_out(norms.shares)[total > 0] > 0).all()
+    assert float(materialised(norms.squares).sum() * unit / total.sum()) == pytest.approx(1, 1e-4)
+    assert 0.5 < materialised(norms.squares).norm() * unit / total.norm() < 1.2
+    assert (materialised(norms.shares)[total > 0] > 0).all()

@@ -92,10 +92,10 @@ def test_checkpointed_experts_and_their_margins(name, implementation, dtype, tol
     info, margins = exact(model, texts(3)), exact(model, texts(3), "margins").margins()
     assert not slow(info)
     assert oracle.distance(oracle.flat(info.diagonal()), diagonal) < tolerance
-    for key, own in info.layout.unflatten(diagonal).items():
+    for key, expected in info.layout.unflatten(diagonal).items():
         if ".experts." in key:
-            assert oracle.distance(margins[key][0], own.sum(2)) < tolerance
-            assert oracle.distance(margins[key][1], own.sum(1)) < tolerance
+            assert oracle.distance(margins[key][0], expected.sum(2)) < tolerance
+            assert oracle.distance(margins[key][1], expected.sum(1)) < tolerance
 
 
 def test_experts_to_a_tolerance_and_with_error_bars():
@@ -128,12 +128,12 @@ def test_an_experts_factors_are_over_its_own_tokens_that_count(stacked, size, gr
     )
     model, inputs = Net(route, **parts).double(), torch.randn(6, 3, 3).double()
     inputs[:2] = 9 * torch.eye(3) + inputs[:2]  # one token for each expert, as if nothing were routed
-    if grouped:  # one direction to a term
+    if grouped:  # one direction to a chunk
         monkeypatch.setattr(pullback, "tile_size", lambda device: 0)
     found = im.fisher(model, inputs.split(size), "gaussian", structure="kfac", estimator=im.Exact())
     tokens = inputs[:, :2].flatten(0, 1)
-    own = [tokens[tokens.argmax(1) == number] for number in range(3)]
-    expected = torch.block_diag(*(torch.kron(torch.eye(3), rows.T @ rows / 6) for rows in own))
+    expert_tokens = [tokens[tokens.argmax(1) == number] for number in range(3)]
+    expected = torch.block_diag(*(torch.kron(torch.eye(3), rows.T @ rows / 6) for rows in expert_tokens))
     assert oracle.distance(found.to_dense(), expected) < 1e-12
 
 
@@ -161,7 +161,7 @@ def flash_attention(module, query, key, value, attention_mask, **_):
     query, key, value = (part.transpose(1, 2) for part in (query, key, value))
     examples, length = query.shape[:2]
     query, key, value, rows, ends, _ = _upad_input(query, key, value, attention_mask, length, _unpad_input)
-    out = VariableLengthAttention.apply(query, key, value, *(own[1:].long() for own in ends))
+    out = VariableLengthAttention.apply(query, key, value, *(offsets[1:].long() for offsets in ends))
     return _pad_input(out, rows, examples, length), None
 
 
@@ -204,7 +204,7 @@ def test_rows_that_two_examples_take_have_no_owner():
     assert oracle.distance(oracle.flat(info.diagonal()), oracle.fisher(model, inputs).diagonal()) < 1e-9
 
 
-def test_a_long_loop_over_the_examples_takes_no_room_for_all_in_each_turn():
+def test_a_long_loop_over_the_examples_does_not_pad_each_turn_to_the_whole_batch():
     model = around(lambda m, h: torch.cat([m.mid(row) for row in h.split(1)]), mid=lin()).double()
     inputs = torch.randn(20, 4).double()
     info = exact(model, [inputs])
@@ -225,8 +225,8 @@ def test_an_expert_with_few_tokens_leaves_all_on_the_fast_path(shares):
         weights, mixed = model["router"](hidden).softmax(1), torch.zeros_like(hidden)
         for expert, share in zip(model["experts"], shares, strict=True):
             tokens, ranks = map(torch.tensor, share)
-            own = expert(hidden[None, tokens].reshape(-1, 3)) * weights[tokens, ranks, None]
-            mixed.index_add_(0, tokens, own)
+            expert_output = expert(hidden[None, tokens].reshape(-1, 3)) * weights[tokens, ranks, None]
+            mixed.index_add_(0, tokens, expert_output)
         return mixed.view(2, 2, 3).sum(1)
 
     experts = nn.ModuleList(nn.Linear(3, 3) for _ in shares)
@@ -236,5 +236,5 @@ def test_an_expert_with_few_tokens_leaves_all_on_the_fast_path(shares):
     assert not any("general" in path for path in info.paths.values())
     outputs = forward(model, batch).flatten()
     for name, parameter in model.named_parameters():
-        squares = sum(torch.autograd.grad(own, parameter, retain_graph=True)[0] ** 2 for own in outputs)
+        squares = sum(torch.autograd.grad(output, parameter, retain_graph=True)[0] ** 2 for output in outputs)
         torch.testing.assert_close(info.diagonal()[name], squares / 2)

@@ -1,4 +1,10 @@
-"""Autograd's graph: the few things that we read off one, and how to start one."""
+"""Helpers that read autograd's graph: its nodes, their operands, and the shapes of the tensors between them.
+
+Autograd names things from the view of the backward pass. Here they are named from the forward pass: a node is
+an operation, its *operands* are the tensors that it read, and its *outputs* are the tensors that it made. An
+operand's *slot* is its index in ``node.next_functions``. The graph holds no activations except those that an
+operation saved, so a tensor is identified by an `Edge`.
+"""
 
 import re
 from collections import defaultdict
@@ -9,108 +15,113 @@ from typing import Any
 
 import torch
 
+from infometric.core.compat import output_metadata, saved, saved_settings
 from infometric.core.numerics import to_float64
 
-Node = Any  # its ``_saved_*`` attributes differ from one operation to the next
-Edge = tuple[Node, int]  # a tensor: the node that made it, and which of its outputs it is
-RAGGED = torch.Size([-1])
+Node = Any  # a ``grad_fn``; its attributes differ from one operation to the next
+Edge = tuple[Node, int]  # a tensor: the node that made it, and which of that node's outputs it is
+RAGGED = torch.Size([-1])  # the shape reported for a nested tensor, which has none
 
 
 def op_name(node: Node) -> str:
     """A built-in operation's name, such as ``"Addmm"``; empty for any other node."""
-    return _name(type(node))  # type: ignore[arg-type]
+    return op_name_of_type(type(node))  # type: ignore[arg-type]
 
 
 @cache
-def _name(kind: type) -> str:
-    found = re.fullmatch(r"(\w+)Backward\d+", kind.__name__)
-    return found[1] if found else ""
+def op_name_of_type(node_type: type) -> str:
+    """The `op_name` of all the nodes of a class, such as ``AddmmBackward0``."""
+    match = re.fullmatch(r"(\w+)Backward\d+", node_type.__name__)
+    return match[1] if match else ""
 
 
 def shape_of(edge: Edge) -> torch.Size:
-    """The shape of a tensor of the forward pass; `RAGGED` for a nested one, which has none."""
-    metadata = edge[0]._input_metadata[edge[1]]
+    """The shape of a tensor of the forward pass, or `RAGGED` for a nested tensor."""
+    node, output_nr = edge
+    metadata = output_metadata(node)[output_nr]
     return RAGGED if metadata.is_nested_tensor else torch.Size(metadata.shape)
 
 
 def dtype_of(edge: Edge) -> torch.dtype:
-    """The type of a tensor of the forward pass."""
-    dtype: torch.dtype = edge[0]._input_metadata[edge[1]].dtype
+    """The dtype of a tensor of the forward pass."""
+    node, output_nr = edge
+    dtype: torch.dtype = output_metadata(node)[output_nr].dtype
     return dtype
 
 
 def empty_like(edge: Edge) -> torch.Tensor:
-    """A new tensor with the shape, type and device of one of the forward pass."""
-    metadata = edge[0]._input_metadata[edge[1]]
+    """An uninitialised tensor with the shape, dtype and device of a tensor of the forward pass."""
+    node, output_nr = edge
+    metadata = output_metadata(node)[output_nr]
     return torch.empty(metadata.shape, dtype=metadata.dtype, device=metadata.device)
 
 
 def node_signature(node: Node) -> Hashable:
-    """All that a node shows but its operands and the tensors that it has saved."""
-    outputs = [None if own.is_nested_tensor else (own.dtype, *own.shape) for own in node._input_metadata]
-    kind: type = type(node)
-    form: tuple[object, ...] = kind, *outputs, *[getattr(node, name) for name in _settings(kind)]
-    return form
+    """A node's type, the dtype and shape of each output, and its settings, such as ``dim`` or ``stride``.
 
-
-@cache
-def _settings(kind: type) -> list[str]:
-    """The attributes that are no tensors, without the operands' shapes and strides."""
-    names = [name for name in dir(kind) if name.startswith("_saved_") and not hasattr(kind, f"_raw{name}")]
-    return [name for name in names if not name.endswith(("_sym_sizes", "_sym_strides"))]
+    The signature leaves out the node's operands and the tensors that it saved.
+    """
+    outputs = [None if meta.is_nested_tensor else (meta.dtype, *meta.shape) for meta in output_metadata(node)]
+    signature: tuple[object, ...] = (type(node), *outputs, *saved_settings(node))
+    return signature
 
 
 def operands(node: Node) -> dict[int, Edge]:
-    """The inputs that depend on a parameter, by their place among the operation's inputs."""
+    """A node's operands that require a gradient, by slot."""
     return {slot: edge for slot, edge in enumerate(node.next_functions) if edge[0] is not None}
 
 
-def normalize_dim(saved: int, ndim: int) -> int:
-    """A saved axis as a non-negative index."""
-    return signed(saved) % ndim
+def normalize_dim(saved_dim: int, ndim: int) -> int:
+    """A dimension that a node saved, as a non-negative index."""
+    return to_signed(saved_dim) % ndim
 
 
-def signed(saved: int) -> int:
-    """A saved integer. Autograd hands negative ones back as unsigned."""
-    return saved - 2**64 if saved >= 2**63 else saved
+def to_signed(saved_int: int) -> int:
+    """Restore the sign of an integer that a node saved. Autograd returns negative ones as unsigned."""
+    return saved_int - 2**64 if saved_int >= 2**63 else saved_int
 
 
 def permutation(node: Node, ndim: int) -> list[int] | None:
-    """For an operation that reorders axes, the input axis behind each output axis."""
+    """The operand's dimension behind each output dimension, or None if the node is no permutation."""
     order = list(range(ndim))
     match op_name(node):
         case "T":
             return order[::-1]
         case "Permute":
-            return [normalize_dim(axis, ndim) for axis in node._saved_dims]
+            return [normalize_dim(dim, ndim) for dim in saved(node, "dims")]
         case "Transpose" if ndim:
-            first, second = normalize_dim(node._saved_dim0, ndim), normalize_dim(node._saved_dim1, ndim)
+            first = normalize_dim(saved(node, "dim0"), ndim)
+            second = normalize_dim(saved(node, "dim1"), ndim)
             order[first], order[second] = second, first
             return order
     return None
 
 
 def reverse_topological(root: Node) -> Iterator[tuple[Node, dict[int, Edge]]]:
-    """Every node with its `operands`, each after all the nodes that use its result."""
-    users: dict[Node, int] = defaultdict(int)
-    inputs, stack = {}, [root]
+    """Yield every node behind ``root`` with its `operands`, each after all the nodes that use its outputs."""
+    operands_of = {}
+    pending_users: dict[Node, int] = defaultdict(int)
+    stack = [root]
     while stack:
-        if (node := stack.pop()) not in inputs:
-            inputs[node] = operands(node)
-            for source, _ in inputs[node].values():
-                users[source] += 1
+        node = stack.pop()
+        if node not in operands_of:
+            operands_of[node] = operands(node)
+            for source, _ in operands_of[node].values():
+                pending_users[source] += 1
                 stack.append(source)
+
     ready = [root]
     while ready:
-        yield (node := ready.pop()), inputs[node]
-        for source, _ in inputs[node].values():
-            users[source] -= 1
-            if not users[source]:
+        node = ready.pop()
+        yield node, operands_of[node]
+        for source, _ in operands_of[node].values():
+            pending_users[source] -= 1
+            if not pending_users[source]:
                 ready.append(source)
 
 
 @contextmanager
 def float64_variable(value: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Turn autograd on, under ``torch.inference_mode`` too, and give a float64 copy to differentiate by."""
+    """Enable autograd, even under ``torch.inference_mode``, and yield a float64 leaf equal to ``value``."""
     with torch.inference_mode(False), torch.enable_grad():
         yield to_float64(value.detach()).clone().requires_grad_()

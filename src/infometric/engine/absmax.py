@@ -1,28 +1,39 @@
-"""How large per-example gradients are, found in one trip to the host."""
+"""Find how large per-example gradients are, in one host synchronisation.
+
+The accumulators need these sizes on the host, to scale squares and fourth powers into float32's range.
+"""
 
 import math
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
 
 import torch
 from torch import Tensor
 
 from infometric.core.errors import NonFiniteError
+from infometric.core.transfer import to_host
 from infometric.engine.gradients import Gradient
-from infometric.engine.powers import identity
+from infometric.engine.powers import memory_key
 
 
 class AbsMaxima:
-    """The largest magnitude in each tensor behind some gradients. NaN and infinity are refused.
+    """The largest magnitude in each of the tensors that some gradients are made of. Call it with a tensor.
 
     Attributes:
-        bounds: An upper bound on each parameter's gradients.
+        bounds: For each parameter, an upper bound on the magnitude of its gradients' elements.
+
+    Raises:
+        NonFiniteError: If a gradient holds NaN or infinity.
     """
 
     def __init__(self, gradients: Mapping[str, Gradient]) -> None:
-        tensors = {identity(t): t for gradient in gradients.values() for t in gradient.tensors if t.numel()}
-        found = _to_host([end for tensor in tensors.values() for end in tensor.aminmax()])
-        self._peaks = {key: max(-found[2 * i], found[2 * i + 1]) for i, key in enumerate(tensors)}
-        self._tensors = tensors
+        self._tensors = {}
+        for gradient in gradients.values():
+            for tensor in gradient.tensors:
+                if tensor.numel():
+                    self._tensors[memory_key(tensor)] = tensor
+        self._maxima = _fetch_maxima(self._tensors)
+
         self.bounds = {name: gradient.bound(self) for name, gradient in gradients.items()}
         for name, bound in self.bounds.items():
             if not math.isfinite(bound):
@@ -33,20 +44,35 @@ class AbsMaxima:
                 )
 
     def __call__(self, tensor: Tensor) -> float:
-        """The peak of one of the tensors; for a part of some, a bound."""
-        if (key := identity(tensor)) in self._peaks or not tensor.numel():
-            return self._peaks.get(key, 0.0)
+        """The largest magnitude in one of the tensors. For a slice of one, an upper bound on it."""
+        maximum = self._maxima.get(memory_key(tensor))
+        if maximum is not None:
+            return maximum
+        if not tensor.numel():
+            return 0.0
+
+        storage = _storage_address(tensor)
         return max(
-            self._peaks[key] for key, whole in self._tensors.items() if _storage(whole) == _storage(tensor)
+            self._maxima[key] for key, base in self._tensors.items() if _storage_address(base) == storage
         )
 
 
-def _storage(tensor: Tensor) -> int:
+def _fetch_maxima(tensors: Mapping[Hashable, Tensor]) -> dict[Hashable, float]:
+    """Each tensor's largest magnitude. Stacking first saves `to_host` its work for each scalar."""
+    keys_by_device = defaultdict(list)
+    extremes_by_device: dict[torch.device, list[Tensor]] = defaultdict(list)
+    for key, tensor in tensors.items():
+        device = tensor.device
+        keys_by_device[device].append(key)
+        extremes_by_device[device].extend(tensor.aminmax())
+    stacks = to_host([torch.stack(extremes) for extremes in extremes_by_device.values()])
+
+    maxima = {}
+    for keys, stack in zip(keys_by_device.values(), stacks, strict=True):
+        for key, (lowest, highest) in zip(keys, stack.view(-1, 2).tolist(), strict=True):
+            maxima[key] = max(-lowest, highest)
+    return maxima
+
+
+def _storage_address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
-
-
-def _to_host(scalars: list[Tensor]) -> list[float]:
-    if all(scalar.is_cpu for scalar in scalars):
-        return [scalar.item() for scalar in scalars]
-    found: list[float] = torch.stack([scalar.to(scalars[0].device) for scalar in scalars]).tolist()
-    return found

@@ -1,107 +1,153 @@
-"""Check the fast path against plain autograd, once a run."""
+"""Check the fast path against plain autograd, once a run.
 
-from collections import defaultdict
+The plan should rule out any difference. The audit guards against what the plan cannot see: hooks that change
+gradients, and operations that behave differently in another release of torch. It pulls a random vector back
+both ways, and compares the gradients of the last example. In a large model, one parameter is checked for all
+those that are used in the same way.
+"""
+
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from infometric.core.compat import has_gradient_hooks
 from infometric.core.graph import op_name, shape_of
 from infometric.core.numerics import absmax, upcast
 from infometric.core.random import keyed_generator, signs_like
-from infometric.engine.backward import FastPath, Stream
+from infometric.engine.backward import FastPath, GradientConsumer
 from infometric.engine.gradients import Gradient
-from infometric.engine.plan import Plan, make_plan
+from infometric.engine.plan import Plan
+from infometric.engine.plan_cache import get_plan
 
-_ALL = 2**25  # numbers of the parameters nearest the output, which are all checked
+_ALL = 2**25  # the parameters nearest the output are all checked, up to this many elements
 
 
 def audit(output: Tensor, parameters: Mapping[str, Tensor], tolerance: float) -> set[str]:
-    """The parameters whose fast gradient for the last example of ``output`` is not autograd's.
+    """The names of the parameters whose fast path is not to be trusted.
 
-    The plan should rule that out. This guards against what it cannot see: hooks that change
-    gradients, and operations that behave differently in another release of torch. In a large model,
-    one parameter answers for all that are used in the same way.
+    Those are the ones that differ from autograd by more than the relative ``tolerance``, and the unchecked
+    ones that are used in the same way as one of them.
     """
-    plan = make_plan(output, parameters)
-    kinds = _kinds(plan, parameters)
-    if not (names := _sample(kinds, parameters, alone=len(output) == 1)):
+    plan = get_plan(output, parameters)
+    signatures = _usage_signatures(plan, parameters)
+    checked = _choose_parameters(signatures, parameters, single_example=len(output) == 1)
+    if not checked:
         return set()
-    plain, figures = dict[str, Tensor](), {}
 
-    def differentiate(vector: Tensor) -> None:
-        sampled = [parameters[name] for name in names]
-        found = torch.autograd.grad(output, sampled, vector, retain_graph=True, materialize_grads=True)
-        plain.update(zip(names, found, strict=True))
+    sites = [site for site in plan.sites if not site.sources.isdisjoint(checked)]
+    fast_path = FastPath(output, replace(plan, sites=sites), parameters)
+    comparison = _Comparison(output, {name: parameters[name] for name in checked})
+    comparison.run(fast_path)
 
-    def compare(gradients: dict[str, Gradient]) -> None:
-        for name in gradients.keys() & plain.keys():
-            expected = plain.pop(name).to_dense().reshape(-1)
-            gaps = [
-                absmax(tile.view(-1).sub_(expected[span]))
-                for _, span, tile in gradients[name].tiles(expected)
-            ]
-            gap = absmax(torch.stack(gaps)) if gaps else absmax(expected)
-            figures[name] = torch.stack([upcast(gap), upcast(absmax(expected))]).to(output.device)
+    failed = comparison.failures(tolerance)
+    failed_signatures = {signatures[name] for name in failed}
+    unchecked = signatures.keys() - checked
+    return failed | {name for name in unchecked if signatures[name] in failed_signatures}
 
-    sites = [site for site in plan.sites if not site.sources.isdisjoint(names)]
-    path = FastPath(output, replace(plan, sites=sites), parameters)
-    vector, last = _random_like(output), slice(len(output) - 1, len(output))
-    if len(output) == 1:  # one backward pass serves both
-        pulled = path.pull([vector], backward=differentiate)
-    else:
-        others = vector[:-1].clone()
-        vector[:-1] = 0
-        differentiate(vector)
-        vector[:-1] = others
-        del others
-        stream = Stream(lambda own: compare({n: part.select(last) for n, part in own.items()}), "module")
-        pulled = path.pull([vector], None, stream)
-    compare(path.collect(pulled, 1, last))
-    gaps, sizes = torch.stack([figures[name] for name in names]).T
-    # A gradient that is truly zero, such as that of attention's key bias, is all rounding.
-    wrong = (gaps > tolerance * (sizes + 1e-2 * sizes.nan_to_num(0, 0, 0).max())).tolist()
-    failed = {name for name, differs in zip(names, wrong, strict=True) if differs}
-    suspect = {kinds[name] for name in failed}
-    return failed | {name for name in kinds.keys() - names if kinds[name] in suspect}
+
+class _Comparison:
+    """The last example's gradients of some parameters, from autograd and from the fast path."""
+
+    def __init__(self, output: Tensor, parameters: Mapping[str, Tensor]) -> None:
+        self._output = output
+        self._parameters = parameters
+        self._last_example = slice(len(output) - 1, len(output))
+        self._expected: dict[str, Tensor] = {}  # autograd's gradients, each until it has been compared
+        self._results: dict[str, Tensor] = {}  # the largest error, and the largest element of the gradient
+
+    def run(self, fast_path: FastPath) -> None:
+        """Compute the gradients both ways, and record their differences."""
+        vector = _random_like(self._output)
+        if len(self._output) == 1:  # one backward pass serves both
+            remaining = fast_path.pull_back([vector], backward=self._run_autograd)
+        else:
+            # Autograd sums over the examples, so it gets the last one's vector alone. The fast path gets them
+            # all, and must keep them apart.
+            other_examples = vector[:-1].clone()
+            vector[:-1] = 0
+            self._run_autograd(vector)
+            vector[:-1] = other_examples
+            del other_examples
+            remaining = fast_path.pull_back([vector], consumer=GradientConsumer(self._compare_last, "module"))
+        self._compare(fast_path.collect(remaining, 1, self._last_example))
+
+    def failures(self, tolerance: float) -> set[str]:
+        """The parameters whose error is too large, found in one host synchronisation."""
+        errors, sizes = torch.stack([self._results[name] for name in self._parameters]).T
+        # A gradient that is truly zero, such as that of attention's key bias, is all rounding error.
+        floor = 1e-2 * sizes.nan_to_num(0, 0, 0).max()
+        is_wrong = (errors > tolerance * (sizes + floor)).tolist()
+        return {name for name, wrong in zip(self._parameters, is_wrong, strict=True) if wrong}
+
+    def _run_autograd(self, vector: Tensor) -> None:
+        gradients = torch.autograd.grad(
+            self._output, list(self._parameters.values()), vector, retain_graph=True, materialize_grads=True
+        )
+        self._expected.update(zip(self._parameters, gradients, strict=True))
+
+    def _compare_last(self, gradients: dict[str, Gradient]) -> None:
+        self._compare({name: gradient.select(self._last_example) for name, gradient in gradients.items()})
+
+    def _compare(self, gradients: dict[str, Gradient]) -> None:
+        for name in gradients.keys() & self._expected.keys():
+            expected = self._expected.pop(name).to_dense().reshape(-1)
+            tiles = gradients[name].tiles(expected)
+            tile_errors = [absmax(tile.view(-1).sub_(expected[span])) for _, span, tile in tiles]
+            error = absmax(torch.stack(tile_errors)) if tile_errors else absmax(expected)
+            result = torch.stack([upcast(error), upcast(absmax(expected))])
+            self._results[name] = result.to(self._output.device)
 
 
 def _random_like(output: Tensor) -> Tensor:
-    """Signs are quick to draw over a vocabulary. Their sizes vary, so that sums of them do not cancel."""
+    """Random signs, which are quick to draw over a vocabulary. Their sizes vary, so sums do not cancel."""
     generator = keyed_generator(output.device, 0)
     sizes = torch.empty_like(output[:, :1]).uniform_(0.5, 1.5, generator=generator)
     return signs_like(output, generator).mul_(sizes)
 
 
-def _kinds(plan: Plan, parameters: Mapping[str, Tensor]) -> dict[str, Hashable]:
-    """How each parameter of the fast path is used, in the order in which backward is done with them."""
-    uses = defaultdict[str, list[Hashable]](list)
+def _usage_signatures(plan: Plan, parameters: Mapping[str, Tensor]) -> dict[str, Hashable]:
+    """For each parameter of the fast path, a value that is equal for parameters used in the same way.
+
+    The parameters are in the order in which the backward pass finishes them. One that has a hook is unlike
+    any other, so its signature is its name.
+    """
+    uses_by_name: dict[str, list[Hashable]] = {}
     for site in plan.sites:
         node = site.use.node
         for name in sorted(site.sources - plan.general):
-            form = op_name(node), site.use.slot, shape_of((node, 0)), site.direct, site.transposed
-            uses[name] = [*uses.pop(name, ()), form]
+            uses = uses_by_name.pop(name, [])  # which moves the parameter to the end
+            uses.append((op_name(node), site.use.slot, shape_of((node, 0)), site.direct, site.transposed))
+            uses_by_name[name] = uses
+
     return {
-        name: name if parameters[name]._backward_hooks else (parameters[name].shape, *forms)
-        for name, forms in uses.items()
+        name: name if has_gradient_hooks(parameters[name]) else (parameters[name].shape, *uses)
+        for name, uses in uses_by_name.items()
     }
 
 
-def _sample(kinds: Mapping[str, Hashable], parameters: Mapping[str, Tensor], alone: bool) -> list[str]:
-    """Those near the output, those with hooks, and one of each kind.
+def _choose_parameters(
+    signatures: Mapping[str, Hashable], parameters: Mapping[str, Tensor], single_example: bool
+) -> list[str]:
+    """The parameters to check: those near the output, those with hooks, and one for each signature.
 
-    For an example ``alone``, which leaves no doubt about whose a gradient is, only kinds near the output.
+    With a single example no gradient can go to the wrong owner, so the search for new signatures stops after
+    a sixteenth of the model.
     """
-    reach = sum(parameters[name].numel() for name in kinds) // (16 if alone else 1)
-    seen, names, passed = set(), [], 0
-    for name, kind in kinds.items():
-        if (
-            passed + parameters[name].numel() <= _ALL
-            or kind == name
-            or (passed <= reach and kind not in seen)
-        ):
-            seen.add(kind)
-            names.append(name)
-        passed += parameters[name].numel()
-    return names
+    total_elements = sum(parameters[name].numel() for name in signatures)
+    search_depth = total_elements // 16 if single_example else total_elements
+
+    chosen = []
+    seen_signatures = set()
+    depth = 0  # the elements of the parameters that are nearer the output
+    for name, signature in signatures.items():
+        size = parameters[name].numel()
+        is_near_output = depth + size <= _ALL
+        has_hooks = signature == name
+        is_new = depth <= search_depth and signature not in seen_signatures
+        if is_near_output or has_hooks or is_new:
+            chosen.append(name)
+            seen_signatures.add(signature)
+        depth += size
+    return chosen

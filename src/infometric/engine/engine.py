@@ -1,4 +1,13 @@
-"""From a batch and output-space vectors ``z`` to per-example gradients ``J^T z``."""
+"""The engine's interface: `Engine` for a whole run, and `Evaluation` for one batch.
+
+    engine = Engine(model, family)
+    with engine.eval_context():
+        evaluation = Evaluation(engine, batch)     # the forward pass
+        evaluation.pull(vectors, consume)     # per-example gradients J^T z for each vector z
+
+An evaluation plans its batch, checks the model if the run has not done so yet, and then combines the fast
+path of `backward` with the general path, which is plain autograd on one example at a time.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,9 +21,16 @@ from torch import Tensor, nn
 from infometric.core.errors import ArgumentError, ModelError
 from infometric.core.layout import Layout, select_parameters
 from infometric.engine.audit import audit
-from infometric.engine.backward import FastPath, Grouping, Stream, allocate, write_gradients
+from infometric.engine.backward import (
+    FastPath,
+    GradientConsumer,
+    Grouping,
+    allocate_gradients,
+    write_gradients,
+)
 from infometric.engine.gradients import DenseGradient, Gradient
-from infometric.engine.plan import Plan, make_plan
+from infometric.engine.plan import Plan
+from infometric.engine.plan_cache import get_plan
 from infometric.engine.unreached import refuse_swapped
 from infometric.geometry.families.base import Family
 from infometric.geometry.given import BatchFunction, BatchValue
@@ -22,19 +38,23 @@ from infometric.model.eval_context import unwrap
 from infometric.model.independence import BatchSplitter, mixing_error
 from infometric.model.outputs import Forward, ModelRunner, Output
 
-_WRITTEN_OUT = 2**24  # numbers of explicit per-example gradients held at once
+_WRITTEN_OUT = 2**24  # elements of materialised per-example gradients that are held at once
 
 
 class Engine:
-    """A model and its selected parameters, with what has been learnt about it over a run.
+    """A model and its selected parameters, with what the checks have found out about it during a run.
+
+    The arguments are those of `fisher`.
 
     Attributes:
         runner: Runs the model on a batch.
+        parameters: The selected parameters, by name.
+        layout: Where each of them lies in a flat vector.
         paths: The paths that each parameter has taken so far.
-        checked: The largest batch size, up to 2, at which the model has passed its checks.
-        split_axis: The axis along which batches can be split into examples, if any.
-        distrusted: Parameters whose fast path disagreed with plain autograd.
-        unused_seen: Whether a batch has left parameters unused, and they were found not to be swapped.
+        checked_batch_size: The largest batch size, up to 2, at which the model has passed its checks.
+        split_axis: The dimension along which a batch's tensors can be split into examples, if any.
+        failed_audit: The parameters whose fast path disagreed with plain autograd.
+        checked_unused: Whether a batch has left parameters unused, and they were found not to be swapped.
     """
 
     def __init__(
@@ -48,24 +68,27 @@ class Engine:
     ) -> None:
         if not (forward is None or callable(forward)):
             raise ArgumentError(f"forward must be a function of the model and a batch, not {forward!r}.")
-        given = None if weights is None else BatchValue("weights", weights)
-        self.runner = ModelRunner(unwrap(model), forward, family, batch_first, given)
+        batch_weights = None if weights is None else BatchValue("weights", weights)
+        self.runner = ModelRunner(unwrap(model), forward, family, batch_first, batch_weights)
         self.parameters = select_parameters(self.runner.model, params)
         self.layout = Layout.of(self.parameters)
+
         self.paths: dict[str, set[str]] = defaultdict(set)
         self.checked_batch_size = 0
         self.split_axis: int | None = None
         self.failed_audit: set[str] = set()
-        self.unused_seen = False
+        self.checked_unused = False
 
     @property
     def notes(self) -> list[str]:
-        """What could not be made sure of."""
-        note = (
-            "The batches could not be cut into examples, so only autograd's graph could show that the model "
-            "keeps its examples apart. If they interact, this result depends on the batching."
-        )
-        return self.runner.notes + ([note] if self.checked_batch_size > 1 and self.split_axis is None else [])
+        """Notes for the result about what could not be verified."""
+        notes = list(self.runner.notes)
+        if self.checked_batch_size > 1 and self.split_axis is None:
+            notes.append(
+                "The batches could not be cut into examples, so only autograd's graph could show that the "
+                "model keeps its examples apart. If they interact, this result depends on the batching."
+            )
+        return notes
 
     @contextmanager
     def eval_context(self) -> Iterator[None]:
@@ -75,23 +98,42 @@ class Engine:
 
     @cached_property
     def dtypes(self) -> set[torch.dtype]:
-        """The floating-point types of all the model's parameters."""
-        return {p.dtype for p in self.runner.model.parameters() if p.is_floating_point()}
+        """The floating-point dtypes of all the model's parameters, selected or not."""
+        parameters = self.runner.model.parameters()
+        return {parameter.dtype for parameter in parameters if parameter.is_floating_point()}
 
 
 class Evaluation:
-    """One batch, run through the model and ready for any number of backward passes."""
+    """One batch after its forward pass, ready for any number of backward passes.
+
+    Attributes:
+        engine: The run's engine.
+        batch: The batch, as the data gave it.
+        output: The model's output. It is computed here unless it is given.
+        examples: The number of examples, B.
+    """
 
     def __init__(self, engine: Engine, batch: Any, output: Output | None = None) -> None:
-        self.engine, self.batch = engine, batch
+        self.engine = engine
+        self.batch = batch
         self.output = engine.runner(batch) if output is None else output
         self.examples = len(self.output.values)
         self._plan: Plan | None = None
 
     @property
     def footprint(self) -> int:
-        """How many numbers each vector given to `pull` keeps alive."""
-        return self._fast.footprint + self.output.values.numel() + self._written_out
+        """How many elements of memory each vector that is given to `pull` keeps alive."""
+        return self._fast_path.footprint + self.output.values.numel() + self._materialised_size
+
+    @cached_property
+    def tolerance(self) -> float:
+        """The relative difference that rounding can explain between two ways to compute the same number."""
+        dtypes = set(self._dtypes)
+        if self.output.values.is_cuda and torch.float32 in dtypes:
+            dtypes.add(torch.float16)  # TF32, the default for convolutions, has as few digits
+        eps = max(torch.finfo(dtype).eps for dtype in dtypes)
+        is_half_precision = eps > 1e-4
+        return 8 * eps if is_half_precision else max(1e3 * eps, 1e-10)
 
     def pull(
         self,
@@ -99,37 +141,39 @@ class Evaluation:
         consume: Callable[[slice, dict[str, Gradient]], None],
         grouping: Grouping = "all",
     ) -> None:
-        """Pull back K vectors of the output's shape.
+        """Compute the per-example gradients ``J^T z`` for each vector ``z``, and pass them to ``consume``.
 
-        ``consume`` gets ranges of examples, each with the gradients of some of the parameters that are in
-        use: those that it needs ``together``, or more. It must not keep them.
+        Args:
+            vectors: K vectors of the output's shape.
+            consume: Is called several times, each with a range of examples and the gradients of some of the
+                used parameters. It must not keep them.
+            grouping: Which parameters ``consume`` needs in the same call. It may get more.
         """
-        vectors, scales = self._fit_to_model(vectors)
-        stream = Stream(partial(consume, slice(0, self.examples)), grouping)
-        pulled = self._fast.pull(vectors, scales, stream)
-        step = max(1, _WRITTEN_OUT // max(1, len(vectors) * self._written_out))
-        for start in range(0, self.examples, step):
-            examples = slice(start, min(start + step, self.examples))
-            found = self._fast.collect(pulled, len(vectors), examples)
-            for name, values in self._one_at_a_time(vectors, examples).items():
-                found[name] = DenseGradient(values if scales is None else values * scales[:, examples, None])
-            self._refuse_hidden_uses()
-            consume(examples, found)
+        vectors, scales = self._cast_vectors(vectors)
+        consumer = GradientConsumer(partial(consume, slice(0, self.examples)), grouping)
+        remaining = self._fast_path.pull_back(vectors, scales, consumer)
 
-    def alone(self, example: int) -> Tensor | None:
-        """One example's output from a run by itself; None if it is alone already, or cannot be split off."""
-        axis = self.engine.split_axis if self.check_and_plan().used and self.examples > 1 else None
-        return None if axis is None else self._splitter.part([example], axis)
+        examples_at_once = max(1, _WRITTEN_OUT // max(1, len(vectors) * self._materialised_size))
+        for start in range(0, self.examples, examples_at_once):
+            examples = slice(start, min(start + examples_at_once, self.examples))
+            gradients = self._fast_path.collect(remaining, len(vectors), examples)
+            for name, values in self._general_path(vectors, examples).items():
+                gradients[name] = DenseGradient(
+                    values if scales is None else values * scales[:, examples, None]
+                )
+            self._refuse_inner_backward()
+            consume(examples, gradients)
 
-    @cached_property
-    def tolerance(self) -> float:
-        """The relative difference that rounding can explain between two ways to the same number."""
-        values = self.output.values
-        dtypes = set(self._dtypes)
-        if values.is_cuda and torch.float32 in dtypes:
-            dtypes.add(torch.float16)  # TF32, the default for convolutions, has as few digits
-        eps = max(torch.finfo(dtype).eps for dtype in dtypes)
-        return 8 * eps if eps > 1e-4 else max(1e3 * eps, 1e-10)
+    def rerun_example(self, example: int) -> Tensor | None:
+        """Run one example by itself, and return its output with a graph of its own.
+
+        Returns None if the batch has only that example or cannot be split, or if no parameter is used.
+        """
+        plan = self.check_and_plan()
+        axis = self.engine.split_axis
+        if not plan.used or self.examples <= 1 or axis is None:
+            return None
+        return self._splitter.part([example], axis)
 
     def check_and_plan(self) -> Plan:
         """Decide each parameter's path on this batch, and record it in the engine.
@@ -137,83 +181,117 @@ class Evaluation:
         The first call of a run also checks that the model is deterministic and keeps its examples apart, and
         audits the fast path. Later calls on the same batch return the same plan.
         """
-        if self._plan is None:
-            self._plan = self._check_and_plan()
-        return self._plan
+        if self._plan is not None:
+            return self._plan
 
-    def _check_and_plan(self) -> Plan:
-        engine, plan = self.engine, self._draft
-        if engine.checked_batch_size < min(self.examples, 2) or plan.pooled:
-            engine.split_axis, sample = self._splitter.check() or (None, self.output.values)
-            if plan.pooled and engine.split_axis is None:
-                raise mixing_error()
-            sample = sample if sample.requires_grad else self.output.values
-            engine.failed_audit |= audit(sample, engine.parameters, self.tolerance)
-            engine.checked_batch_size = min(self.examples, 2)
-        if len(plan.used) < len(engine.parameters) and not engine.unused_seen:
-            unreached = {name: p for name, p in engine.parameters.items() if name not in plan.used}
-            refuse_swapped(engine.runner, self.batch, self.output.values, unreached)
-            engine.unused_seen = True
-        # What is pooled but changes no output, such as a maximum taken off the logits, is harmless alone.
-        plan.general |= plan.used if plan.pooled else plan.used & engine.failed_audit
+        engine = self.engine
+        plan = self._unchecked_plan
+        if engine.checked_batch_size < min(self.examples, 2) or plan.reduces_over_batch:
+            self._check_model(plan)
+        if len(plan.used) < len(engine.parameters) and not engine.checked_unused:
+            self._check_unused(plan)
+
+        if plan.reduces_over_batch:
+            # The checks found that the reduction changes no output, as with a maximum that is taken off the
+            # logits. It is harmless if each example runs alone.
+            plan.general |= plan.used
+        else:
+            plan.general |= plan.used & engine.failed_audit
+
         for name, paths in plan.paths().items():
             engine.paths[name] |= paths
+        self._plan = plan
         return plan
 
+    def _check_model(self, plan: Plan) -> None:
+        """Refuse a model that is random or mixes examples, and audit the fast path on up to two examples."""
+        engine = self.engine
+        engine.split_axis, sample = self._splitter.check() or (None, self.output.values)
+        if plan.reduces_over_batch and engine.split_axis is None:
+            raise mixing_error()
+
+        if not sample.requires_grad:  # a batch of one or two is rerun without a graph
+            sample = self.output.values
+        engine.failed_audit |= audit(sample, engine.parameters, self.tolerance)
+        engine.checked_batch_size = min(self.examples, 2)
+
+    def _check_unused(self, plan: Plan) -> None:
+        engine = self.engine
+        unreached = {name: tensor for name, tensor in engine.parameters.items() if name not in plan.used}
+        refuse_swapped(engine.runner, self.batch, self.output.values, unreached)
+        engine.checked_unused = True
+
     @cached_property
-    def _draft(self) -> Plan:
-        return make_plan(self.output.values, self.engine.parameters)
+    def _unchecked_plan(self) -> Plan:
+        return get_plan(self.output.values, self.engine.parameters)
 
     @cached_property
     def _dtypes(self) -> set[torch.dtype]:
-        return self.engine.dtypes | self._draft.dtypes() | {self.output.values.dtype}
+        """The dtypes of the parameters, of the computations at the sites, and of the output."""
+        return self.engine.dtypes | self._unchecked_plan.dtypes() | {self.output.values.dtype}
 
     @cached_property
     def _splitter(self) -> BatchSplitter:
         return BatchSplitter(self.engine.runner, self.batch, self.output, self.tolerance)
 
     @cached_property
-    def _fast(self) -> FastPath:
+    def _fast_path(self) -> FastPath:
         return FastPath(self.output.values, self.check_and_plan(), self.engine.parameters)
 
     @cached_property
-    def _general(self) -> Mapping[str, Tensor]:
-        return {
-            name: p for name, p in self.engine.parameters.items() if name in self.check_and_plan().general
-        }
+    def _general_parameters(self) -> Mapping[str, Tensor]:
+        general = self.check_and_plan().general
+        return {name: parameter for name, parameter in self.engine.parameters.items() if name in general}
 
     @cached_property
-    def _written_out(self) -> int:
-        return sum(p.numel() for p in [*self._general.values(), *self._fast.derived.values()])
+    def _materialised_size(self) -> int:
+        """The total size of the parameters whose gradients must be materialised."""
+        parameters = [*self._general_parameters.values(), *self._fast_path.derived.values()]
+        return sum(parameter.numel() for parameter in parameters)
 
-    def _one_at_a_time(self, vectors: Sequence[Tensor], examples: slice) -> dict[str, Tensor]:
-        """The general path: plain autograd on each example alone or, failing that, within its batch."""
-        values = allocate(self._general, len(vectors), examples.stop - examples.start)
-        for example in range(examples.start, examples.stop) if values else ():
-            alone = self.alone(example)
-            for k, vector in enumerate(vectors):
-                if alone is not None:
-                    output, seed = alone, vector[example, None]
+    def _general_path(self, vectors: Sequence[Tensor], examples: slice) -> dict[str, Tensor]:
+        """The gradients ``(K, b, P)`` of the parameters without a fast path, for a range of b examples.
+
+        Each example runs by itself. If it cannot, the whole batch is differentiated with zeros for the
+        others.
+        """
+        parameters = self._general_parameters
+        if not parameters:
+            return {}
+
+        values = allocate_gradients(parameters, len(vectors), examples.stop - examples.start)
+        for offset, example in enumerate(range(examples.start, examples.stop)):
+            example_output = self.rerun_example(example)
+            for direction, vector in enumerate(vectors):
+                if example_output is not None:
+                    output = example_output
+                    grad_output = vector[example, None]
                 else:
-                    output, seed = self.output.values, torch.zeros_like(vector)
-                    seed[example] = vector[example]
-                write_gradients(values, (k, example - examples.start), [output], [seed], self._general)
+                    output = self.output.values
+                    grad_output = torch.zeros_like(vector)
+                    grad_output[example] = vector[example]
+                write_gradients(values, (direction, offset), [output], [grad_output], parameters)
         return values
 
-    def _fit_to_model(self, vectors: Sequence[Tensor]) -> tuple[list[Tensor], Tensor | None]:
-        """Cast to the output's type. For float16's narrow range, take each example's size out first."""
+    def _cast_vectors(self, vectors: Sequence[Tensor]) -> tuple[list[Tensor], Tensor | None]:
+        """Cast the vectors to the output's dtype.
+
+        float16 has a narrow range. If the model uses it, each example's vector is first divided by its
+        largest magnitude. Those scales ``(K, B)`` are returned too, for the gradients to be multiplied by.
+        """
         dtype = self.output.values.dtype
         if torch.float16 not in self._dtypes:
             return [vector.to(dtype) for vector in vectors], None
-        scales = torch.stack([vector.flatten(1).norm(torch.inf, 1) for vector in vectors]).clamp_min(1e-30)
-        return [
-            torch.div(
-                vector, own.view(-1, *[1] * (vector.ndim - 1)), out=torch.empty_like(vector, dtype=dtype)
-            )
-            for vector, own in zip(vectors, scales, strict=True)
-        ], scales
 
-    def _refuse_hidden_uses(self) -> None:
+        scales = torch.stack([vector.flatten(1).norm(torch.inf, 1) for vector in vectors]).clamp_min(1e-30)
+        normalised = []
+        for vector, example_scales in zip(vectors, scales, strict=True):
+            divisor = example_scales.view(-1, *[1] * (vector.ndim - 1))
+            normalised.append(torch.div(vector, divisor, out=torch.empty_like(vector, dtype=dtype)))
+        return normalised, scales
+
+    def _refuse_inner_backward(self) -> None:
+        """The engine never writes to ``.grad``, so a gradient there comes from a use that the graph hides."""
         for name, parameter in self.engine.parameters.items():
             if parameter.grad is not None:
                 raise ModelError(

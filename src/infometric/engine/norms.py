@@ -1,24 +1,38 @@
-"""How large each example's squared gradient is, and roughly where it lies, short of summing a diagonal."""
+"""Cheap statistics of per-example gradients, for the pilot pass of the adaptive estimator.
+
+The pilot pass needs to know how large each example's diagonal ``g**2`` is, and roughly where in the parameter
+it lies, at less cost than summing a diagonal. For a linear layer on vectors,
+``g = outer(grad_output, input)``, so
+
+    (g**4).sum() = (grad_output**4).sum() * (input**4).sum()
+
+takes ``out + in`` operations in place of ``out * in``. Sums over the examples are likewise kept only as their
+row and column sums, in a `RankOne`. Other forms of gradient are materialised tile by tile.
+"""
 
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from infometric.core.numerics import ldexp, upcast
+from infometric.core.numerics import upcast
 from infometric.engine.gradients import DenseGradient, EmbeddingGradient, Gradient, LinearGradient
-from infometric.engine.powers import identity
+from infometric.engine.powers import AbsMaxOf, memory_key, scaled_square
 
-_PEAK = 12  # tensors are scaled to peak at this power of two, so that float32 holds sums of eighth powers
-_SMALL = 2**16  # entries, up to which a weight's squares are summed in full
+_SCALED_EXPONENT = 12  # tensors are scaled to just below 2**12, so that float32 holds sums of eighth powers
+_MAX_EXACT_SIZE = 2**16  # the squares of a weight with up to this many elements are summed exactly
 
 
 class RankOne(NamedTuple):
-    """Stands for the flat matrix ``outer(rows / rows.sum(), columns)``; for ``columns`` if there are no rows.
+    """A rank-one approximation of a non-negative matrix: ``outer(rows / rows.sum(), columns)``.
 
-    That has the same sums along both axes as the matrix that it outlines, and is zero only where that is.
+    The approximation has the same row and column sums as the matrix, and is zero only where the matrix is.
+
+    Attributes:
+        rows: The row sums, up to a factor. None if ``columns`` is the whole matrix, flattened.
+        columns: The column sums.
     """
 
     rows: Tensor | None
@@ -26,12 +40,13 @@ class RankOne(NamedTuple):
 
 
 class GradientNorms(NamedTuple):
-    """What one direction's gradients ``g`` of one parameter show, in units of ``2**exponent``.
+    """Statistics of one parameter's gradients ``g (B, P)`` for one direction.
 
     Attributes:
-        fourths: Each example's sum of ``g**4``, which is the squared norm of its diagonal.
+        exponent: The statistics are those of ``g / 2**exponent``.
+        fourths: Each example's sum of ``g**4``, which is the squared norm of its diagonal, ``(B,)``.
         squares: The weighted sum of ``g**2`` over the examples.
-        shares: The sum of ``g**4`` over the examples, each scaled to a total of one.
+        shares: The sum of ``g**4`` over the examples, each of which is first scaled to a total of one.
     """
 
     exponent: int
@@ -41,99 +56,124 @@ class GradientNorms(NamedTuple):
 
 
 class NormMeter:
-    """Finds the `GradientNorms` of the gradients of one direction.
+    """Computes the `GradientNorms` of each parameter of one chunk, which must have one direction.
 
     Args:
-        weights: Each example's weight in the sum of squares.
-        peak: Gives the largest magnitude in a tensor of the gradients.
+        weights: Each example's weight in the sum of squares, ``(B,)``.
+        absmax: Returns the largest magnitude in a tensor of the gradients.
     """
 
-    def __init__(self, weights: Tensor, peak: Callable[[Tensor], float]) -> None:
-        self._weights, self._peak = weights, peak
-        self._known: dict[Hashable, _Vectors] = {}
+    def __init__(self, weights: Tensor, absmax: AbsMaxOf) -> None:
+        self._weights = weights
+        self._absmax = absmax
+        self._cache: dict[Hashable, _VectorPowers] = {}
 
     def __call__(self, gradient: Gradient, size: int) -> GradientNorms:
-        """Those of a parameter with ``size`` entries."""
+        """The statistics of a parameter with ``size`` elements."""
         if isinstance(gradient, DenseGradient):
-            own = self._vectors(gradient.values)
-            squares = self._weights.to(own.squares) @ own.squares
-            return GradientNorms(own.exponent, own.fourths, RankOne(None, squares), RankOne(None, own.shares))
-        if isinstance(gradient, LinearGradient) and gradient.backward.shape[2:4] == (1, 1):
-            return self._of_outer_products(*map(self._vectors, gradient.sides))
-        exponent = math.frexp(gradient.bound(self._peak))[1] - _PEAK
-        return self._of_tiles(gradient, size, exponent)
+            return self._of_vectors(self._cached_powers(gradient.values))
+        if isinstance(gradient, LinearGradient) and gradient.is_outer_product:
+            rows, columns = gradient.factors
+            return self._of_outer_products(self._cached_powers(rows), self._cached_powers(columns))
+        return self._of_tiles(gradient, size)
 
-    def _vectors(self, values: Tensor) -> "_Vectors":
-        """A layer's weight and bias share the gradient at its output."""
-        if (key := identity(values)) not in self._known:
-            self._known[key] = _Vectors(values.flatten(2)[0], self._peak(values))
-        return self._known[key]
+    def _cached_powers(self, values: Tensor) -> "_VectorPowers":
+        """The powers of ``values (1, B, ...)``. A layer's weight and bias share those of ``grad_output``."""
+        key = memory_key(values)
+        if key not in self._cache:
+            self._cache[key] = _VectorPowers(values.flatten(2)[0], self._absmax(values))
+        return self._cache[key]
 
-    def _of_outer_products(self, rows: "_Vectors", columns: "_Vectors") -> GradientNorms:
-        """The norm of an outer product is the product of its sides' norms."""
-        weights = self._weights.to(rows.squares)
-        if rows.squares.shape[1] * columns.squares.shape[1] <= _SMALL:
-            squares = RankOne(None, ((rows.squares.T * weights) @ columns.squares).flatten())
-        else:
-            squares = RankOne(
-                (weights * columns.squares.sum(1)) @ rows.squares,
-                (weights * rows.squares.sum(1)) @ columns.squares,
-            )
-        shares = RankOne(rows.shares, columns.shares)
+    def _of_vectors(self, powers: "_VectorPowers") -> GradientNorms:
+        squares = self._weights.to(powers.squares) @ powers.squares
         return GradientNorms(
-            rows.exponent + columns.exponent, rows.fourths * columns.fourths, squares, shares
+            powers.exponent, powers.fourths, RankOne(None, squares), RankOne(None, powers.shares)
         )
 
-    def _of_tiles(self, gradient: Gradient, size: int, exponent: int) -> GradientNorms:
-        """Any form, as a matrix whose rows have the length of its grain."""
-        like = upcast(gradient.tensors[0].new_empty(0))
-        weights, width = self._weights.to(like), gradient.alignment
+    def _of_outer_products(self, rows: "_VectorPowers", columns: "_VectorPowers") -> GradientNorms:
+        """The norm of an outer product is the product of its factors' norms."""
+        weights = self._weights.to(rows.squares)
+        if rows.squares.shape[1] * columns.squares.shape[1] <= _MAX_EXACT_SIZE:
+            squares = RankOne(None, ((rows.squares.T * weights) @ columns.squares).flatten())
+        else:
+            row_sums = (weights * columns.squares.sum(1)) @ rows.squares
+            column_sums = (weights * rows.squares.sum(1)) @ columns.squares
+            squares = RankOne(row_sums, column_sums)
+
+        return GradientNorms(
+            exponent=rows.exponent + columns.exponent,
+            fourths=rows.fourths * columns.fourths,
+            squares=squares,
+            shares=RankOne(rows.shares, columns.shares),
+        )
+
+    def _of_tiles(self, gradient: Gradient, size: int) -> GradientNorms:
+        """The statistics of any form, viewed as a matrix whose rows are as long as its ``alignment``."""
+        exponent = math.frexp(gradient.bound(self._absmax))[1] - _SCALED_EXPONENT
+        template = upcast(gradient.tensors[0].new_empty(0))  # for its dtype and device
+        weights = self._weights.to(template)
+        width = gradient.alignment
+
         fourths = torch.zeros_like(weights)
-        squares, shares = (RankOne(like.new_zeros(size // width), like.new_zeros(width)) for _ in range(2))
+        squares = RankOne(template.new_zeros(size // width), template.new_zeros(width))
+        shares = RankOne(template.new_zeros(size // width), template.new_zeros(width))
+        for examples, rows, tile, fraction in _row_tiles(gradient, template.new_empty(1).expand(size)):
+            tile = scaled_square(tile, -exponent)
+            _add_margins(squares, weights[examples], rows, tile, tile.sum(2))
 
-        def add(outline: RankOne, factors: Tensor, index: Tensor, tile: Tensor, sums: Tensor) -> None:
-            assert outline.rows is not None
-            outline.rows.index_add_(0, index.flatten(), (factors[:, None] * sums).flatten())
-            outline.columns.addmv_(tile.flatten(0, 1).T, factors[:, None].expand_as(sums).flatten())
-
-        for examples, index, tile, part in _tiles(gradient, like.new_empty(1).expand(size)):
-            tile = _scaled_square(tile, -exponent)
-            add(squares, weights[examples], index, tile, tile.sum(2))
-            sums = tile.square_().sum(2)
-            fourths[examples] += (totals := sums.sum(1))
-            add(shares, part * _inverse(totals), index, tile, sums)
+            row_sums = tile.square_().sum(2)
+            totals = row_sums.sum(1)
+            fourths[examples] += totals
+            # An example's total over all the tiles is not known yet, so each tile gets its fraction of one.
+            _add_margins(shares, fraction * _safe_reciprocal(totals), rows, tile, row_sums)
         return GradientNorms(exponent, fourths, squares, shares)
 
 
-class _Vectors:
-    """The powers of a vector for each example, ``(B, n)``, in units of ``2**exponent``."""
+class _VectorPowers:
+    """The powers of one vector for each example, ``values (B, n)``.
 
-    def __init__(self, values: Tensor, peak: float) -> None:
-        self.exponent = math.frexp(peak)[1] - _PEAK
-        self.squares = _scaled_square(values, -self.exponent)
-        fourths = self.squares.square()
-        self.fourths = fourths.sum(1)
-        self.shares = _inverse(self.fourths) @ fourths
+    Attributes:
+        exponent: The powers are those of ``values / 2**exponent``.
+        squares: The squares, ``(B, n)``.
+        fourths: Each example's sum of fourth powers, ``(B,)``.
+        shares: The sum over the examples of the fourth powers, each example scaled to a total of one,
+            ``(n,)``.
+    """
+
+    def __init__(self, values: Tensor, absmax: float) -> None:
+        self.exponent = math.frexp(absmax)[1] - _SCALED_EXPONENT
+        self.squares = scaled_square(values, -self.exponent)
+        fourth_powers = self.squares.square()
+        self.fourths = fourth_powers.sum(1)
+        self.shares = _safe_reciprocal(self.fourths) @ fourth_powers
 
 
-def _tiles(gradient: Gradient, like: Tensor) -> Iterable[tuple[slice, Tensor, Tensor, float]]:
-    """Examples, the numbers ``(B, R)`` of some rows, their values, and their part of the whole."""
-    if isinstance(gradient, EmbeddingGradient):
-        lookup = gradient.coalesced()
-        yield slice(None), lookup.index, lookup.values[0], 1.0
+def _row_tiles(gradient: Gradient, like: Tensor) -> Iterator[tuple[slice, Tensor, Tensor, float]]:
+    """Materialise one direction's gradients, some whole rows of the parameter at a time.
+
+    Yields:
+        A range of b examples, the numbers ``(b, R)`` of the rows, their values ``(b, R, width)``, and the
+        fraction of the examples' gradients that the tile covers.
+    """
+    if isinstance(gradient, EmbeddingGradient):  # only the rows that were looked up
+        coalesced = gradient.coalesced()
+        yield slice(None), coalesced.index, coalesced.values[0], 1.0
         return
+
+    width = gradient.alignment
     for examples, span, flat in gradient.tiles(like):
-        tile = flat[0].unflatten(1, (-1, gradient.alignment))
-        index = torch.arange(tile.shape[1], device=tile.device) + span.start // gradient.alignment
-        yield examples, index.expand(len(tile), -1), tile, flat.shape[2] / len(like)
+        tile = flat[0].unflatten(1, (-1, width))
+        rows = torch.arange(tile.shape[1], device=tile.device) + span.start // width
+        yield examples, rows.expand(len(tile), -1), tile, flat.shape[2] / len(like)
 
 
-def _scaled_square(values: Tensor, exponent: int) -> Tensor:
-    values = upcast(values)
-    if abs(exponent) > 50:
-        values, exponent = ldexp(values, exponent), 0
-    return torch.addcmul(values.new_zeros(()), values, values, value=4.0**exponent)
+def _add_margins(total: RankOne, weights: Tensor, rows: Tensor, tile: Tensor, row_sums: Tensor) -> None:
+    """Add the row and column sums of a ``tile (b, R, width)`` to ``total``, with ``weights (b,)``."""
+    assert total.rows is not None
+    total.rows.index_add_(0, rows.flatten(), (weights[:, None] * row_sums).flatten())
+    total.columns.addmv_(tile.flatten(0, 1).T, weights[:, None].expand_as(row_sums).flatten())
 
 
-def _inverse(totals: Tensor) -> Tensor:
+def _safe_reciprocal(totals: Tensor) -> Tensor:
+    """``1 / totals``, but finite for an example whose gradients are all zero."""
     return totals.clamp_min(2**8 * torch.finfo(totals.dtype).tiny).reciprocal_()

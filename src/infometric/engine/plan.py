@@ -1,13 +1,23 @@
-"""Read one batch's autograd graph, and decide the path of each parameter.
+"""Read one batch's autograd graph, and decide how each parameter's per-example gradients are computed.
 
-The graph holds every use of every parameter, whichever module or function made it. A parameter takes
-the fast path only if each of its routes to the output leads through a use that has a rule.
+The planner walks the graph from the output to the parameters, and propagates the batch axis as it goes (see
+`ownership`). An operand that turns out to be shared by all the examples becomes a *site* if its operation has
+a rule (see `sites`). For example:
+
+    h = x @ w                  # w is shared, and a matrix product has a rule: a site
+    y = torch.maximum(h, c)    # c is shared, but ``maximum`` has no rule: c takes the general path
+    out = y @ w.T + b          # a second site of w, and one of b
+
+A parameter takes the fast path only if every route from it to the output leads through a site. One use
+without a rule sends that parameter, and no other, down the general path. So does a tensor whose elements have
+no single owner, for all the parameters that it depends on.
+
+Call `plan_cache.get_plan`, which reuses the plan of an earlier batch where it can.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -15,53 +25,60 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from infometric.core.compat import saved
 from infometric.core.graph import (
     RAGGED,
     Edge,
     Node,
     dtype_of,
-    node_signature,
     normalize_dim,
     op_name,
     reverse_topological,
     shape_of,
 )
-from infometric.engine.operations import known_of
-from infometric.engine.ownership import moves
-from infometric.engine.ownership.axes import Crossing, batch_norm, grouped_product
+from infometric.engine.operations import operation_of
+from infometric.engine.ownership import axes, moves
 from infometric.engine.ownership.indices import Indices
 from infometric.engine.ownership.measure import measure
-from infometric.engine.ownership.owners import NOBODY, Axis, Claim, Owners, Place, Reach, settle
-from infometric.engine.rules import Use
-from infometric.engine.sites import Site, Weights
+from infometric.engine.ownership.owners import (
+    NO_OWNER,
+    BatchAxis,
+    IrregularAxis,
+    NoAxis,
+    Ownership,
+    RegularAxis,
+    common_axis,
+)
+from infometric.engine.sites import Site, SiteBuilder
+from infometric.engine.uses import Use
 
-__all__ = ["Plan", "Site", "make_plan"]
-
-_SINGLED_OUT = 16  # examples with a use of a parameter to themselves; more are a loop over the examples
+_INDEXING = (moves.take, moves.put, axes.grouped_product)  # the propagators that read saved indices
+_MAX_LOOPED_EXAMPLES = 16  # if more examples have a site of their own, the model loops over the examples
 
 
 @dataclass
 class Plan:
-    """How to find each parameter's per-example gradients on one batch.
+    """How to compute each parameter's per-example gradients on one batch.
 
     Attributes:
-        sites: The uses that have a rule.
+        sites: The uses of parameters that have a rule.
         used: The parameters that the output depends on.
-        general: Those of them that the sites do not cover.
-        pooled: Whether a tensor with an example axis is also shared, as in ``x - x.mean(0)``.
+        general: The used parameters that take the general path, because the sites miss some of their uses.
+        reduces_over_batch: Whether all the examples share a tensor that has a batch axis, as in
+            ``x - x.mean(0)``. The examples may then affect each other.
     """
 
     sites: list[Site] = field(default_factory=list)
     used: set[str] = field(default_factory=set)
     general: set[str] = field(default_factory=set)
-    pooled: bool = False
+    reduces_over_batch: bool = False
 
     def dtypes(self) -> set[torch.dtype]:
-        """The types that the sites compute in, which under autocast are not the parameters'."""
+        """The dtypes that the sites compute in. Under autocast, these differ from the parameters'."""
         return {dtype_of((site.use.node, 0)) for site in self.sites}
 
     def paths(self) -> dict[str, set[str]]:
-        """The paths that each used parameter takes."""
+        """The names of the paths that each used parameter takes, as ``Metric.paths`` reports them."""
         paths = defaultdict(set)
         for site in self.sites:
             for name in site.sources:
@@ -69,198 +86,279 @@ class Plan:
         return {name: {"general"} if name in self.general else paths[name] for name in self.used}
 
 
-class _Arrival(NamedTuple):
-    """What one user of a node's output ``number`` says of it.
+class _Constraint(NamedTuple):
+    """What one operation that reads a node's output says about that output.
 
-    It is ``routed`` if that user takes any number of rows from each example, although it may look regular.
+    Attributes:
+        output_nr: Which of the node's outputs it reads.
+        ownership: Who owns that output's elements.
+        routed: Whether the data decides how many rows each example has (see `moves.is_operand_routed`).
     """
 
-    number: int
-    claim: Claim
+    output_nr: int
+    ownership: Ownership
     routed: bool
 
 
-def make_plan(output: Tensor, parameters: Mapping[str, Tensor]) -> Plan:
-    """Plan for an ``output`` that has the examples on axis 0."""
-    if not output.requires_grad:
-        return Plan()
-    root = get_gradient_edge(output)
-    return _Planner(root.node, parameters, len(output)).run((root.node, root.output_nr))
+# An output's number and batch axis, and then an operand's slot and the ownership that follows for it.
+_Propagated = tuple[int, BatchAxis, int, Ownership]
 
 
-@lru_cache(maxsize=16)
-def _kept_for(graph: Hashable) -> list[Plan]:
-    """Room for the plan of all graphs that look like this. It has the nodes' numbers in their place."""
-    return []
+class Planner:
+    """Makes the plan for one graph. Call `run` once.
 
+    Args:
+        output: The model's output, with the examples along dimension 0. It must require a gradient.
+        parameters: The selected parameters, by name.
 
-def _moved(plan: Plan, nodes: Mapping[Node, int] | Sequence[Node]) -> Plan:
-    """A plan without a general path, with other ``nodes`` in place of its own."""
-    sites = []
-    for site in plan.sites:
-        use, (operand, output) = site.use, site.use.operand
-        use = Use(nodes[use.node], use.slot, (nodes[operand], output), use.axis, use.examples)
-        sites.append(Site(use, site.rule, site.sources, site.direct, site.transposed))
-    return Plan(sites, set(plan.used))
+    Attributes:
+        root: The output, as an edge of the graph.
+        batch_size: The number of examples.
+        graph: Each node with its operands, from the output to the leaves.
+        parameter_names: The name of each leaf node that is a selected parameter.
+        depends_on_values: Whether the plan depends on more than the graph's structure: on saved indices, or
+            on what `run` had to measure.
+    """
 
+    def __init__(self, output: Tensor, parameters: Mapping[str, Tensor]) -> None:
+        root = get_gradient_edge(output)
+        self.root: Edge = (root.node, root.output_nr)
+        self.batch_size = len(output)
+        self.graph = list(reverse_topological(root.node))
 
-class _Planner:
-    """Carries the example axis from the output back to the parameters."""
+        names_by_id = {id(parameter): name for name, parameter in parameters.items()}
+        leaf_ids = {node: id(getattr(node, "variable", None)) for node, inputs in self.graph if not inputs}
+        self.parameter_names = {
+            node: names_by_id[key] for node, key in leaf_ids.items() if key in names_by_id
+        }
 
-    def __init__(self, root: Node, parameters: Mapping[str, Tensor], examples: int) -> None:
-        self._plan, self._examples, self._graph = Plan(), examples, list(reverse_topological(root))
-        by_identity = {id(parameter): name for name, parameter in parameters.items()}
-        leaves = {node: id(getattr(node, "variable", None)) for node, inputs in self._graph if not inputs}
-        self._names = {node: by_identity[leaf] for node, leaf in leaves.items() if leaf in by_identity}
-        indexed = moves.take, moves.put, grouped_product
-        self._indices = Indices(
-            likely := [node for node, _ in self._graph if known_of(node).follow in indexed]
-        )
-        self._reads_values = bool(likely)
-        self._weights = Weights(self._graph, self._names, self._indices)
+        indexing_nodes = [node for node, _ in self.graph if operation_of(node).propagate in _INDEXING]
+        self.depends_on_values = bool(indexing_nodes)
+        self._indices = Indices(prefetch=indexing_nodes)
+        self._site_builder = SiteBuilder(self.graph, self.parameter_names, self._indices)
+        self._constraints: dict[Node, list[_Constraint]] = defaultdict(list)
+        self._plan = Plan()
 
-    def run(self, output: Edge) -> Plan:
-        """An earlier graph's plan serves again if it followed from the form of that graph alone."""
-        if self._reads_values:
-            return self._derive(output)
-        numbers = {node: number for number, (node, _) in enumerate(self._graph)}
-        kept = _kept_for((self._examples, output[1], *self._forms(numbers)))
-        for plan in (_moved(plan, list(numbers)) for plan in kept):
-            if all(known_of(s.use.node).rule(s.use.node, s.use.slot) == s.rule for s in plan.sites):
-                return plan
-        plan = self._derive(output)
-        plain = all(site.use.regular and site.rule.beside is None for site in plan.sites)
-        if plain and not (self._reads_values or plan.general or plan.pooled):
-            kept[:] = [_moved(plan, numbers)]
-        return plan
+    def run(self) -> Plan:
+        """Walk the graph. When a node is visited, all the operations that read it have left constraints."""
+        self._constrain(self.root, RegularAxis(0, 1), routed=False)
+        for node, inputs in self.graph:
+            constraints = self._constraints.pop(node, None)
+            if not constraints:
+                continue  # the node affects no example
+            if inputs:
+                self._visit_operation(node, inputs, constraints)
+            elif node in self.parameter_names:
+                self._visit_parameter(self.parameter_names[node], constraints)
 
-    def _forms(self, numbers: Mapping[Node, int]) -> list[Hashable]:
-        return [
-            (
-                self._names.get(node),
-                node_signature(node),
-                *[(slot, numbers[n], i) for slot, (n, i) in inputs.items()],
-            )
-            for node, inputs in self._graph
-        ]
-
-    def _derive(self, output: Edge) -> Plan:
-        arrivals: dict[Node, list[_Arrival]] = defaultdict(list)
-        arrivals[output[0]].append(_Arrival(output[1], Axis(0, 1), False))
-        for node, inputs in self._graph:
-            if not (own := arrivals.pop(node, None)):
-                continue
-            if node in self._names:
-                self._plan.used.add(self._names[node])
-                if any(arrival.claim is not Reach.SHARED for arrival in own):
-                    self._plan.general.add(self._names[node])
-            for slot, claim, routed in self._visit(node, inputs, own) if inputs else ():
-                if not isinstance(claim, np.ndarray) or claim.max() != NOBODY:
-                    arrivals[inputs[slot][0]].append(_Arrival(inputs[slot][1], claim, routed))
-        self._plan.general |= self._looped()
-        self._unify()
+        self._plan.general |= self._parameters_in_a_loop()
+        self._unify_routed_sites()
         return self._plan
 
-    def _visit(
-        self, node: Node, inputs: Mapping[int, Edge], arrivals: Sequence[_Arrival]
-    ) -> list[tuple[int, Claim, bool]]:
-        """What a node says of each of its operands. The shared ones become sites."""
-        routed = all(arrival.routed for arrival in arrivals)
-        if all(arrival.claim is Reach.SHARED for arrival in arrivals):
-            return [(slot, Reach.SHARED, routed) for slot in inputs]
-        tables = [arrival.claim for arrival in arrivals if isinstance(arrival.claim, np.ndarray)]
-        if len(tables) == len(arrivals) and op_name(node) == "Unsqueeze":
-            # As in weights[tokens, ranks, None]: the few entries of one expert may suit a wrong axis too.
-            return [
-                (0, table.squeeze(normalize_dim(node._saved_dim, table.ndim)), routed) for table in tables
-            ]
-        claims = defaultdict(list)
-        for number, claim, _ in arrivals:
-            if not isinstance(claim, Reach):
-                claims[number].append(claim)
-        settled = {n: settle(own, shape_of((node, n)), self._examples) for n, own in claims.items()}
-        axes = {number: axis for number, axis in settled.items() if axis}
-        self._plan.pooled |= self._pools(node, axes, arrivals)
-        if len(axes) < len(claims) or any(isinstance(arrival.claim, Reach) for arrival in arrivals):
-            return [(slot, Reach.TANGLED, False) for slot in inputs]
-        found: list[tuple[int, Claim, bool]] = []
-        for number, axis, slot, claim in self._cross(node, inputs, axes):
-            if claim is not Reach.SHARED:
-                found.append((slot, claim, moves.routes(node, slot, self._indices, routed)))
-            elif site := self._site(Use(node, slot, inputs[slot], axis, self._examples), number, routed):
-                self._plan.sites.append(site)
-                found.append((slot, claim, isinstance(axis, Owners)))
+    def _constrain(self, edge: Edge, ownership: Ownership, routed: bool) -> None:
+        if isinstance(ownership, np.ndarray) and ownership.max() == NO_OWNER:
+            return
+        node, output_nr = edge
+        self._constraints[node].append(_Constraint(output_nr, ownership, routed))
+
+    def _visit_parameter(self, name: str, constraints: Sequence[_Constraint]) -> None:
+        """Only a site passes on `NoAxis.SHARED`, so any other constraint is a route that misses the sites."""
+        self._plan.used.add(name)
+        if any(constraint.ownership is not NoAxis.SHARED for constraint in constraints):
+            self._plan.general.add(name)
+
+    def _visit_operation(
+        self, node: Node, inputs: Mapping[int, Edge], constraints: Sequence[_Constraint]
+    ) -> None:
+        """Turn the constraints on a node's outputs into constraints on its operands."""
+        routed = all(constraint.routed for constraint in constraints)
+        if all(constraint.ownership is NoAxis.SHARED for constraint in constraints):
+            for edge in inputs.values():  # the node lies between a site and its parameters
+                self._constrain(edge, NoAxis.SHARED, routed)
+            return
+
+        owner_maps = [ownership for _, ownership, _ in constraints if isinstance(ownership, np.ndarray)]
+        if len(owner_maps) == len(constraints) and op_name(node) == "Unsqueeze":
+            # Pass the maps on unmerged. In ``weights[tokens, ranks, None]``, the few elements that one expert
+            # takes may also fit a wrong axis.
+            for owner_map in owner_maps:
+                new_dim = normalize_dim(saved(node, "dim"), owner_map.ndim)
+                self._constrain(inputs[0], owner_map.squeeze(new_dim), routed)
+            return
+
+        output_axes = self._resolve_output_axes(node, constraints)
+        if output_axes is None:
+            for edge in inputs.values():
+                self._constrain(edge, NoAxis.MIXED, routed=False)
+            return
+
+        for output_nr, axis, slot, ownership in self._propagate(node, inputs, output_axes):
+            if ownership is NoAxis.SHARED:
+                self._visit_use(Use(node, slot, inputs[slot], axis, self.batch_size), output_nr, routed)
             else:
-                found.append((slot, Reach.TANGLED, False))
-        return found
+                operand_is_routed = moves.is_operand_routed(node, slot, self._indices, routed)
+                self._constrain(inputs[slot], ownership, operand_is_routed)
 
-    def _pools(self, node: Node, axes: Mapping[int, Place], arrivals: Sequence[_Arrival]) -> bool:
-        """Whether all the examples share a tensor that has them on an axis, or a batch norm's statistics."""
-        if not any(isinstance(axis, Axis) for axis in axes.values()):
-            return False
-        if any(arrival.claim is Reach.SHARED and not arrival.routed for arrival in arrivals):
-            return True
-        training = known_of(node).follow is batch_norm and node._saved_training
-        return training and self._examples > 1 and axes[0].index != 1  # instance norm has them on axis 1
+    def _resolve_output_axes(
+        self, node: Node, constraints: Sequence[_Constraint]
+    ) -> dict[int, BatchAxis] | None:
+        """The batch axis of each output that is read, or None if one of them has none.
 
-    def _cross(
-        self, node: Node, inputs: Mapping[int, Edge], axes: Mapping[int, Place]
-    ) -> list[tuple[int, Place, int, Claim]]:
-        """Each output with its axis, and each operand with what follows from that.
-
-        Nothing is carried to an empty operand, such as the rows of an expert that no token chose.
+        This also records in the plan whether the node reduces over the batch.
         """
-        follow, shapes = known_of(node).follow, {slot: shape_of(edge) for slot, edge in inputs.items()}
-        outputs = {number: shape_of((node, number)) for number in axes}
-        first, axis = next(iter(axes.items()))
-        if any(shape is RAGGED or 0 in shape for shape in (outputs[first], *shapes.values())):
-            inputs = {slot: edge for slot, edge in inputs.items() if 0 not in shapes[slot]}
-            if follow not in (moves.join, moves.put) or RAGGED in shapes.values():
-                return [(first, axis, slot, Reach.TANGLED) for slot in inputs]
-        if self._examples == 1:  # all belongs to the one example, so any axis will do
-            weights = [slot for slot in inputs if outputs[first] and self._weights.is_weight(node, slot)]
-            return [(first, axis, slot, Reach.SHARED if slot in weights else axis) for slot in inputs]
-        followed: Mapping[int, Place] = axes
-        if len(axes) > 1 and follow is not moves.cut:
-            alike = len(set(outputs.values())) == 1
-            common = settle(list(axes.values()), outputs[first], self._examples) if alike else None
-            followed = {first: common} if common else {}
-        found = []
-        for number, axis in followed.items():
+        all_resolved = True
+        ownerships_by_output = defaultdict(list)
+        for output_nr, ownership, _ in constraints:
+            if isinstance(ownership, NoAxis):
+                all_resolved = False
+            else:
+                ownerships_by_output[output_nr].append(ownership)
+
+        output_axes = {}
+        for output_nr, ownerships in ownerships_by_output.items():
+            axis = common_axis(ownerships, shape_of((node, output_nr)), self.batch_size)
+            if axis is None:
+                all_resolved = False
+            else:
+                output_axes[output_nr] = axis
+
+        self._plan.reduces_over_batch |= self._reduces_over_batch(node, output_axes, constraints)
+        return output_axes if all_resolved else None
+
+    def _reduces_over_batch(
+        self, node: Node, output_axes: Mapping[int, BatchAxis], constraints: Sequence[_Constraint]
+    ) -> bool:
+        """Whether all the examples share an output that has a batch axis, or a batch norm's statistics."""
+        if not any(isinstance(axis, RegularAxis) for axis in output_axes.values()):
+            return False
+        if any(ownership is NoAxis.SHARED and not routed for _, ownership, routed in constraints):
+            return True
+        if operation_of(node).propagate is axes.batch_norm and saved(node, "training"):
+            return self.batch_size > 1 and output_axes[0].dim != 1  # instance norm has the examples on dim 1
+        return False
+
+    def _propagate(
+        self, node: Node, inputs: Mapping[int, Edge], output_axes: Mapping[int, BatchAxis]
+    ) -> list[_Propagated]:
+        """The ownership of each operand: from the operation's propagator if it can tell, or else measured."""
+        propagate = operation_of(node).propagate
+        operand_shapes = {slot: shape_of(edge) for slot, edge in inputs.items()}
+        output_shapes = {output_nr: shape_of((node, output_nr)) for output_nr in output_axes}
+        first_nr, first_axis = next(iter(output_axes.items()))
+
+        if any(
+            shape is RAGGED or 0 in shape for shape in (output_shapes[first_nr], *operand_shapes.values())
+        ):
+            # An empty operand, such as the rows of an expert that no token chose, affects no example.
+            inputs = {slot: edge for slot, edge in inputs.items() if 0 not in operand_shapes[slot]}
+            if propagate not in (moves.concatenate, moves.put) or RAGGED in operand_shapes.values():
+                return [(first_nr, first_axis, slot, NoAxis.MIXED) for slot in inputs]
+
+        if self.batch_size == 1:
+            ownerships = self._single_example_ownerships(node, inputs, first_axis, output_shapes[first_nr])
+        else:
+            derived = self._derive(node, propagate, inputs, output_axes, output_shapes, operand_shapes)
+            if derived is not None:
+                return derived
+            self.depends_on_values = True
+            ownerships = measure(node, inputs, output_axes, self.batch_size)
+        return [(first_nr, first_axis, slot, ownership) for slot, ownership in ownerships.items()]
+
+    def _single_example_ownerships(
+        self, node: Node, inputs: Mapping[int, Edge], axis: BatchAxis, output_shape: torch.Size
+    ) -> dict[int, Ownership]:
+        """In a batch of one, that example owns everything but the weights, and any axis describes that."""
+        ownerships: dict[int, Ownership] = {}
+        for slot in inputs:
+            is_weight = len(output_shape) > 0 and self._site_builder.is_weight(node, slot)
+            ownerships[slot] = NoAxis.SHARED if is_weight else axis
+        return ownerships
+
+    def _derive(
+        self,
+        node: Node,
+        propagate: axes.Propagator,
+        inputs: Mapping[int, Edge],
+        output_axes: Mapping[int, BatchAxis],
+        output_shapes: Mapping[int, torch.Size],
+        operand_shapes: Mapping[int, torch.Size],
+    ) -> list[_Propagated] | None:
+        """Ask the propagator about each operand. Returns None if it cannot tell for one of them."""
+        if len(output_axes) > 1 and propagate is not moves.slice_or_split:
+            # Except in a split, several outputs count as one. They must have the same shape and batch axis.
+            first_nr = next(iter(output_axes))
+            if len(set(output_shapes.values())) > 1:
+                return None
+            merged = common_axis(list(output_axes.values()), output_shapes[first_nr], self.batch_size)
+            if merged is None:
+                return None
+            output_axes = {first_nr: merged}
+
+        derived = []
+        for output_nr, axis in output_axes.items():
+            output_shape = output_shapes[output_nr]
             for slot in inputs:
-                at = Crossing(
-                    node, number, slot, axis, outputs[number], shapes, self._examples, self._indices
+                query = axes.OperandQuery(
+                    node, output_nr, slot, axis, output_shape, operand_shapes, self.batch_size, self._indices
                 )
-                found.append((number, axis, slot, Reach.SHARED if self._weights.is_table(at) else follow(at)))
-        derived = [(number, axis, slot, claim) for number, axis, slot, claim in found if claim is not None]
-        if followed and len(derived) == len(found):
-            return derived
-        self._reads_values = True
-        return [(first, axis, *pair) for pair in measure(node, inputs, axes, self._examples).items()]
+                is_weight = self._site_builder.is_ambiguous_weight(query)
+                ownership = NoAxis.SHARED if is_weight else propagate(query)
+                if ownership is None:
+                    return None
+                derived.append((output_nr, axis, slot, ownership))
+        return derived
 
-    def _site(self, use: Use, number: int, routed: bool) -> Site | None:
+    def _visit_use(self, use: Use, output_nr: int, routed: bool) -> None:
+        """Make a shared operand a site. If it has no rule, its parameters take the general path."""
+        site = self._make_site(use, output_nr, routed)
+        if site is None:
+            self._constrain(use.operand, NoAxis.MIXED, routed=False)
+            return
+
+        self._plan.sites.append(site)
+        # Irregular rows may all belong to one example, so what they share is no reduction over the batch.
+        self._constrain(use.operand, NoAxis.SHARED, routed=isinstance(use.axis, IrregularAxis))
+
+    def _make_site(self, use: Use, output_nr: int, routed: bool) -> Site | None:
         node = use.node
-        if dtype_of((node, number)).is_complex or (rule := known_of(node).rule(node, use.slot)) is None:
+        if dtype_of((node, output_nr)).is_complex:
             return None
-        if rule.beside is not None:
-            use = replace(use, node=node.next_functions[rule.beside][0])
-        return self._weights.site(use, rule, routed)
+        rule = operation_of(node).rule(node, use.slot)
+        if rule is None:
+            return None
 
-    def _unify(self) -> None:
-        """If one use takes a weight by rows, as the later steps of packed sequences do, all of them do."""
-        sites = self._plan.sites
-        routed = {name for site in sites if site.use.by_rows for name in site.sources}
-        for number, site in enumerate(sites if routed else ()):
-            plain = site.use.regular and site.rule.rows and len(shape_of((site.use.node, 0))) < 3
-            if plain and site.direct and site.sources <= routed:
-                sites[number] = self._weights.by_rows(site.use, site.rule)
+        if rule.added_to is not None:
+            addend_node, _ = node.next_functions[rule.added_to]
+            use = replace(use, node=addend_node)
+        return self._site_builder.site(use, rule, routed)
 
-    def _looped(self) -> set[str]:
-        """The parameters in a loop over the examples, where each use would take room for all of them."""
-        singled_out = defaultdict(set)
+    def _parameters_in_a_loop(self) -> set[str]:
+        """The parameters that the model applies in a loop over the examples.
+
+        Each turn of the loop is a site, whose gradients would take memory for all the examples.
+        """
+        only_owners = defaultdict(set)
         for site in self._plan.sites:
             use = site.use
-            if isinstance(use.axis, Owners) and not use.by_rows and not self._weights.is_member(use.operand):
+            if not isinstance(use.axis, IrregularAxis) or use.by_rows:
+                continue
+            if not self._site_builder.is_stack_entry(use.operand):  # which would be a loop over experts
                 for name in site.sources:
-                    singled_out[name].add(use.axis.sole)
-        return {name for name, examples in singled_out.items() if len(examples) > _SINGLED_OUT}
+                    only_owners[name].add(use.axis.only_owner)
+        return {name for name, owners in only_owners.items() if len(owners) > _MAX_LOOPED_EXAMPLES}
+
+    def _unify_routed_sites(self) -> None:
+        """If one site takes a weight row by row, make all its sites do so, so that their gradients merge.
+
+        An RNN over packed sequences has regular rows in its first steps, and irregular rows later.
+        """
+        sites = self._plan.sites
+        routed_names = {name for site in sites if site.use.by_rows for name in site.sources}
+        if not routed_names:
+            return
+
+        for index, site in enumerate(sites):
+            use = site.use
+            is_plain_product = use.is_regular and site.rule.rows and len(shape_of((use.node, 0))) < 3
+            if is_plain_product and site.direct and site.sources <= routed_names:
+                sites[index] = self._site_builder.routed_site(use, site.rule)

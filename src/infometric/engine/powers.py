@@ -1,172 +1,262 @@
-"""Squares and fourth powers of per-example gradients, scaled to stay within float32."""
+"""Squares and fourth powers of per-example gradients, scaled to stay within float32's range.
+
+A diagonal Fisher is the sum of ``g**2`` over directions and examples, and its error bars need the sum of
+``g**4``. A gradient of 1e-12 is nothing unusual, but its fourth power, 1e-48, is zero in float32. So each
+tensor is first multiplied by a power of two, which is exact, and the exponent is tracked on the host:
+
+    absmax(g) = 1e-12, about 2**-39       exponent = -39 - 14 = -53
+    squares = (g * 2**53)**2              in units of 2**(2 * exponent), and at most 2**28
+    fourths = squares**2                  in units of 2**(4 * exponent), and at most 2**56
+
+A `FlatSum` has an exponent too. The difference between the two becomes the ``alpha`` of the addition.
+`Gradient.add_powers` does the adding, and this module has what its implementations share.
+"""
 
 import math
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from infometric.core.compat import cpu_has_bfloat16
 from infometric.core.numerics import ldexp, upcast
 from infometric.core.sums import FlatSum
 
-# Before they are squared, the two sides of an outer product are scaled to peak at these powers of two.
-_BACKWARD_PEAK, _FORWARD_PEAK = 14, 4
-_DEEP = 64  # examples, from which on the arithmetic of a product outweighs its memory traffic
-FEW = 4  # directions, up to which a call for each is quicker than one for all
+AbsMaxOf = Callable[[Tensor], float]  # returns the largest magnitude in one of a gradient's tensors
+
+FEW_DIRECTIONS = 4  # up to this many, one call for each direction is quicker than one call for all
+
+# Before they are squared, the two factors of an outer product are scaled to just below these powers of two.
+_GRAD_OUTPUT_EXPONENT = 14
+_INPUT_EXPONENT = 4
+
+_COMPUTE_BOUND_EXAMPLES = 64  # from this many on, a product's arithmetic outweighs its memory traffic
 
 
 class PowerSums:
-    """What the gradients ``g``, of shape ``(K, B, size)``, of one backward pass share when they are summed.
+    """The settings and the cache for adding the powers of one chunk's gradients ``g (K, B, P)`` to sums.
 
-    The squares are ``g**2``. The fourth powers are ``noise * g**4`` or, without a ``noise``, the square of
-    each example's ``(g**2).sum(0)``.
+    The sum of squares gets ``g**2``. What the sum of fourth powers gets depends on the kind of error bars:
+
+    - For an estimator's own noise, ``noise[k] * g[k]**4`` for each direction ``k``.
+    - For the variance over the population, the square of each example's ``(g**2).sum(0)``.
+
+    Args:
+        noise: Each direction's noise factor: a float, or a tensor ``(B,)``. None means the population.
+        absmax: Returns the largest magnitude in a tensor of the gradients.
 
     Attributes:
-        noise: A factor for each direction, the same for all examples or not.
-        peak: Gives the largest magnitude in a tensor of the gradients.
-        noisy: The directions whose factor is not zero, with that factor.
-        count: How many squares of each example are behind its fourth powers.
+        noisy: The factors that are not zero, by direction. For the population, all the directions count as
+            one, so this is ``{0: 1.0}``.
     """
 
-    def __init__(self, noise: Sequence[float | Tensor] | None, peak: Callable[[Tensor], float]) -> None:
-        self.noise, self.peak = noise, peak
-        self.noisy = {k: own for k, own in enumerate(noise or [1.0]) if isinstance(own, Tensor) or own}
-        self.count = len(self.noisy)
-        self._known: dict[Hashable, Squared] = {}
+    def __init__(self, noise: Sequence[float | Tensor] | None, absmax: AbsMaxOf) -> None:
+        self.absmax = absmax
+        self.noisy = {
+            direction: factor
+            for direction, factor in enumerate(noise or [1.0])
+            if isinstance(factor, Tensor) or factor != 0
+        }
+        self._is_population = noise is None
+        self._cache: dict[Hashable, ScaledPowers] = {}
 
-    def of(self, values: Tensor) -> "Squared":
-        """A layer's weight and bias share the gradient at its output, which is squared once for both."""
-        if (key := identity(values)) not in self._known:
-            self._known[key] = self.square(values.flatten(2), self.peak(values))
-        return self._known[key]
+    def cached_powers(self, values: Tensor) -> "ScaledPowers":
+        """The powers of ``values (K, B, ...)``. A layer's weight and bias share those of ``grad_output``."""
+        key = memory_key(values)
+        if key not in self._cache:
+            self._cache[key] = self.powers(values.flatten(2), self.absmax(values))
+        return self._cache[key]
 
-    def square(self, values: Tensor, peak: float) -> "Squared":
-        """It does not refer to this object: such a cycle would keep a batch alive until it is collected."""
-        return Squared(values, peak, self.noisy, whole=self.noise is None or len(values) == 1)
+    def powers(self, values: Tensor, absmax: float) -> "ScaledPowers":
+        """The powers of ``values (K, B, n)``, whose magnitudes are at most ``absmax``."""
+        # The result must not refer to this object: that cycle would keep a batch alive until the next GC.
+        return ScaledPowers(
+            values, absmax, self.noisy, sum_directions=self._is_population or len(values) == 1
+        )
 
-    def of_inputs(self, inputs: Tensor) -> tuple[Tensor, int]:
-        """The squares ``(B, n)`` of a linear map's inputs, after dividing by two to the power returned."""
-        exponent = math.frexp(self.peak(inputs))[1] - _FORWARD_PEAK
-        return _scaled_square(inputs.flatten(2)[0], -exponent), exponent
+    def squared_input(self, input: Tensor) -> tuple[Tensor, int]:
+        """The squares ``(B, n)`` of a linear map's ``input / 2**exponent``, and that exponent."""
+        exponent = math.frexp(self.absmax(input))[1] - _INPUT_EXPONENT
+        return scaled_square(input.flatten(2)[0], -exponent), exponent
 
-    def type_of_fourths(self, inputs: Tensor) -> torch.dtype:
-        """The type in which to multiply the fourth powers of ``inputs (B, n)`` by those of the outputs.
+    def fourth_power_dtype(self, input: Tensor) -> torch.dtype:
+        """The dtype in which to multiply the fourth powers of ``input (B, n)`` and of ``grad_output``.
 
-        An estimator's error bars need two digits. A population's are a difference, and need them all.
+        An estimator's error bars need only two digits, so bfloat16 will do where it is faster. The
+        population's are a difference, and need all the digits.
         """
-        rough = self.noise is not None and inputs.dtype == torch.float32 and len(inputs) >= _DEEP
-        return torch.bfloat16 if rough and _multiplies_bfloat16(inputs.device) else inputs.dtype
+        if self._is_population or input.dtype != torch.float32 or len(input) < _COMPUTE_BOUND_EXAMPLES:
+            return input.dtype
+        return torch.bfloat16 if _has_bfloat16_hardware(input.device) else input.dtype
 
     def add_tile(
-        self, tile: Tensor, examples: slice, squares: Tensor, fourths: Tensor | None, totals: Tensor | None
+        self, tile: Tensor, examples: slice, squares: Tensor, fourths: Tensor | None, traces: Tensor | None
     ) -> None:
-        """Add gradients that are written out, and use them up. ``totals`` go with ``fourths``."""
-        if tile.shape[1] == 1 and len(tile) <= (1 if self.noise is None else FEW):
-            self._add_example(tile, examples, squares, fourths, totals)
+        """Add the powers of materialised gradients, which are in the units of the sums already.
+
+        Args:
+            tile: The gradients ``(K, b, n)`` of b examples. They are overwritten.
+            examples: Which of the chunk's examples those are.
+            squares: The sum of squares ``(n,)``.
+            fourths: The sum of fourth powers ``(n,)``, if there are error bars.
+            traces: With ``fourths``, the sum of squares of each noisy direction and example, ``(noisy, B)``.
+        """
+        max_directions = 1 if self._is_population else FEW_DIRECTIONS
+        if tile.shape[1] == 1 and len(tile) <= max_directions:
+            self._add_single_example(tile, examples, squares, fourths, traces)
             return
+
         tile.square_()
-        if self.noise is None:
-            tile = _total(tile)[None]
-        squares.add_(_total(tile.flatten(0, 1)))
-        if fourths is None or totals is None:
+        if self._is_population:
+            tile = _sum_dim_0(tile)[None]
+        squares.add_(_sum_dim_0(tile.flatten(0, 1)))
+        if fourths is None or traces is None:
             return
-        for total, (k, noise) in zip(totals, self.noisy.items(), strict=True):
-            total[examples] += (square := tile[k]).sum(1)
+
+        for trace, (direction, noise) in zip(traces, self.noisy.items(), strict=True):
+            square = tile[direction]
+            trace[examples] += square.sum(1)
             if isinstance(noise, Tensor):
                 fourths.addmv_(square.square_().T, noise[examples].to(square))
             else:
                 fourths.add_(square.square_().sum(0), alpha=noise)
 
-    def _add_example(
-        self, tile: Tensor, example: slice, squares: Tensor, fourths: Tensor | None, totals: Tensor | None
+    def _add_single_example(
+        self, tile: Tensor, example: slice, squares: Tensor, fourths: Tensor | None, traces: Tensor | None
     ) -> None:
-        """With one example, no sum needs memory of its own."""
-        for k in range(len(tile)):
-            gradient, noise = tile[k, 0], self.noisy.get(k)
-            if fourths is None or totals is None or noise is None:
+        """`add_tile` for one example, which needs no sum over the examples and so no temporary."""
+        for direction in range(len(tile)):
+            gradient = tile[direction, 0]
+            noise = self.noisy.get(direction)
+            if fourths is None or traces is None or noise is None:
                 squares.addcmul_(gradient, gradient)
                 continue
-            squares.add_(square := gradient.mul_(gradient))
-            totals[list(self.noisy).index(k), example].add_(square.sum())
+
+            square = gradient.mul_(gradient)
+            squares.add_(square)
+            traces[list(self.noisy).index(direction), example].add_(square.sum())
             if isinstance(noise, Tensor):
                 fourths.addcmul_(square.mul_(square), noise[example].to(square))
             else:
                 fourths.addcmul_(square, square, value=noise)
 
 
-@dataclass
-class Squared:
-    """The powers of ``values (K, B, n)``, whose largest magnitude is ``peak``, for each example.
+class _FourthPowers(NamedTuple):
+    """Each example's fourth powers, as ``factor * values (B, n)``, and its sums of squares ``(noisy, B)``."""
 
-    The fourth powers are those of the ``noisy`` directions, or of all of an example's as a ``whole``.
+    values: Tensor
+    factor: float
+    traces: Tensor
+
+
+@dataclass
+class ScaledPowers:
+    """The squares and fourth powers of one tensor, summed over the directions. Each is computed on first use.
+
+    Attributes:
+        values: The tensor, ``(K, B, n)``.
+        absmax: An upper bound on its magnitudes.
+        noisy: See `PowerSums.noisy`.
+        sum_directions: Whether the fourth powers are the square of the summed squares.
     """
 
     values: Tensor
-    peak: float
+    absmax: float
     noisy: dict[int, float | Tensor]
-    whole: bool
+    sum_directions: bool
 
-    def parts(
-        self, squares: FlatSum, fourths: FlatSum | None, exponent: int = 0
-    ) -> Iterator[tuple[FlatSum, Tensor, float]]:
-        """Each sum, with the rows ``(B, n)`` and the factor that add ``values * 2**exponent`` to it."""
-        for order, running in ((2, squares), (4, fourths)):
-            if running is not None:
-                rows, factor = (self._squares, 1.0) if order == 2 else self._fourths[:2]
-                gap = order * (self._exponent + exponent) - running.exponent
-                if abs(gap) > 100:  # the factor itself would be beyond float32
-                    rows, gap = ldexp(rows, gap), 0
-                yield running, rows, factor * 2.0**gap
+    def squares(self, target: FlatSum, exponent: int = 0) -> tuple[Tensor, float]:
+        """The squares ``(B, n)`` of ``values * 2**exponent``, and their ``alpha`` in ``target``'s units."""
+        return _in_units(self._squares, 1.0, 2 * (self._exponent + exponent) - target.exponent)
 
-    def totals(self, squares: FlatSum, exponent: int = 0) -> Tensor:
-        """The sums ``(count, B)`` of the squares behind the fourth powers, in the units of ``squares``."""
-        return ldexp(self._fourths[2], 2 * (self._exponent + exponent) - squares.exponent)
+    def fourths(self, target: FlatSum, exponent: int = 0) -> tuple[Tensor, float]:
+        """Like `squares`, for the fourth powers times their noise factors."""
+        values, factor, _ = self._fourths
+        return _in_units(values, factor, 4 * (self._exponent + exponent) - target.exponent)
+
+    def traces(self, squares: FlatSum, exponent: int = 0) -> Tensor:
+        """Each noisy direction's and example's sum of squares, ``(noisy, B)``, in ``squares``'s units."""
+        return ldexp(self._fourths.traces, 2 * (self._exponent + exponent) - squares.exponent)
 
     @cached_property
     def _exponent(self) -> int:
-        return math.frexp(self.peak)[1] - _BACKWARD_PEAK
+        return math.frexp(self.absmax)[1] - _GRAD_OUTPUT_EXPONENT
 
     @cached_property
     def _squares(self) -> Tensor:
-        total = _scaled_square(self.values[0], -self._exponent)
+        total = scaled_square(self.values[0], -self._exponent)
         for direction in range(1, len(self.values)):  # one at a time, to stay in the cache
-            _scaled_square(self.values[direction], -self._exponent, onto=total)
+            scaled_square(self.values[direction], -self._exponent, add_to=total)
         return total
 
     @cached_property
-    def _fourths(self) -> tuple[Tensor, float, Tensor]:
-        """The rows, their factor, and the totals."""
-        whole, rows, totals = self.whole, [], []
-        for k, noise in self.noisy.items():
-            square = self._squares if whole else _scaled_square(self.values[k], -self._exponent)
-            totals.append(square.sum(1))
-            rows.append((square.square() if whole else square.square_(), noise))
-        if len(rows) == 1 and isinstance(rows[0][1], float):
-            return rows[0][0], rows[0][1], totals[0][None]
-        weighted = [
-            row.mul_(noise[:, None].to(row) if isinstance(noise, Tensor) else noise) for row, noise in rows
-        ]
-        return sum(weighted[1:], weighted[0]), 1.0, torch.stack(totals)
+    def _fourths(self) -> _FourthPowers:
+        fourths = []
+        traces = []
+        for direction in self.noisy:
+            if self.sum_directions:
+                traces.append(self._squares.sum(1))
+                fourths.append(self._squares.square())
+            else:
+                square = scaled_square(self.values[direction], -self._exponent)
+                traces.append(square.sum(1))
+                fourths.append(square.square_())
+
+        noises = list(self.noisy.values())
+        if len(noises) == 1 and isinstance(noises[0], float):  # which can wait for the ``alpha``
+            return _FourthPowers(fourths[0], noises[0], traces[0][None])
+
+        for fourth, noise in zip(fourths, noises, strict=True):
+            fourth.mul_(noise[:, None].to(fourth) if isinstance(noise, Tensor) else noise)
+        return _FourthPowers(sum(fourths[1:], fourths[0]), 1.0, torch.stack(traces))
 
 
-def _scaled_square(tensor: Tensor, exponent: int, onto: Tensor | None = None) -> Tensor:
-    """``(tensor * 2**exponent)**2``, new or added to ``onto``; in one pass if the factor fits float32."""
+def _in_units(values: Tensor, factor: float, exponent: int) -> tuple[Tensor, float]:
+    """``values * factor * 2**exponent``, as a tensor and an ``alpha`` that float32 can hold."""
+    if abs(exponent) > 100:
+        return ldexp(values, exponent), factor
+    return values, factor * 2.0**exponent
+
+
+def scaled_square(tensor: Tensor, exponent: int, add_to: Tensor | None = None) -> Tensor:
+    """``(tensor * 2**exponent)**2`` in float32 or wider, as a new tensor or added to ``add_to`` in place.
+
+    This is one kernel, unless ``4**exponent`` is beyond float32.
+    """
     tensor = upcast(tensor)
     if abs(exponent) > 50:
-        tensor, exponent = ldexp(tensor, exponent), 0
-    base = _zero(tensor.dtype, tensor.device) if onto is None else onto
-    return torch.addcmul(base, tensor, tensor, value=4.0**exponent, out=onto)
+        tensor = ldexp(tensor, exponent)
+        exponent = 0
+    base = _zero(tensor.dtype, tensor.device) if add_to is None else add_to
+    return torch.addcmul(base, tensor, tensor, value=4.0**exponent, out=add_to)
+
+
+def memory_key(tensor: Tensor) -> Hashable:
+    """A cache key that is equal for views of the same elements, for as long as they are alive.
+
+    It ignores dimensions of size 1, in which the ``grad_output`` of a layer's weight and bias differ.
+    """
+    if tensor.is_contiguous():
+        return tensor.data_ptr(), tensor.numel()
+    dims = zip(tensor.shape, tensor.stride(), strict=True)
+    return tensor.data_ptr(), *((size, stride) for size, stride in dims if size > 1)
+
+
+def view_key(tensor: Tensor) -> Hashable:
+    """A key that is equal only for the same view of the same live storage. It does not keep that alive."""
+    return weakref.ref(tensor.untyped_storage()), tensor.shape, memory_key(tensor)
 
 
 @cache
-def _multiplies_bfloat16(device: torch.device) -> bool:
-    """Whether the hardware does, and not an emulation."""
+def _has_bfloat16_hardware(device: torch.device) -> bool:
+    """Whether a device multiplies bfloat16 without emulation."""
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cpu" and cpu_has_bfloat16()
 
 
 @cache
@@ -174,18 +264,6 @@ def _zero(dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.zeros((), dtype=dtype, device=device)
 
 
-def identity(tensor: Tensor) -> Hashable:
-    """What live views of the same numbers have in common, such as a layer's weight's and its bias's."""
-    if tensor.is_contiguous():
-        return tensor.data_ptr(), tensor.numel()
-    axes = zip(tensor.shape, tensor.stride(), strict=True)
-    return tensor.data_ptr(), *(axis for axis in axes if axis[0] > 1)
-
-
-def view_key(tensor: Tensor) -> Hashable:
-    """Equal only for equal views of a tensor that is still alive. It does not keep that alive."""
-    return weakref.ref(tensor.untyped_storage()), tensor.shape, identity(tensor)
-
-
-def _total(tensor: Tensor) -> Tensor:
+def _sum_dim_0(tensor: Tensor) -> Tensor:
+    """``tensor.sum(0)``, without a copy if there is only one entry."""
     return tensor[0] if len(tensor) == 1 else tensor.sum(0)

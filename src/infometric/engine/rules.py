@@ -1,13 +1,20 @@
-"""Fast rules: from the gradient at an operation's output to per-example gradients of a shared operand."""
+"""The rules of the fast path, which turn ``grad_output`` into per-example gradients of a shared operand.
 
-from collections.abc import Callable
-from dataclasses import dataclass
+A rule is autograd's own backward formula, without the sum over the examples. For ``y = x + bias``, autograd
+sums ``grad_output`` over all the rows, and the rule sums it over each example's rows.
+
+The first half of this file has the *selectors* that `OPERATIONS` lists. Each takes a node and the slot of a
+shared operand, and returns that operand's `Rule`, or None if it has none. They run while the batch is
+planned. The second half has the formulas, which run in the backward pass. Each takes a `Use` and a
+``grad_output`` of shape ``(K, B, ...)``, and returns a `Gradient`.
+"""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from infometric.core.graph import Edge, Node, normalize_dim, op_name, shape_of
+from infometric.core.compat import raw_saved, saved
+from infometric.core.graph import Node, normalize_dim, op_name, shape_of
 from infometric.core.numerics import accumulation_dtype, upcast
 from infometric.engine.gradients import (
     ConvGradient,
@@ -16,322 +23,367 @@ from infometric.engine.gradients import (
     Gradient,
     LinearGradient,
 )
-from infometric.engine.ownership.axes import side_of
-from infometric.engine.ownership.owners import Axis, Owners, Place
+from infometric.engine.ownership.axes import ADDEND, RIGHT, matmul_role
 from infometric.engine.powers import view_key
+from infometric.engine.uses import Rule, Use
 
-_MEAN, _MAX = 1, 2  # modes of a bag of embeddings
+# Two values of the ``mode`` that ``embedding_bag`` saves.
+_BAG_MEAN = 1
+_BAG_MAX = 2
 
-
-@dataclass(frozen=True)
-class Use:
-    """An operation that applies one shared tensor, its input number ``slot``, to every example.
-
-    Attributes:
-        node: The one whose output's gradient is needed, which is the operation's own but for `Rule.beside`.
-        operand: The shared tensor.
-        axis: Where that output has the examples.
-        by_rows: Whether the rule takes the gradient as it is, and sorts out its rows itself.
-    """
-
-    node: Node
-    slot: int
-    operand: Edge
-    axis: Place
-    examples: int
-    by_rows: bool = False
-
-    @property
-    def regular(self) -> bool:
-        """Whether `split` only rearranges a tensor, and gives what the rule takes."""
-        return isinstance(self.axis, Axis) and not self.by_rows
-
-    def saved(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
-        """A tensor that the forward pass kept, in ``dtype`` or else in float32 or wider."""
-        tensor: Tensor = getattr(self.node, f"_saved_{name}").detach().to_dense()
-        return upcast(tensor) if dtype is None else tensor.to(dtype)
-
-    def arrange(self, gradient: Tensor, scales: Tensor | None = None) -> Tensor:
-        """K gradients at the output, ``(K, *shape)``, as the rule takes them, times ``scales (K, B)``."""
-        if scales is not None:
-            gradient = gradient * self.axis.spread(upcast(scales).to(gradient.device), gradient.shape[1:])
-        return gradient if self.by_rows else self.split_exactly(gradient, lead=1)
-
-    def split(self, tensor: Tensor) -> Tensor:
-        """A tensor that has the examples where the output does, as ``(B, ...)``."""
-        return self.axis.split(tensor, self.examples)
-
-    def split_exactly(self, tensor: Tensor, lead: int = 0) -> Tensor:
-        """`split` after ``lead`` axes, with zeros where an example has fewer rows than another."""
-        parts = self.axis.split(tensor, self.examples, lead)
-        if isinstance(self.axis, Owners):
-            parts.masked_fill_(self.axis.filling(self.examples, tensor.ndim - lead, tensor.device), 0)
-        return parts
+# The names under which a product saves its left and right matrix, if they are not "self" and "mat2".
+_MATRIX_NAMES = {"Addmm": ("mat1", "mat2"), "Baddbmm": ("batch1", "batch2")}
 
 
-@dataclass(frozen=True)
-class Rule:
-    """How to differentiate one kind of use.
-
-    Attributes:
-        path: Its name in ``Metric.paths``.
-        apply: Takes the use and the gradient at its output, ``(K, B, ...)``, which may be in half precision.
-        rows: For a matrix product, takes the use and the gradient ``(K, *shape)``, and gives that and the
-            inputs with their features last.
-        beside: For a summand, the slot of the tensor that it is added to. It takes the gradient of that.
-    """
-
-    path: str
-    apply: Callable[[Use, Tensor], Gradient]
-    rows: Callable[[Use, Tensor], tuple[Tensor, Tensor]] | None = None
-    beside: int | None = None
-
-    @property
-    def bilinear(self) -> bool:
-        """Whether it is for the weight of a linear map."""
-        return self.apply in (linear, _convolution)
+# Selectors
 
 
 def matrix_product(node: Node, slot: int) -> Rule | None:
-    """Either matrix, unless the other is sparse, or the summand."""
-    if side_of(node, slot) < 0:
-        return Rule("linear", _broadcast)
-    sparse = _is_sparse(node, _other_matrix(node, slot))
-    return None if sparse else Rule("linear", linear, _matrix_rows)
+    """The rule for the addend of a matrix product, or for either matrix unless the other one is sparse."""
+    if matmul_role(node, slot) == ADDEND:
+        return Rule("linear", _broadcast_operand)
+    if _is_sparse(node, _other_matrix_name(node, slot)):
+        return None
+    return Rule("linear", matrix_operand, rows=_matrix_rows)
 
 
 def grouped_product(node: Node, slot: int) -> Rule | None:
-    """The stack of matrices that groups of rows are multiplied by, which is always taken by `Rule.rows`."""
-    fits = slot == 1 and len(shape_of((node, 0))) == 2 and len(shape_of(node.next_functions[1])) == 3
-    return Rule("linear", linear, rows=_grouped_rows) if fits else None
+    """The rule for the stack of matrices in ``grouped_mm``. Its sites always go through `Rule.rows`."""
+    if slot == 1 and len(shape_of((node, 0))) == 2 and len(shape_of(node.next_functions[1])) == 3:
+        return Rule("linear", matrix_operand, rows=_grouped_rows)
+    return None
 
 
-def cell(node: Node, slot: int) -> Rule | None:
-    """A bias of a fused recurrent cell, whose gates are made for it alone. An LSTM adds both kinds up."""
-    slots = (0, 1) if op_name(node) == "ThnnFusedLstmCell" else (slot - 3,)
-    beside = next((own for own in slots if slot > 2 and node.next_functions[own][0] is not None), None)
-    return None if beside is None else Rule("linear", _sum_copies, beside=beside)
+def recurrent_cell(node: Node, slot: int) -> Rule | None:
+    """The rule for a bias of a fused recurrent cell: slot 3 or 4, which is added to the gates in slot 0 or 1.
+
+    Only this cell reads those gates, so their gradient is the bias's. An LSTM adds both kinds of gates up, so
+    either kind serves either bias.
+    """
+    if slot < 3:
+        return None
+
+    gate_slots = (0, 1) if op_name(node) == "ThnnFusedLstmCell" else (slot - 3,)
+    for gate_slot in gate_slots:
+        gates_node, _ = node.next_functions[gate_slot]
+        if gates_node is not None:
+            return Rule("linear", _sum_to_operand, added_to=gate_slot)
+    return None
 
 
 def vector_product(node: Node, slot: int) -> Rule | None:
-    """The vector of ``x @ v``."""
-    return Rule("linear", _vector, rows=_vector_rows) if slot and not _is_sparse(node, "self") else None
+    """The rule for the vector in ``x @ vector``."""
+    if slot == 0 or _is_sparse(node, "self"):
+        return None
+    return Rule("linear", _vector_operand, rows=_vector_rows)
 
 
 def convolution(node: Node, slot: int) -> Rule | None:
-    """The kernel or the bias."""
-    return (None, Rule("convolution", _convolution), Rule("convolution", _channel_bias))[slot]
+    """The rule for a convolution's kernel or bias."""
+    if slot == 0:
+        return None
+    return Rule("convolution", _conv_kernel if slot == 1 else _channel_bias)
 
 
 def lookup(node: Node, slot: int) -> Rule | None:
-    """The table that rows are taken from."""
-    plain = not node._saved_scale_grad_by_freq if op_name(node) == "Embedding" else index_of(node) is not None
-    return Rule("embedding", _embedding) if plain else None
+    """The rule for the table in ``embedding``, ``table[index]`` or ``index_select``."""
+    if op_name(node) == "Embedding":
+        has_rule = not saved(node, "scale_grad_by_freq")  # which counts over the whole batch
+    else:
+        has_rule = lookup_index(node) is not None
+    return Rule("embedding", _embedding_table) if has_rule else None
 
 
-def bags(node: Node, slot: int) -> Rule | None:
-    """The table behind sums or means of rows."""
-    plain = not (slot or node._saved_mode == _MAX or node._saved_scale_grad_by_freq)
-    return Rule("embedding", _bags) if plain and node._saved_indices.numel() else None
+def embedding_bag(node: Node, slot: int) -> Rule | None:
+    """The rule for the table in an ``embedding_bag`` that takes sums or means."""
+    if slot != 0 or saved(node, "mode") == _BAG_MAX or saved(node, "scale_grad_by_freq"):
+        return None
+    return Rule("embedding", _bag_table) if saved(node, "indices").numel() else None
 
 
 def layer_norm(node: Node, slot: int) -> Rule | None:
-    """The scale or the shift."""
-    return Rule("normalisation", _layer_scale if slot == 1 else _broadcast) if slot else None
+    """The rule for a layer norm's weight or bias."""
+    if slot == 0:
+        return None
+    return Rule("normalisation", _layer_norm_weight if slot == 1 else _broadcast_operand)
 
 
 def rms_norm(node: Node, slot: int) -> Rule | None:
-    """The scale."""
-    return Rule("normalisation", _rms_scale) if slot else None
+    """The rule for a fused RMS norm's weight."""
+    return None if slot == 0 else Rule("normalisation", _rms_norm_weight)
 
 
 def group_norm(node: Node, slot: int) -> Rule | None:
-    """The scale or the shift."""
-    return Rule("normalisation", _group_scale if slot == 1 else _channel_bias) if slot else None
+    """The rule for a group norm's weight or bias."""
+    if slot == 0:
+        return None
+    return Rule("normalisation", _group_norm_weight if slot == 1 else _channel_bias)
 
 
 def batch_norm(node: Node, slot: int) -> Rule | None:
-    """The scale or the shift, with running statistics."""
-    plain = slot and not node._saved_training
-    return Rule("normalisation", _batch_scale if slot == 1 else _channel_bias) if plain else None
+    """The rule for the weight or bias of a batch norm that uses its running statistics."""
+    if slot == 0 or saved(node, "training"):
+        return None
+    return Rule("normalisation", _batch_norm_weight if slot == 1 else _channel_bias)
 
 
 def elementwise(node: Node, slot: int) -> Rule | None:
-    """Any operand, unless a division rounds or it is the input of PReLU."""
-    unfit = getattr(node, "_saved_rounding_mode", None) or (op_name(node) == "PreluKernel" and not slot)
-    return None if unfit else Rule("elementwise", _broadcast)
+    """The rule for any operand of an elementwise operation, but for a rounding division and PReLU's input."""
+    if saved(node, "rounding_mode", None) or (op_name(node) == "PreluKernel" and slot == 0):
+        return None
+    return Rule("elementwise", _broadcast_operand)
 
 
-def index_of(node: Node) -> Tensor | None:
-    """The rows that an operation takes from a table, if that is all that it does."""
-    index = None
+def is_linear_map(rule: Rule) -> bool:
+    """Whether a rule is for the weight of a matrix product or a convolution."""
+    return rule.apply in (matrix_operand, _conv_kernel)
+
+
+def lookup_index(node: Node) -> Tensor | None:
+    """The numbers of the rows that an operation takes from a table, if it does nothing else."""
+    index: Tensor
     match op_name(node):
-        case "Embedding" if not node._saved_scale_grad_by_freq:
-            index = node._saved_indices
-        case "Index" if len(node._raw_saved_indices) == 1:
-            (index,) = node._saved_indices
-        case "IndexSelect" if (ndim := len(shape_of((node, 0)))) and not normalize_dim(node._saved_dim, ndim):
-            index = node._saved_index
-    return index if index is not None and index.dtype.is_signed else None
+        case "Embedding" if not saved(node, "scale_grad_by_freq"):
+            index = saved(node, "indices")
+        case "Index" if len(raw_saved(node, "indices")) == 1:
+            (index,) = saved(node, "indices")
+        case "IndexSelect" if _selects_rows(node):
+            index = saved(node, "index")
+        case _:
+            return None
+    return index if index.dtype.is_signed else None  # a mask is bool or uint8
+
+
+def _selects_rows(node: Node) -> bool:
+    ndim = len(shape_of((node, 0)))
+    return ndim > 0 and normalize_dim(saved(node, "dim"), ndim) == 0
 
 
 def _is_sparse(node: Node, name: str) -> bool:
-    """Unpacking a saved tensor may rerun a checkpointed block, so one that is packed away counts as dense."""
-    packed = getattr(getattr(node, f"_raw_saved_{name}"), "data", None)
+    """Whether a saved tensor is sparse. A checkpointed one counts as dense, to avoid recomputing it."""
+    packed = getattr(raw_saved(node, name), "data", None)
     return isinstance(packed, Tensor) and packed.layout != torch.strided
 
 
-def _other_matrix(node: Node, slot: int) -> str:
-    saved = {"Addmm": ("mat1", "mat2"), "Baddbmm": ("batch1", "batch2")}.get(op_name(node), ("self", "mat2"))
-    return saved[1 - side_of(node, slot)]
+def _other_matrix_name(node: Node, slot: int) -> str:
+    """The name under which a product saved the matrix that the one in ``slot`` is multiplied by."""
+    left, right = _MATRIX_NAMES.get(op_name(node), ("self", "mat2"))
+    return left if matmul_role(node, slot) == RIGHT else right
 
 
-def _matrix_rows(use: Use, gradient: Tensor) -> tuple[Tensor, Tensor]:
-    inputs = use.saved(_other_matrix(use.node, use.slot), gradient.dtype)
-    if (alpha := getattr(use.node, "_saved_alpha", 1)) != 1:
-        gradient = gradient * alpha
-    return (gradient, inputs) if side_of(use.node, use.slot) else (gradient.mT, inputs.mT)
+# Formulas
 
 
-def _grouped_rows(use: Use, gradient: Tensor) -> tuple[Tensor, Tensor]:
-    inputs = use.node._saved_self if op_name(use.node) else use.node.saved_tensors[0]
-    return gradient, inputs.detach().to(gradient.dtype)
+def matrix_operand(use: Use, grad_output: Tensor) -> Gradient:
+    """The gradients of either matrix in ``mm`` or ``bmm``, left as their two factors."""
+    input_name = _other_matrix_name(use.node, use.slot)
+    input = use.split_zero_padded(use.saved_tensor(input_name, grad_output.dtype))[None]
+    alpha = saved(use.node, "alpha", 1)
+    if alpha != 1:
+        grad_output = grad_output * alpha
+
+    if grad_output.ndim == 4:  # ``mm`` is ``bmm`` with one group
+        grad_output = grad_output[:, :, None]
+        input = input[:, :, None]
+    if matmul_role(use.node, use.slot) == RIGHT:
+        return LinearGradient(grad_output, input, transposed=True)  # x @ W
+    return LinearGradient(grad_output.mT, input.mT, transposed=False)  # W @ x
 
 
-def _vector_rows(use: Use, gradient: Tensor) -> tuple[Tensor, Tensor]:
-    return gradient[..., None], use.saved("self", gradient.dtype)
+def _matrix_rows(use: Use, grad_output: Tensor) -> tuple[Tensor, Tensor]:
+    input = use.saved_tensor(_other_matrix_name(use.node, use.slot), grad_output.dtype)
+    alpha = saved(use.node, "alpha", 1)
+    if alpha != 1:
+        grad_output = grad_output * alpha
+
+    if matmul_role(use.node, use.slot) == RIGHT:
+        return grad_output, input
+    return grad_output.mT, input.mT
 
 
-def linear(use: Use, gradient: Tensor) -> Gradient:
-    """Either operand of a matrix product, or of a stack of them."""
-    inputs = use.split_exactly(use.saved(_other_matrix(use.node, use.slot), gradient.dtype))[None]
-    if (alpha := getattr(use.node, "_saved_alpha", 1)) != 1:
-        gradient = gradient * alpha
-    if gradient.ndim == 4:
-        gradient, inputs = gradient[:, :, None], inputs[:, :, None]
-    if side_of(use.node, use.slot):
-        return LinearGradient(gradient, inputs, transposed=True)  # x @ W
-    return LinearGradient(gradient.mT, inputs.mT, transposed=False)  # W @ x
+def _grouped_rows(use: Use, grad_output: Tensor) -> tuple[Tensor, Tensor]:
+    is_builtin = bool(op_name(use.node))  # or else it is the fallback of transformers, a custom function
+    input = saved(use.node, "self") if is_builtin else use.node.saved_tensors[0]
+    return grad_output, input.detach().to(grad_output.dtype)
 
 
-def _vector(use: Use, gradient: Tensor) -> Gradient:
-    """A linear map with one output."""
-    inputs = use.split(use.saved("self", gradient.dtype))
-    return LinearGradient(gradient[:, :, None, :, None], inputs[None, :, None], transposed=True)
+def _vector_operand(use: Use, grad_output: Tensor) -> Gradient:
+    """The gradients of the vector in ``x @ vector``, as a linear map with one output."""
+    input = use.split(use.saved_tensor("self", grad_output.dtype))
+    return LinearGradient(grad_output[:, :, None, :, None], input[None, :, None], transposed=True)
 
 
-def _convolution(use: Use, gradient: Tensor) -> Gradient:
-    node, kernel = use.node, shape_of(use.operand)[2:]
-    stride, padding, dilation = (
-        tuple(values) * (len(kernel) // len(values))
-        for values in (node._saved_stride, node._saved_padding, node._saved_dilation)
-    )
-    gradient, inputs = upcast(gradient), use.split(use.saved("input"))[None]
+def _vector_rows(use: Use, grad_output: Tensor) -> tuple[Tensor, Tensor]:
+    return grad_output[..., None], use.saved_tensor("self", grad_output.dtype)
+
+
+def _conv_kernel(use: Use, grad_output: Tensor) -> Gradient:
+    kernel_size = tuple(shape_of(use.operand)[2:])
+
+    def per_spatial_dim(setting: str) -> tuple[int, ...]:
+        values = saved(use.node, setting)  # which may be one value for all the dimensions
+        return tuple(values) * (len(kernel_size) // len(values))
+
     return ConvGradient(
-        gradient, inputs, node._saved_transposed, tuple(kernel), stride, padding, dilation, node._saved_groups
+        upcast(grad_output),
+        use.split(use.saved_tensor("input"))[None],
+        transposed=saved(use.node, "transposed"),
+        kernel=kernel_size,
+        stride=per_spatial_dim("stride"),
+        padding=per_spatial_dim("padding"),
+        dilation=per_spatial_dim("dilation"),
+        groups=saved(use.node, "groups"),
     )
 
 
-def _embedding(use: Use, gradient: Tensor) -> Gradient:
-    shape, index = shape_of(use.operand), index_of(use.node)
+def _embedding_table(use: Use, grad_output: Tensor) -> Gradient:
+    table_shape = shape_of(use.operand)
+    num_rows = table_shape[0]
+
+    index = lookup_index(use.node)
     assert index is not None
-    rows, width = shape[0], shape[1:].numel()
-    index = index.to(gradient.device, torch.long) % rows
-    index = (use.split(index) if index.ndim else index).reshape(use.examples, -1)
-    values = gradient.reshape(len(gradient), use.examples, -1, width)
-    if 0 <= (padding := getattr(use.node, "_saved_padding_idx", -1)) < rows:
-        values = values.masked_fill((index == padding)[..., None], 0)  # where a gradient may be NaN
-    return EmbeddingGradient(values, index, rows)
+    index = index.to(grad_output.device, torch.long) % num_rows  # an index may be negative
+    if index.ndim:
+        index = use.split(index)
+    index = index.reshape(use.batch_size, -1)
+
+    values = grad_output.reshape(len(grad_output), use.batch_size, -1, table_shape[1:].numel())
+    padding_idx = saved(use.node, "padding_idx", -1)
+    if 0 <= padding_idx < num_rows:
+        values = values.masked_fill((index == padding_idx)[..., None], 0)  # not a product: they may be NaN
+    return EmbeddingGradient(values, index, num_rows)
 
 
-def _bags(use: Use, gradient: Tensor) -> Gradient:
-    """Bags of embeddings, each padded to the longest with rows that weigh nothing."""
-    node, (rows, width) = use.node, shape_of(use.operand)
-    index, bags = node._saved_indices.long(), shape_of((node, 0))[0]
-    bounds = functional.pad(node._saved_offsets.long(), (0, 1), value=len(index))[: bags + 1, None]
-    places = bounds[:-1] + torch.arange(int(bounds.diff(dim=0).max()), device=index.device)
-    inside, places = places < bounds[1:], places.clamp_max(len(index) - 1)
-    index, padding = index[places], node._saved_padding_idx
-    weights = (inside & (index != (padding if padding < rows else -1))).to(accumulation_dtype(gradient.dtype))
-    if node._saved_mode == _MEAN:
-        weights /= weights.sum(1, keepdim=True).clamp_min(1)
-    if (given := node._saved_per_sample_weights) is not None:
-        weights *= given.detach()[places]
+def _bag_table(use: Use, grad_output: Tensor) -> Gradient:
+    """The gradients of the table in ``embedding_bag``, as those of a plain look-up with weights."""
+    num_rows, width = shape_of(use.operand)
+    index, weights = _padded_bags(use.node, num_rows, accumulation_dtype(grad_output.dtype))
+
     weights = use.split(weights)[..., None]
-    values = (gradient[..., None, :] * weights).masked_fill_(weights == 0, 0)
-    return EmbeddingGradient(
-        values.reshape(len(gradient), use.examples, -1, width), use.split(index).flatten(1), rows
-    )
+    values = (grad_output[..., None, :] * weights).masked_fill_(weights == 0, 0)
+    values = values.reshape(len(grad_output), use.batch_size, -1, width)
+    return EmbeddingGradient(values, use.split(index).flatten(1), num_rows)
 
 
-def _layer_scale(use: Use, gradient: Tensor) -> Gradient:
-    normalised = (use.saved("input") - use.saved("result1")).mul_(use.saved("result2"))
-    return _broadcast(use, gradient * use.split(normalised))
+def _padded_bags(node: Node, num_rows: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The rows in each bag and their weights, both ``(bags, longest)``. Padding has the weight zero."""
+    flat_index = saved(node, "indices").long()
+    num_bags = shape_of((node, 0))[0]
+    offsets = functional.pad(saved(node, "offsets").long(), (0, 1), value=len(flat_index))
+    offsets = offsets[: num_bags + 1, None]  # ``include_last_offset`` may have given the end already
+
+    longest = int(offsets.diff(dim=0).max())
+    slots = offsets[:-1] + torch.arange(longest, device=flat_index.device)
+    is_in_bag = slots < offsets[1:]
+    slots = slots.clamp_max(len(flat_index) - 1)
+    index = flat_index[slots]
+
+    padding_idx = saved(node, "padding_idx")
+    if padding_idx >= num_rows:  # there is none, and its -1 was saved as unsigned
+        padding_idx = -1
+    weights = (is_in_bag & (index != padding_idx)).to(dtype)
+    if saved(node, "mode") == _BAG_MEAN:
+        weights /= weights.sum(1, keepdim=True).clamp_min(1)
+
+    per_sample_weights = saved(node, "per_sample_weights")
+    if per_sample_weights is not None:
+        weights *= per_sample_weights.detach()[slots]
+    return index, weights
 
 
-def _rms_scale(use: Use, gradient: Tensor) -> Gradient:
-    return _broadcast(use, gradient * use.split(use.saved("input") * use.saved("result1")))
+def _layer_norm_weight(use: Use, grad_output: Tensor) -> Gradient:
+    mean = use.saved_tensor("result1")
+    inverse_std = use.saved_tensor("result2")
+    normalised = (use.saved_tensor("input") - mean).mul_(inverse_std)
+    return _broadcast_operand(use, grad_output * use.split(normalised))
 
 
-def _batch_scale(use: Use, gradient: Tensor) -> Gradient:
-    eps = use.node._saved_eps if op_name(use.node) == "NativeBatchNorm" else use.node._saved_epsilon
-    inputs, mean, variance = map(use.saved, ("input", "running_mean", "running_var"))
-    normalised = functional.batch_norm(inputs, mean, variance, eps=eps)
-    return _channel_bias(use, gradient * use.split(normalised))
+def _rms_norm_weight(use: Use, grad_output: Tensor) -> Gradient:
+    inverse_rms = use.saved_tensor("result1")
+    return _broadcast_operand(use, grad_output * use.split(use.saved_tensor("input") * inverse_rms))
 
 
-def _group_scale(use: Use, gradient: Tensor) -> Gradient:
-    inputs, mean, scale = use.saved("input"), use.saved("result1")[..., None], use.saved("result2")[..., None]
-    normalised = (inputs.reshape(*mean.shape[:2], -1) - mean).mul_(scale).reshape(inputs.shape)
-    return _channel_bias(use, gradient * use.split(normalised))
+def _batch_norm_weight(use: Use, grad_output: Tensor) -> Gradient:
+    eps = saved(use.node, "eps" if op_name(use.node) == "NativeBatchNorm" else "epsilon")
+    input = use.saved_tensor("input")
+    mean = use.saved_tensor("running_mean")
+    variance = use.saved_tensor("running_var")
+    normalised = functional.batch_norm(input, mean, variance, eps=eps)
+    return _channel_bias(use, grad_output * use.split(normalised))
 
 
-def _channel_bias(use: Use, gradient: Tensor) -> Gradient:
-    return DenseGradient(upcast(gradient).sum([2, *range(4, gradient.ndim)]))
+def _group_norm_weight(use: Use, grad_output: Tensor) -> Gradient:
+    input = use.saved_tensor("input")
+    mean = use.saved_tensor("result1")[..., None]  # (images, groups, 1)
+    inverse_std = use.saved_tensor("result2")[..., None]
+    normalised = (input.reshape(*mean.shape[:2], -1) - mean).mul_(inverse_std).reshape(input.shape)
+    return _channel_bias(use, grad_output * use.split(normalised))
 
 
-def _broadcast(use: Use, gradient: Tensor) -> Gradient:
-    """An operand that is broadcast or repeated over the output, and combined with it entry by entry."""
-    node, output, gradient = use.node, shape_of((use.node, 0)), upcast(gradient)
-    paired = len(node.next_functions) == 2  # or else the other operand is a Python number
+def _channel_bias(use: Use, grad_output: Tensor) -> Gradient:
+    """The gradients of a bias for each channel, from ``grad_output (K, B, images, channels, *spatial)``."""
+    return DenseGradient(upcast(grad_output).sum([2, *range(4, grad_output.ndim)]))
 
-    def spread(saved: Tensor) -> Tensor:
-        return use.split(saved.to(gradient.device).expand(output))
+
+def _broadcast_operand(use: Use, grad_output: Tensor) -> Gradient:
+    """The gradients of an operand that is broadcast or repeated over the output, and combined elementwise.
+
+    ``grad_output`` is multiplied by the operation's partial derivative, which is 1 unless a case is listed.
+    """
+    node = use.node
+    output_shape = shape_of((node, 0))
+    has_two_tensors = len(node.next_functions) == 2  # or else the other operand is a Python number
+    grad_output = upcast(grad_output)
+
+    def by_example(tensor: Tensor) -> Tensor:
+        return use.split(tensor.to(grad_output.device).expand(output_shape))
 
     match op_name(node), use.slot:
-        case "Mul", slot if paired:
-            gradient = gradient * spread(use.saved("self" if slot else "other"))
-        case "Div", 0 if paired:
-            gradient = gradient / spread(use.saved("other"))
+        case "Mul", slot if has_two_tensors:
+            grad_output = grad_output * by_example(use.saved_tensor("self" if slot else "other"))
+        case "Div", 0 if has_two_tensors:
+            grad_output = grad_output / by_example(use.saved_tensor("other"))
         case "Div", 1:
-            gradient = gradient * spread(-use.saved("self") / use.saved("other").square())
+            grad_output = grad_output * by_example(
+                -use.saved_tensor("self") / use.saved_tensor("other").square()
+            )
         case "Mul", _:
-            gradient = gradient * node._saved_other
+            grad_output = grad_output * saved(node, "other")
         case "Div", _:
-            gradient = gradient / node._saved_other
+            grad_output = grad_output / saved(node, "other")
         case "Addcmul", 1 | 2 as slot:
-            gradient = gradient * spread(use.saved(f"tensor{3 - slot}")) * node._saved_value
+            other_factor = "tensor2" if slot == 1 else "tensor1"
+            grad_output = grad_output * by_example(use.saved_tensor(other_factor)) * saved(node, "value")
         case "PreluKernel", _:
-            gradient = gradient * spread(use.saved("self").clamp_max(0))
+            grad_output = grad_output * by_example(use.saved_tensor("self").clamp_max(0))
         case "Where", slot:
-            gradient = gradient.where(spread(node._saved_condition) != bool(slot), 0)
+            is_else_branch = slot == 1
+            grad_output = grad_output.where(by_example(saved(node, "condition")) != is_else_branch, 0)
         case "Sub", 1:
-            gradient = gradient * -node._saved_alpha
-        case "Add", 1 if node._saved_alpha != 1:
-            gradient = gradient * node._saved_alpha
-        case "Addmm" | "Baddbmm", _ if node._saved_beta != 1:
-            gradient = gradient * node._saved_beta
-    return _sum_copies(use, gradient)
+            grad_output = grad_output * -saved(node, "alpha")
+        case "Add", 1 if saved(node, "alpha") != 1:
+            grad_output = grad_output * saved(node, "alpha")
+        case "Addmm" | "Baddbmm", _ if saved(node, "beta") != 1:
+            grad_output = grad_output * saved(node, "beta")
+    return _sum_to_operand(use, grad_output)
 
 
-def _sum_copies(use: Use, gradient: Tensor) -> Gradient:
-    """An operand that is broadcast or repeated over the output, and added to it."""
-    shape, gradient = shape_of(use.operand), upcast(gradient)
-    padded = (1,) * (gradient.ndim - 2 - len(shape)) + shape
-    sizes = [n for full, own in zip(gradient.shape[2:], padded, strict=True) for n in (full // own, own)]
-    copies = [2 + axis for axis in range(0, len(sizes), 2) if sizes[axis] > 1]
-    sum_of = view_key(gradient) if gradient.shape[3:] == shape else None
-    gradient = gradient.reshape(*gradient.shape[:2], *sizes)
-    return DenseGradient(
-        (gradient.sum(copies) if copies else gradient).reshape(*gradient.shape[:2], -1), sum_of
-    )
+def _sum_to_operand(use: Use, grad_output: Tensor) -> Gradient:
+    """Sum each example's ``grad_output`` over the copies of an operand that is broadcast or repeated."""
+    grad_output = upcast(grad_output)
+    operand_shape = shape_of(use.operand)
+    sum_of = view_key(grad_output) if grad_output.shape[3:] == operand_shape else None
+
+    # Unflatten each dimension after K and B into (copies, the operand's size), and sum over the copies.
+    aligned_shape = (1,) * (grad_output.ndim - 2 - len(operand_shape)) + operand_shape
+    sizes = list(grad_output.shape[:2])
+    copy_dims = []
+    for output_size, operand_size in zip(grad_output.shape[2:], aligned_shape, strict=True):
+        copies = output_size // operand_size
+        if copies > 1:
+            copy_dims.append(len(sizes))
+        sizes += [copies, operand_size]
+
+    grad_output = grad_output.reshape(sizes)
+    summed = grad_output.sum(copy_dims) if copy_dims else grad_output
+    return DenseGradient(summed.reshape(*sizes[:2], -1), sum_of)

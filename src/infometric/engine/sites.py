@@ -1,4 +1,17 @@
-"""The places where a shared tensor meets the examples, and the parameters behind each."""
+"""Sites: the operations that apply a shared tensor to the examples, and the parameters behind that tensor.
+
+A rule gives the gradients of an operation's *operand*, which is seldom the parameter itself. `SiteBuilder`
+looks behind the operand to see how the two are related:
+
+    x @ w                  direct
+    F.linear(x, w)         direct and transposed: the operand is ``w.T``
+    x @ w.half()           direct: casts and reshapes keep the order of the elements
+    x[chosen] @ w[3]       direct and routed: matrix 3 of a stack of experts, applied to some of the rows
+    x @ (w / w.norm())     not direct: autograd takes each example's gradient on from the operand to ``w``
+
+In a *routed* site each row has an owner and a matrix of its own, so the gradients are kept row by row, as a
+`RoutedGradient`. That covers experts in a loop, ``bmm(x, w[choices])``, ``grouped_mm``, and packed sequences.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -10,6 +23,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from infometric.core.compat import saved
 from infometric.core.graph import (
     Edge,
     Node,
@@ -19,35 +33,28 @@ from infometric.core.graph import (
     reverse_topological,
     shape_of,
 )
+from infometric.engine import rules
 from infometric.engine.gradients import EmbeddingGradient, Gradient
-from infometric.engine.gradients.routed import RoutedGradient, keys_of
-from infometric.engine.operations import known_of
-from infometric.engine.ownership.axes import (
-    Crossing,
-    broadcast,
-    grouped_product,
-    matrix_product,
-    reshape,
-    side_of,
-)
+from infometric.engine.gradients.routed import RoutedGradient, sort_keys
+from infometric.engine.operations import operation_of
+from infometric.engine.ownership import axes, moves
 from infometric.engine.ownership.indices import Indices
-from infometric.engine.ownership.moves import take
-from infometric.engine.ownership.owners import NOBODY, Owners, Table, table_of
-from infometric.engine.rules import Rule, Use, index_of, linear
+from infometric.engine.ownership.owners import NO_OWNER, IndexArray, IrregularAxis, to_owner_map
+from infometric.engine.uses import Rule, Use
 
-_EXPERTS = 1024  # a longer stack is a table to look rows up in: going through its matrices would be slow
+_MAX_EXPERTS = 1024  # a longer stack is treated as a look-up table, as a loop over its matrices would be slow
 
 
 @dataclass(frozen=True)
 class Site:
-    """A use with its rule.
+    """One use of a shared tensor that has a per-example gradient rule.
 
     Attributes:
         use: The operation and its shared operand.
-        rule: How to differentiate it.
-        sources: The parameters that the operand depends on.
-        direct: Whether the rule gives the gradients of its one source, and not of a function of it.
-        transposed: Whether they are those of its transpose.
+        rule: How to compute the operand's gradients.
+        sources: The names of the parameters that the operand depends on.
+        direct: Whether the rule gives the gradients of its one source, and not those of a function of it.
+        transposed: Whether the rule gives the gradients of that source's transpose.
     """
 
     use: Use
@@ -57,176 +64,286 @@ class Site:
     transposed: bool
 
 
-class _Matrices(NamedTuple):
-    """A stack of ``total`` matrices, by its ``name`` if it is a parameter, and which one each row meets."""
+class _StackChoice(NamedTuple):
+    """Which matrix of a stack each row of a product is multiplied by. A plain weight is a stack of one.
+
+    Attributes:
+        name: The parameter that the stack is, or None if the stack is computed.
+        transposed: Whether each matrix is transposed before it is used.
+        choices: The number of each row's matrix, or one number for all the rows.
+        stack_size: The number of matrices.
+    """
 
     name: str | None
-    flipped: bool = False
-    choices: Table | int = 0
-    total: int = 1
+    transposed: bool = False
+    choices: IndexArray | int = 0
+    stack_size: int = 1
 
 
-class Weights:
-    """What the tensors of a ``graph`` are to the parameters, whose nodes have these ``names``."""
+class SiteBuilder:
+    """Relates the shared operands of one graph to its parameters, and builds their sites.
+
+    Args:
+        graph: Each node with its operands.
+        parameter_names: The name of each leaf node that is a selected parameter.
+        indices: Reads the indices that the graph's operations saved.
+    """
 
     def __init__(
-        self, graph: Sequence[tuple[Node, Mapping[int, Edge]]], names: Mapping[Node, str], indices: Indices
+        self,
+        graph: Sequence[tuple[Node, Mapping[int, Edge]]],
+        parameter_names: Mapping[Node, str],
+        indices: Indices,
     ) -> None:
-        self._graph, self._names, self._indices = graph, names, indices
+        self._graph = graph
+        self._names = parameter_names
+        self._indices = indices
 
     def is_weight(self, node: Node, slot: int) -> bool:
-        """Whether an operand has a rule, and is a parameter or its matrices, at most cast or rearranged."""
+        """Whether an operand has a rule, and is a view or cast of a parameter or of some of its matrices."""
         edge = node.next_functions[slot]
-        if known_of(node).follow is grouped_product and len(shape_of(edge)) == 3:
-            plain = self._stack(edge)[0] is not None
+        operation = operation_of(node)
+        if operation.propagate is axes.grouped_product and len(shape_of(edge)) == 3:
+            name, _ = self._stack_behind(edge)
+            is_parameter = name is not None
         else:
-            plain = self._is_view(edge) or self.is_member(edge) or self._is_picked(node, slot)
-        return plain and known_of(node).rule(node, slot) is not None
+            is_parameter = self._is_view(edge) or self.is_stack_entry(edge) or self._is_gathered(node, slot)
+        return is_parameter and operation.rule(node, slot) is not None
 
-    def is_table(self, at: Crossing) -> bool:
-        """Whether an operand is a weight, although its use would suit an activation too."""
-        node, follow = at.node, known_of(at.node).follow
-        if follow is take:
-            index = index_of(node) if self._is_view(node.next_functions[0]) else None
-            return index is not None and at.axis.index < index.ndim
-        if follow is matrix_product:
-            return at.axis.index != 1 + side_of(node, at.slot) and self._is_picked(node, at.slot)
-        one_row = isinstance(at.axis, Owners) and len(at.axis.rows) == 1
-        return one_row and follow is broadcast and self.is_weight(node, at.slot)
+    def is_ambiguous_weight(self, query: axes.OperandQuery) -> bool:
+        """Whether an operand is a weight, in a use where its propagator would take it for an activation."""
+        node = query.node
+        propagate = operation_of(node).propagate
 
-    def is_member(self, edge: Edge) -> bool:
-        """Whether a tensor is one entry along a parameter's first axis, at most cast or rearranged."""
-        return self._member(_behind_views(edge)[0]) is not None
+        if propagate is moves.take:  # ``table[tokens]``, and not ``hidden[rows]``
+            if not self._is_view(node.next_functions[0]):
+                return False
+            index = rules.lookup_index(node)
+            return index is not None and query.axis.dim < index.ndim
+
+        if propagate is axes.matrix_product:  # ``bmm(x, stack[choices])``, and not ``bmm(x, y)``
+            features_dim = 1 + axes.matmul_role(node, query.slot)  # the output dimension from this operand
+            return query.axis.dim != features_dim and self._is_gathered(node, query.slot)
+
+        # An expert with one token: its bias ``(1, C)`` has the same shape as that token's row.
+        has_one_row = isinstance(query.axis, IrregularAxis) and len(query.axis.owners) == 1
+        return has_one_row and propagate is axes.broadcast and self.is_weight(node, query.slot)
+
+    def is_stack_entry(self, edge: Edge) -> bool:
+        """Whether a tensor is a view or cast of ``parameter[number]``."""
+        base, _ = _strip_views(edge)
+        return self._stack_entry(base) is not None
 
     def site(self, use: Use, rule: Rule, routed: bool) -> Site | None:
-        """The site of a use, in which each example may have ``routed`` any number of its rows."""
-        edge, swapped = _behind_views(use.operand)
-        member, shape = self._member(edge), shape_of((use.node, 0))
-        if rule.rows and self._takes_rows(use, bool(member) or (routed and shape[0] == use.examples)):
-            return self.by_rows(use, rule)
-        if isinstance(use.axis, Owners) and rule.bilinear:  # padding would pass for pixels or tokens
-            return None
-        if edge[0] in self._names and (not swapped or (rule.apply is linear and _is_whole(swapped, use))):
-            return Site(use, rule, frozenset([self._names[edge[0]]]), direct=True, transposed=bool(swapped))
-        if member and member.name and len(shape_of(use.operand)) < 2:
-            rule = Rule("embedding", partial(_as_row, rule, int(member.choices), member.total))
-            return Site(use, rule, frozenset([member.name]), direct=True, transposed=False)
+        """Build the site of a use, or return None if the rule cannot handle its rows.
+
+        ``routed`` says whether the data decides how many rows each example has.
+        """
+        base, transposed_shape = _strip_views(use.operand)
+        entry = self._stack_entry(base)
+        if rule.rows and self._needs_routed_site(use, entry is not None, routed):
+            return self.routed_site(use, rule)
+        if isinstance(use.axis, IrregularAxis) and rules.is_linear_map(rule):
+            return None  # Kronecker factors would count the padding as pixels or tokens
+
+        name = self._names.get(base[0])
+        if name is not None:
+            if not transposed_shape:
+                return Site(use, rule, frozenset([name]), direct=True, transposed=False)
+            if rule.apply is rules.matrix_operand and _is_plain_transpose(transposed_shape, use):
+                return Site(use, rule, frozenset([name]), direct=True, transposed=True)
+
+        if entry and entry.name and len(shape_of(use.operand)) < 2:  # such as one expert's bias
+            rule = Rule("embedding", partial(_apply_to_table_row, rule, int(entry.choices), entry.stack_size))
+            return Site(use, rule, frozenset([entry.name]), direct=True, transposed=False)
         return Site(use, rule, self._sources(use.operand), direct=False, transposed=False)
 
-    def by_rows(self, use: Use, rule: Rule) -> Site:
-        """The site of a matrix product whose rows are taken one by one."""
-        grouped, shape = known_of(use.node).follow is grouped_product, shape_of((use.node, 0))
-        left = not grouped and side_of(use.node, use.slot) == 0
-        if grouped:
-            ends = self._indices.only(use.node)
-            groups = np.searchsorted(ends, np.arange(shape[0]), "right")
-            matrices = _Matrices(*self._stack(use.operand), groups, len(ends))
-        elif len(shape) == 3:
-            picks, stack = self._indices.only(use.operand[0]), use.operand[0].next_functions[0]
-            use, count = replace(use, operand=stack), shape_of(stack)[0]
-            matrices = _Matrices(*self._stack(stack), picks[:, None] % count, count)
-        else:
-            edge, swapped = _behind_views(use.operand)
-            matrices = self._member(edge) or _Matrices(self._names.get(edge[0]))
-            plain = matrices.name and (not swapped or _is_whole(swapped, use))
-            matrices = matrices._replace(flipped=bool(swapped)) if plain else _Matrices(None)
-        name, flipped, choices, count = matrices
-        owners = np.broadcast_to(table_of(use.axis, shape, use.examples), shape)
-        owners = owners if len(shape) == 1 else owners[..., 0, :] if left else owners[..., 0]
-        keys = keys_of(choices, np.where(choices < count, owners, NOBODY), use.examples)
-        rule = replace(rule, apply=partial(_routed, rule, keys, count, left == flipped))
-        sources = frozenset([name]) if name else self._sources(use.operand)
-        return Site(replace(use, by_rows=True), rule, sources, direct=bool(name), transposed=False)
+    def routed_site(self, use: Use, rule: Rule) -> Site:
+        """Build the site of a matrix product whose gradients are kept row by row."""
+        output_shape = shape_of((use.node, 0))
+        is_grouped = operation_of(use.node).propagate is axes.grouped_product
+        weight_is_left = not is_grouped and axes.matmul_role(use.node, use.slot) == axes.LEFT
 
-    def _takes_rows(self, use: Use, routed: bool) -> bool:
-        if len(shape_of((use.node, 0))) == 3:
-            return self._is_picked(use.node, use.slot)
-        return routed or isinstance(use.axis, Owners) or known_of(use.node).follow is grouped_product
+        if is_grouped:
+            choice = self._grouped_choice(use, num_rows=output_shape[0])
+        elif len(output_shape) == 3:
+            index_node, _ = use.operand
+            choice = self._gathered_choice(index_node)
+            use = replace(use, operand=index_node.next_functions[0])
+        else:
+            choice = self._single_choice(use)
+
+        owners = _row_owners(use, output_shape, weight_is_left)
+        owners = np.where(choice.choices < choice.stack_size, owners, NO_OWNER)  # rows after the last group
+        keys = sort_keys(choice.choices, owners, use.batch_size)
+        inputs_first = weight_is_left == choice.transposed  # as in ``x @ w`` and ``w.T @ x``
+
+        rule = replace(rule, apply=partial(_apply_by_rows, rule, keys, choice.stack_size, inputs_first))
+        sources = frozenset([choice.name]) if choice.name else self._sources(use.operand)
+        return Site(replace(use, by_rows=True), rule, sources, direct=bool(choice.name), transposed=False)
+
+    def _needs_routed_site(self, use: Use, is_stack_entry: bool, routed: bool) -> bool:
+        output_shape = shape_of((use.node, 0))
+        if len(output_shape) == 3:
+            return self._is_gathered(use.node, use.slot)
+        if is_stack_entry or isinstance(use.axis, IrregularAxis):
+            return True
+        if routed and output_shape[0] == use.batch_size:  # one row for each example, but only by chance
+            return True
+        return operation_of(use.node).propagate is axes.grouped_product
+
+    def _grouped_choice(self, use: Use, num_rows: int) -> _StackChoice:
+        """The choice in ``grouped_mm``, whose saved offsets say where each group of rows ends."""
+        group_ends = self._indices.only(use.node)
+        groups = np.searchsorted(group_ends, np.arange(num_rows), "right")
+        name, transposed = self._stack_behind(use.operand)
+        return _StackChoice(name, transposed, groups, len(group_ends))
+
+    def _gathered_choice(self, index_node: Node) -> _StackChoice:
+        """The choice in ``bmm(x, stack[choices])``, given the node that indexes the stack."""
+        stack = index_node.next_functions[0]
+        stack_size = shape_of(stack)[0]
+        choices = self._indices.only(index_node)[:, None] % stack_size  # an index may be negative
+        name, transposed = self._stack_behind(stack)
+        return _StackChoice(name, transposed, choices, stack_size)
+
+    def _single_choice(self, use: Use) -> _StackChoice:
+        """The choice in a product of all the rows with one matrix, which may be ``stack[number]``."""
+        base, transposed_shape = _strip_views(use.operand)
+        choice = self._stack_entry(base) or _StackChoice(self._names.get(base[0]))
+        if not choice.name or (transposed_shape and not _is_plain_transpose(transposed_shape, use)):
+            return _StackChoice(None)
+        return choice._replace(transposed=bool(transposed_shape))
 
     def _is_view(self, edge: Edge) -> bool:
-        return _behind_views(edge)[0][0] in self._names
+        """Whether a tensor is a view or cast of a parameter."""
+        (base_node, _), _ = _strip_views(edge)
+        return base_node in self._names
 
-    def _is_picked(self, node: Node, slot: int) -> bool:
-        """Whether this is ``stack[choices]``, made for a stack of matrix products alone."""
+    def _is_gathered(self, node: Node, slot: int) -> bool:
+        """Whether a matrix of a ``bmm`` is ``parameter[choices]``, and nothing else reads that tensor."""
+        if op_name(node) not in ("Bmm", "Baddbmm") or axes.matmul_role(node, slot) == axes.ADDEND:
+            return False
         edge = node.next_functions[slot]
-        return (
-            op_name(node) in ("Bmm", "Baddbmm")
-            and side_of(node, slot) >= 0
-            and op_name(edge[0]) == "Index"
-            and len(shape := shape_of(edge[0].next_functions[0])) == 3
-            and shape[0] <= _EXPERTS
-            and self._stack(edge[0].next_functions[0])[0] is not None
-            and self._users[edge] == 1
-            and [i is not None and i.ndim == 1 and i.dtype != bool for i in self._indices(edge[0])] == [True]
-        )
+        index_node, _ = edge
+        if op_name(index_node) != "Index":
+            return False
 
-    def _member(self, edge: Edge) -> _Matrices | None:
-        """What ``parameter[number]`` is."""
-        node, output = edge
+        stack = index_node.next_functions[0]
+        stack_shape = shape_of(stack)
+        if len(stack_shape) != 3 or stack_shape[0] > _MAX_EXPERTS:
+            return False
+        name, _ = self._stack_behind(stack)
+        if name is None or self._reader_counts[edge] != 1:
+            return False
+
+        index, *other_indices = self._indices.of(index_node)
+        return not other_indices and index is not None and index.ndim == 1 and index.dtype != bool
+
+    def _stack_entry(self, edge: Edge) -> _StackChoice | None:
+        """The parameter and number in ``parameter[number]``, or None if the tensor is something else."""
+        node, output_nr = edge
         if op_name(node) not in ("Select", "Unbind"):
             return None
-        (stack, swapped), shape = _behind_views(node.next_functions[0]), shape_of(node.next_functions[0])
-        if swapped or stack[0] not in self._names or normalize_dim(node._saved_dim, len(shape)):
-            return None
-        number = normalize_dim(node._saved_index, shape[0]) if op_name(node) == "Select" else output
-        return _Matrices(self._names[stack[0]], False, number, shape[0])
 
-    def _stack(self, edge: Edge) -> tuple[str | None, bool]:
-        """The parameter behind a stack of matrices if there is one, and whether each is transposed."""
-        flipped = False
-        while op_name(edge[0]) == "ToCopy" or permutation(edge[0], 3) == [0, 2, 1]:
-            flipped ^= op_name(edge[0]) != "ToCopy"
-            edge = edge[0].next_functions[0]
-        edge, swapped = _behind_views(edge)
-        return (None, False) if swapped or edge[0] not in self._names else (self._names[edge[0]], flipped)
+        stack = node.next_functions[0]
+        stack_shape = shape_of(stack)
+        (base_node, _), transposed_shape = _strip_views(stack)
+        if transposed_shape or base_node not in self._names:
+            return None
+        if normalize_dim(saved(node, "dim"), len(stack_shape)) != 0:
+            return None
+
+        number = (
+            normalize_dim(saved(node, "index"), stack_shape[0]) if op_name(node) == "Select" else output_nr
+        )
+        return _StackChoice(self._names[base_node], False, number, stack_shape[0])
+
+    def _stack_behind(self, edge: Edge) -> tuple[str | None, bool]:
+        """The parameter that a stack of matrices is a view of, if any, and whether each is transposed."""
+        transposed = False
+        while True:
+            node, _ = edge
+            if permutation(node, 3) == [0, 2, 1]:
+                transposed = not transposed
+            elif op_name(node) != "ToCopy":
+                break
+            edge = node.next_functions[0]
+
+        (base_node, _), transposed_shape = _strip_views(edge)
+        if transposed_shape or base_node not in self._names:
+            return None, False
+        return self._names[base_node], transposed
 
     def _sources(self, edge: Edge) -> frozenset[str]:
+        """The names of the parameters that a tensor depends on."""
         return frozenset(self._names[node] for node, _ in reverse_topological(edge[0]) if node in self._names)
 
     @cached_property
-    def _users(self) -> Counter[Edge]:
+    def _reader_counts(self) -> Counter[Edge]:
+        """How many times each tensor of the graph is an operand."""
         return Counter(edge for _, inputs in self._graph for edge in inputs.values())
 
 
-def _routed(rule: Rule, keys: Table, count: int, transposed: bool, use: Use, gradient: Tensor) -> Gradient:
+def _row_owners(use: Use, output_shape: torch.Size, weight_is_left: bool) -> IndexArray:
+    """The owner of each row of a product's output, or of each column if the weight is the left matrix."""
+    owners = np.broadcast_to(to_owner_map(use.axis, output_shape, use.batch_size), output_shape)
+    if len(output_shape) == 1:
+        return owners
+    return owners[..., 0, :] if weight_is_left else owners[..., 0]
+
+
+def _apply_by_rows(
+    rule: Rule, keys: IndexArray, stack_size: int, transposed: bool, use: Use, grad_output: Tensor
+) -> Gradient:
+    """The `Rule.apply` of a routed site. The site binds the first four arguments."""
     assert rule.rows
-    backward, forward = rule.rows(use, gradient)
-    return RoutedGradient.of(
-        backward.flatten(1, -2), forward.flatten(0, -2), transposed, keys, count, use.examples
+    grad_rows, input_rows = rule.rows(use, grad_output)
+    return RoutedGradient.from_rows(
+        grad_rows.flatten(1, -2), input_rows.flatten(0, -2), transposed, keys, stack_size, use.batch_size
     )
 
 
-def _as_row(rule: Rule, number: int, count: int, use: Use, gradient: Tensor) -> Gradient:
-    values = rule.apply(use, gradient).dense()[:, :, None]
-    return EmbeddingGradient(values, torch.full((use.examples, 1), number, device=values.device), count)
+def _apply_to_table_row(rule: Rule, row: int, num_rows: int, use: Use, grad_output: Tensor) -> Gradient:
+    """The `Rule.apply` for an operand ``table[row]``, which returns the gradients of the whole table."""
+    values = rule.apply(use, grad_output).dense()[:, :, None]
+    return EmbeddingGradient(values, torch.full((use.batch_size, 1), row, device=values.device), num_rows)
 
 
-def _behind_views(edge: Edge) -> tuple[Edge, list[int]]:
-    """The tensor that this one is a reshape of, or of whose transpose; then also that one's shape."""
-    swapped: list[int] = []
+def _strip_views(edge: Edge) -> tuple[Edge, list[int]]:
+    """Follow a tensor back through reshapes, casts and transposes of a matrix.
+
+    Returns:
+        The tensor that those start from, and the shape of the transposed matrix. The shape is empty if there
+        was no transpose, or if the transposes cancel.
+    """
+    transposed_shape: list[int] = []
     while True:
-        node = edge[0]
-        if known_of(node).follow is not reshape and not _expands_nothing(edge):
+        node, _ = edge
+        if operation_of(node).propagate is not axes.reshape and not _is_trivial_expand(edge):
             shape = shape_of(edge)
-            if (order := permutation(node, len(shape))) is None:
-                return edge, swapped
-            long = [source for source, size in zip(order, shape, strict=True) if size != 1]
-            if long != sorted(long):
-                if len(long) > 2 or (swapped and swapped[::-1] != _long_axes(edge)):
-                    return edge, swapped
-                swapped = [] if swapped else _long_axes(edge)
+            order = permutation(node, len(shape))
+            if order is None:
+                return edge, transposed_shape
+
+            squeezed_order = [dim for dim, size in zip(order, shape, strict=True) if size != 1]
+            if squeezed_order != sorted(squeezed_order):  # moving a dimension of size 1 is only a reshape
+                squeezed_shape = [size for size in shape if size != 1]
+                if len(squeezed_shape) == 2 and not transposed_shape:
+                    transposed_shape = squeezed_shape
+                elif squeezed_shape == transposed_shape[::-1]:
+                    transposed_shape = []
+                else:
+                    return edge, transposed_shape
         edge = node.next_functions[0]
 
 
-def _is_whole(swapped: list[int], use: Use) -> bool:
-    """Whether what was transposed is the matrix that is used, and not another arrangement of its numbers."""
-    return swapped == list(shape_of(use.operand)[-2:])
+def _is_plain_transpose(transposed_shape: list[int], use: Use) -> bool:
+    """Whether the operand is the transposed matrix itself, as in ``w.T``, and not ``w.T.reshape(4, 4)``."""
+    return transposed_shape == list(shape_of(use.operand)[-2:])
 
 
-def _expands_nothing(edge: Edge) -> bool:
-    node = edge[0]
+def _is_trivial_expand(edge: Edge) -> bool:
+    """Whether a tensor comes from an ``expand`` that adds no elements."""
+    node, _ = edge
     return op_name(node) == "Expand" and shape_of(edge).numel() == shape_of(node.next_functions[0]).numel()
-
-
-def _long_axes(edge: Edge) -> list[int]:
-    return [size for size in shape_of(edge) if size != 1]

@@ -1,4 +1,9 @@
-"""Products ``sum of J^T z (z . J v)``, at one backward pass for each ``v``, however many ``z`` there are."""
+"""Products of the metric with parameter-space vectors ``v``, without any per-example gradient.
+
+The product is the sum of ``J^T z (z . J v)`` over the directions ``z``. Forward-mode autograd gives the
+tangent ``J v``. The directions are then combined in the output space, so each ``v`` takes one backward pass,
+however many directions there are.
+"""
 
 import warnings
 from collections.abc import Iterable
@@ -15,51 +20,76 @@ from infometric.model.outputs import Output
 
 
 class TangentEvaluation(Evaluation):
-    """An evaluation with the outputs' derivatives ``J v`` along some ``rows``, from forward mode."""
+    """An evaluation that also holds the output's tangent ``J v`` for each ``v`` in ``rows (V, P)``."""
 
     def __init__(self, engine: Engine, batch: Any, rows: Tensor) -> None:
-        output, first = _along(rows[0], engine, batch)
-        with torch.no_grad():
-            self._tangents = torch.stack([first, *(_along(row, engine, batch)[1] for row in rows[1:])])
+        output, tangent = _jvp(engine, batch, rows[0])
+        with torch.no_grad():  # one graph serves all the backward passes
+            other_tangents = (_jvp(engine, batch, row)[1] for row in rows[1:])
+            self._tangents = torch.stack([tangent, *other_tangents])  # (V, B, ...)
         super().__init__(engine, batch, output)
 
     def add_products(self, vectors: Iterable[Tensor], products: Tensor, energies: Tensor) -> None:
-        """For vectors ``z``, add each row's product to ``products``, and ``(z . J v)**2`` to ``energies``."""
-        tangents, mixtures = self._tangents.flatten(2), torch.zeros_like(self._tangents)
+        """Add this batch's contribution for some directions.
+
+        Args:
+            vectors: The directions ``z``, each of the output's shape.
+            products: ``(V, P)``. Gets the sum of ``J^T z (z . J v)`` over the directions and examples.
+            energies: ``(V,)``. Gets the sum of ``(z . J v)**2``.
+        """
+        flat_tangents = self._tangents.flatten(2)
+        grad_outputs = torch.zeros_like(self._tangents)
         for vector in vectors:
-            flat = vector.flatten(1)
-            mixtures.flatten(2).addcmul_((tangents * flat).sum(2, keepdim=True), flat)
-        energies.add_(to_float64((self._tangents * mixtures).flatten(2).sum(2)).sum(1).to(energies))
-        output, parameters = self.output.values, list(self.engine.parameters.values())
-        for mixture, total in zip(mixtures, products, strict=True) if output.requires_grad else ():
-            size = float(absmax(mixture)) or 1.0  # taken out first, for float16's narrow range
-            seed = (mixture / size).to(output.dtype)
-            found = torch.autograd.grad(output, parameters, seed, retain_graph=True, allow_unused=True)
-            for part, gradient in zip(self.engine.layout.unflatten(total).values(), found, strict=True):
-                if gradient is not None:
-                    part.add_(gradient.to(part), alpha=size)
+            flat_vector = vector.flatten(1)
+            dot_products = (flat_tangents * flat_vector).sum(2, keepdim=True)
+            grad_outputs.flatten(2).addcmul_(dot_products, flat_vector)
+
+        example_energies = (self._tangents * grad_outputs).flatten(2).sum(2)
+        energies.add_(to_float64(example_energies).sum(1).to(energies))
+
+        if self.output.values.requires_grad:
+            for grad_output, product in zip(grad_outputs, products, strict=True):
+                self._add_vjp(grad_output, product)
+
+    def _add_vjp(self, grad_output: Tensor, product: Tensor) -> None:
+        """Add ``J^T grad_output``, summed over the examples, to the flat vector ``product``."""
+        output = self.output.values
+        scale = float(absmax(grad_output)) or 1.0  # divided out first, for float16's narrow range
+        gradients = torch.autograd.grad(
+            output,
+            list(self.engine.parameters.values()),
+            (grad_output / scale).to(output.dtype),
+            retain_graph=True,
+            allow_unused=True,
+        )
+        for target, gradient in zip(self.engine.layout.unflatten(product).values(), gradients, strict=True):
+            if gradient is not None:
+                target.add_(gradient.to(target), alpha=scale)
 
 
-class _Holder(nn.Module):
-    """Lets ``functional_call`` swap the model's parameters, however the engine calls it."""
+class _RunnerModule(nn.Module):
+    """The engine's call of the model as a module, so that ``functional_call`` can swap the parameters."""
 
     def __init__(self, engine: Engine) -> None:
         super().__init__()
-        self.model, self._engine = engine.runner.model, engine
+        self.model = engine.runner.model
+        self._engine = engine
 
     def forward(self, batch: Any) -> Output:
         return self._engine.runner(batch)
 
 
-def _along(row: Tensor, engine: Engine, batch: Any) -> tuple[Output, Tensor]:
-    """The batch's output, and its derivative along ``row``."""
-    parts = engine.layout.unflatten(row)
-    with forward_ad.dual_level(), sdpa_kernel(SDPBackend.MATH):  # fused attention has no tangents
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # torch's, about itself
+def _jvp(engine: Engine, batch: Any, vector: Tensor) -> tuple[Output, Tensor]:
+    """The batch's output, and its derivative along the flat parameter-space ``vector``."""
+    tangents = engine.layout.unflatten(vector)
+    with forward_ad.dual_level(), sdpa_kernel(SDPBackend.MATH):  # fused attention has no forward mode
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # about torch's own code
             duals = {
-                f"model.{name}": forward_ad.make_dual(parameter, parts[name].to(parameter))
+                f"model.{name}": forward_ad.make_dual(parameter, tangents[name].to(parameter))
                 for name, parameter in engine.parameters.items()
             }
-        output = torch.func.functional_call(_Holder(engine), duals, (batch,))
+        output = torch.func.functional_call(_RunnerModule(engine), duals, (batch,))
+
         values, tangent = forward_ad.unpack_dual(output.values)
-        return output, upcast(torch.zeros_like(values) if tangent is None else tangent.detach()).contiguous()
+        tangent = torch.zeros_like(values) if tangent is None else tangent.detach()
+        return output, upcast(tangent).contiguous()

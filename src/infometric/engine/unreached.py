@@ -1,12 +1,17 @@
-"""Tell a parameter that the model does not use from one that it has swapped for another tensor."""
+"""Find out why a selected parameter is missing from the graph.
 
-from collections.abc import Collection, Iterator, Mapping
+It may be unused, and then zeros are the right answer. Or the model may have swapped it for another tensor, as
+FSDP1, ``functional_call`` and a copy of the model do. Then zeros would be wrong, and the model is refused.
+"""
+
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from infometric.core.compat import is_fsdp1_flat_parameter, parameter_table, replace_parameter_table
 from infometric.core.errors import ModelError
 from infometric.core.graph import reverse_topological
 from infometric.core.layout import abridge
@@ -15,21 +20,21 @@ from infometric.model.outputs import ModelRunner
 
 
 def unreached_note(names: Collection[str]) -> str:
-    """What to say of parameters that no batch's graph has reached."""
+    """The result's note about the parameters that were in no batch's graph."""
     return (
         f"The output does not depend on {abridge(list(names))}, as far as autograd can see, so they have "
         "zeros. If they are in use, look for torch.no_grad(), .detach() or .data in the model."
     )
 
 
-def refuse_swapped(call: ModelRunner, batch: Any, output: Tensor, unreached: Mapping[str, Tensor]) -> None:
-    """Refuse if something else stands for one of the parameters that the graph of ``output`` lacks."""
-    strangers = [leaf for leaf in _leaves(output) if not any(leaf is own for own in call.model.parameters())]
-    replaced = _replaced(call, batch, unreached.values())
+def refuse_swapped(runner: ModelRunner, batch: Any, output: Tensor, unreached: Mapping[str, Tensor]) -> None:
+    """Raise if the model uses another tensor in place of a parameter that the graph of ``output`` lacks."""
+    foreign_leaves = _foreign_leaves(output, runner.model)
+    replaced_ids = _replaced_ids(runner, batch, unreached.values())
     swapped = [
         name
         for name, parameter in unreached.items()
-        if id(parameter) in replaced or any(_stands_for(leaf, parameter) for leaf in strangers)
+        if id(parameter) in replaced_ids or any(_is_substitute(leaf, parameter) for leaf in foreign_leaves)
     ]
     if swapped:
         raise ModelError(
@@ -42,47 +47,51 @@ def refuse_swapped(call: ModelRunner, batch: Any, output: Tensor, unreached: Map
         )
 
 
-def _leaves(output: Tensor) -> Iterator[Tensor]:
-    nodes = reverse_topological(output.grad_fn) if output.grad_fn else ()
-    return (node.variable for node, _ in nodes if hasattr(node, "variable"))
+def _foreign_leaves(output: Tensor, model: nn.Module) -> list[Tensor]:
+    """The leaves of the graph of ``output`` that are not parameters of the model."""
+    if output.grad_fn is None:
+        return []
+    parameter_ids = set(map(id, model.parameters()))
+    leaves = [node.variable for node, _ in reverse_topological(output.grad_fn) if hasattr(node, "variable")]
+    return [leaf for leaf in leaves if id(leaf) not in parameter_ids]
 
 
-def _stands_for(leaf: Tensor, parameter: Tensor) -> bool:
-    """Whether a tensor is FSDP1's flat one, or a copy that is none by chance, as two of zeros would be."""
-    if getattr(leaf, "_is_flat_param", False):
+def _is_substitute(leaf: Tensor, parameter: Tensor) -> bool:
+    """Whether a leaf is FSDP1's flat parameter, or a copy of ``parameter``."""
+    if is_fsdp1_flat_parameter(leaf):
         return True
     if leaf.shape != parameter.shape or leaf.numel() < 2 or type(leaf) not in (Tensor, nn.Parameter):
         return False
-    return bool(leaf.min() < leaf.max()) and torch.equal(leaf, parameter.to(leaf))
+    has_distinct_values = bool(leaf.min() < leaf.max())  # constants, such as zeros, are equal by chance
+    return has_distinct_values and torch.equal(leaf, parameter.to(leaf))
 
 
-class _Watched(dict[str, Any]):
-    """A module's parameters, which notes those that are replaced."""
+class _RecordingTable(dict[str, Any]):
+    """A module's dict of parameters, which adds the id of each one that is replaced or deleted to a set."""
 
-    def __init__(self, table: Mapping[str, Any], replaced: set[int]) -> None:
+    def __init__(self, table: Mapping[str, Any], replaced_ids: set[int]) -> None:
         super().__init__(table)
-        self._replaced = replaced
+        self._replaced_ids = replaced_ids
 
     def __setitem__(self, name: str, value: Any) -> None:
-        if (before := self.get(name)) is not value:
-            self._replaced.add(id(before))
+        previous = self.get(name)
+        if previous is not value:
+            self._replaced_ids.add(id(previous))
         super().__setitem__(name, value)
 
     def __delitem__(self, name: str) -> None:
-        self._replaced.add(id(self[name]))
+        self._replaced_ids.add(id(self[name]))
         super().__delitem__(name)
 
 
-def _replaced(call: ModelRunner, batch: Any, parameters: Collection[Tensor]) -> set[int]:
-    """The ids of the parameters that are out of the model at some time during a call, or after it."""
-    wanted = set(map(id, parameters))
-    replaced = wanted - set(map(id, call.model.parameters()))
+def _replaced_ids(runner: ModelRunner, batch: Any, parameters: Collection[Tensor]) -> set[int]:
+    """The ids of the parameters that have left the model, or that leave it during one more forward pass."""
+    watched_ids = set(map(id, parameters))
+    replaced_ids = watched_ids - set(map(id, runner.model.parameters()))
     with ExitStack() as undo:
-        for module in call.model.modules():
-            if isinstance(table := vars(module).get("_parameters"), dict) and wanted & set(
-                map(id, table.values())
-            ):
-                undo.callback(vars(module).__setitem__, "_parameters", table)
-                vars(module)["_parameters"] = _Watched(table, replaced)
-        call.forward_no_grad(batch)
-    return replaced
+        for module in runner.model.modules():
+            table = parameter_table(module)  # which is no dict under TorchScript
+            if isinstance(table, dict) and not watched_ids.isdisjoint(map(id, table.values())):
+                replace_parameter_table(undo, module, _RecordingTable(table, replaced_ids))
+        runner.forward_no_grad(batch)
+    return replaced_ids

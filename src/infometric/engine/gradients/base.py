@@ -1,8 +1,12 @@
-"""What every form of per-example gradients can do, and the form that is written out."""
+"""The interface of every form of per-example gradients, and the simplest form, `DenseGradient`.
+
+A form must be able to materialise a span of itself. The reductions here are written in terms of that, one
+tile at a time, and a form overrides those for which it has a cheaper way.
+"""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import groupby
@@ -15,110 +19,140 @@ from torch import Tensor
 from infometric.core.memory import tile_size
 from infometric.core.numerics import accumulation_dtype, ldexp
 from infometric.core.sums import FlatSum
-from infometric.engine.powers import PowerSums
+from infometric.engine.powers import AbsMaxOf, PowerSums
 
-Peak = Callable[[Tensor], float]  # gives the largest magnitude in one of a gradient's tensors
-Stack = tuple[int, int, int]  # matrices, rows and columns
+StackShape = tuple[int, int, int]  # a parameter viewed as a stack of matrices: (matrices, rows, columns)
+Tile = tuple[slice, slice, Tensor]  # a range of b examples, a span of n elements, and the gradients (K, b, n)
 
 
 class Gradient(ABC):
-    """Per-example gradients of one parameter."""
+    """Per-example gradients of one parameter, which represent a tensor ``(K, B, P)``."""
 
     @property
     @abstractmethod
     def alignment(self) -> int:
-        """What the ends of a span given to `dense` must be multiples of."""
+        """The ends of a span that is given to `dense` must be multiples of this, such as a row's length."""
 
     @property
     def patch_size(self) -> int:
-        """About how many numbers `dense` needs on the way, for each example."""
+        """About how many elements of temporary memory `dense` needs for each example."""
         return 0
 
     @property
     def tensors(self) -> list[Tensor]:
-        """The floating-point tensors that it is made of, one of shape ``(K, B, ...)`` first."""
-        return [part for part in vars(self).values() if isinstance(part, Tensor) and part.is_floating_point()]
+        """The floating-point tensors that the form is made of. The first has the shape ``(K, B, ...)``."""
+        fields = vars(self).values()
+        return [value for value in fields if isinstance(value, Tensor) and value.is_floating_point()]
 
     @abstractmethod
     def dense(self, span: slice = slice(None)) -> Tensor:
-        """A span of the flat gradients as a new tensor in float32 or wider, ``(K, B, length)``."""
+        """Materialise a span of the P elements, as a new tensor ``(K, B, length)`` in float32 or wider."""
 
     @abstractmethod
     def select(self, examples: slice) -> Self:
-        """Some of the examples."""
+        """The gradients of some of the examples."""
 
     @abstractmethod
-    def bound(self, peak: Peak) -> float:
-        """An upper bound on every entry's magnitude, given the largest magnitude in each of `tensors`."""
+    def bound(self, absmax: AbsMaxOf) -> float:
+        """An upper bound on every element's magnitude, given the largest magnitude in each of `tensors`."""
 
     @abstractmethod
     def shifted(self, exponent: int) -> Self:
         """The gradients times ``2**exponent``."""
 
-    def join(self, uses: list["Gradient"]) -> "Gradient | None":
-        """The sum of ``uses``, among which this is, if its form can hold that."""
+    def merge(self, uses: list["Gradient"]) -> "Gradient | None":
+        """The sum of ``uses``, which include this one, if this form can represent it. Otherwise None."""
         return None
 
     def add_powers(self, powers: PowerSums, squares: FlatSum, fourths: FlatSum | None) -> Tensor | None:
-        """Add their powers to flat sums, in units that they fit. A form with a cheaper way overrides this.
+        """Add the gradients' squares and fourth powers to running sums ``(P,)``, as `PowerSums` defines them.
+
+        The caller must have chosen the sums' exponents so that the powers fit.
 
         Returns:
-            With ``fourths``, the totals of the squares behind them, ``(powers.count, B)``, in those units.
+            With ``fourths``, the sum of squares of each noisy direction and example, ``(noisy, B)``, in the
+            units of ``squares``. Otherwise None.
         """
-        like, dtype = self.tensors[0], squares.head.dtype
-        totals = None if fourths is None else like.new_zeros(powers.count, like.shape[1], dtype=dtype)
-        tiles = self.shifted(-squares.exponent // 2).tiles(like.new_empty(()).expand(len(squares.head)))
-        for span, column in groupby(tiles, itemgetter(1)):
+        template = self.tensors[0]
+        device = template.device
+        dtype = squares.head.dtype
+        traces = None
+        if fourths is not None:
+            traces = template.new_zeros(len(powers.noisy), template.shape[1], dtype=dtype)
+
+        scaled = self.shifted(-squares.exponent // 2)
+        tiles = scaled.tiles(template.new_empty(()).expand(len(squares.head)))
+        for span, tiles_of_span in groupby(tiles, itemgetter(1)):
             with (
-                squares.adding(span, like.device) as own,
-                fourths.adding(span, like.device) if fourths else nullcontext() as own_fourths,
+                squares.adding(span, device) as span_squares,
+                nullcontext() if fourths is None else fourths.adding(span, device) as span_fourths,
             ):
-                for examples, _, tile in column:
-                    powers.add_tile(tile.to(dtype), examples, own, own_fourths, totals)
-        return totals
+                for examples, _, tile in tiles_of_span:
+                    powers.add_tile(tile.to(dtype), examples, span_squares, span_fourths, traces)
+        return traces
 
-    def margins(self, shape: Stack, exponent: int, peak: Peak) -> tuple[Tensor, Tensor]:
-        """The sums of the squares along the rows and along the columns of a stack of matrices of ``shape``.
+    def margins(self, shape: StackShape, exponent: int, absmax: AbsMaxOf) -> tuple[Tensor, Tensor]:
+        """The row and column sums of ``(gradients * 2**exponent)**2``, viewed as a stack of this ``shape``.
 
-        They are ``(K, B, stack, rows)`` and ``(K, B, stack, columns)``, for gradients times ``2**exponent``.
+        Returns:
+            Tensors ``(K, B, matrices, rows)`` and ``(K, B, matrices, columns)``.
         """
-        like, (stack, height, width) = self.tensors[0], shape
-        rows = like.new_zeros(*like.shape[:2], stack * height, dtype=accumulation_dtype(like.dtype))
-        columns = rows.new_zeros(*like.shape[:2], stack, width)
-        for examples, span, tile in self.shifted(exponent).tiles(
-            like.new_empty(()).expand(math.prod(shape)), width
-        ):
-            tile, first = tile.square_().unflatten(2, (-1, width)), span.start // width
-            rows[:, examples, first : first + tile.shape[2]] = tile.sum(3)
-            for matrix in range(first // height, (first + tile.shape[2] - 1) // height + 1):
-                own = slice(max(0, matrix * height - first), (matrix + 1) * height - first)
-                columns[:, examples, matrix] += tile[:, :, own].sum(2)
-        return rows.unflatten(2, (stack, height)), columns
+        matrices, height, width = shape
+        template = self.tensors[0]
+        directions, batch_size = template.shape[:2]
+        dtype = accumulation_dtype(template.dtype)
+        row_sums = template.new_zeros(directions, batch_size, matrices * height, dtype=dtype)
+        column_sums = template.new_zeros(directions, batch_size, matrices, width, dtype=dtype)
 
-    def tiles(self, like: Tensor, grain: int = 1) -> Iterator[tuple[slice, slice, Tensor]]:
-        """Write them out in tiles that fit the cache: ranges of examples and of entries, and their values.
+        flat = template.new_empty(()).expand(math.prod(shape))
+        for examples, span, tile in self.shifted(exponent).tiles(flat, width):
+            tile = tile.square_().unflatten(2, (-1, width))
+            start = span.start // width  # the tile's rows, counted through the whole stack
+            stop = start + tile.shape[2]
+            row_sums[:, examples, start:stop] = tile.sum(3)
+            for matrix in range(start // height, (stop - 1) // height + 1):
+                rows_in_tile = slice(max(0, matrix * height - start), (matrix + 1) * height - start)
+                column_sums[:, examples, matrix] += tile[:, :, rows_in_tile].sum(2)
+        return row_sums.unflatten(2, (matrices, height)), column_sums
 
-        ``like`` is a flat tensor of the parameter's size, on the device of the work. The ranges of entries
-        end on multiples of ``grain``. A tile may be written to, and is gone when the next is made.
+    def tiles(self, like: Tensor, alignment: int = 1) -> Iterator[Tile]:
+        """Materialise the gradients in tiles that fit the cache. All the tiles of one span come together.
+
+        A tile may be overwritten by the caller, and is valid only until the next one is made. A form may
+        leave out tiles that are all zero.
+
+        Args:
+            like: A tensor ``(P,)`` on the device of the work. Its values are not read.
+            alignment: The spans end on multiples of this.
         """
-        (directions, examples), room, size = self.tensors[0].shape[:2], tile_size(like.device), len(like)
-        spans, grain = math.ceil(size * directions / room), math.lcm(grain, self.alignment)
-        width = math.ceil(size / spans / grain) * grain
-        height = max(1, room // (directions * width + self.patch_size // 4))
-        parts = [
-            (rows := slice(first, first + height), self.select(rows)) for first in range(0, examples, height)
-        ]
-        for start in range(0, size, width):
-            span = slice(start, start + width)
-            for rows, part in parts:
-                yield rows, span, part.dense(span)
+        directions, batch_size = self.tensors[0].shape[:2]
+        size = len(like)
+        capacity = tile_size(like.device)
+        alignment = math.lcm(alignment, self.alignment)
+
+        num_spans = math.ceil(size * directions / capacity)
+        span_length = math.ceil(size / num_spans / alignment) * alignment
+        examples_per_tile = max(1, capacity // (directions * span_length + self.patch_size // 4))
+
+        selections = []
+        for first in range(0, batch_size, examples_per_tile):
+            examples = slice(first, first + examples_per_tile)
+            selections.append((examples, self.select(examples)))
+
+        for start in range(0, size, span_length):
+            span = slice(start, start + span_length)
+            for examples, selected in selections:
+                yield examples, span, selected.dense(span)
 
 
 @dataclass(frozen=True)
 class DenseGradient(Gradient):
-    """Gradients written out as ``values`` of shape ``(K, B, size)``.
+    """Materialised per-example gradients.
 
-    Those of a bias have the `mark` of the tensor ``(K, B, T, size)`` that they are the ``sum_of``.
+    Attributes:
+        values: The gradients, ``(K, B, P)``.
+        sum_of: For a bias, the `view_key` of the ``grad_output (K, B, T, P)`` that was summed over T.
+            Kronecker factors use it to match a bias with its weight.
     """
 
     values: Tensor
@@ -131,15 +165,23 @@ class DenseGradient(Gradient):
     def select(self, examples: slice) -> Self:
         return type(self)(self.values[:, examples])
 
-    def bound(self, peak: Peak) -> float:
-        return peak(self.values)
+    def bound(self, absmax: AbsMaxOf) -> float:
+        return absmax(self.values)
 
     def shifted(self, exponent: int) -> Self:
         return type(self)(ldexp(self.values, exponent))
 
     def add_powers(self, powers: PowerSums, squares: FlatSum, fourths: FlatSum | None) -> Tensor | None:
-        squared = powers.of(self.values)
-        for running, rows, factor in squared.parts(squares, fourths):
-            with running.adding(slice(None), rows.device) as total:
-                total.add_(rows.sum(0), alpha=factor)
-        return None if fourths is None else squared.totals(squares)
+        scaled = powers.cached_powers(self.values)
+        _add_examples(squares, *scaled.squares(squares))
+        if fourths is None:
+            return None
+
+        _add_examples(fourths, *scaled.fourths(fourths))
+        return scaled.traces(squares)
+
+
+def _add_examples(target: FlatSum, values: Tensor, alpha: float) -> None:
+    """Add ``alpha`` times the sum of ``values (B, P)`` over the examples."""
+    with target.adding(slice(None), values.device) as total:
+        total.add_(values.sum(0), alpha=alpha)

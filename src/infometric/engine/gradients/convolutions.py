@@ -1,4 +1,8 @@
-"""Per-example gradients of a convolution's kernel."""
+"""Per-example gradients of a convolution's kernel.
+
+A convolution is a linear map applied to each patch of its input (im2col). The patches overlap and take many
+times the input's memory, so they are cut out only when they are needed, for a few examples at a time.
+"""
 
 import math
 from dataclasses import dataclass
@@ -9,13 +13,16 @@ from torch.nn.functional import pad
 
 from infometric.engine.gradients.products import FactoredGradient, LinearGradient
 
+_NATIVE_MIN_CHANNELS = 16  # input channels in a group, from which on torch's own kernel beats patches
+
 
 @dataclass(frozen=True)
 class ConvGradient(FactoredGradient):
-    """A `LinearGradient` with patches of an image, which are cut out only when they are needed.
+    """The gradients of the kernel of a convolution in any number of spatial dimensions.
 
-    ``backward`` is ``(K, B, N, outputs, *space)`` and ``forward`` is ``(1, B, N, inputs, *space)``,
-    for N images per example.
+    With N images for each example, the gradient at the output is ``(K, B, N, out_channels, *spatial)``, and
+    the input is ``(1, B, N, in_channels, *spatial)``. ``transposed`` marks a transposed convolution, and the
+    other fields are the convolution's arguments.
     """
 
     kernel: tuple[int, ...]
@@ -25,12 +32,14 @@ class ConvGradient(FactoredGradient):
     groups: int
 
     @property
-    def outputs(self) -> int:
+    def out_features(self) -> int:
         return self.backward.shape[3]
 
     @property
     def alignment(self) -> int:
-        return self.outputs * self.forward.shape[3] // self.groups * math.prod(self.kernel)
+        """The size of the whole kernel, which is never split."""
+        in_channels = self.forward.shape[3]
+        return self.out_features * in_channels // self.groups * math.prod(self.kernel)
 
     @property
     def patch_size(self) -> int:
@@ -38,47 +47,58 @@ class ConvGradient(FactoredGradient):
         return images[:, 0].numel() * math.prod(self.kernel) // math.prod(self.stride)
 
     def dense(self, span: slice = slice(None)) -> Tensor:
-        if self._is_direct:
-            return self._by_groups()
+        if self._native_is_faster():
+            return self._dense_native()
         return self.product().dense()
 
     def product(self) -> LinearGradient:
-        """The same gradients, with the patches written out."""
-        if self.transposed:
+        """The same gradients as those of a linear map, with the patches materialised."""
+        if self.transposed:  # the roles of input and output are swapped
             patches = self._patches(self.backward, self.forward.shape[4:])
-            return LinearGradient(patches, self._grouped(self.forward), transposed=True)
+            return LinearGradient(patches, self._by_group(self.forward), transposed=True)
         patches = self._patches(self.forward, self.backward.shape[4:])
-        return LinearGradient(self._grouped(self.backward), patches, transposed=False)
+        return LinearGradient(self._by_group(self.backward), patches, transposed=False)
 
-    @property
-    def _is_direct(self) -> bool:
-        """Whether the CPU's own kernel beats patches, as it does for one direction and many channels."""
-        images, channels = self.forward.shape[2:4]
-        plain = self.forward.is_cpu and self.forward.dtype == torch.float32 and not self.transposed
-        return plain and len(self.backward) == images == 1 and channels >= 16 * self.groups
+    def _native_is_faster(self) -> bool:
+        """Whether torch's CPU kernel beats patches, as it does for one direction and many channels."""
+        if self.transposed or not self.forward.is_cpu or self.forward.dtype != torch.float32:
+            return False
+        images, in_channels = self.forward.shape[2:4]
+        return len(self.backward) == 1 and images == 1 and in_channels >= _NATIVE_MIN_CHANNELS * self.groups
 
-    def _by_groups(self) -> Tensor:
-        """One direction's gradients, as that of one convolution in which each example has its own groups."""
-        examples, _, channels = self.forward.shape[1:4]
-        kernels = self.backward.new_empty(1).expand(
-            examples * self.outputs, channels // self.groups, *self.kernel
-        )
-        inputs, backward = (side.flatten(1, 3) for side in (self.forward, self.backward))
-        geometry = self.stride, self.padding, self.dilation, False, [0], examples * self.groups
-        found: Tensor = torch.ops.aten.convolution_backward(
-            backward, inputs, kernels, None, *geometry, (False, True, False)
+    def _dense_native(self) -> Tensor:
+        """One direction's gradients, from one convolution in which each example has its own groups."""
+        batch_size, _, in_channels = self.forward.shape[1:4]
+        weight_shape = (batch_size * self.out_features, in_channels // self.groups, *self.kernel)
+        grad_weight: Tensor = torch.ops.aten.convolution_backward(
+            self.backward.flatten(1, 3),
+            self.forward.flatten(1, 3),
+            self.backward.new_empty(1).expand(weight_shape),  # only the weight's shape is read
+            bias_sizes=None,
+            stride=self.stride,
+            padding=self.padding,
+            dilation=self.dilation,
+            transposed=False,
+            output_padding=[0],
+            groups=batch_size * self.groups,
+            output_mask=(False, True, False),
         )[1]
-        return found.reshape(1, examples, -1)
+        return grad_weight.reshape(1, batch_size, -1)
 
-    def _patches(self, images: Tensor, places: torch.Size) -> Tensor:
+    def _patches(self, images: Tensor, positions: torch.Size) -> Tensor:
+        """The patch of ``images`` under the kernel at each spatial position, laid out by `_by_group`."""
         if any(self.padding):
             images = pad(images, [side for width in reversed(self.padding) for side in (width, width)])
-        steps = images.stride()[4:]
-        taps = tuple(step * gap for step, gap in zip(steps, self.dilation, strict=True))
-        hops = tuple(step * hop for step, hop in zip(steps, self.stride, strict=True))
-        size, stride = images.shape[:4] + self.kernel + places, images.stride()[:4] + taps + hops
-        return self._grouped(images.as_strided(size, stride).flatten(3, 3 + len(self.kernel)))
 
-    def _grouped(self, images: Tensor) -> Tensor:
-        """``(K, B, N, channels, *space)`` as ``(K, B, G, T, channels / G)``."""
+        pixel_strides = images.stride()[4:]
+        kernel_strides = tuple(pixel * gap for pixel, gap in zip(pixel_strides, self.dilation, strict=True))
+        position_strides = tuple(pixel * step for pixel, step in zip(pixel_strides, self.stride, strict=True))
+        windows = images.as_strided(
+            images.shape[:4] + self.kernel + positions,
+            images.stride()[:4] + kernel_strides + position_strides,
+        )
+        return self._by_group(windows.flatten(3, 3 + len(self.kernel)))
+
+    def _by_group(self, images: Tensor) -> Tensor:
+        """Rearrange ``(K, B, N, channels, *spatial)`` as ``(K, B, G, T, channels / G)``."""
         return torch.unflatten(images.movedim(2, 3).flatten(3), 2, (self.groups, -1)).mT

@@ -1,4 +1,9 @@
-"""Per-example gradients of a linear map's weight, as the two sides of outer products."""
+"""Per-example gradients of a linear map's weight, kept as the two factors of a matrix product.
+
+For ``y = x @ weight.T``, one example's gradient is ``grad_output.T @ input``: a sum of outer products over
+its T positions. The factors have ``T * (out + in)`` elements, and the product has ``out * in``. So the
+product is formed one tile at a time, or not at all where a reduction can be computed from the factors.
+"""
 
 import math
 from abc import abstractmethod
@@ -14,208 +19,270 @@ from torch.nn.functional import pad
 from infometric.core.memory import tile_size
 from infometric.core.numerics import ldexp, ldexp_, upcast
 from infometric.core.sums import FlatSum
-from infometric.engine.gradients.base import Gradient, Peak, Stack
-from infometric.engine.powers import FEW, PowerSums
+from infometric.engine.gradients.base import Gradient, StackShape, Tile
+from infometric.engine.powers import FEW_DIRECTIONS, AbsMaxOf, PowerSums
 
-_LARGE = 2**16  # entries of a matrix
+_LARGE_MATRIX = 2**16  # elements, from which on a call's overhead is small beside its work
+_SAFE_EXPONENT = 24  # factors whose largest magnitude is within 2**-24 to 2**24 have Gram matrices in range
 
 
 @dataclass(frozen=True)
 class FactoredGradient(Gradient):
-    """The gradients of a linear map's weight.
+    """The gradients of the weight of a linear map or a convolution, as two factors.
 
     Attributes:
-        backward: The gradient at the map's output, ``(K, B, ...)``.
-        forward: The map's input, ``(1, B, ...)``.
-        transposed: Whether the weight has the inputs on its first axis.
+        grad_output: The gradient at the map's output, ``(K, B, ...)``.
+        input: The map's input, ``(1, B, ...)``.
+        transposed: Whether the weight has the input features first, as in ``x @ weight``. That of
+            ``nn.Linear`` has the output features first.
     """
 
     backward: Tensor
     forward: Tensor
     transposed: bool
 
+    @property
+    @abstractmethod
+    def out_features(self) -> int:
+        """The number of the map's output features, over all its groups."""
+
     def select(self, examples: slice) -> Self:
         return replace(self, backward=self.backward[:, examples], forward=self.forward[:, examples])
 
-    def bound(self, peak: Peak) -> float:
-        terms = self.backward.shape[2:].numel() // self.outputs
-        return peak(self.backward) * peak(self.forward) * terms
+    def bound(self, absmax: AbsMaxOf) -> float:
+        positions = self.backward.shape[2:].numel() // self.out_features
+        return absmax(self.backward) * absmax(self.forward) * positions
 
     def shifted(self, exponent: int) -> Self:
-        if self.backward.numel() < self.forward.numel():
+        if self.backward.numel() < self.forward.numel():  # scale the smaller factor
             return replace(self, backward=ldexp(self.backward, exponent))
         return replace(self, forward=ldexp(self.forward, exponent))
-
-    @property
-    @abstractmethod
-    def outputs(self) -> int:
-        """The number of the map's output features."""
 
 
 @dataclass(frozen=True)
 class LinearGradient(FactoredGradient):
-    """A sum of outer products over T places, in G separate groups.
+    """The gradients of a stack of G matrices, each a sum of outer products over T positions.
 
-    ``backward`` is ``(K, B, G, T, outputs)`` and ``forward`` is ``(1, B, G, T, inputs)``. They are
-    multiplied in their own type, or ``in_float16``: on an accelerator, float32 is many times slower.
+    The gradient at the output is ``(K, B, G, T, out)``, and the input is ``(1, B, G, T, in)``. They are
+    multiplied in their own dtype, because on an accelerator float32 is many times slower than half precision.
+
+    Attributes:
+        in_float16: Whether to multiply them in float16. They are then rescaled first, to fit its range.
     """
 
     in_float16: bool = False
 
     @property
-    def outputs(self) -> int:
+    def out_features(self) -> int:
         return self.backward.shape[2] * self.backward.shape[4]
 
     @property
-    def sides(self) -> tuple[Tensor, Tensor]:
-        """The factors behind the weight's rows, and behind its columns."""
+    def factors(self) -> tuple[Tensor, Tensor]:
+        """The factor whose features are the weight's rows, and the one whose features are its columns."""
         return (self.forward, self.backward) if self.transposed else (self.backward, self.forward)
 
     @property
+    def is_outer_product(self) -> bool:
+        """Whether each gradient is a single outer product: one group, and one position."""
+        return self.backward.shape[2:4] == (1, 1)
+
+    @property
     def alignment(self) -> int:
-        rows, columns = self.sides
-        return columns.shape[4] * (1 if rows.shape[2] == 1 else rows.shape[2] * rows.shape[4])
+        """The length of a row of the weight. A weight with several groups is never split."""
+        rows, columns = self.factors
+        groups = rows.shape[2]
+        width = columns.shape[4]
+        return width if groups == 1 else groups * rows.shape[4] * width
 
     def dense(self, span: slice = slice(None)) -> Tensor:
-        part = slice(None)
-        if self.backward.shape[2] == 1:
-            start, stop, _ = span.indices(self.sides[0].shape[4] * self.alignment)
-            part = slice(start // self.alignment, stop // self.alignment)
+        rows, columns = self.factors
+        if rows.shape[2] == 1:  # with several groups, the span is the whole weight
+            width = columns.shape[4]
+            start, stop, _ = span.indices(rows.shape[4] * width)
+            rows = rows[..., start // width : stop // width]
         if not self.in_float16:
-            return _multiply(self.sides[0][..., part], self.sides[1]).flatten(2)
-        (rows, row_units), (columns, column_units) = _narrowed(self.sides[0][..., part]), self._narrow_columns
-        return _multiply(rows, columns).mul_(row_units.mT).mul_(column_units).flatten(2)
+            return _multiply(rows, columns).flatten(2)
 
-    def tiles(self, like: Tensor, grain: int = 1) -> Iterator[tuple[slice, slice, Tensor]]:
-        if self.in_float16 or self.backward.shape[2] > 1 or not worth_a_tile(len(self.backward), like):
-            return super().tiles(like, grain)
-        rows, columns = (side[:, :, 0].unbind(1) for side in self.sides)
-        return one_by_one(list(zip(range(len(rows)), rows, columns, strict=True)), grain)
+        rows, row_scales = _to_float16(rows)
+        columns, column_scales = self._float16_columns
+        return _multiply(rows, columns).mul_(row_scales.mT).mul_(column_scales).flatten(2)
+
+    def tiles(self, like: Tensor, alignment: int = 1) -> Iterator[Tile]:
+        directions, _, groups = self.backward.shape[:3]
+        if self.in_float16 or groups > 1 or not prefers_single_example_tiles(directions, like):
+            return super().tiles(like, alignment)
+
+        rows, columns = (factor[:, :, 0].unbind(1) for factor in self.factors)
+        return single_example_tiles(list(zip(range(len(rows)), rows, columns, strict=True)), alignment)
 
     def add_powers(self, powers: PowerSums, squares: FlatSum, fourths: FlatSum | None) -> Tensor | None:
-        """With one vector per example, the powers of an outer product are outer products of powers."""
-        if self.backward.shape[2:4] != (1, 1):
+        """See `Gradient.add_powers`. The powers of one outer product are the outer product of the powers."""
+        if not self.is_outer_product:
             return super().add_powers(powers, squares, fourths)
-        inputs, exponent = powers.of_inputs(self.forward)
-        inputs, squared = inputs.to(squares.head.dtype), powers.of(self.backward)
-        totals = None if fourths is None else squared.totals(squares, exponent) * inputs.sum(1)
-        for order, (running, outputs, factor) in enumerate(squared.parts(squares, fourths, exponent)):
-            dtype = powers.type_of_fourths(inputs) if order else inputs.dtype
-            inputs, outputs = (inputs.square_() if order else inputs).to(dtype), outputs.to(dtype)
-            rows, columns = (inputs, outputs) if self.transposed else (outputs, inputs)
-            for span in running.spans(width := columns.shape[1], rows.device):
-                with running.adding(span, rows.device) as total:
-                    own = rows[:, span.start // width : span.stop // width]
-                    _add_product(total.view(-1, width), own.T, columns, factor)
-        return totals
 
-    def margins(self, shape: Stack, exponent: int, peak: Peak) -> tuple[Tensor, Tensor]:
-        """Over few places, Gram matrices of the places are cheaper than the product."""
-        rows, columns = self.sides
-        (groups, places, height), width = rows.shape[2:], columns.shape[4]
-        if (
-            shape != (groups, height, width)
-            or self.in_float16
-            or 2 * places * (height + width) > height * width
-        ):
-            return super().margins(shape, exponent, peak)
-        sizes = [math.frexp(peak(side))[1] for side in self.sides]
-        if max(map(abs, sizes)) > 24:  # or else their Gram matrices are in range as they are
-            rows, columns = ldexp(rows, -sizes[0]), ldexp(columns, -sizes[1])
-            exponent += sum(sizes)
-        if rows.dtype == torch.bfloat16 and places > 1:
-            order = -1 if self.transposed else 1
-            rows, columns = _centred(*(rows, columns)[::order])[::order]
-        return _summed_squares(rows, columns, exponent), _summed_squares(columns, rows, exponent)
+        input_powers, exponent = powers.squared_input(self.forward)
+        input_powers = input_powers.to(squares.head.dtype)
+        scaled = powers.cached_powers(self.backward)
+        self._add_outer_products(squares, input_powers, *scaled.squares(squares, exponent))
+        if fourths is None:
+            return None
+
+        traces = scaled.traces(squares, exponent) * input_powers.sum(1)
+        dtype = powers.fourth_power_dtype(input_powers)
+        input_powers = input_powers.square_().to(dtype)
+        self._add_outer_products(fourths, input_powers, *scaled.fourths(fourths, exponent))
+        return traces
+
+    def margins(self, shape: StackShape, exponent: int, absmax: AbsMaxOf) -> tuple[Tensor, Tensor]:
+        """See `Gradient.margins`. With few positions, ``(T, T)`` Gram matrices beat the product."""
+        rows, columns = self.factors
+        groups, positions, height = rows.shape[2:]
+        width = columns.shape[4]
+        gram_is_cheaper = 2 * positions * (height + width) <= height * width
+        if shape != (groups, height, width) or self.in_float16 or not gram_is_cheaper:
+            return super().margins(shape, exponent, absmax)
+
+        _, row_exponent = math.frexp(absmax(rows))
+        _, column_exponent = math.frexp(absmax(columns))
+        if max(abs(row_exponent), abs(column_exponent)) > _SAFE_EXPONENT:
+            rows = ldexp(rows, -row_exponent)
+            columns = ldexp(columns, -column_exponent)
+            exponent += row_exponent + column_exponent
+
+        if rows.dtype == torch.bfloat16 and positions > 1:
+            if self.transposed:
+                columns, rows = _centre_input(columns, rows)
+            else:
+                rows, columns = _centre_input(rows, columns)
+        return _squared_row_norms(rows, columns, exponent), _squared_row_norms(columns, rows, exponent)
+
+    def _add_outer_products(self, target: FlatSum, inputs: Tensor, outputs: Tensor, alpha: float) -> None:
+        """Add ``alpha`` times the summed outer products of ``outputs (B, out)`` and ``inputs (B, in)``."""
+        outputs = outputs.to(inputs.dtype)
+        rows, columns = (inputs, outputs) if self.transposed else (outputs, inputs)
+        width = columns.shape[1]
+        for span in target.spans(width, rows.device):
+            with target.adding(span, rows.device) as total:
+                rows_in_span = rows[:, span.start // width : span.stop // width]
+                _addmm_(total.view(-1, width), rows_in_span.T, columns, alpha)
 
     @cached_property
-    def _narrow_columns(self) -> tuple[Tensor, Tensor]:
-        return _narrowed(self.sides[1])
+    def _float16_columns(self) -> tuple[Tensor, Tensor]:
+        """The columns' factor from `_to_float16`, which every span shares."""
+        _, columns = self.factors
+        return _to_float16(columns)
 
 
-def worth_a_tile(directions: int, like: Tensor) -> bool:
-    """Whether to write out a matrix ``like`` this for one example at a time, with `one_by_one`.
+def prefers_single_example_tiles(directions: int, like: Tensor) -> bool:
+    """Whether to materialise a matrix of the size and device of ``like`` with `single_example_tiles`.
 
-    On a CPU, the sums over a tile of several examples cost more than the calls that it saves.
+    On a CPU, summing a large tile over several examples costs more than the calls that it saves.
     """
-    return like.is_cpu and directions <= FEW and like.numel() >= _LARGE
+    return like.is_cpu and directions <= FEW_DIRECTIONS and like.numel() >= _LARGE_MATRIX
 
 
-def one_by_one(
-    examples: Sequence[tuple[int, Tensor, Tensor]], grain: int, offset: int = 0
-) -> Iterator[tuple[slice, slice, Tensor]]:
-    """The tiles of a matrix that starts at ``offset``, all in the same memory.
+def single_example_tiles(
+    examples: Sequence[tuple[int, Tensor, Tensor]], alignment: int, offset: int = 0
+) -> Iterator[Tile]:
+    """Materialise one matrix's gradients for one example at a time, always into the same buffer.
 
-    Each example comes with its number, and the factors ``(K or 1, T, features)`` of the rows and columns.
+    Args:
+        examples: Each example's number, and the factors ``(K or 1, T, features)`` of its rows and its
+            columns.
+        alignment: The spans end on multiples of this.
+        offset: Where the matrix starts in the flattened parameter.
     """
     _, rows, columns = examples[0]
-    directions, height, width = max(len(rows), len(columns)), rows.shape[2], columns.shape[2]
-    spans, grain = math.ceil(directions * height * width / tile_size(rows.device)), math.lcm(grain, width)
-    step = math.ceil(height * width / spans / grain) * grain // width
-    memory = rows.new_empty(directions * step * width)
-    factors = [
+    directions = max(len(rows), len(columns))
+    height = rows.shape[2]
+    width = columns.shape[2]
+    alignment = math.lcm(alignment, width)
+
+    num_spans = math.ceil(directions * height * width / tile_size(rows.device))
+    rows_per_span = math.ceil(height * width / num_spans / alignment) * alignment // width
+    buffer = rows.new_empty(directions * rows_per_span * width)
+    operands = [
         (slice(number, number + 1), rows.mT.expand(directions, -1, -1), columns.expand(directions, -1, -1))
         for number, rows, columns in examples
     ]
-    for start in range(0, height, step):
-        stop = min(start + step, height)
-        tile = memory[: directions * (stop - start) * width].view(directions, 1, -1)
+
+    for start in range(0, height, rows_per_span):
+        stop = min(start + rows_per_span, height)
         span = slice(offset + start * width, offset + stop * width)
+        tile = buffer[: directions * (stop - start) * width].view(directions, 1, -1)
         targets = tile.view(directions, -1, width).unbind()
-        for example, rows, columns in factors:
-            for k, target in enumerate(targets):
-                torch.mm(rows[k, start:stop], columns[k], out=target)
+        for example, left, right in operands:
+            for direction, target in enumerate(targets):
+                torch.mm(left[direction, start:stop], right[direction], out=target)
             yield example, span, upcast(tile)
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor, factor: float) -> None:
+def _addmm_(total: Tensor, left: Tensor, right: Tensor, alpha: float) -> None:
+    """``total.addmm_``, which also takes operands of a narrower dtype. It multiplies those tile by tile."""
     if left.dtype == total.dtype:
-        total.addmm_(left, right, alpha=factor)
+        total.addmm_(left, right, alpha=alpha)
         return
+
     height = max(1, tile_size(total.device) // total.shape[1])
-    for part, own in zip(total.split(height), left.split(height), strict=True):
-        part.add_(own @ right, alpha=factor)
+    for total_rows, left_rows in zip(total.split(height), left.split(height), strict=True):
+        total_rows.add_(left_rows @ right, alpha=alpha)
 
 
 def _multiply(rows: Tensor, columns: Tensor) -> Tensor:
-    if len(columns) == 1 < len(rows) <= FEW and rows[0].numel() >= _LARGE:  # which copies neither side
+    """``rows.mT @ columns`` for factors ``(K or 1, B, G, T, features)``, upcast afterwards."""
+    directions = len(rows)
+    if directions == 1 or len(columns) > 1:
+        return upcast(rows.mT @ columns)
+
+    # All the directions share the columns, which broadcasting would copy K times.
+    if directions <= FEW_DIRECTIONS and rows[0].numel() >= _LARGE_MATRIX:  # a loop copies neither factor
         product = rows.new_empty(*rows.shape[:3], rows.shape[4], columns.shape[4])
-        for own, target in zip(rows, product, strict=True):
-            torch.matmul(own.mT, columns[0], out=target)
+        for direction_rows, target in zip(rows, product, strict=True):
+            torch.matmul(direction_rows.mT, columns[0], out=target)
         return upcast(product)
-    if len(columns) == 1 < len(rows):  # one tall product: broadcasting would copy the columns K times
-        tall = rows.permute(1, 2, 0, 4, 3).flatten(2, 3) @ columns[0]
-        return upcast(torch.unflatten(tall, 2, (len(rows), -1)).movedim(2, 0))
-    return upcast(rows.mT @ columns)
+
+    tall_product = rows.permute(1, 2, 0, 4, 3).flatten(2, 3) @ columns[0]  # (B, G, K * height, width)
+    return upcast(torch.unflatten(tall_product, 2, (directions, -1)).movedim(2, 0))
 
 
-def _narrowed(side: Tensor) -> tuple[Tensor, Tensor]:
-    """A side in float16, and the units of its features, in which no product leaves that type's range."""
-    units = side.abs().amax(3, keepdim=True).mul_(math.sqrt(side.shape[3]) / 128)
-    units.clamp_min_(torch.finfo(units.dtype).tiny)
-    return (side / units).half(), units
+def _to_float16(factor: Tensor) -> tuple[Tensor, Tensor]:
+    """Divide each feature by a scale, and return the float16 factor and the scales ``(..., 1, features)``.
 
-
-def _centred(backward: Tensor, forward: Tensor) -> tuple[Tensor, Tensor]:
-    """The sides of the same product, with the inputs' mean as a place of its own.
-
-    Attention's keys have gradients that sum to zero, and a Gram matrix in bfloat16 has too few digits for
-    a large mean to cancel.
+    No element is then above ``128 / sqrt(T)``, so a sum of T products is at most ``2**14``, which float16
+    holds.
     """
-    places, mean = forward.shape[3], forward.mean(3, keepdim=True)
-    spare = 8 - places % 8  # GPUs are quickest at multiples of 8
-    backward, forward = (pad(side, (0, 0, 0, spare)) for side in (backward, forward))
-    backward[..., places, :] = backward.sum(3)
-    forward[..., :places, :] -= mean
-    forward[..., places, None, :] = mean
-    return backward, forward
+    scales = factor.abs().amax(3, keepdim=True).mul_(math.sqrt(factor.shape[3]) / 128)
+    scales.clamp_min_(torch.finfo(scales.dtype).tiny)
+    return (factor / scales).half(), scales
 
 
-def _summed_squares(side: Tensor, other: Tensor, exponent: int) -> Tensor:
-    """The squares of ``2**exponent side^T other``, summed over the features of ``other``."""
-    if side.shape[3] == 1:
-        return upcast(side[..., 0, :]).square() * ldexp_(upcast(other).square().sum(4), 2 * exponent)
-    gram = ldexp_(other @ other.mT, 2 * exponent)
-    width = max(1, tile_size(side.device) // side.shape[:4].numel())
-    sums = [upcast(gram @ part).mul_(part).sum(3) for part in side.split(width, 4)]
-    return torch.cat(sums, 3).clamp_min_(0)
+def _centre_input(grad_output: Tensor, input: Tensor) -> tuple[Tensor, Tensor]:
+    """Factors of the same product, with the input's mean over the positions moved to a position of its own.
+
+    The gradients of attention's keys sum to zero over the positions, and a Gram matrix in bfloat16 has too
+    few digits for a large mean to cancel.
+    """
+    positions = input.shape[3]
+    mean = input.mean(3, keepdim=True)
+    extra_positions = 8 - positions % 8  # GPUs are quickest at multiples of 8
+    grad_output = pad(grad_output, (0, 0, 0, extra_positions))
+    input = pad(input, (0, 0, 0, extra_positions))
+
+    grad_output[..., positions, :] = grad_output.sum(3)
+    input[..., :positions, :] -= mean
+    input[..., positions, None, :] = mean
+    return grad_output, input
+
+
+def _squared_row_norms(left: Tensor, right: Tensor, exponent: int) -> Tensor:
+    """The squared norm of each row of ``2**exponent * left.mT @ right``, without forming that product.
+
+    For a column ``a`` of ``left``, it is ``a^T (right right^T) a``, scaled.
+    """
+    if left.shape[3] == 1:
+        return upcast(left[..., 0, :]).square() * ldexp_(upcast(right).square().sum(4), 2 * exponent)
+
+    gram = ldexp_(right @ right.mT, 2 * exponent)
+    width = max(1, tile_size(left.device) // left.shape[:4].numel())
+    norms = [upcast(gram @ block).mul_(block).sum(3) for block in left.split(width, 4)]
+    return torch.cat(norms, 3).clamp_min_(0)  # rounding can make them negative

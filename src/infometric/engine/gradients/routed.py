@@ -1,4 +1,15 @@
-"""Per-example gradients of linear maps whose rows each have an owner, and perhaps a matrix of their own."""
+"""Per-example gradients of linear maps whose rows each have an owner, and perhaps a matrix of their own.
+
+In a mixture of experts, each example sends any number of tokens to each expert. Padding them all to one
+length would waste memory, so the rows stay in one flat list, sorted by the key ``matrix * B + example``. For
+two experts and B = 3 examples:
+
+    matrix     0  0  0  1  1
+    example    0  0  2  1  2
+    key        0  0  2  4  5
+
+The rows of one matrix and example are then adjacent, and a binary search on the host finds them.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -12,31 +23,35 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from infometric.core.numerics import accumulation_dtype, ldexp, upcast
-from infometric.engine.gradients.base import Gradient, Peak, Stack
-from infometric.engine.gradients.products import LinearGradient, one_by_one, worth_a_tile
-from infometric.engine.ownership.owners import NOBODY, Table, upload
+from infometric.core.transfer import upload
+from infometric.engine.gradients.base import Gradient, StackShape, Tile
+from infometric.engine.gradients.products import (
+    LinearGradient,
+    prefers_single_example_tiles,
+    single_example_tiles,
+)
+from infometric.engine.ownership.owners import NO_OWNER, IndexArray
+from infometric.engine.powers import AbsMaxOf
 
 
-def keys_of(matrices: Table | int, owners: Table, batch_size: int) -> Table:
-    """What rows are sorted by: their matrix, and then their example. Those of nobody get a negative key."""
-    return np.where(owners == NOBODY, NOBODY, matrices * batch_size + owners).ravel()
+def sort_keys(matrices: IndexArray | int, owners: IndexArray, batch_size: int) -> IndexArray:
+    """Each row's key ``(N,)``, from its matrix and its owner. A row without an owner gets a negative key."""
+    return np.where(owners == NO_OWNER, NO_OWNER, matrices * batch_size + owners).ravel()
 
 
 @dataclass(frozen=True)
 class RoutedGradient(Gradient):
-    """A sum of outer products over N rows, each of which belongs to one example and one matrix of a stack.
-
-    The rows are sorted by `keys_of`, and nothing is padded until it is written out.
+    """The gradients of a stack of matrices, as N outer products that each belong to one matrix and example.
 
     Attributes:
-        backward: The gradient at the map's output, ``(K, N, outputs)``.
-        forward: The map's input, ``(N, inputs)``.
-        transposed: Whether each matrix has the inputs on its first axis.
-        matrices: How many the weight has, such as one for each expert.
-        batch_size: How many examples the batch has.
-        examples: Those of them that this stands for.
-        keys: Those of the rows, on the host.
-        device_keys: The same, beside the rows.
+        grad_output: The gradient at the map's output, ``(K, N, out)``.
+        input: The map's input, ``(N, in)``.
+        transposed: Whether each matrix has the input features first.
+        matrices: The number of matrices in the weight, such as one for each expert.
+        batch_size: The number of examples in the batch.
+        examples: The examples that these gradients are for. The rows of the others are ignored.
+        keys: The rows' `sort_keys`, in increasing order, on the host.
+        device_keys: The same keys, on the rows' device.
     """
 
     backward: Tensor
@@ -45,174 +60,215 @@ class RoutedGradient(Gradient):
     matrices: int
     batch_size: int
     examples: range
-    keys: Table
+    keys: IndexArray
     device_keys: Tensor
 
     @classmethod
-    def of(
-        cls, backward: Tensor, forward: Tensor, transposed: bool, keys: Table, matrices: int, batch_size: int
+    def from_rows(
+        cls,
+        grad_output: Tensor,
+        input: Tensor,
+        transposed: bool,
+        keys: IndexArray,
+        matrices: int,
+        batch_size: int,
     ) -> Self:
-        """From rows in any order. Those with a negative key are left out."""
+        """Build the gradients from rows in any order. Rows with a negative key are left out."""
         order = np.argsort(keys, kind="stable")[np.count_nonzero(keys < 0) :]
-        on_device = upload(np.concatenate([keys[order], order]), backward.device)
+        sorted_keys = keys[order]
+        uploaded = upload(np.concatenate([sorted_keys, order]), grad_output.device)  # both in one copy
+        device_keys = uploaded[: len(order)]
+
         if len(order) < len(keys) or (np.diff(keys) < 0).any():
-            rows = on_device[len(order) :]
-            backward, forward = _take(backward, rows), forward.index_select(0, rows)
-        everyone, device_keys = range(batch_size), on_device[: len(order)]
-        return cls(backward, forward, transposed, matrices, batch_size, everyone, keys[order], device_keys)
+            device_order = uploaded[len(order) :]
+            grad_output = _select_rows(grad_output, device_order)
+            input = input.index_select(0, device_order)
+        return cls(
+            grad_output, input, transposed, matrices, batch_size, range(batch_size), sorted_keys, device_keys
+        )
 
     @property
-    def size(self) -> int:
-        """The number of entries in one matrix."""
+    def matrix_size(self) -> int:
+        """The number of elements in one matrix."""
         return self.backward.shape[2] * self.forward.shape[1]
 
     @property
     def depth(self) -> int:
         """The most rows that one example has for one matrix."""
-        return int(np.unique(self.keys, return_counts=True)[1].max(initial=0))
+        _, counts = np.unique(self.keys, return_counts=True)
+        return int(counts.max(initial=0))
 
     @property
     def alignment(self) -> int:
+        """The length of a row of one matrix."""
         return self.backward.shape[2] if self.transposed else self.forward.shape[1]
 
     @property
     def tensors(self) -> list[Tensor]:
-        """The largest magnitudes of each example's rows on either side, which stand in for the rows."""
-        return [peaks[:, self._own] for peaks in self._peaks]
+        """Each example's largest magnitude in either factor, as the factors have no dimension for B."""
+        return [maxima[:, self._example_slice] for maxima in self._example_maxima]
 
     def spans(self) -> Iterator[tuple[int, slice]]:
-        """The matrices that these examples use, each with its rows."""
-        used = np.unique(self.keys // self.batch_size)
-        ends = np.searchsorted(
-            self.keys, used[:, None] * self.batch_size + [self.examples.start, self.examples.stop]
-        )
-        return ((int(m), slice(*own)) for m, own in zip(used, ends.tolist(), strict=True) if own[0] < own[1])
+        """The number of each matrix that these examples use, and the range of its rows."""
+        matrices = np.unique(self.keys // self.batch_size)
+        key_ranges = matrices[:, None] * self.batch_size + [self.examples.start, self.examples.stop]
+        row_ranges = np.searchsorted(self.keys, key_ranges)
+        for matrix, (start, stop) in zip(matrices.tolist(), row_ranges.tolist(), strict=True):
+            if start < stop:
+                yield matrix, slice(start, stop)
 
     def dense(self, span: slice = slice(None)) -> Tensor:
-        start, stop, _ = span.indices(self.matrices * self.size)
-        shape = len(self.backward), len(self.examples), stop - start
+        start, stop, _ = span.indices(self.matrices * self.matrix_size)
+        shape = (len(self.backward), len(self.examples), stop - start)
         result = self.backward.new_zeros(shape, dtype=accumulation_dtype(self.backward.dtype))
+
         for matrix, _ in self.spans():
-            offset = matrix * self.size
-            if (first := max(start, offset)) < (last := min(stop, offset + self.size)):
-                part = self._product(matrix).dense(slice(first - offset, last - offset))
-                result[..., first - start : last - start] = part
+            offset = matrix * self.matrix_size
+            overlap_start = max(start, offset)
+            overlap_stop = min(stop, offset + self.matrix_size)
+            if overlap_start < overlap_stop:
+                overlap = self._padded(matrix).dense(slice(overlap_start - offset, overlap_stop - offset))
+                result[..., overlap_start - start : overlap_stop - start] = overlap
         return result
 
-    def tiles(self, like: Tensor, grain: int = 1) -> Iterator[tuple[slice, slice, Tensor]]:
-        """Only those of the matrices in use."""
-        if self.size % grain:
-            yield from super().tiles(like, grain)
+    def tiles(self, like: Tensor, alignment: int = 1) -> Iterator[Tile]:
+        """See `Gradient.tiles`. The matrices that these examples do not use are left out."""
+        if self.matrix_size % alignment:
+            yield from super().tiles(like, alignment)
             return
-        for matrix, _ in self.spans():
-            offset = matrix * self.size
-            if worth_a_tile(len(self.backward), own := like[offset : offset + self.size]):
-                yield from one_by_one(self._factors(matrix), grain, offset)
-                continue
-            for examples, span, tile in self._product(matrix).tiles(own, grain):
-                yield examples, slice(offset + span.start, offset + span.start + tile.shape[2]), tile
 
-    def margins(self, shape: Stack, exponent: int, peak: Peak) -> tuple[Tensor, Tensor]:
-        """Matrix by matrix, since each has few rows."""
-        if shape != (self.matrices, self.size // self.alignment, self.alignment):
-            return super().margins(shape, exponent, peak)
-        leading, dtype = (
-            (len(self.backward), len(self.examples), self.matrices),
-            accumulation_dtype(self.backward.dtype),
-        )
-        rows, columns = (self.backward.new_zeros(*leading, size, dtype=dtype) for size in shape[1:])
         for matrix, _ in self.spans():
-            product, own = self._product(matrix), slice(matrix, matrix + 1)
-            peaks = dict(zip(product.tensors, map(peak, self.tensors), strict=True))
-            rows[:, :, own], columns[:, :, own] = product.margins(
-                (1, *shape[1:]), exponent, peaks.__getitem__
+            offset = matrix * self.matrix_size
+            like_matrix = like[offset : offset + self.matrix_size]
+            if prefers_single_example_tiles(len(self.backward), like_matrix):
+                yield from single_example_tiles(self._factors_by_example(matrix), alignment, offset)
+            else:
+                for examples, span, tile in self._padded(matrix).tiles(like_matrix, alignment):
+                    start = offset + span.start
+                    yield examples, slice(start, start + tile.shape[2]), tile
+
+    def margins(self, shape: StackShape, exponent: int, absmax: AbsMaxOf) -> tuple[Tensor, Tensor]:
+        """See `Gradient.margins`. They are found matrix by matrix, since each has few rows."""
+        width = self.alignment
+        height = self.matrix_size // width
+        if shape != (self.matrices, height, width):
+            return super().margins(shape, exponent, absmax)
+
+        leading_shape = (len(self.backward), len(self.examples), self.matrices)
+        dtype = accumulation_dtype(self.backward.dtype)
+        row_sums = self.backward.new_zeros(*leading_shape, height, dtype=dtype)
+        column_sums = self.backward.new_zeros(*leading_shape, width, dtype=dtype)
+        for matrix, _ in self.spans():
+            padded = self._padded(matrix)
+            # ``absmax`` does not know the padded factors. The maxima over all the matrices bound them.
+            bounds = dict(zip(padded.tensors, map(absmax, self.tensors), strict=True))
+            in_stack = slice(matrix, matrix + 1)
+            row_sums[:, :, in_stack], column_sums[:, :, in_stack] = padded.margins(
+                (1, height, width), exponent, bounds.__getitem__
             )
-        return rows, columns
+        return row_sums, column_sums
 
     def select(self, examples: slice) -> Self:
-        if (chosen := self.examples[examples]).step == 1:
+        chosen = self.examples[examples]
+        if chosen.step == 1:
             return replace(self, examples=chosen)
-        numbers = np.full(self.batch_size, NOBODY)
-        numbers[chosen] = range(len(chosen))
-        matrices, owners = np.divmod(self.keys, self.batch_size)
-        keys = keys_of(matrices, numbers[owners], len(chosen))
-        return self.of(self.backward, self.forward, self.transposed, keys, self.matrices, len(chosen))
 
-    def bound(self, peak: Peak) -> float:
-        backward, forward = self.tensors
-        return peak(backward) * peak(forward) * self.depth
+        # The rows of a strided selection are not adjacent, so it becomes a smaller batch of its own.
+        new_numbers = np.full(self.batch_size, NO_OWNER)
+        new_numbers[chosen] = range(len(chosen))
+        matrices, owners = np.divmod(self.keys, self.batch_size)
+        keys = sort_keys(matrices, new_numbers[owners], len(chosen))
+        return self.from_rows(self.backward, self.forward, self.transposed, keys, self.matrices, len(chosen))
+
+    def bound(self, absmax: AbsMaxOf) -> float:
+        grad_output_maxima, input_maxima = self.tensors
+        return absmax(grad_output_maxima) * absmax(input_maxima) * self.depth
 
     def shifted(self, exponent: int) -> Self:
-        if self.backward.numel() < self.forward.numel():
+        if self.backward.numel() < self.forward.numel():  # scale the smaller factor
             return replace(self, backward=ldexp(self.backward, exponent))
         return replace(self, forward=ldexp(self.forward, exponent))
 
-    def join(self, uses: list[Gradient]) -> Self | None:
-        """Maps that are applied again, and the matrices of one stack, are one map over more rows."""
-        parts = [use for use in uses if isinstance(use, RoutedGradient) and use._form == self._form]
-        if len(parts) < len(uses):
+    def merge(self, uses: list[Gradient]) -> Self | None:
+        """Several uses of one matrix, or of the matrices of one stack, are one use with all their rows."""
+        routed = [use for use in uses if isinstance(use, RoutedGradient) and use._layout == self._layout]
+        if len(routed) < len(uses):
             return None
-        parts.sort(key=lambda part: part.keys[:1].tolist())
-        backward, forward = torch.cat([p.backward for p in parts], 1), torch.cat([p.forward for p in parts])
-        keys = np.concatenate([part.keys for part in parts])
-        joined = self.of(backward, forward, self.transposed, keys, self.matrices, self.batch_size)
-        return replace(joined, examples=self.examples)
+
+        routed.sort(key=lambda use: use.keys[:1].tolist())  # so that the rows are often sorted already
+        grad_output = torch.cat([use.backward for use in routed], 1)
+        input = torch.cat([use.forward for use in routed])
+        keys = np.concatenate([use.keys for use in routed])
+        merged = self.from_rows(grad_output, input, self.transposed, keys, self.matrices, self.batch_size)
+        return replace(merged, examples=self.examples)
 
     def at_outputs(self) -> Tensor:
-        """The sum of `backward` over each example's rows, ``(K, B, outputs)``."""
+        """The gradients ``(K, B, out)`` that a bias would have: the sums over each example's rows."""
         rows = upcast(self.backward)
         sums = rows.new_zeros(len(rows), self.batch_size, rows.shape[2])
-        return sums.index_add_(1, self.device_keys % self.batch_size, rows)[:, self._own]
+        return sums.index_add_(1, self.device_keys % self.batch_size, rows)[:, self._example_slice]
 
     @property
-    def _own(self) -> slice:
+    def _example_slice(self) -> slice:
         return slice(self.examples.start, self.examples.stop)
 
     @property
-    def _form(self) -> tuple[bool, int, int]:
+    def _layout(self) -> tuple[bool, int, int]:
         return self.transposed, self.backward.shape[2], self.forward.shape[1]
 
     @cached_property
-    def _peaks(self) -> list[Tensor]:
-        owners, peaks = self.device_keys % self.batch_size, []
-        for side in (self.backward, self.forward[None]):
-            rows = torch.maximum(side.amax(2), -side.amin(2))
-            found = rows.new_zeros(len(rows), self.batch_size)
-            peaks.append(found.scatter_reduce_(1, owners.expand_as(rows), rows, "amax")[..., None])
-        return peaks
+    def _example_maxima(self) -> list[Tensor]:
+        """For either factor, the largest magnitude in each example's rows, ``(K or 1, batch_size, 1)``."""
+        owners = self.device_keys % self.batch_size
+        results = []
+        for factor in (self.backward, self.forward[None]):
+            row_maxima = torch.maximum(factor.amax(2), -factor.amin(2))
+            maxima = row_maxima.new_zeros(len(row_maxima), self.batch_size)
+            maxima.scatter_reduce_(1, owners.expand_as(row_maxima), row_maxima, "amax")
+            results.append(maxima[..., None])
+        return results
 
-    def _bounds(self, matrix: int) -> Table:
-        """Where each example's rows for a matrix start, and where the last one's end."""
-        first = matrix * self.batch_size + self.examples.start
-        return np.searchsorted(self.keys, np.arange(first, first + len(self.examples) + 1))
+    def _row_offsets(self, matrix: int) -> IndexArray:
+        """Where each example's rows for a matrix start, followed by where the last example's rows end."""
+        first_key = matrix * self.batch_size + self.examples.start
+        return np.searchsorted(self.keys, np.arange(first_key, first_key + len(self.examples) + 1))
 
-    def _factors(self, matrix: int) -> list[tuple[int, Tensor, Tensor]]:
-        """The examples that use a matrix, each with the factors behind its rows and its columns."""
-        rows, columns = (self.backward, self.forward[None])[:: -1 if self.transposed else 1]
-        ends = enumerate(pairwise(self._bounds(matrix).tolist()))
-        return [(n, rows[:, start:stop], columns[:, start:stop]) for n, (start, stop) in ends if start < stop]
+    def _factors_by_example(self, matrix: int) -> list[tuple[int, Tensor, Tensor]]:
+        """The examples that use a matrix, in the form that `single_example_tiles` takes."""
+        input = self.forward[None]
+        rows, columns = (input, self.backward) if self.transposed else (self.backward, input)
+        factors = []
+        for example, (start, stop) in enumerate(pairwise(self._row_offsets(matrix).tolist())):
+            if start < stop:
+                factors.append((example, rows[:, start:stop], columns[:, start:stop]))
+        return factors
 
-    def _product(self, matrix: int) -> LinearGradient:
-        """One matrix's gradients, with each example's rows padded to as many as any has."""
-        first, count = matrix * self.batch_size + self.examples.start, len(self.examples)
-        bounds = self._bounds(matrix)
-        depths, device = np.diff(bounds), self.forward.device
-        backward, forward = self.backward[:, bounds[0] : bounds[-1]], self.forward[bounds[0] : bounds[-1]]
-        if depths.min() < depths.max():
-            starts = torch.searchsorted(
-                self.device_keys, torch.arange(first, first + count + 1, device=device)
-            )
-            rows = starts[:-1, None] + torch.arange(depths.max(), device=device)
-            rows = (rows - bounds[0]).where(rows < starts[1:, None], len(forward)).flatten()
-            backward, (forward,) = (
-                _take(pad(side, (0, 0, 0, 1)), rows) for side in (backward, forward[None])
-            )
-        sizes = count, 1, int(depths.max())
+    def _padded(self, matrix: int) -> LinearGradient:
+        """One matrix's gradients, with each example's rows padded with zeros to the longest."""
+        offsets = self._row_offsets(matrix)
+        counts = np.diff(offsets)
+        longest = int(counts.max())
+        grad_output = self.backward[:, offsets[0] : offsets[-1]]
+        input = self.forward[offsets[0] : offsets[-1]]
+
+        if counts.min() < longest:
+            # The offsets are found again on the device, because copying them there would synchronise.
+            first_key = matrix * self.batch_size + self.examples.start
+            boundary_keys = torch.arange(first_key, first_key + len(offsets), device=input.device)
+            starts = torch.searchsorted(self.device_keys, boundary_keys)
+
+            rows = starts[:-1, None] + torch.arange(longest, device=input.device)  # (B, longest)
+            zero_row = len(input)  # which is appended below
+            rows = (rows - offsets[0]).where(rows < starts[1:, None], zero_row).flatten()
+            grad_output = _select_rows(pad(grad_output, (0, 0, 0, 1)), rows)
+            input = pad(input, (0, 0, 0, 1)).index_select(0, rows)
+
+        sizes = (len(self.examples), 1, longest)
         return LinearGradient(
-            backward.unflatten(1, sizes), forward.unflatten(0, sizes)[None], self.transposed
+            grad_output.unflatten(1, sizes), input.unflatten(0, sizes)[None], self.transposed
         )
 
 
-def _take(tables: Tensor, rows: Tensor) -> Tensor:
-    """Some rows of each of K tables. A CPU copies whole rows only along the first axis."""
+def _select_rows(tables: Tensor, rows: Tensor) -> Tensor:
+    """``tables[:, rows]`` for ``tables (K, N, features)``. A CPU copies whole rows only along dimension 0."""
     return tables[0].index_select(0, rows)[None] if len(tables) == 1 else tables.index_select(1, rows)

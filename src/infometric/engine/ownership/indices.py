@@ -1,4 +1,9 @@
-"""The indices that operations have saved, read on the host."""
+"""Read the index tensors that operations saved, as NumPy arrays on the host.
+
+To know who owns the rows of ``x`` in ``x[index]``, the planner needs the values of ``index``. Reading them is
+costly in two ways: it may recompute a checkpointed block, and it synchronises with an accelerator. So each
+node's indices are read once, and those of a whole graph in one copy.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,52 +12,56 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from infometric.core.compat import saved, saves_tensor
 from infometric.core.graph import Node
-
-_NAMES = ("indices", "index", "offs")
+from infometric.core.transfer import to_host
 
 
 class Indices:
-    """Reads each node's once, since that may rerun a checkpointed block.
+    """A lazy cache of the indices that the nodes of one graph saved.
 
-    Reading also waits for an accelerator, so the first time, those of all the ``likely`` nodes come along.
+    Args:
+        prefetch: The nodes whose indices will probably be needed. The first read copies theirs too.
     """
 
-    def __init__(self, likely: Iterable[Node]) -> None:
-        self._likely = likely
-        self._read: dict[Node, list[NDArray[Any] | None]] = {}
+    def __init__(self, prefetch: Iterable[Node]) -> None:
+        self._prefetch = prefetch
+        self._arrays: dict[Node, list[NDArray[Any] | None]] = {}
 
-    def __call__(self, node: Node) -> list[NDArray[Any] | None]:
-        """A node's integer indices and masks, with None for an axis that has none."""
-        if node not in self._read:
-            saved = {own: _saved(own) for own in dict.fromkeys([node, *self._likely])}
-            arrays = iter(_to_host([part for parts in saved.values() for part in parts if part is not None]))
-            for own, parts in saved.items():
-                self._read[own] = [None if part is None else next(arrays) for part in parts]
-            self._likely = ()
-        return self._read[node]
+    def of(self, node: Node) -> list[NDArray[Any] | None]:
+        """A node's integer indices and boolean masks, with None for each dimension that is not indexed."""
+        if node not in self._arrays:
+            self._read(dict.fromkeys([node, *self._prefetch]))
+            self._prefetch = ()
+        return self._arrays[node]
 
     def only(self, node: Node) -> NDArray[Any]:
-        """The index of a node that has just one."""
-        (index,) = self(node)
+        """The index of a node that has exactly one."""
+        (index,) = self.of(node)
         assert index is not None
         return index
 
+    def _read(self, nodes: Iterable[Node]) -> None:
+        indices_by_node = {node: _saved_indices(node) for node in nodes}
+        tensors = [index for indices in indices_by_node.values() for index in indices if index is not None]
+        host_copies = iter(to_host([tensor.long() for tensor in tensors]))
 
-def _saved(node: Node) -> list[Tensor | None]:
-    name = next((f"_saved_{name}" for name in _NAMES if hasattr(node, f"_raw_saved_{name}")), "offs")
-    saved = getattr(node, name)
-    return [saved] if isinstance(saved, Tensor) else list(saved)
+        for node, indices in indices_by_node.items():
+            self._arrays[node] = [
+                None if index is None else _to_numpy(next(host_copies), index.dtype) for index in indices
+            ]
 
 
-def _to_host(tensors: list[Tensor]) -> list[NDArray[Any]]:
-    flat = [tensor.flatten().long() for tensor in tensors]
-    if device := next((tensor.device for tensor in flat if not tensor.is_cpu), None):
-        away = [tensor.to(device) for tensor in flat if not tensor.is_cpu]
-        fetched = iter(torch.cat(away).cpu().split([len(tensor) for tensor in away]))
-        flat = [tensor if tensor.is_cpu else next(fetched) for tensor in flat]
-    masks = torch.bool, torch.uint8
-    return [
-        (own.bool() if tensor.dtype in masks else own).numpy().reshape(tensor.shape)
-        for own, tensor in zip(flat, tensors, strict=True)
-    ]
+def _saved_indices(node: Node) -> list[Tensor | None]:
+    for name in ("indices", "index", "offs"):
+        if saves_tensor(node, name):
+            indices = saved(node, name)
+            break
+    else:
+        indices = node.offs  # the fallback of transformers for ``grouped_mm`` keeps them on its context
+    return [indices] if isinstance(indices, Tensor) else list(indices)
+
+
+def _to_numpy(host_copy: Tensor, original_dtype: torch.dtype) -> NDArray[Any]:
+    is_mask = original_dtype in (torch.bool, torch.uint8)
+    return host_copy.bool().numpy() if is_mask else host_copy.numpy()

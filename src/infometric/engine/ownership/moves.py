@@ -1,100 +1,161 @@
-"""Owners through the operations that move rows: indexing, and cutting or joining along the examples."""
+"""Propagators for the operations that move rows: indexing, slicing and concatenation.
+
+These are how tokens get routed, unpadded and packed. Take ``y = x[[4, 0, 1]]``, where ``x`` has five rows and
+the rows of ``y`` belong to the examples ``1 0 0``. Then `take` gives ``x`` the owners ``0 0 -1 -1 1``, where
+-1 is `NO_OWNER`. Other operations may take the other rows, and `common_axis` merges what they all say.
+
+See `axes` for what a propagator is.
+"""
 
 import numpy as np
 
-from infometric.core.graph import Node, normalize_dim, op_name, shape_of, signed
-from infometric.engine.ownership.axes import Crossing, Found
+from infometric.core.compat import saved, saves_tensor
+from infometric.core.graph import Node, normalize_dim, op_name, shape_of, to_signed
+from infometric.engine.ownership.axes import OperandQuery
 from infometric.engine.ownership.indices import Indices
-from infometric.engine.ownership.owners import NOBODY, Reach, Table, scattered
+from infometric.engine.ownership.owners import (
+    NO_OWNER,
+    BatchAxis,
+    IndexArray,
+    NoAxis,
+    OwnerMap,
+    Ownership,
+    scatter_owners,
+)
 
 
-def take(at: Crossing) -> Found:
-    """``operand[indices]`` or ``index_select``."""
-    if not (found := _indexed(at)):
+def take(query: OperandQuery) -> Ownership | None:
+    """``output = operand[indices]`` and ``index_select``."""
+    indexing = _read_indexing(query)
+    if indexing is None:
         return None
-    first, indices = found
-    end = len(at.output) - (len(at.operand) - first - len(indices))  # of the axes that the indices make
-    if first <= at.axis.index < end:
-        owners = at.line.reshape(-1, *[1] * (end - at.axis.index - 1))
-    elif at.output[at.axis.index] == 1:  # one example has all that was taken, but not the rest
-        owners = at.line
+    start, indices = indexing
+
+    # The dimensions ``start:operand_stop`` of the operand became ``start:output_stop`` of the output.
+    operand_shape = query.operand_shape
+    operand_stop = start + len(indices)
+    output_stop = len(query.output_shape) - (len(operand_shape) - operand_stop)
+
+    dim = query.axis.dim
+    if start <= dim < output_stop:
+        owners = query.output_owners.reshape(-1, *[1] * (output_stop - dim - 1))
+    elif query.output_shape[dim] == 1:  # one example owns all that was taken, but not the rest of the operand
+        owners = query.output_owners
     else:
-        return at.axis.moved(at.axis.index + (len(at.operand) - len(at.output)) * (at.axis.index >= end))
-    table = scattered(owners, indices, at.operand[first : first + len(indices)])
-    return Reach.TANGLED if table is None else _embedded(table, first, len(at.operand))
+        return _unindexed_axis(query, output_stop)
+
+    owner_map = scatter_owners(owners, indices, operand_shape[start:operand_stop])
+    return NoAxis.MIXED if owner_map is None else _unsqueeze_to(owner_map, start, len(operand_shape))
 
 
-def put(at: Crossing) -> Found:
-    """``output[indices] = operand``, or ``index_add`` or ``index_copy``, after the tensor written to."""
-    if not at.slot:
-        return at.axis
-    if not (found := _indexed(at)):
+def put(query: OperandQuery) -> Ownership | None:
+    """``output[indices] = values``, ``index_add`` and ``index_copy``. Slot 0 is the tensor written to."""
+    if query.slot == 0:
+        return query.axis
+
+    indexing = _read_indexing(query)
+    if indexing is None:
         return None
-    first, indices = found
-    made, end = np.broadcast_shapes(*(index.shape for index in indices)), first + len(indices)
-    if at.operand != (*at.output[:first], *made, *at.output[end:]):
-        return None
-    if not first <= at.axis.index < end:
-        return at.axis.moved(at.axis.index + (len(at.operand) - len(at.output)) * (at.axis.index >= end))
-    owners = np.broadcast_to(at.line[indices[at.axis.index - first]], made)
-    return _embedded(owners, first, len(at.operand))
+    start, indices = indexing
+
+    stop = start + len(indices)
+    index_shape = np.broadcast_shapes(*(index.shape for index in indices))
+    if query.operand_shape != (*query.output_shape[:start], *index_shape, *query.output_shape[stop:]):
+        return None  # the values are broadcast
+
+    dim = query.axis.dim
+    if not start <= dim < stop:
+        return _unindexed_axis(query, stop)
+    owners = np.broadcast_to(query.output_owners[indices[dim - start]], index_shape)
+    return _unsqueeze_to(owners, start, len(query.operand_shape))
 
 
-def cut(at: Crossing) -> Found:
-    """A slice, or one part of a split."""
-    node, index = at.node, at.axis.index
-    if normalize_dim(node._saved_dim, len(at.output)) != index:
-        return at.axis
+def slice_or_split(query: OperandQuery) -> Ownership | None:
+    """A slice, or one output of a split."""
+    node = query.node
+    dim = query.axis.dim
+    if normalize_dim(saved(node, "dim"), len(query.output_shape)) != dim:
+        return query.axis
+
     if op_name(node) == "Slice":
-        part = slice(*(n and signed(n) for n in (node._saved_start, node._saved_end, node._saved_step)))
+        bounds = [saved(node, name) for name in ("start", "end", "step")]
+        rows = slice(*(None if bound is None else to_signed(bound) for bound in bounds))
     else:
-        start = sum(shape_of((node, number))[index] for number in range(at.number))
-        part = slice(start, start + at.output[index])
-    owners = np.full(at.operand[index], NOBODY)
-    owners[part] = at.line
-    return _embedded(owners, index, len(at.operand))
+        start = sum(shape_of((node, earlier))[dim] for earlier in range(query.output_nr))
+        rows = slice(start, start + query.output_shape[dim])
+
+    owners = np.full(query.operand_shape[dim], NO_OWNER)
+    owners[rows] = query.output_owners
+    return _unsqueeze_to(owners, dim, len(query.operand_shape))
 
 
-def join(at: Crossing) -> Found:
-    """A concatenation. The graph does not have the sizes of its constant parts."""
-    index = at.axis.index
-    if normalize_dim(at.node._saved_dim, len(at.output)) != index:
-        return at.axis
-    sizes = {slot: shape[index] for slot, shape in at.shapes.items() if 0 not in shape}
-    if sum(sizes.values()) != at.output[index]:
-        return None
-    start = sum(size for slot, size in sizes.items() if slot < at.slot)
-    return _embedded(at.line[start : start + at.operand[index]], index, len(at.operand))
+def concatenate(query: OperandQuery) -> Ownership | None:
+    """``torch.cat``."""
+    dim = query.axis.dim
+    if normalize_dim(saved(query.node, "dim"), len(query.output_shape)) != dim:
+        return query.axis
+
+    sizes = {slot: shape[dim] for slot, shape in query.operand_shapes.items() if 0 not in shape}
+    if sum(sizes.values()) != query.output_shape[dim]:
+        return None  # some operands are constants, and the graph does not have their sizes
+
+    start = sum(size for slot, size in sizes.items() if slot < query.slot)
+    owners = query.output_owners[start : start + sizes[query.slot]]
+    return _unsqueeze_to(owners, dim, len(query.operand_shape))
 
 
-def routes(node: Node, slot: int, indices: Indices, routed: bool) -> bool:
-    """Whether an operand has any number of rows for each example, given whether the output is so ``routed``.
+def is_operand_routed(node: Node, slot: int, indices: Indices, output_is_routed: bool) -> bool:
+    """Whether an operand is *routed*: the data decides how many rows each example has in it.
 
-    Owners cannot tell: they may be regular by chance, and always are in a batch of one.
+    An expert's tokens are routed. The owners cannot show that, because they may be regular by chance, and
+    always are in a batch of one. So it is inferred from the operation that scatters the rows back.
     """
     match op_name(node):
         case "IndexAdd" | "IndexCopy" | "Scatter" | "ScatterAdd" if slot:
-            return routed or not normalize_dim(node._saved_dim, len(shape_of((node, 0))) or 1)
+            return output_is_routed or normalize_dim(saved(node, "dim"), len(shape_of((node, 0))) or 1) == 0
         case "IndexPut" | "IndexPutImpl" if slot:
-            return routed or indices(node)[0] is not None
+            return output_is_routed or indices.of(node)[0] is not None
         case "Gather" | "Index" | "IndexSelect":  # which may put the experts' outputs back in order
-            return op_name(node.next_functions[0][0]) == "Cat"
-    return routed
+            source, _ = node.next_functions[0]
+            return op_name(source) == "Cat"
+    return output_is_routed
 
 
-def _indexed(at: Crossing) -> tuple[int, tuple[Table, ...]] | None:
-    """The first axis that is indexed, and the indices for it and those that follow, unless there are gaps."""
-    if not at.operand:
+def _read_indexing(query: OperandQuery) -> tuple[int, tuple[IndexArray, ...]] | None:
+    """The first indexed dimension, and integer indices for that dimension and the following ones.
+
+    Returns None for a scalar operand, and if the indexed dimensions are not adjacent, as in ``x[i, :, j]``.
+    """
+    if not query.operand_shape:
         return None
-    if not hasattr(at.node, "_raw_saved_indices"):
-        return normalize_dim(at.node._saved_dim, len(at.output)), (at.indices.only(at.node).ravel(),)
-    saved = at.indices(at.node)
-    axes = [axis for axis, index in enumerate(saved) if index is not None]
-    if axes[-1] - axes[0] >= len(axes):
+
+    node = query.node
+    if not saves_tensor(node, "indices"):  # ``index_select`` and its kin have one ``dim`` and one ``index``
+        dim = normalize_dim(saved(node, "dim"), len(query.output_shape))
+        return dim, (query.indices.only(node).ravel(),)
+
+    by_dim = {dim: index for dim, index in enumerate(query.indices.of(node)) if index is not None}
+    start = min(by_dim)
+    if max(by_dim) - start >= len(by_dim):
         return None
-    given = [index for index in saved if index is not None]
-    return axes[0], tuple(own for i in given for own in (np.nonzero(i) if i.dtype == bool else [i]))
+
+    indices: list[IndexArray] = []
+    for index in by_dim.values():
+        if index.dtype == bool:
+            indices.extend(np.nonzero(index))
+        else:
+            indices.append(index)
+    return start, tuple(indices)
 
 
-def _embedded(table: Table, first: int, ndim: int) -> Table:
-    return table.reshape(*[1] * first, *table.shape, *[1] * (ndim - first - table.ndim))
+def _unindexed_axis(query: OperandQuery, output_stop: int) -> BatchAxis:
+    """The operand's batch axis, where the output's is not indexed. ``output_stop`` ends the indexed dims."""
+    dim = query.axis.dim
+    if dim >= output_stop:
+        dim += len(query.operand_shape) - len(query.output_shape)
+    return query.axis.with_dim(dim)
+
+
+def _unsqueeze_to(owners: OwnerMap, start: int, ndim: int) -> OwnerMap:
+    """Add dimensions of size 1, so that ``owners`` begins at dimension ``start`` of ``ndim``."""
+    return owners.reshape(*[1] * start, *owners.shape, *[1] * (ndim - start - owners.ndim))

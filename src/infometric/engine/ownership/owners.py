@@ -1,9 +1,19 @@
-"""How the examples lie in a tensor: in a regular pattern along one axis, or with an owner for each row.
+"""The types that describe which example owns each element of a tensor.
 
-An example owns an entry if that affects the example's output and no other's.
+An example *owns* an element if the element affects that example's output and no other's. Usually the owner
+depends only on the index along one dimension, the tensor's *batch axis*. For two examples:
+
+    0 1             RegularAxis(dim, run_length=1)    an ordinary batch dimension
+    0 0 0 1 1 1     RegularAxis(dim, run_length=3)    (B, T) flattened
+    0 1 0 1 0 1     RegularAxis(dim, run_length=1)    (T, B) flattened
+    1 0 0 -1 1      IrregularAxis(dim, owners)        tokens that were routed, unpadded or packed
+
+Each operation that reads a tensor says something about its owners: an `Ownership`. `common_axis` merges these
+into one batch axis. The axis's ``split`` method then gives the examples a dimension of their own, which is
+all that a rule needs. Arrays of owners are NumPy arrays, so that working with them never waits for an
+accelerator.
 """
 
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -14,151 +24,188 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-Table = NDArray[np.int64]  # the owner of each entry, on the host and ready to broadcast against its tensor
-NOBODY = -1  # owns what affects no example, such as padding that is cut out
+from infometric.core.transfer import UploadCache
 
-_UPLOADED: weakref.WeakValueDictionary[tuple[bytes, torch.device], Tensor] = weakref.WeakValueDictionary()
+IndexArray = NDArray[np.int64]
+OwnerMap = NDArray[np.int64]  # the owner of each element of a tensor, in a shape that broadcasts against it
+NO_OWNER = -1  # the owner of an element that affects no example, such as padding that is cut out later
 
 
-class Reach(Enum):
-    """A tensor without an example axis."""
+class NoAxis(Enum):
+    """Why a tensor has no batch axis."""
 
-    SHARED = auto()  # every example uses all of it, as with a weight
-    TANGLED = auto()  # anything else
+    SHARED = auto()  # every example uses the whole tensor, as with a weight
+    MIXED = auto()  # anything else: some elements affect several examples, or their owners cannot be found
 
 
 @dataclass(frozen=True, slots=True)
-class Axis:
-    """Entry ``i`` along axis ``index`` belongs to example ``(i // inner) % examples``."""
+class RegularAxis:
+    """A batch axis on which index ``i`` of dimension ``dim`` belongs to example ``(i // run_length) % B``."""
 
-    index: int
-    inner: int
+    dim: int
+    run_length: int
 
-    def moved(self, index: int) -> "Axis":
-        """The same pattern along another axis."""
-        return Axis(index, self.inner)
+    def with_dim(self, dim: int) -> "RegularAxis":
+        """The same pattern along another dimension."""
+        return RegularAxis(dim, self.run_length)
 
-    def line(self, shape: Sequence[int], examples: int) -> Table:
-        """The owner of each entry along the axis."""
-        return np.arange(shape[self.index]) // self.inner % examples
+    def owners_along(self, shape: Sequence[int], batch_size: int) -> IndexArray:
+        """The owner of each index along ``dim``, in a tensor of this ``shape``."""
+        return np.arange(shape[self.dim]) // self.run_length % batch_size
 
-    def split(self, tensor: Tensor, examples: int, lead: int = 0) -> Tensor:
-        """Give the examples an axis of their own, after ``lead`` axes that are not the tensor's."""
-        index = lead + self.index
-        if self.index == 0 and tensor.shape[index] == examples * self.inner:  # the usual case, in one step
-            return torch.unflatten(tensor, index, (examples, self.inner))
-        parts = torch.unflatten(tensor, index, (-1, examples, self.inner))
-        return parts.movedim(index + 1, lead).flatten(index + 1, index + 2)
+    def split(self, tensor: Tensor, batch_size: int, leading_dims: int = 0) -> Tensor:
+        """Group a tensor's rows by example: ``(*before, N, *after)`` becomes ``(B, *before, N / B, *after)``.
 
-    def spread(self, values: Tensor, shape: Sequence[int]) -> Tensor:
-        """Values ``(..., examples)``, laid out to broadcast against ``(..., *shape)``."""
-        owners = torch.arange(shape[self.index], device=values.device) // self.inner % values.shape[-1]
-        return torch.unflatten(values[..., owners], -1, _along(self.index, len(shape)))
+        The first ``leading_dims`` dimensions, such as K, stay in front, and ``dim`` does not count them.
+        """
+        dim = leading_dims + self.dim
+        if self.dim == 0 and tensor.shape[dim] == batch_size * self.run_length:  # the usual case, in one step
+            return torch.unflatten(tensor, dim, (batch_size, self.run_length))
+
+        runs = torch.unflatten(tensor, dim, (-1, batch_size, self.run_length))
+        return runs.movedim(dim + 1, leading_dims).flatten(dim + 1, dim + 2)
+
+    def per_row(self, values: Tensor, shape: Sequence[int]) -> Tensor:
+        """Give each row its owner's entry of ``values (..., B)``, to broadcast against ``(..., *shape)``."""
+        owners = torch.arange(shape[self.dim], device=values.device) // self.run_length % values.shape[-1]
+        return torch.unflatten(values[..., owners], -1, _shape_along(self.dim, len(shape)))
 
 
 @dataclass(frozen=True, eq=False)
-class Owners:
-    """Entry ``i`` along axis ``index`` belongs to ``rows[i]``: tokens that are unpadded, routed or packed."""
+class IrregularAxis:
+    """A batch axis on which index ``i`` of dimension ``dim`` belongs to example ``owners[i]``."""
 
-    index: int
-    rows: Table
-    _uploads: list[Tensor] = field(default_factory=list)
+    dim: int
+    owners: IndexArray
+    _uploads: UploadCache = field(default_factory=UploadCache)
 
     @property
-    def sole(self) -> int | None:
-        """The one example that owns any rows, if there is just one."""
-        last = int(self.rows.max())
-        return last if _agree(self.rows, np.array(last)) else None
+    def only_owner(self) -> int | None:
+        """The example that owns all the owned rows, or None if several examples own some."""
+        last = int(self.owners.max())
+        return last if _is_consistent(self.owners, np.array(last)) else None
 
-    def moved(self, index: int) -> "Owners":
-        """The same owners along another axis."""
-        return self if index == self.index else Owners(index, self.rows, self._uploads)
+    def with_dim(self, dim: int) -> "IrregularAxis":
+        """The same owners along another dimension."""
+        return self if dim == self.dim else IrregularAxis(dim, self.owners, self._uploads)
 
-    def line(self, shape: Sequence[int], examples: int) -> Table:
-        """As `Axis.line`."""
-        return self.rows
+    def owners_along(self, shape: Sequence[int], batch_size: int) -> IndexArray:
+        """See `RegularAxis.owners_along`."""
+        return self.owners
 
-    def split(self, tensor: Tensor, examples: int, lead: int = 0) -> Tensor:
-        """As `Axis.split`. Examples with fewer rows than the longest are filled up with others' rows."""
-        order = np.argsort(self.rows, kind="stable")
-        bounds = np.searchsorted(self.rows[order], np.arange(examples + 1))
-        places = np.minimum(bounds[:-1, None] + np.arange(np.diff(bounds).max()), len(order) - 1)
-        taken = tensor.index_select(lead + self.index, self._upload(order[places].ravel(), tensor.device))
-        return Axis(self.index, places.shape[1]).split(taken, examples, lead)
+    def split(self, tensor: Tensor, batch_size: int, leading_dims: int = 0) -> Tensor:
+        """See `RegularAxis.split`. The result is a copy.
 
-    def filling(self, examples: int, ndim: int, device: torch.device) -> Tensor:
-        """Where `split` has filled up a tensor of ``ndim`` axes, ready to broadcast against the result."""
-        counts = np.bincount(self.rows - NOBODY, minlength=examples + 1)[1:]
-        filled = torch.arange(counts.max(), device=device) >= self._upload(counts, device)[:, None]
-        return torch.unflatten(filled, 1, _along(self.index, ndim))
+        An example with fewer rows than the longest is padded with arbitrary rows. `padding_mask` marks those.
+        """
+        order = np.argsort(self.owners, kind="stable")
+        starts = np.searchsorted(self.owners[order], np.arange(batch_size + 1))
+        longest = int(np.diff(starts).max())
+        ranks = np.minimum(starts[:-1, None] + np.arange(longest), len(order) - 1)  # (B, longest)
 
-    def spread(self, values: Tensor, shape: Sequence[int]) -> Tensor:
-        """As `Axis.spread`, with zeros for the rows of nobody."""
-        line = torch.nn.functional.pad(values, (0, 1))[..., self._upload(self.rows, values.device)]
-        return torch.unflatten(line, -1, _along(self.index, len(shape)))
+        rows = self._uploads.upload(order[ranks].ravel(), tensor.device)
+        padded = tensor.index_select(leading_dims + self.dim, rows)
+        return RegularAxis(self.dim, longest).split(padded, batch_size, leading_dims)
 
-    def _upload(self, numbers: Table, device: torch.device) -> Tensor:
-        self._uploads.append(tensor := upload(numbers, device))
-        return tensor
+    def padding_mask(self, batch_size: int, ndim: int, device: torch.device) -> Tensor:
+        """True where `split` pads a tensor of ``ndim`` dimensions. It broadcasts against the split tensor."""
+        counts = np.bincount(self.owners - NO_OWNER, minlength=batch_size + 1)[1:]
+        is_padding = (
+            torch.arange(counts.max(), device=device) >= self._uploads.upload(counts, device)[:, None]
+        )
+        return torch.unflatten(is_padding, 1, _shape_along(self.dim, ndim))
 
-
-Place = Axis | Owners
-Claim = Place | Table | Reach  # what one use of a tensor says of it
-
-
-def upload(numbers: Table, device: torch.device) -> Tensor:
-    """A vector on a device. A copy makes the host wait, so an equal one that is still alive serves again."""
-    if (tensor := _UPLOADED.get(key := (numbers.tobytes(), device))) is None:
-        tensor = _UPLOADED[key] = torch.tensor(numbers, device=device)
-    return tensor
+    def per_row(self, values: Tensor, shape: Sequence[int]) -> Tensor:
+        """See `RegularAxis.per_row`. A row without an owner gets zero."""
+        padded = torch.nn.functional.pad(values, (0, 1))  # as an index, NO_OWNER selects this last zero
+        owners = self._uploads.upload(self.owners, values.device)
+        return torch.unflatten(padded[..., owners], -1, _shape_along(self.dim, len(shape)))
 
 
-def table_of(place: Place | Table, shape: Sequence[int], examples: int) -> Table:
-    """The owners of a tensor's entries."""
-    if isinstance(place, np.ndarray):
-        return place
-    return place.line(shape, examples).reshape(_along(place.index, len(shape)))
+BatchAxis = RegularAxis | IrregularAxis
+Ownership = BatchAxis | OwnerMap | NoAxis  # what one operation that reads a tensor says about its owners
 
 
-def scattered(owners: Table, places: tuple[Table, ...], shape: Sequence[int]) -> Table | None:
-    """The owners of a tensor from those of what was taken from its ``places``, unless two took the same."""
-    owners, *indices = np.broadcast_arrays(owners, *places)
-    owned, table = owners != NOBODY, np.full(shape, NOBODY)
-    owners, taken = owners[owned], tuple(index[owned] for index in indices)
-    table[taken] = owners
-    return table if (table[taken] == owners).all() else None
+def to_owner_map(ownership: BatchAxis | OwnerMap, shape: Sequence[int], batch_size: int) -> OwnerMap:
+    """The owner of each element of a tensor of this ``shape``."""
+    if isinstance(ownership, np.ndarray):
+        return ownership
+    return ownership.owners_along(shape, batch_size).reshape(_shape_along(ownership.dim, len(shape)))
 
 
-def settle(claims: Sequence[Place | Table], shape: Sequence[int], examples: int) -> Place | None:
-    """The axis that says what all the ``claims`` on a tensor do, if any. Regular ones come first."""
-    first = claims[0]
-    if isinstance(first, Place) and all(isinstance(claim, Place) and claim == first for claim in claims):
+def scatter_owners(
+    owners: OwnerMap, indices: tuple[IndexArray, ...], shape: Sequence[int]
+) -> OwnerMap | None:
+    """The owners of a tensor ``x`` of this ``shape``, given the ``owners`` of ``x[indices]``.
+
+    Returns None if two examples take the same element.
+    """
+    owners, *broadcast_indices = np.broadcast_arrays(owners, *indices)
+    is_owned = owners != NO_OWNER
+    owners = owners[is_owned]
+    targets = tuple(index[is_owned] for index in broadcast_indices)
+
+    owner_map = np.full(shape, NO_OWNER)
+    owner_map[targets] = owners
+    nothing_overwritten = (owner_map[targets] == owners).all()
+    return owner_map if nothing_overwritten else None
+
+
+def common_axis(
+    ownerships: Sequence[BatchAxis | OwnerMap], shape: Sequence[int], batch_size: int
+) -> BatchAxis | None:
+    """The one batch axis that agrees with all the ``ownerships`` of a tensor. A regular axis is preferred.
+
+    Each expert of a mixture, for example, gives the owners of its tokens and `NO_OWNER` for the others.
+    Together they give a regular axis again.
+
+    Returns:
+        None if two of them give an element different owners, or if the owners vary along several dimensions.
+    """
+    first = ownerships[0]
+    if isinstance(first, BatchAxis) and all(
+        isinstance(other, BatchAxis) and other == first for other in ownerships
+    ):
         return first
-    tables = [table_of(claim, shape, examples) for claim in claims]
-    table = reduce(np.maximum, tables)
-    if not shape or not all(_agree(own, table) for own in tables):
+
+    owner_maps = [to_owner_map(ownership, shape, batch_size) for ownership in ownerships]
+    merged = reduce(np.maximum, owner_maps)  # any owner beats NO_OWNER
+    if not shape or not all(_is_consistent(owner_map, merged) for owner_map in owner_maps):
         return None
-    found = []
-    for index in [0] if table.min() == table.max() else np.flatnonzero(np.array(table.shape) > 1).tolist():
-        line = table.max(tuple(other for other in range(len(shape)) if other != index), keepdims=True)
-        if _agree(table, line):
-            found.append(_simplest(index, np.broadcast_to(line.ravel(), shape[index]), examples))
-    return min(found, key=lambda place: isinstance(place, Owners), default=None)
+
+    if merged.min() == merged.max():
+        candidate_dims = [0]
+    else:
+        candidate_dims = [dim for dim, size in enumerate(merged.shape) if size > 1]
+
+    axes = []
+    for dim in candidate_dims:
+        other_dims = tuple(other for other in range(len(shape)) if other != dim)
+        owners = merged.max(other_dims, keepdims=True)
+        if _is_consistent(merged, owners):
+            axes.append(_axis_from_owners(dim, np.broadcast_to(owners.ravel(), shape[dim]), batch_size))
+    return min(axes, key=lambda axis: isinstance(axis, IrregularAxis), default=None)
 
 
-def _simplest(index: int, rows: Table, examples: int) -> Place:
-    """An example of which nothing counts may leave a gap in an axis that has one entry for each."""
-    if len(rows) == examples and _agree(rows, np.arange(examples)):
-        return Axis(index, 1)
-    inner = int((rows != 0).argmax())
-    whole = inner and len(rows) % (inner * examples) == 0
-    regular = whole and (rows == Axis(0, inner).line(rows.shape, examples)).all()
-    return Axis(index, inner) if regular else Owners(index, rows)
+def _axis_from_owners(dim: int, owners: IndexArray, batch_size: int) -> BatchAxis:
+    """A regular axis if the ``owners`` along ``dim`` follow its pattern, and otherwise an irregular one."""
+    # An example with no scored position owns nothing. The gap that it leaves here is harmless.
+    if len(owners) == batch_size and _is_consistent(owners, np.arange(batch_size)):
+        return RegularAxis(dim, 1)
+
+    run_length = int((owners != 0).argmax())  # that of the first example
+    if run_length and len(owners) % (run_length * batch_size) == 0:
+        pattern = RegularAxis(0, run_length).owners_along(owners.shape, batch_size)
+        if (owners == pattern).all():
+            return RegularAxis(dim, run_length)
+    return IrregularAxis(dim, owners)
 
 
-def _agree(some: Table, full: Table) -> bool:
-    return bool(((some == full) | (some == NOBODY)).all())
+def _is_consistent(partial: OwnerMap, full: OwnerMap) -> bool:
+    """Whether ``partial`` equals ``full`` wherever it names an owner."""
+    return bool(((partial == full) | (partial == NO_OWNER)).all())
 
 
-def _along(index: int, ndim: int) -> list[int]:
-    return [-1 if axis == index else 1 for axis in range(ndim)]
+def _shape_along(dim: int, ndim: int) -> list[int]:
+    """The shape that lays a vector along ``dim``, such as ``[1, -1, 1]``."""
+    return [-1 if other == dim else 1 for other in range(ndim)]

@@ -1,4 +1,4 @@
-"""Test a model's own ``torch.autograd.Function`` for a true second derivative.
+"""Check that a model's own ``torch.autograd.Function`` has a true second derivative.
 
 Autograd silently drops the curvature of one that is ``once_differentiable``, or whose backward pass uses
 values that it computed in the forward pass. Only finite differences can tell.
@@ -18,53 +18,73 @@ from infometric.engine.engine import Evaluation
 from infometric.engine.second_order.derivatives import flat_gradient, no_second_derivative
 from infometric.engine.second_order.units import outputs_at
 
-_STEPS = (1, 1 / 8, 1 / 64)  # a long step may cross a ReLU's kink, and a short one drowns in rounding
+# Multiples of sqrt(eps). A long step may cross a ReLU's kink, and a short one is lost in rounding error.
+_STEP_FACTORS = (1, 1 / 8, 1 / 64)
 
 
 def check_custom_functions(evaluation: Evaluation, rows: Tensor) -> None:
-    """Refuse a model with such a function, unless a Hessian-vector product at ``rows`` proves right."""
-    values, engine = evaluation.output.values, evaluation.engine
-    nodes = reverse_topological(values.grad_fn) if values.grad_fn else ()
-    kinds = {type(node) for node, _ in nodes if isinstance(node, BackwardCFunction)}
-    if not kinds:
+    """Refuse a model with custom functions, unless a Hessian-vector product agrees with finite differences.
+
+    ``rows`` are the scored positions, as `outputs_at` takes them.
+    """
+    values = evaluation.output.values
+    if values.grad_fn is None:
         return
-    rows = rows[rows // values.shape[1] == rows[0] // values.shape[1]]  # one example has the fewest kinks
-    parameters, outputs = list(engine.parameters.values()), outputs_at(values, rows)
-    seed, *direction = (
-        torch.empty_like(like).normal_(generator=keyed_generator(like.device, number))
-        for number, like in enumerate([outputs, *parameters])
-    )
-    slope = flat_gradient(outputs, parameters, seed, again=True)
-    claimed = flat_gradient(
-        slope, parameters, torch.cat([part.flatten().to(slope.device) for part in direction])
-    )
+    nodes = reverse_topological(values.grad_fn)
+    custom_types = {type(node) for node, _ in nodes if isinstance(node, BackwardCFunction)}
+    if not custom_types:
+        return
 
-    def slope_at(step: float) -> Tensor:
-        with _moved(parameters, direction, step), full_float32(convolutions=True):
-            return flat_gradient(outputs_at(engine.runner.rerun(evaluation.batch), rows), parameters, seed)
+    owners = rows // values.shape[1]
+    if _matches_finite_differences(evaluation, rows[owners == owners[0]]):  # one example has the fewest kinks
+        return
 
-    eps = max(torch.finfo(dtype).eps for dtype in engine.dtypes | {values.dtype})
-    tolerance = min(eps**0.25, 0.02)
-    for fraction in _STEPS:
-        step = fraction * eps**0.5
-        gap = ((slope_at(step) - slope_at(-step)) / (2 * step) - claimed).norm()
-        if gap <= tolerance * (claimed.norm() + tolerance * slope.norm()):
-            return
-    names = ", ".join(sorted(kind.__name__.removesuffix("Backward") for kind in kinds))
+    names = ", ".join(sorted(node_type.__name__.removesuffix("Backward") for node_type in custom_types))
     raise no_second_derivative(
         f"with {names} in it, autograd's disagrees with finite differences.",
         "If that is only rounding, {float64} will pass. ",
     )
 
 
+def _matches_finite_differences(evaluation: Evaluation, rows: Tensor) -> bool:
+    """Whether autograd's product of a Hessian with a random vector matches a central difference."""
+    engine = evaluation.engine
+    values = evaluation.output.values
+    parameters = list(engine.parameters.values())
+    outputs = outputs_at(values, rows)
+    grad_output, *perturbation = (
+        torch.empty_like(tensor).normal_(generator=keyed_generator(tensor.device, key))
+        for key, tensor in enumerate([outputs, *parameters])
+    )
+
+    gradient = flat_gradient(outputs, parameters, grad_output, again=True)
+    product = flat_gradient(
+        gradient, parameters, torch.cat([change.flatten().to(gradient.device) for change in perturbation])
+    )
+
+    def gradient_at(step: float) -> Tensor:
+        with _perturbed(parameters, perturbation, step), full_float32(convolutions=True):
+            new_outputs = outputs_at(engine.runner.rerun(evaluation.batch), rows)
+            return flat_gradient(new_outputs, parameters, grad_output)
+
+    eps = max(torch.finfo(dtype).eps for dtype in engine.dtypes | {values.dtype})
+    tolerance = min(eps**0.25, 0.02)
+    for factor in _STEP_FACTORS:
+        step = factor * eps**0.5
+        error = ((gradient_at(step) - gradient_at(-step)) / (2 * step) - product).norm()
+        if error <= tolerance * (product.norm() + tolerance * gradient.norm()):
+            return True
+    return False
+
+
 @contextmanager
-def _moved(parameters: Sequence[Tensor], direction: Sequence[Tensor], step: float) -> Iterator[None]:
-    """Swap the parameters' storage, which leaves their values and the batch's graph intact."""
-    before = [parameter.data for parameter in parameters]
+def _perturbed(parameters: Sequence[Tensor], perturbation: Sequence[Tensor], step: float) -> Iterator[None]:
+    """Add ``step * perturbation`` to the parameters in new storage, so that the graph stays valid."""
+    originals = [parameter.data for parameter in parameters]
     try:
-        for parameter, data, part in zip(parameters, before, direction, strict=True):
-            parameter.data = data + step * part
+        for parameter, original, change in zip(parameters, originals, perturbation, strict=True):
+            parameter.data = original + step * change
         yield
     finally:
-        for parameter, data in zip(parameters, before, strict=True):
-            parameter.data = data
+        for parameter, original in zip(parameters, originals, strict=True):
+            parameter.data = original

@@ -1,6 +1,7 @@
-"""Second derivatives of ``z . h``, for the natural parameter ``h`` and a fixed vector ``z``.
+"""Second derivatives of ``z . h``, for the model's natural parameter ``h`` and a fixed vector ``z``.
 
-They come from ``torch.autograd.grad`` applied twice. Those of ``torch.func`` through LayerNorm are
+The Hessian of a log-likelihood differs from the negative Fisher by such a term, with the residual as ``z``.
+The derivatives come from ``torch.autograd.grad`` applied twice. Those of ``torch.func`` through LayerNorm are
 silently wrong in torch 2.13.
 """
 
@@ -15,6 +16,7 @@ from torch.autograd.graph import GradientEdge
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from infometric.core.compat import is_fused_weight_norm
 from infometric.core.errors import ModelError
 from infometric.core.graph import Node, empty_like
 from infometric.core.numerics import cast_like
@@ -29,160 +31,202 @@ class SecondDerivativeError(ModelError):
     """The model can be differentiated only once."""
 
 
-class _PlainWeightNorm(TorchFunctionMode):
-    """The fused kernel's second derivative is silently wrong: it holds the norm constant."""
+def no_second_derivative(cause: str, hint: str = "") -> SecondDerivativeError:
+    """Build the error from the first line of ``cause``. ``hint`` opens the template of the remedy."""
+    return SecondDerivativeError(
+        f"An operation of the model has no second derivative: {cause.splitlines()[0]}",
+        remedy=Phrase(hint + "Replace the operation, or use {probe} or {score}, which need only the first."),
+    )
+
+
+class _UnfusedWeightNorm(TorchFunctionMode):
+    """Replaces the fused weight norm, whose second derivative silently holds the norm constant."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (_weight_norm if func is torch._weight_norm else func)(*args, **kwargs or {})
+        if is_fused_weight_norm(func):
+            func = _unfused_weight_norm
+        return func(*args, **(kwargs or {}))
 
 
-def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+def _unfused_weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     return v * (g / torch.norm_except_dim(v, 2, dim))
 
 
 @contextmanager
 def twice_differentiable() -> Iterator[None]:
     """The context to run the model in, without the fused kernels that lack a true second derivative."""
-    with sdpa_kernel(SDPBackend.MATH), _PlainWeightNorm():
+    with sdpa_kernel(SDPBackend.MATH), _UnfusedWeightNorm():
         yield
 
 
 def isolate(evaluation: Evaluation, example: int, rows: Tensor) -> Tensor:
     """One example's outputs at its ``rows`` of the batch, on a graph of its own if the batch can be split."""
-    alone = evaluation.alone(example)
-    if alone is None:
+    rerun = evaluation.rerun_example(example)
+    if rerun is None:
         return outputs_at(evaluation.output.values, rows)
-    return outputs_at(alone, rows % alone.shape[1])
+    return outputs_at(rerun, rows % rerun.shape[1])
 
 
-def _derive(output: Tensor, inputs: Sequence[Any], seed: Tensor, again: bool = False) -> list[Tensor]:
-    """The flat gradient of ``seed . output`` for each tensor or edge; differentiable if ``again``."""
-    found: Sequence[Tensor | None] = [None] * len(inputs)
-    if output.requires_grad:
-        seed = cast_like(seed, output)
-        try:
-            found = torch.autograd.grad(output, inputs, seed, True, create_graph=again, allow_unused=True)
-        except NotImplementedError as error:
-            raise no_second_derivative(str(error)) from error
-        except RuntimeError as error:
-            if "is not implemented" not in str(error) and "differentiate twice" not in str(error):
-                raise
-            raise no_second_derivative(str(error)) from error
-    return [
-        (_zeros(source) if flat_gradient is None else flat_gradient.to_dense()).reshape(-1)
-        for source, flat_gradient in zip(inputs, found, strict=True)
+def flat_gradient(output: Tensor, inputs: Sequence[Any], grad_output: Tensor, again: bool = False) -> Tensor:
+    """The gradient of ``grad_output . output`` as one flat vector, on the device of the first input.
+
+    ``inputs`` are tensors or ``GradientEdge`` objects. Those that the output does not depend on get zeros.
+    """
+    gradients = _grad(output, inputs, grad_output, again)
+    flat = [
+        (_zeros_like(source) if gradient is None else gradient.to_dense()).reshape(-1)
+        for source, gradient in zip(inputs, gradients, strict=True)
     ]
+    del gradients  # which may be sparse or strided originals, and as large as the result
+    return torch.cat([piece.to(flat[0].device) for piece in flat])
 
 
-def flat_gradient(output: Tensor, inputs: Sequence[Tensor], seed: Tensor, again: bool = False) -> Tensor:
-    """The gradient of ``seed . output`` as one flat vector, on the device of the first input."""
-    parts = _derive(output, inputs, seed, again)
-    return torch.cat([part.to(parts[0].device) for part in parts])
+def _grad(
+    output: Tensor, inputs: Sequence[Any], grad_output: Tensor, create_graph: bool
+) -> Sequence[Tensor | None]:
+    """``torch.autograd.grad``, with a missing second derivative turned into a `SecondDerivativeError`."""
+    if not output.requires_grad:
+        return [None] * len(inputs)
+
+    grad_output = cast_like(grad_output, output)
+    try:
+        return torch.autograd.grad(
+            output, inputs, grad_output, retain_graph=True, create_graph=create_graph, allow_unused=True
+        )
+    except NotImplementedError as error:
+        raise no_second_derivative(str(error)) from error
+    except RuntimeError as error:
+        if "is not implemented" in str(error) or "differentiate twice" in str(error):
+            raise no_second_derivative(str(error)) from error
+        raise
 
 
 def jacobian_rows(output: Tensor, inputs: Sequence[Tensor], again: bool = False) -> Iterator[Tensor]:
-    """The flat gradient of each entry of ``output``."""
+    """Yield the `flat_gradient` of each element of ``output``."""
     for index in range(output.numel()):
-        seed = output.new_zeros(output.numel())
-        seed[index] = 1
-        yield flat_gradient(output, inputs, seed.view(output.shape), again)
+        one_hot = output.new_zeros(output.numel())
+        one_hot[index] = 1
+        yield flat_gradient(output, inputs, one_hot.view(output.shape), again)
 
 
 class SecondDerivatives:
     """The per-example diagonals of ``z . d2h/dtheta2`` on one batch.
 
-    A parameter in which ``h`` is piecewise linear, as every one of a plain ReLU network is, costs nothing.
-    A `Direct` one costs a pass over the batch per output of its operation. Any other costs a pass per
-    entry, for each example alone.
+    The cost depends on the parameter:
+
+    - One in which ``h`` is piecewise linear, as is every parameter of a plain ReLU network, costs nothing.
+    - One with a `PerOutputUse` costs a pass over the batch for each output of its operation.
+    - Any other costs a pass for each of its elements, and each example alone.
 
     Args:
-        units: The batch, which must have been run in `twice_differentiable`.
-        rows: The positions that count.
+        units: The batch's units. The batch must have been run in `twice_differentiable`.
+        rows: The scored positions, as `outputs_at` takes them.
 
     Attributes:
-        costs: The passes over each example that one diagonal takes, for each parameter that has one.
-        passes: Those for all parameters together; some share theirs.
+        costs: For each parameter with a second derivative, the passes over each example for one diagonal.
+        passes: The passes for all the parameters together. Those of one operation share theirs.
     """
 
     def __init__(self, units: UnitDiagonals, rows: Tensor) -> None:
-        self._units, self._evaluation = units, units.evaluation
+        self._units = units
+        self._evaluation = units.evaluation
+        self._parameters = units.evaluation.engine.parameters
         self._family = units.evaluation.engine.runner.family
-        self.costs = {name: units.layout.shapes[name].numel() for name in self._curved(rows)}
-        self._general = [name for name in self.costs if name not in units.direct]
-        self._nodes: dict[Node, list[str]] = defaultdict(list)
+        self.costs = {name: units.layout.shapes[name].numel() for name in self._nonlinear_parameters(rows)}
+
+        self._names_by_node: dict[Node, list[str]] = defaultdict(list)
+        self._general_names: list[str] = []
         for name in self.costs:
-            if name in units.direct:
-                self._nodes[units.direct[name].site.use.node].append(name)
-        payers = self._general + [names[0] for names in self._nodes.values()]
-        self.passes = sum(self.costs[name] for name in payers)
+            if name in units.per_output:
+                self._names_by_node[units.per_output[name].site.use.node].append(name)
+            else:
+                self._general_names.append(name)
+
+        self.passes = sum(self.costs[name] for name in self._general_names)
+        self.passes += sum(self.costs[names[0]] for names in self._names_by_node.values())
 
     def diagonal(self, rows: Tensor, vectors: Tensor) -> Tensor:
-        """The table of `UnitDiagonals` for vectors ``(N, C)`` at some positions."""
-        units, table = self._units, self._units.zeros()
+        """The diagonals as a table of `UnitDiagonals`, for ``vectors (N, C)`` at the N positions ``rows``."""
+        table = self._units.zeros()
         natural = self._natural(rows)
-        for node, names in self._nodes.items():
-            edge = GradientEdge(node, 0)
-            like = _zeros(edge)
-            index = torch.arange(like.numel(), device=like.device).view(like.shape)
-            index = units.direct[names[0]].site.use.split(index)
-            second = _diagonal(natural, vectors, edge, index.flatten(1)).view(1, *index.shape)
-            for name in names:
-                site, slopes = units.direct[name].site, units.direct[name].slopes
-                once = units.read(name, site.rule.apply(site.use, second))
-                table[:, units.layout.spans[name]] = units.layout.cast(once * units.read(name, slopes))
-        owners = rows // self._evaluation.output.values.shape[1]
-        for example in owners.unique().tolist() if self._general else ():
-            own = owners == example
-            natural = natural_parameters(self._family, isolate(self._evaluation, example, rows[own]))
-            for name in self._general:
-                parameter = self._evaluation.engine.parameters[name]
-                index = torch.arange(parameter.numel(), device=parameter.device)[None]
-                second = _diagonal(natural, vectors[own.to(vectors.device)], parameter, index)
-                table[example, units.layout.spans[name]] = units.layout.cast(second[0])
+        for node, names in self._names_by_node.items():
+            self._fill_per_output(table, node, names, natural, vectors)
+
+        if self._general_names:
+            owners = rows // self._evaluation.output.values.shape[1]
+            for example in owners.unique().tolist():
+                is_owned = owners == example
+                self._fill_general(table, example, rows[is_owned], vectors[is_owned.to(vectors.device)])
         return table
 
     def hessian(self, rows: Tensor, vectors: Tensor, names: Sequence[str]) -> Iterator[Tensor]:
-        """Each row of the Hessian over some parameters, summed over the examples."""
-        parameters = [self._evaluation.engine.parameters[name] for name in names]
-        return jacobian_rows(flat_gradient(self._natural(rows), parameters, vectors, again=True), parameters)
+        """Yield each row of the Hessian over some parameters, summed over the examples."""
+        parameters = [self._parameters[name] for name in names]
+        gradient = flat_gradient(self._natural(rows), parameters, vectors, again=True)
+        return jacobian_rows(gradient, parameters)
 
     def _natural(self, rows: Tensor) -> Tensor:
         return natural_parameters(self._family, outputs_at(self._evaluation.output.values, rows))
 
-    def _curved(self, rows: Tensor) -> Iterator[str]:
-        """The parameters whose own block of the Hessian does not annihilate a random vector."""
+    def _fill_per_output(
+        self, table: Tensor, node: Node, names: Sequence[str], natural: Tensor, vectors: Tensor
+    ) -> None:
+        """Fill in the parameters of one operation, from the second derivatives along its outputs."""
+        units = self._units
+        output = empty_like((node, 0))
+        index = torch.arange(output.numel(), device=output.device).view(output.shape)
+        index = units.per_output[names[0]].site.use.split(index)  # each example's elements of the output
+        curvature = _hessian_diagonal(natural, vectors, GradientEdge(node, 0), index.flatten(1))
+        curvature = curvature.view(1, *index.shape)
+
+        for name in names:
+            # The chain rule multiplies by the slope twice: once in the site's rule, and once here.
+            use = units.per_output[name]
+            times_slope = units.read(name, use.site.rule.apply(use.site.use, curvature))
+            table[:, units.layout.spans[name]] = units.layout.cast(times_slope * units.read(name, use.slopes))
+
+    def _fill_general(self, table: Tensor, example: int, rows: Tensor, vectors: Tensor) -> None:
+        """Fill in one example's row for the other parameters, one element at a time."""
+        layout = self._units.layout
+        natural = natural_parameters(self._family, isolate(self._evaluation, example, rows))
+        for name in self._general_names:
+            parameter = self._parameters[name]
+            index = torch.arange(parameter.numel(), device=parameter.device)[None]
+            curvature = _hessian_diagonal(natural, vectors, parameter, index)
+            table[example, layout.spans[name]] = layout.cast(curvature[0])
+
+    def _nonlinear_parameters(self, rows: Tensor) -> Iterator[str]:
+        """The parameters whose own block of the Hessian does not map a random vector to zero."""
         natural = self._natural(rows)
-        seed = torch.empty_like(natural).random_(1, 1024, generator=keyed_generator(natural.device, 0))
+        residual = torch.empty_like(natural).random_(1, 1024, generator=keyed_generator(natural.device, 0))
         if isinstance(self._family, Categorical):
-            # Residuals sum to zero, which hides a final log-softmax. Whole numbers do so exactly.
-            seed[:, 0] -= seed.sum(1)
+            # Real residuals sum to zero, which hides a final log-softmax. Whole numbers do so exactly.
+            residual[:, 0] -= residual.sum(1)
+
         for name in self._units.layout.shapes:
-            parameter = self._evaluation.engine.parameters[name]
-            slope = flat_gradient(natural, [parameter], seed / 1024, again=True)
-            vector = torch.empty_like(slope).normal_(generator=keyed_generator(slope.device, 1))
-            if flat_gradient(slope, [parameter], vector).any():
+            parameter = self._parameters[name]
+            gradient = flat_gradient(natural, [parameter], residual / 1024, again=True)
+            vector = torch.empty_like(gradient).normal_(generator=keyed_generator(gradient.device, 1))
+            if flat_gradient(gradient, [parameter], vector).any():
                 yield name
 
 
-def _diagonal(natural: Tensor, vectors: Tensor, source: Any, index: Tensor) -> Tensor:
-    """Second derivatives along the entries ``index (B, U)`` of ``source``, whose rows do not interact."""
-    slope = flat_gradient(natural, [source], vectors, again=True)
+def _hessian_diagonal(
+    natural: Tensor, vectors: Tensor, source: Tensor | GradientEdge, index: Tensor
+) -> Tensor:
+    """The second derivatives of ``vectors . natural`` along the flat elements ``index`` of ``source``.
+
+    Elements in different rows of ``index (B, U)`` must not interact, so that one pass serves a whole column.
+    """
+    gradient = flat_gradient(natural, [source], vectors, again=True)
     columns = [
-        flat_gradient(slope, [source], torch.zeros_like(slope).index_fill_(0, entries, 1))[entries]
-        for entries in index.T
+        flat_gradient(gradient, [source], torch.zeros_like(gradient).index_fill_(0, elements, 1))[elements]
+        for elements in index.T
     ]
-    return torch.stack(columns, 1).to(torch.promote_types(slope.dtype, torch.float32))
+    return torch.stack(columns, 1).to(torch.promote_types(gradient.dtype, torch.float32))
 
 
-def _zeros(source: Any) -> Tensor:
+def _zeros_like(source: Tensor | GradientEdge) -> Tensor:
     if isinstance(source, Tensor):
         return torch.zeros_like(source)
     return empty_like((source.node, source.output_nr)).zero_()
-
-
-def no_second_derivative(cause: str, hint: str = "") -> SecondDerivativeError:
-    """The refusal, with the first line of its cause. A ``hint`` opens the template of its remedy."""
-    return SecondDerivativeError(
-        f"An operation of the model has no second derivative: {cause.splitlines()[0]}",
-        remedy=Phrase(hint + "Replace the operation, or use {probe} or {score}, which need only the first."),
-    )

@@ -1,7 +1,8 @@
-"""Per-example diagonals, kept per output unit wherever a weight allows it.
+"""One diagonal for each example, stored by output unit wherever a weight allows it.
 
-For a linear map that is used once, on one vector ``a`` per example, both a squared gradient and a
-second derivative along the weight ``W[o, i]`` are those along the output ``o``, times ``a[i]**2``.
+Take a linear map that is used once, on one vector ``a`` for each example. A squared gradient or a second
+derivative along the weight ``W[o, i]`` is then the one along the output ``o``, times ``a[i]**2``. So a table
+needs only one column for each output, and the inputs are multiplied in when the examples are summed.
 """
 
 from collections import Counter
@@ -18,20 +19,21 @@ from infometric.core.numerics import float64_device, to_float64, upcast
 from infometric.core.wording import Phrase
 from infometric.engine.engine import Evaluation
 from infometric.engine.gradients import Gradient, LinearGradient
-from infometric.engine.plan import Site
+from infometric.engine.plan import Plan
+from infometric.engine.sites import Site
 from infometric.geometry.families.base import Family
 from infometric.geometry.families.lookup import as_exponential
 
-_COPIES = 8  # of a table of units, at the most that any caller keeps
+_MAX_TABLES = 8  # the most tables that any caller holds at once
 
 
 @dataclass(frozen=True)
-class Direct:
-    """A parameter whose entries each act linearly on one output of one operation.
+class PerOutputUse:
+    """A parameter's only use, in which each of its elements acts linearly on one output of the operation.
 
     Attributes:
         site: The operation.
-        slopes: The parameter's gradients if all those at the operation's output are one.
+        slopes: The derivative of that output by each element: the gradients for a ``grad_output`` of ones.
     """
 
     site: Site
@@ -39,46 +41,44 @@ class Direct:
 
 
 class UnitDiagonals:
-    """A table ``(examples, units)`` in float64 that stands for one diagonal per example.
+    """Makes and sums float64 tables ``(B, units)``, in which each row represents one example's diagonal.
 
-    A linear map as above has a unit per output, and every other parameter in use a unit per entry.
+    A linear map as above has one unit for each output. Every other used parameter has one for each element.
 
     Attributes:
         evaluation: The batch.
-        direct: The parameters that are `Direct`.
+        per_output: The parameters that have a `PerOutputUse`.
         layout: Where each parameter's units lie in a row.
     """
 
     def __init__(self, evaluation: Evaluation) -> None:
         self.evaluation = evaluation
-        plan, whole = evaluation.check_and_plan(), evaluation.engine.layout
-        uses = Counter(name for site in plan.sites for name in site.sources)
-        self.direct = {
-            name: found
-            for site in plan.sites
-            for name in site.sources - plan.general
-            if uses[name] == 1 and (found := _direct(site, whole.shapes[name].numel()))
+        plan = evaluation.check_and_plan()
+        full_layout = evaluation.engine.layout
+        self.per_output = _per_output_uses(plan, full_layout)
+        self._linear_maps = {
+            name: use.slopes
+            for name, use in self.per_output.items()
+            if isinstance(use.slopes, LinearGradient)
         }
-        self._products = {
-            name: d.slopes for name, d in self.direct.items() if isinstance(d.slopes, LinearGradient)
-        }
-        shapes = {name: shape for name, shape in whole.shapes.items() if name in plan.used}
-        shapes |= {name: torch.Size([product.outputs]) for name, product in self._products.items()}
-        self.layout = Layout(shapes, torch.float64, float64_device(whole.device))
+
+        shapes = {name: shape for name, shape in full_layout.shapes.items() if name in plan.used}
+        shapes |= {name: torch.Size([linear.out_features]) for name, linear in self._linear_maps.items()}
+        self.layout = Layout(shapes, torch.float64, float64_device(full_layout.device))
         require_memory(
-            8 * _COPIES * (evaluation.examples * self.layout.size + whole.size),
+            8 * _MAX_TABLES * (evaluation.examples * self.layout.size + full_layout.size),
             self.layout.device,
             f"a diagonal for each of {evaluation.examples} examples, over {self.layout.size:,} entries,",
             Phrase("Use smaller batches, or select fewer with {params}."),
         )
 
     def zeros(self) -> Tensor:
-        """A new table."""
+        """A new table of zeros."""
         shape = (self.evaluation.examples, self.layout.size)
         return torch.zeros(shape, dtype=self.layout.dtype, device=self.layout.device)
 
     def squares(self, vector: Tensor) -> Tensor:
-        """The squared gradients for a vector of the output's shape."""
+        """The table of the squared gradients ``(J^T vector)**2``, for a vector of the output's shape."""
         table = self.zeros()
 
         def write(examples: slice, gradients: dict[str, Gradient]) -> None:
@@ -89,41 +89,48 @@ class UnitDiagonals:
         return table.square_()
 
     def read(self, name: str, gradient: Gradient) -> Tensor:
-        """A parameter's units, from its gradients for one direction."""
-        if name in self._products:
+        """The values ``(B, units)`` of one parameter's units, from its gradients for one direction."""
+        if name in self._linear_maps:
             assert isinstance(gradient, LinearGradient)
             return gradient.backward[0, :, 0, 0]
         return gradient.dense()[0]
 
     def total(self, table: Tensor, power: int = 1) -> Tensor:
-        """The flat sum over the examples, of diagonals or (``power=2``) of products of two."""
-        whole = self.evaluation.engine.layout
-        flat = table.new_zeros(whole.size)
+        """Sum a table over the examples, and expand it to a flat vector over all the parameters.
+
+        Use ``power=1`` for a table of diagonals, and ``power=2`` for one of products of two diagonals.
+        """
+        full_layout = self.evaluation.engine.layout
+        flat = table.new_zeros(full_layout.size)
         for name, span in self.layout.spans.items():
-            part = table[:, span]
-            if not part.sum().isfinite():
+            values = table[:, span]
+            if not values.sum().isfinite():
                 raise NonFiniteError(
                     f"A derivative of {name} is NaN or infinite, although the outputs are not.\n"
                     "Look for a root, logarithm or division at zero, or float16 overflow."
                 )
-            if (product := self._products.get(name)) is None:
-                flat[whole.spans[name]] = part.sum(0)
+
+            linear = self._linear_maps.get(name)
+            if linear is None:
+                flat[full_layout.spans[name]] = values.sum(0)
                 continue
-            inputs = self.layout.cast(product.forward[0, :, 0, 0]).square()
-            inputs = inputs.square_() if power == 2 else inputs
-            rows, columns = (inputs, part) if product.transposed else (part, inputs)
-            torch.mm(rows.T, columns, out=flat[whole.spans[name]].view(rows.shape[1], -1))
+
+            input_powers = self.layout.cast(linear.forward[0, :, 0, 0]).square()
+            if power == 2:
+                input_powers.square_()
+            rows, columns = (input_powers, values) if linear.transposed else (values, input_powers)
+            torch.mm(rows.T, columns, out=flat[full_layout.spans[name]].view(rows.shape[1], -1))
         return flat
 
     def through_link(self, rows: Tensor, vectors: Tensor) -> Tensor:
-        """A vector of the output's shape, from natural-parameter vectors ``(N, C)`` at some positions."""
-        point = upcast(self.evaluation.output.values.detach()).requires_grad_()
-        natural = natural_parameters(self.evaluation.engine.runner.family, outputs_at(point, rows))
-        return torch.autograd.grad(natural, point, vectors.to(natural.device))[0]
+        """Pull natural-parameter ``vectors (N, C)`` at the positions ``rows`` back to the output's shape."""
+        output = upcast(self.evaluation.output.values.detach()).requires_grad_()
+        natural = natural_parameters(self.evaluation.engine.runner.family, outputs_at(output, rows))
+        return torch.autograd.grad(natural, output, vectors.to(natural.device))[0]
 
 
 def outputs_at(values: Tensor, rows: Tensor) -> Tensor:
-    """Some positions of a batch's output, counted through all its examples."""
+    """The outputs ``(N, *event)`` of ``values (B, T, *event)`` at the positions ``example * T + t``."""
     return values.flatten(0, 1).index_select(0, rows.to(values.device))
 
 
@@ -132,14 +139,29 @@ def natural_parameters(family: Family, outputs: Tensor) -> Tensor:
     return as_exponential(family).natural(to_float64(outputs)).reshape(len(outputs), -1)
 
 
-def _direct(site: Site, size: int) -> Direct | None:
-    divides = op_name(site.use.node) == "Div" and site.use.slot == 1
-    if divides or not site.direct or site.rule.path in ("convolution", "embedding"):
+def _per_output_uses(plan: Plan, layout: Layout) -> dict[str, PerOutputUse]:
+    use_counts = Counter(name for site in plan.sites for name in site.sources)
+    uses = {}
+    for site in plan.sites:
+        for name in site.sources - plan.general:
+            if use_counts[name] != 1:
+                continue
+            use = _per_output_use(site, layout.shapes[name].numel())
+            if use is not None:
+                uses[name] = use
+    return uses
+
+
+def _per_output_use(site: Site, parameter_size: int) -> PerOutputUse | None:
+    is_divisor = op_name(site.use.node) == "Div" and site.use.slot == 1  # which does not act linearly
+    if is_divisor or not site.direct or site.rule.path in ("convolution", "embedding"):
         return None
+
     ones = site.use.split(upcast(empty_like((site.use.node, 0))).fill_(1))[None]
     slopes = site.rule.apply(site.use, ones)
     if not isinstance(slopes, LinearGradient):
-        return Direct(site, slopes) if ones[0, 0].numel() == size else None
-    if slopes.backward.shape[2:4] != (1, 1):
+        outputs_per_example = ones[0, 0].numel()
+        return PerOutputUse(site, slopes) if outputs_per_example == parameter_size else None
+    if not slopes.is_outer_product:
         return None
-    return Direct(site, replace(slopes, transposed=slopes.transposed != site.transposed))
+    return PerOutputUse(site, replace(slopes, transposed=slopes.transposed != site.transposed))

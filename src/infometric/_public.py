@@ -1,4 +1,4 @@
-"""The public names of ``infometric``, and nothing else."""
+"""The public names of ``infometric``. The package imports this module when one of them is first used."""
 
 import infometric.bounds as bounds
 import infometric.distances as distances

@@ -1,124 +1,126 @@
-"""The work behind ``infometric fisher``, in one process or under torchrun."""
+"""What surrounds the work of ``infometric fisher``: torchrun's process group, the files, and the printing."""
 
 import os
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import replace
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 import infometric as im
-from infometric.cli.messages import say
-from infometric.cli.options import Job
+from infometric.cli.loading import load_model, select_device
+from infometric.cli.messages import prints_to_stderr, say
+from infometric.cli.options import FisherOptions
 from infometric.cli.results import print_result
-from infometric.cli.scripts import names_script
-from infometric.cli.vocabulary import ESTIMATORS
-from infometric.cli.workload import Workload, choose_device
+from infometric.cli.vocabulary import ESTIMATORS, OPTIONS
 from infometric.core.files import claimed
 from infometric.data.opening import Data
-from infometric.hf.collators import TRUNCATED
+from infometric.hf.job import FisherJob
+from infometric.hf.options import DataOptions, ModelOptions
 from infometric.report.page import report
-from infometric.run.checkpoint.format1 import SCRIPT_DIGEST
 from infometric.run.checkpoint.options import discard
-from infometric.run.identity import digest
 from infometric.run.ranks import Ranks
 
 # Ranks wait while another reads the data, loads the model or writes, which can outlast NCCL's default of ten
 # minutes. Nothing is gained by giving up early: when a rank dies, torchrun ends the others.
-_PATIENCE = timedelta(hours=12)
+_TIMEOUT = timedelta(hours=12)
 
 
-def compute(job: Job, data: Data) -> None:
-    """Compute, write and print. The checkpoint goes only once the result is safe."""
-    estimator = getattr(im, ESTIMATORS[job.estimator][0])(**job.arguments)
-    device = choose_device(job.device)
-    with _launched(device) as group, ExitStack() as claims:
-        ranks = None if group is None else Ranks(group, device)
-        shard = (0, 1) if ranks is None else (ranks.rank, ranks.size)
-        together = ranks.working if ranks else nullcontext
-        with together():
-            for path in filter(None, [job.output, job.report, job.checkpoint] if shard[0] == 0 else []):
-                claims.enter_context(claimed(path))
-        with together():
-            checkpoint = _open_checkpoint(job)
-            workload = Workload(job, data, device, shard)
-        data = workload.data  # as the model reads it
-        if ranks and len(set(ranks.gather(data.digest))) > 1:
-            raise im.RankError(f"The ranks find different contents in {job.data}.\nGive all the same file.")
-        # A config is compared by value. A script may be edited, as long as its model behaves the same.
-        definition = SCRIPT_DIGEST if names_script(job.model) else "model definition"
-        same = {"data file": data.digest, definition: digest(workload.subject.definition)}
-        same |= {"batch size": str(job.batch_size), **workload.subject.settings}
-        if sharded := job.shards_sums(shard[1]):
-            say("The sums are sharded too, so no checkpoint is saved; with --sums-device cpu one is.")
+def compute(
+    options: FisherOptions, model_options: ModelOptions, data_options: DataOptions, data: Data
+) -> None:
+    """Compute, write and print the result. The checkpoint is removed only once the result is saved."""
+    estimator_class = getattr(im, ESTIMATORS[options.estimator].class_name)
+    estimator = estimator_class(**options.estimator_arguments)
+    device = select_device(model_options.device)
+
+    with _process_group(device) as group, ExitStack() as locks:
+        is_writer = group is None or group.rank() == 0
+        # On leaving this context the ranks wait for each other, and all fail if one has.
+        synchronised = nullcontext if group is None else Ranks(group, device).working
+
+        with synchronised():
+            if is_writer:
+                for path in filter(None, [options.output, options.report, options.checkpoint]):
+                    locks.enter_context(claimed(path))
+        with synchronised():
+            checkpoint = _open_checkpoint(options)
+            workload = load_model(model_options, data_options, data)
+
+        job = FisherJob(
+            structure=options.structure,
+            estimator=estimator,
+            error=options.error,
+            seed=data_options.seed,
+            sums_device=options.sums_device,
+            replicates=options.replicates,
+            checkpoint=checkpoint,
+            checkpoint_required=options.checkpoint_required,
+            progress=True,
+            vocabulary=OPTIONS,
+        )
         try:
-            info = workload.run(
-                im.fisher,
-                structure=job.structure,
-                estimator=estimator,
-                error=None if job.error == "none" else job.error,
-                seed=job.seed,
-                group=group,
-                sums_device=job.sums_device,
-                replicates=job.replicates,
-                checkpoint=None if sharded else replace(checkpoint, settings=same),
-            )
+            with prints_to_stderr():
+                result = job.run(workload, device, group)
         except KeyboardInterrupt:
             if checkpoint.exists():
-                say(f"The work so far is in {job.checkpoint}. Add --resume to go on.")
+                say(f"The work so far is in {options.checkpoint}. Add --resume to go on.")
             raise
-        if ranks:
-            workload.counts = sum(ranks.gather(workload.counts), Counter[str]())
-        with together():
-            if shard[0] == 0:
-                _write(job, info, workload)
-        if not sharded:
+
+        with synchronised():
+            if is_writer:
+                _write(result.info, options, title=model_options.name)
+        if result.checkpointed:
             discard(checkpoint)
-    if shard[0] == 0:
-        files = {"output": job.output, "report": job.report}
-        print_result(info, job.as_json, {"truncated": workload.counts[TRUNCATED], **files}, job.all_rows)
+
+    if is_writer:
+        extra = {"truncated": result.counts.truncated, "output": options.output, "report": options.report}
+        print_result(result.info, options.as_json, extra, options.all_rows)
 
 
-def _open_checkpoint(job: Job) -> im.Checkpoint:
-    checkpoint = im.Checkpoint(job.checkpoint, every=job.checkpoint_every, keep=True)
-    if job.resume is False:
+def _open_checkpoint(options: FisherOptions) -> im.Checkpoint:
+    """The checkpoint, after acting on --resume or --restart. One that exists needs either."""
+    checkpoint = im.Checkpoint(options.checkpoint, every=options.checkpoint_every, keep=True)
+    if options.resume is False:
         checkpoint.clear()
-    elif job.resume:
-        say(f"Resuming from {job.checkpoint}." if checkpoint.exists() else "No checkpoint: starting afresh.")
+    elif options.resume:
+        say(
+            f"Resuming from {options.checkpoint}."
+            if checkpoint.exists()
+            else "No checkpoint: starting afresh."
+        )
     elif checkpoint.exists():
         raise im.CheckpointError(
-            f"{job.checkpoint} holds an unfinished run.\nGo on with --resume, or discard it with --restart."
+            f"{options.checkpoint} holds an unfinished run.\nGo on with --resume, or discard it with --restart."
         )
     return checkpoint
 
 
 @contextmanager
-def _launched(device: torch.device) -> Iterator["dist.ProcessGroup | None"]:
-    """The group that torchrun describes in the environment, if it does."""
+def _process_group(device: torch.device) -> Iterator["dist.ProcessGroup | None"]:
+    """The group that torchrun describes in the environment; None for a single process."""
     if int(os.environ.get("WORLD_SIZE", "1")) < 2:
         yield None
         return
-    stdout = os.dup(1)
-    os.dup2(2, 1)  # some releases of gloo greet on standard output, which would spoil --json
+
+    # Some releases of gloo write a greeting to standard output, which would spoil --json.
+    saved_stdout = os.dup(1)
+    os.dup2(2, 1)
     try:
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
     finally:
-        os.dup2(stdout, 1)
-        os.close(stdout)
+        os.dup2(saved_stdout, 1)
+        os.close(saved_stdout)
+
     yield dist.group.WORLD
     dist.destroy_process_group()  # not after an error, when it could wait for a rank that is gone
 
 
-def _write(job: Job, info: im.Metric, workload: Workload) -> None:
-    notes, remarks = list(workload.notes()), workload.data.reader.remarks
-    settings = workload.settings | ({"how it was read": " ".join(remarks.values())} if remarks else {})
-    info.provenance = replace(info.provenance.noting(*notes), settings=settings)
-    for note in notes:
-        say(note)
-    info.save(job.output)
-    if job.report:
-        report(info, job.report, title=settings["model"])
-    say(f"Wrote {job.output}{f' and {job.report}' if job.report else ''}.")
+def _write(info: im.Metric, options: FisherOptions, title: str) -> None:
+    info.save(options.output)
+    if options.report:
+        report(info, options.report, title=title)
+        say(f"Wrote {options.output} and {options.report}.")
+    else:
+        say(f"Wrote {options.output}.")

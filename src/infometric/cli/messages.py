@@ -5,7 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stdout
 from typing import Any
 
 import click
@@ -34,6 +34,11 @@ def describe(error: Exception) -> str:
         message = f"{type(error).__name__}: {error}"
     locations = [note for note in getattr(error, "__notes__", ()) if isinstance(note, ErrorLocation)]
     return _one_line(": ".join([*locations, message]))
+
+
+def prints_to_stderr() -> AbstractContextManager[object]:
+    """A context for running the user's model, whose own prints would otherwise spoil --json."""
+    return redirect_stdout(sys.stderr)
 
 
 class Commands(click.Group):

@@ -3,16 +3,18 @@
 import copy
 import json
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import click
 
-from infometric.cli.vocabulary import OPTIONS
+from infometric.cli.vocabulary import OPTIONS, options_for
 from infometric.core.wording import paragraph
+from infometric.estimators.probe import Exact
 from infometric.metric.base import Metric, rows_of
 from infometric.metric.summary import by_layer
 from infometric.report.verdict import judge, layer_error
+from infometric.theory.advice import Advice, format_advice
 
 
 def print_result(info: Metric, as_json: bool, extra: Mapping[str, object], all_rows: bool = False) -> None:
@@ -28,6 +30,19 @@ def print_result(info: Metric, as_json: bool, extra: Mapping[str, object], all_r
         print_json(_summary(info, extra))
     else:
         click.echo(_table_and_verdict(info, all_rows))
+
+
+def print_advice(advice: Advice, as_json: bool) -> None:
+    """Print the estimators' predicted errors and costs, with the flags for the recommended one."""
+    if as_json:
+        print_json(asdict(advice))
+        return
+
+    estimator = advice.estimator
+    if isinstance(estimator, Exact) and estimator.max_passes is None:
+        # --max-passes has no value for "no limit", so recommend the number that is needed.
+        estimator = Exact(max(option.passes for option in advice.options if option.estimator == "Exact"))
+    click.echo(format_advice(advice, options_for(estimator), OPTIONS))
 
 
 def print_json(value: Any) -> None:

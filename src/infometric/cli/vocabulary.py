@@ -1,30 +1,45 @@
-"""The command's words for the library's estimators and settings, and for a model's heads."""
+"""The command's names for the library's estimators and options."""
 
-from typing import Any
+from typing import NamedTuple
 
 from infometric.core.wording import Option, Vocabulary, either
 
-# Each estimator's class, and the argument that each of its options gives.
-ESTIMATORS: dict[str, tuple[str, dict[str, str]]] = {
-    "probe": ("Probe", {"passes": "passes"}),
-    "adaptive": ("Adaptive", {"rtol": "rtol", "max_passes": "max_passes", "per": "per"}),
-    "exact": ("Exact", {"max_passes": "max_passes"}),
-    "score": ("Score", {"passes": "samples"}),
-    "negative-hessian": ("NegativeHessian", {"passes": "samples"}),
-    "mixed": ("Mixed", {"passes": "samples", "alpha": "alpha"}),
-    "empirical": ("Empirical", {}),
+
+class EstimatorChoice(NamedTuple):
+    """A value of --estimator.
+
+    Attributes:
+        class_name: The estimator's class in `infometric`, by name so that torch need not be imported.
+        argument_names: For each option that applies to it, the argument of the class that it sets.
+    """
+
+    class_name: str
+    argument_names: dict[str, str]
+
+
+ESTIMATORS = {
+    "probe": EstimatorChoice("Probe", {"passes": "passes"}),
+    "adaptive": EstimatorChoice("Adaptive", {"rtol": "rtol", "max_passes": "max_passes", "per": "per"}),
+    "exact": EstimatorChoice("Exact", {"max_passes": "max_passes"}),
+    "score": EstimatorChoice("Score", {"passes": "samples"}),
+    "negative-hessian": EstimatorChoice("NegativeHessian", {"passes": "samples"}),
+    "mixed": EstimatorChoice("Mixed", {"passes": "samples", "alpha": "alpha"}),
+    "empirical": EstimatorChoice("Empirical", {}),
 }
 
-# Each head, in the order in which a config is tried for them, and the end of the name of its Auto class.
-HEADS = {
-    "masked-lm": "MaskedLM",
-    "causal-lm": "CausalLM",
-    "text-classification": "SequenceClassification",
-    "token-classification": "TokenClassification",
-    "image-classification": "ImageClassification",
-    "seq2seq": "Seq2SeqLM",
-    "question-answering": "QuestionAnswering",
-}
+
+def flag(option: str) -> str:
+    """The flag for an option's Python name, as in ``--max-length`` for ``max_length``."""
+    return f"--{option.replace('_', '-')}"
+
+
+def options_for(estimator: object) -> str:
+    """The flags that give an estimator, as in ``--estimator probe --passes 2``."""
+    name = next(name for name, choice in ESTIMATORS.items() if choice.class_name == type(estimator).__name__)
+    flags = [f"--estimator {name}"]
+    for option, argument in ESTIMATORS[name].argument_names.items():
+        flags.append(f"{flag(option)} {getattr(estimator, argument)}")
+    return " ".join(flags)
 
 
 def _as_flag(option: Option) -> str:
@@ -37,6 +52,7 @@ def _as_flag(option: Option) -> str:
     return f"{flag(option.name)} {option.value}"
 
 
+#: Spells a `Phrase` for the command line.
 OPTIONS = Vocabulary(
     {
         "probe": "--estimator probe",
@@ -61,15 +77,3 @@ OPTIONS = Vocabulary(
     },
     _as_flag,
 )
-
-
-def flag(option: str) -> str:
-    """An option as it is typed."""
-    return f"--{option.replace('_', '-')}"
-
-
-def options_for(estimator: Any) -> str:
-    """The options that give an estimator."""
-    name = next(name for name, (kind, _) in ESTIMATORS.items() if kind == type(estimator).__name__)
-    given = {option: getattr(estimator, own) for option, own in ESTIMATORS[name][1].items()}
-    return " ".join([f"--estimator {name}", *(f"{flag(option)} {value}" for option, value in given.items())])

@@ -17,7 +17,7 @@ class InfometricError(Exception):
         remedy: The message's last line, if it was passed separately.
     """
 
-    def __init__(self, *args: object, remedy: str | None = None, **others: Any) -> None:
+    def __init__(self, *args: object, remedy: str | None = None, **keywords: Any) -> None:
         self.cause = " ".join(map(str, args))
         if len(args) == 1 and isinstance(args[0], Phrase):
             self.cause = args[0]  # joining would lose its template
@@ -25,7 +25,7 @@ class InfometricError(Exception):
 
         if remedy:
             args = (f"{self.cause}\n{remedy}",)
-        super().__init__(*args, **others)
+        super().__init__(*args, **keywords)
 
     @property
     def phrase(self) -> Phrase:
@@ -78,12 +78,12 @@ class ErrorLocation(str):
 
 
 def check_count(name: str, value: object, least: int = 1) -> None:
-    """Refuse anything but a whole number of at least ``least``."""
+    """Raise an `ArgumentError` unless the argument ``name`` is a whole number of at least ``least``."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ArgumentError(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 
 def check_choice(name: str, value: object, choices: Collection[str | None]) -> None:
-    """Refuse anything but one of ``choices``."""
+    """Raise an `ArgumentError` unless the argument ``name`` is one of ``choices``."""
     if not isinstance(value, str | None) or value not in choices:
         raise ArgumentError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")

@@ -1,6 +1,7 @@
 """The options for reading data and for loading a model, with the command's names and defaults.
 
-This module does not import torch, so that the command can check its arguments and its data at once.
+This module never imports torch, so that the command can check its arguments and its data at once. It imports
+the readers, which need NumPy, only when they are used, so that ``--help`` is quick too.
 """
 
 import io
@@ -10,13 +11,15 @@ import re
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from infometric.core.errors import ArgumentError, check_choice, check_count
 from infometric.core.wording import Option, Phrase
 from infometric.data.columns import Wanted
-from infometric.data.opening import Data, open_data, replayable
 from infometric.data.records import counted
+
+if TYPE_CHECKING:
+    from infometric.data.opening import Data
 
 logger = logging.getLogger(__name__)
 
@@ -74,6 +77,8 @@ class DataOptions:
     seed: int = 0
 
     def __post_init__(self) -> None:
+        from infometric.data.opening import replayable
+
         object.__setattr__(self, "data", replayable(self.data))
         object.__setattr__(self, "text_column", _as_names("text_column", self.text_column))
 
@@ -91,7 +96,7 @@ class DataOptions:
         if not isinstance(self.mask_rate, Real) or not 0 <= float(self.mask_rate) <= 1:
             raise ArgumentError(f"mask_rate must be a number from 0 to 1, not {self.mask_rate!r}.")
 
-    def open(self, *, find_answers: bool = True) -> Data:
+    def open(self, *, find_answers: bool = True) -> "Data":
         """Read the records once, to check and count them.
 
         With ``pack`` only the first is read, because windows cannot be counted without a tokenizer.
@@ -99,6 +104,8 @@ class DataOptions:
         Args:
             find_answers: Whether a column with a usual name for answers makes each record a chat.
         """
+        from infometric.data.opening import open_data
+
         wanted = Wanted(
             tuple(self.text_column),
             self.labelled,
@@ -113,7 +120,7 @@ class DataOptions:
             log_examples(data)
         return data
 
-    def without_answers(self, data: Data) -> Data:
+    def without_answers(self, data: "Data") -> "Data":
         """Open the data again as plain texts, if two columns were detected as a prompt and its answer.
 
         This is for a model that generates no answers, such as a classifier.
@@ -239,7 +246,7 @@ def check_text_columns(names: Sequence[str]) -> None:
         raise ArgumentError("Give one column, or two for a pair of texts.")
 
 
-def log_examples(data: Data) -> None:
+def log_examples(data: "Data") -> None:
     """Log how many examples there are, and how they were read."""
     line = Phrase("{path}: {examples}.", path=data.reader.path, examples=counted(data.count, "example"))
     for remark in data.reader.remarks.values():

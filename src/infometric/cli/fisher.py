@@ -1,0 +1,175 @@
+"""The options of ``infometric fisher``, and the checks on them that need no model."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from infometric.cli.messages import is_first_rank
+from infometric.cli.options import (
+    COUNT,
+    FRACTION,
+    FisherOptions,
+    Number,
+    input_options,
+    json_option,
+    pop_input_options,
+    rows_option,
+)
+from infometric.cli.vocabulary import ESTIMATORS, flag
+from infometric.core.structures import structures_with
+from infometric.core.writable import check_writable
+
+STRUCTURES = structures_with("accumulator", "blocks")  # those whose results can be saved
+
+_ESTIMATOR_OPTIONS = ("passes", "rtol", "per", "max_passes", "alpha")
+
+
+@click.command()
+@click.option("-o", "--output", type=Path, default="fisher.safetensors", help="The file to write.")
+@click.option("--report", type=Path, help="Also write an HTML report.")
+@json_option
+@rows_option
+@click.option(
+    "--structure",
+    type=click.Choice(STRUCTURES),
+    default="diagonal",
+    metavar="NAME",
+    help=f"{', '.join(STRUCTURES)}. Of these, margins takes next to no memory.",
+)
+@click.option(
+    "--estimator",
+    type=click.Choice(list(ESTIMATORS), case_sensitive=False),
+    metavar="NAME",
+    help=f"{', '.join(ESTIMATORS)}.  [default: probe]",
+)
+@click.option(
+    "--passes",
+    type=COUNT,
+    metavar="N",
+    help="Backward passes, or labels drawn.  [default: 2 for probe, else 1]",
+)
+@click.option(
+    "--rtol",
+    type=FRACTION,
+    metavar="ERROR",
+    help="Spend passes until the relative error is below this (adaptive).",
+)
+@click.option(
+    "--per",
+    type=click.Choice(["model", "parameter"], case_sensitive=False),
+    metavar="PART",
+    help="What is held to --rtol: the whole model, or each parameter.  [default: model]",
+)
+@click.option(
+    "--max-passes",
+    type=COUNT,
+    metavar="N",
+    help="The limit for adaptive and exact.  [default: 1024 for exact]",
+)
+@click.option("--alpha", type=Number(0, 1), metavar="SHARE", help="For mixed: the share of score.")
+@click.option("--label-column", metavar="NAME", help="For empirical.  [default: label]")
+@click.option(
+    "--error",
+    type=click.Choice(["dataset", "population", "none"]),
+    default="dataset",
+    metavar="KIND",
+    help="dataset: the error on these examples; population: also from having only these; none.",
+)
+@click.option(
+    "--replicates",
+    type=click.IntRange(min=2),
+    metavar="N",
+    help="Also keep the sums of N groups of examples, to tell how stable a decision is.",
+)
+@input_options
+@click.option(
+    "--sums-device",
+    metavar="DEVICE",
+    help="Where to keep the sums, such as cpu.  [default: with each parameter]",
+)
+@click.option("--shard", is_flag=True, help="Under torchrun: split the weights among the ranks, with FSDP2.")
+@click.option("--resume/--restart", default=None, help="Go on from a checkpoint, or discard it.")
+@click.option(
+    "--checkpoint", type=Path, metavar="FOLDER", help="Where to save.  [default: OUTPUT.checkpoint]"
+)
+@click.option(
+    "--checkpoint-every", type=Number(min=0), default=300, metavar="SECONDS", help="How often to save."
+)
+def fisher(**values: Any) -> None:
+    """Compute the Fisher information of MODEL on DATA.
+
+    MODEL is a Hugging Face name or folder, a PEFT adapter's, or file.py:function with --family.
+
+    DATA holds texts, chats, prompts with answers, or token ids: as .txt (an example a line), .json, .jsonl,
+    .csv, .tsv, .parquet, .arrow, or a folder from save_to_disk(). Or it is a .npy or .npz file, or a folder
+    of images. A record may have 1,000,000 characters, an array's row 256 MiB, and an image 80 megapixels.
+
+    For a large model, use --structure margins. Under torchrun, the ranks share the data, and rank 0 writes.
+    """
+    _resolve_estimator(values)
+    _resolve_checkpoint(values)
+    if values["error"] == "none":
+        values["error"] = None
+    model_options, data_options = pop_input_options(values)
+    options = FisherOptions(**values)
+
+    if data_options.label_column and not data_options.labelled:
+        raise click.UsageError(
+            "--label-column applies only to --estimator empirical: the Fisher needs no labels."
+        )
+    if model_options.shard and "WORLD_SIZE" not in os.environ:
+        raise click.UsageError("--shard needs ranks, as from torchrun --nproc-per-node 4 -m infometric ...")
+    if is_first_rank():
+        _check_outputs(options, model_options.name, data_options.data)
+    data = data_options.open()
+
+    from infometric.cli.computation import compute
+
+    compute(options, model_options, data_options, data)
+
+
+def _resolve_estimator(values: dict[str, Any]) -> None:
+    """Choose the estimator, and replace its options in ``values`` by the arguments of its class."""
+    estimator_values = {name: values.pop(name) for name in _ESTIMATOR_OPTIONS}
+    estimator = values["estimator"]
+    if estimator is None:
+        estimator = "adaptive" if estimator_values["rtol"] or estimator_values["per"] else "probe"
+
+    argument_names = ESTIMATORS[estimator].argument_names
+    arguments = {}
+    for name, value in estimator_values.items():
+        if value is None:
+            continue
+        if name not in argument_names:
+            raise click.UsageError(f"{flag(name)} does not apply to the estimator {estimator}.")
+        arguments[argument_names[name]] = value
+    if estimator == "mixed" and "alpha" not in arguments:
+        raise click.UsageError("--estimator mixed needs --alpha. The command advise gives the best.")
+
+    values["estimator"] = estimator
+    values["estimator_arguments"] = arguments
+    values["labelled"] = estimator == "empirical"
+
+
+def _resolve_checkpoint(values: dict[str, Any]) -> None:
+    """Note in ``values`` whether the user has asked for a checkpoint, and give it its default folder."""
+    context = click.get_current_context()
+    interval_given = context.get_parameter_source("checkpoint_every") != ParameterSource.DEFAULT
+    values["checkpoint_required"] = bool(values["checkpoint"] or values["resume"] or interval_given)
+    if values["checkpoint"] is None:
+        values["checkpoint"] = Path(f"{values['output']}.checkpoint")
+
+
+def _check_outputs(options: FisherOptions, model_name: str, data_path: Path) -> None:
+    """Refuse an output that cannot be written, or that is one of the command's other files."""
+    model_path = Path(model_name.rpartition(":")[0] or model_name)  # a script's file, or a model's folder
+    protected = [data_path, model_path, options.checkpoint]
+    for pattern in ("model*.safetensors", "config.json", "adapter_*"):
+        protected += model_path.glob(pattern)
+
+    check_writable(options.output, protected)
+    if options.report:
+        check_writable(options.report, [*protected, options.output])

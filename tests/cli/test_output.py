@@ -12,7 +12,7 @@ from click.testing import CliRunner
 import infometric as im
 from infometric.cli import main
 from infometric.core.files import claimed
-from tests.cli.tiny import save
+from tests.hf.tiny import save
 
 ESCAPES = "\x1b[2J\x9b1m\x07\r\u202e"
 WRITTEN_OUT = r"\x1b[2J\x9b1m\x07\r\u202e"
@@ -29,7 +29,7 @@ def named(text):
     return info
 
 
-@pytest.mark.parametrize(("text", "shown"), [(ESCAPES, WRITTEN_OUT), *((own, own) for own in HARMLESS)])
+@pytest.mark.parametrize(("text", "shown"), [(ESCAPES, WRITTEN_OUT), *((text, text) for text in HARMLESS)])
 def test_names_and_notes_are_shown_as_they_are(command, text, shown):
     (info := named(text)).save("f.safetensors")
     with pytest.raises(im.ShapeError) as error:
@@ -42,7 +42,9 @@ def test_names_and_notes_are_shown_as_they_are(command, text, shown):
     assert not set(ESCAPES) & set(str(info) + reported + str(error.value)) - set("[2J1m")
 
 
-@pytest.mark.parametrize(("text", "shown"), [(ESCAPES, WRITTEN_OUT), *((own, own) for own in HARMLESS[1:3])])
+@pytest.mark.parametrize(
+    ("text", "shown"), [(ESCAPES, WRITTEN_OUT), *((text, text) for text in HARMLESS[1:3])]
+)
 @pytest.mark.parametrize("line", ["report {}x", "fisher model {}x.csv", "report a {}x"])
 def test_errors_quote_names_as_they_are(command, line, text, shown):
     arguments = [word.replace("{}", text) for word in line.split()]
@@ -79,5 +81,5 @@ def test_repeated_blocks_share_a_row_unless_all_are_asked_for(command):
         assert "transformer.h.1.mlp.c_fc.weight" in command(line).stdout
     printed, info = json.loads(command("report f.st --json").stdout), im.load("f.st")
     assert printed["typical_error"] == info.typical_error
-    traces = {name: (own["trace"], own["trace_stderr"]) for name, own in printed["parameters"].items()}
+    traces = {name: (row["trace"], row["trace_stderr"]) for name, row in printed["parameters"].items()}
     assert traces == info.traces()

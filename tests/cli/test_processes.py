@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 import infometric as im
 from tests import oracle
-from tests.cli.tiny import EXACT, TEXTS, WORDS, assert_saved, save
+from tests.hf.tiny import EXACT, TEXTS, WORDS, assert_saved, save
 from tests.processes import ENVIRONMENT
 
 FISHER = "fisher net.py:build x.npy --family categorical"
@@ -24,7 +24,7 @@ def launch(line, *environments):
     """Run the command once for each environment, side by side, and give each exit status and output."""
     arguments = [sys.executable, "-m", "infometric", *line.split()]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    children = [subprocess.Popen(arguments, env=ENVIRONMENT | own, **pipes) for own in environments]
+    children = [subprocess.Popen(arguments, env=ENVIRONMENT | extra, **pipes) for extra in environments]
     try:
         return [(*child.communicate(timeout=180), child.returncode) for child in children]
     finally:
@@ -49,6 +49,14 @@ def test_help_imports_nothing_heavy(line):
     assert "infometric" in stdout
     assert "click" in imports
     assert not any(name in imports for name in ("torch", "numpy", "transformers", "rich"))
+
+
+def test_data_is_checked_before_torch_is_imported(command):
+    Path("bad.jsonl").write_text('{"text": "a b"}\n{')
+    ((_, stderr, status),) = launch("fisher model bad.jsonl", {"PYTHONPROFILEIMPORTTIME": "1"})
+    assert status == 1
+    assert "bad.jsonl, row 2" in stderr
+    assert "torch" not in stderr
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,8 @@ def _open_checkpoint(options: FisherOptions) -> im.Checkpoint:
         )
     elif checkpoint.exists():
         raise im.CheckpointError(
-            f"{options.checkpoint} holds an unfinished run.\nGo on with --resume, or discard it with --restart."
+            f"{options.checkpoint} holds an unfinished run.\n"
+            "Go on with --resume, or discard it with --restart."
         )
     return checkpoint
 

@@ -1,4 +1,4 @@
-"""Load the commands' MODEL, which is a Hugging Face model or a function in a script, and select its device."""
+"""Load MODEL, which is a Hugging Face model or a function in a script, and select its device."""
 
 import torch
 

@@ -7,18 +7,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
+from tokenizers import processors
 
 import infometric as im
-from infometric.data.chats import Chat
-from infometric.hf.templates import ChatEncoder
-from tests.cli.tiny import EXACT, WORDS, assert_saved, save
-
-TEMPLATE = "{% for m in messages %}[CLS] {{ m.content }} [END] {% endfor %}"
-
-
-def chat(*contents):
-    return [{"role": ("user", "assistant")[n % 2], "content": own} for n, own in enumerate(contents)]
+from tests.hf.tiny import EXACT, TEMPLATE, WORDS, assert_saved, chat, chat_model
 
 
 def write(*records):
@@ -33,14 +25,6 @@ def assert_scored(model, *texts):
         return model(ids).logits[0, [n - 1 for n, word in enumerate(text.split()) if word.endswith("*")]]
 
     assert_saved(model, texts, call=call)
-
-
-def chat_model(architecture):
-    model, tokenizer = save("m", architecture), transformers.AutoTokenizer.from_pretrained("m")
-    tokenizer.add_special_tokens({"cls_token": "[CLS]", "eos_token": "[END]"})
-    tokenizer.chat_template = TEMPLATE
-    tokenizer.save_pretrained("m")
-    return model
 
 
 @pytest.fixture
@@ -165,38 +149,3 @@ def test_windows_of_chats_keep_their_answers(command, model):
     write(*[{"messages": chat("a", "b")}] * 3)
     command(f"fisher m d.jsonl {EXACT} --pack")
     assert_scored(model, "[CLS] a [END] [CLS] b* [END]* [CLS] a", "[END] [CLS] b* [END]* [CLS] a [END] [CLS]")
-
-
-CALL = {"type": "function", "function": {"name": "f"}}
-TURNS = "{% for m in messages %}<s>{{ m.role }}\n#</s>\n{% endfor %}"
-
-
-@pytest.mark.parametrize(
-    ("body", "expected"),
-    [
-        ("{{ m.content }}", 'user </s>{"name": "f"}</s>assistant</s>'),
-        (
-            " {{ m.content | trim }} {{ m.tool_calls[0].function.name if m.tool_calls }}",
-            " user </s> f</s> assistant </s>",
-        ),
-        ("{{ '<think>' if loop.last }}{{ m.content }}", 'user </s>{"name": "f"}</s>assistant</s>'),
-        (
-            "{% if m.role == 'assistant' %}{% generation %}<s>{% endgeneration %}{% endif %}{{ m.content }}",
-            "<s><s><s>",
-        ),
-    ],
-)
-def test_answers_are_found_whatever_they_say_and_however_they_are_rendered(body, expected):
-    pieces = Tokenizer(models.BPE())
-    pieces.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    trainer = trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False)
-    pieces.train_from_iterator(["user user assistant assistant"], trainer)
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=pieces, bos_token="<s>", eos_token="</s>"
-    )
-    tokenizer.chat_template = TURNS.replace("#", body)
-    messages = chat("user ", "user ", "call", "", "assistant", "assistant")
-    messages[3]["tool_calls"] = [CALL]
-    labels = ChatEncoder(tokenizer, False, None)(Chat("chat", messages, [1, 3, 5], []))["labels"]
-    scored = tokenizer.convert_ids_to_tokens([own for own in labels if own != -100])
-    assert "".join(scored).replace("Ġ", " ") == expected

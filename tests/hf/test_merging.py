@@ -10,12 +10,12 @@ import transformers
 from safetensors.torch import load_file
 
 import infometric as im
-from tests.cli.tiny import BERT, save
+from tests.hf.tiny import BERT, save
 
 
 def weighted(name, states, keys=None):
     first, second = (
-        im.load(f"{own}.st").diagonal()[key] for own, key in zip("ab", keys or [name] * 2, strict=True)
+        im.load(f"{model}.st").diagonal()[key] for model, key in zip("ab", keys or [name] * 2, strict=True)
     )
     return (first * states[0][name] + second * states[1][name]) / (first + second)
 

@@ -6,7 +6,7 @@ import torch
 import infometric as im
 from infometric.metric.margins import MarginsBlock
 from tests import oracle
-from tests.cli.tiny import EXACT, TEXTS, WORDS, assert_saved, save
+from tests.hf.tiny import EXACT, TEXTS, WORDS, assert_saved, save
 
 IDS = [torch.tensor([[WORDS.index(word) for word in text.split()]], device="cpu") for text in TEXTS]
 
@@ -20,9 +20,15 @@ def predictions(model, ids):
     [("auto", 10**9, False), ("auto", 10**4, True), ("on", 10**9, True), ("off", 10**4, False)],
 )
 def test_activations_are_computed_again_when_they_would_not_fit(command, monkeypatch, choice, free, expected):
-    model, fisher, seen = save("m", "GPT2LMHeadModel"), im.fisher, []
-    monkeypatch.setattr("infometric.hf.placing.free_memory", lambda device: free)
-    monkeypatch.setattr(im, "fisher", lambda own, *a, **k: seen.append(own) or fisher(own, *a, **k))
+    model = save("m", "GPT2LMHeadModel")
+    seen = []
+    monkeypatch.setattr("infometric.hf.placement.free_memory", lambda device: free)
+
+    def recording_fisher(loaded, *arguments, **keywords):
+        seen.append(loaded)
+        return im.fisher(loaded, *arguments, **keywords)
+
+    monkeypatch.setattr("infometric.hf.job.fisher", recording_fisher)
     said = command(f"fisher m texts.txt {EXACT} --device cpu --checkpointing {choice}").stderr
     assert seen[0].transformer.h[0].gradient_checkpointing == expected
     assert ("checkpointing is on" in said) == (expected and choice == "auto")
@@ -80,7 +86,7 @@ def test_a_model_without_the_switch(command, script):
 )
 def test_a_model_that_does_not_fit_one_gpu_is_spread(command, monkeypatch, free, expected):
     model = save("m", "GPT2LMHeadModel", n_layer=3)
-    monkeypatch.setattr("infometric.hf.placing.free_memory", lambda device: free)
+    monkeypatch.setattr("infometric.hf.placement.free_memory", lambda device: free)
     places = command.json(f"fisher m texts.txt {EXACT}")["settings"]["device"].split(", ")
     assert places == expected
     assert_saved(model, IDS, call=predictions)

@@ -18,6 +18,7 @@ BERT = {
     "initializer_range": 0.5,
 }
 EXACT = "--estimator exact --dtype float64"
+TEMPLATE = "{% for m in messages %}[CLS] {{ m.content }} [END] {% endfor %}"
 
 
 def save(folder, architecture, **config):
@@ -34,6 +35,18 @@ def save(folder, architecture, **config):
         special = {"pad_token": "[PAD]", "cls_token": "[CLS]", "mask_token": "[MASK]"}
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(folder)
     Path("texts.txt").write_text("\n".join(TEXTS))
+    return model
+
+
+def chat(*contents):
+    return [{"role": ("user", "assistant")[n % 2], "content": content} for n, content in enumerate(contents)]
+
+
+def chat_model(architecture):
+    model, tokenizer = save("m", architecture), transformers.AutoTokenizer.from_pretrained("m")
+    tokenizer.add_special_tokens({"cls_token": "[CLS]", "eos_token": "[END]"})
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.save_pretrained("m")
     return model
 
 

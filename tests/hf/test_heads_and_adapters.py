@@ -9,7 +9,7 @@ import transformers
 
 import infometric as im
 from tests import oracle
-from tests.cli.tiny import EXACT, TEXTS, WORDS, assert_saved, save
+from tests.hf.tiny import EXACT, TEXTS, WORDS, assert_saved, save
 
 SIZES = {"vocab_size": 8, "d_model": 4, "decoder_start_token_id": 0, "pad_token_id": 0}
 TRANSLATORS = {

@@ -9,7 +9,7 @@ from PIL import Image
 
 import infometric as im
 from tests import oracle
-from tests.cli.tiny import BERT, EXACT, TEXTS, WORDS, assert_saved, save
+from tests.hf.tiny import BERT, EXACT, TEXTS, WORDS, assert_saved, save
 
 
 def tokens(start=(), length=None):

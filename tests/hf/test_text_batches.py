@@ -1,4 +1,4 @@
-"""`im.text_batches`, against the command, against ids that are written out by hand, and when it is misused."""
+"""`im.text_batches`: against the command, against ids written out by hand, and when it is misused."""
 
 import json
 from pathlib import Path

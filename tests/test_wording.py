@@ -17,7 +17,7 @@ from tests.processes import ROOT
 
 
 def templates():
-    """The place of each phrase in the source, the names that it uses, and those that it gives."""
+    """For each phrase in the source: its location, its placeholders, and the names of its fills."""
     for path in (ROOT / "src").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "Phrase":
@@ -29,9 +29,9 @@ def templates():
 
 def test_every_phrase_can_be_said_in_both_interfaces():
     assert PYTHON.fixed.keys() == OPTIONS.fixed.keys()
-    found = list(templates())
-    assert len(found) > 20
-    assert [place for place, used, given in found if used - given - PYTHON.fixed.keys()] == []
+    phrases = list(templates())
+    assert len(phrases) > 20
+    assert [location for location, used, filled in phrases if used - filled - PYTHON.fixed.keys()] == []
 
 
 def test_users_text_stays_text():

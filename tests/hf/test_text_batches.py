@@ -40,6 +40,7 @@ def assert_same_bits(info, expected):
     assert torch.equal(oracle.flat(info.stderr()), oracle.flat(expected.stderr()))
 
 
+@pytest.mark.filterwarnings("ignore:1 example counted as zero")  # a window that holds no answer
 @pytest.mark.parametrize(
     ("records", "flags", "keywords"),
     [

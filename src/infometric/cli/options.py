@@ -112,7 +112,7 @@ _INPUT_OPTIONS = [
         "--encoding",
         metavar="NAME",
         callback=_checked_by(check_encoding),
-        help="If not UTF-8, and without a byte-order mark.",
+        help="For a text file that is not UTF-8 and has no byte-order mark, such as cp1252.",
     ),
     click.option("--max-examples", type=COUNT, metavar="N", help="Read only the first N examples."),
     click.option(

@@ -51,7 +51,7 @@ class FisherJob:
 
     Attributes:
         checkpoint_required: Whether to keep the checkpoint even if that prevents sharding the sums.
-        vocabulary: How the result's notes and settings spell options.
+        vocabulary: How the result's notes spell options.
     """
 
     structure: str
@@ -127,7 +127,7 @@ class FisherJob:
         """Add to the result's provenance how the model and the data were read."""
         settings = workload.settings(placement)
         if remarks := workload.data.records.reader.remarks:
-            settings["how it was read"] = " ".join(map(self.vocabulary.spell, remarks.values()))
+            settings["how it was read"] = " ".join(remarks.values())
 
         notes = [self.vocabulary.spell(note) for note in counts.notes(workload.data.preprocessing.max_length)]
         for note in notes:

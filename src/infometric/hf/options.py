@@ -107,12 +107,12 @@ class DataOptions:
         from infometric.data.opening import open_data
 
         wanted = Wanted(
-            tuple(self.text_column),
-            self.labelled,
-            self.label_column,
-            self.answer_column,
-            find_answers,
-            self.pack,
+            texts=tuple(self.text_column),
+            labelled=self.labelled,
+            label=self.label_column,
+            answer=self.answer_column,
+            answered=find_answers,
+            running=self.pack,
         )
         limit = 1 if self.pack else self.max_examples
         data = open_data(self.data, wanted, header=not self.no_header, encoding=self.encoding, limit=limit)
@@ -248,10 +248,8 @@ def check_text_columns(names: Sequence[str]) -> None:
 
 def log_examples(data: "Data") -> None:
     """Log how many examples there are, and how they were read."""
-    line = Phrase("{path}: {examples}.", path=data.reader.path, examples=counted(data.count, "example"))
-    for remark in data.reader.remarks.values():
-        line = Phrase("{line} {remark}", line=line, remark=remark)
-    logger.info(line)
+    count = f"{data.reader.path}: {counted(data.count, 'example')}."
+    logger.info(" ".join([count, *data.reader.remarks.values()]))
 
 
 def _as_names(option: str, names: object) -> tuple[str, ...]:

@@ -29,7 +29,7 @@ def train_classifier(images: Tensor, labels: Tensor, seed: int) -> TrainedClassi
     """Split the digits at random, and train a CNN on `TRAINING_EXAMPLES` of them."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        order = torch.randperm(len(images))
+        order = torch.randperm(len(images), device="cpu")
         training = order[:TRAINING_EXAMPLES]
         held_out = order[TRAINING_EXAMPLES:]
         model = _build_cnn()
@@ -54,7 +54,7 @@ def _build_cnn() -> nn.Module:
 def _train(model: nn.Module, images: Tensor, labels: Tensor) -> None:
     optimizer = torch.optim.Adam(model.parameters(), lr=5e-3)
     for _ in range(_EPOCHS):
-        for batch in torch.randperm(len(images)).split(_BATCH_SIZE):
+        for batch in torch.randperm(len(images), device="cpu").split(_BATCH_SIZE):
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
             optimizer.step()

@@ -30,7 +30,7 @@ class LabelReader:
     family: str
 
     def __call__(self, records: Sequence[Record]) -> Tensor:
-        return torch.tensor([self._read(record) for record in records])
+        return torch.tensor([self._read(record) for record in records], device="cpu")
 
     def _read(self, record: Record) -> int | float:
         if record.label is None:

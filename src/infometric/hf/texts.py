@@ -67,7 +67,7 @@ class TextCollator:
             count = max(1, round(self.mask_rate * len(positions)))
             # Keyed by the text's tokens, so that the choice does not depend on the batching.
             generator = keyed_generator(input_ids.device, self.seed, *input_ids[row, positions].tolist())
-            order = torch.randperm(len(positions), generator=generator)
+            order = torch.randperm(len(positions), generator=generator, device=input_ids.device)
             masked[row, positions[order[:count]]] = True
         return masked
 

@@ -1,4 +1,18 @@
-"""Distances between outcomes, for the energetic information, and divergences between distributions."""
+"""Distances between outcomes, for the energetic information, and divergences between distributions.
+
+The Fisher information treats all outcomes as equally far apart. `infometric.energetic` takes a
+``distance`` between them:
+
+| The outcomes are | Distance |
+|---|---|
+| Ordered classes, such as ratings | `Ordinal` |
+| Unrelated classes | `ZeroOne` |
+| Classes with feature vectors | ``Euclidean(embedding)`` |
+| Classes with a table of distances | `Matrix` |
+| Numbers or vectors | ``Euclidean()`` |
+
+A distance must be conditionally negative definite, which `violating_vector` tests.
+"""
 
 from infometric.geometry.energetic.distances import Euclidean, FisherInducing, Matrix, Ordinal, ZeroOne
 from infometric.geometry.energetic.embedding import euclidean_embedding, violating_vector

@@ -163,7 +163,7 @@ def test_a_negative_binomial_is_exact_at_any_mean(mean, size):
 )
 def test_the_divergence_of_negative_binomials_is_the_sum_over_counts(before, after):
     family = as_family(im.families.Distribution(lambda h: td.NegativeBinomial(h[:, 0], logits=h[:, 1])))
-    points = [torch.tensor([own], dtype=torch.float64) for own in (before, after)]
+    points = [torch.tensor([row], dtype=torch.float64) for row in (before, after)]
     counts = torch.arange(6000 if before[1] > -math.inf else 1, dtype=torch.float64)
     first, second = (family.function(point.clamp_min(-800)).log_prob(counts) for point in points)
     found = family.divergence(*(family.read(point, None) for point in points))

@@ -32,10 +32,11 @@ def pairings(second):
 def test_factor_trace_and_score_follow_from_the_density(law):
     outputs, family = outputs_for(law), law.family
     columns = torch.stack(list(family.factor(outputs).columns(family.rank(outputs.shape[1:]))), 1)
-    for output, own, trace in zip(outputs, columns.flatten(1), family.trace(outputs), strict=True):
+    for output, factor, trace in zip(outputs, columns.flatten(1), family.trace(outputs), strict=True):
         weights, scores, _ = at_labels(law, output)
-        information, own = scores.T @ (weights[:, None] * scores), own.view(-1, output.numel())
-        assert distance(own.T @ own, information) < 1e-9
+        information = scores.T @ (weights[:, None] * scores)
+        factor = factor.view(-1, output.numel())
+        assert distance(factor.T @ factor, information) < 1e-9
         assert distance(trace, information.trace()) < 1e-9
         labels, _ = law.outcomes(output)
         found = family.score(output.expand(len(labels), *output.shape), labels)

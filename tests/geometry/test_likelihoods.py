@@ -14,7 +14,7 @@ from infometric.distances import Euclidean, Ordinal
 from tests import oracle
 from tests.geometry import catalogue
 from tests.geometry.catalogue import EXACT, SAMPLED
-from tests.geometry.test_given import energetic_matrix, gaps, problem, pulled_back
+from tests.geometry.test_batch_values import energetic_matrix, gaps, problem, pulled_back
 
 ALL = EXACT | SAMPLED
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -121,11 +121,12 @@ def test_a_forecaster_with_masked_and_weighted_steps(device):
     model, x = Forecaster().double(), torch.randn(5, 4, 2, dtype=torch.float64)
     weights, mask = torch.rand(5, 4, dtype=torch.float64), torch.rand(5, 4) > 0.3
     expected = 0
-    for row, own in zip(x, weights * mask, strict=True):
+    for row, step_weights in zip(x, weights * mask, strict=True):
         output = model.head(model.rnn(row[None])[0])[0]
         jacobian = oracle.jacobian(output.flatten(), list(model.parameters()))
-        each = torch.stack([5 / (2 * output[:, 1].detach()).exp() * own, 8 * own], 1) / 7
-        expected = expected + jacobian.T @ (each.view(-1, 1) * jacobian) / 5
+        variances = (2 * output[:, 1].detach()).exp()
+        diagonal = torch.stack([5 / variances * step_weights, 8 * step_weights], 1) / 7
+        expected = expected + jacobian.T @ (diagonal.view(-1, 1) * jacobian) / 5
     info = im.fisher(
         model.to(device),
         {"x": x, "scale": 100 * torch.rand(5, 1), "mask": mask, "weights": weights.where(mask, math.nan)},

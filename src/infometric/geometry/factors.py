@@ -1,4 +1,14 @@
-"""Factors of an output-space matrix: vectors ``s_k`` with ``sum_k s_k s_k^T = M`` at each position."""
+"""Factors of an output-space matrix, which are what a geometry gives to an estimator.
+
+Each position has a positive semidefinite matrix ``M`` over its outputs, such as the Fisher information of
+a softmax. A *factor* of ``M`` is a list of vectors ``s_k``, its *columns*, with
+
+    sum_k s_k s_k^T = M.
+
+With ``J`` the model's Jacobian, ``J^T M J`` is then the sum of the outer products of the ``J^T s_k``, at one
+backward pass for each column. A *probe* is a sum of columns with random signs. It covers all of them in
+one backward pass, at the price of noise.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -14,20 +24,20 @@ from infometric.core.random import signs_like
 
 
 class Factor(Protocol):
-    """A factor of ``M`` at each of ``N`` positions. Its vectors are ``(N, *event)``, heaviest first."""
+    """A factor of ``M`` at each of ``N`` positions. Its columns are ``(N, *event)``, the largest first."""
 
     def columns(self, count: int) -> Iterator[Tensor]:
-        """The leading ``count`` vectors."""
+        """Yield the first ``count`` columns."""
 
     def probe(self, skip: int, generator: torch.Generator) -> Tensor:
-        """One random vector ``z`` with ``E[z z^T] = M`` less the leading ``skip`` columns' part.
+        """Draw a vector ``z`` with ``E[z z^T] = sum_k s_k s_k^T`` over all but the first ``skip`` columns.
 
-        It must be linear in independent fair signs: the error bars rest on that.
+        ``z`` must be linear in independent Rademacher signs, because the error bars assume that.
         """
 
 
 class Geometry(Protocol):
-    """What the loop needs to know of a metric: the Fisher of a family, or an energetic one."""
+    """What the loop needs from a metric on output space: a family's Fisher or energetic information."""
 
     def rank(self, event: torch.Size) -> int:
         """The number of columns at a position whose output has the shape ``event``."""
@@ -36,82 +46,91 @@ class Geometry(Protocol):
         """The factor at outputs ``(N, *event)``."""
 
     def sampled(self, event: torch.Size) -> bool:
-        """Whether `factor` may draw outcomes, from torch's global random state."""
+        """Whether `factor` may be a Monte Carlo estimate, which draws from torch's global random state."""
 
     def divergence(self, before: Tensor, after: Tensor) -> Tensor:
-        """The KL divergence or squared energy distance between outputs ``(N, *event)``, in float64."""
+        """The KL divergence or squared energy distance between outputs ``(N, *event)``: float64 ``(N,)``."""
 
 
 def noise_of(factor: Factor) -> Tensor | None:
-    """For a factor that was estimated from drawn outcomes, its ``noise``, ``(N, rank)``.
+    """The noise coefficients ``(N, rank)`` of a Monte Carlo factor, or None for an exact one.
 
-    With ``g_k = v . column_k``, the variance of ``sum_k g_k^2`` is at most about ``sum_k noise_k g_k^4``.
+    For any vector ``v``, let ``g_k = v . s_k``. Over the sampled outcomes, the variance of
+    ``v^T M v = sum_k g_k^2`` is at most about ``sum_k noise_k g_k^4``.
     """
     return getattr(factor, "noise", None)
 
 
 @dataclass(frozen=True)
 class ExplicitFactor:
-    """A factor that is small enough to write out, as ``vectors`` of shape ``(rank, N, *event)``."""
+    """A factor that is small enough to materialise.
+
+    Attributes:
+        vectors: The columns, ``(rank, N, *event)``.
+        noise: See `noise_of`.
+    """
 
     vectors: Tensor
     noise: Tensor | None = None
 
     @classmethod
     def of_matrices(cls, matrices: Tensor, like: Tensor) -> Self:
-        """Factor positive semidefinite ``(N, C, C)`` matrices into vectors of ``like``'s shape and type."""
-        values, vectors = torch.linalg.eigh(to_float64(matrices))
-        columns = (vectors * values.clamp_min(0).sqrt()[:, None]).permute(2, 0, 1).flip(0)
+        """Factor positive semidefinite ``(N, C, C)`` matrices into columns of ``like``'s shape and dtype."""
+        eigenvalues, eigenvectors = torch.linalg.eigh(to_float64(matrices))
+        scaled = eigenvectors * eigenvalues.clamp_min(0).sqrt()[:, None]
+        columns = scaled.permute(2, 0, 1).flip(0)  # eigh puts the largest last
         return cls(columns.reshape(len(columns), *like.shape).to(like))
 
     def columns(self, count: int) -> Iterator[Tensor]:
         return iter(self.vectors[:count].unbind())
 
     def probe(self, skip: int, generator: torch.Generator) -> Tensor:
-        rest = self.vectors[skip:]
-        signs = signs_like(rest.new_empty(rest.shape[:2] + (1,) * (rest.ndim - 2)), generator)
-        return (signs * rest).sum(0)
+        remaining = self.vectors[skip:]
+        # One sign for each column and position, broadcast over the event.
+        sign_shape = remaining.shape[:2] + (1,) * (remaining.ndim - 2)
+        signs = signs_like(remaining.new_empty(sign_shape), generator)
+        return (signs * remaining).sum(0)
 
     def signed(self, skip: int) -> Iterator[Tensor]:
-        """The vectors to which `probe` gives a sign each."""
+        """Yield the vectors that `probe` sums, each with an independent sign."""
         return iter(self.vectors[skip:].unbind())
 
 
 @dataclass(frozen=True)
-class Converted:
-    """A factor whose vectors all go through a linear map, as into other coordinates."""
+class TransformedFactor:
+    """Another factor with a linear map applied to every column, such as a change of coordinates."""
 
-    factor: Factor
-    convert: Callable[[Tensor], Tensor]
+    base: Factor
+    transform: Callable[[Tensor], Tensor]
 
     @property
     def noise(self) -> Tensor | None:
-        return noise_of(self.factor)
+        return noise_of(self.base)
 
     def columns(self, count: int) -> Iterator[Tensor]:
-        return map(self.convert, self.factor.columns(count))
+        return map(self.transform, self.base.columns(count))
 
     def probe(self, skip: int, generator: torch.Generator) -> Tensor:
-        return self.convert(self.factor.probe(skip, generator))
+        return self.transform(self.base.probe(skip, generator))
 
 
-class MappedFactor(ABC):
-    """A factor that is known by its products with directions ``(N, rank)``."""
+class MatrixFreeFactor(ABC):
+    """A factor that is never materialised: a subclass computes linear combinations of its columns."""
 
     def __init__(self, output: Tensor, rank: int) -> None:
-        self._zeros = partial(output.new_zeros, len(output), rank)
+        self._zero_coefficients = partial(output.new_zeros, len(output), rank)
 
     def columns(self, count: int) -> Iterator[Tensor]:
-        for k in range(count):
-            axis = self._zeros()
-            axis[:, k] = 1
-            yield self._apply(axis)
+        for column in range(count):
+            one_hot = self._zero_coefficients()
+            one_hot[:, column] = 1
+            yield self._combine(one_hot)
 
     def probe(self, skip: int, generator: torch.Generator) -> Tensor:
-        signs = signs_like(self._zeros(), generator)
+        signs = signs_like(self._zero_coefficients(), generator)
         signs[:, :skip] = 0
-        return self._apply(signs)
+        return self._combine(signs)
 
     @abstractmethod
-    def _apply(self, direction: Tensor) -> Tensor:
-        """The sum of the columns with these weights."""
+    def _combine(self, coefficients: Tensor) -> Tensor:
+        """``sum_k coefficients_k s_k`` at each position, from ``(N, rank)`` to ``(N, *event)``."""

@@ -1,10 +1,13 @@
-"""The softmax Fisher ``diag(p) - p p^T``: its products, and its sorted factor.
+"""The Fisher information of a softmax, ``diag(p) - p p^T``: products with it, and its sorted factor.
 
-With classes in order of falling probability ``q`` and tails ``r_k = sum_{j>k} q_j``, column k is
+Sort the C classes by falling probability, ``q_1 >= q_2 >= ...``. Let ``r_k = sum_{j>k} q_j`` be the tail
+probability after class k, and ``e_k`` its one-hot vector. Column k of the factor is
 
-    s_k = sqrt(q_k r_k / (q_k + r_k)) * (e_k - sum_{j>k} q_j e_j / r_k).
+    s_k = w_k (e_k - sum_{j>k} q_j e_j / r_k),      w_k = sqrt(q_k r_k / (q_k + r_k)),
 
-There are C - 1 of them, and on a confident model the leading one or two hold nearly everything.
+which contrasts class k with all less likely classes. There are C - 1 columns, and on a confident model the
+first one or two hold nearly all of the trace. Only the classes whose columns are needed get sorted. The
+others are merged into one class, so a column or a probe costs O(C) even for a language model's vocabulary.
 """
 
 from collections.abc import Iterator
@@ -19,17 +22,18 @@ from infometric.core.memory import tile_size
 from infometric.core.numerics import to_float64
 from infometric.core.random import signs_like
 
-_SIGNED_COLUMNS = 10  # a probe sorts this many classes; sorting further removes next to no variance
-_LOG_ZERO = -1e30  # stands in for -inf, whose differences are NaN
+_SIGNED_COLUMNS = 10  # how many classes a probe sorts; sorting more removes next to no variance
+_LOG_ZERO = -1e30  # replaces -inf, whose differences are NaN
 _TINY = torch.finfo(torch.float64).tiny
 
 
 def softmax_product(probs: Tensor, vectors: Tensor) -> Tensor:
-    """``(diag(p) - p p^T) v`` along the last axis."""
-    # Measured from the likeliest class's entry, the mean does not cancel on a confident model.
-    top = probs.argmax(-1, keepdim=True).expand(*vectors.shape[:-1], 1)
-    gaps = vectors - vectors.gather(-1, top)
-    return probs * (gaps - (probs * gaps).sum(-1, keepdim=True))
+    """``(diag(p) - p p^T) v`` along the last axis, in O(C)."""
+    # Adding a constant to v changes nothing. With the likeliest class's entry shifted to zero,
+    # v - p . v does not cancel on a confident model.
+    top_class = probs.argmax(-1, keepdim=True).expand(*vectors.shape[:-1], 1)
+    shifted = vectors - vectors.gather(-1, top_class)
+    return probs * (shifted - (probs * shifted).sum(-1, keepdim=True))
 
 
 @dataclass(frozen=True)
@@ -39,110 +43,147 @@ class SoftmaxFactor:
     logits: Tensor
 
     def columns(self, count: int) -> Iterator[Tensor]:
-        ranking = _Ranking(self.logits, count)
-        step = max(1, tile_size(self.logits.device) // self.logits.numel())
-        places = torch.arange(count, device=self.logits.device)
-        for some in torch.split(places, step):
-            yield from ranking.unsort(ranking.combine(places == some[:, None, None]))
+        classes = _SortedClasses(self.logits, count)
+        columns_per_tile = max(1, tile_size(self.logits.device) // self.logits.numel())
+        indices = torch.arange(count, device=self.logits.device)
+        for tile in torch.split(indices, columns_per_tile):
+            one_hot = indices == tile[:, None, None]  # (len(tile), 1, count)
+            yield from classes.unsort(classes.combine(one_hot))
 
     def probe(self, skip: int, generator: torch.Generator) -> Tensor:
-        ranking = self._ranking_for_probe(skip)
-        signs = signs_like(self.logits.new_empty(ranking.weights.shape), generator)
+        classes = self._sort_for_probe(skip)
+        signs = signs_like(self.logits.new_empty(classes.column_scales.shape), generator)
         if skip:
             signs[:, :skip] = 0
-        head, lump = ranking.combine(signs), ranking.lump
-        if lump is None:
-            return ranking.unsort(head)
-        # The lumped classes are a categorical t of total probability r. They take their share of the
-        # sorted columns, and sqrt(r) (sqrt(t) xi - t (sqrt(t) . xi)) for their own covariance.
-        own = signs_like(lump.roots, generator).mul_(lump.roots).mul_(ranking.lump_scale(lump))
-        head[:, -1:] -= own.sum(-1, keepdim=True)
-        return ranking.unsort(head, own)
+        sorted_probe = classes.combine(signs)
+
+        merged = classes.merged
+        if merged is None:
+            return classes.unsort(sorted_probe)
+
+        # The merged classes have a total probability r, and conditional probabilities t. The sorted columns
+        # leave out the covariance among them, which this probe with signs xi supplies:
+        #     sqrt(r) (sqrt(t) xi - t (sqrt(t) . xi)).
+        # Its second term is proportional to t, so it is added to the merged class's entry for `unsort`.
+        first_term = signs_like(merged.roots, generator).mul_(merged.roots).mul_(classes.root_scale(merged))
+        sorted_probe[:, -1:] -= first_term.sum(-1, keepdim=True)
+        return classes.unsort(sorted_probe, add_to=first_term)
 
     def tails(self, count: int) -> Tensor:
-        """The trace that is left after 0, 1, ... ``count`` columns, ``(N, count + 1)``."""
-        return _Ranking(self.logits, count).tails()
+        """The trace that remains after the first 0, 1, ..., ``count`` columns, ``(N, count + 1)``."""
+        return _SortedClasses(self.logits, count).remaining_traces()
 
     def signed(self, skip: int) -> Iterator[Tensor]:
-        """The vectors to which `probe` gives a sign each."""
-        ranking = self._ranking_for_probe(skip)
-        count = ranking.weights.shape[1]
-        yield from islice(self.columns(count), skip, None)
-        if lump := ranking.lump:
-            for index in torch.split(lump.roots.topk(self.logits.shape[1] - count).indices, 1, -1):
-                weight = ranking.lump_scale(lump) * lump.roots.gather(-1, index)
-                yield (-weight * lump.shares / lump.mass).scatter_add_(-1, index, weight)
+        """Yield the vectors that `probe` sums, each with an independent sign."""
+        classes = self._sort_for_probe(skip)
+        sorted_count = classes.column_scales.shape[1]
+        yield from islice(self.columns(sorted_count), skip, None)
 
-    def _ranking_for_probe(self, skip: int) -> "_Ranking":
-        return _Ranking(self.logits, min(skip + _SIGNED_COLUMNS, self.logits.shape[-1] - 1))
+        merged = classes.merged
+        if merged is None:
+            return
+        merged_classes = merged.roots.topk(self.logits.shape[1] - sorted_count).indices
+        for index in torch.split(merged_classes, 1, -1):
+            # sqrt(p_c) (e_c - t) for the class c, with t as in `probe`.
+            root_prob = classes.root_scale(merged) * merged.roots.gather(-1, index)
+            yield (-root_prob * merged.ratios / merged.total).scatter_add_(-1, index, root_prob)
+
+    def _sort_for_probe(self, skip: int) -> "_SortedClasses":
+        rank = self.logits.shape[-1] - 1
+        return _SortedClasses(self.logits, min(skip + _SIGNED_COLUMNS, rank))
 
 
-class _Lump:
-    """The classes that are left unsorted, relative to the likeliest of them.
+class _MergedClasses:
+    """The less likely classes, which are left unsorted and treated as one.
 
     Attributes:
-        shares: Their relative probabilities, and zero for the sorted classes, ``(N, C)``.
-        roots: The square roots of those, which outlast them in float32.
-        mass: Their sum, ``(N, 1)``.
+        ratios: Each one's probability over that of the likeliest of them, ``(N, C)``. Zero for the sorted
+            classes.
+        roots: The square roots of the ratios, which underflow later than the ratios do.
+        total: The sum of the ratios, ``(N, 1)``.
     """
 
-    def __init__(self, logits: Tensor, likeliest: Tensor, sorted_classes: Tensor) -> None:
-        below = logits - likeliest.clamp_min(_LOG_ZERO)
-        self.roots = below.scatter_(-1, sorted_classes, -torch.inf).mul_(0.5).exp_()
-        self.shares = self.roots.square()
-        self.mass = self.shares.sum(-1, keepdim=True).clamp_min_(1)
+    def __init__(self, logits: Tensor, largest_logit: Tensor, sorted_classes: Tensor) -> None:
+        log_ratios = logits - largest_logit.clamp_min(_LOG_ZERO)
+        self.roots = log_ratios.scatter_(-1, sorted_classes, -torch.inf).mul_(0.5).exp_()
+        self.ratios = self.roots.square()
+        self.total = self.ratios.sum(-1, keepdim=True).clamp_min_(1)
 
 
-class _Ranking:
-    """The ``count`` likeliest classes in order, and all others as one last class.
+class _SortedClasses:
+    """The ``count`` likeliest classes in order, followed by one class that merges all the others.
 
-    The few sorted classes are handled in float64: in float32, ``q_k r_k`` underflows at a gap of 55.
+    The few sorted classes are handled in float64: in float32, ``q_k r_k`` underflows at a logit gap of 55.
 
     Attributes:
-        lump: The others, if they are more than one.
-        weights: The root in front of each column, ``(N, count)``.
+        merged: The other classes, or None if only one is left.
+        column_scales: ``w_k``, ``(N, count)``.
     """
 
     def __init__(self, logits: Tensor, count: int) -> None:
-        top, self._classes = logits.topk(count + 1)
-        self._dtype, self._device = logits.dtype, logits.device
-        self.lump, top = None, to_float64(top)
+        self._dtype = logits.dtype
+        self._device = logits.device
+        top_logits, self._indices = logits.topk(count + 1)
+        top_logits = to_float64(top_logits)
+
+        self.merged: _MergedClasses | None = None
         if count + 1 < logits.shape[1]:
-            self.lump = _Lump(logits, top[:, -1:].to(logits), self._classes[:, :-1])
-            top = torch.cat([top[:, :-1], top[:, -1:] + to_float64(self.lump.mass.log())], 1)
-        self._probs = top.softmax(-1)
-        onwards = _onwards(self._probs)
-        divisors = onwards.clamp_min(_TINY)
-        self._tails = divisors[:, 1:]
-        self.weights = (onwards[:, 1:] / divisors[:, :-1]).mul_(self._probs[:, :-1]).sqrt_()
+            self.merged = _MergedClasses(logits, top_logits[:, -1:].to(logits), self._indices[:, :-1])
+            merged_logit = top_logits[:, -1:] + to_float64(self.merged.total.log())
+            top_logits = torch.cat([top_logits[:, :-1], merged_logit], 1)
+
+        self._probs = top_logits.softmax(-1)  # q_k
+        suffix_sums = _reverse_cumsum(self._probs)  # q_k + r_k
+        divisors = suffix_sums.clamp_min(_TINY)
+        self._tail_probs = divisors[:, 1:]  # r_k
+        self.column_scales = (suffix_sums[:, 1:] / divisors[:, :-1]).mul_(self._probs[:, :-1]).sqrt_()
 
     def combine(self, coefficients: Tensor) -> Tensor:
-        """Weighted sums of the columns, over the sorted classes and the last: ``(..., N, count + 1)``."""
-        own = coefficients.to(self.weights.device) * self.weights
-        taken = pad((own / self._tails).cumsum(-1), (1, 0))
-        return pad(own, (0, 1)).addcmul_(taken, self._probs, value=-1).to(self._device, self._dtype)
+        """``sum_k coefficients_k s_k`` in sorted order, from ``(..., N, count)`` to ``(..., N, count + 1)``.
 
-    def tails(self) -> Tensor:
-        """The variance among the classes from each one onwards, times their probability."""
-        pairs = pad(2 * self._probs[:, :-1] * self._tails, (0, 1))
-        if self.lump is not None:
-            alike = (self.lump.shares / self.lump.mass).square_().sum(-1)
-            pairs[:, -1] = self._probs[:, -1].square() * to_float64(1 - alike).clamp_min_(0)
-        return _onwards(pairs) / _onwards(self._probs).clamp_min_(_TINY)
+        Entry j is ``c_j w_j - q_j sum_{k<j} c_k w_k / r_k``, so one cumulative sum gives all of them.
+        """
+        scaled = coefficients.to(self.column_scales.device) * self.column_scales
+        earlier_sums = pad((scaled / self._tail_probs).cumsum(-1), (1, 0))
+        combined = pad(scaled, (0, 1)).addcmul_(earlier_sums, self._probs, value=-1)
+        return combined.to(self._device, self._dtype)
 
-    def lump_scale(self, lump: _Lump) -> Tensor:
-        """What turns the lump's roots into the square roots of its classes' probabilities."""
-        return (self._probs[:, -1:] / to_float64(lump.mass)).sqrt().to(self._device, self._dtype)
+    def remaining_traces(self) -> Tensor:
+        """The trace of the columns from each one onwards, ``(N, count + 1)``.
 
-    def unsort(self, head: Tensor, onto: Tensor | None = None) -> Tensor:
-        """What `combine` gave, over all classes: ``(..., N, C)``. The lump's part adds to ``onto``."""
-        classes = self._classes.expand_as(head)
-        if self.lump is None:
-            return torch.empty_like(head).scatter_(-1, classes, head)
-        share = head[..., -1:] / self.lump.mass
-        spread = self.lump.shares * share if onto is None else onto.addcmul_(self.lump.shares, share)
-        return spread.scatter_(-1, classes[..., :-1], head[..., :-1])
+        For column k it is the probability that two independent labels are different and both from class k
+        onwards, divided by the probability ``q_k + r_k`` that one label is.
+        """
+        # The probability that the two labels differ, and that class k is the likelier of them.
+        differing_pairs = pad(2 * self._probs[:, :-1] * self._tail_probs, (0, 1))
+        if self.merged is not None:
+            collision_prob = (self.merged.ratios / self.merged.total).square_().sum(-1)
+            differing_pairs[:, -1] = self._probs[:, -1].square() * to_float64(1 - collision_prob).clamp_min_(
+                0
+            )
+        return _reverse_cumsum(differing_pairs) / _reverse_cumsum(self._probs).clamp_min_(_TINY)
+
+    def root_scale(self, merged: _MergedClasses) -> Tensor:
+        """The multiplier ``(N, 1)`` from ``merged.roots`` to the square roots of the class probabilities."""
+        return (self._probs[:, -1:] / to_float64(merged.total)).sqrt().to(self._device, self._dtype)
+
+    def unsort(self, vectors: Tensor, add_to: Tensor | None = None) -> Tensor:
+        """Put a result of `combine` back in the order of the classes, ``(..., N, C)``.
+
+        The merged class's entry is shared among its members in proportion to their probabilities. With
+        ``add_to``, the shares are added to that tensor in place.
+        """
+        indices = self._indices.expand_as(vectors)
+        if self.merged is None:
+            return torch.empty_like(vectors).scatter_(-1, indices, vectors)
+
+        per_ratio = vectors[..., -1:] / self.merged.total
+        if add_to is None:
+            unsorted = self.merged.ratios * per_ratio
+        else:
+            unsorted = add_to.addcmul_(self.merged.ratios, per_ratio)
+        return unsorted.scatter_(-1, indices[..., :-1], vectors[..., :-1])
 
 
-def _onwards(values: Tensor) -> Tensor:
+def _reverse_cumsum(values: Tensor) -> Tensor:
     return values.flip(-1).cumsum(-1).flip(-1)

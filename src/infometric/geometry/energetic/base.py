@@ -1,4 +1,4 @@
-"""What every family's energetic information has in common."""
+"""The base class of the geometries that give a family's energetic information."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -12,10 +12,17 @@ from infometric.geometry.energetic.distances import Distance
 from infometric.geometry.factors import Factor
 from infometric.geometry.families.base import Family
 
+_SIMPSON_RULE = ((0, 1 / 6), (1 / 2, 2 / 3), (1, 1 / 6))  # nodes and weights on [0, 1]
+
 
 @dataclass(frozen=True, repr=False)
-class Energetic(ABC):
-    """A family's energetic information. ``family`` is the one that reads the model's output."""
+class EnergeticGeometry(ABC):
+    """The energetic information of a family under a distance, as a `Geometry`.
+
+    Attributes:
+        family: The family that must read the model's output. It may wrap the one that the user gave.
+        distance: The distance between outcomes.
+    """
 
     family: Family
     distance: Distance
@@ -28,19 +35,23 @@ class Energetic(ABC):
 
     @abstractmethod
     def factor(self, output: Tensor) -> Factor:
-        """The factor at outputs ``(N, *event)``."""
+        """A factor of the energetic information with respect to outputs ``(N, *event)``."""
 
     def divergence(self, before: Tensor, after: Tensor) -> Tensor:
-        """The squared energy distance; or here, for want of a closed form, a bound that is tight for a small
-        step: the mean of ``v^T E v`` along the straight way between the outputs, by Simpson's rule.
-        """  # noqa: D205
-        start, end = to_float64(before), to_float64(after)
+        """The squared energy distance between outputs ``(N, *event)``, as float64 ``(N,)``.
+
+        Subclasses with a closed form override this. The default is a bound that is tight for a small step
+        ``v = after - before``: the mean of ``v^T E v`` along the segment between the outputs.
+        """
+        start = to_float64(before)
         valid = self.family.divergence(before, after).isfinite()
-        step = (end - start).nan_to_num(0).where(valid.view(-1, *[1] * (start.ndim - 1)), 0)
+        event_axes = [1] * (start.ndim - 1)
+        step = (to_float64(after) - start).nan_to_num(0).where(valid.view(-1, *event_axes), 0)
+
         total = start.new_zeros(len(start))
         with as_global_rng(keyed_generator(before.device, 0)):
-            for share, weight in ((0, 1 / 6), (1 / 2, 2 / 3), (1, 1 / 6)):
-                for column in self.factor(start + share * step).columns(self.rank(start.shape[1:])):
+            for fraction, weight in _SIMPSON_RULE:
+                for column in self.factor(start + fraction * step).columns(self.rank(start.shape[1:])):
                     total += weight * (column * step).reshape(len(step), -1).sum(1).square()
         return total.where(valid, torch.inf)
 

@@ -1,4 +1,8 @@
-"""The energetic information of any distribution, under the Euclidean distance between its outcomes."""
+"""The energetic information of any ``torch.distributions`` object, under the Euclidean distance.
+
+A few distributions have closed forms. The others are summed over their outcomes, or estimated from samples.
+Shapes here: ``n`` rows, ``S`` outcomes for each, ``k`` coordinates of an outcome, and ``r`` free parameters.
+"""
 
 import math
 from dataclasses import dataclass
@@ -11,22 +15,27 @@ from torch import distributions as td
 from infometric.core.errors import ShapeError
 from infometric.core.memory import tile_size
 from infometric.core.numerics import to_float64
-from infometric.geometry.energetic.base import Energetic
-from infometric.geometry.energetic.distances import Ordinal, between_rows
-from infometric.geometry.energetic.joint import JointFactor, integrals
-from infometric.geometry.factors import Converted, Factor
+from infometric.geometry.energetic.base import EnergeticGeometry
+from infometric.geometry.energetic.distances import Ordinal, pairwise_distances
+from infometric.geometry.energetic.joint import JointGaussianFactor, principal_axis_integrals
+from infometric.geometry.factors import Factor, TransformedFactor
 from infometric.geometry.families.continuous import HeteroscedasticGaussian
+from infometric.geometry.families.distributions.closed_forms import Formula
+from infometric.geometry.families.distributions.factor_builder import FactorBuilder, MonteCarloTerms
 from infometric.geometry.families.distributions.family import Distribution
-from infometric.geometry.families.distributions.formulas import Formula
-from infometric.geometry.families.distributions.laws import CLASSES, Law
-from infometric.geometry.families.distributions.matrices import Columns, Terms
-from infometric.geometry.families.distributions.normal import NormalFactor, Quadratic, lower_of
-from infometric.geometry.families.distributions.outcomes import outcomes_of
+from infometric.geometry.families.distributions.flat_families import CATEGORICAL_CLASSES, FlatFamily
+from infometric.geometry.families.distributions.multivariate_normal import (
+    MultivariateNormalFactor,
+    WhitenedForm,
+    scale_tril_of,
+)
+from infometric.geometry.families.distributions.outcomes import weighted_outcomes
 
-_GROUP = 64  # draws whose distances are taken; all pairs would cost more than they tell
+# Samples are paired only within groups of this size. All pairs would cost far more, for little less noise.
+_GROUP_SIZE = 64
 
-#: Each is twice the integral of the squared slope of the distribution function.
-_FORMULAS: dict[type, Formula] = {
+#: For scalar outcomes with the distribution function ``F``, ``E = 2 * integral of grad F(y) grad F(y)^T dy``.
+_ENERGETIC_FORMULAS: dict[type, Formula] = {
     td.Cauchy: lambda d: dict.fromkeys(("loc", "scale"), 1 / (math.pi * d.scale)),
     td.Exponential: lambda d: {"rate": 0.5 / d.rate**3},
     td.Laplace: lambda d: {"loc": 0.5 / d.scale, "scale": 0.25 / d.scale},
@@ -35,11 +44,11 @@ _FORMULAS: dict[type, Formula] = {
 }
 
 
-class Vectors(Distribution):
-    """A distribution whose last axis of positions is read as the coordinates of one outcome."""
+class JointDistribution(Distribution):
+    """A `Distribution` for ``joint=True``: scalar outcomes along the last batch axis form one vector."""
 
-    def _of(self, result: Any) -> td.Distribution:
-        distribution = super()._of(result)
+    def distribution_of(self, result: Any) -> td.Distribution:
+        distribution = super().distribution_of(result)
         if distribution.event_shape:
             return distribution
         if len(distribution.batch_shape) < 2:
@@ -51,98 +60,161 @@ class Vectors(Distribution):
 
 
 @dataclass(frozen=True, repr=False)
-class OfDistribution(Energetic):
-    """The distance is the length of ``y - y'`` over the event's axes."""
+class DistributionEnergetic(EnergeticGeometry):
+    """The energetic information of a `Distribution`, for the length of ``y - y'`` over the event's axes."""
 
     family: Distribution
 
     def rank(self, event: torch.Size) -> int:
-        law = self._law(event)
-        if _is_normal_vector(law):
-            return event[0] if law.recipe.kind is td.Independent else law.rank(event)
-        return law.rank(event) if self._ordered(law) else int(law.live.sum())
+        family = self.family.flat_family(event)
+        if _is_independent_normal(family):
+            return event[0]
+        if _is_multivariate_normal(family) or self._has_ordered_classes(family):
+            return family.rank(event)
+        return int(family.free.sum())
 
     def sampled(self, event: torch.Size) -> bool:
-        law = self._law(event)
-        return not (law.follows(_FORMULAS) or _is_normal_vector(law) or self._ordered(law))
+        family = self.family.flat_family(event)
+        has_closed_form = (
+            family.has_formula(_ENERGETIC_FORMULAS)
+            or self._has_ordered_classes(family)
+            or _is_independent_normal(family)
+            or _is_multivariate_normal(family)
+        )
+        return not has_closed_form
 
     def factor(self, output: Tensor) -> Factor:
-        law = self._law(output.shape[1:])
-        if law.follows(_FORMULAS):
-            return law.by_formula(_FORMULAS, output)
-        if self._ordered(law):
+        family = self.family.flat_family(output.shape[1:])
+        if family.has_formula(_ENERGETIC_FORMULAS):
+            return family.factor_by_formula(_ENERGETIC_FORMULAS, output)
+        if self._has_ordered_classes(family):
             return Ordinal().factor(output)
-        if not _is_normal_vector(law):
-            return _by_outcomes(law, output)
-        if law.recipe.kind is td.Independent:
-            return _of_independent_normals(output)
-        return NormalFactor(output, law.live, _quadratic(lower_of(output)))
+        if _is_independent_normal(family):
+            return _independent_normal_factor(output)
+        if _is_multivariate_normal(family):
+            return MultivariateNormalFactor(output, family.free, _energetic_form(scale_tril_of(output)))
+        return _factor_from_outcomes(family, output)
 
-    def _law(self, event: torch.Size) -> Law:
-        return self.family._laws[event[0]]
-
-    def _ordered(self, law: Law) -> bool:
-        """Whether the outcomes are the classes' numbers, which `Ordinal` makes of one-hot vectors too."""
-        return law.recipe.kind in (CLASSES if isinstance(self.distance, Ordinal) else (td.Categorical,))
-
-
-def _is_normal_vector(law: Law) -> bool:
-    kinds = [part.kind for part in law.recipe.within() if part.kind is not Tensor]
-    return kinds in ([td.MultivariateNormal], [td.Independent, td.Normal])
+    def _has_ordered_classes(self, family: FlatFamily) -> bool:
+        """Whether the outcomes count as class indices. Under `Ordinal`, one-hot vectors do too."""
+        if isinstance(self.distance, Ordinal):
+            return family.spec.cls in CATEGORICAL_CLASSES
+        return family.spec.cls is td.Categorical
 
 
-def _of_independent_normals(output: Tensor) -> Factor:
+def _nested_classes(family: FlatFamily) -> list[type]:
+    """The classes in a family's spec, from the outermost inwards and without its tensors."""
+    return [spec.cls for spec in family.spec.walk() if spec.cls is not Tensor]
+
+
+def _is_independent_normal(family: FlatFamily) -> bool:
+    return _nested_classes(family) == [td.Independent, td.Normal]
+
+
+def _is_multivariate_normal(family: FlatFamily) -> bool:
+    return _nested_classes(family) == [td.MultivariateNormal]
+
+
+def _independent_normal_factor(output: Tensor) -> Factor:
+    """The factor for ``Independent(Normal)``, whose rows are pairs ``(mean, std)``."""
     mean, std = output.unflatten(1, (-1, 2)).unbind(-1)
-    units = torch.stack([torch.ones_like(std), std], -1)  # from log std to std
-    factor = JointFactor(HeteroscedasticGaussian(), torch.stack([mean, std.log()], -1))
-    return Converted(factor, lambda vectors: (vectors / units).flatten(1))
+    factor = JointGaussianFactor(HeteroscedasticGaussian(), torch.stack([mean, std.log()], -1))
+    # That factor is with respect to (mean, log std), and d log(std) = d std / std.
+    divisors = torch.stack([torch.ones_like(std), std], -1)
+    return TransformedFactor(factor, lambda column: (column / divisors).flatten(1))
 
 
-def _quadratic(lower: Tensor) -> Quadratic:
-    """That of `joint.py`, along the principal axes."""
-    axes, spreads, _ = torch.linalg.svd(lower)
-    first, second = integrals(2 * spreads.log())
-    tripled = second + 2 * second.diagonal(dim1=1, dim2=2).diag_embed()
-    return Quadratic(
-        axes / spreads[:, None], first.sqrt(), torch.linalg.cholesky(tripled / 8), (second / 2).sqrt()
+def _energetic_form(scale_tril: Tensor) -> WhitenedForm:
+    """The quadratic form that `joint` derives, for the Cholesky factors ``(N, k, k)`` of the covariances."""
+    principal_axes, stds, _ = torch.linalg.svd(scale_tril)
+    a, b = principal_axis_integrals(2 * stds.log())
+    tripled_diagonal = b + 2 * b.diagonal(dim1=1, dim2=2).diag_embed()
+    return WhitenedForm(
+        whitening=principal_axes / stds[:, None],
+        mean_weights=a.sqrt(),
+        diagonal_root=torch.linalg.cholesky(tripled_diagonal / 8),
+        off_diagonal_weights=(b / 2).sqrt(),
     )
 
 
-def _by_outcomes(law: Law, output: Tensor) -> Factor:
-    """Before a constant bijection, scores are taken where no outcome has rounded to the edge of its range."""
-    base = law.base if law.recipe.kind is td.TransformedDistribution else None
-    recipe, columns = base or law.recipe, Columns(output, law.live)
-    for some in outcomes_of(recipe, output[:, : recipe.width], law.draws):
-        values = some.values
-        if base:
-            rows = to_float64(output)[some.index]
-            values = td.ComposeTransform(law.recipe.build(rows).transforms)(values)
-        points = values.reshape(*values.shape[:2], -1).transpose(0, 1).to(some.rows)
-        scores, weights = some.scores(law.live[: recipe.width]), some.weights.T[..., None]
-        partners = _GROUP if some.drawn else len(values) if points.shape[2] > 1 else 1
-        size = max(1, tile_size(points.device) // (len(values) * partners))
-        for index, *own in zip(*(t.split(size) for t in (some.index, points, scores, weights)), strict=True):
-            columns.fill(_estimate(*own) if some.drawn else _sum(*own), index)
-    return columns.factor()
+def _factor_from_outcomes(family: FlatFamily, output: Tensor) -> Factor:
+    """The factor from the definition of ``E``, by a sum over the outcomes or from samples of them."""
+    # Under constant transforms, the scores are those of the base distribution, whose outcomes have not been
+    # rounded to the edge of their range. Only the distances need the transformed outcomes.
+    base = family.base if family.spec.cls is td.TransformedDistribution else None
+    spec = base or family.spec
+
+    builder = FactorBuilder(output, family.free)
+    for outcomes in weighted_outcomes(spec, output[:, : spec.width], family.draws):
+        values = outcomes.values
+        if base is not None:
+            transforms = family.spec.build(to_float64(output)[outcomes.index]).transforms
+            values = td.ComposeTransform(transforms)(values)
+        points = values.reshape(*values.shape[:2], -1).transpose(0, 1).to(outcomes.rows)
+        scores = outcomes.scores(family.free[: spec.width])
+        weights = outcomes.weights.T[..., None]
+
+        rows_per_tile = max(1, tile_size(points.device) // _distances_per_row(points, outcomes.sampled))
+        for start in range(0, len(points), rows_per_tile):
+            tile = slice(start, start + rows_per_tile)
+            index = outcomes.index[tile]
+            if outcomes.sampled:
+                builder.add_estimate(_u_statistic(points[tile], scores[tile], weights[tile]), index)
+            else:
+                builder.add_exact(_exact_sum(points[tile], scores[tile], weights[tile]), index)
+    return builder.factor()
 
 
-def _sum(points: Tensor, scores: Tensor, probs: Tensor) -> Tensor:
-    slopes = probs * (scores - (probs * scores).sum(1, keepdim=True))
+def _distances_per_row(points: Tensor, sampled: bool) -> int:
+    """How many distances `_u_statistic` or `_exact_sum` computes for one row of ``(n, S, k)``."""
+    _, outcome_count, dimension = points.shape
+    if sampled:
+        return outcome_count * _GROUP_SIZE
+    return outcome_count * outcome_count if dimension > 1 else outcome_count
+
+
+def _exact_sum(points: Tensor, scores: Tensor, probs: Tensor) -> Tensor:
+    """``E = -M^T D M`` as ``(n, r, r)``, with ``M`` the Jacobian of the probabilities (Thomas et al., 2016).
+
+    Args:
+        points: All the outcomes, ``(n, S, k)``.
+        scores: Their scores, ``(n, S, r)``.
+        probs: Their probabilities, ``(n, S, 1)``.
+    """
+    jacobian = probs * (scores - (probs * scores).sum(1, keepdim=True))
     if points.shape[2] > 1:
-        return -slopes.mT @ between_rows(points) @ slopes
-    points, order = points.sort(1)  # on a line, the slopes of the distribution function will do
-    below = slopes.take_along_dim(order, 1).cumsum(1)[:, :-1]
-    return 2 * below.mT @ (points.diff(dim=1) * below)
+        return -jacobian.mT @ pairwise_distances(points) @ jacobian
+
+    # On a line, E = 2 sum_j (y_{j+1} - y_j) grad F(y_j) grad F(y_j)^T for the distribution function F.
+    points, order = points.sort(1)
+    cdf_gradients = jacobian.take_along_dim(order, 1).cumsum(1)[:, :-1]
+    return 2 * cdf_gradients.mT @ (points.diff(dim=1) * cdf_gradients)
 
 
-def _estimate(points: Tensor, scores: Tensor, weights: Tensor) -> Terms:
-    """Unbiased, by U-centred distances within groups of draws (Szekely and Rizzo, 2014)."""
-    count = points.shape[1] // _GROUP * _GROUP
-    points, left = (
-        t[:, :count].unflatten(1, (-1, _GROUP)) for t in (points, scores * weights * weights.shape[1])
-    )
-    distances, left = between_rows(points), left - left.mean(2, keepdim=True)
-    sums = distances.sum(-1, keepdim=True)
-    distances += (sums.sum(-2, keepdim=True) / (_GROUP - 1) - sums - sums.mT) / (_GROUP - 2)
+def _u_statistic(points: Tensor, scores: Tensor, weights: Tensor) -> MonteCarloTerms:
+    """An unbiased estimate of ``E`` from samples, by U-centred distances (Szekely and Rizzo, 2014).
+
+    A group of m samples with the scores ``s`` gives ``-s^T U s / (m (m - 3))``. ``U`` has a zero diagonal,
+    and with ``t`` the row sums of the distances ``D``, its other entries are
+
+        U_ij = D_ij - (t_i + t_j) / (m - 2) + sum(t) / ((m - 1) (m - 2)).
+
+    Args:
+        points: The samples, ``(n, S, k)``.
+        scores: Their scores, ``(n, S, r)``.
+        weights: Their Monte Carlo weights, ``(n, S, 1)``, which are ``1 / S`` without importance sampling.
+    """
+    sample_count = points.shape[1]
+    used = sample_count // _GROUP_SIZE * _GROUP_SIZE
+    points = points[:, :used].unflatten(1, (-1, _GROUP_SIZE))
+    scores = (scores * weights * sample_count)[:, :used].unflatten(1, (-1, _GROUP_SIZE))
+    scores = scores - scores.mean(2, keepdim=True)
+
+    distances = pairwise_distances(points)
+    row_sums = distances.sum(-1, keepdim=True)
+    total = row_sums.sum(-2, keepdim=True)
+    distances += (total / (_GROUP_SIZE - 1) - row_sums - row_sums.mT) / (_GROUP_SIZE - 2)
     distances.diagonal(dim1=-2, dim2=-1).zero_()
-    return Terms(left.flatten(1, 2), (distances @ left).flatten(1, 2) / (3 - _GROUP), degree=2)
+
+    partner_means = (distances @ scores).flatten(1, 2) / (3 - _GROUP_SIZE)
+    return MonteCarloTerms(scores.flatten(1, 2), partner_means, degree=2)

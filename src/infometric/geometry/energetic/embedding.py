@@ -1,8 +1,12 @@
-"""Check a matrix of distances, and write it as squared distances between points.
+"""Validate a matrix of distances, and embed it as the squared distances between points.
 
-``D`` is conditionally negative definite if ``v^T D v <= 0`` for every ``v`` that sums to zero. By
-Schoenberg's theorem that holds exactly when ``D_ij = |x_i - x_j|^2`` for some points ``x``, and then
-``-v^T D v = 2 |sum_i v_i x_i|^2`` (Thomas et al., Theorem 1 and Corollary 1).
+``D`` is *conditionally negative definite* if ``v^T D v <= 0`` for every ``v`` that sums to zero. That makes
+the energetic information positive semidefinite (Thomas et al., 2016, Theorem 1). By Schoenberg's theorem it
+holds exactly when ``D_ij = |x_i - x_j|^2`` for some points ``x`` (their Corollary 1), and then
+
+    -v^T D v = 2 |sum_i v_i x_i|^2.
+
+The points come from classical multidimensional scaling: an eigendecomposition of the doubly centred ``D``.
 """
 
 import math
@@ -15,7 +19,8 @@ from torch import Tensor
 from infometric.core.errors import ArgumentError
 from infometric.core.numerics import float64_device, to_float64
 
-_BLUR = 0.01  # a diagonal up to this share of the largest distance is taken for rounding
+_MAX_RELATIVE_ERROR = 0.01  # the largest error that is put down to rounding, relative to the largest distance
+_MAX_SHOWN_ENTRIES = 8  # of a vector in an error message
 
 
 class DistanceError(ArgumentError):
@@ -23,7 +28,14 @@ class DistanceError(ArgumentError):
 
 
 def violating_vector(matrix: Any) -> Tensor | None:
-    """Test a ``(C, C)`` matrix of distances for conditional negative definiteness, up to rounding.
+    """Test whether a matrix of distances ``D`` is conditionally negative definite, up to rounding.
+
+    That means ``v^T D v <= 0`` for every ``v`` that sums to zero, and it guarantees that the energetic
+    information is positive semidefinite (Thomas et al., 2016, Theorem 1). Euclidean distances and their
+    squares always pass. Some distances that obey the triangle inequality do not.
+
+    Args:
+        matrix: ``(C, C)``, symmetric and zero on the diagonal.
 
     Returns:
         None if it passes. Otherwise the unit vector ``v`` with ``sum(v) = 0`` and the largest
@@ -36,39 +48,55 @@ def violating_vector(matrix: Any) -> Tensor | None:
         >>> (v / v[1]).round()
         tensor([-3.,  1.,  1.,  1.], dtype=torch.float64)
     """
-    violation = _violation(as_matrix(matrix))
-    return None if violation is None else violation[0]
+    violation = _find_violation(as_matrix(matrix))
+    if violation is None:
+        return None
+    vector, _ = violation
+    return vector
 
 
 def euclidean_embedding(matrix: Any) -> Tensor:
-    """Points ``x`` with ``|x_i - x_j|^2 = D_ij`` (Thomas et al., Corollary 1).
+    """Find points ``x`` whose squared distances are a given matrix: ``|x_i - x_j|^2 = D_ij``.
+
+    They exist exactly when ``D`` is conditionally negative definite (Thomas et al., 2016, Corollary 1).
+
+    Args:
+        matrix: The distances ``D``, ``(C, C)``.
 
     Returns:
-        ``(C, r)`` in float64: centred, in as few dimensions as will do, the widest first.
+        The points ``(C, r)`` in float64. They are centred, in as few dimensions as possible, and the
+        dimensions are in order of falling variance.
+
+    Raises:
+        DistanceError: If there are no such points.
 
     Example:
+        The points -1, 0 and 1 on a line, up to sign:
+
         >>> euclidean_embedding([[0, 1, 4], [1, 0, 1], [4, 1, 0]]).abs().round()
         tensor([[1.],
                 [0.],
                 [1.]], dtype=torch.float64)
     """
-    require_definite(table := as_matrix(matrix))
-    points = points_of(table)
-    return points[:, : max(1, int((points.square().sum(0) > _rounding(table)).sum()))]
+    distances = as_matrix(matrix)
+    require_definite(distances)
+    points = embed(distances)
+    dimension = int((points.square().sum(0) > _eigenvalue_tolerance(distances)).sum())
+    return points[:, : max(1, dimension)]
 
 
-def points_of(matrices: Tensor) -> Tensor:
-    """For checked distances ``(..., C, C)``, points ``(..., C, C - 1)`` with the widest dimension first."""
-    values, vectors = torch.linalg.eigh(_gram(matrices))
-    points: Tensor = vectors * values.clamp_min(0).sqrt()[..., None, :]
+def embed(matrices: Tensor) -> Tensor:
+    """Points ``(..., C, C - 1)`` for validated distances ``(..., C, C)``, in order of falling variance."""
+    eigenvalues, eigenvectors = torch.linalg.eigh(_gram_matrix(matrices))
+    points: Tensor = eigenvectors * eigenvalues.clamp_min(0).sqrt()[..., None, :]
     return points.flip(-1)[..., :-1]
 
 
-def as_real(values: Any, name: str) -> Tensor:
-    """Finite numbers as a detached floating-point tensor. Whole numbers are exact, so they get float64."""
+def as_real_tensor(values: Any, name: str) -> Tensor:
+    """Convert the argument ``name`` to a detached tensor of finite floats. Integers become float64."""
     try:
-        given = values if isinstance(values, Tensor) else torch.tensor(np.array(values), device="cpu")
-        tensor = given.detach().to_dense().to(float64_device(given.device))
+        tensor = values if isinstance(values, Tensor) else torch.tensor(np.array(values), device="cpu")
+        tensor = tensor.detach().to_dense().to(float64_device(tensor.device))
     except (TypeError, ValueError, RuntimeError) as error:
         raise DistanceError(f"{name} must be an array of numbers, not {values!r:.80}.") from error
     if tensor.is_complex() or not tensor.isfinite().all():
@@ -79,23 +107,27 @@ def as_real(values: Any, name: str) -> Tensor:
 
 
 def as_matrix(values: Any) -> Tensor:
-    """A square, finite and symmetric matrix with a zero diagonal."""
-    matrix = as_real(values, "the distances")
-    if matrix.ndim != 2 or not 2 <= len(matrix) == matrix.shape[1]:
+    """Convert distances to a tensor, and check that it is square, finite, symmetric and zero-diagonal."""
+    matrix = as_real_tensor(values, "the distances")
+    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or len(matrix) < 2:
         raise DistanceError(
             f"The distances have the shape {tuple(matrix.shape)}.\n"
             "Give a square matrix, with a row and a column for each of at least 2 outcomes."
         )
-    skew = (matrix - matrix.T).abs()
-    if skew.max() > _noise(matrix):
-        i, j = divmod(int(skew.argmax()), len(matrix))
+
+    asymmetry = (matrix - matrix.T).abs()
+    if asymmetry.max() > _entry_tolerance(matrix):
+        i, j = divmod(int(asymmetry.argmax()), len(matrix))
         raise DistanceError(
             f"The distances are not symmetric: d({i}, {j}) = {matrix[i, j]:.6g}, but d({j}, {i}) = "
             f"{matrix[j, i]:.6g}.\nUse (D + D.T) / 2."
         )
-    own, largest = matrix.diagonal().abs(), matrix.abs().max()
-    if own.max() > _BLUR * largest or own.min() > _BLUR / 10 * largest:  # rounding leaves some near zero
-        i = int(own.argmax())
+
+    # Rounding errors on the diagonal are small, and leave at least one entry much nearer to zero.
+    diagonal = matrix.diagonal().abs()
+    largest = matrix.abs().max()
+    if diagonal.max() > _MAX_RELATIVE_ERROR * largest or diagonal.min() > _MAX_RELATIVE_ERROR / 10 * largest:
+        i = int(diagonal.argmax())
         raise DistanceError(
             f"Outcome {i} is at a distance of {matrix[i, i]:.6g} from itself.\n"
             "Make the diagonal zero. A similarity K gives the distances K_ii + K_jj - 2 K_ij. If these are "
@@ -104,63 +136,78 @@ def as_matrix(values: Any) -> Tensor:
     return matrix
 
 
-def require_distances(matrices: Tensor) -> None:
-    """Refuse matrices ``(N, C, C)`` as `as_matrix` and `require_definite` would refuse any one of them."""
-    flaws = (matrices - matrices.mT).abs().amax((1, 2)) + matrices.diagonal(dim1=1, dim2=2).abs().amax(1)
-    for matrix in matrices[flaws != 0]:
+def check_distance_matrices(matrices: Tensor) -> None:
+    """Apply the checks of `as_matrix` and `require_definite` to each of the finite matrices ``(N, C, C)``."""
+    asymmetries = (matrices - matrices.mT).abs().amax((1, 2))
+    diagonals = matrices.diagonal(dim1=1, dim2=2).abs().amax(1)
+    # Most are exactly symmetric with a zero diagonal, so only the others need a check of their own.
+    for matrix in matrices[asymmetries + diagonals != 0]:
         as_matrix(matrix)
     require_definite(matrices)
 
 
 def require_definite(matrices: Tensor) -> None:
-    """Refuse matrices ``(..., C, C)`` that are not conditionally negative definite."""
-    if (violation := _violation(matrices)) is not None:
-        vector, excess = violation
-        entries = ", ".join(f"{entry:.3g}" for entry in vector[:8].tolist()) + ", ..." * (len(vector) > 8)
-        raise DistanceError(
-            f"The distances are not conditionally negative definite: v = ({entries}) sums to zero, but "
-            f"v^T D v = {excess:.3g} > 0, so the metric would be indefinite.\nUse Euclidean distances "
-            "between features of the outcomes, as im.distances.Euclidean(embedding) does. "
-            "im.distances.violating_vector returns v."
-        )
+    """Raise `DistanceError` unless all the matrices ``(..., C, C)`` are conditionally negative definite."""
+    violation = _find_violation(matrices)
+    if violation is None:
+        return
+
+    vector, quadratic_form = violation
+    entries = [f"{entry:.3g}" for entry in vector[:_MAX_SHOWN_ENTRIES].tolist()]
+    if len(vector) > _MAX_SHOWN_ENTRIES:
+        entries.append("...")
+    raise DistanceError(
+        f"The distances are not conditionally negative definite: v = ({', '.join(entries)}) sums to zero, "
+        f"but v^T D v = {quadratic_form:.3g} > 0, so the metric would be indefinite.\nUse Euclidean "
+        "distances between features of the outcomes, as im.distances.Euclidean(embedding) does. "
+        "im.distances.violating_vector returns v."
+    )
 
 
-def _violation(matrices: Tensor) -> tuple[Tensor, float] | None:
-    """The worst ``v`` of the first matrix that has one, and its ``v^T D v``."""
+def _find_violation(matrices: Tensor) -> tuple[Tensor, float] | None:
+    """For the first matrix that is not conditionally negative definite: the worst ``v``, and ``v^T D v``."""
     matrices = matrices.reshape(-1, *matrices.shape[-2:])
-    gram, slack = _gram(matrices), _rounding(matrices) + _noise(matrices)
-    gram.diagonal(dim1=1, dim2=2).add_(slack[:, None])
-    for number in torch.linalg.cholesky_ex(gram).info.nonzero()[:, 0]:  # far quicker than eigenvalues
-        values, vectors = torch.linalg.eigh(gram[number])
-        if values[0] < 0:
-            return vectors[:, 0], 2 * float(slack[number] - values[0])
+    tolerances = _eigenvalue_tolerance(matrices) + _entry_tolerance(matrices)
+    grams = _gram_matrix(matrices)
+    grams.diagonal(dim1=1, dim2=2).add_(tolerances[:, None])
+
+    # A Cholesky factorisation is far quicker than eigenvalues, which are needed only where it fails.
+    for index in torch.linalg.cholesky_ex(grams).info.nonzero()[:, 0]:
+        eigenvalues, eigenvectors = torch.linalg.eigh(grams[index])
+        if eigenvalues[0] < 0:
+            return eigenvectors[:, 0], 2 * float(tolerances[index] - eigenvalues[0])
     return None
 
 
-def _gram(matrices: Tensor) -> Tensor:
-    """The inner products of the centred points."""
+def _gram_matrix(matrices: Tensor) -> Tensor:
+    """The inner products of the centred points: ``-D / 2``, less its row and column means, in float64."""
     gram = (to_float64(matrices) + to_float64(matrices).mT) / -4
     gram = gram - gram.mean(-1, keepdim=True)
     return gram - gram.mean(-2, keepdim=True)
 
 
-def _rounding(matrices: Tensor) -> Tensor:
-    """How far rounding each distance may move the eigenvalues of `_gram`."""
+def _eigenvalue_tolerance(matrices: Tensor) -> Tensor:
+    """How far rounding each distance to its dtype may move the eigenvalues of `_gram_matrix`."""
     eps = max(torch.finfo(matrices.dtype).eps, 64 * torch.finfo(torch.float64).eps)
     return eps * to_float64(matrices).square().sum((-2, -1)).sqrt()
 
 
-def _noise(matrices: Tensor) -> Tensor:
-    """The error of distances that come from inner products, as torch.cdist's do.
+def _entry_tolerance(matrices: Tensor) -> Tensor:
+    """The error to allow in distances that were computed from inner products, as torch.cdist's are.
 
-    Near zero those keep half their digits, and fewer far from the origin, which the diagonal then shows.
+    Small distances keep only half their digits that way. Between points far from the origin they keep fewer,
+    and the size of the diagonal then shows the error.
     """
-    sizes = to_float64(matrices).abs()
-    return _resolution(matrices) * sizes.amax((-2, -1)) + 2 * sizes.diagonal(dim1=-2, dim2=-1).amax(-1)
+    magnitudes = to_float64(matrices).abs()
+    largest = magnitudes.amax((-2, -1))
+    largest_on_diagonal = magnitudes.diagonal(dim1=-2, dim2=-1).amax(-1)
+    return _relative_precision(matrices) * largest + 2 * largest_on_diagonal
 
 
-def _resolution(matrices: Tensor) -> float:
-    """Half the digits; but a table of whole numbers, with digits to spare, was not rounded."""
+def _relative_precision(matrices: Tensor) -> float:
+    """Half the dtype's digits; or zero for integers that are small enough not to have been rounded."""
     eps = torch.finfo(matrices.dtype).eps
-    whole = eps * matrices.abs().max() < 0.1 and not matrices.frac().any()
-    return 0.0 if whole else min(math.sqrt(eps), _BLUR)
+    resolves_fractions = eps * matrices.abs().max() < 0.1
+    if resolves_fractions and not matrices.frac().any():
+        return 0.0
+    return min(math.sqrt(eps), _MAX_RELATIVE_ERROR)

@@ -1,4 +1,4 @@
-"""Divergences between distributions, and the losses whose curvature is the energetic information."""
+"""Divergences between distributions, and the losses whose expected Hessian is the energetic information."""
 
 import math
 from typing import Any, Literal
@@ -10,39 +10,67 @@ from torch import Tensor
 from infometric.core.errors import DataError, ShapeError, check_choice
 from infometric.core.numerics import cast, float64_device, to_float64, upcast
 from infometric.geometry.energetic.distances import DistanceLike, as_distance
-from infometric.geometry.energetic.examples import bind
+from infometric.geometry.energetic.per_example import bind_to_batch
 from infometric.geometry.families.discrete import Categorical
 
 Reduction = Literal["mean", "sum", "none"]
 
 
 def kl_divergence(p: Tensor, q: Tensor) -> Tensor:
-    """``KL(p || q)`` between probabilities ``(..., C)``. For nearby parameters it is ``v^T F v / 2``.
+    """The Kullback-Leibler divergence ``KL(p || q) = sum_c p_c log(p_c / q_c)``.
 
-    >>> kl_divergence(torch.tensor([1.0, 0.0]), torch.tensor([0.5, 0.5]))
-    tensor(0.6931)
+    If a small step ``v`` in the parameters turns ``p`` into ``q``, this is about ``v^T F v / 2`` for the
+    Fisher information ``F`` (Thomas et al., 2016, appendix A). It is computed in float64, so that a small
+    divergence keeps its digits.
+
+    Args:
+        p: Probabilities ``(..., C)``, not logits.
+        q: Probabilities that broadcast against ``p``.
+
+    Returns:
+        The divergence at each position, ``(...)``.
+
+    Example:
+        >>> kl_divergence(torch.tensor([1.0, 0.0]), torch.tensor([0.5, 0.5]))
+        tensor(0.6931)
     """
-    p, q = _distributions(p, q)
-    dtype, device = torch.result_type(p, q), p.device
-    p, q = to_float64(p), to_float64(q)
-    # q - p sums to the probabilities' rounding, which would otherwise swamp a small divergence.
-    terms = p * (p.where(p > 0, 1).log() - q.where(p > 0, 1).log()) + (q - p).detach()
+    p, q = _as_probabilities(p, q)
+    dtype = torch.result_type(p, q)
+    device = p.device
+
+    p = to_float64(p)
+    q = to_float64(q)
+    log_ratios = p.where(p > 0, 1).log() - q.where(p > 0, 1).log()
+    # The sum of q - p would be zero but for the probabilities' rounding. Adding it cancels that rounding,
+    # which would otherwise swamp a small divergence.
+    terms = p * log_ratios + (q - p).detach()
     return cast(terms.sum(-1), device, dtype)
 
 
 def squared_energy_distance(p: Tensor, q: Tensor, distance: DistanceLike, *, batch: Any = None) -> Tensor:
-    """``2 p^T D q - p^T D p - q^T D q`` between probabilities ``(..., C)``.
+    """The squared energy distance ``2 p^T D q - p^T D p - q^T D q``, for distances ``D`` between classes.
 
-    For nearby parameters it is ``v^T E v``, with no factor of one half (Thomas et al., appendix B). A
-    distance that depends on the distribution is taken at ``p``, and no gradient flows through it. One
-    that depends on the example needs the ``batch``.
+    If a small step ``v`` in the parameters turns ``p`` into ``q``, this is about ``v^T E v`` for the
+    energetic information ``E`` (Thomas et al., 2016, appendix B). Unlike for the KL divergence, there is no
+    factor of one half.
 
-    >>> import infometric as im
-    >>> first, _, third = torch.eye(3)
-    >>> squared_energy_distance(first, third, im.distances.Ordinal())
-    tensor(4.)
+    Args:
+        p: Probabilities ``(..., C)``, not logits.
+        q: Probabilities that broadcast against ``p``.
+        distance: The distance between classes. One that depends on the probabilities is evaluated at ``p``,
+            and no gradient flows through it.
+        batch: The batch, if the distance is a function of it.
+
+    Returns:
+        The squared distance at each position, ``(...)``.
+
+    Example:
+        >>> import infometric as im
+        >>> first, _, third = torch.eye(3)
+        >>> squared_energy_distance(first, third, im.distances.Ordinal())
+        tensor(4.)
     """
-    p, q = _distributions(p, q)
+    p, q = _as_probabilities(p, q)
     return _energy(distance, p, q - p, batch)
 
 
@@ -54,107 +82,132 @@ def energy_score(
     reduction: Reduction = "mean",
     batch: Any = None,
 ) -> Tensor:
-    """The energy score ``E d(Y, y) - E d(Y, Y') / 2`` of a categorical forecast.
+    """The energy score of a categorical forecast: a proper loss that knows how far apart the classes are.
 
-    With `Ordinal` it is the ranked probability score. Under the model's own labels its expected Hessian
-    is the energetic information, as that of the log loss is the Fisher.
+    For the distance ``d``, the observed class ``y``, and independent draws ``Y`` and ``Y'`` from the
+    forecast, it is
+
+        E d(Y, y) - E d(Y, Y') / 2.
+
+    With `Ordinal` that is the ranked probability score, and with `ZeroOne` half the Brier score. If the
+    labels come from the model itself, its expected Hessian is the energetic information, as that of the log
+    loss is the Fisher.
 
     Args:
         logits: ``(examples, *positions, C)``, or log-probabilities.
-        target: Class indices ``(examples, *positions)``, or probabilities in the shape of ``logits``,
-            for which the loss is half the squared energy distance.
+        target: Class indices ``(examples, *positions)``. Or probabilities in the shape of ``logits``, for
+            which the loss is half the squared energy distance.
         distance: The distance between classes.
-        reduction: ``"mean"`` is the scale of every metric: positions summed, examples averaged.
-        batch: What a distance that depends on the example is a function of.
+        reduction: ``"mean"`` sums over positions and averages over examples, which is the scale of every
+            metric in this library. ``"sum"`` sums over both, and ``"none"`` keeps each position's loss.
+        batch: The batch, if the distance is a function of it.
 
     Example:
         >>> import infometric as im
         >>> energy_score(torch.zeros(1, 2), torch.tensor([0]), im.distances.Ordinal())
         tensor(0.2500)
     """
-    logits, target = _tensors(logits, target)
+    logits, target = _as_tensors(logits, target)
     if logits.ndim == 0 or target.shape not in (logits.shape, logits.shape[:-1]):
         raise ShapeError(
             f"The target has the shape {tuple(target.shape)}, and the logits {tuple(logits.shape)}.\n"
             "Put the classes on the logits' last axis, and give a class or probabilities per position."
         )
+
     rows = upcast(logits).reshape(-1, logits.shape[-1])
-    target = (
-        _distributions(target)[0].reshape(rows.shape) if target.shape == logits.shape else target.flatten()
-    )
-    probs, change = rows.softmax(-1).view(logits.shape), Categorical().score(rows, target).view(logits.shape)
+    if target.shape == logits.shape:
+        (target,) = _as_probabilities(target)
+        target = target.reshape(rows.shape)
+    else:
+        target = target.flatten()
+
+    probs = rows.softmax(-1).view(logits.shape)
+    # The categorical score is target - probs, computed so that it stays accurate on a confident model.
+    change = Categorical().score(rows, target).view(logits.shape)
     return _reduce(_energy(distance, probs, change, batch) / 2, reduction)
 
 
 def gaussian_crps(
     mean: Tensor, std: Tensor | float, target: Tensor, *, reduction: Reduction = "mean"
 ) -> Tensor:
-    """The continuous ranked probability score ``E |Y - y| - E |Y - Y'| / 2`` of a normal forecast.
+    """The continuous ranked probability score (CRPS) of a normal forecast, in the units of the target.
+
+    It is the energy score ``E |Y - y| - E |Y - Y'| / 2``, for the target ``y`` and independent draws ``Y``
+    and ``Y'`` from the forecast. With ``z = (y - mean) / (sqrt(2) std)``, that is
+
+        (y - mean) erf(z) + std (sqrt(2) exp(-z^2) - 1) / sqrt(pi).
+
+    Its matching metric is the energetic information of a Gaussian family under ``Euclidean()``.
 
     Args:
         mean: ``(examples, *positions)``.
         std: Positive, and broadcastable to ``mean``.
         target: The outcomes, in the shape of ``mean``.
-        reduction: ``"mean"`` is the scale of every metric: positions summed, examples averaged.
+        reduction: ``"mean"`` sums over positions and averages over examples, which is the scale of every
+            metric in this library. ``"sum"`` sums over both, and ``"none"`` keeps each position's loss.
 
     Example:
         >>> gaussian_crps(torch.zeros(1), 1.0, torch.zeros(1))
         tensor(0.2337)
     """
-    mean, target = map(upcast, _tensors(mean, target))
+    mean, target = map(upcast, _as_tensors(mean, target))
     std = torch.as_tensor(std, dtype=mean.dtype, device=mean.device)
-    sizes = zip(reversed(std.shape), reversed(mean.shape), strict=False)
-    if target.shape != mean.shape or std.ndim > mean.ndim or any(own not in (1, size) for own, size in sizes):
+    if target.shape != mean.shape or not _expands_to(std.shape, mean.shape):
         raise ShapeError(
             f"mean, std and target have the shapes {tuple(mean.shape)}, {tuple(std.shape)} and "
             f"{tuple(target.shape)}.\nGive a target for each mean, and a std that broadcasts to it."
         )
     if (std < 0).any():
         raise DataError("A standard deviation is negative.\nIf these are logarithms, pass log_std.exp().")
+
     error = target - mean
     # Beyond 40 standard deviations nothing depends on z, and its derivative could overflow.
-    least = (error.detach().abs() / 40).clamp_min(torch.finfo(std.dtype).tiny ** 0.5)
-    z = error / (math.sqrt(2) * std.maximum(least))
-    spread = (math.sqrt(2) * (-z.square()).exp() - 1) / math.sqrt(math.pi)
-    return _reduce(error * z.erf() + std * spread, reduction)
+    min_std = (error.detach().abs() / 40).clamp_min(torch.finfo(std.dtype).tiny ** 0.5)
+    z = error / (math.sqrt(2) * std.maximum(min_std))
+    std_coefficient = (math.sqrt(2) * (-z.square()).exp() - 1) / math.sqrt(math.pi)
+    return _reduce(error * z.erf() + std * std_coefficient, reduction)
 
 
 def _energy(distance: DistanceLike, probs: Tensor, change: Tensor, batch: Any) -> Tensor:
-    """In full precision under autocast too, as torch's own losses are."""
+    """`Distance.energy` for a user's argument, in full precision under autocast, like torch's losses."""
     with torch.autocast(probs.device.type, enabled=False):
-        return bind(as_distance(distance), batch, probs).energy(probs, change)
+        return bind_to_batch(as_distance(distance), batch, probs).energy(probs, change)
 
 
-def _tensors(*arrays: Any) -> list[Tensor]:
-    """Lists and NumPy arrays as tensors, on the device of those that already are."""
-    device = next((array.device for array in arrays if isinstance(array, Tensor)), torch.device("cpu"))
+def _as_tensors(*arrays: Any) -> list[Tensor]:
+    """Convert lists and NumPy arrays to tensors, on the device of the first argument that already is one."""
+    devices = [array.device for array in arrays if isinstance(array, Tensor)]
+    device = devices[0] if devices else torch.device("cpu")
     try:
-        return [
-            a if isinstance(a, Tensor) else _placed(torch.from_numpy(np.array(a)), device) for a in arrays
-        ]
+        return [_as_tensor(array, device) for array in arrays]
     except (TypeError, ValueError, RuntimeError) as error:
         raise DataError("A forecast or a target is not an array of numbers.\nGive tensors.") from error
 
 
-def _placed(tensor: Tensor, device: torch.device) -> Tensor:
-    narrow = tensor.dtype == torch.float64 and float64_device(device) != device
-    return (tensor.float() if narrow else tensor).to(device)
+def _as_tensor(array: Any, device: torch.device) -> Tensor:
+    if isinstance(array, Tensor):
+        return array
+    tensor = torch.from_numpy(np.array(array))
+    if tensor.dtype == torch.float64 and float64_device(device) != device:
+        tensor = tensor.float()  # the device has no float64
+    return tensor.to(device)
 
 
-def _distributions(*arrays: Any) -> tuple[Tensor, ...]:
-    """Probabilities in one shape. NaN passes, as it does through any loss."""
-    tensors = _tensors(*arrays)
+def _as_probabilities(*arrays: Any) -> tuple[Tensor, ...]:
+    """Validate probabilities ``(..., C)``, and broadcast them. NaN passes, as it does through any loss."""
+    tensors = _as_tensors(*arrays)
+    first_shape = tensors[0].shape
     for tensor in tensors:
-        sizes = zip(reversed(tensor.shape), reversed(tensors[0].shape), strict=False)
-        clash = any(1 not in pair and pair[0] != pair[1] for pair in sizes)
-        if tensor.ndim == 0 or tensor.shape[-1] != tensors[0].shape[-1] or clash:
+        has_same_classes = tensor.ndim > 0 and tensor.shape[-1] == first_shape[-1]
+        if not has_same_classes or not _broadcastable(tensor.shape, first_shape):
             shapes = " and ".join(str(tuple(tensor.shape)) for tensor in tensors)
             raise ShapeError(
                 f"The shapes are {shapes}.\nPut the same classes on each one's last axis, and let the "
                 "other axes broadcast."
             )
-        slack = max(1e-3, 2 * torch.finfo(tensor.dtype).eps) if tensor.is_floating_point() else 0
-        if (tensor < 0).any() or ((tensor.sum(-1) - 1).abs() > slack).any():
+
+        tolerance = max(1e-3, 2 * torch.finfo(tensor.dtype).eps) if tensor.is_floating_point() else 0
+        if (tensor < 0).any() or ((tensor.sum(-1) - 1).abs() > tolerance).any():
             raise DataError(
                 "These are not probabilities: some are negative, or they do not sum to 1 on the last axis.\n"
                 "For logits, pass logits.softmax(-1)."
@@ -162,8 +215,20 @@ def _distributions(*arrays: Any) -> tuple[Tensor, ...]:
     return tuple(torch.broadcast_tensors(*map(upcast, tensors)))
 
 
+def _broadcastable(first: torch.Size, second: torch.Size) -> bool:
+    aligned = zip(reversed(first), reversed(second), strict=False)
+    return all(size == other or 1 in (size, other) for size, other in aligned)
+
+
+def _expands_to(shape: torch.Size, target: torch.Size) -> bool:
+    aligned = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in aligned)
+
+
 def _reduce(losses: Tensor, reduction: Reduction) -> Tensor:
     check_choice("reduction", reduction, ("mean", "sum", "none"))
     if reduction == "none":
         return losses
-    return losses.sum() / len(losses) if reduction == "mean" and losses.ndim else losses.sum()
+    if reduction == "sum" or losses.ndim == 0:
+        return losses.sum()
+    return losses.sum() / len(losses)

@@ -1,4 +1,4 @@
-"""What the loop needs of an output distribution, whether or not it is an exponential family."""
+"""The base class of all output distributions, whether or not they are exponential families."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -16,30 +16,37 @@ from infometric.geometry.factors import Factor
 class Family(ABC):
     """A way to read a model's output as one distribution at each position.
 
-    All that describes a position goes into one tensor, constants from the batch included. So they stay
-    with their example wherever a batch is split or joined.
+    Each batch goes through three steps. `read` turns whatever the model returned into one *output* tensor,
+    `arrange` puts its axes in the order ``(examples, *positions, *event)``, and `check` validates it. The
+    caller flattens the positions that count into ``N`` rows, so the other methods see ``(N, *event)``.
+
+    The output tensor holds everything that describes a position, including constants from the batch such
+    as a known standard deviation. These therefore stay with their example when batches are split or joined.
 
     Attributes:
-        event_ndim: How many trailing axes of that tensor describe one distribution.
+        event_ndim: How many trailing axes of the output describe one distribution.
     """
 
     event_ndim: int = 0
 
     def read(self, result: Any, batch: Any) -> Tensor:
-        """That tensor, from what the model returned for a batch."""
+        """Build the output tensor from the ``result`` that the model returned for ``batch``."""
         return tensor_of(result)
 
     @property
     def reads_batch(self) -> bool:
-        """Whether it takes constants from the batch, which may then hold more than the model's arguments."""
+        """Whether `read` uses the batch, which may then have keys that are no arguments of the model."""
         return False
 
     def reads_pair(self, pair: Any) -> bool:
-        """Whether two things that ``forward`` has returned are both outputs, and not an output and a mask."""
+        """Whether a pair that a user's ``forward`` returned is two outputs, and not ``(output, mask)``."""
         return False
 
     def parts(self, result: Any) -> Iterator[tuple["Family", Any]]:
-        """The plain families within this one, each with its part of what the model returned."""
+        """Yield the simple families inside a composite one, each with its share of the model's result.
+
+        The caller validates each share, for example to warn of probabilities that were passed as logits.
+        """
         return iter(())
 
     def arrange(self, output: Tensor) -> Tensor:
@@ -52,16 +59,16 @@ class Family(ABC):
         return output
 
     def check(self, output: Tensor) -> None:
-        """Refuse outputs ``(N, *event)`` that describe no distribution."""
+        """Raise `NonFiniteError` unless each of the outputs ``(N, *event)`` describes a distribution."""
         if not absmax(output).isfinite():
-            raise self._invalid("NaN or infinite values")
+            raise self._invalid_output("NaN or infinite values")
 
     def rank(self, event: torch.Size) -> int:
-        """The number of columns in `factor`."""
+        """The number of columns in `factor`, where one position's output has the shape ``event``."""
         return event.numel()
 
     def sampled(self, event: torch.Size) -> bool:
-        """Whether `factor` may draw outcomes, from torch's global random state."""
+        """Whether `factor` may be a Monte Carlo estimate, which draws from torch's global random state."""
         return False
 
     @abstractmethod
@@ -70,15 +77,20 @@ class Family(ABC):
 
     @abstractmethod
     def divergence(self, before: Tensor, after: Tensor) -> Tensor:
-        """``KL(before || after)`` in float64 for outputs ``(N, *event)``; not finite if one is invalid."""
+        """``KL(before || after)`` between outputs ``(N, *event)``, as float64 ``(N,)``.
+
+        The result is NaN or infinite where an output describes no distribution.
+        """
 
     def trace(self, output: Tensor) -> Tensor:
-        """The trace of the Fisher information at each of the outputs ``(N, *event)``."""
-        columns = self.factor(output).columns(self.rank(output.shape[1:]))
-        return sum((c.reshape(len(c), -1).square().sum(1) for c in columns), output.new_zeros(len(output)))
+        """The trace of the Fisher information at each of the outputs ``(N, *event)``, ``(N,)``."""
+        total = output.new_zeros(len(output))
+        for column in self.factor(output).columns(self.rank(output.shape[1:])):
+            total = total + column.reshape(len(column), -1).square().sum(1)
+        return total
 
     def draw(self, output: Tensor) -> Any:
-        """One outcome for each of the outputs ``(N, *event)``, from torch's global random state."""
+        """Sample an outcome for each of the outputs ``(N, *event)``, from torch's global random state."""
         raise NotImplementedError
 
     def score(self, output: Tensor, outcome: Any) -> Tensor:
@@ -88,30 +100,32 @@ class Family(ABC):
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
 
-    def _invalid(self, what: str) -> NonFiniteError:
+    def _invalid_output(self, problem: str) -> NonFiniteError:
         return NonFiniteError(
-            f"The model's output has {what}, which {self!r} cannot read.\n"
+            f"The model's output has {problem}, which {self!r} cannot read.\n"
             "Check the inputs and the weights, and that the family matches the model's last layer."
         )
 
 
 def tensor_of(result: Any) -> Tensor:
-    """A model's output, or its logits."""
-    values = (
-        result.get("logits", result) if isinstance(result, Mapping) else getattr(result, "logits", result)
-    )
-    if not isinstance(values, Tensor) or not values.is_floating_point():
-        found = f"a tensor of {values.dtype}" if isinstance(values, Tensor) else f"a {type(values).__name__}"
-        raise ShapeError(
-            f"The model returned {found}, not a floating-point tensor or an object with .logits.",
-            remedy='Use the family "distribution".'
-            if isinstance(result, torch.distributions.Distribution)
-            else Phrase("Pick the output with {forward}"),
-        )
-    return values
+    """The tensor in a model's result: its ``logits`` key or attribute, or else the result itself."""
+    if isinstance(result, Mapping):
+        output = result.get("logits", result)
+    else:
+        output = getattr(result, "logits", result)
+    if isinstance(output, Tensor) and output.is_floating_point():
+        return output
+
+    returned = f"a tensor of {output.dtype}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+    problem = f"The model returned {returned}, not a floating-point tensor or an object with .logits."
+    if isinstance(result, torch.distributions.Distribution):
+        raise ShapeError(problem, remedy='Use the family "distribution".')
+    raise ShapeError(problem, remedy=Phrase("Pick the output with {forward}"))
 
 
 def read_arranged(family: Family, result: Any, batch: Any) -> Tensor:
-    """For a family within another: ``(examples, *positions, *event)``, even after a ``squeeze``."""
+    """Read and arrange the output of a family inside a composite one: ``(examples, *positions, *event)``."""
     output = family.read(result, batch)
-    return family.arrange(output[None] if output.ndim == family.event_ndim else output)
+    if output.ndim == family.event_ndim:  # the model squeezed away the batch axis of a single example
+        output = output[None]
+    return family.arrange(output)

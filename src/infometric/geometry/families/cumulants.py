@@ -1,31 +1,35 @@
-"""Cumulants of a family's sufficient statistic, up to the fourth (Soen and Sun, Lemmas 2 and 5)."""
+"""The interface to the cumulants of a sufficient statistic, on which the variance theory is built.
+
+`Cumulants` has three implementations: `ClassCumulants` for the categorical family, `ExplicitCumulants` for
+the other closed forms, and `AutodiffCumulants` for a user's family.
+"""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, reduce
-from itertools import combinations_with_replacement
 from numbers import Integral
 
 import torch
 from torch import Tensor
 
 from infometric.core.errors import ArgumentError, ShapeError
-from infometric.core.graph import float64_variable
 from infometric.core.memory import require_memory
 from infometric.core.numerics import cast_like
 
 
 @dataclass(frozen=True)
-class Node:
-    """A term of a rule that gives the central moments exactly: ``E[delta^m] = sum weight_m * vector^m``.
+class QuadratureNode:
+    """One node of a quadrature rule that is exact for the central moments of orders 2, 3 and 4.
+
+    The central moment of order m is the sum, over the nodes, of the weight for that order times the m-fold
+    outer product of ``vector``. Weights may be negative.
 
     Attributes:
-        vector: ``(..., C)``.
-        second: Its weight in the second moment, ``(...)``. Weights may be negative.
-        third: Its weight in the third.
-        fourth: Its weight in the fourth.
+        vector: The node, ``(..., C)``.
+        second: Its weight in the second moment, ``(...)``.
+        third: Its weight in the third moment.
+        fourth: Its weight in the fourth moment.
     """
 
     vector: Tensor
@@ -35,16 +39,25 @@ class Node:
 
 
 class Cumulants(ABC):
-    """The cumulants of ``t(y)`` at each of some positions, in float64. Get them from ``family.cumulants``.
+    """The first four cumulants of a sufficient statistic ``t(y)``, at each position and in float64.
 
-    The statistic is flat, of size C (1 for a scalar family). With ``delta = t - mean``, ``I`` is its
-    covariance, ``K`` its fourth central moment, and the excess ``T = K - I (x) I`` is the covariance of
-    ``delta delta^T``.
+    Get them from `ExponentialFamily.cumulants`. They determine the variance of the Fisher estimators that
+    sample labels (Soen and Sun, 2021, Theorems 4 and 6).
+
+    The statistic is flattened to size C, which is 1 for a scalar family. With ``delta = t - mean``, the
+    methods use these tensors:
+
+    - ``I_ab = E[delta_a delta_b]``, the covariance. It is the Fisher information with respect to the
+      natural parameter (Lemma 2).
+    - ``K_abcd = E[delta_a delta_b delta_c delta_d]``, the fourth central moment.
+    - ``T_abcd = K_abcd - I_ab I_cd``, the *excess*. It is the covariance of ``delta delta^T``.
 
     Attributes:
         mean: The first cumulant, ``(..., C)``.
 
     Example:
+        Every cumulant of a Poisson count is its rate, here 3, so ``K = 3 + 3 * 3^2``:
+
         >>> import torch, infometric as im
         >>> counts = im.families.Poisson().cumulants(torch.tensor(3.0).log())
         >>> round(counts.tensor(4).item(), 4), round(counts.moment_tensor().item(), 4)
@@ -55,9 +68,15 @@ class Cumulants(ABC):
         self.mean = mean
 
     def contract(self, *vectors: Tensor) -> Tensor:
-        """The cumulant of order ``len(vectors)`` applied to vectors that broadcast against `mean`.
+        """Contract the cumulant of order ``len(vectors)`` with the vectors, without building the tensor.
 
-        The tensor itself is never built.
+        For example, ``contract(u, v)`` is ``u^T I v``, the covariance of ``u . t`` and ``v . t``.
+
+        Args:
+            vectors: One to four tensors ``(..., C)`` that broadcast against `mean`.
+
+        Returns:
+            One number per position, ``(...)``.
         """
         _check_order(len(vectors))
         if any(vector.shape[-1:] != self.mean.shape[-1:] for vector in vectors):
@@ -66,67 +85,94 @@ class Cumulants(ABC):
                 f"{[tuple(vector.shape) for vector in vectors]}.\nGive each a last axis of that size."
             )
         vectors = tuple(cast_like(vector, self.mean) for vector in vectors)
-        return dot(self.mean, vectors[0]) if len(vectors) == 1 else self._contract(vectors)
+        if len(vectors) == 1:
+            return dot(self.mean, vectors[0])
+        return self._contract(vectors)
 
     def moment(self, u: Tensor, v: Tensor, w: Tensor, x: Tensor) -> Tensor:
-        """``K(u, v, w, x)``: the fourth cumulant plus the three pairings of ``I`` (Lemma 5)."""
+        """Contract the fourth central moment ``K`` with four vectors ``(..., C)``.
+
+        With ``k4`` the fourth cumulant (Soen and Sun, Lemma 5),
+
+            K(u, v, w, x) = k4(u, v, w, x) + I(u, v) I(w, x) + I(u, w) I(v, x) + I(u, x) I(v, w).
+        """
         return self.contract(u, v, w, x) + self._pairings(u, v, w, x)
 
     def tensor(self, order: int) -> Tensor:
-        """The cumulant of order 1 to 4, ``(..., C, ..., C)``."""
+        """Build the cumulant of order 1 to 4 as a tensor with that many last axes of size C.
+
+        Raises:
+            TooLargeError: If it does not fit in memory. `contract` never builds it.
+        """
         _check_order(order)
-        return self._write_out(self.contract, order)
+        return self._materialise(self.contract, order)
 
     def moment_tensor(self) -> Tensor:
-        """``K``, ``(..., C, C, C, C)``."""
-        return self._write_out(self.moment, 4)
+        """Build the fourth central moment ``K`` as a tensor ``(..., C, C, C, C)``."""
+        return self._materialise(self.moment, 4)
 
     def marginals(self) -> tuple[Tensor, Tensor]:
-        """Each entry's own variance and fourth central moment, ``(..., C)`` each."""
-        axes = self._identity()
-        return self.contract(axes, axes).movedim(0, -1), self.moment(axes, axes, axes, axes).movedim(0, -1)
+        """The variance ``I_aa`` and the fourth central moment ``K_aaaa`` of each entry, ``(..., C)`` each."""
+        basis = self._standard_basis()
+        variances = self.contract(basis, basis)
+        fourth_moments = self.moment(basis, basis, basis, basis)
+        return variances.movedim(0, -1), fourth_moments.movedim(0, -1)
 
     def information_norm(self, q: float = 2) -> Tensor:
-        """The entrywise ``q``-norm of ``I`` at each position."""
+        """The entrywise ``q``-norm of the covariance ``I`` at each position: Frobenius by default."""
         return entrywise_norm(self.tensor(2), q, (-2, -1))
 
     def excess_norm(self, q: float = 2) -> Tensor:
-        """The entrywise ``q``-norm of ``T`` at each position."""
+        """The entrywise ``q``-norm of the excess ``T`` at each position: Frobenius by default."""
         return entrywise_norm(self._excess(), q, (-4, -3, -2, -1))
 
     def excess_trace(self) -> Tensor:
-        """``E|delta|^4 - |I|_F^2``, the trace of ``T`` as a matrix over pairs of indices."""
+        """The trace of ``T`` as a matrix over pairs of indices: ``sum_ab T_abab = E|delta|^4 - |I|_F^2``."""
         return torch.einsum("...abab->...", self._excess()).clamp_min(0)
 
     @property
     def node_count(self) -> int:
-        """How many `nodes` there are."""
+        """The number of `nodes`."""
+        # The number of distinct entries of a symmetric tensor of order 4.
         return math.comb(self.mean.shape[-1] + 3, 4)
 
     @abstractmethod
-    def nodes(self) -> Iterator[Node]:
-        """A rule for the second to fourth central moments. A model needs a backward pass for each node."""
+    def nodes(self) -> Iterator[QuadratureNode]:
+        """Yield the nodes of a quadrature rule that is exact for the central moments of orders 2 to 4.
+
+        Each has a ``vector`` ``(..., C)`` and the weights ``second``, ``third`` and ``fourth``. For example,
+        ``E[(u . delta)^3]`` is the sum of ``third * (u . vector)^3``. Pulling the moments back through a
+        model takes one backward pass for each node.
+        """
 
     @abstractmethod
     def _contract(self, vectors: Sequence[Tensor]) -> Tensor:
-        """`contract`, for two to four checked vectors."""
+        """`contract`, for two to four validated vectors."""
 
     def _pairings(self, u: Tensor, v: Tensor, w: Tensor, x: Tensor) -> Tensor:
-        pair = self.contract
-        return pair(u, v) * pair(w, x) + pair(u, w) * pair(v, x) + pair(u, x) * pair(v, w)
+        """The fourth central moment less the fourth cumulant."""
+        cov = self.contract
+        return cov(u, v) * cov(w, x) + cov(u, w) * cov(v, x) + cov(u, x) * cov(v, w)
 
     def _excess(self) -> Tensor:
-        second = self.tensor(2)
-        return self.moment_tensor() - torch.einsum("...ab,...cd->...abcd", second, second)
+        covariance = self.tensor(2)
+        return self.moment_tensor() - torch.einsum("...ab,...cd->...abcd", covariance, covariance)
 
-    def _identity(self) -> Tensor:
+    def _standard_basis(self) -> Tensor:
+        """The C unit vectors as ``(C, 1, ..., 1, C)``, so that each broadcasts against `mean`."""
         size = self.mean.shape[-1]
-        return torch.eye(size, dtype=self.mean.dtype, device=self.mean.device).view(
-            size, *[1] * (self.mean.ndim - 1), size
-        )
+        batch_axes = [1] * (self.mean.ndim - 1)
+        identity = torch.eye(size, dtype=self.mean.dtype, device=self.mean.device)
+        return identity.view(size, *batch_axes, size)
 
-    def _write_out(self, form: Callable[..., Tensor], order: int, axes: Tensor | None = None) -> Tensor:
-        """A multilinear form on every choice of ``order`` of the ``axes``, which are ``(C, ..., C)``."""
+    def _materialise(self, form: Callable[..., Tensor], order: int, basis: Tensor | None = None) -> Tensor:
+        """Build the tensor of a multilinear form by evaluating it on every tuple of basis vectors.
+
+        Args:
+            form: Takes ``order`` vectors, and broadcasts over their leading axes.
+            order: The number of axes of size C that the result has after those of the positions.
+            basis: C vectors as ``(C, ..., C)``. By default, the unit vectors.
+        """
         size = self.mean.shape[-1]
         require_memory(
             64 * self.mean.numel() * size ** (order - 1),
@@ -134,101 +180,24 @@ class Cumulants(ABC):
             f"a tensor of order {order} over {size:,} statistics",
             "Use contract() or moment(), which never build it.",
         )
-        axes = self._identity() if axes is None else axes
-        spread = [axes.view(size, *[1] * later, *axes.shape[1:]) for later in reversed(range(order))]
-        return form(*spread).movedim(tuple(range(order)), tuple(range(-order, 0)))
+        if basis is None:
+            basis = self._standard_basis()
 
-
-class Tabulated(Cumulants):
-    """Cumulants of ``delta = basis @ u``, for a short and well-scaled ``u`` whose own are written out.
-
-    Args:
-        mean: ``(..., C)``.
-        basis: ``(..., C, C)``.
-        cores: The second, third and fourth cumulants of ``u``.
-    """
-
-    def __init__(self, mean: Tensor, basis: Tensor, cores: Sequence[Tensor]) -> None:
-        super().__init__(mean)
-        self._basis, self._cores = basis, cores
-
-    def nodes(self) -> Iterator[Node]:
-        second, third, fourth = self._cores
-        pairings = ("...ab,...cd->...abcd", "...ac,...bd->...abcd", "...ad,...bc->...abcd")
-        fourth = fourth + sum(torch.einsum(pairing, second, second) for pairing in pairings)
-        size, weights = self.mean.shape[-1], []
-        for order, moment in enumerate((second, third, fourth), start=2):
-            entries, inverse = _solver(size, order)
-            weights.append(moment[(..., *entries.T.to(moment.device))] @ inverse.to(moment))
-        for k, direction in enumerate(_directions(size).to(self.mean)):
-            yield Node(self._basis @ direction, *(weight[..., k] for weight in weights))
-
-    def _contract(self, vectors: Sequence[Tensor]) -> Tensor:
-        letters = "abcd"[: len(vectors)]
-        local = [torch.einsum("...a,...ab->...b", vector, self._basis) for vector in vectors]
-        formula = f"...{letters},{','.join(f'...{letter}' for letter in letters)}->..."
-        return torch.einsum(formula, self._cores[len(vectors) - 2], *local)
-
-
-class Differentiated(Cumulants):
-    """Cumulants as derivatives of the log-partition function, by autodiff.
-
-    Args:
-        gradient: Takes natural parameters ``(N, C)`` to the mean ``grad A``, itself differentiable.
-        natural: ``(..., C)``.
-    """
-
-    def __init__(self, gradient: Callable[[Tensor], Tensor], natural: Tensor) -> None:
-        self._gradient, self._natural = gradient, natural
-        super().__init__(self._along(()))
-
-    def nodes(self) -> Iterator[Node]:
-        covariance = self.tensor(2)
-        scales = covariance.diagonal(dim1=-2, dim2=-1).clamp_min(1e-150).sqrt()[..., None]
-        values, vectors = torch.linalg.eigh(covariance / scales / scales.mT)
-        kept = (values > 1e-13)[..., None, :]  # a statistic may be redundant, as softmax's is
-        roots = values.clamp_min(1e-13).sqrt()[..., None, :]
-        duals = (vectors / scales / roots * kept).movedim(-1, 0).contiguous()
-        cores = [self._write_out(self.contract, order, duals) for order in (2, 3, 4)]
-        return Tabulated(self.mean, vectors * scales * roots * kept, cores).nodes()
-
-    def _contract(self, vectors: Sequence[Tensor]) -> Tensor:
-        return dot(self._along(vectors[:-1]), vectors[-1])
-
-    def _along(self, vectors: Sequence[Tensor]) -> Tensor:
-        """The derivative of the mean along each of the vectors in turn."""
-        natural, *spread = torch.broadcast_tensors(self._natural, *vectors)
-        with float64_variable(natural.reshape(-1, natural.shape[-1])) as point:
-            slope = self._gradient(point)
-            for vector in spread:
-                if not slope.requires_grad:
-                    return torch.zeros_like(natural)
-                seed = vector.reshape(point.shape).clone()
-                (slope,) = torch.autograd.grad(slope, point, seed, create_graph=True, materialize_grads=True)
-        return slope.detach().view(natural.shape)
-
-
-def scalar(mean: Tensor, second: Tensor, third: Tensor, fourth: Tensor) -> Cumulants:
-    """The cumulants of a scalar statistic, from their values."""
-    cores = [value[(..., *[None] * order)] for order, value in enumerate((second, third, fourth), start=2)]
-    return Tabulated(mean[..., None], torch.ones_like(cores[0]), cores)
-
-
-def symmetric(entries: Sequence[Tensor]) -> Tensor:
-    """A symmetric tensor over two statistics, from its entries by how many indices name the second."""
-    counts = reduce(
-        lambda a, b: a[..., None] + b, [torch.arange(2, device=entries[0].device)] * (len(entries) - 1)
-    )
-    return torch.stack(list(entries), -1)[..., counts]
+        # Each argument runs through the basis along a leading axis of its own, as in a meshgrid.
+        arguments = []
+        for axis in range(order):
+            later_axes = [1] * (order - 1 - axis)
+            arguments.append(basis.view(size, *later_axes, *basis.shape[1:]))
+        return form(*arguments).movedim(tuple(range(order)), tuple(range(-order, 0)))
 
 
 def dot(u: Tensor, v: Tensor) -> Tensor:
-    """The sum of ``u * v`` over the last axis, without writing out their broadcast product."""
+    """The sum of ``u * v`` over the last axis, without materialising their broadcast product."""
     return torch.einsum("...a,...a->...", u, v)
 
 
 def entrywise_norm(tensor: Tensor, p: float, dim: int | tuple[int, ...] | None = None) -> Tensor:
-    """The ``p``-norm of the entries along ``dim``, whose powers may be out of range."""
+    """The ``p``-norm of the elements along ``dim``, scaled first so that their powers stay in range."""
     largest: Tensor = torch.linalg.vector_norm(tensor, math.inf, dim, keepdim=True).clamp_min(1e-300)
     norms: Tensor = torch.linalg.vector_norm(tensor / largest, p, dim)
     return norms * largest.view(norms.shape)
@@ -237,26 +206,3 @@ def entrywise_norm(tensor: Tensor, p: float, dim: int | tuple[int, ...] | None =
 def _check_order(order: int) -> None:
     if not isinstance(order, Integral) or order not in (1, 2, 3, 4):
         raise ArgumentError(f"There are cumulants of order 1 to 4, not {order!r}.")
-
-
-def _entries(size: int, order: int) -> Tensor:
-    """The indices of a symmetric tensor's distinct entries."""
-    return torch.tensor(list(combinations_with_replacement(range(size), order)), device="cpu")
-
-
-@cache
-def _directions(size: int) -> Tensor:
-    """Unit vectors whose fourth powers are a basis of the symmetric tensors.
-
-    Any linear image of the simplex lattice will do. The shift spreads it out, for smaller weights.
-    """
-    lattice = torch.nn.functional.one_hot(_entries(size, 4), size).sum(1).double() - 2 / size
-    directions: Tensor = lattice / lattice.norm(dim=-1, keepdim=True)
-    return directions
-
-
-@cache
-def _solver(size: int, order: int) -> tuple[Tensor, Tensor]:
-    """A symmetric tensor's distinct entries, and the matrix from these to weights of `_directions`."""
-    entries = _entries(size, order)
-    return entries, torch.linalg.pinv(_directions(size)[:, entries].prod(-1))

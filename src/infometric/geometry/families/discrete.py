@@ -1,4 +1,4 @@
-"""Families over classes and counts."""
+"""The categorical, Bernoulli and Poisson families, with closed forms for their factors and cumulants."""
 
 from dataclasses import dataclass
 
@@ -10,19 +10,31 @@ from infometric.core.errors import DataError, ShapeError, check_count
 from infometric.core.numerics import cast_like, to_float64
 from infometric.geometry.factors import ExplicitFactor, Factor
 from infometric.geometry.families.classes import ClassCumulants
-from infometric.geometry.families.cumulants import Cumulants, scalar
+from infometric.geometry.families.cumulants import Cumulants
+from infometric.geometry.families.explicit_cumulants import scalar_cumulants
 from infometric.geometry.families.exponential import ExponentialFamily
 from infometric.geometry.softmax import SoftmaxFactor
 
 
 @dataclass(frozen=True)
 class Categorical(ExponentialFamily):
-    """One of C classes, from logits or log-probabilities. A logit of ``-inf`` masks its class.
+    """One of C classes at each position: the likelihood of the cross-entropy loss.
 
-    Outcomes are one-hot vectors; `score` also reads class indices.
+    The model outputs logits or log-probabilities, and a logit of ``-inf`` masks its class. With
+    ``p = softmax(logits)``, the Fisher information with respect to the logits is ``diag(p) - p p^T``. Its
+    rank is C - 1, so the exact result takes C - 1 backward passes for each position.
+
+    Outcomes are one-hot vectors; `score` also reads class indices. The name ``"categorical"`` means
+    ``Categorical()``.
 
     Args:
         dim: The output's axis of classes, such as 1 for a segmentation map ``(B, C, H, W)``.
+
+    Example:
+        Two equally likely classes have the information ``[[1/4, -1/4], [-1/4, 1/4]]``:
+
+        >>> Categorical().trace(torch.zeros(1, 2))
+        tensor([0.5000])
     """
 
     dim: int = -1
@@ -51,67 +63,93 @@ class Categorical(ExponentialFamily):
         return output if self.dim == -1 else output.movedim(self.dim, -1)
 
     def check(self, output: Tensor) -> None:
-        if output.amax(-1).mul_(0).sum().item():  # zero unless NaN, and in fewer steps than isfinite
-            raise self._invalid("NaN, +inf, or -inf for every class of a position")
+        # Each position's largest logit must be finite. Times zero it is then 0, and otherwise NaN, which
+        # is truthy. That takes fewer kernels than isfinite.
+        if output.amax(-1).mul_(0).sum().item():
+            raise self._invalid_output("NaN, +inf, or -inf for every class of a position")
 
     def rank(self, event: torch.Size) -> int:
         return event[0] - 1
 
     def factor(self, output: Tensor) -> Factor:
+        """The factor of ``diag(p) - p p^T`` at logits ``(N, C)``, with the likeliest classes first."""
         return SoftmaxFactor(output)
 
     def divergence(self, before: Tensor, after: Tensor) -> Tensor:
-        start, end = to_float64(before).log_softmax(-1), to_float64(after).log_softmax(-1)
-        return (start.exp() * (start - end)).where(start != -torch.inf, 0).sum(-1)
+        log_p = to_float64(before).log_softmax(-1)
+        log_q = to_float64(after).log_softmax(-1)
+        return (log_p.exp() * (log_p - log_q)).where(log_p != -torch.inf, 0).sum(-1)
 
     def trace(self, output: Tensor) -> Tensor:
+        # sum p (1 - p), with the likeliest class's 1 - p taken as the sum of the others, which is accurate.
         probs = output.softmax(-1)
-        largest, top = probs.max(-1, keepdim=True)
-        others = probs.scatter_(-1, top, 0)
-        return (others * (1 + largest - others)).sum(-1)
+        top_prob, top_class = probs.max(-1, keepdim=True)
+        other_probs = probs.scatter_(-1, top_class, 0)
+        return (other_probs * (1 + top_prob - other_probs)).sum(-1)
 
     def draw(self, output: Tensor) -> Tensor:
         return self.sample(output)
 
     def score(self, output: Tensor, outcome: Tensor) -> Tensor:
+        """``one_hot(outcome) - p`` at logits ``(N, C)``, for class indices or probabilities ``(N, C)``."""
         probs = output.softmax(-1)
         target = cast_like(outcome, probs) if outcome.shape == output.shape else _one_hot(outcome, probs)
         score = target - probs
-        # The likeliest class's 1 - p would round to zero on a confident model; the others' sum does not.
-        top = probs.argmax(-1, keepdim=True)
-        return score.scatter_(-1, top, -score.scatter_(-1, top, 0).sum(-1, keepdim=True))
+
+        # The likeliest class's 1 - p would round to zero on a confident model. A score sums to zero, so
+        # take that entry from the others.
+        top_class = probs.argmax(-1, keepdim=True)
+        score.scatter_(-1, top_class, 0)
+        return score.scatter_(-1, top_class, -score.sum(-1, keepdim=True))
 
     def residual(self, output: Tensor, outcome: Tensor) -> Tensor:
         return self.score(to_float64(output), outcome)
 
     def cumulants(self, output: Tensor) -> Cumulants:
-        """With more than two axes the classes are on ``dim``, as in a model's output; they move last."""
-        return super().cumulants(self.arrange(output) if getattr(output, "ndim", 0) > 2 else output)
+        """The cumulants of the one-hot label, with the classes on the last axis.
+
+        Logits with more than two axes must have their classes on ``dim``, as a model's output does.
+        """
+        if getattr(output, "ndim", 0) > 2:
+            output = self.arrange(output)
+        return super().cumulants(output)
 
     def _cumulants(self, output: Tensor) -> Cumulants:
         return ClassCumulants(output)
 
 
 def _one_hot(labels: Tensor, like: Tensor) -> Tensor:
-    (count, classes), labels = like.shape, labels.to(like.device)
-    if labels.numel() != count:
+    """Validate ``N`` class indices, and encode them in the shape ``(N, C)`` and the dtype of ``like``."""
+    position_count, class_count = like.shape
+    if labels.numel() != position_count:
         raise ShapeError(
-            f"There are {labels.numel()} labels for {count} positions.\n"
-            f"Give one class index, or {classes} probabilities, per position."
+            f"There are {labels.numel()} labels for {position_count} positions.\n"
+            f"Give one class index, or {class_count} probabilities, per position."
         )
-    index = labels.reshape(count, 1).long()
-    wrong = (index < 0) | (index >= classes) | (index != labels.reshape(count, 1))
-    if wrong.any():
+
+    labels = labels.to(like.device).reshape(position_count, 1)
+    indices = labels.long()
+    invalid = (indices < 0) | (indices >= class_count) | (indices != labels)
+    if invalid.any():
         raise DataError(
-            f"The label {labels.reshape(count, 1)[wrong][0].item()} is not one of the model's {classes} "
-            f"classes.\nNumber the classes from 0 to {classes - 1}."
+            f"The label {labels[invalid][0].item()} is not one of the model's {class_count} "
+            f"classes.\nNumber the classes from 0 to {class_count - 1}."
         )
-    return torch.zeros_like(like).scatter_(-1, index, 1)
+    return torch.zeros_like(like).scatter_(-1, indices, 1)
 
 
 @dataclass(frozen=True)
 class Bernoulli(ExponentialFamily):
-    """Independent yes-or-no outcomes, from one logit each. A logit of ``-inf`` is a certain no."""
+    """Independent binary outcomes: the likelihood of binary cross-entropy, also for multi-label problems.
+
+    Each element of the model's output is the logit of one outcome, and ``-inf`` means a certain 0. With
+    ``p = sigmoid(logit)``, the Fisher information with respect to the logit is ``p (1 - p)``. The name
+    ``"bernoulli"`` means ``Bernoulli()``.
+
+    Example:
+        >>> Bernoulli().trace(torch.zeros(1))
+        tensor([0.2500])
+    """
 
     def log_partition(self, natural: Tensor) -> Tensor:
         return -logsigmoid(-natural)
@@ -123,29 +161,40 @@ class Bernoulli(ExponentialFamily):
         return torch.bernoulli(natural.sigmoid())
 
     def check(self, output: Tensor) -> None:
-        if not output.amax() < torch.inf:
-            raise self._invalid("NaN or +inf")
+        if not output.amax() < torch.inf:  # also true for NaN
+            raise self._invalid_output("NaN or +inf")
 
     def factor(self, output: Tensor) -> Factor:
-        return ExplicitFactor(((logsigmoid(output) + logsigmoid(-output)) / 2).exp()[None])
+        """The single column ``sqrt(p (1 - p))``, computed from logarithms so that it underflows late."""
+        column = ((logsigmoid(output) + logsigmoid(-output)) / 2).exp()
+        return ExplicitFactor(column[None])
 
     def divergence(self, before: Tensor, after: Tensor) -> Tensor:
-        return Categorical().divergence(two_classes(before), two_classes(after))
+        return Categorical().divergence(two_class_logits(before), two_class_logits(after))
 
     def _cumulants(self, output: Tensor) -> Cumulants:
         variance = output.sigmoid() * (-output).sigmoid()
-        third, fourth = -variance * (output / 2).tanh(), variance * (1 - 6 * variance)
-        return scalar(output.sigmoid(), variance, third, fourth)
+        third = -variance * (output / 2).tanh()  # p (1 - p) (1 - 2 p)
+        fourth = variance * (1 - 6 * variance)
+        return scalar_cumulants(output.sigmoid(), variance, third, fourth)
 
 
-def two_classes(logits: Tensor) -> Tensor:
-    """A Bernoulli's logits as those of the classes no and yes, on a new last axis."""
+def two_class_logits(logits: Tensor) -> Tensor:
+    """Rewrite Bernoulli logits ``(...)`` as categorical logits ``(..., 2)`` of the outcomes 0 and 1."""
     return torch.stack([torch.zeros_like(logits), logits], -1)
 
 
 @dataclass(frozen=True)
 class Poisson(ExponentialFamily):
-    """Independent counts, from the logarithm of each one's rate."""
+    """Independent counts: the likelihood of ``PoissonNLLLoss(log_input=True)``.
+
+    Each element of the model's output is the logarithm of one count's rate. The Fisher information with
+    respect to the log rate is the rate itself. The name ``"poisson"`` means ``Poisson()``.
+
+    Example:
+        >>> Poisson().trace(torch.zeros(1))
+        tensor([1.])
+    """
 
     def log_partition(self, natural: Tensor) -> Tensor:
         return natural.exp()
@@ -157,8 +206,9 @@ class Poisson(ExponentialFamily):
         return torch.poisson(natural.exp())
 
     def factor(self, output: Tensor) -> Factor:
+        """The single column ``sqrt(rate)``."""
         return ExplicitFactor((output / 2).exp()[None])
 
     def _cumulants(self, output: Tensor) -> Cumulants:
         rate = output.exp()
-        return scalar(rate, rate, rate, rate)
+        return scalar_cumulants(rate, rate, rate, rate)

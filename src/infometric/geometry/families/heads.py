@@ -1,8 +1,7 @@
-"""Several outputs of one model, each with its own family."""
+"""The family of a model with several heads, which users give as a mapping from each head to its family."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import takewhile
 from typing import Any
 
 import torch
@@ -13,18 +12,25 @@ from infometric.core.numerics import upcast
 from infometric.geometry.factors import Factor
 from infometric.geometry.families.base import Family, read_arranged
 from infometric.geometry.families.exponential import ExponentialFamily
-from infometric.geometry.families.product import Part, Product
+from infometric.geometry.families.product import Marginal, ProductGeometry
+
+_PADDING_MARKERS = {"attention_mask": 0, "labels": -100}  # by the key of a transformers batch
 
 
 @dataclass(frozen=True, repr=False)
 class Heads(Family):
-    """Independent outcomes, by the key, attribute or index of their outputs in what the model returns.
+    """Several outputs of one model, each with its own family. Their outcomes are independent.
 
-    The positions are those that all heads share, and each has all the heads' outputs in one row.
+    The positions are the leading axes that all heads share, and `read` concatenates the heads' outputs into
+    one row for each. For example, logits ``(B, T, C)`` and Gaussian means ``(B,)`` give ``(B, T * C + 1)``.
+
+    Attributes:
+        families: Each head's family, by its key, attribute or index in what the model returns.
     """
 
     families: Mapping[str | int, Family]
-    _products: dict[int, Product[Family]] = field(default_factory=dict, init=False, compare=False)
+    # Where each head lies in a row, by the row's width. `read` records it for the other methods.
+    _products: dict[int, ProductGeometry[Family]] = field(default_factory=dict, init=False, compare=False)
     event_ndim = 1
 
     @property
@@ -32,34 +38,45 @@ class Heads(Family):
         return any(family.reads_batch for family in self.families.values())
 
     def reads_pair(self, pair: Any) -> bool:
+        # If the first item is itself a container, it holds the heads, and the second is a mask.
         return self.families.keys() == {0, 1} and not isinstance(pair[0], tuple | list | Mapping)
 
     def parts(self, result: Any) -> Iterator[tuple[Family, Any]]:
         for key, family in self.families.items():
-            yield from family.parts(head := _pick(result, key))
+            head = _select_head(result, key)
+            yield from family.parts(head)
             if isinstance(family, ExponentialFamily):
                 yield family, head
 
     def read(self, result: Any, batch: Any) -> Tensor:
-        families = self.families.values()
-        outputs = [read_arranged(family, _pick(result, key), batch) for key, family in self.families.items()]
-        places = [out.shape[: out.ndim - one.event_ndim] for out, one in zip(outputs, families, strict=True)]
-        shared = len(list(takewhile(lambda sizes: len(set(sizes)) == 1, zip(*places, strict=False))))
-        _check_places(dict(zip(self.families, places, strict=True)), shared, batch)
-        rows = torch.cat([upcast(out)[..., None].flatten(shared) for out in outputs], -1)
-        parts = zip(families, outputs, places, strict=True)
-        self._products[rows.shape[-1]] = Product(
-            [Part(family, out.shape[len(own) :], own[shared:].numel()) for family, out, own in parts]
-        )
+        outputs = {}
+        batch_shapes = {}  # (examples, *positions)
+        for key, family in self.families.items():
+            output = read_arranged(family, _select_head(result, key), batch)
+            outputs[key] = output
+            batch_shapes[key] = output.shape[: output.ndim - family.event_ndim]
+        shared_ndim = _common_prefix_length(batch_shapes.values())
+        _check_batch_shapes(batch_shapes, shared_ndim, batch)
+
+        # The new axis gives flatten something to work on if a head has only the shared axes.
+        flattened = [upcast(output)[..., None].flatten(shared_ndim) for output in outputs.values()]
+        rows = torch.cat(flattened, -1)
+
+        marginals = []
+        for key, family in self.families.items():
+            batch_shape = batch_shapes[key]
+            event = outputs[key].shape[len(batch_shape) :]
+            marginals.append(Marginal(family, event, copies=batch_shape[shared_ndim:].numel()))
+        self._products[rows.shape[-1]] = ProductGeometry(marginals)
         return rows
 
-    def product(self, event: torch.Size) -> Product[Family]:
-        """The heads in a row of this shape, as they were last read."""
+    def product(self, event: torch.Size) -> ProductGeometry[Family]:
+        """The layout of the heads in a row of the shape ``event``, as `read` last saw it."""
         return self._products[event[0]]
 
     def check(self, output: Tensor) -> None:
-        for part, own in self._split(output):
-            part.geometry.check(own)
+        for _, family, head_output in self._split(output):
+            family.check(head_output)
 
     def rank(self, event: torch.Size) -> int:
         return self.product(event).rank(event)
@@ -74,8 +91,7 @@ class Heads(Family):
         return self.product(before.shape[1:]).divergence(before, after)
 
     def draw(self, output: Tensor) -> dict[str | int, Tensor]:
-        heads = zip(self.families, self._split(output), strict=True)
-        return {key: part.geometry.draw(own) for key, (part, own) in heads}
+        return {key: family.draw(head_output) for key, family, head_output in self._split(output)}
 
     def score(self, output: Tensor, outcome: Any) -> Tensor:
         if not isinstance(outcome, Mapping) or self.families.keys() - outcome.keys():
@@ -83,49 +99,70 @@ class Heads(Family):
                 f"Each of the heads {list(self.families)} needs its labels.\nGive a function from a batch to "
                 "a mapping of them, as im.Empirical(labels=...)."
             )
+
         scores = []
-        for key, (part, own) in zip(self.families, self._split(output), strict=True):
-            if outcome[key].numel() % len(own):
+        for key, family, head_output in self._split(output):
+            if outcome[key].numel() % len(head_output):
                 raise ShapeError(
                     f"The labels of {key!r} do not fit its output.\nGive one label per position."
                 )
-            labels = outcome[key].reshape(len(own), -1).squeeze(1)
-            scores.append(part.geometry.score(own, labels).reshape(len(output), -1))
+            labels = outcome[key].reshape(len(head_output), -1).squeeze(1)
+            scores.append(family.score(head_output, labels).reshape(len(output), -1))
         return torch.cat(scores, 1)
 
     def __repr__(self) -> str:
         return repr(dict(self.families))
 
-    def _split(self, output: Tensor) -> Iterator[tuple[Part[Family], Tensor]]:
-        return self.product(output.shape[1:]).split(output)
+    def _split(self, output: Tensor) -> Iterator[tuple[str | int, Family, Tensor]]:
+        """Yield each head's key, its family, and its outputs ``(N * copies, *event)``."""
+        marginals = self.product(output.shape[1:]).split(output)
+        for key, (marginal, head_output) in zip(self.families, marginals, strict=True):
+            yield key, marginal.geometry, head_output
 
 
-def _pick(result: Any, key: str | int) -> Any:
+def _select_head(result: Any, key: str | int) -> Any:
+    """One head's output from what the model returned, by key, index or attribute."""
     if isinstance(result, Mapping) and key in result:
         return result[key]
     if isinstance(key, int) and isinstance(result, tuple | list) and -len(result) <= key < len(result):
         return result[key]
+    # The attributes of a tensor, dict or list, such as `values`, are not heads.
     if isinstance(key, str) and not isinstance(result, Tensor | dict | list) and hasattr(result, key):
         return getattr(result, key)
-    has = f" with {list(result)}" if isinstance(result, Mapping) else ""
+
+    with_keys = f" with {list(result)}" if isinstance(result, Mapping) else ""
     raise ShapeError(
-        f"The model returned a {type(result).__name__}{has}, which has no head {key!r}.\nName the heads by "
-        "the keys of a mapping, the attributes of an object or the indices of a tuple. A pair from forward= "
-        "is (output, mask), unless the heads are 0 and 1."
+        f"The model returned a {type(result).__name__}{with_keys}, which has no head {key!r}.\nName the "
+        "heads by the keys of a mapping, the attributes of an object or the indices of a tuple. A pair from "
+        "forward= is (output, mask), unless the heads are 0 and 1."
     )
 
 
-def _check_places(places: Mapping[str | int, torch.Size], shared: int, batch: Any) -> None:
-    """Refuse heads with different examples, or with padding that only some of them have."""
-    shapes = {key: tuple(shape) for key, shape in places.items()}
-    if not shared:
+def _common_prefix_length(shapes: Iterable[torch.Size]) -> int:
+    """The number of leading axes on which all the shapes agree."""
+    length = 0
+    for sizes in zip(*shapes, strict=False):
+        if len(set(sizes)) > 1:
+            break
+        length += 1
+    return length
+
+
+def _check_batch_shapes(batch_shapes: Mapping[str | int, torch.Size], shared_ndim: int, batch: Any) -> None:
+    """Raise if the heads have different examples, or if only some of them have the padded positions."""
+    shapes = {key: tuple(shape) for key, shape in batch_shapes.items()}
+    if shared_ndim == 0:
         raise ShapeError(
             f"The heads' examples and positions are {shapes}.\nPut the examples on axis 0 of each."
         )
-    for name, padding in (("attention_mask", 0), ("labels", -100)):
-        marks = batch.get(name) if isinstance(batch, Mapping) and shared == 1 else None
-        padded = isinstance(marks, Tensor) and marks.ndim == 2 and (marks == padding).any()
-        if padded and any(shape[:2] == batch[name].shape for shape in places.values()):
+    if shared_ndim > 1 or not isinstance(batch, Mapping):
+        return
+
+    # The heads share only the examples, so a mask over the tokens could not be applied.
+    for name, padding_value in _PADDING_MARKERS.items():
+        markers = batch.get(name)
+        is_padded = isinstance(markers, Tensor) and markers.ndim == 2 and (markers == padding_value).any()
+        if is_padded and any(shape[:2] == batch[name].shape for shape in batch_shapes.values()):
             raise ShapeError(
                 f"The batch is padded, but not all heads have its positions: theirs are {shapes}.\n"
                 "Compute the heads over tokens and the others separately, and add the results."

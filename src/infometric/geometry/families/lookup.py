@@ -1,4 +1,4 @@
-"""Families by name."""
+"""Turn the ``family`` argument of an entry point (a name, an object or a mapping) into a `Family`."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -23,11 +23,14 @@ FamilyLike: TypeAlias = str | Family | Mapping[Any, "FamilyLike"]
 
 
 def as_family(family: FamilyLike) -> Family:
-    """The family that an argument names or is. One that learns the outputs' layout is new, for one run."""
+    """The family that a user's argument describes.
+
+    `Distribution` and `Heads` cache the layout of the model's outputs, so each run gets a new instance.
+    """
     if isinstance(family, Mapping) and family:
         return Heads({key: as_family(head) for key, head in family.items()})
     if isinstance(family, Distribution):
-        return replace(family)
+        return replace(family)  # a copy with empty caches
     if isinstance(family, str) and family == "distribution":
         return Distribution()
     if isinstance(family, Gaussian) and callable(family.std):
@@ -43,11 +46,12 @@ def as_family(family: FamilyLike) -> Family:
 
 
 def as_exponential(family: FamilyLike) -> ExponentialFamily:
-    """`as_family`, for what rests on a natural parameter and its cumulants."""
-    if not isinstance(found := as_family(family), ExponentialFamily):
+    """`as_family`, for callers that need a natural parameter and cumulants."""
+    resolved = as_family(family)
+    if not isinstance(resolved, ExponentialFamily):
         raise ArgumentError(
-            f"NegativeHessian, Mixed and the variance theory need an exponential family, and {found!r} is "
+            f"NegativeHessian, Mixed and the variance theory need an exponential family, and {resolved!r} is "
             "not given as one.\nUse im.fisher with Probe, Exact or Score, or subclass "
             "im.families.ExponentialFamily."
         )
-    return found
+    return resolved

@@ -1,8 +1,13 @@
-"""Independent distributions that lie side by side in one row of outputs. Their information adds up."""
+"""The geometry of independent distributions whose outputs are concatenated in one row.
 
+Their joint information is block diagonal, and their divergences add up. This serves a model with several
+heads, and ``torch.distributions.Independent``.
+"""
+
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, islice
+from itertools import islice
 from typing import Generic, TypeVar
 
 import torch
@@ -15,8 +20,14 @@ G_co = TypeVar("G_co", bound=Geometry, covariant=True)
 
 
 @dataclass(frozen=True)
-class Part(Generic[G_co]):
-    """``copies`` distributions of one kind, each with outputs of the shape ``event``."""
+class Marginal(Generic[G_co]):
+    """A stretch of the row that holds one or more independent distributions of the same family.
+
+    Attributes:
+        geometry: The geometry of one such distribution.
+        event: The shape of one distribution's output.
+        copies: The number of distributions. Each has its own parameters.
+    """
 
     geometry: G_co
     event: torch.Size
@@ -24,107 +35,139 @@ class Part(Generic[G_co]):
 
     @property
     def width(self) -> int:
+        """The number of elements that it takes up in the row."""
         return self.copies * self.event.numel()
 
     @property
-    def rank(self) -> int:
-        """The columns of one copy."""
+    def rank_per_copy(self) -> int:
         return self.geometry.rank(self.event)
 
 
 @dataclass(frozen=True)
-class Product(Generic[G_co]):
-    """The geometry of rows ``(N, width)`` that begin with ``parts``. What follows those is constant."""
+class ProductGeometry(Generic[G_co]):
+    """The geometry of rows ``(N, width)`` that hold the outputs of the ``marginals``, one after another.
 
-    parts: Sequence[Part[G_co]]
+    Any elements after those are constants.
+    """
 
-    def split(self, rows: Tensor) -> Iterator[tuple[Part[G_co], Tensor]]:
-        """Each part with its outputs, ``(N * copies, *event)``."""
-        for part, end in zip(self.parts, accumulate(part.width for part in self.parts), strict=True):
-            yield part, rows[:, end - part.width : end].reshape(len(rows) * part.copies, *part.event)
+    marginals: Sequence[Marginal[G_co]]
+
+    def split(self, rows: Tensor) -> Iterator[tuple[Marginal[G_co], Tensor]]:
+        """Yield each marginal with its outputs, ``(N * copies, *event)``."""
+        start = 0
+        for marginal in self.marginals:
+            end = start + marginal.width
+            yield marginal, rows[:, start:end].reshape(len(rows) * marginal.copies, *marginal.event)
+            start = end
 
     def rank(self, event: torch.Size) -> int:
-        return sum(part.copies * part.rank for part in self.parts)
+        return sum(marginal.copies * marginal.rank_per_copy for marginal in self.marginals)
 
     def sampled(self, event: torch.Size) -> bool:
-        return any(part.geometry.sampled(part.event) for part in self.parts)
+        return any(marginal.geometry.sampled(marginal.event) for marginal in self.marginals)
 
     def factor(self, output: Tensor) -> Factor:
-        pieces, start = [], 0
-        for part, own in self.split(output):
-            if part.rank:
-                pieces.append(_Copies(part.geometry.factor(own), part, start, output))
-            start += part.width
-        return _ProductFactor(pieces, output)
+        factors = []
+        start = 0
+        for marginal, marginal_output in self.split(output):
+            if marginal.rank_per_copy:
+                factor = marginal.geometry.factor(marginal_output)
+                factors.append(_MarginalFactor(factor, marginal, start, output.shape))
+            start += marginal.width
+        return _ProductFactor(factors, output)
 
     def divergence(self, before: Tensor, after: Tensor) -> Tensor:
-        pairs = zip(self.split(before), self.split(after), strict=True)
-        each = [
-            part.geometry.divergence(start, end).view(len(before), -1) for (part, start), (_, end) in pairs
-        ]
-        return torch.cat(each, 1).sum(1)
+        divergences = []
+        for (marginal, start), (_, end) in zip(self.split(before), self.split(after), strict=True):
+            divergences.append(marginal.geometry.divergence(start, end).view(len(before), -1))
+        return torch.cat(divergences, 1).sum(1)
 
 
-class _Copies:
-    """A part's factor within the whole row: the first column of each copy, then the second, and so on."""
+class _MarginalFactor:
+    """One marginal's factor, with its columns padded by zeros to the width of the whole row.
 
-    def __init__(self, factor: Factor, part: Part[Geometry], start: int, output: Tensor) -> None:
-        self._factor, self._copies, self._each = factor, part.copies, part.rank
-        self._margins = start, output.shape[1] - start - part.width
-        self._count, self.rank = len(output), part.copies * part.rank
+    The copies' columns are interleaved, so that the largest come first: the first column of every copy,
+    then the second of every copy, and so on.
+
+    Args:
+        factor: The factor at the marginal's outputs, ``(N * copies, *event)``.
+        marginal: The marginal that it belongs to.
+        start: The offset of those outputs in the row.
+        shape: ``(N, width)`` of the whole rows.
+    """
+
+    def __init__(self, factor: Factor, marginal: Marginal[Geometry], start: int, shape: torch.Size) -> None:
+        self._row_count, row_width = shape
+        self._factor = factor
+        self._copies = marginal.copies
+        self._rank_per_copy = marginal.rank_per_copy
+        self._padding = (start, row_width - start - marginal.width)
+        self.rank = self._copies * self._rank_per_copy
 
     def columns(self, count: int) -> Iterator[Tensor]:
-        for column in self._factor.columns(min(-(-count // self._copies), self._each)):
-            whole = self._by_copy(column)
+        """Yield the first ``count`` columns, rounded up to the same number for every copy."""
+        count_per_copy = min(math.ceil(count / self._copies), self._rank_per_copy)
+        for column in self._factor.columns(count_per_copy):
+            all_copies = self._by_copy(column)
             for copy in range(self._copies):
-                alone = torch.zeros_like(whole)
-                alone[:, copy] = whole[:, copy]
-                yield pad(alone.flatten(1), self._margins)
+                one_copy = torch.zeros_like(all_copies)
+                one_copy[:, copy] = all_copies[:, copy]
+                yield pad(one_copy.flatten(1), self._padding)
 
     def probe(self, skip: int, generator: torch.Generator) -> Tensor:
-        done, ahead = divmod(skip, self._copies)  # so many copies have given one column more
-        vectors = self._by_copy(self._factor.probe(done, generator))
-        if ahead:
-            more = done + 1 < self._each
-            vectors[:, :ahead] = (
-                self._by_copy(self._factor.probe(done + 1, generator))[:, :ahead] if more else 0
-            )
-        return pad(vectors.flatten(1), self._margins)
+        # Every copy skips `skip_per_copy` columns, and the first `copies_ahead` copies skip one more.
+        skip_per_copy, copies_ahead = divmod(skip, self._copies)
+        probes = self._by_copy(self._factor.probe(skip_per_copy, generator))
+        if copies_ahead:
+            if skip_per_copy + 1 < self._rank_per_copy:
+                later_probes = self._by_copy(self._factor.probe(skip_per_copy + 1, generator))
+                probes[:, :copies_ahead] = later_probes[:, :copies_ahead]
+            else:
+                probes[:, :copies_ahead] = 0
+        return pad(probes.flatten(1), self._padding)
 
     @property
     def noise(self) -> Tensor | None:
         noise = noise_of(self._factor)
-        return None if noise is None else self._by_copy(noise).mT.flatten(1)
+        if noise is None:
+            return None
+        return self._by_copy(noise).mT.flatten(1)  # interleaved like the columns
 
     def _by_copy(self, vectors: Tensor) -> Tensor:
-        return vectors.reshape(self._count, self._copies, -1)
+        """Reshape ``(N * copies, ...)`` to ``(N, copies, elements)``."""
+        return vectors.reshape(self._row_count, self._copies, -1)
 
 
 @dataclass(frozen=True)
 class _ProductFactor:
-    """The columns of one part after those of another."""
+    """The factor of the whole rows ``output``: the columns of one marginal after those of another."""
 
-    pieces: list[_Copies]
+    factors: list[_MarginalFactor]
     output: Tensor
 
     def columns(self, count: int) -> Iterator[Tensor]:
-        for piece in self.pieces:
+        for factor in self.factors:
             if count > 0:
-                yield from islice(piece.columns(count), count)
-            count -= piece.rank
+                yield from islice(factor.columns(count), count)
+            count -= factor.rank
 
     def probe(self, skip: int, generator: torch.Generator) -> Tensor:
         total = torch.zeros_like(self.output)
-        for piece in self.pieces:
-            if skip < piece.rank:
-                total += piece.probe(max(skip, 0), generator)
-            skip -= piece.rank
+        for factor in self.factors:
+            if skip < factor.rank:
+                total += factor.probe(max(skip, 0), generator)
+            skip -= factor.rank
         return total
 
     @property
     def noise(self) -> Tensor | None:
-        noises = [piece.noise for piece in self.pieces]
+        noises = [factor.noise for factor in self.factors]
         if all(noise is None for noise in noises):
             return None
-        exact = (self.output.new_zeros(len(self.output), piece.rank) for piece in self.pieces)
-        return torch.cat([zero if own is None else own for own, zero in zip(noises, exact, strict=True)], 1)
+
+        blocks = []
+        for factor, noise in zip(self.factors, noises, strict=True):
+            if noise is None:  # an exact marginal beside sampled ones
+                noise = self.output.new_zeros(len(self.output), factor.rank)
+            blocks.append(noise)
+        return torch.cat(blocks, 1)

@@ -1,5 +1,6 @@
-"""The family of any ``torch.distributions`` object."""
+"""The public family for any ``torch.distributions`` object."""
 
+import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
@@ -12,29 +13,36 @@ from infometric.core.errors import ArgumentError, DataError, ShapeError, check_c
 from infometric.core.numerics import cast_like, to_float64, upcast
 from infometric.geometry.factors import Factor
 from infometric.geometry.families.base import Family
-from infometric.geometry.families.distributions.audit import check_rebuilt, check_scores
-from infometric.geometry.families.distributions.laws import Law, law_of
+from infometric.geometry.families.distributions.flat_families import FlatFamily, flat_family_for
+from infometric.geometry.families.distributions.flatten import SharedTensors, flatten_distribution
 from infometric.geometry.families.distributions.outcomes import sample, scores_at
-from infometric.geometry.families.distributions.recipes import Shared, take_apart
 from infometric.geometry.families.distributions.support import support_of
-from infometric.geometry.given import name_of
+from infometric.geometry.families.distributions.validation import check_rebuilt, check_score_mean
+from infometric.geometry.given import function_name
 
-_DRAWS = 512
+_DEFAULT_DRAWS = 512
 
 
 @dataclass(frozen=True, repr=False)
 class Distribution(Family):
-    """Any ``torch.distributions`` object. Its ``batch_shape`` is the examples, and then any positions.
+    """Any ``torch.distributions`` object as the likelihood, including your own subclasses.
 
-    The information is exact where there is a closed form, or a sum over at most 2,048 outcomes. Otherwise
-    outcomes are drawn, which takes no backward pass through the model, and the error bars count that noise.
+    The object's ``batch_shape`` must be ``(examples, *positions)``. Its Fisher information is exact if there
+    is a closed form, as for most of torch's classes, or if it is a sum over at most 2,048 outcomes.
+    Otherwise it is a Monte Carlo estimate from sampled outcomes. Those take no backward passes through the
+    model, and the error bars include their noise.
+
+    A distribution whose support depends on the model, such as a ``Uniform`` with predicted bounds, has no
+    Fisher information, and raises `ModelError`.
 
     Args:
-        function: Makes the distribution of whatever the model returns. Leave it out, or give the family as
-            ``"distribution"``, if the model returns the distribution itself.
-        draws: Outcomes per position, where they have to be drawn.
+        function: Builds the distribution from whatever the model returns. If the model returns the
+            distribution itself, leave this out, or give the family as ``"distribution"``.
+        draws: The number of outcomes to sample at each position, where sampling is needed. At least 64.
 
     Example:
+        Robust regression. The information about the location of a Student's t is ``(df + 1) / (df + 3)``:
+
         >>> import torch, infometric as im
         >>> family = im.families.Distribution(lambda out: torch.distributions.StudentT(3.0, out[:, 0], 1.0))
         >>> im.fisher(torch.nn.Linear(2, 1), torch.ones(5, 2), family).diagonal()["bias"]
@@ -43,11 +51,14 @@ class Distribution(Family):
 
     function: Callable[[Any], td.Distribution] | None = None
     _: KW_ONLY
-    draws: int = _DRAWS
-    # By the width of their rows: how the last batch was laid out, and which checks have been passed.
-    _laws: dict[int, Law] = field(default_factory=dict, init=False, compare=False)
-    _passed: set[tuple[str, int]] = field(default_factory=set, init=False, compare=False)
-    _shared: Shared = field(default_factory=set, init=False, compare=False)
+    draws: int = _DEFAULT_DRAWS
+
+    # What one run has learnt from its batches. The methods after `read` see only rows of parameters, so
+    # they find their batch's layout, and the checks that it has passed, by the width of a row.
+    _flat_families: dict[int, FlatFamily] = field(default_factory=dict, init=False, compare=False)
+    _rebuild_checked: set[int] = field(default_factory=set, init=False, compare=False)
+    _scores_checked: set[int] = field(default_factory=set, init=False, compare=False)
+    _shared: SharedTensors = field(default_factory=set, init=False, compare=False)
     event_ndim = 1
 
     def __post_init__(self) -> None:
@@ -58,20 +69,43 @@ class Distribution(Family):
             )
         check_count("draws", self.draws, least=64)
 
+    def distribution_of(self, result: Any) -> td.Distribution:
+        """The ``torch.distributions`` object for what the model returned."""
+        if self.function is not None:
+            if isinstance(result, Tensor):
+                result = upcast(result)
+            result = self.function(result)
+        if not isinstance(result, td.Distribution):
+            source = "The model" if self.function is None else "The function"
+            raise ShapeError(
+                f"{source} returned a {type(result).__name__}, not a torch.distributions object.\nMake one "
+                "of the model's output, as im.families.Distribution(lambda out: Laplace(out, 1.0)) does."
+            )
+        return result
+
     def read(self, result: Any, batch: Any) -> Tensor:
-        packed = take_apart(distribution := self._of(result), self._shared)
-        width, live = packed.recipe.width, packed.live
+        """Flatten the distribution's parameters into one row for each position, ``(*batch_shape, width)``."""
+        distribution = self.distribution_of(result)
+        flattened = flatten_distribution(distribution, self._shared)
+        width = flattened.spec.width
         if not width:
             raise ShapeError(
                 f"This {type(distribution).__name__} has no tensors along its batch_shape, "
                 f"{tuple(distribution.batch_shape)}.\nGive it the examples as the first axis of that."
             )
-        if not torch.is_grad_enabled() and width in self._laws:  # all would look like constants
-            live = self._laws[width].live
-        self._laws[width] = law_of(packed.recipe, live, self.draws)
-        if ("rebuilt", width) not in self._passed and check_rebuilt(distribution, packed):
-            self._passed.add(("rebuilt", width))
-        return packed.rows
+
+        free = flattened.free
+        if not torch.is_grad_enabled() and width in self._flat_families:
+            free = self._flat_families[width].free  # under no_grad, every parameter looks like a constant
+        self._flat_families[width] = flat_family_for(flattened.spec, free, self.draws)
+
+        if width not in self._rebuild_checked and check_rebuilt(distribution, flattened):
+            self._rebuild_checked.add(width)
+        return flattened.rows
+
+    def flat_family(self, event: torch.Size) -> FlatFamily:
+        """The family of the rows of the shape ``event`` that `read` last returned."""
+        return self._flat_families[event[0]]
 
     def arrange(self, output: Tensor) -> Tensor:
         if output.ndim < 2:
@@ -82,56 +116,58 @@ class Distribution(Family):
         return output
 
     def check(self, output: Tensor) -> None:
-        law = self._laws[width := output.shape[1]]
-        law.check(output)
-        if ("scores", width) not in self._passed and law.live.any() and law.sampled(output.shape[1:]):
-            check_scores(law, output)
-            self._passed.add(("scores", width))
+        event = output.shape[1:]
+        family = self.flat_family(event)
+        family.check(output)
+
+        width = event[0]
+        if width not in self._scores_checked and family.free.any() and family.sampled(event):
+            check_score_mean(family, output)
+            self._scores_checked.add(width)
 
     def rank(self, event: torch.Size) -> int:
-        return self._laws[event[0]].rank(event)
+        return self.flat_family(event).rank(event)
 
     def sampled(self, event: torch.Size) -> bool:
-        return self._laws[event[0]].sampled(event)
+        return self.flat_family(event).sampled(event)
 
     def factor(self, output: Tensor) -> Factor:
-        return self._laws[output.shape[1]].factor(output)
+        return self.flat_family(output.shape[1:]).factor(output)
 
     def divergence(self, before: Tensor, after: Tensor) -> Tensor:
-        law = self._laws[before.shape[1]]
-        return law_of(law.recipe, (before != after).any(0).cpu(), law.draws).divergence(before, after)
+        # Which formula applies depends on the parameters that differ, and not on those that require grad.
+        changed = (before != after).any(0).cpu()
+        spec = self.flat_family(before.shape[1:]).spec
+        return flat_family_for(spec, changed, self.draws).divergence(before, after)
 
     def draw(self, output: Tensor) -> Tensor:
-        return sample(self._laws[output.shape[1]].recipe, to_float64(output))
+        return sample(self.flat_family(output.shape[1:]).spec, to_float64(output))
 
     def score(self, output: Tensor, outcome: Tensor) -> Tensor:
-        law = self._laws[output.shape[1]]
-        distribution = law.recipe.build(to_float64(output))
-        shape = (len(output), *distribution.event_shape)
-        if outcome.numel() != torch.Size(shape).numel():
+        family = self.flat_family(output.shape[1:])
+        rows = to_float64(output)
+        distribution = family.spec.build(rows)
+        outcome_shape = tuple(distribution.event_shape)
+        if outcome.numel() != len(output) * math.prod(outcome_shape):
             raise ShapeError(
-                f"There are {outcome.numel()} numbers in the labels of {len(output)} positions of {law!r}.\n"
-                f"Give one outcome of the shape {shape[1:]} per position."
+                f"There are {outcome.numel()} numbers in the labels of {len(output)} positions of {family!r}."
+                f"\nGive one outcome of the shape {outcome_shape} per position."
             )
-        outcome = cast_like(outcome, to_float64(output)).reshape(shape)
+
+        outcome = cast_like(outcome, rows).reshape(len(output), *outcome_shape)
         if support_of(distribution).check(outcome).all():
-            scores = scores_at(law.recipe, output, outcome).to(output).where(law.live.to(output.device), 0)
+            scores = scores_at(family.spec, output, outcome).to(output)
+            scores = scores.where(family.free.to(output.device), 0)
             if scores.isfinite().all():
                 return scores
-        raise DataError(f"A label is NaN, or outside or at the edge of the support of {law!r}.\nCorrect it.")
+        raise DataError(
+            f"A label is NaN, or outside or at the edge of the support of {family!r}.\nCorrect it."
+        )
 
     def __repr__(self) -> str:
-        function = [] if self.function is None else [name_of(self.function)]
-        return f"Distribution({', '.join(function + [f'draws={self.draws}'] * (self.draws != _DRAWS))})"
-
-    def _of(self, result: Any) -> td.Distribution:
-        """The distribution for what the model returned."""
+        arguments = []
         if self.function is not None:
-            result = self.function(upcast(result) if isinstance(result, Tensor) else result)
-        if not isinstance(result, td.Distribution):
-            raise ShapeError(
-                f"{'The model' if self.function is None else 'The function'} returned a "
-                f"{type(result).__name__}, not a torch.distributions object.\nMake one of the model's "
-                "output, as im.families.Distribution(lambda out: Laplace(out, 1.0)) does."
-            )
-        return result
+            arguments.append(function_name(self.function))
+        if self.draws != _DEFAULT_DRAWS:
+            arguments.append(f"draws={self.draws}")
+        return f"Distribution({', '.join(arguments)})"

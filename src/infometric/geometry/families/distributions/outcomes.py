@@ -1,4 +1,7 @@
-"""Expectations over a distribution's outcomes: by a sum over all that matter, and otherwise by draws."""
+"""Expectations over a distribution's outcomes: an exact sum where they are few, and otherwise Monte Carlo.
+
+Shapes here: ``n`` rows of parameters, and ``S`` outcomes for each.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,130 +15,159 @@ from infometric.core.errors import ModelError
 from infometric.core.graph import float64_variable
 from infometric.core.memory import tile_size
 from infometric.core.numerics import to_float64
-from infometric.geometry.families.distributions.recipes import Recipe
+from infometric.geometry.families.distributions.spec import ConstructorSpec
 from infometric.geometry.families.distributions.support import finite_support, support_of
 
-_COUNTS = (32, 128, 512, 2048)  # how many to sum over; the last is also the limit for a finite support
-_MISSED = 1e-9  # the probability that a sum may leave out
+_MAX_SUMMED = 2048  # the most outcomes that are summed over
+_TRUNCATIONS = (32, 128, 512, _MAX_SUMMED)  # how many values of an unbounded count to try, in turn
+_MAX_MISSED_MASS = 1e-9  # the probability that a truncated sum may leave out
 
 
 @dataclass(frozen=True)
-class Outcomes:
-    """``S`` outcomes for each of ``n`` rows, so that an expectation is a sum with the ``weights``.
+class WeightedOutcomes:
+    """Outcomes for some rows, such that ``E f(y)`` is the sum of ``weights * f(values)`` over axis 0.
 
     Attributes:
-        index: Which of all the rows these are.
-        rows: Their numbers in float64, ``(n, width)``.
-        values: ``(S, n, *event)``.
-        weights: ``(S, n)``.
-        drawn: Whether they are independent draws, so that the sum is an estimate.
+        spec: Builds the distribution from rows.
+        index: The indices of these rows among all rows, ``(n,)``.
+        rows: Their parameters in float64, ``(n, width)``.
+        values: The outcomes, ``(S, n, *event)``.
+        weights: Probabilities, or Monte Carlo weights, ``(S, n)``.
+        sampled: Whether the outcomes are independent samples, so that the sum is only an estimate.
     """
 
-    recipe: Recipe
+    spec: ConstructorSpec
     index: Tensor
     rows: Tensor
     values: Tensor
     weights: Tensor
-    drawn: bool
+    sampled: bool
 
     def log_probs(self, rows: Tensor) -> Tensor:
-        """``(S, n)`` under the distributions of ``rows``, these or others."""
-        return log_probs_of(self.recipe, rows, self.values)
+        """The outcomes' log-probabilities ``(S, n)`` under any parameters ``(n, width)``."""
+        return log_probs_of(self.spec, rows, self.values)
 
-    def scores(self, live: Tensor) -> Tensor:
-        """``(n, S, live numbers)``."""
-        flat = scores_at(self.recipe, self.rows.repeat(len(self.values), 1), self.values.flatten(0, 1))
-        scores = flat[:, live.to(flat.device)].reshape(*self.weights.shape, -1)
+    def scores(self, free: Tensor) -> Tensor:
+        """The outcomes' scores with respect to the ``free`` parameters, ``(n, S, free parameters)``."""
+        scores = scores_at(self.spec, self.rows.repeat(len(self.values), 1), self.values.flatten(0, 1))
+        scores = scores[:, free.to(scores.device)].reshape(*self.weights.shape, -1)
+        # An impossible outcome may have a NaN score.
         return scores.where(self.weights[..., None] != 0, 0).transpose(0, 1)
 
 
-def outcomes_of(recipe: Recipe, rows: Tensor, draws: int) -> Iterator[Outcomes]:
-    """Outcomes for all ``rows``, a few at a time. Draws use torch's global random state."""
+def weighted_outcomes(spec: ConstructorSpec, rows: Tensor, draws: int) -> Iterator[WeightedOutcomes]:
+    """Yield outcomes for all the ``rows``, a tile of rows at a time.
+
+    Each row gets the smallest set of outcomes that holds all of its probability. A row that has no such set
+    gets ``draws`` samples, from torch's global random state.
+    """
     rows = to_float64(rows)
-    left = torch.arange(len(rows), device=rows.device)
+    remaining = torch.arange(len(rows), device=rows.device)
 
-    def chunks(count: int) -> tuple[Tensor, ...]:
-        return left.split(max(1, tile_size(rows.device) // (count * rows.shape[1]))) if len(left) else ()
-
-    for support in _candidates(recipe.build(rows), rows):
-        short = [left[:0]]
-        for index in chunks(len(support)):
-            values, probs = _probabilities(recipe, rows[index], support)
-            if (whole := (probs.sum(0) - 1).abs() < _MISSED).any():
-                yield Outcomes(
-                    recipe, index[whole], rows[index[whole]], values[:, whole], probs[:, whole], False
+    for candidates in _candidate_supports(spec.build(rows), rows):
+        uncovered = [remaining[:0]]
+        for index in _tiles(remaining, rows, len(candidates)):
+            values, probs = _enumerate_outcomes(spec, rows[index], candidates)
+            covered = (probs.sum(0) - 1).abs() < _MAX_MISSED_MASS
+            if covered.any():
+                done = index[covered]
+                yield WeightedOutcomes(
+                    spec, done, rows[done], values[:, covered], probs[:, covered], sampled=False
                 )
-            short.append(index[~whole])
-        left = torch.cat(short)
-    for index in chunks(draws):
-        yield Outcomes(recipe, index, rows[index], *_draw(recipe, rows[index], draws), True)
+            uncovered.append(index[~covered])
+        remaining = torch.cat(uncovered)
+
+    for index in _tiles(remaining, rows, draws):
+        values, weights = _sample_outcomes(spec, rows[index], draws)
+        yield WeightedOutcomes(spec, index, rows[index], values, weights, sampled=True)
 
 
-def scores_at(recipe: Recipe, rows: Tensor, outcomes: Tensor) -> Tensor:
-    """The gradient of each outcome's log-probability by its row, in float64."""
-    with float64_variable(rows) as point, _requiring_methods(recipe):
-        log_probs = recipe.build(point).log_prob(outcomes.clone())  # a copy is no inference tensor
-        return (
-            torch.autograd.grad(log_probs.sum(), point)[0] if log_probs.requires_grad else 0 * point.detach()
-        )
+def scores_at(spec: ConstructorSpec, rows: Tensor, outcomes: Tensor) -> Tensor:
+    """The gradient of each outcome's log-probability with respect to its row: float64 ``(n, width)``."""
+    with float64_variable(rows) as point, _explain_missing_methods(spec):
+        # The outcomes may have been made under inference_mode. Autograd can save only a clone of those.
+        log_probs = spec.build(point).log_prob(outcomes.clone())
+        if not log_probs.requires_grad:
+            return 0 * point.detach()
+        return torch.autograd.grad(log_probs.sum(), point)[0]
 
 
-def sample(recipe: Recipe, rows: Tensor) -> Tensor:
-    """One outcome for each row."""
-    with _requiring_methods(recipe):
-        outcomes: Tensor = recipe.build(rows).sample()
+def log_probs_of(spec: ConstructorSpec, rows: Tensor, values: Tensor) -> Tensor:
+    """The log-probabilities ``(S, n)`` of outcomes ``(S, n, *event)``."""
+    # With a single batch axis, a user's log_prob needs no broadcasting.
+    with _explain_missing_methods(spec):
+        log_probs: Tensor = spec.build(rows.repeat(len(values), 1)).log_prob(values.flatten(0, 1))
+    return log_probs.view(values.shape[:2])
+
+
+def sample(spec: ConstructorSpec, rows: Tensor) -> Tensor:
+    """Sample one outcome for each row, from torch's global random state."""
+    with _explain_missing_methods(spec):
+        outcomes: Tensor = spec.build(rows).sample()
     return outcomes
 
 
-def _candidates(distribution: td.Distribution, like: Tensor) -> list[Tensor]:
-    """Sets of outcomes that may hold all of the probability, the smallest first."""
-    if (outcomes := finite_support(distribution, _COUNTS[-1])) is not None:
+def _tiles(index: Tensor, rows: Tensor, outcome_count: int) -> tuple[Tensor, ...]:
+    """Split indices of ``rows`` so that the scores of ``outcome_count`` outcomes for each fit in one tile."""
+    if len(index) == 0:
+        return ()
+    rows_per_tile = tile_size(rows.device) // (outcome_count * rows.shape[1])
+    return torch.split(index, max(1, rows_per_tile))
+
+
+def _candidate_supports(distribution: td.Distribution, like: Tensor) -> list[Tensor]:
+    """Sets of outcomes ``(S, *event)`` that may hold all of the probability, the smallest first."""
+    outcomes = finite_support(distribution, _MAX_SUMMED)
+    if outcomes is not None:
         return [outcomes]
-    if not (support := support_of(distribution)).is_discrete or distribution.event_shape:
+
+    support = support_of(distribution)
+    if not support.is_discrete or distribution.event_shape:
         return []
-    least = torch.as_tensor(getattr(support, "lower_bound", 0), device=like.device).min()
-    return [least + torch.arange(size, dtype=like.dtype, device=like.device) for size in _COUNTS]
+    lowest = torch.as_tensor(getattr(support, "lower_bound", 0), device=like.device).min()
+    return [lowest + torch.arange(size, dtype=like.dtype, device=like.device) for size in _TRUNCATIONS]
 
 
-def _probabilities(recipe: Recipe, rows: Tensor, candidates: Tensor) -> tuple[Tensor, Tensor]:
-    """Outcomes ``(S, n, *event)`` and their probabilities.
-
-    A user's ``log_prob`` may raise outside its support, so there a valid outcome stands in, with no weight.
-    """
+def _enumerate_outcomes(spec: ConstructorSpec, rows: Tensor, candidates: Tensor) -> tuple[Tensor, Tensor]:
+    """The candidates for each row, ``(S, n, *event)``, and their probabilities ``(S, n)``."""
     values = candidates[:, None].expand(-1, len(rows), *candidates.shape[1:])
-    inside = torch.ones(values.shape[:2], dtype=torch.bool, device=rows.device)
-    if any(part.copied for part in recipe.within()) and candidates.ndim == 1:
-        inside &= support_of(recipe.build(rows)).check(values)
-        values = values.where(inside, candidates[inside.int().argmax(0)])
-    return values, log_probs_of(recipe, rows, values).exp().nan_to_num(0).where(inside, 0)
+    in_support = torch.ones(values.shape[:2], dtype=torch.bool, device=rows.device)
+    if spec.has_clones and candidates.ndim == 1:
+        # A user's log_prob may raise outside its support. Evaluate a valid outcome there, with no weight.
+        in_support &= support_of(spec.build(rows)).check(values)
+        first_valid = candidates[in_support.int().argmax(0)]
+        values = values.where(in_support, first_valid)
+    probs = log_probs_of(spec, rows, values).exp().nan_to_num(0)
+    return values, probs.where(in_support, 0)
 
 
-def _draw(recipe: Recipe, rows: Tensor, draws: int) -> tuple[Tensor, Tensor]:
-    """Outcomes and weights. A mixture's rare components are drawn more often, and weigh that much less."""
-    source = rows
-    if recipe.kind is td.MixtureSameFamily:
-        components = recipe.parts["mixture_distribution"].width
-        evened = (rows[:, :components].softmax(1) + 1 / components).log()
-        source = torch.cat([evened, rows[:, components:]], 1)
-    values = sample(recipe, source.repeat(draws, 1)).unflatten(0, (draws, len(rows)))
-    if source is rows:
-        return values, rows.new_full((draws, len(rows)), 1 / draws)
-    return values, (log_probs_of(recipe, rows, values) - log_probs_of(recipe, source, values)).exp() / draws
+def _sample_outcomes(spec: ConstructorSpec, rows: Tensor, draws: int) -> tuple[Tensor, Tensor]:
+    """Sampled outcomes ``(draws, n, *event)`` and their Monte Carlo weights ``(draws, n)``."""
+    if spec.cls is not td.MixtureSameFamily:
+        return _sample_repeatedly(spec, rows, draws), rows.new_full((draws, len(rows)), 1 / draws)
+
+    # Importance sampling, so that a mixture's rare components are seen. The proposal averages the mixture's
+    # weights, whose logits begin the row, with uniform ones.
+    component_count = spec.children["mixture_distribution"].width
+    proposal_logits = (rows[:, :component_count].softmax(1) + 1 / component_count).log()
+    proposal = torch.cat([proposal_logits, rows[:, component_count:]], 1)
+    values = _sample_repeatedly(spec, proposal, draws)
+    log_ratios = log_probs_of(spec, rows, values) - log_probs_of(spec, proposal, values)
+    return values, log_ratios.exp() / draws
 
 
-def log_probs_of(recipe: Recipe, rows: Tensor, values: Tensor) -> Tensor:
-    """Of outcomes ``(S, n, *event)``. They get one batch axis, as a user's class is likeliest to expect."""
-    with _requiring_methods(recipe):
-        flat: Tensor = recipe.build(rows.repeat(len(values), 1)).log_prob(values.flatten(0, 1))
-    return flat.view(values.shape[:2])
+def _sample_repeatedly(spec: ConstructorSpec, rows: Tensor, draws: int) -> Tensor:
+    outcomes = sample(spec, rows.repeat(draws, 1))
+    return torch.unflatten(outcomes, 0, (draws, len(rows)))
 
 
 @contextmanager
-def _requiring_methods(recipe: Recipe) -> Iterator[None]:
+def _explain_missing_methods(spec: ConstructorSpec) -> Iterator[None]:
+    """Turn a distribution's ``NotImplementedError`` into an error that says what it needs."""
     try:
         yield
     except NotImplementedError as error:
         raise ModelError(
-            f"This {recipe.kind.__name__} cannot be sampled, or has no log_prob with a gradient.\nGive it "
+            f"This {spec.cls.__name__} cannot be sampled, or has no log_prob with a gradient.\nGive it "
             "both. A transform needs an inverse and its log_abs_det_jacobian."
         ) from error

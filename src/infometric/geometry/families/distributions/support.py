@@ -1,4 +1,7 @@
-"""A distribution's outcomes: which they are, if few, and whether their range moves with the output."""
+"""The support of a distribution: list it if it is small, and check that it does not depend on the model.
+
+The Fisher information is defined only for a support that stays fixed as the parameters change.
+"""
 
 from contextlib import suppress
 from typing import Any
@@ -10,96 +13,136 @@ from torch.distributions import constraints
 
 from infometric.core.errors import ModelError
 from infometric.core.numerics import to_float64
-from infometric.geometry.families.distributions.recipes import Recipe
+from infometric.geometry.families.distributions.spec import ConstructorSpec
 
-_NUDGE = 1e-3
+_PERTURBATION = 1e-3  # the relative size of the change by which a moving support is detected
 
 
 def support_of(distribution: td.Distribution) -> Any:
-    """Its constraint on outcomes; all real numbers if it declares none."""
+    """A distribution's constraint on its outcomes, or all real numbers if it declares none."""
     with suppress(NotImplementedError):
-        if (support := distribution.support) is not None and not constraints.is_dependent(support):
+        support = distribution.support
+        if support is not None and not constraints.is_dependent(support):
             return support
     return constraints.real
 
 
 def finite_support(distribution: td.Distribution, limit: int) -> Tensor | None:
-    """All outcomes ``(count, *event)``, if there are at most ``limit``."""
+    """All outcomes as ``(count, *event)``, or None if they cannot be listed or are more than ``limit``."""
     if isinstance(distribution, td.MixtureSameFamily):
         return finite_support(distribution.component_distribution, limit)
+
     if isinstance(distribution, td.Independent):
-        each = finite_support(distribution.base_dist, limit)
+        base_outcomes = finite_support(distribution.base_dist, limit)
         copies = distribution.event_shape[: distribution.reinterpreted_batch_ndims].numel()
-        if each is None or len(each) ** copies > limit:
+        if base_outcomes is None or len(base_outcomes) ** copies > limit:
             return None
-        picks = torch.cartesian_prod(*[torch.arange(len(each), device=each.device)] * copies)
-        return each[picks].reshape(-1, *distribution.event_shape)
-    with suppress(NotImplementedError):  # as for binomials with different numbers of trials
+        indices = torch.arange(len(base_outcomes), device=base_outcomes.device)
+        combinations = torch.cartesian_prod(*[indices] * copies)
+        return base_outcomes[combinations].reshape(-1, *distribution.event_shape)
+
+    try:
         outcomes: Tensor = distribution.enumerate_support(expand=False)
-        return outcomes.reshape(-1, *distribution.event_shape) if len(outcomes) <= limit else None
-    return None
+    except NotImplementedError:  # also raised for binomials with different numbers of trials
+        return None
+    if len(outcomes) > limit:
+        return None
+    return outcomes.reshape(-1, *distribution.event_shape)
 
 
-def require_fixed_support(recipe: Recipe, live: Tensor, rows: Tensor) -> None:
-    """Refuse a distribution whose ends move when its live numbers do."""
+def require_fixed_support(spec: ConstructorSpec, free: Tensor, rows: Tensor) -> None:
+    """Raise `ModelError` if perturbing the ``free`` parameters of ``rows`` moves an end of the support."""
     rows = to_float64(rows)
-    shares = torch.arange(2, len(live) + 2, device="cpu").sqrt() * live  # unlike, so that no two cancel
-    nudged = rows + _NUDGE * shares.to(rows) * (1 + rows.nan_to_num(0, 0, 0).abs())
-    ends = zip(*(_ends(recipe.build(point), rows) for point in (rows, nudged)), strict=True)
-    if not all(torch.isclose(before, after, 1e-12, 1e-12, equal_nan=True).all() for before, after in ends):
-        raise ModelError(
-            f"The support of this {recipe.kind.__name__} moves with the model's output, so it has no Fisher "
-            "information.\nKeep its bounds constant, with .detach() if need be, or choose a distribution "
-            "whose support is fixed."
-        )
+    # Each parameter moves by a different amount, so that the effects of two cannot cancel.
+    steps = torch.arange(2, len(free) + 2, device="cpu").sqrt() * free
+    magnitudes = 1 + rows.nan_to_num(0, 0, 0).abs()
+    perturbed = rows + _PERTURBATION * steps.to(rows) * magnitudes
+
+    endpoints_before = _endpoints(spec.build(rows), rows)
+    endpoints_after = _endpoints(spec.build(perturbed), rows)
+    for before, after in zip(endpoints_before, endpoints_after, strict=True):
+        if not torch.isclose(before, after, rtol=1e-12, atol=1e-12, equal_nan=True).all():
+            raise ModelError(
+                f"The support of this {spec.cls.__name__} moves with the model's output, so it has no Fisher "
+                "information.\nKeep its bounds constant, with .detach() if need be, or choose a distribution "
+                "whose support is fixed."
+            )
 
 
-def _ends(distribution: td.Distribution, like: Tensor) -> list[Tensor]:
+def _endpoints(distribution: td.Distribution, like: Tensor) -> list[Tensor]:
+    """The ends of a distribution's support; for a mixture, those of every component."""
     if isinstance(distribution, td.MixtureSameFamily):
-        components, axis = distribution.component_distribution, len(distribution.batch_shape)
+        components = distribution.component_distribution
+        component_axis = len(distribution.batch_shape)
         shape = components.batch_shape + components.event_shape
-        return [own for end in _ends(components, like) for own in end.expand(shape).unbind(axis)]
+        endpoints: list[Tensor] = []
+        for endpoint in _endpoints(components, like):
+            endpoints.extend(endpoint.expand(shape).unbind(component_axis))
+        return endpoints
     if isinstance(distribution, td.Independent):
-        return _ends(distribution.base_dist, like)
-    if not isinstance(distribution, td.TransformedDistribution) or _declares_support(distribution):
-        return _bounds(support_of(distribution), like)
+        return _endpoints(distribution.base_dist, like)
+    if isinstance(distribution, td.TransformedDistribution) and not _overrides_support(distribution):
+        return _transformed_endpoints(distribution, like)
+    return _constraint_bounds(support_of(distribution), like)
+
+
+def _overrides_support(distribution: td.TransformedDistribution) -> bool:
+    """Whether a subclass declares its support. The inherited one is only the last transform's codomain."""
+    support_property: object = type(distribution).support
+    return support_property is not td.TransformedDistribution.support
+
+
+def _transformed_endpoints(distribution: td.TransformedDistribution, like: Tensor) -> list[Tensor]:
+    """The ends of the base distribution's support, mapped through all the transforms."""
     base = distribution.base_dist
-    ends = _ends(base, like)
-    if isinstance(base, td.Uniform):  # which people keep a rounding error away from 0 and 1
-        ends = [end.round(decimals=5) for end in ends]
+    endpoints = _endpoints(base, like)
+    if isinstance(base, td.Uniform):  # its bounds are often a rounding error away from 0 and 1, on purpose
+        endpoints = [endpoint.round(decimals=5) for endpoint in endpoints]
+
     shape = base.batch_shape + base.event_shape
-    for transform in _flattened(distribution.transforms):
-        ends, shape = _through(transform, ends, shape), transform.forward_shape(shape)
-    return ends
+    for transform in _expand_compositions(distribution.transforms):
+        endpoints = _apply_transform(transform, endpoints, shape)
+        shape = transform.forward_shape(shape)
+    return endpoints
 
 
-def _declares_support(distribution: td.Distribution) -> bool:
-    """Torch's own for a transformed distribution is only the last transform's codomain."""
-    own: object = type(distribution).support
-    return own is not td.TransformedDistribution.support
+def _expand_compositions(transforms: list[td.Transform]) -> list[td.Transform]:
+    """The transforms in order, with each ``ComposeTransform`` replaced by its parts."""
+    expanded = []
+    for transform in transforms:
+        if isinstance(transform, td.ComposeTransform):
+            expanded.extend(_expand_compositions(transform.parts))
+        else:
+            expanded.append(transform)
+    return expanded
 
 
-def _flattened(transforms: list[td.Transform]) -> list[td.Transform]:
-    nested = (_flattened(t.parts) if isinstance(t, td.ComposeTransform) else [t] for t in transforms)
-    return [transform for some in nested for transform in some]
-
-
-def _through(transform: td.Transform, ends: list[Tensor], shape: torch.Size) -> list[Tensor]:
+def _apply_transform(transform: td.Transform, endpoints: list[Tensor], shape: torch.Size) -> list[Tensor]:
+    """Map the ends of a support through a transform whose input has the given shape."""
     if isinstance(transform, td.IndependentTransform):
-        return _through(transform.base_transform, ends, shape)
-    if isinstance(transform.inv, td.SigmoidTransform):  # torch's clamps, and so would end short of infinity
-        return [end.logit() for end in ends]
+        return _apply_transform(transform.base_transform, endpoints, shape)
+    if isinstance(transform.inv, td.SigmoidTransform):
+        # Torch's inverse sigmoid clamps its input, and so would stop short of infinity.
+        return [endpoint.logit() for endpoint in endpoints]
     if isinstance(transform, td.StickBreakingTransform | td.CorrCholeskyTransform):
-        return _bounds(transform.codomain, ends[0])
-    return [transform(end.expand(shape)) for end in ends]
+        return _constraint_bounds(transform.codomain, endpoints[0])
+    return [transform(endpoint.expand(shape)) for endpoint in endpoints]
 
 
-def _bounds(support: Any, like: Tensor) -> list[Tensor]:
-    while hasattr(support, "base_constraint"):
-        support = support.base_constraint
-    # A simplex or a cone of matrices has no bounds to read, but ends somewhere. So does a lattice's step.
-    lower, upper = (-torch.inf, torch.inf) if support is constraints.real else (0, 1)
-    if hasattr(support, "lower_bound") != hasattr(support, "upper_bound") and not support.is_discrete:
-        lower, upper = -torch.inf, torch.inf
-    found = getattr(support, "lower_bound", lower), getattr(support, "upper_bound", upper)
-    return [torch.as_tensor(bound, dtype=like.dtype, device=like.device) for bound in found]
+def _constraint_bounds(constraint: Any, like: Tensor) -> list[Tensor]:
+    """The lower and upper bound of a constraint, in the dtype and on the device of ``like``."""
+    while hasattr(constraint, "base_constraint"):
+        constraint = constraint.base_constraint
+
+    # A missing bound is infinite for the real line and for a half-line. A simplex or a cone of matrices has
+    # no bounds to read, but it does have edges, and a lattice has a step. The finite placeholders 0 and 1
+    # reveal a transform that moves those.
+    one_sided = hasattr(constraint, "lower_bound") != hasattr(constraint, "upper_bound")
+    if constraint is constraints.real or (one_sided and not constraint.is_discrete):
+        default_lower, default_upper = -torch.inf, torch.inf
+    else:
+        default_lower, default_upper = 0, 1
+
+    lower = getattr(constraint, "lower_bound", default_lower)
+    upper = getattr(constraint, "upper_bound", default_upper)
+    return [torch.as_tensor(bound, dtype=like.dtype, device=like.device) for bound in (lower, upper)]

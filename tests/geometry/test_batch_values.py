@@ -1,4 +1,4 @@
-"""Distances and spreads that come with the examples follow them, however a batch is split or pooled."""
+"""Distances and standard deviations from the batch follow their examples when it is split or pooled."""
 
 import math
 
@@ -71,7 +71,7 @@ def test_each_example_has_its_own_distance(kind):
     assert oracle.distance(info.to_dense(), expected) < 1e-12
 
 
-def test_a_coin_has_two_values_at_each_position():
+def test_a_bernoulli_has_two_values_at_each_position():
     model, x = problem(3)
     values = torch.randn(len(x), 3, 2, dtype=torch.float64)
 
@@ -86,12 +86,12 @@ def test_a_coin_has_two_values_at_each_position():
 def test_the_losses_take_the_batch():
     torch.manual_seed(0)
     logits, values, labels = torch.randn(5, 4), torch.randn(5, 4), torch.randint(4, (5,))
-    own = Ordinal(lambda batch: batch["q"])
-    found = im.losses.energy_score(logits, labels, own, reduction="none", batch={"q": values})
+    per_example = Ordinal(lambda batch: batch["q"])
+    found = im.losses.energy_score(logits, labels, per_example, reduction="none", batch={"q": values})
     alone = [im.losses.energy_score(h, y, Ordinal(q)) for h, y, q in zip(logits, labels, values, strict=True)]
     torch.testing.assert_close(found, torch.stack(alone))
     with pytest.raises(im.DistanceError, match="batch=batch"):
-        im.losses.energy_score(logits, labels, own)
+        im.losses.energy_score(logits, labels, per_example)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_a_faulty_distance_is_refused(make, values, error, message):
 
 
 @pytest.mark.parametrize("shape", [(11,), (11, 1), (11, 2)])
-def test_a_spread_for_each_observation(shape):
+def test_a_std_for_each_observation(shape):
     model, x = problem(2)
     std = torch.rand(shape, dtype=torch.float64) + 0.2
     full, family = std.reshape(11, -1).expand(11, 2), im.families.Gaussian(std=lambda batch: batch[2])
@@ -137,7 +137,7 @@ def test_a_spread_for_each_observation(shape):
     assert oracle.distance(energetic.to_dense(), expected) < 1e-12
 
 
-def test_a_known_spread_serves_what_a_common_one_does():
+def test_a_std_from_the_batch_matches_a_constant_one():
     model, x = problem(3)
     known, common = im.families.Gaussian(std=lambda batch: 0.5), im.families.Gaussian(std=0.5)
     joint = {"distance": Euclidean(joint=True), "estimator": im.Exact()}
@@ -149,7 +149,7 @@ def test_a_known_spread_serves_what_a_common_one_does():
         assert oracle.distance(oracle.flat(compute(known)), oracle.flat(compute(common))) < 1e-6
 
 
-def test_a_spread_must_be_positive():
+def test_a_std_must_be_positive():
     model, x = problem(1)
     with pytest.raises(im.NonFiniteError, match="std is zero"):
         im.fisher(model, x, im.families.Gaussian(std=lambda batch: batch[:, 0]))

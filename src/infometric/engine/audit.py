@@ -121,10 +121,11 @@ def _usage_signatures(plan: Plan, parameters: Mapping[str, Tensor]) -> dict[str,
             uses.append((op_name(node), site.use.slot, shape_of((node, 0)), site.direct, site.transposed))
             uses_by_name[name] = uses
 
-    return {
-        name: name if has_gradient_hooks(parameters[name]) else (parameters[name].shape, *uses)
-        for name, uses in uses_by_name.items()
-    }
+    signatures: dict[str, Hashable] = {}
+    for name, uses in uses_by_name.items():
+        parameter = parameters[name]
+        signatures[name] = name if has_gradient_hooks(parameter) else (parameter.shape, *uses)
+    return signatures
 
 
 def _choose_parameters(

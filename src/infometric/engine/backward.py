@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from infometric.core.graph import Node, dtype_of, empty_like, shape_of
+from infometric.core.graph import Node, empty_like, shape_of
 from infometric.core.memory import tile_size
 from infometric.core.numerics import accumulation_dtype, upcast
 from infometric.engine.gradients import DenseGradient, Gradient, LinearGradient, sum_gradients
@@ -105,13 +105,10 @@ class FastPath:
             if not keep_dtype:
                 stack = upcast(stack)
 
+            in_float16 = stack.dtype == torch.float16
             for site in self._sites_by_node[node]:
                 gradient = site.rule.apply(site.use, site.use.prepare(stack, scales))
-                if (
-                    keep_dtype
-                    and isinstance(gradient, LinearGradient)
-                    and dtype_of((node, 0)) == torch.float16
-                ):
+                if in_float16 and isinstance(gradient, LinearGradient):
                     gradient = replace(gradient, in_float16=True)
                 buffer.add(site, gradient)
             buffer.flush_if_full(self._output_sizes[node])
@@ -124,9 +121,8 @@ class FastPath:
         """Each parameter's gradients for a range of examples, from what `pull_back` returned."""
         uses_by_name = _direct_gradients(site_gradients)
         if examples != slice(0, len(self._output)):
-            uses_by_name = {
-                name: [use.select(examples) for use in uses] for name, uses in uses_by_name.items()
-            }
+            for name, uses in uses_by_name.items():
+                uses_by_name[name] = [use.select(examples) for use in uses]
 
         if self.derived:
             indirect = [(site, gradient) for site, gradient in site_gradients if not site.direct]

@@ -158,9 +158,9 @@ class Evaluation:
             examples = slice(start, min(start + examples_at_once, self.examples))
             gradients = self._fast_path.collect(remaining, len(vectors), examples)
             for name, values in self._general_path(vectors, examples).items():
-                gradients[name] = DenseGradient(
-                    values if scales is None else values * scales[:, examples, None]
-                )
+                if scales is not None:
+                    values = values * scales[:, examples, None]
+                gradients[name] = DenseGradient(values)
             self._refuse_inner_backward()
             consume(examples, gradients)
 

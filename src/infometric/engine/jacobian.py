@@ -69,10 +69,8 @@ def _by_fast_path(totals: Tensor, parameters: Mapping[str, Tensor]) -> dict[str,
 
     plan = get_plan(totals, parameters)
     derived = FastPath(totals, plan, parameters).derived
-    if (
-        _total_size(derived.values()) < num_rows
-    ):  # these take a short pass for each row, so columns are quicker
-        plan.general |= derived.keys()
+    if _total_size(derived.values()) < num_rows:
+        plan.general |= derived.keys()  # they take a short pass for each row, so columns are quicker
 
     fast_path = FastPath(totals, plan, parameters)
     gradients = fast_path.collect(fast_path.pull_back([torch.ones_like(totals)]), 1, slice(0, num_rows))

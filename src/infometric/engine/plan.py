@@ -9,8 +9,8 @@ a rule (see `sites`). For example:
     out = y @ w.T + b          # a second site of w, and one of b
 
 A parameter takes the fast path only if every route from it to the output leads through a site. One use
-without a rule sends that parameter, and no other, down the general path. So does a tensor whose elements have
-no single owner, for all the parameters that it depends on.
+without a rule sends that parameter, and no other, down the general path. A tensor whose elements have no
+single owner sends all the parameters that it depends on there.
 
 Call `plan_cache.get_plan`, which reuses the plan of an earlier batch where it can.
 """
@@ -246,9 +246,8 @@ class Planner:
         output_shapes = {output_nr: shape_of((node, output_nr)) for output_nr in output_axes}
         first_nr, first_axis = next(iter(output_axes.items()))
 
-        if any(
-            shape is RAGGED or 0 in shape for shape in (output_shapes[first_nr], *operand_shapes.values())
-        ):
+        shapes = (output_shapes[first_nr], *operand_shapes.values())
+        if any(shape is RAGGED or 0 in shape for shape in shapes):
             # An empty operand, such as the rows of an expert that no token chose, affects no example.
             inputs = {slot: edge for slot, edge in inputs.items() if 0 not in operand_shapes[slot]}
             if propagate not in (moves.concatenate, moves.put) or RAGGED in operand_shapes.values():

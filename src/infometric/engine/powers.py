@@ -73,10 +73,9 @@ class PowerSums:
 
     def powers(self, values: Tensor, absmax: float) -> "ScaledPowers":
         """The powers of ``values (K, B, n)``, whose magnitudes are at most ``absmax``."""
+        sum_directions = self._is_population or len(values) == 1
         # The result must not refer to this object: that cycle would keep a batch alive until the next GC.
-        return ScaledPowers(
-            values, absmax, self.noisy, sum_directions=self._is_population or len(values) == 1
-        )
+        return ScaledPowers(values, absmax, self.noisy, sum_directions)
 
     def squared_input(self, input: Tensor) -> tuple[Tensor, int]:
         """The squares ``(B, n)`` of a linear map's ``input / 2**exponent``, and that exponent."""

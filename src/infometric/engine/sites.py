@@ -254,10 +254,9 @@ class SiteBuilder:
         if normalize_dim(saved(node, "dim"), len(stack_shape)) != 0:
             return None
 
-        number = (
-            normalize_dim(saved(node, "index"), stack_shape[0]) if op_name(node) == "Select" else output_nr
-        )
-        return _StackChoice(self._names[base_node], False, number, stack_shape[0])
+        stack_size = stack_shape[0]
+        number = output_nr if op_name(node) == "Unbind" else normalize_dim(saved(node, "index"), stack_size)
+        return _StackChoice(self._names[base_node], choices=number, stack_size=stack_size)
 
     def _stack_behind(self, edge: Edge) -> tuple[str | None, bool]:
         """The parameter that a stack of matrices is a view of, if any, and whether each is transposed."""

@@ -109,10 +109,9 @@ class IrregularAxis:
 
     def padding_mask(self, batch_size: int, ndim: int, device: torch.device) -> Tensor:
         """True where `split` pads a tensor of ``ndim`` dimensions. It broadcasts against the split tensor."""
-        counts = np.bincount(self.owners - NO_OWNER, minlength=batch_size + 1)[1:]
-        is_padding = (
-            torch.arange(counts.max(), device=device) >= self._uploads.upload(counts, device)[:, None]
-        )
+        counts = np.bincount(self.owners - NO_OWNER, minlength=batch_size + 1)[1:]  # bin 0 is NO_OWNER
+        device_counts = self._uploads.upload(counts, device)
+        is_padding = torch.arange(counts.max(), device=device) >= device_counts[:, None]
         return torch.unflatten(is_padding, 1, _shape_along(self.dim, ndim))
 
     def per_row(self, values: Tensor, shape: Sequence[int]) -> Tensor:
@@ -163,9 +162,8 @@ def common_axis(
         None if two of them give an element different owners, or if the owners vary along several dimensions.
     """
     first = ownerships[0]
-    if isinstance(first, BatchAxis) and all(
-        isinstance(other, BatchAxis) and other == first for other in ownerships
-    ):
+    all_equal = all(isinstance(other, BatchAxis) and other == first for other in ownerships)
+    if all_equal and isinstance(first, BatchAxis):
         return first
 
     owner_maps = [to_owner_map(ownership, shape, batch_size) for ownership in ownerships]

@@ -77,7 +77,7 @@ def flat_gradient(output: Tensor, inputs: Sequence[Any], grad_output: Tensor, ag
         (_zeros_like(source) if gradient is None else gradient.to_dense()).reshape(-1)
         for source, gradient in zip(inputs, gradients, strict=True)
     ]
-    del gradients  # which may be sparse or strided originals, and as large as the result
+    del gradients  # free any that were copied above, before the concatenation
     return torch.cat([piece.to(flat[0].device) for piece in flat])
 
 

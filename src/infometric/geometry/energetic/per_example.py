@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 
 from infometric.core.errors import NonFiniteError
 from infometric.core.numerics import to_float64, upcast
-from infometric.geometry.energetic.base import EnergeticGeometry
+from infometric.geometry.energetic.base import Energetic
 from infometric.geometry.energetic.distances import (
     Distance,
     EmbeddedDistance,
@@ -96,7 +96,7 @@ class LogitsWithTable(Family):
         raise no_classes_error(self.distance, f"a {type(distribution).__name__}")
 
 
-class PerExampleEnergetic(EnergeticGeometry):
+class PerExampleEnergetic(Energetic):
     """The energetic information of a `LogitsWithTable` family."""
 
     def rank(self, event: torch.Size) -> int:

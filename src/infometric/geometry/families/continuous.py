@@ -193,7 +193,7 @@ class HeteroscedasticGaussian(_TwoParameterGaussian):
 
     Example:
         >>> HeteroscedasticGaussian().trace(torch.zeros(1, 2))
-        tensor([3.0000])
+        tensor([3.])
     """
 
     def natural(self, output: Tensor) -> Tensor:

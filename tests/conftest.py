@@ -23,6 +23,18 @@ def pytest_configure(config):
         simulated_cuda.install()
 
 
+def pytest_ignore_collect(collection_path, config):
+    """In the quick run, do not even import the test files that ``quick_tests`` does not list."""
+    if config.getoption("markexpr") != "not slow" or not collection_path.match("test_*.py"):
+        return None
+
+    path = collection_path.relative_to(config.rootpath).as_posix()
+    file_patterns = [pattern.partition("::")[0] for pattern in config.getini("quick_tests")]
+    if any(fnmatchcase(path, f"{pattern}*") for pattern in file_patterns):
+        return None
+    return True
+
+
 @pytest.hookimpl(tryfirst=True)  # before -m and -k deselect tests
 def pytest_collection_modifyitems(session, config, items):
     """Mark each test as slow unless ``quick_tests`` lists it, and refuse an entry that lists nothing."""

@@ -96,7 +96,7 @@ def test_the_scripts_draw_where_the_write_ups_look():
 
 def test_the_reference_lists_every_public_name():
     """`make docs` fails on a line ``::: name`` that it cannot render."""
-    public = [f"infometric.{name}" for name in im.__all__ if name not in SUBMODULES]
+    public = [f"infometric.{name}" for name in im.__all__]
     for module in SUBMODULES:
         public += [f"infometric.{module}.{name}" for name in getattr(im, module).__all__]
 

@@ -36,7 +36,22 @@ def gather(source: str, gathered: set[str]) -> Path:
     return copy
 
 
-if __name__ == "__main__":
+def main() -> None:
+    """Gather the pages and run Zensical on them."""
     shutil.rmtree(PAGES, ignore_errors=True)
     gather("docs/index.md", set())
-    sys.exit(subprocess.call([sys.executable, "-m", "zensical", "build", "--clean", "--strict"], cwd=ROOT))
+    gather("docs/site/style.css", set())
+
+    command = [sys.executable, "-m", "zensical", "build", "--clean", "--strict"]
+    build = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    print(build.stdout, end="")
+
+    # --strict overlooks the warnings about docstrings, such as one that describes an unknown argument.
+    docstring_warning = re.search(r"^(griffe|mkdocstrings\w*): ", build.stdout, re.MULTILINE)
+    if build.returncode or docstring_warning:
+        sys.exit("The manual has the faults above.")
+    print(f"Open {ROOT / 'build' / 'site' / 'index.html'}")
+
+
+if __name__ == "__main__":
+    main()

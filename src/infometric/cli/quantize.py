@@ -1,23 +1,23 @@
 """The command ``infometric quantize``: its options and its output. The library does the work."""
 
 import signal
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
-from dataclasses import asdict, fields
+from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
-from infometric.cli.options import COUNT, Number, input_options, json_option
+from infometric.cli.messages import prints_to_stderr
+from infometric.cli.options import COUNT, Number, input_options, json_option, pop_input_options
 from infometric.cli.vocabulary import OPTIONS
 from infometric.core.errors import ArgumentError
 from infometric.core.wording import paragraph, printable
 from infometric.data.records import counted
-from infometric.hf.options import DataOptions, ModelOptions, names_script
+from infometric.hf.options import names_script
 from infometric.quantization.arguments import parse_overrides, parse_preset, parse_size, parse_types
 from infometric.quantization.formats.gguf.llama_quantize import PROGRAM_NAME
 from infometric.quantization.request import DEFAULT_TOKENS, MAX_BITS, TOKENS_PER_BATCH, QuantizeRequest
@@ -110,7 +110,7 @@ def quantize(as_json: bool, **options: Any) -> None:
     from infometric.cli.results import print_json
     from infometric.quantization.api import run_quantization
 
-    with _sigterm_as_interrupt(), redirect_stdout(sys.stderr):  # a model's own prints would spoil --json
+    with _sigterm_as_interrupt(), prints_to_stderr():
         result = run_quantization(request)
     if as_json:
         print_json(_as_json(result))
@@ -131,15 +131,11 @@ def _build_request(options: dict[str, Any]) -> QuantizeRequest:
     if click.get_current_context().get_parameter_source("batch_size") is ParameterSource.DEFAULT:
         batch_size = None
 
-    model = ModelOptions(**_pop_fields(options, ModelOptions), head="causal-lm")
-    data = DataOptions(**_pop_fields(options, DataOptions))
+    options["head"] = "causal-lm"
+    model, data = pop_input_options(options)
     return QuantizeRequest(
         model=model, data=data, batch_size=batch_size, progress=True, vocabulary=OPTIONS, **options
     )
-
-
-def _pop_fields(options: dict[str, Any], dataclass: type) -> dict[str, Any]:
-    return {field.name: options.pop(field.name) for field in fields(dataclass) if field.name in options}
 
 
 @contextmanager

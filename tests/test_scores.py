@@ -26,8 +26,9 @@ def test_the_expectations_over_every_sample_of_four():
     energetic, mean = -fisher @ table @ fisher, probs @ table @ probs
     found = torch.zeros(3, 3, 3, dtype=torch.float64)
     for sample in map(list, itertools.product(range(3), repeat=count)):
-        own, apart = scores[sample], table[sample][:, sample]
-        forms = [from_scores(own), from_scores(own, apart, unbiased=True), from_scores(own, apart)]
+        drawn = scores[sample]
+        apart = table[sample][:, sample]
+        forms = [from_scores(drawn), from_scores(drawn, apart, unbiased=True), from_scores(drawn, apart)]
         found += probs[sample].prod() * torch.stack([form.to_dense() for form in forms])
         assert forms[2].eigh(3)[0][-1] >= 0
     weighted = scores.T @ ((probs * (2 * table @ probs - mean))[:, None] * scores)
@@ -139,8 +140,8 @@ LINEAR = {
     "episodes, time first": lambda model, x: chosen(model(x.transpose(0, 1))).T,
     "a learnt spread": lambda model, x: normal(model(x), model),
     "one input": lambda model, x: normal(model(x[0, 0]).expand(len(x), -1), model),
-    "stacked runs": lambda model, x: torch.stack([chosen(model(own)) for own in x]),
-    "joined runs": lambda model, x: torch.cat([chosen(model(own[:1])) for own in x]),
+    "stacked runs": lambda model, x: torch.stack([chosen(model(example)) for example in x]),
+    "joined runs": lambda model, x: torch.cat([chosen(model(example[:1])) for example in x]),
 }
 MIXED = {
     "centred": lambda model, x: chosen((logits := model(x[:, 0])) - logits.mean(0)),

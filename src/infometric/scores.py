@@ -1,8 +1,12 @@
-"""Metrics for any model that can be sampled, from the scores of its outcomes."""
+"""`from_scores` and `per_sample_scores`: metrics for any model that can be sampled.
+
+A score is the gradient of one outcome's log-probability. These entry points need no family and no data set,
+so they also serve policies and sequence models, whose outcomes cannot be enumerated.
+"""
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import overload
+from typing import Any, overload
 
 import torch
 from torch import Tensor, nn
@@ -25,21 +29,25 @@ from infometric.metric.solvers import require_finite
 def from_scores(
     scores: Array | Mapping[str, Array], distances: Array | None = None, *, unbiased: bool = False
 ) -> Metric:
-    """The Fisher or energetic information, from n outcomes that were drawn from the model.
+    """Estimate the Fisher or the energetic information from n outcomes that were drawn from the model.
 
-    With the scores as the rows of ``S``, and ``C`` those less their mean,
+    Let ``S`` have the scores as its rows, ``C`` be ``S`` less its mean row, and ``D`` be the distances. Then
 
         F = S^T S / n,      E = -C^T D C / (n - 1)^2.
 
-    Both are positive semidefinite, and ``E`` is too large by O(1/n). The result has a rank of at most
-    n, solves in n x n space, and can be added to another of its kind or to a dense metric.
+    Both are positive semidefinite, and ``E`` is too large by O(1/n).
 
     Args:
         scores: The gradient of each outcome's log-probability: ``(n, P)``, or ``(n, *shape)`` for each
             parameter's name. `per_sample_scores` computes them.
-        distances: ``(n, n)`` between the outcomes, conditionally negative definite. None gives the Fisher.
-        unbiased: Estimate ``E`` without bias and with error bars, from U-centred distances. It needs
-            n >= 4, and is often indefinite: use it to measure, not to precondition.
+        distances: The distances ``(n, n)`` between the outcomes, for the energetic information. They must be
+            conditionally negative definite. None gives the Fisher information.
+        unbiased: Whether to estimate ``E`` without bias and with error bars, from U-centred distances. That
+            needs n >= 4, and the result is often indefinite: use it to measure, not to precondition.
+
+    Returns:
+        A metric of the structure ``"sampled"``. Its rank is at most n, and it solves in an n x n space. It
+        can be added to another such metric, or to a dense one.
 
     Example:
         >>> import torch, infometric as im
@@ -49,28 +57,35 @@ def from_scores(
         >>> im.from_scores(scores).trace(), im.from_scores(scores, torch.cdist(outcomes, outcomes)).trace()
         (1.0, 4.0)
     """
-    layout, left = _as_rows(scores)
-    count, notes = len(left), []
+    # Each form is `left^T right`, where `left` holds the scores. `degree` is that of the U-statistic, if any.
+    layout, left = _as_score_matrix(scores)
+    count = len(left)
+    notes: tuple[str, ...] = ()
     if distances is None:
-        right, estimator, order = left / count, "the mean of sampled scores' squares", 1
+        right = left / count
+        degree = 1
+        estimator = "the mean of sampled scores' squares"
+    elif unbiased:
+        right = _unbiased_right_factor(left, distances)
+        degree = 2
+        estimator = "the unbiased form from sampled scores"
+        notes = ("The unbiased form may have negative eigenvalues.",)
     else:
-        centred = to_float64(left) - to_float64(left).mean(0)
-        table = _as_table(distances, count).to(centred.device)
-        if unbiased:
-            right = _u_centred(table) @ to_float64(left) / -(count * (count - 3))
-            estimator, order = "the unbiased form from sampled scores", 2
-            notes.append("The unbiased form may have negative eigenvalues.")
-        else:
-            pulled = table @ centred
-            left, right = centred, (pulled - pulled.mean(0)) / -((count - 1) ** 2)
-            estimator, order = "the positive semidefinite form from sampled scores", 0
-            notes.append("This form is too large by O(1/n), and has no error bars; unbiased=True has.")
+        left, right = _semidefinite_factors(left, distances)
+        degree = None
+        estimator = "the positive semidefinite form from sampled scores"
+        notes = ("This form is too large by O(1/n), and has no error bars; unbiased=True has.",)
+
     block = LowRankBlock(tuple(layout.shapes), layout.cast(left), layout.cast(right))
     require_finite(block.diagonal(), "The information", "Rescale the scores, or give them in float64.")
+
     stderr = None
-    if order and count > 1:  # an average over `order` samples at a time has that many times the spread
+    if degree is not None and count > 1:
+        # The diagonal is a sum of one term per sample. A U-statistic, which averages over `degree` samples at
+        # a time, has `degree` times the standard error that independent terms would give it.
         terms = to_float64(block.left * block.right)
-        stderr = layout.unflatten(layout.cast(order * math.sqrt(count) * terms.std(0)))
+        stderr = layout.unflatten(layout.cast(degree * math.sqrt(count) * terms.std(0)))
+
     provenance = Provenance(
         kind="Fisher" if distances is None else "energetic",
         family="a sampled model",
@@ -79,7 +94,7 @@ def from_scores(
         error=None if stderr is None else "population",
         examples=count,
         passes=1.0,
-        notes=tuple(notes),
+        notes=notes,
     )
     return BlockDiagonal("sampled", [block], layout, provenance, stderr)
 
@@ -93,92 +108,136 @@ def per_sample_scores(log_probs: Tensor, parameters: Tensor | Iterable[Tensor]) 
 def per_sample_scores(
     log_probs: Tensor, parameters: nn.Module | Mapping[str, Tensor] | Tensor | Iterable[Tensor]
 ) -> Tensor | dict[str, Tensor]:
-    """The gradient of each of n log-probabilities.
+    """Compute the gradient of each of n log-probabilities, for `from_scores`.
 
     The work is linear in n where they come from one batch of a model with fast rules (see `Metric.paths`),
     or are stacked from separate runs. The other parameters, P in all, take ``min(n, P)`` backward passes.
 
     Args:
-        log_probs: ``(n, ...)``, attached to the parameters. Further axes, such as an episode's steps,
-            are summed. The outcomes must not be attached: draw them with ``sample``, not ``rsample``.
-        parameters: A module, a mapping from names to tensors, a tensor, or several.
+        log_probs: The log-probabilities ``(n, ...)``, with their autograd graph. Further axes, such as an
+            episode's steps, are summed. The outcomes must not be in that graph: draw them with ``sample``,
+            not ``rsample``.
+        parameters: A module, a mapping from names to tensors, a tensor, or an iterable of tensors.
 
     Returns:
-        ``(n, *shape)`` by name for a module or a mapping, and otherwise ``(n, P)``. The graph is kept,
-        and no ``.grad`` is touched.
+        For a module or a mapping, ``(n, *shape)`` for each parameter's name, and otherwise ``(n, P)``. The
+        graph is retained, and no ``.grad`` is changed.
     """
-    named = _as_named(parameters)
+    named_parameters = _as_named_parameters(parameters)
     if not isinstance(log_probs, Tensor) or log_probs.ndim == 0 or len(log_probs) == 0:
         raise ShapeError("log_probs must be a tensor with a row for each sample.\nDo not sum over samples.")
-    layout, tensors = Layout.of(named), list(named.values())
-    size = 3 * len(log_probs) * layout.size * layout.dtype.itemsize
-    require_memory(
-        size, layout.device, f"holding {len(log_probs):,} scores", "Use fewer samples or parameters."
-    )
+
+    layout = Layout.of(named_parameters)
+    count = len(log_probs)
+    size = 3 * count * layout.size * layout.dtype.itemsize
+    require_memory(size, layout.device, f"holding {count:,} scores", "Use fewer samples or parameters.")
+
     with torch.enable_grad():
-        whole = log_probs.sum()
-        parts = grad(whole, tensors, retain_graph=True, allow_unused=True) if whole.requires_grad else ()
-        if all(part is None for part in parts):
+        if not _depends_on_any(log_probs, list(named_parameters.values())):
             raise ModelError(
                 "The log-probabilities depend on none of the parameters, as far as autograd can see.\n"
                 "Compute them from these parameters, outside torch.no_grad()."
             )
         with torch.autocast(layout.device.type, enabled=False):
-            rows = torch.cat([layout.cast(part) for part in jacobian(log_probs, named).values()], 1)
-    return layout.unflatten(rows) if isinstance(parameters, nn.Module | Mapping) else rows
+            gradients = [layout.cast(gradient) for gradient in jacobian(log_probs, named_parameters).values()]
+            scores = torch.cat(gradients, 1)
+
+    if isinstance(parameters, nn.Module | Mapping):
+        return layout.unflatten(scores)
+    return scores
 
 
-def _as_named(parameters: object) -> Mapping[str, Tensor]:
+def _depends_on_any(log_probs: Tensor, parameters: list[Tensor]) -> bool:
+    summed = log_probs.sum()
+    if not summed.requires_grad:
+        return False
+    gradients = grad(summed, parameters, retain_graph=True, allow_unused=True)
+    return any(gradient is not None for gradient in gradients)
+
+
+def _as_named_parameters(parameters: object) -> Mapping[str, Tensor]:
+    """Check the argument of `per_sample_scores`. Tensors that have no names are numbered."""
     if isinstance(parameters, nn.Module):
         return select_parameters(parameters, None)
-    if not isinstance(parameters, Mapping):
-        several = isinstance(parameters, Iterable) and not isinstance(parameters, Tensor)
-        listed = parameters if several else [parameters]
-        parameters = {str(number): tensor for number, tensor in enumerate(listed)}  # type: ignore[arg-type,var-annotated]
-    if not parameters or not all(isinstance(p, Tensor) and p.requires_grad for p in parameters.values()):
+
+    named: Mapping[str, Any]
+    if isinstance(parameters, Mapping):
+        named = parameters
+    elif isinstance(parameters, Iterable) and not isinstance(parameters, Tensor):
+        named = {str(number): tensor for number, tensor in enumerate(parameters)}
+    else:
+        named = {"0": parameters}
+
+    if not named or not all(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in named.values()):
         raise ArgumentError("parameters must be a module, or tensors that all require a gradient.")
-    return parameters
+    return named
 
 
-def _as_rows(scores: Array | Mapping[str, Array]) -> tuple[Layout, Tensor]:
-    """The parameters' layout, and a copy of the scores as ``(n, P)``."""
-    given = scores if isinstance(scores, Mapping) else {"parameters": scores}
+def _as_score_matrix(scores: Array | Mapping[str, Array]) -> tuple[Layout, Tensor]:
+    """Check the scores, and return the parameters' layout and a copy of the scores as ``(n, P)``."""
+    arrays = scores if isinstance(scores, Mapping) else {"parameters": scores}
     try:
-        parts = {name: _as_tensor(part).detach() for name, part in given.items()}
+        tensors = {name: _as_tensor(array).detach() for name, array in arrays.items()}
     except (TypeError, ValueError, RuntimeError) as error:
         raise DataError("scores must be an array of numbers, or a mapping from names to such.") from error
-    shapes = [tuple(part.shape) for part in parts.values()]
-    fits = len({shape[:1] for shape in shapes}) == 1 and all(shape and all(shape) for shape in shapes)
-    if not fits or (given is not scores and len(shapes[0]) != 2):
+
+    shapes = [tuple(tensor.shape) for tensor in tensors.values()]
+    same_count = len({shape[:1] for shape in shapes}) == 1
+    nonempty = all(tensor.ndim > 0 and tensor.numel() > 0 for tensor in tensors.values())
+    named_or_matrix = isinstance(scores, Mapping) or len(shapes[0]) == 2
+    if not (same_count and nonempty and named_or_matrix):
         raise ShapeError(
             f"The scores have the shape {' and '.join(map(str, shapes)) or 'of nothing'}.\n"
             "Give (n, P) for n samples, or (n, *shape) for each parameter's name."
         )
-    if any(part.is_complex() for part in parts.values()):
+    if any(tensor.is_complex() for tensor in tensors.values()):
         raise DataError("The scores are complex.\nGive real and imaginary parts as separate parameters.")
-    layout = Layout.of({name: part[0] for name, part in parts.items()})
-    rows = torch.cat([layout.cast(part).reshape(len(part), -1) for part in parts.values()], 1)
-    return layout, require_finite(rows, "A score", "Look for an outcome of probability zero.")
+
+    layout = Layout.of({name: tensor[0] for name, tensor in tensors.items()})
+    matrix = torch.cat([layout.cast(tensor).reshape(len(tensor), -1) for tensor in tensors.values()], 1)
+    return layout, require_finite(matrix, "A score", "Look for an outcome of probability zero.")
 
 
 def _as_tensor(array: Array) -> Tensor:
     return array if isinstance(array, Tensor) else torch.as_tensor(array, device="cpu")
 
 
-def _as_table(distances: Array, count: int) -> Tensor:
-    table = as_matrix(distances)
-    if len(table) != count:
+def _as_distance_matrix(distances: Array, count: int) -> Tensor:
+    """Check the distances between ``count`` outcomes, and make them exactly symmetric, in float64."""
+    matrix = as_matrix(distances)
+    if len(matrix) != count:
         raise DistanceError(
-            f"There are distances between {len(table):,} outcomes, but {count:,} scores.\n"
+            f"There are distances between {len(matrix):,} outcomes, but {count:,} scores.\n"
             "Give the distances between the samples themselves, as torch.cdist(samples, samples) does."
         )
-    require_definite(table)
-    return ((table.double() + table.double().T) / 2).fill_diagonal_(0)
+    require_definite(matrix)
+
+    matrix = matrix.double()
+    return ((matrix + matrix.T) / 2).fill_diagonal_(0)
 
 
-def _u_centred(table: Tensor) -> Tensor:
-    """Distances less their rows' and columns' parts, which would add noise and nothing else."""
-    if (count := len(table)) < 4:
+def _semidefinite_factors(scores: Tensor, distances: Array) -> tuple[Tensor, Tensor]:
+    """``C`` and ``-D C / (n - 1)^2``, both ``(n, P)`` in float64 and centred over the samples."""
+    count = len(scores)
+    centred = to_float64(scores) - to_float64(scores).mean(0)
+    product = _as_distance_matrix(distances, count).to(centred.device) @ centred
+    return centred, (product - product.mean(0)) / -((count - 1) ** 2)
+
+
+def _unbiased_right_factor(scores: Tensor, distances: Array) -> Tensor:
+    """``-U S / (n (n - 3))``, ``(n, P)`` in float64, where ``U`` holds the U-centred distances."""
+    count = len(scores)
+    scores = to_float64(scores)
+    matrix = _as_distance_matrix(distances, count).to(scores.device)
+    return _u_centre(matrix) @ scores / -(count * (count - 3))
+
+
+def _u_centre(distances: Tensor) -> Tensor:
+    """Subtract from distances ``(n, n)`` their row and column effects, which would add only noise."""
+    count = len(distances)
+    if count < 4:
         raise DataError(f"The unbiased form needs at least 4 samples, not {count}.")
-    sums = table.sum(1) / (count - 2)
-    return (table - sums - sums[:, None] + sums.sum() / (count - 1)).fill_diagonal_(0)
+
+    row_effects = distances.sum(1) / (count - 2)
+    overall_effect = row_effects.sum() / (count - 1)
+    return (distances - row_effects - row_effects[:, None] + overall_effect).fill_diagonal_(0)

@@ -26,13 +26,14 @@ def test_a_selection_is_a_part_of_the_matrix(structure, params, tmp_path):
     part = info.select(params)
     names = list(compute("diagonal", params=params).layout.shapes)
     assert list(part.layout.shapes) == list(part.paths) == names
-    expected = info.to_dense()[own := index(info, names)][:, own]
+    selected = index(info, names)
+    expected = info.to_dense()[selected][:, selected]
     assert oracle.distance(part.to_dense(), expected) < 1e-12
     assert part.trace() == pytest.approx(float(expected.trace()))
-    vector = torch.randn(len(own)).double()
-    solved = torch.linalg.solve(expected + torch.eye(len(own)), vector)
+    vector = torch.randn(len(selected)).double()
+    solved = torch.linalg.solve(expected + torch.eye(len(selected)), vector)
     assert oracle.distance(part.solve(vector, damping=1), solved) < 1e-8
-    assert part.sample(2, damping=1).shape == (2, len(own))
+    assert part.sample(2, damping=1).shape == (2, len(selected))
     if info.stderr():
         torch.testing.assert_close(part.stderr(), {name: info.stderr()[name] for name in names})
     if structure != "implicit":
@@ -51,9 +52,9 @@ def test_a_selection_must_match_and_inherits_no_tolerance():
 def embedded(part, whole):
     """A part's matrix among the entries of a larger layout."""
     places = whole.layout.unflatten(torch.arange(whole.layout.size))
-    own = torch.cat([places[name][: shape[0]].flatten() for name, shape in part.layout.shapes.items()])
+    selected = torch.cat([places[name][: shape[0]].flatten() for name, shape in part.layout.shapes.items()])
     matrix = torch.zeros(whole.layout.size, whole.layout.size).double()
-    matrix[own[:, None], own] = part.to_dense()
+    matrix[selected[:, None], selected] = part.to_dense()
     return matrix
 
 
@@ -111,7 +112,7 @@ def test_margins_add_and_select_as_the_diagonals_that_they_sum():
         old, new = (im.fisher(m, inputs, "categorical", structure=structure, **settings) for m in models)
         totals.append(old.select("*.weight") + new.select("1.*"))
     torch.testing.assert_close(totals[1].margins(), totals[0].margins())
-    (rows, columns), (new_rows, new_columns) = (own.margin_stderr()["1.weight"] for own in (old, new))
+    (rows, columns), (new_rows, new_columns) = (info.margin_stderr()["1.weight"] for info in (old, new))
     expected = new_rows + torch.cat([rows, torch.zeros(3)]), columns + new_columns
     torch.testing.assert_close(totals[1].margin_stderr()["1.weight"], expected)
     torch.testing.assert_close(totals[1].margin_stderr()["0.weight"], old.margin_stderr()["0.weight"])

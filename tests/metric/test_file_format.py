@@ -252,7 +252,7 @@ def test_an_exact_run_that_drew_outcomes_is_not_read_back_as_exact(tmp_path):
         return laws.MixtureSameFamily(laws.Categorical(logits=shares), laws.Normal(means, 1.0))
 
     model, data = torch.nn.Linear(3, 4), torch.randn(8, 3).split(4)
-    parts = [im.fisher(model, own, "distribution", forward=mixture, estimator=im.Exact()) for own in data]
+    parts = [im.fisher(model, shard, "distribution", forward=mixture, estimator=im.Exact()) for shard in data]
     for number, part in enumerate(parts):
         part.save(tmp_path / str(number))
     loaded = [im.load(tmp_path / str(number)) for number in range(2)]

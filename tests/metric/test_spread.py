@@ -6,6 +6,7 @@ from torch import nn
 
 import infometric as im
 from infometric.metric import spread
+from infometric.metric.base import measured_values, uncertainty_of
 from tests import oracle
 from tests.cases import compute, network
 
@@ -50,7 +51,7 @@ def test_errors_that_are_zero_or_unknown():
 @pytest.mark.parametrize("sampled", [False, True])
 def test_the_typical_error_is_the_median_over_the_nonzero_entries(monkeypatch, sampled):
     if sampled:
-        monkeypatch.setattr(spread, "_SAMPLED", 5000)
+        monkeypatch.setattr(spread, "_MAX_MEDIAN_SIZE", 5000)
     torch.manual_seed(0)
     info = im.fisher(
         nn.Sequential(nn.Embedding(300, 40), nn.Linear(40, 50)), torch.randint(150, (64,)), "categorical"
@@ -69,10 +70,10 @@ def test_a_resample_is_a_mean_of_whole_examples(structure, batch_size):
     each = torch.stack(
         [im.fisher(model, x, "categorical", **options).margins()["3.weight"][0] for x in inputs.split(1)]
     )
-    groups = info._spread.groups["3.weight"]
-    counts = torch.tensor(info._spread.counts, dtype=torch.float64)
+    groups = uncertainty_of(info).group_means["3.weight"]
+    counts = torch.tensor(uncertainty_of(info).group_sizes, dtype=torch.float64)
     assert counts.sum() == 12
-    torch.testing.assert_close(torch.tensordot(counts / 12, groups, 1), info._measured()["3.weight"])
+    torch.testing.assert_close(torch.tensordot(counts / 12, groups, 1), measured_values(info)["3.weight"])
     drawn = torch.stack([info.resample(seed).margins()["3.weight"][0] for seed in range(300)])
     assert oracle.distance(drawn.mean(0), each.mean(0)) < 0.06
     assert oracle.distance(drawn.std(0), each.std(0, correction=0) / 12**0.5) < 0.3

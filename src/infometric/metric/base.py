@@ -1,6 +1,9 @@
-"""The result of a run: a symmetric matrix over a model's parameters, in some structure."""
+"""`Metric`, the result of a run: a symmetric matrix over a model's parameters.
 
-import copy
+This file has the interface that all structures share. The public methods check their arguments, convert
+vectors to rows ``(n, P)``, and call the private methods that `BlockDiagonal` and `Implicit` implement.
+"""
+
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, KeysView, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,164 +25,252 @@ from infometric.core.random import keyed_generator
 from infometric.core.structures import structures_with
 from infometric.core.wording import Phrase
 from infometric.metric.margins import Pair, margins_of
+from infometric.metric.scipy_bridge import as_linear_operator
 from infometric.metric.solvers import (
     ConjugateGradients,
-    Operator,
     Solution,
     as_amount,
-    as_scipy,
     relative_residual,
     require_finite,
 )
-from infometric.metric.spread import Spread, median_ratio
-from infometric.metric.summary import Row, render, render_html, summarise, total
+from infometric.metric.spread import Spread, median_relative_error
+from infometric.metric.summary import Row, render_html, render_text, summarise, total
 from infometric.metric.vectors import Vector, Vectors
 
 
 class Metric(ABC):
-    """An information matrix ``G``: the mean over examples, with the positions of one example summed.
+    """An information matrix ``G`` over a model's parameters, with its error bars and its linear algebra.
 
-    A vector is a flat tensor, columns ``(P, n)``, or a mapping from names to tensors, and comes back in
-    the form it was given. Flat vectors follow the order of ``model.named_parameters()``, row-major.
-    ``damping`` is absolute. ``print`` shows each parameter's trace, share and relative error.
+    `fisher`, `energetic`, `from_scores` and `load` return one. ``G`` is symmetric and ``(P, P)``, where ``P``
+    counts the elements of all the parameters. It is a mean over examples, in which the positions (tokens or
+    pixels) of one example are summed. Its `structure` says which part of the matrix was computed, and how it
+    is stored. Every structure has the same methods.
+
+    Wherever a method takes a vector, give it in one of three forms. The result comes back in the same form.
+
+    - A mapping from each parameter's name to a tensor of that parameter's shape.
+    - A flat tensor ``(P,)``, in the order of ``model.named_parameters()``, with each parameter row-major.
+    - Several flat vectors as the columns of a tensor ``(P, n)``.
+
+    ``info @ v`` is the product ``G v``. ``2 * info``, ``info / 2`` and ``first + second`` are new metrics.
+    ``print(info)`` shows each parameter's trace, its share of the total, and its relative error.
+
+    A Fisher matrix is usually singular, so the methods that invert it take a ``damping``. That number is
+    added to the diagonal as it is: it is absolute, not relative to the size of ``G``.
 
     Attributes:
-        structure: The name of its structure, such as ``"diagonal"``.
-        layout: The names and shapes of its parameters.
-        provenance: The settings and counts of the run that gave it.
+        structure: The name of the structure, such as ``"diagonal"`` or ``"kfac"``.
+        layout: The names and shapes of the parameters, and the metric's dtype and device. Its ``flatten`` and
+            ``unflatten`` convert between a mapping and a flat vector.
+        provenance: The settings and counts of the run that computed the metric.
 
     Example:
         >>> import torch, infometric as im
         >>> info = im.fisher(torch.nn.Linear(2, 1, bias=False), 2 * torch.eye(2), "gaussian")
-        >>> info @ torch.ones(2), info.solve({"weight": torch.ones(1, 2)}, damping=2.0)
-        (tensor([2., 2.]), {'weight': tensor([[0.2500, 0.2500]])})
+        >>> info.diagonal()
+        {'weight': tensor([[2., 2.]])}
+        >>> info @ torch.ones(2)
+        tensor([2., 2.])
+        >>> info.solve({"weight": torch.ones(1, 2)}, damping=2.0)
+        {'weight': tensor([[0.2500, 0.2500]])}
     """
 
     structure: str
-    __array_ufunc__ = None  # so that a NumPy scalar times a metric is a metric
+    __array_ufunc__ = None  # makes NumPy defer to `__rmul__`, so that its scalar times a metric is a metric
 
     def __init__(
         self,
         layout: Layout,
         provenance: Provenance,
         stderr: Mapping[str, Tensor] | None,
-        spread: Spread | None = None,
+        uncertainty: Spread | None = None,
     ) -> None:
-        self.layout, self.provenance = layout, provenance
-        self._stderr, self._spread = None if stderr is None else dict(stderr), spread or Spread()
+        self.layout = layout
+        self.provenance = provenance
+        self._stderr = None if stderr is None else dict(stderr)  # of `_measured_values`
+        self._uncertainty = uncertainty or Spread()
+
+    # The values and their errors
 
     @abstractmethod
     def diagonal(self) -> Mapping[str, Tensor]:
-        """The diagonal, as a tensor of each parameter's shape.
+        """The diagonal of ``G``: for each parameter's name, a tensor of that parameter's shape.
 
-        Of margins, it is ``outer(rows, columns) / total``, and each tensor is made when it is asked for.
+        The structure ``"margins"`` stores only row and column sums. Its diagonal is their rank-one
+        approximation, ``outer(rows, columns) / total``, and each tensor is computed when it is looked up.
         """
 
-    @abstractmethod
-    def to_dense(self) -> Tensor:
-        """The whole ``(P, P)`` matrix."""
-
     def stderr(self) -> Mapping[str, Tensor] | None:
-        """The standard error of each entry of `diagonal`; None where there is no estimate of it."""
+        """The standard error of each element of `diagonal`, with the same names and shapes.
+
+        With ``error="dataset"`` it measures the distance from the exact matrix of these inputs, and with
+        ``error="population"`` from the matrix of the population that they were drawn from.
+
+        Returns:
+            The standard errors, or None where there is no estimate of them, as with ``error=None`` or KFAC.
+        """
         return None if self._stderr is None else dict(self._stderr)
 
     def margins(self) -> dict[str, Pair]:
-        """Each parameter's diagonal, summed along its rows and along its columns.
+        """The row sums and the column sums of each parameter's diagonal.
 
-        The rows are axis 0, and all further axes make the columns; a vector is one column. Experts that are
-        stacked in one tensor each have their own sums, ``(experts, rows)`` and ``(experts, columns)``.
+        A parameter is read as a matrix: axis 0 gives the rows, and all further axes together give the
+        columns. A vector, such as a bias, is one column.
+
+        Returns:
+            For each parameter's name, the sums ``(rows,)`` and ``(columns,)``. Experts that are stacked in
+            one tensor have separate sums, ``(experts, rows)`` and ``(experts, columns)``.
         """
-        return {name: margins_of(name, part) for name, part in self.diagonal().items()}
+        return {name: margins_of(name, diagonal) for name, diagonal in self.diagonal().items()}
 
     def margin_stderr(self) -> dict[str, Pair] | None:
-        """The standard errors of `margins`, which only the structure ``"margins"`` measures."""
+        """The standard errors of `margins`, in the same shapes.
+
+        Only the structure ``"margins"`` measures them. For any other, the result is None.
+        """
         return None
 
-    def traces(self) -> dict[str, tuple[float, float | None]]:
-        """The sum of each parameter's diagonal, and its standard error where that is known.
+    def trace(self) -> float:
+        """The trace of ``G``, which is the sum of its diagonal over all parameters."""
+        return total(self._summary_rows).trace
 
-        With one probe for each example, a dataset's error is a bound.
+    def traces(self) -> dict[str, tuple[float, float | None]]:
+        """The sum of each parameter's diagonal, with its standard error.
+
+        Use these errors to compare layers. They cannot be derived from `stderr`, because the errors of one
+        parameter's elements are correlated. With ``error="dataset"`` and one probe for each example, they are
+        upper bounds.
+
+        Returns:
+            For each parameter's name, ``(trace, standard error)``. The error is None where it is unknown.
         """
-        return {row.name: (row.trace, row.trace_noise) for row in self._rows}
+        return {row.name: (row.trace, row.trace_noise) for row in self._summary_rows}
+
+    @abstractmethod
+    def to_dense(self) -> Tensor:
+        """The whole matrix as a tensor ``(P, P)``, with zeros wherever the structure keeps nothing.
+
+        Raises:
+            TooLargeError: The matrix would not fit in memory.
+        """
 
     def table(self, *, all_rows: bool = False) -> str:
-        """What ``print`` shows. Unless ``all_rows`` is set, a long table has repeated blocks in one row."""
-        return render(self.structure, self._described, self._rows, all_rows)
+        """The summary that ``print`` shows, with a row for each parameter.
+
+        Args:
+            all_rows: Whether to list every parameter. By default, a long table has one row for all the
+                parameters that play the same role in a model's repeated blocks.
+        """
+        return render_text(self.structure, self._displayed_provenance, self._summary_rows, all_rows)
 
     def resample(self, seed: int = 0) -> "Metric":
-        """What other data might have given: a bootstrap of the groups that ``replicates=K`` kept.
+        """A bootstrap sample of the metric: what another data set of the same size might have given.
 
-        The spread of any function of it over seeds, times ``sqrt(K / (K - 1))``, estimates that function's
-        population error. It has no error bars itself.
+        This puts an error bar on any function of the result. Compute the metric with ``replicates=K``, which
+        keeps the means of ``K`` disjoint groups of examples, and evaluate the function on the samples of
+        many seeds. Its standard deviation, times ``sqrt(K / (K - 1))``, estimates its population error.
+
+        Args:
+            seed: Determines which groups are drawn, with replacement.
+
+        Returns:
+            A metric of the same structure, which has no error bars itself.
+
+        Raises:
+            ArgumentError: The metric has fewer than two groups of examples.
         """
         check_count("seed", seed, least=0)
-        return self._with_measured(self._spread.resample(seed))
+        return self._with_measured_values(self._uncertainty.bootstrap_means(seed))
 
     @property
     def typical_error(self) -> float | None:
-        """The median of ``stderr / value`` over the nonzero entries, or the rows and columns of margins."""
+        """The relative error of a typical element: the median of ``stderr / value`` over the nonzero ones.
+
+        For the structure ``"margins"`` it is taken over the row and column sums. None without error bars.
+        """
         if self._stderr is None:
             return None
-        pairs = ((part, self._stderr[name]) for name, part in self._measured().items())
-        return median_ratio(pairs, sum(part.numel() for part in self._stderr.values()))
+        return median_relative_error(self._measured_values(), self._stderr)
 
     @property
     def relative_error(self) -> float | None:
-        """The root mean square of ``|estimate - truth| / |truth|`` over the diagonal or the margins."""
-        return None if self._stderr is None else total(self._rows).relative_error
+        """The root mean square of ``|estimate - truth| / |truth|``, in the Euclidean norm of the diagonal.
+
+        The largest elements dominate it; `typical_error` describes the others. For the structure
+        ``"margins"`` it is taken over the row and column sums. None without error bars.
+        """
+        if self._stderr is None:
+            return None
+        return total(self._summary_rows).relative_error
+
+    # How the metric was computed
 
     @property
     def examples(self) -> int:
-        """How many examples the mean is over."""
+        """The number of examples that the mean is over."""
         return self.provenance.examples
 
     @property
     def converged(self) -> bool | None:
-        """Whether an estimator that aims at a tolerance reached it; None for the others."""
+        """Whether an estimator that aims at a tolerance, such as `Adaptive`, reached it; None for others."""
         return self.provenance.converged
 
     @property
     def paths(self) -> dict[str, str]:
-        """How each parameter's per-example gradients were found.
+        """For each parameter's name, how its per-example gradients were computed.
 
-        The fast rules are ``linear``, ``convolution``, ``embedding``, ``normalisation`` and
-        ``elementwise``. A ``derived`` parameter reaches one of them through other operations.
-        ``general`` is one example at a time, and ``unused`` got zeros. Several are joined by ``+``.
+        The fast rules are ``linear``, ``convolution``, ``embedding``, ``normalisation`` and ``elementwise``.
+        A ``derived`` parameter reaches one of them through other operations. ``general`` is plain autograd,
+        one example at a time, which is slow. An ``unused`` parameter does not affect the output, and has
+        zeros. Several paths are joined by ``+``.
         """
         return dict(self.provenance.paths)
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """What to know before relying on this result, such as that it is biased."""
+        """Caveats to read before relying on the result, such as that its estimator is biased."""
         return tuple(map(str, self.provenance.notes))
 
     @property
     def unfactored(self) -> tuple[str, ...]:
-        """The parameters to which KFAC or EKFAC gave a diagonal block; none in other structures."""
+        """The parameters for which KFAC or EKFAC keeps only a diagonal. Empty for other structures."""
         return ()
 
-    def trace(self) -> float:
-        """The sum of the diagonal."""
-        return total(self._rows).trace
+    # Linear algebra
 
     @overload
     def __matmul__(self, vector: Tensor) -> Tensor: ...
     @overload
     def __matmul__(self, vector: Mapping[str, Tensor]) -> dict[str, Tensor]: ...
     def __matmul__(self, vector: Vector) -> Vector:
-        if parts := self._divide(vector):
-            return _rejoined(vector, (part @ own for part, own in parts))
+        """The product ``G v``, in the form of ``vector``, and differentiable in it."""
+        if subproblems := self._split_by_block(vector):
+            products = (metric @ subvector for metric, subvector in subproblems)
+            return _join_subvectors(products, like=vector)
+
         vectors = Vectors(self.layout, vector)
         return vectors.restore(self._apply(vectors.rows()))
 
     def quadratic(self, vector: Vector) -> Tensor:
-        """``v^T G v``, differentiable in ``v``: a scalar, or one number per column."""
-        if parts := self._divide(vector):
-            terms = [part.quadratic(own) for part, own in parts]
-            return torch.stack([term.to(terms[0].device) for term in terms]).sum()
+        """The quadratic form ``v^T G v``, which is differentiable in ``v`` and so can serve as a penalty.
+
+        For a Fisher matrix, half of it approximates the mean KL divergence that a small change ``v`` of the
+        parameters causes in the model's predictions.
+
+        Args:
+            vector: A mapping from names to tensors, a flat tensor ``(P,)``, or columns ``(P, n)``.
+
+        Returns:
+            A scalar, or ``(n,)`` for columns.
+        """
+        if subproblems := self._split_by_block(vector):
+            terms = [metric.quadratic(subvector) for metric, subvector in subproblems]
+            device = terms[0].device
+            return torch.stack([term.to(device) for term in terms]).sum()
+
         vectors = Vectors(self.layout, vector)
         rows = vectors.rows()
-        return vectors.restore_numbers((rows * self._apply(rows)).sum(1))
+        return vectors.restore_scalars((rows * self._apply(rows)).sum(1))
 
     @overload
     def solve(self, vector: Tensor, *, damping: float = ..., **options: Any) -> Tensor: ...
@@ -188,16 +279,33 @@ class Metric(ABC):
         self, vector: Mapping[str, Tensor], *, damping: float = ..., **options: Any
     ) -> dict[str, Tensor]: ...
     def solve(self, vector: Vector, *, damping: float = 0.0, **options: Any) -> Vector:
-        """``(G + damping Id)^-1 v``. The options are those of `solve_with_report`.
+        """Solve ``(G + damping Id) x = v``. If ``v`` is a loss's gradient, ``x`` is the natural gradient.
+
+        Stored structures solve directly, and ``"implicit"`` by conjugate gradients.
+
+        Args:
+            vector: The right-hand side ``v``: a mapping from names to tensors, a flat tensor ``(P,)``, or
+                columns ``(P, n)``.
+            damping: The number to add to the diagonal. It must be positive if ``G`` is singular.
+            **options: ``rtol``, ``max_iterations`` and ``preconditioner``, as in `solve_with_report`.
+
+        Returns:
+            The solution ``x``, in the form of ``vector``, and differentiable in it.
 
         Raises:
             SolveError: The damped matrix is not positive definite, or the iteration failed.
         """
-        if not options and (parts := self._divide(vector)):
-            return _rejoined(vector, (part.solve(own, damping=damping) for part, own in parts))
-        vectors, damping = Vectors(self.layout, vector), as_amount("damping", damping)
-        solver = self._solver(damping, **options)
-        return vectors.restore(self._checked_solve(vectors.rows(), damping, solver).value)
+        if not options:
+            subproblems = self._split_by_block(vector)
+            if subproblems:
+                solutions = (metric.solve(subvector, damping=damping) for metric, subvector in subproblems)
+                return _join_subvectors(solutions, like=vector)
+
+        damping = as_amount("damping", damping)
+        solver = self._make_solver(damping, **options)
+        vectors = Vectors(self.layout, vector)
+        solution = self._checked_solve(vectors.rows(), damping, solver)
+        return vectors.restore(solution.value)
 
     def solve_with_report(
         self,
@@ -208,89 +316,162 @@ class Metric(ABC):
         max_iterations: int = 1000,
         preconditioner: "Metric | None" = None,
     ) -> Solution[Any]:
-        """`solve`, with the number of iterations and the residual. Stored structures solve directly.
+        """Solve as `solve` does, and also report the number of iterations and the residual.
+
+        The last three arguments affect only the structure ``"implicit"``, since the others solve directly.
 
         Args:
-            vector: The right-hand side.
-            damping: What to add to the diagonal.
-            rtol: The relative residual that an iterative solve must reach. By default 1e-10 in float64
-                and 1e-4 in float32.
-            max_iterations: When it gives up.
-            preconditioner: A metric that is close to this one and solves quickly. By default, the fourth
-                root of the damped diagonal.
+            vector: The right-hand side ``v``: a mapping from names to tensors, a flat tensor ``(P,)``, or
+                columns ``(P, n)``.
+            damping: The number to add to the diagonal.
+            rtol: The relative residual that conjugate gradients must reach. By default 1e-10 in float64
+                and 1e-4 in float32, or more for a model that runs in half precision.
+            max_iterations: The number of iterations after which conjugate gradients give up.
+            preconditioner: A metric over the same parameters that is close to this one and solves quickly,
+                such as its KFAC approximation. By default, the fourth root of the damped diagonal.
+
+        Returns:
+            An object with the solution as ``value``, the number of ``iterations`` (0 for a direct solve), and
+            the measured relative ``residual``, ``|(G + damping Id) x - v| / |v|``.
+
+        Raises:
+            SolveError: The damped matrix is not positive definite, or the iteration failed.
         """
-        vectors, damping = Vectors(self.layout, vector), as_amount("damping", damping)
+        damping = as_amount("damping", damping)
+        vectors = Vectors(self.layout, vector)
         rows = vectors.rows()
-        found = self._checked_solve(
-            rows, damping, self._solver(damping, rtol, max_iterations, preconditioner)
-        )
-        residual = found.residual
-        if not found.iterations:
-            residual = relative_residual(self._apply(found.value) + damping * found.value, rows)
-        return Solution(vectors.restore(found.value), found.iterations, residual)
+        solver = self._make_solver(damping, rtol, max_iterations, preconditioner)
+        solution = self._checked_solve(rows, damping, solver)
+
+        residual = solution.residual
+        if not solution.iterations:
+            residual = relative_residual(self._apply(solution.value) + damping * solution.value, rows)
+        return Solution(vectors.restore(solution.value), solution.iterations, residual)
 
     def logdet(self, *, damping: float = 0.0) -> float:
-        """``log det(G + damping Id)``, exactly. A matrix-free metric must fit in memory for it."""
+        """The log-determinant ``log det(G + damping Id)``, computed exactly.
+
+        The structure ``"implicit"`` builds the dense matrix for this, so that must fit in memory.
+
+        Args:
+            damping: The number to add to the diagonal.
+
+        Raises:
+            SolveError: The damped matrix is not positive definite.
+        """
         return self._logdet(as_amount("damping", damping))
 
     def eigh(self, k: int) -> tuple[Tensor, Tensor]:
-        """The ``k`` largest eigenvalues, largest first, and their eigenvectors as columns ``(P, k)``."""
+        """The ``k`` largest eigenvalues of ``G``, and their eigenvectors.
+
+        Args:
+            k: How many to compute, from 1 to ``P``.
+
+        Returns:
+            The eigenvalues ``(k,)``, largest first, and orthonormal eigenvectors as columns ``(P, k)``.
+        """
         check_count("k", k)
         if k > self.layout.size:
             raise ArgumentError(f"k is {k:,}, but the metric has only {self.layout.size:,} eigenvalues.")
-        self._require_rows(k, "eigenvectors")
-        values, rows = self._eigh(int(k))
-        return values, rows.T
+        self._require_memory_for(k, "eigenvectors")
+
+        eigenvalues, eigenvector_rows = self._eigh(int(k))
+        return eigenvalues, eigenvector_rows.T
 
     def sample(self, n: int, *, damping: float = 0.0, seed: int = 0) -> Tensor:
-        """``n`` normal draws ``(n, P)`` with mean zero and covariance ``(G + damping Id)^-1``.
+        """Draw from the normal distribution with mean zero and covariance ``(G + damping Id)^-1``.
 
-        ``info.layout.unflatten(draws)`` gives them by name.
+        ``G`` is a mean over examples. For the Laplace approximation of a posterior, sample from
+        ``info.examples * info``, with the prior's precision as the damping.
+
+        Args:
+            n: The number of draws.
+            damping: The number to add to the diagonal. The structure ``"implicit"`` needs a positive one.
+            seed: The seed of the draws. Torch's global random state is not used.
+
+        Returns:
+            The draws as rows ``(n, P)``. ``info.layout.unflatten(draws)`` splits them by parameter.
+
+        Raises:
+            SolveError: The damped matrix is not positive definite.
         """
         check_count("n", n)
         check_count("seed", seed, least=0)
-        self._require_rows(n, "draws")
-        return self._sample(int(n), as_amount("damping", damping), keyed_generator(self.layout.device, seed))
+        self._require_memory_for(n, "draws")
+        damping = as_amount("damping", damping)
+        return self._sample(int(n), damping, keyed_generator(self.layout.device, seed))
 
     def to_scipy(self) -> LinearOperator:
-        """The matrix as an operator on NumPy arrays, for ``scipy.sparse.linalg``."""
-        return as_scipy(self._apply, self.layout)
+        """The matrix as a ``(P, P)`` operator on NumPy arrays, for the solvers of ``scipy.sparse.linalg``."""
+        return as_linear_operator(self._apply, self.layout)
+
+    # New metrics from this one, and saving
 
     def to(
         self, device: torch.device | str | torch.dtype | None = None, dtype: torch.dtype | None = None
     ) -> Self:
-        """The metric on another device, or in float32 or float64. The type may also come first."""
+        """The metric on another device or in another dtype, as with ``Tensor.to``.
+
+        Args:
+            device: The new device. A dtype may be given here instead, as in ``info.to(torch.float64)``.
+            dtype: ``torch.float32`` or ``torch.float64``. Half precision would lose the small elements.
+        """
         if isinstance(device, torch.dtype):
-            device, dtype = None, device
+            dtype = device
+            device = None
         if dtype not in (None, torch.float32, torch.float64):
             raise ArgumentError(f"A metric would lose its small entries in {dtype}.\nUse float32 or float64.")
-        place = self.layout.device if device is None else as_device(device)
-        return self._converted(1.0, replace(self.layout, device=place, dtype=dtype or self.layout.dtype))
+
+        new_device = self.layout.device if device is None else as_device(device)
+        layout = replace(self.layout, device=new_device, dtype=dtype or self.layout.dtype)
+        return self._converted(1.0, layout)
 
     def select(self, params: str | Sequence[str], *more: str) -> Self:
-        """The metric over fewer parameters, given by names or glob patterns: their rows and columns."""
-        patterns = [*(params if isinstance(params, list | tuple | set | KeysView) else [params]), *more]
-        chosen = {name for pattern in patterns for name in matches(pattern, self.layout.shapes)}
-        if not chosen:
+        """The metric over fewer parameters: the submatrix with their rows and columns, and their error bars.
+
+        Args:
+            params: A parameter's name or a glob pattern, such as ``"fc.*"``, or a list of them.
+            *more: Further names or patterns.
+
+        Raises:
+            ArgumentError: A pattern matches no parameter, or the selection would separate a weight from its
+                bias in an EKFAC block.
+        """
+        patterns = params if isinstance(params, list | tuple | set | KeysView) else [params]
+        names: set[str] = set()
+        for pattern in [*patterns, *more]:
+            names.update(matches(pattern, self.layout.shapes))
+        if not names:
             raise ArgumentError("No parameter is selected.\nGive names or glob patterns, such as 'fc.*'.")
-        clone = self._copy(self.layout.only(name for name in self.layout.shapes if name in chosen))
-        paths = {name: path for name, path in self.provenance.paths.items() if name in chosen}
-        lapsed = self.converged and len(chosen) < len(self.layout.shapes)  # the tolerance was on the whole
-        clone.provenance = replace(self.provenance, paths=paths, converged=None if lapsed else self.converged)
-        if self._stderr is not None:
-            clone._stderr = {name: self._stderr[name] for name in clone.layout.shapes}
-        clone._spread = self._spread.converted(1, clone.layout)
-        clone._narrow(self.layout)
-        return clone
+
+        converged = self.converged
+        if converged and len(names) < len(self.layout.shapes):
+            converged = None  # the tolerance was reached on all parameters together, not on each subset
+        paths = {name: path for name, path in self.provenance.paths.items() if name in names}
+
+        layout = self.layout.only(name for name in self.layout.shapes if name in names)
+        submatrix = self._restricted(layout)
+        submatrix.provenance = replace(self.provenance, paths=paths, converged=converged)
+        return submatrix
 
     def save(self, path: PathLike) -> None:
-        """Write one safetensors file, atomically, for `infometric.load`."""
+        """Write the metric, with its error bars and provenance, to one safetensors file that `load` reads.
+
+        The write is atomic, so an interrupted one leaves no partial file.
+
+        Args:
+            path: The file to write. An existing one is replaced.
+
+        Raises:
+            ArgumentError: The structure is ``"implicit"``, which stores no matrix.
+        """
         raise ArgumentError(
             f"A metric of the structure {self.structure!r} holds no matrix to save.",
             remedy=Phrase("Compute it with {structure}.", structure=structures_with("accumulator", "blocks")),
         )
 
     def __mul__(self, factor: float) -> Self:
+        """The metric and its error bars, times a number that is not negative."""
         factor = as_amount("A metric's factor", factor)
         scaled = self._converted(factor, self.layout)
         scaled.provenance = replace(self.provenance, scale=self.provenance.scale * factor)
@@ -299,15 +480,21 @@ class Metric(ABC):
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: float) -> Self:
-        if not as_amount("A metric's divisor", divisor):
+        """The metric and its error bars, divided by a positive number."""
+        if as_amount("A metric's divisor", divisor) == 0:
             raise ArgumentError("A metric cannot be divided by zero.\nCheck where the divisor comes from.")
         return self * (1 / float(divisor))
 
     def __add__(self, other: "Metric") -> "Metric":
-        return self._add(other) if isinstance(other, Metric) else NotImplemented
+        """The sum of two matrices. For the mean over several data sets, use `combine` instead."""
+        if not isinstance(other, Metric):
+            return NotImplemented
+        return self._add(other)
 
     def __radd__(self, other: int) -> Self:
-        return self if isinstance(other, int) and other == 0 else NotImplemented  # how sum() starts
+        if isinstance(other, int) and other == 0:  # the built-in sum() starts from 0
+            return self
+        return NotImplemented
 
     def __str__(self) -> str:
         return self.table()
@@ -316,24 +503,28 @@ class Metric(ABC):
         return f"<Metric: {self.structure}, {self.layout.size:,} parameters, {self.examples:,} examples>"
 
     def _repr_html_(self) -> str:
-        return render_html(self.structure, self._described, self._rows)
+        return render_html(self.structure, self._displayed_provenance, self._summary_rows)
 
-    # What a subclass implements works on checked rows ``(n, P)``, in the layout's type and on its device.
+    # What a subclass implements. The arguments have been checked, and vectors are rows (n, P) in the
+    # layout's dtype and on its device.
 
     @abstractmethod
     def _apply(self, rows: Tensor) -> Tensor:
-        """The products with the matrix, differentiable in ``rows``."""
+        """The product of the matrix with each row, differentiable in ``rows``."""
 
     @abstractmethod
     def _solve(self, rows: Tensor, damping: float, solver: ConjugateGradients) -> Solution[Tensor]:
-        """A direct solve returns ``Solution(value, 0, nan)``: its residual is measured on demand."""
+        """Solve the damped system for each row.
+
+        A direct solve returns ``Solution(value, 0, nan)``, and its residual is measured only on request.
+        """
 
     @abstractmethod
     def _logdet(self, damping: float) -> float: ...
 
     @abstractmethod
     def _eigh(self, k: int) -> tuple[Tensor, Tensor]:
-        """Eigenvalues, and eigenvectors as rows."""
+        """The largest eigenvalues ``(k,)``, and their eigenvectors as rows ``(k, P)``."""
 
     @abstractmethod
     def _sample(self, n: int, damping: float, generator: torch.Generator) -> Tensor: ...
@@ -342,108 +533,147 @@ class Metric(ABC):
     def _add(self, other: "Metric") -> "Metric": ...
 
     @abstractmethod
-    def _convert(self, factor: float) -> None:
-        """On a shallow copy with a new `layout`: rebind what is stored to ``factor`` times it, cast."""
+    def _converted(self, factor: float, layout: Layout) -> Self:
+        """A new metric that is ``factor`` times this one, in the dtype and on the device of ``layout``."""
 
-    def _measured(self) -> Mapping[str, Tensor]:
-        """The numbers that ``_stderr`` and the groups of ``_spread`` are about."""
+    @abstractmethod
+    def _restricted(self, layout: Layout) -> Self:
+        """A new metric over the parameters of ``layout``, which are some of this one's."""
+
+    # What a subclass may override
+
+    def _measured_values(self) -> Mapping[str, Tensor]:
+        """The values that the standard errors and the replicates refer to: by default, the diagonal."""
         return self.diagonal()
 
-    def _with_measured(self, values: Mapping[str, Tensor]) -> "Metric":
-        """The same with other such numbers and no error bars, for a structure that consists of them."""
+    def _with_measured_values(self, values: Mapping[str, Tensor]) -> "Metric":
+        """A metric with other measured values and no error bars. Structures with replicates implement it."""
         raise NotImplementedError
 
-    def _divide(self, vector: Vector) -> list[tuple["Metric", dict[str, Tensor]]]:
-        """Independent parts, each with its share of a vector that is too long to be made flat; else none."""
+    def _split_by_block(self, vector: Vector) -> list[tuple["Metric", dict[str, Tensor]]]:
+        """A metric for each independent block, with its share of ``vector``; empty to work on flat rows.
+
+        Working block by block avoids a flat copy of a vector that is as large as the model.
+        """
         return []
 
-    def _narrow(self, before: Layout) -> None:
-        """On a shallow copy with a smaller `layout`: rebind what is stored to that part of it."""
-        raise NotImplementedError
+    @cached_property
+    def _summary_rows(self) -> list[Row]:
+        return summarise(self._measured_values(), self._stderr, self._uncertainty.trace_stderr)
 
-    def _copy(self, layout: Layout) -> Self:
-        clone = copy.copy(self)
-        for name in vars(self):
-            if isinstance(getattr(type(self), name, None), cached_property):
-                delattr(clone, name)
-        clone.layout = layout
-        return clone
+    # Shared steps
 
-    def _converted(self, factor: float, layout: Layout) -> Self:
-        clone = self._copy(layout)
-        if self._stderr is not None:
-            cast = {name: layout.cast(part) for name, part in self._stderr.items()}
-            clone._stderr = cast if factor == 1 else {name: part * factor for name, part in cast.items()}
-        clone._spread = self._spread.converted(factor, layout)
-        clone._convert(factor)
-        return clone
+    def _converted_errors(self, factor: float, layout: Layout) -> tuple[dict[str, Tensor] | None, Spread]:
+        """The errors of ``factor`` times the metric, for the parameters, dtype and device of ``layout``."""
+        uncertainty = self._uncertainty.converted(factor, layout)
+        if self._stderr is None:
+            return None, uncertainty
 
-    def _solver(
+        stderr = {name: layout.cast(self._stderr[name]) for name in layout.shapes}
+        if factor != 1:
+            stderr = {name: errors * factor for name, errors in stderr.items()}
+        return stderr, uncertainty
+
+    def _make_solver(
         self,
         damping: float,
         rtol: float | None = None,
         max_iterations: int = 1000,
         preconditioner: "Metric | None" = None,
     ) -> ConjugateGradients:
-        precondition: Operator | None = None
-        if preconditioner is not None:
-            other = aligned(self, preconditioner, "The preconditioner")
-            precondition = lambda rows: other.solve(rows.T, damping=damping).T  # noqa: E731
+        if preconditioner is None:
+            return ConjugateGradients(rtol, max_iterations)
+        aligned(self, preconditioner, "The preconditioner")
+
+        def precondition(rows: Tensor) -> Tensor:
+            return preconditioner.solve(rows.T, damping=damping).T
+
         return ConjugateGradients(rtol, max_iterations, precondition)
 
     def _checked_solve(self, rows: Tensor, damping: float, solver: ConjugateGradients) -> Solution[Tensor]:
         require_finite(rows, "The right-hand side", "Check the loss and its gradient.")
-        found = self._solve(rows, damping, solver)
-        require_finite(found.value, "The solution", "Use more damping, or float64.")
-        return found
+        solution = self._solve(rows, damping, solver)
+        require_finite(solution.value, "The solution", "Use more damping, or float64.")
+        return solution
 
-    def _noise(self, n: int, generator: torch.Generator) -> Tensor:
+    def _standard_normal(self, n: int, generator: torch.Generator) -> Tensor:
+        """Standard normal rows ``(n, P)``."""
         layout = self.layout
         return torch.randn(n, layout.size, generator=generator, dtype=layout.dtype, device=layout.device)
 
     @contextmanager
     def _full_precision(self) -> Iterator[None]:
-        """Switch off the caller's autocast, under which a penalty may well be taken, and TF32."""
+        """Disable autocast and TF32. A penalty is often evaluated inside a training step's autocast."""
         with torch.autocast(self.layout.device.type, enabled=False), full_float32(convolutions=False):
             yield
 
-    def _require_rows(self, count: int, what: str) -> None:
+    def _require_memory_for(self, count: int, description: str) -> None:
+        """Raise an error unless ``count`` flat vectors fit in memory, with two working copies of them."""
         size = 3 * count * self.layout.size * self.layout.dtype.itemsize
-        require_memory(size, self.layout.device, f"making {count:,} {what}", "Ask for fewer at a time.")
+        require_memory(
+            size, self.layout.device, f"making {count:,} {description}", "Ask for fewer at a time."
+        )
 
     @property
-    def _described(self) -> Provenance:
+    def _displayed_provenance(self) -> Provenance:
+        """The provenance, with a note on the factor if the metric has been scaled."""
         scale = self.provenance.scale
-        return self.provenance if scale == 1 else self.provenance.noting(f"Multiplied by {scale:.6g}.")
+        if scale == 1:
+            return self.provenance
+        return self.provenance.noting(f"Multiplied by {scale:.6g}.")
 
-    @cached_property
-    def _rows(self) -> list[Row]:
-        return summarise(self._measured(), self._stderr, self._spread.traces)
+
+def _join_subvectors(subvectors: Iterable[Mapping[str, Tensor]], like: Vector) -> dict[str, Tensor]:
+    """Merge the results of all blocks into one mapping, with its names in the order of ``like``."""
+    tensors: dict[str, Tensor] = {}
+    for subvector in subvectors:
+        tensors.update(subvector)
+    return {name: tensors[name] for name in like}
+
+
+# What the rest of the package needs of a metric. These are functions, to keep them out of its public names.
 
 
 def rows_of(metric: Metric) -> list[Row]:
-    """The figures of each parameter, as ``print`` shows them."""
-    return metric._rows
+    """The summary statistics of each parameter, from which ``print`` makes its table."""
+    return metric._summary_rows
 
 
-def _rejoined(vector: Vector, parts: Iterable[Mapping[str, Tensor]]) -> dict[str, Tensor]:
-    found = {name: tensor for part in parts for name, tensor in part.items()}
-    return {name: found[name] for name in vector}
+def measured_values(metric: Metric) -> Mapping[str, Tensor]:
+    """The values that the run estimated: the diagonal or, for margins, the flat row and column sums."""
+    return metric._measured_values()
 
 
-def aligned(first: Metric, other: object, what: str) -> Metric:
-    """``other``, if it is a metric over the same parameters as ``first``, in the same order."""
+def measured_stderr(metric: Metric) -> Mapping[str, Tensor] | None:
+    """The standard errors of `measured_values`, in the same shapes; None if there are none."""
+    return metric._stderr
+
+
+def uncertainty_of(metric: Metric) -> Spread:
+    """The standard errors of a metric's traces, and its replicates."""
+    return metric._uncertainty
+
+
+def aligned(first: Metric, other: object, description: str) -> Metric:
+    """Return ``other``, after checking that it is a metric over the parameters of ``first``, in their order.
+
+    ``description`` names ``other``, as the subject of an error message.
+    """
     if not isinstance(other, Metric):
-        raise ArgumentError(f"{what} is a {type(other).__name__}.\nGive a result of im.fisher or im.load.")
-    first.layout.check(other.layout.shapes, what)
+        raise ArgumentError(
+            f"{description} is a {type(other).__name__}.\nGive a result of im.fisher or im.load."
+        )
+    first.layout.check(other.layout.shapes, description)
     if list(first.layout.shapes) != list(other.layout.shapes):
-        raise ArgumentError(f"{what} has the parameters in another order.\nCompute both on the same model.")
+        raise ArgumentError(
+            f"{description} has the parameters in another order.\nCompute both on the same model."
+        )
     return other
 
 
 def require_dense(layout: Layout, copies: int = 1) -> None:
-    """Refuse ``copies`` of a ``(P, P)`` matrix that would not fit."""
-    smallest = min(layout.shapes, key=lambda name: layout.shapes[name].numel())
+    """Raise an error unless ``copies`` of a ``(P, P)`` matrix fit in the memory of the layout's device."""
+    smallest_parameter = min(layout.shapes, key=lambda name: layout.shapes[name].numel())
     require_memory(
         copies * layout.size**2 * layout.dtype.itemsize,
         layout.device,
@@ -451,6 +681,6 @@ def require_dense(layout: Layout, copies: int = 1) -> None:
         Phrase(
             "Use {structure}, or select fewer with {params}.",
             structure=("kfac", "diagonal"),
-            params=(smallest,),
+            params=(smallest_parameter,),
         ),
     )

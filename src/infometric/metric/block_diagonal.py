@@ -1,4 +1,8 @@
-"""Metrics that are stored as blocks along the diagonal: all structures but the matrix-free ones."""
+"""`BlockDiagonal`, the metric of every structure that is stored, and the functions that build one.
+
+A diagonal has a block for each parameter, KFAC one for each layer, and a dense matrix a single block. The
+algebra is done block by block. Loading a file gives such a metric, and so does adding two of any structure.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,11 +20,19 @@ from infometric.core.layout import Layout
 from infometric.core.provenance import Provenance
 from infometric.core.structures import STRUCTURES, structures_with
 from infometric.core.wording import Phrase
-from infometric.metric.addition import as_errors, in_one_type, joint, stderr_of_sum, sum_of_blocks
-from infometric.metric.base import Metric, require_dense
+from infometric.metric.addition import merge_provenance, sum_of_blocks, to_common_dtype
+from infometric.metric.base import Metric, measured_stderr, require_dense, uncertainty_of
 from infometric.metric.blocks import Block, DenseBlock, DiagonalBlock, SingularError
-from infometric.metric.coverage import narrowed, note_padding, padded, union, widened, widened_errors
-from infometric.metric.file_format import Contents, kinds_of
+from infometric.metric.coverage import (
+    note_padding,
+    pad_blocks,
+    pad_stderr,
+    pad_to_one_block,
+    restrict_blocks,
+    union_layout,
+)
+from infometric.metric.error_propagation import stderr_of_sum, unpack_stderr
+from infometric.metric.file_format import Contents, block_classes
 from infometric.metric.lowrank import LowRankBlock
 from infometric.metric.margins import MarginsBlock, OnDemand, Pair
 from infometric.metric.solvers import ConjugateGradients, Solution
@@ -28,13 +40,21 @@ from infometric.metric.spread import Spread
 from infometric.metric.summary import Row, summarise
 from infometric.metric.vectors import Vector
 
-_FLAT = 2**22  # entries, up to which one flat vector is quicker than a tensor at a time
+_FLAT = 2**22  # up to this many elements, one flat vector is quicker than working a block at a time
 
 
 class BlockDiagonal(Metric):
-    """A metric in which each parameter belongs to one block, and blocks do not interact.
+    """A block-diagonal metric: each parameter belongs to one block, and the matrix is zero between blocks.
 
-    Their eigenbases are computed on first use, and kept.
+    A block's eigenbasis is computed when it is first needed, and cached.
+
+    Args:
+        structure: The structure's name in `STRUCTURES`.
+        blocks: The blocks, which together cover each parameter of the layout once, in any order.
+        layout: The parameters, and the dtype and device of the blocks.
+        provenance: The record of the run.
+        stderr: The standard errors of each parameter's diagonal or, for margins, of its block's ``values``.
+        uncertainty: The standard errors of the traces, and the replicates.
     """
 
     def __init__(
@@ -44,10 +64,11 @@ class BlockDiagonal(Metric):
         layout: Layout,
         provenance: Provenance,
         stderr: Mapping[str, Tensor] | None = None,
-        spread: Spread | None = None,
+        uncertainty: Spread | None = None,
     ) -> None:
-        super().__init__(layout, provenance, stderr, spread)
-        self.structure, self.blocks = structure, tuple(blocks)
+        super().__init__(layout, provenance, stderr, uncertainty)
+        self.structure = structure
+        self.blocks = tuple(blocks)
 
     @classmethod
     def of_diagonal(
@@ -55,145 +76,182 @@ class BlockDiagonal(Metric):
         values: Mapping[str, Tensor],
         provenance: Provenance,
         stderr: dict[str, Tensor] | None = None,
-        spread: Spread | None = None,
+        uncertainty: Spread | None = None,
     ) -> Self:
-        """The metric that is zero off its diagonal."""
-        blocks = [DiagonalBlock((name,), part) for name, part in values.items()]
-        return cls("diagonal", blocks, Layout.of(values), provenance, stderr, spread)
+        """A diagonal metric, from a tensor of each parameter's shape."""
+        blocks = [DiagonalBlock((name,), diagonal) for name, diagonal in values.items()]
+        return cls("diagonal", blocks, Layout.of(values), provenance, stderr, uncertainty)
 
     @classmethod
-    def of_matrix(cls, like: Metric) -> Self:
-        """Any metric, written out whole."""
-        block = DenseBlock(tuple(like.layout.shapes), like.to_dense())
-        return cls("dense", [block], like.layout, like.provenance, like.stderr(), Spread(like._spread.traces))
+    def dense_from(cls, metric: Metric) -> Self:
+        """Materialise any metric as a dense one. It keeps its error bars, but not its replicates."""
+        block = DenseBlock(tuple(metric.layout.shapes), metric.to_dense())
+        uncertainty = Spread(uncertainty_of(metric).trace_stderr)
+        return cls("dense", [block], metric.layout, metric.provenance, metric.stderr(), uncertainty)
 
     @property
     def unfactored(self) -> tuple[str, ...]:
-        own, *_ = kinds_of(self.structure)
-        return tuple(block.names[0] for block in self.blocks if block.kind != own)
+        main_kind, *_ = block_classes(self.structure)  # any further kind is the structure's fallback
+        return tuple(block.names[0] for block in self.blocks if block.kind != main_kind)
 
     def diagonal(self) -> Mapping[str, Tensor]:
-        if margins := self._margins:
-            return OnDemand(margins, lambda name: margins[name].diagonal().view(self.layout.shapes[name]))
-        parts: dict[str, Tensor] = {}
+        shapes = self.layout.shapes
+        if blocks := self._margins_blocks:
+            return OnDemand(blocks, lambda name: blocks[name].diagonal().view(shapes[name]))
+
+        diagonals: dict[str, Tensor] = {}
         with self._full_precision():
             for block in self.blocks:
-                parts |= self.layout.only(block.names).unflatten(block.diagonal())
-        return {name: parts[name] for name in self.layout.shapes}
+                diagonals |= self.layout.only(block.names).unflatten(block.diagonal())
+        return {name: diagonals[name] for name in shapes}
 
     def stderr(self) -> Mapping[str, Tensor] | None:
-        if not (margins := self._margins) or (bars := self._stderr) is None:
+        blocks = self._margins_blocks
+        margin_stderr = self._stderr
+        if not blocks or margin_stderr is None:
             return super().stderr()
-        return OnDemand(margins, lambda name: margins[name].stderr(bars[name]).view(self.layout.shapes[name]))
+
+        def diagonal_stderr(name: str) -> Tensor:
+            return blocks[name].diagonal_stderr(margin_stderr[name]).view(self.layout.shapes[name])
+
+        return OnDemand(blocks, diagonal_stderr)
 
     def margins(self) -> dict[str, Pair]:
-        return {name: block.split(block.values) for name, block in self._margins.items()} or super().margins()
+        if not self._margins_blocks:
+            return super().margins()
+        return {name: block.split(block.values) for name, block in self._margins_blocks.items()}
 
     def margin_stderr(self) -> dict[str, Pair] | None:
-        if self._stderr is None:
+        if not self._margins_blocks or self._stderr is None:
             return None
-        return {name: block.split(self._stderr[name]) for name, block in self._margins.items()} or None
+        return {name: block.split(self._stderr[name]) for name, block in self._margins_blocks.items()}
 
     def to_dense(self) -> Tensor:
         if self.structure == "dense":
             return self.blocks[0].to_dense()
-        require_dense(self.layout, copies=3)
-        places = torch.arange(self.layout.size, device=self.layout.device)
-        matrix = torch.zeros(len(places), len(places), dtype=self.layout.dtype, device=places.device)
+
+        layout = self.layout
+        require_dense(layout, copies=3)
+        all_indices = torch.arange(layout.size, device=layout.device)
+        matrix = torch.zeros(layout.size, layout.size, dtype=layout.dtype, device=layout.device)
         with self._full_precision():
             for block in self.blocks:
-                own = torch.cat([places[self.layout.spans[name]] for name in block.names])
-                matrix[own[:, None], own] = block.to_dense()
+                index = torch.cat([all_indices[layout.spans[name]] for name in block.names])
+                matrix[index[:, None], index] = block.to_dense()
         return matrix
 
     def save(self, path: PathLike) -> None:
-        Contents(self.structure, self.blocks, self.layout, self.provenance, self._stderr, self._spread).write(
-            path
+        file = Contents(
+            self.structure, self.blocks, self.layout, self.provenance, self._stderr, self._uncertainty
         )
+        file.write(path)
+
+    def blockwise(self, rows: Tensor, function: Callable[[Block, Tensor], Tensor]) -> Tensor:
+        """Apply a function to each block's columns of ``rows (n, P)``, and join the results likewise.
+
+        ``function`` takes a block and its columns ``(n, block.size)``, and returns a tensor of that shape.
+        """
+        names_by_block = [name for block in self.blocks for name in block.names]
+        with self._full_precision(), self._explain_singularity():
+            if names_by_block != list(self.layout.shapes):
+                return self._blockwise_reordered(rows, function)
+
+            segments = rows.split([block.size for block in self.blocks], 1)
+            results = [function(block, segment) for block, segment in zip(self.blocks, segments, strict=True)]
+            return torch.cat(results, 1)
+
+    def _blockwise_reordered(self, rows: Tensor, function: Callable[[Block, Tensor], Tensor]) -> Tensor:
+        """`blockwise` where a block's parameters are not consecutive, like an RNN's weight and its bias."""
+        sizes = {name: shape.numel() for name, shape in self.layout.shapes.items()}
+        segments = dict(zip(sizes, rows.split(list(sizes.values()), 1), strict=True))
+        for block in self.blocks:
+            result = function(block, torch.cat([segments[name] for name in block.names], 1))
+            result_segments = result.split([sizes[name] for name in block.names], 1)
+            segments.update(zip(block.names, result_segments, strict=True))
+        return torch.cat(list(segments.values()), 1)
 
     def _apply(self, rows: Tensor) -> Tensor:
-        return self.blockwise(rows, lambda block, own: block.apply(own))
+        return self.blockwise(rows, lambda block, segment: block.apply(segment))
 
     def _solve(self, rows: Tensor, damping: float, solver: ConjugateGradients) -> Solution[Tensor]:
-        return Solution(self.blockwise(rows, lambda block, own: block.solve(own, damping)), 0, math.nan)
+        value = self.blockwise(rows, lambda block, segment: block.solve(segment, damping))
+        return Solution(value, iterations=0, residual=math.nan)
 
     def _logdet(self, damping: float) -> float:
-        with self._full_precision(), self._suspecting_the_estimator():
+        with self._full_precision(), self._explain_singularity():
             return math.fsum(block.logdet(damping) for block in self.blocks)
 
     def _eigh(self, k: int) -> tuple[Tensor, Tensor]:
-        blank = torch.empty(1, self.layout.size, device="meta")
-        values, order = self.blockwise(blank, lambda block, _: block.eigenvalues[None])[0].topk(k)
-        units = values.new_zeros(k, self.layout.size).scatter_(1, order[:, None], 1)
-        return values, self.blockwise(units, lambda block, own: block.unrotate(own))
+        # Lay out all blocks' eigenvalues as one row. The input to `blockwise` is only split, not read.
+        placeholder = torch.empty(1, self.layout.size, device="meta")
+        eigenvalues, index = self.blockwise(placeholder, lambda block, _: block.eigenvalues[None])[0].topk(k)
+
+        # In the eigenbasis, the eigenvectors are unit vectors.
+        unit_vectors = eigenvalues.new_zeros(k, self.layout.size).scatter_(1, index[:, None], 1)
+        return eigenvalues, self.blockwise(unit_vectors, lambda block, segment: block.unrotate(segment))
 
     def _sample(self, n: int, damping: float, generator: torch.Generator) -> Tensor:
-        return self.blockwise(self._noise(n, generator), lambda block, own: block.draw(own, damping))
+        noise = self._standard_normal(n, generator)
+        return self.blockwise(noise, lambda block, segment: block.sample(segment, damping))
 
     def _add(self, other: Metric) -> Metric:
         return add(self, other)
 
-    def _convert(self, factor: float) -> None:
-        self.blocks = tuple(block.converted(factor, self.layout) for block in self.blocks)
+    def _converted(self, factor: float, layout: Layout) -> Self:
+        stderr, uncertainty = self._converted_errors(factor, layout)
+        blocks = [block.converted(factor, layout) for block in self.blocks]
+        return type(self)(self.structure, blocks, layout, self.provenance, stderr, uncertainty)
 
-    def _measured(self) -> Mapping[str, Tensor]:
-        return {name: block.values for name, block in self._margins.items()} or self.diagonal()
+    def _restricted(self, layout: Layout) -> Self:
+        stderr, uncertainty = self._converted_errors(1, layout)
+        blocks = restrict_blocks(self.blocks, self.layout, layout)
+        return type(self)(self.structure, blocks, layout, self.provenance, stderr, uncertainty)
 
-    def _with_measured(self, values: Mapping[str, Tensor]) -> Metric:
+    def _measured_values(self) -> Mapping[str, Tensor]:
+        if not self._margins_blocks:
+            return self.diagonal()
+        return {name: block.values for name, block in self._margins_blocks.items()}
+
+    def _with_measured_values(self, values: Mapping[str, Tensor]) -> Metric:
+        # Only diagonals and margins have replicates, and their blocks have the field `values`.
         blocks = [replace(block, values=values[block.names[0]]) for block in self.blocks]  # type: ignore[call-arg]
-        provenance = replace(self.provenance, error=None).noting(
-            "This is a resampled result, not a measured one."
-        )
+        provenance = replace(self.provenance, error=None)
+        provenance = provenance.noting("This is a resampled result, not a measured one.")
         return BlockDiagonal(self.structure, blocks, self.layout, provenance)
 
-    def _divide(self, vector: Vector) -> list[tuple[Metric, dict[str, Tensor]]]:
+    def _split_by_block(self, vector: Vector) -> list[tuple[Metric, dict[str, Tensor]]]:
         if not isinstance(vector, Mapping) or len(self.blocks) == 1 or self.layout.size <= _FLAT:
             return []
-        given = self.layout.pick(vector, "The vector")
-        return [
-            (
-                BlockDiagonal(self.structure, [block], self.layout.only(block.names), self.provenance),
-                {name: given[name] for name in block.names},
-            )
-            for block in self.blocks
-        ]
+
+        tensors = self.layout.pick(vector, "The vector")
+        subproblems: list[tuple[Metric, dict[str, Tensor]]] = []
+        for block in self.blocks:
+            metric = BlockDiagonal(self.structure, [block], self.layout.only(block.names), self.provenance)
+            subvector = {name: tensors[name] for name in block.names}
+            subproblems.append((metric, subvector))
+        return subproblems
 
     @cached_property
-    def _margins(self) -> dict[str, MarginsBlock]:
+    def _margins_blocks(self) -> dict[str, MarginsBlock]:
+        """Each parameter's block if the structure is ``"margins"``, and otherwise empty."""
         return {block.names[0]: block for block in self.blocks if isinstance(block, MarginsBlock)}
 
     @cached_property
-    def _rows(self) -> list[Row]:
-        rows = summarise(self._measured(), self._stderr, self._spread.traces)
-        if not self._margins:
+    def _summary_rows(self) -> list[Row]:
+        rows = summarise(self._measured_values(), self._stderr, self._uncertainty.trace_stderr)
+        if not self._margins_blocks:
             return rows
-        # The rows and the columns each add up to the trace.
+        # The row sums and the column sums each add up to the trace, so together they count it twice.
         return [replace(row, shape=tuple(self.layout.shapes[row.name]), trace=row.trace / 2) for row in rows]
 
-    def _narrow(self, before: Layout) -> None:
-        self.blocks = narrowed(self.blocks, before, self.layout)
-
-    def blockwise(self, rows: Tensor, function: Callable[[Block, Tensor], Tensor]) -> Tensor:
-        """Give each block its entries of ``rows``, and put the results in their places."""
-        shapes = self.layout.shapes
-        with self._full_precision(), self._suspecting_the_estimator():
-            if [name for block in self.blocks for name in block.names] == list(shapes):  # the usual case
-                pairs = zip(self.blocks, rows.split([block.size for block in self.blocks], 1), strict=True)
-                return torch.cat([function(block, own) for block, own in pairs], 1)
-            parts = dict(zip(shapes, rows.split([own.numel() for own in shapes.values()], 1), strict=True))
-            for block in self.blocks:
-                result = function(block, torch.cat([parts[name] for name in block.names], 1))
-                pieces = result.split([shapes[name].numel() for name in block.names], 1)
-                parts.update(zip(block.names, pieces, strict=True))
-        return torch.cat(list(parts.values()), 1)
-
     @contextmanager
-    def _suspecting_the_estimator(self) -> Iterator[None]:
-        """Say so if a singular matrix need not mean a model that is not identifiable."""
+    def _explain_singularity(self) -> Iterator[None]:
+        """Add to a `SingularError` that sampling, rather than an unidentifiable model, may be its cause."""
         try:
             yield
         except SingularError as error:
-            if self.structure not in ("dense", "block") or self.provenance.exact or self.relative_error == 0:
+            has_dense_blocks = self.structure in ("dense", "block")
+            if not has_dense_blocks or self.provenance.exact or self.relative_error == 0:
                 raise
             raise SingularError(
                 f"{error.cause} The estimator may be the cause: it can leave a matrix below its true rank.",
@@ -203,60 +261,94 @@ class BlockDiagonal(Metric):
 
 @torch.inference_mode(False)
 def load(path: PathLike, device: torch.device | str = "cpu") -> Metric:
-    """Read a file that `Metric.save` wrote. It holds tensors and JSON alone: nothing in it is run.
+    """Read a metric from a file that `Metric.save` wrote.
+
+    The file holds only tensors and JSON, so loading it runs no code.
+
+    Args:
+        path: The safetensors file.
+        device: The device to put the metric on.
 
     Raises:
-        FileError: The file is missing, truncated, foreign, or of a newer format.
+        FileError: The file is missing, damaged, not a metric, or of a newer format.
     """
-    return BlockDiagonal(*Contents.read(path)).to(device)
+    file = Contents.read(path)
+    metric = BlockDiagonal(
+        file.structure, file.blocks, file.layout, file.provenance, file.stderr, file.uncertainty
+    )
+    return metric.to(device)
 
 
 def add(first: Metric, second: Metric) -> Metric:
-    """``first + second``. Their errors may be correlated, so the error bars add up.
+    """Compute ``first + second``.
 
-    Each counts as zero on the parameters, and the last rows, that only the other has.
+    Each counts as zero on the parameters that only the other has, and on the last rows of a parameter that
+    has more rows in the other. Their errors may be correlated, so the standard errors are added linearly.
     """
-    parts = in_one_type([first, second])
+    terms = to_common_dtype([first, second])
     if "dense" in (first.structure, second.structure):
-        parts = [BlockDiagonal.of_matrix(part) for part in parts]
+        terms = [BlockDiagonal.dense_from(term) for term in terms]
     if list(first.layout.shapes.items()) != list(second.layout.shapes.items()):
-        layout = union(parts[0].layout, parts[1].layout)
-        parts = [_widened(own, other, layout) for own, other in (parts, parts[::-1])]
+        layout = union_layout(terms[0].layout, terms[1].layout)
+        terms = [_pad_to_match(terms[0], terms[1], layout), _pad_to_match(terms[1], terms[0], layout)]
     if first.structure == second.structure == "sampled":
-        sides = [part.blocks[0].tensors for part in parts if isinstance(part, BlockDiagonal)]
-        left, right = (torch.cat([side[name] for side in sides]) for name in ("left", "right"))
-        provenance = replace(joint([part.provenance for part in parts]), error=None)
-        return BlockDiagonal(
-            "sampled", [LowRankBlock(tuple(parts[0].layout.shapes), left, right)], parts[0].layout, provenance
-        )
-    summed = weighted_sum(parts, [1, 1])
-    stderr = stderr_of_sum(parts, [1, 1], [0, 0]) if summed.provenance.error else None
+        return _low_rank_sum(terms)
+
+    summed = weighted_sum(terms, [1, 1])
     provenance = summed.provenance.noting("This is a sum of metrics, each a mean over its own examples.")
-    return BlockDiagonal(
-        summed.structure, summed.blocks, summed.layout, provenance, *as_errors(stderr, Spread())
-    )
+    if not provenance.error:
+        return BlockDiagonal(summed.structure, summed.blocks, summed.layout, provenance)
+
+    stderr, trace_stderr = unpack_stderr(stderr_of_sum(terms, weights=[1, 1], noise_sources=[0, 0]))
+    uncertainty = Spread(trace_stderr)
+    return BlockDiagonal(summed.structure, summed.blocks, summed.layout, provenance, stderr, uncertainty)
 
 
-def _widened(part: Metric, other: Metric, layout: Layout) -> Metric:
-    structure = STRUCTURES[part.structure]
-    if not (isinstance(part, BlockDiagonal) and isinstance(other, BlockDiagonal)):
-        return part  # there is no such sum, as `weighted_sum` says
-    if part.structure != other.structure or not (structure.linear or structure.whole):
-        return part
+def _low_rank_sum(terms: Sequence[Metric]) -> BlockDiagonal:
+    """The sum of ``"sampled"`` metrics, whose factors are stacked. It has no error bars."""
+    factors = [term.blocks[0].tensors for term in terms if isinstance(term, BlockDiagonal)]
+    left = torch.cat([tensors["left"] for tensors in factors])
+    right = torch.cat([tensors["right"] for tensors in factors])
+
+    layout = terms[0].layout
+    block = LowRankBlock(tuple(layout.shapes), left, right)
+    provenance = merge_provenance([term.provenance for term in terms])
+    return BlockDiagonal("sampled", [block], layout, replace(provenance, error=None))
+
+
+def _pad_to_match(term: Metric, other: Metric, layout: Layout) -> Metric:
+    """Pad one term of a sum with zeros to ``layout``, in the blocks that ``other`` gets when it is padded.
+
+    If the two cannot be added, the term is returned as it is, and `weighted_sum` raises the error.
+    """
+    structure = STRUCTURES[term.structure]
+    if not (isinstance(term, BlockDiagonal) and isinstance(other, BlockDiagonal)):
+        return term
+    if term.structure != other.structure or not (structure.linear or structure.whole):
+        return term
+
+    if term.structure == "dense":
+        require_dense(layout, copies=3)
     if structure.whole:
-        require_dense(layout, copies=3 * (part.structure == "dense"))
-        blocks = [padded(part.blocks, part.layout, layout)]
+        blocks = [pad_to_one_block(term.blocks, term.layout, layout)]
     else:
-        blocks = widened(part.blocks, part.layout, other.blocks, layout)
-    provenance = note_padding(part.provenance, part.layout, layout)
-    traces = part._spread.traces and dict.fromkeys(layout.shapes, 0.0) | dict(part._spread.traces)
-    stderr = widened_errors(part._stderr, layout, part.blocks)
-    return BlockDiagonal(part.structure, blocks, layout, provenance, stderr, Spread(traces))
+        blocks = pad_blocks(term.blocks, term.layout, other.blocks, layout)
+
+    provenance = note_padding(term.provenance, term.layout, layout)
+    stderr = pad_stderr(measured_stderr(term), layout, term.blocks)
+    trace_stderr = uncertainty_of(term).trace_stderr
+    if trace_stderr:
+        trace_stderr = {name: trace_stderr.get(name, 0.0) for name in layout.shapes}
+    return BlockDiagonal(term.structure, blocks, layout, provenance, stderr, Spread(trace_stderr))
 
 
-def weighted_sum(parts: Sequence[Metric], weights: Sequence[float]) -> BlockDiagonal:
-    """A weighted sum of metrics of one structure that can hold it, without error bars."""
-    structures = list(dict.fromkeys(part.structure for part in parts))
+def weighted_sum(metrics: Sequence[Metric], weights: Sequence[float]) -> BlockDiagonal:
+    """The exact weighted sum of metrics over the same parameters, without error bars.
+
+    Raises:
+        ArgumentError: The metrics differ in their structure, or a sum of such does not have that structure.
+    """
+    structures = list(dict.fromkeys(metric.structure for metric in metrics))
     if len(structures) > 1 or not STRUCTURES[structures[0]].linear:
         raise ArgumentError(
             f"A sum of {' and '.join(structures)} metrics has no structure to be stored in.",
@@ -265,16 +357,31 @@ def weighted_sum(parts: Sequence[Metric], weights: Sequence[float]) -> BlockDiag
                 structure=structures_with("linear"),
             ),
         )
-    return resembling_sum(parts, weights)
+    return resembling_sum(metrics, weights)
 
 
-def resembling_sum(parts: Sequence[Metric], weights: Sequence[float]) -> BlockDiagonal:
-    """A weighted sum where its structure can hold it, and otherwise a preconditioner for it."""
-    structure, layout = parts[0].structure, parts[0].layout
-    stored = [part.blocks if isinstance(part, BlockDiagonal) else () for part in parts]
-    forms = {tuple((block.names, block.kind) for block in blocks) for blocks in stored}
-    if len(forms) > 1 or structure not in structures_with("accumulator", "blocks"):
+def resembling_sum(metrics: Sequence[Metric], weights: Sequence[float]) -> BlockDiagonal:
+    """A weighted sum of any metrics over the same parameters: exact if possible, or else a preconditioner.
+
+    Kronecker blocks are approximated by one Kronecker product. Metrics whose blocks do not correspond, and
+    implicit or sampled ones, are approximated by the absolute values of their diagonals.
+    """
+    structure = metrics[0].structure
+    blocks_by_metric = [metric.blocks if isinstance(metric, BlockDiagonal) else () for metric in metrics]
+    signatures = {_signature(blocks) for blocks in blocks_by_metric}
+    if len(signatures) > 1 or structure not in structures_with("accumulator", "blocks"):
         structure = "diagonal"
-        stored = [tuple(DiagonalBlock((n,), d.abs()) for n, d in part.diagonal().items()) for part in parts]
-    blocks = [sum_of_blocks(alike, weights) for alike in zip(*stored, strict=True)]
-    return BlockDiagonal(structure, blocks, layout, joint([part.provenance for part in parts]))
+        blocks_by_metric = [_absolute_diagonal(metric) for metric in metrics]
+
+    blocks = [sum_of_blocks(corresponding, weights) for corresponding in zip(*blocks_by_metric, strict=True)]
+    provenance = merge_provenance([metric.provenance for metric in metrics])
+    return BlockDiagonal(structure, blocks, metrics[0].layout, provenance)
+
+
+def _signature(blocks: Sequence[Block]) -> tuple[tuple[tuple[str, ...], str], ...]:
+    """The parameters and the kind of each block, which must agree for a sum block by block."""
+    return tuple((block.names, block.kind) for block in blocks)
+
+
+def _absolute_diagonal(metric: Metric) -> tuple[Block, ...]:
+    return tuple(DiagonalBlock((name,), values.abs()) for name, values in metric.diagonal().items())

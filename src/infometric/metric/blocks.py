@@ -1,4 +1,8 @@
-"""The blocks that stored metrics are made of. Each knows its eigenbasis, from which the algebra follows."""
+"""`Block`, the unit that stored metrics are made of, and the diagonal and dense kinds of it.
+
+A block supplies its eigenvalues and the rotations to and from its eigenbasis. Products, solves, determinants
+and samples follow from those. The other kinds are in kronecker.py, lowrank.py and margins.py.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -19,16 +23,19 @@ from infometric.metric.solvers import SolveError
 
 T = TypeVar("T")
 
-_ROUNDING = 8  # eigenvalues within this many epsilons of the largest cannot be told from zero
-_AMPLE = 1e-9  # with this share of the trace as damping, an eigenbasis in float64 has digits to spare
+# An eigenvalue below this many machine epsilons, relative to the largest, cannot be told from zero.
+_ROUNDING_EPSILONS = 8
+
+# With a damping above this fraction of the trace, an eigendecomposition in float64 is accurate enough.
+_AMPLE_RELATIVE_DAMPING = 1e-9
 
 
 class SingularError(SolveError):
-    """A matrix is zero in some direction, as far as rounding lets one see."""
+    """A matrix is singular to within its rounding error."""
 
 
-def kept(compute: Callable[[Any], T]) -> cached_property[T]:
-    """A cached property that autograd can use later, though it was first asked for in inference mode."""
+def cached_for_autograd(compute: Callable[[Any], T]) -> cached_property[T]:
+    """A cached property that is computed outside inference mode, so that autograd can use it later."""
     return cached_property(torch.inference_mode(False)(compute))
 
 
@@ -36,86 +43,100 @@ def kept(compute: Callable[[Any], T]) -> cached_property[T]:
 class Block(ABC):
     """A symmetric matrix ``Q diag(eigenvalues) Q^T`` over some parameters. Vectors are rows ``(n, size)``.
 
+    The fields of a subclass are saved under their names, so those are part of the file format.
+
     Attributes:
-        names: The parameters, in the order of its entries.
+        names: The block's parameters, in the order in which a vector holds their elements.
     """
 
     names: tuple[str, ...]
 
-    #: Its name in a file.
+    #: The name of this class of block in a file.
     kind: ClassVar[str]
 
-    #: The field that the matrix is linear in.
+    #: The name of the field that the matrix is linear in: scaling that tensor scales the matrix.
     linear_in: ClassVar[str]
 
     @property
     @abstractmethod
     def size(self) -> int:
-        """The length of a vector."""
+        """The length of a vector: the number of elements of the block's parameters."""
 
     @property
     @abstractmethod
     def eigenvalues(self) -> Tensor:
-        """``(size,)``, in no particular order."""
+        """The eigenvalues ``(size,)``. They are not sorted, but in the order of `rotate`'s coordinates."""
 
     @abstractmethod
     def diagonal(self) -> Tensor:
-        """``(size,)``."""
+        """The diagonal of the matrix, ``(size,)``."""
 
     @abstractmethod
     def rotate(self, rows: Tensor) -> Tensor:
-        """Coordinates in the eigenbasis."""
+        """The coordinates of each row in the eigenbasis: ``rows @ Q``."""
 
     @abstractmethod
     def unrotate(self, rows: Tensor) -> Tensor:
-        """The inverse of `rotate`."""
+        """The inverse of `rotate`: ``rows @ Q^T``."""
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        """The fields that are tensors."""
+        """The fields that are tensors, by name."""
         fields = {name: getattr(self, name) for name in self.__dataclass_fields__}
         return {name: value for name, value in fields.items() if isinstance(value, Tensor)}
 
     def apply(self, rows: Tensor) -> Tensor:
-        """The products with the matrix."""
+        """The product of the matrix with each row."""
         return self.unrotate(self.rotate(rows) * self.eigenvalues)
 
     def to_dense(self) -> Tensor:
-        """``(size, size)``."""
-        return self.apply(torch.diag(torch.ones_like(self.diagonal())))
+        """The matrix as a tensor ``(size, size)``."""
+        identity = torch.diag(torch.ones_like(self.diagonal()))
+        return self.apply(identity)
 
     def solve(self, rows: Tensor, damping: float) -> Tensor:
-        """The products with the inverse of the damped matrix."""
+        """The product of the damped matrix's inverse with each row."""
         if factor := self.cholesky(damping):
             return factor.solve(rows)
-        return self.unrotate(self.rotate(rows) / self.damped(damping))
+        return self.unrotate(self.rotate(rows) / self.damped_eigenvalues(damping))
 
     def logdet(self, damping: float) -> float:
-        """The logarithm of the damped matrix's determinant."""
-        factor = self.cholesky(damping)
-        return factor.logdet() if factor else float(to_float64(self.damped(damping)).log().sum())
+        """The log-determinant of the damped matrix."""
+        if factor := self.cholesky(damping):
+            return factor.logdet()
+        return float(to_float64(self.damped_eigenvalues(damping)).log().sum())
 
-    def draw(self, noise: Tensor, damping: float) -> Tensor:
-        """Normal draws whose covariance is the inverse of the damped matrix, from standard ones."""
-        factor = self.cholesky(damping)
-        return factor.draw(noise) if factor else self.unrotate(noise * self.damped(damping).rsqrt())
+    def sample(self, noise: Tensor, damping: float) -> Tensor:
+        """Turn standard normal rows into draws whose covariance is the damped matrix's inverse."""
+        if factor := self.cholesky(damping):
+            return factor.sample(noise)
+        return self.unrotate(noise * self.damped_eigenvalues(damping).rsqrt())
 
     def cholesky(self, damping: float) -> Cholesky | None:
-        """A factor of the damped matrix, if it has one and its eigenbasis may have lost the small end."""
+        """A Cholesky factor of the damped matrix to use in place of the eigenbasis, or None.
+
+        A block offers one where the damping is so small that the error of its smallest eigenvalues matters.
+        """
         return None
 
-    def damped(self, damping: float) -> Tensor:
-        """The eigenvalues plus ``damping``, which must all be positive."""
-        if self._lowest + damping > (0 if damping else self._noise):
+    def damped_eigenvalues(self, damping: float) -> Tensor:
+        """The eigenvalues plus ``damping``.
+
+        Raises:
+            SolveError: One of them is not positive or, without damping, is within rounding error of zero.
+        """
+        threshold = 0 if damping else self._zero_threshold
+        if self._min_eigenvalue + damping > threshold:
             return self.eigenvalues + damping
+
         names = abridge(self.names, 2)
-        if self._lowest < 0:
+        if self._min_eigenvalue < 0:
             raise SolveError(
                 f"The metric has negative curvature: its block of {names} has the eigenvalue "
-                f"{self._lowest:.3g}.",
+                f"{self._min_eigenvalue:.3g}.",
                 remedy=Phrase(
                     "Use damping above {least}, or a positive semidefinite estimator such as {probe}.",
-                    least=f"{-self._lowest:.3g}",
+                    least=f"{-self._min_eigenvalue:.3g}",
                 ),
             )
         raise SingularError(
@@ -123,25 +144,30 @@ class Block(ABC):
         )
 
     def converted(self, factor: float, layout: Layout) -> Self:
-        """The block times ``factor``, in the layout's type and on its device."""
+        """The block times ``factor``, in the layout's dtype and on its device."""
         tensors = {name: layout.cast(tensor) for name, tensor in self.tensors.items()}
         if factor != 1:
             tensors[self.linear_in] = tensors[self.linear_in] * factor
         return replace(self, **tensors)  # type: ignore[arg-type]
 
     @cached_property
-    def _lowest(self) -> float:
+    def _min_eigenvalue(self) -> float:
         return float(self.eigenvalues.min()) if self.size else math.inf
 
     @property
-    def _noise(self) -> float:
-        """What rounding may have made of an eigenvalue of zero."""
-        return _ROUNDING * torch.finfo(self.eigenvalues.dtype).eps * float(absmax(self.eigenvalues))
+    def _zero_threshold(self) -> float:
+        """The largest value that rounding may have given to an eigenvalue that is really zero."""
+        epsilon = torch.finfo(self.eigenvalues.dtype).eps
+        return _ROUNDING_EPSILONS * epsilon * float(absmax(self.eigenvalues))
 
 
 @dataclass(frozen=True, eq=False)
 class DiagonalBlock(Block):
-    """One number for each entry of one parameter, in that parameter's shape."""
+    """A diagonal matrix over one parameter. Its eigenbasis is the standard basis.
+
+    Attributes:
+        values: The diagonal, in the parameter's shape.
+    """
 
     values: Tensor
     kind = "diagonal"
@@ -165,13 +191,17 @@ class DiagonalBlock(Block):
         return rows
 
     @property
-    def _noise(self) -> float:
-        return 0.0
+    def _zero_threshold(self) -> float:
+        return 0.0  # no decomposition mixes the large eigenvalues' rounding into the small ones
 
 
 @dataclass(frozen=True, eq=False)
 class DenseBlock(Block):
-    """Every pair of entries. It is factored and inverted in float64."""
+    """A full matrix over one or more parameters. It is decomposed in float64, whatever its own dtype.
+
+    Attributes:
+        matrix: ``(size, size)``.
+    """
 
     matrix: Tensor
     kind = "dense"
@@ -187,16 +217,19 @@ class DenseBlock(Block):
 
     @property
     def eigenvalues(self) -> Tensor:
-        return self._eigen[0]
+        eigenvalues, _ = self._eigendecomposition
+        return eigenvalues
 
     def diagonal(self) -> Tensor:
         return self.matrix.diagonal().clone()
 
     def rotate(self, rows: Tensor) -> Tensor:
-        return cast_like(to_float64(rows) @ self._eigen[1], rows)
+        _, eigenvectors = self._eigendecomposition
+        return cast_like(to_float64(rows) @ eigenvectors, rows)
 
     def unrotate(self, rows: Tensor) -> Tensor:
-        return cast_like(to_float64(rows) @ self._eigen[1].T, rows)
+        _, eigenvectors = self._eigendecomposition
+        return cast_like(to_float64(rows) @ eigenvectors.T, rows)
 
     def apply(self, rows: Tensor) -> Tensor:
         return rows @ self.matrix
@@ -205,52 +238,60 @@ class DenseBlock(Block):
         return self.matrix
 
     def solve(self, rows: Tensor, damping: float) -> Tensor:
-        if "_eigen" not in vars(self) and damping > self._rounding * self._magnitude:
+        # A Cholesky factorisation is ten times quicker than an eigendecomposition that is not yet cached.
+        is_decomposed = "_eigendecomposition" in vars(self)
+        if not is_decomposed and damping > self._relative_rounding * self._absolute_trace:
             _require_workspace(self.matrix)
-            if factor := Cholesky.of(self.matrix, damping):  # ten times quicker than an eigenbasis
+            if factor := Cholesky.of(self.matrix, damping):
                 return factor.solve(rows)
         return super().solve(rows, damping)
 
     @torch.inference_mode(False)
     def cholesky(self, damping: float) -> Cholesky | None:
-        if damping > max(self._rounding, _AMPLE) * self._magnitude:
+        if damping > max(self._relative_rounding, _AMPLE_RELATIVE_DAMPING) * self._absolute_trace:
             return None
-        if damping not in self._factor:
-            self._factor.clear()
+
+        cache = self._cholesky_cache
+        if damping not in cache:
+            cache.clear()
             _require_workspace(self.matrix)
-            self._factor[damping] = Cholesky.of(self.matrix, damping, self._rounding)
-        return self._factor[damping]
+            cache[damping] = Cholesky.of(self.matrix, damping, self._relative_rounding)
+        return cache[damping]
 
     @property
-    def _magnitude(self) -> float:
+    def _absolute_trace(self) -> float:
         return float(self.matrix.diagonal().abs().sum())
 
     @property
-    def _rounding(self) -> float:
-        return _ROUNDING * torch.finfo(self.matrix.dtype).eps
+    def _relative_rounding(self) -> float:
+        return _ROUNDING_EPSILONS * torch.finfo(self.matrix.dtype).eps
 
     @cached_property
-    def _factor(self) -> dict[float, Cholesky | None]:
-        """The last one, by its damping."""
+    def _cholesky_cache(self) -> dict[float, Cholesky | None]:
+        """The latest Cholesky factor, keyed by its damping."""
         return {}
 
-    @kept
-    def _eigen(self) -> tuple[Tensor, Tensor]:
-        values, vectors = eigenbasis(self.matrix)
-        rounding = self._rounding * values.norm()
-        return values.where(values < -rounding, values.clamp_min(0)).to(self.matrix), vectors
+    @cached_for_autograd
+    def _eigendecomposition(self) -> tuple[Tensor, Tensor]:
+        """The eigenvalues in the matrix's dtype, and the eigenvectors as columns in float64."""
+        eigenvalues, eigenvectors = eigenbasis(self.matrix)
+
+        # A negative eigenvalue becomes zero if rounding can explain it.
+        rounding_error = self._relative_rounding * eigenvalues.norm()
+        eigenvalues = eigenvalues.where(eigenvalues < -rounding_error, eigenvalues.clamp_min(0))
+        return eigenvalues.to(self.matrix), eigenvectors
 
 
 def eigenbasis(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    """``torch.linalg.eigh`` in float64."""
+    """``torch.linalg.eigh`` of ``matrices (..., n, n)`` in float64, after checking that memory suffices."""
     _require_workspace(matrices)
-    values, vectors = torch.linalg.eigh(to_float64(matrices))
-    return values, vectors
+    eigenvalues, eigenvectors = torch.linalg.eigh(to_float64(matrices))
+    return eigenvalues, eigenvectors
 
 
-def workspace(numbers: int) -> int:
-    """The bytes that it takes to decompose a matrix of so many numbers."""
-    return 4 * numbers * torch.float64.itemsize
+def workspace(elements: int) -> int:
+    """The bytes of memory that it takes to decompose a matrix with this many elements in float64."""
+    return 4 * elements * torch.float64.itemsize
 
 
 def _require_workspace(matrices: Tensor) -> None:

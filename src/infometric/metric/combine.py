@@ -1,87 +1,92 @@
-"""Pool metrics from disjoint data into their mean."""
+"""`combine`: pool metrics that were computed on disjoint shards of a data set into their mean."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from infometric.core.errors import ArgumentError
-from infometric.metric.addition import Figures, as_errors, as_metrics, figures_of, stderr_of_sum
-from infometric.metric.base import Metric
+from infometric.metric.addition import as_metrics
+from infometric.metric.base import Metric, uncertainty_of
 from infometric.metric.block_diagonal import BlockDiagonal, weighted_sum
-from infometric.metric.spread import pooled_groups
+from infometric.metric.error_propagation import pooled_population_stderr, stderr_of_sum, unpack_stderr
+from infometric.metric.spread import pool_replicates
+
+_SHARED_SEED_NOTE = (
+    "Some of the pooled parts share a seed, so their errors were added as if fully correlated. "
+    "Give each part its own seed for tighter error bars."
+)
 
 
 def combine(infos: Iterable[Metric]) -> Metric:
-    """Pool results from disjoint data into the mean over all their examples, error bars included.
+    """Pool results from disjoint shards of data into the mean over all their examples, with its error bars.
 
-    Give each part its own ``seed``. Parts with the same one share their draws, so their error bars
-    are added as if they were perfectly correlated.
+    Each shard is weighted by its number of examples. Compute each with its own ``seed``: shards with the same
+    seed share their random draws, so their error bars are added as if they were perfectly correlated.
 
     Args:
-        infos: Diagonal, margins, block or dense metrics of one structure, model and family. Their
-            replicates are kept if all have as many.
+        infos: Metrics of one model, family and structure, which must be ``"diagonal"``, ``"margins"``,
+            ``"block"`` or ``"dense"``. Their replicates are kept if all have the same number.
+
+    Returns:
+        A metric of that structure, on the device of the first and in the widest of their dtypes.
 
     Example:
         >>> import torch, infometric as im
         >>> model, data = torch.nn.Linear(1, 1), torch.tensor([[1.0], [1.0], [4.0]])
-        >>> pooled = im.combine(im.fisher(model, part, "gaussian") for part in data.split(2))
+        >>> pooled = im.combine(im.fisher(model, shard, "gaussian") for shard in data.split(2))
         >>> pooled.diagonal()["weight"], pooled.examples
         (tensor([[6.]]), 3)
     """
-    parts = as_metrics(infos)
-    for fact in ("kind", "family", "scale"):
-        if len(found := dict.fromkeys(getattr(part.provenance, fact) for part in parts)) > 1:
-            raise ArgumentError(
-                f"The metrics differ in their {fact} ({', '.join(map(str, found))}), so they are not parts "
-                "of one mean.\nFor a weighted sum, write a * first + b * second."
-            )
-    examples = sum(part.examples for part in parts)
-    weights = [part.examples / examples for part in parts]
-    pooled = weighted_sum(parts, weights)
-    passes = sum(weight * part.provenance.passes for weight, part in zip(weights, parts, strict=True))
-    provenance = replace(pooled.provenance, examples=examples, passes=passes, scale=parts[0].provenance.scale)
+    shards = as_metrics(infos)
+    _require_same_quantity(shards)
+
+    examples = sum(shard.examples for shard in shards)
+    weights = [shard.examples / examples for shard in shards]
+    pooled = weighted_sum(shards, weights)
+    passes = sum(weight * shard.provenance.passes for weight, shard in zip(weights, shards, strict=True))
+    provenance = replace(
+        pooled.provenance, examples=examples, passes=passes, scale=shards[0].provenance.scale
+    )
+
     stderr = None
+    trace_stderr: dict[str, float] = {}
     if provenance.error:
-        sources = _sources(parts)
-        stderr = stderr_of_sum(parts, weights, sources)
+        noise_sources = _noise_sources(shards)
         if provenance.error == "population":
-            stderr = _with_spread(stderr, parts)
-        if len(set(sources)) < len(sources):
-            provenance = provenance.noting(
-                "Some of the pooled parts share a seed, so their errors were added as if fully correlated. "
-                "Give each part its own seed for tighter error bars."
+            packed_stderr = pooled_population_stderr(shards, noise_sources)
+        else:
+            packed_stderr = stderr_of_sum(shards, weights, noise_sources)
+        stderr, trace_stderr = unpack_stderr(packed_stderr)
+        if len(set(noise_sources)) < len(shards):
+            provenance = provenance.noting(_SHARED_SEED_NOTE)
+
+    replicates = pool_replicates([uncertainty_of(shard) for shard in shards])
+    uncertainty = replace(replicates, trace_stderr=trace_stderr)
+    return BlockDiagonal(pooled.structure, pooled.blocks, pooled.layout, provenance, stderr, uncertainty)
+
+
+def _require_same_quantity(shards: Sequence[Metric]) -> None:
+    """Raise an error unless the shards estimate the same kind of information, at the same scale."""
+    for field in ("kind", "family", "scale"):
+        distinct = dict.fromkeys(getattr(shard.provenance, field) for shard in shards)
+        if len(distinct) > 1:
+            raise ArgumentError(
+                f"The metrics differ in their {field} ({', '.join(map(str, distinct))}), so they are not "
+                "parts of one mean.\nFor a weighted sum, write a * first + b * second."
             )
-    errors = as_errors(stderr, pooled_groups([part._spread for part in parts]))
-    return BlockDiagonal(pooled.structure, pooled.blocks, pooled.layout, provenance, *errors)
 
 
-def _sources(parts: Sequence[Metric]) -> list[int]:
-    """A number for each part, which is the same for those that may have draws in common."""
-    sources, holders = list(range(len(parts))), dict[int, int]()
-    for number, part in enumerate(parts):
-        for seed in () if part.provenance.exact or not part.relative_error else part.provenance.seeds:
-            if (earlier := sources[holders.setdefault(seed, number)]) != number:
-                sources = [number if source == earlier else source for source in sources]
-    return sources
+def _noise_sources(shards: Sequence[Metric]) -> list[int]:
+    """A label for each shard, which is the same for shards that may have random draws in common.
 
-
-def _with_spread(noise: Figures, parts: Sequence[Metric]) -> Figures:
-    """The standard error of a mean over all examples: their spread within the parts, and between them.
-
-    That misses the covariance of parts that share draws, which is at most what ``noise`` has beyond a sum
-    in quadrature.
+    A shard that was itself pooled has several seeds. The labels are the connected components of the graph
+    that links two shards if they share a seed.
     """
-    examples, figures = sum(part.examples for part in parts), [figures_of(part) for part in parts]
-    apart = stderr_of_sum(parts, [part.examples / examples for part in parts], range(len(parts)))
-    result = {
-        name: (bar - apart[name]).clamp_min(0).sqrt() * (bar + apart[name]).sqrt()
-        for name, bar in noise.items()
-    }
-    for name, bar in result.items():
-        centre = sum(
-            means[name] * (part.examples / examples) for part, (means, _) in zip(parts, figures, strict=True)
-        )
-        for part, (means, bars) in zip(parts, figures, strict=True):
-            share = part.examples / (examples * (examples - 1))
-            bar.hypot_(bars[name] * (share * (part.examples - 1)) ** 0.5)
-            bar.hypot_((means[name] - centre) * share**0.5)
-    return result
+    labels = list(range(len(shards)))
+    first_with_seed: dict[int, int] = {}
+    for index, shard in enumerate(shards):
+        if shard.provenance.exact or not shard.relative_error:
+            continue  # it has no sampling noise to share
+        for seed in shard.provenance.seeds:
+            linked_label = labels[first_with_seed.setdefault(seed, index)]
+            labels = [index if label == linked_label else label for label in labels]
+    return labels

@@ -1,4 +1,8 @@
-"""A metric over other parameters: cut down to fewer, or padded with zeros so that it adds to another."""
+"""Change which parameters some blocks cover: cut out a submatrix, or pad with zeros.
+
+`Metric.select` takes submatrices. Padding lets two metrics be added although the model has gained parameters
+between them, or a parameter has gained rows, as a classifier's head does with new classes.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -16,17 +20,39 @@ from infometric.metric.lowrank import LowRankBlock
 from infometric.metric.margins import MarginsBlock, as_stack
 
 
-def narrowed(blocks: Iterable[Block], before: Layout, after: Layout) -> tuple[Block, ...]:
-    """The rows and columns of some of the parameters."""
-    kept = ((block, tuple(name for name in block.names if name in after.shapes)) for block in blocks)
-    return tuple(own if names == own.names else _cut(own, names, before) for own, names in kept if names)
+def flat_indices(outer: Layout, inner: Layout) -> Tensor:
+    """The index ``(inner.size,)`` of each element of ``inner`` in a flat vector of ``outer``.
+
+    ``outer`` has all the parameters of ``inner``, and each may have further rows at its end.
+    """
+    ranges = []
+    for name, shape in inner.shapes.items():
+        start = outer.spans[name].start
+        ranges.append(torch.arange(start, start + shape.numel(), device=outer.device))
+    return torch.cat(ranges)
 
 
-def _cut(block: Block, names: tuple[str, ...], layout: Layout) -> Block:
-    if isinstance(block, KroneckerBlock):  # whose bias is the last input
-        side = slice(-1) if names == block.names[:1] else slice(-1, None)
-        return replace(block, names=names, inputs=block.inputs[:, side, side].contiguous())
-    index = places(layout.only(block.names), layout.only(names))
+def restrict_blocks(blocks: Iterable[Block], old_layout: Layout, new_layout: Layout) -> list[Block]:
+    """The blocks of the submatrix over ``new_layout``, which has some of the parameters of ``old_layout``."""
+    restricted = []
+    for block in blocks:
+        names = tuple(name for name in block.names if name in new_layout.shapes)
+        if names == block.names:
+            restricted.append(block)
+        elif names:
+            restricted.append(_sub_block(block, names, old_layout))
+    return restricted
+
+
+def _sub_block(block: Block, names: tuple[str, ...], layout: Layout) -> Block:
+    """The rows and columns of a block that belong to some, but not all, of its parameters."""
+    if isinstance(block, KroneckerBlock):
+        # The bias is the last input, and the weight has all the others.
+        keeps_weight = names == block.names[:1]
+        inputs = slice(-1) if keeps_weight else slice(-1, None)
+        return replace(block, names=names, inputs=block.inputs[:, inputs, inputs].contiguous())
+
+    index = flat_indices(layout.only(block.names), layout.only(names))
     if isinstance(block, DenseBlock):
         return DenseBlock(names, block.matrix[index[:, None], index])
     if isinstance(block, LowRankBlock):
@@ -37,27 +63,24 @@ def _cut(block: Block, names: tuple[str, ...], layout: Layout) -> Block:
     )
 
 
-def places(whole: Layout, part: Layout) -> Tensor:
-    """Where the entries of ``part`` lie in a flat vector of ``whole``, which may have more rows of each."""
-    starts = ((whole.spans[name].start, shape.numel()) for name, shape in part.shapes.items())
-    return torch.cat([torch.arange(start, start + size, device=whole.device) for start, size in starts])
-
-
 def has_grown(before: torch.Size, after: torch.Size) -> bool:
-    """Whether a parameter has gained rows and nothing else, as a head does with new classes."""
+    """Whether a parameter's shape has changed only by gaining rows, along axis 0."""
     return len(before) == len(after) > 0 and before[1:] == after[1:] and before[0] < after[0]
 
 
-def union(first: Layout, second: Layout) -> Layout:
-    """The parameters of both, each with the larger number of rows. They are in the order of the first.
+def union_layout(first: Layout, second: Layout) -> Layout:
+    """The parameters of both layouts, each with the larger of its numbers of rows.
 
-    If the second has them all, they are in its order instead, which is that of the model as it is now.
+    They are in the order of ``first``, unless ``second`` has all of those and more. Then ``second`` describes
+    the later model, and its order is used.
     """
-    shapes = dict(second.shapes if first.shapes.keys() < second.shapes.keys() else first.shapes)
+    second_has_more = first.shapes.keys() < second.shapes.keys()
+    shapes = dict(second.shapes if second_has_more else first.shapes)
     for name, shape in (*first.shapes.items(), *second.shapes.items()):
-        if has_grown(other := shapes.setdefault(name, shape), shape):
+        known_shape = shapes.setdefault(name, shape)
+        if has_grown(known_shape, shape):
             shapes[name] = shape
-        elif other != shape and not has_grown(shape, other):
+        elif known_shape != shape and not has_grown(shape, known_shape):
             raise ShapeError(
                 f"The metrics give {name!r} the shapes {tuple(first.shapes[name])} and "
                 f"{tuple(second.shapes[name])}, which differ by more than added rows.\n"
@@ -66,78 +89,116 @@ def union(first: Layout, second: Layout) -> Layout:
     return replace(first, shapes=shapes)
 
 
-def widened(blocks: Sequence[Block], before: Layout, others: Sequence[Block], after: Layout) -> list[Block]:
-    """The blocks over all of ``after``, in the form that the ``others`` get if they are widened too."""
-    groups = {name: frozenset([name]) for name in after.shapes}
-    for block in (*blocks, *others):
-        joined = frozenset[str]().union(*(groups[name] for name in block.names))
-        groups |= dict.fromkeys(joined, joined)
-    own, foreign = ({name: block for block in side for name in block.names} for side in (blocks, others))
-    result = []
-    for group in dict.fromkeys(groups.values()):
-        target = after.only(sorted(group, key=lambda name: (after.spans[name].start, after.spans[name].stop)))
-        inside = list(dict.fromkeys(own[name] for name in target.shapes if name in own))
-        if inside:
-            result.append(padded(inside, before, target))
-        else:
-            result.append(foreign[next(iter(group))].converted(0, after))
-    return result
+def pad_blocks(
+    blocks: Sequence[Block], old_layout: Layout, other_blocks: Sequence[Block], new_layout: Layout
+) -> list[Block]:
+    """Pad the blocks of one term of a sum with zeros, so that they correspond to the other term's.
+
+    Args:
+        blocks: The blocks to pad.
+        old_layout: The parameters that they cover.
+        other_blocks: The other term's blocks. Padding those in turn gives blocks over the same parameters.
+        new_layout: The union of both terms' parameters.
+    """
+    block_of = {name: block for block in blocks for name in block.names}
+    other_block_of = {name: block for block in other_blocks for name in block.names}
+
+    padded = []
+    for names in _linked_parameters([*blocks, *other_blocks], new_layout):
+        members = list(dict.fromkeys(block_of[name] for name in names if name in block_of))
+        if members:
+            padded.append(pad_to_one_block(members, old_layout, new_layout.only(names)))
+        else:  # only the other term has these parameters, so take its block times zero
+            padded.append(other_block_of[names[0]].converted(0, new_layout))
+    return padded
 
 
-def padded(blocks: Sequence[Block], before: Layout, after: Layout) -> Block:
-    """One block over ``after``, which is zero outside the given ones."""
-    first, names = blocks[0], tuple(after.shapes)
-    if first.names == names and before.only(names).shapes == after.shapes:
-        return first
-    if isinstance(first, DiagonalBlock):
-        return DiagonalBlock(names, _with_rows(first.values, after.shapes[names[0]]))
-    if isinstance(first, MarginsBlock):
-        stack = as_stack(names[0], after.shapes[names[0]])
-        return MarginsBlock(names, _restacked(first, first.values, stack), stack)
-    if isinstance(first, LowRankBlock):
-        index, zeros = places(after, before), first.left.new_zeros(len(first.left), after.size)
-        return LowRankBlock(names, *(zeros.index_copy(1, index, side) for side in (first.left, first.right)))
-    matrix = torch.zeros(after.size, after.size, dtype=after.dtype, device=after.device)
+def _linked_parameters(blocks: Sequence[Block], layout: Layout) -> list[list[str]]:
+    """Partition the parameters into the smallest groups that no block crosses, in the layout's order."""
+    group_of = {name: frozenset([name]) for name in layout.shapes}
     for block in blocks:
-        index = places(after, before.only(block.names))
+        merged = frozenset(member for name in block.names for member in group_of[name])
+        for name in merged:
+            group_of[name] = merged
+
+    groups: dict[frozenset[str], list[str]] = {}
+    for name, group in group_of.items():
+        groups.setdefault(group, []).append(name)
+    return list(groups.values())
+
+
+def pad_to_one_block(blocks: Sequence[Block], old_layout: Layout, new_layout: Layout) -> Block:
+    """One block over all of ``new_layout``, which holds ``blocks`` and is zero elsewhere.
+
+    ``blocks`` is a single block, unless they are dense.
+    """
+    first = blocks[0]
+    names = tuple(new_layout.shapes)
+    if first.names == names and old_layout.only(names).shapes == new_layout.shapes:
+        return first
+
+    if isinstance(first, DiagonalBlock):
+        return DiagonalBlock(names, _pad_rows(first.values, new_layout.shapes[names[0]]))
+    if isinstance(first, MarginsBlock):
+        stack = as_stack(names[0], new_layout.shapes[names[0]])
+        return MarginsBlock(names, _pad_margins(first, first.values, stack), stack)
+    if isinstance(first, LowRankBlock):
+        index = flat_indices(new_layout, old_layout)
+        zeros = first.left.new_zeros(len(first.left), new_layout.size)
+        left = zeros.index_copy(1, index, first.left)
+        right = zeros.index_copy(1, index, first.right)
+        return LowRankBlock(names, left, right)
+
+    matrix = torch.zeros(new_layout.size, new_layout.size, dtype=new_layout.dtype, device=new_layout.device)
+    for block in blocks:
+        index = flat_indices(new_layout, old_layout.only(block.names))
         matrix[index[:, None], index] = block.to_dense()
     return DenseBlock(names, matrix)
 
 
-def _with_rows(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """The tensor, followed by the rows of zeros that give it this shape."""
+def pad_stderr(
+    stderr: Mapping[str, Tensor] | None, new_layout: Layout, blocks: Sequence[Block]
+) -> dict[str, Tensor] | None:
+    """Pad the standard errors of ``blocks`` to ``new_layout``. The padding is exact, so its errors are 0."""
+    if stderr is None:
+        return None
+
+    margins_blocks = {block.names[0]: block for block in blocks if isinstance(block, MarginsBlock)}
+    zero = torch.zeros((), dtype=new_layout.dtype, device=new_layout.device)
+    padded = {}
+    for name, shape in new_layout.shapes.items():
+        stack = as_stack(name, shape)
+        matrices, rows, columns = stack
+        if name not in stderr:
+            padded[name] = zero.expand([matrices * (rows + columns)] if margins_blocks else shape)
+        elif margins_blocks:
+            padded[name] = _pad_margins(margins_blocks[name], stderr[name], stack)
+        else:
+            padded[name] = _pad_rows(stderr[name], shape)
+    return padded
+
+
+def note_padding(provenance: Provenance, old_layout: Layout, new_layout: Layout) -> Provenance:
+    """Add a note that names the padded parameters, since a metric of the wrong model would be padded too."""
+    names = [name for name, shape in new_layout.shapes.items() if old_layout.shapes.get(name) != shape]
+    if not names:
+        return provenance
+    return provenance.noting(
+        f"A part of this sum lacks {abridge(names, 4)}, or their last rows, and counts as zero there."
+    )
+
+
+def _pad_rows(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Append rows of zeros to a tensor until it has this shape."""
     if tensor.shape == tuple(shape):
         return tensor
     return torch.cat([tensor, tensor.new_zeros(shape[0] - len(tensor), *shape[1:])])
 
 
-def widened_errors(
-    stderr: Mapping[str, Tensor] | None, after: Layout, blocks: Sequence[Block] = ()
-) -> dict[str, Tensor] | None:
-    """The standard errors of some blocks, over all of ``after``. The zeros of the padding are exact."""
-    if stderr is None:
-        return None
-    margins = {block.names[0]: block for block in blocks if isinstance(block, MarginsBlock)}
-    zero, result = torch.zeros((), dtype=after.dtype, device=after.device), {}
-    for name, shape in after.shapes.items():
-        stack = matrices, rows, columns = as_stack(name, shape)
-        if name not in stderr:
-            result[name] = zero.expand([matrices * (rows + columns)] if margins else shape)
-        elif margins:
-            result[name] = _restacked(margins[name], stderr[name], stack)
-        else:
-            result[name] = _with_rows(stderr[name], shape)
-    return result
-
-
-def _restacked(block: MarginsBlock, values: Tensor, stack: tuple[int, int, int]) -> Tensor:
-    """Numbers that are laid out as a block's, with zeros for the rows or matrices that ``stack`` adds."""
-    sides = zip(block.split(values), stack[1:], strict=True)
-    return torch.cat([_with_rows(side.flatten(), [stack[0] * size]) for side, size in sides])
-
-
-def note_padding(provenance: Provenance, before: Layout, after: Layout) -> Provenance:
-    """Say which parameters were padded, since a metric of another model would be padded too."""
-    names = [name for name, shape in after.shapes.items() if before.shapes.get(name) != shape]
-    note = f"A part of this sum lacks {abridge(names, 4)}, or their last rows, and counts as zero there."
-    return provenance.noting(note) if names else provenance
+def _pad_margins(block: MarginsBlock, values: Tensor, stack: tuple[int, int, int]) -> Tensor:
+    """Pad a tensor that is laid out like the block's margins, to the larger shape ``stack``."""
+    matrices, rows, columns = stack
+    for_rows, for_columns = block.split(values)
+    for_rows = _pad_rows(for_rows.flatten(), [matrices * rows])
+    for_columns = _pad_rows(for_columns.flatten(), [matrices * columns])
+    return torch.cat([for_rows, for_columns])

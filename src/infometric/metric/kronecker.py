@@ -1,27 +1,32 @@
-"""Blocks that are Kronecker products, or are diagonal in the eigenbasis of one."""
+"""The blocks of KFAC and EKFAC: a Kronecker product, and a matrix that is diagonal in the eigenbasis of one.
+
+Both act on a layer's weight as a matrix, from the left and from the right. ``G`` counts the groups of a
+convolution or the experts of a stack, each with factors of its own, and is 1 for a plain linear layer.
+"""
 
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from infometric.core.layout import Layout
-from infometric.metric.blocks import Block, eigenbasis, kept
+from infometric.metric.blocks import Block, cached_for_autograd, eigenbasis
 
 
 @dataclass(frozen=True, eq=False)
 class LinearMapBlock(Block):
     """A block over a linear map's weight and, if there is a second name, its bias.
 
-    A vector is read as G matrices ``(outputs, inputs)``, in which the bias is the last column.
+    A vector is read as G matrices ``(outputs, inputs)``. The bias is their last column, and counts as one of
+    the inputs.
 
     Attributes:
         transposed: Whether the weight has the inputs on its first axis.
-        outputs: ``(G, outputs, outputs)``.
-        inputs: ``(G, inputs, inputs)``.
+        outputs: The factor on the side of the outputs, ``(G, outputs, outputs)``.
+        inputs: The factor on the side of the inputs, ``(G, inputs, inputs)``.
     """
 
     transposed: bool
@@ -30,21 +35,24 @@ class LinearMapBlock(Block):
 
     def __post_init__(self) -> None:
         groups, outputs, inputs = self.shape
-        if (self.outputs.shape, self.inputs.shape) != ((groups, outputs, outputs), (groups, inputs, inputs)):
+        if self.outputs.shape != (groups, outputs, outputs) or self.inputs.shape != (groups, inputs, inputs):
             raise ValueError("a Kronecker factor is not a stack of square matrices")
 
     @property
     @abstractmethod
     def bases(self) -> tuple[Tensor, Tensor]:
-        """The eigenvectors on the side of the outputs, and on that of the inputs, as columns."""
+        """The eigenvectors of the output factor and of the input factor, as columns."""
 
     @abstractmethod
     def partial_traces(self) -> tuple[Tensor, Tensor]:
-        """The matrix traced over the inputs, and over the outputs: Kronecker factors, up to their scale."""
+        """The matrix traced over the inputs, and over the outputs, in the shapes of the two factors.
+
+        Those of a Kronecker product are its factors, up to their scale.
+        """
 
     @property
     def shape(self) -> torch.Size:
-        """``(G, outputs, inputs)``."""
+        """The shape of a vector as matrices: ``(G, outputs, inputs)``."""
         return torch.Size([len(self.outputs), self.outputs.shape[-1], self.inputs.shape[-1]])
 
     @property
@@ -52,53 +60,78 @@ class LinearMapBlock(Block):
         return self.shape.numel()
 
     def rotate(self, rows: Tensor) -> Tensor:
-        left, right = self.bases
-        return (left.mT @ self.fold(rows) @ right).flatten(1)
+        output_basis, input_basis = self.bases
+        return (output_basis.mT @ self.fold(rows) @ input_basis).flatten(1)
 
     def unrotate(self, rows: Tensor) -> Tensor:
-        left, right = self.bases
-        return self.unfold(left @ rows.reshape(len(rows), *self.shape) @ right.mT)
+        output_basis, input_basis = self.bases
+        coordinates = rows.reshape(len(rows), *self.shape)
+        return self.unfold(output_basis @ coordinates @ input_basis.mT)
 
     def fold(self, rows: Tensor) -> Tensor:
-        """Flat vectors as matrices ``(n, G, outputs, inputs)``."""
-        (groups, outputs, inputs), biases = self.shape, len(self.names) - 1
-        weight, bias = rows.split([self.size - biases * groups * outputs, biases * groups * outputs], 1)
+        """Reshape vectors ``(n, size)``, each a weight and then a bias, to ``(n, G, outputs, inputs)``."""
+        groups, outputs, inputs = self.shape
+        bias_size = self._bias_columns * groups * outputs
+        weight, bias = torch.split(rows, [self.size - bias_size, bias_size], 1)
+
+        weight_columns = inputs - self._bias_columns
         if self.transposed:
-            weight = weight.reshape(len(rows), groups, inputs - biases, outputs).mT
+            matrices = weight.reshape(len(rows), groups, weight_columns, outputs).mT
         else:
-            weight = weight.reshape(len(rows), groups, outputs, inputs - biases)
-        return torch.cat([weight, bias.reshape(len(rows), groups, outputs, 1)], 3) if biases else weight
+            matrices = weight.reshape(len(rows), groups, outputs, weight_columns)
+
+        if not self._bias_columns:
+            return matrices
+        return torch.cat([matrices, bias.reshape(len(rows), groups, outputs, 1)], 3)
 
     def unfold(self, matrices: Tensor) -> Tensor:
-        """The inverse of `fold`."""
-        biases = len(self.names) - 1
-        weight, bias = matrices.split([self.shape[2] - biases, biases], 3)
-        flat = (weight.mT if self.transposed else weight).flatten(1)
-        return torch.cat([flat, bias.flatten(1)], 1) if biases else flat
+        """The inverse of `fold`: flat vectors ``(n, size)`` from matrices ``(n, G, outputs, inputs)``."""
+        weight_columns = self.shape[2] - self._bias_columns
+        weight, bias = torch.split(matrices, [weight_columns, self._bias_columns], 3)
+        if self.transposed:
+            weight = weight.mT
+
+        if not self._bias_columns:
+            return weight.flatten(1)
+        return torch.cat([weight.flatten(1), bias.flatten(1)], 1)
+
+    @property
+    def _bias_columns(self) -> int:
+        """1 if the block has a bias, and otherwise 0."""
+        return len(self.names) - 1
+
+
+class _FactorEigen(NamedTuple):
+    """The eigenvalues ``(G, n)`` of a Kronecker factor, and its eigenvectors as columns ``(G, n, n)``."""
+
+    eigenvalues: Tensor
+    eigenvectors: Tensor
 
 
 @dataclass(frozen=True, eq=False)
 class KroneckerBlock(LinearMapBlock):
-    """The product of two positive semidefinite factors (Martens and Grosse, 2015).
+    """A KFAC block: the Kronecker product of two positive semidefinite factors (Martens and Grosse, 2015).
 
-    Damping is added to the product itself, not split between the factors.
+    It maps a matrix ``V`` to ``outputs @ V @ inputs``. Damping is added to the product itself, not split
+    between the factors.
     """
 
     kind = "kronecker"
     linear_in = "outputs"
 
-    @kept
+    @cached_for_autograd
     def eigenvalues(self) -> Tensor:
-        (left, _), (right, _) = self._eigen
-        return (left[:, :, None] * right[:, None]).flatten()
+        outputs, inputs = self._eigendecompositions
+        return _outer(outputs.eigenvalues, inputs.eigenvalues).flatten()
 
     @property
     def bases(self) -> tuple[Tensor, Tensor]:
-        return self._eigen[0][1], self._eigen[1][1]
+        outputs, inputs = self._eigendecompositions
+        return outputs.eigenvectors, inputs.eigenvectors
 
     def diagonal(self) -> Tensor:
-        left, right = (factor.diagonal(dim1=1, dim2=2) for factor in (self.outputs, self.inputs))
-        return self.unfold((left[:, :, None] * right[:, None])[None])[0]
+        diagonal = _outer(_diagonals(self.outputs), _diagonals(self.inputs))
+        return self.unfold(diagonal[None])[0]
 
     def partial_traces(self) -> tuple[Tensor, Tensor]:
         return self.outputs * _traces(self.inputs), self.inputs * _traces(self.outputs)
@@ -108,23 +141,34 @@ class KroneckerBlock(LinearMapBlock):
 
     def converted(self, factor: float, layout: Layout) -> Self:
         block = super().converted(factor, layout)
-        if "_eigen" in vars(self) and block.inputs is self.inputs:  # scaling keeps the eigenvectors
-            (values, vectors), inputs = self._eigen
-            vars(block)["_eigen"] = [(values * factor, vectors), inputs]
+
+        # Scaling leaves the eigenvectors as they are, so fill the new block's cache from this one's.
+        is_decomposed = "_eigendecompositions" in vars(self)
+        is_only_scaled = block.inputs is self.inputs
+        if is_decomposed and is_only_scaled:
+            outputs, inputs = self._eigendecompositions
+            scaled_outputs = _FactorEigen(outputs.eigenvalues * factor, outputs.eigenvectors)
+            vars(block)["_eigendecompositions"] = (scaled_outputs, inputs)
         return block
 
-    @kept
-    def _eigen(self) -> list[tuple[Tensor, Tensor]]:
-        pairs = map(eigenbasis, (self.outputs, self.inputs))
-        return [(values.clamp_min(0).to(self.inputs), vectors.to(self.inputs)) for values, vectors in pairs]
+    @cached_for_autograd
+    def _eigendecompositions(self) -> tuple[_FactorEigen, _FactorEigen]:
+        return self._decompose(self.outputs), self._decompose(self.inputs)
+
+    def _decompose(self, factor: Tensor) -> _FactorEigen:
+        eigenvalues, eigenvectors = eigenbasis(factor)
+        eigenvalues = eigenvalues.clamp_min(0)  # a negative one can only be rounding error
+        return _FactorEigen(eigenvalues.to(self.inputs), eigenvectors.to(self.inputs))
 
 
 @dataclass(frozen=True, eq=False)
 class CorrectedBlock(LinearMapBlock):
-    """Free eigenvalues in a Kronecker eigenbasis (George et al., 2018).
+    """An EKFAC block: separately estimated eigenvalues in a Kronecker eigenbasis (George et al., 2018).
 
-    Here ``outputs`` and ``inputs`` hold the factors' eigenvectors, and ``values`` is
-    ``(G, outputs, inputs)``.
+    Attributes:
+        outputs: The eigenvectors of KFAC's output factor, as columns.
+        inputs: The eigenvectors of KFAC's input factor, as columns.
+        values: The eigenvalues, ``(G, outputs, inputs)``.
     """
 
     values: Tensor
@@ -145,24 +189,41 @@ class CorrectedBlock(LinearMapBlock):
         return self.outputs, self.inputs
 
     def diagonal(self) -> Tensor:
-        return self.unfold((self.outputs.square() @ self.values @ self.inputs.square().mT)[None])[0]
+        diagonal = self.outputs.square() @ self.values @ self.inputs.square().mT
+        return self.unfold(diagonal[None])[0]
 
     def partial_traces(self) -> tuple[Tensor, Tensor]:
-        left, right = self.outputs * self.values.sum(2)[:, None], self.inputs * self.values.sum(1)[:, None]
-        return left @ self.outputs.mT, right @ self.inputs.mT
+        # Each is Q diag(sums) Q^T, with the eigenvalues summed over the other side.
+        scaled_outputs = self.outputs * self.values.sum(2)[:, None]
+        scaled_inputs = self.inputs * self.values.sum(1)[:, None]
+        return scaled_outputs @ self.outputs.mT, scaled_inputs @ self.inputs.mT
 
 
-def like_sum(blocks: Sequence[LinearMapBlock], weights: Sequence[float]) -> KroneckerBlock:
-    """The one Kronecker product that has the partial traces of a weighted sum of blocks."""
-    outputs, inputs = torch.zeros_like(blocks[0].outputs), torch.zeros_like(blocks[0].inputs)
+def approximate_kronecker_sum(blocks: Sequence[LinearMapBlock], weights: Sequence[float]) -> KroneckerBlock:
+    """Approximate a weighted sum of blocks by the one Kronecker product that has the same partial traces."""
+    outputs = torch.zeros_like(blocks[0].outputs)
+    inputs = torch.zeros_like(blocks[0].inputs)
     for block, weight in zip(blocks, weights, strict=True):
-        for total, part in zip((outputs, inputs), block.partial_traces(), strict=True):
-            total.add_(part, alpha=weight)
+        block_outputs, block_inputs = block.partial_traces()
+        outputs.add_(block_outputs, alpha=weight)
+        inputs.add_(block_inputs, alpha=weight)
+
+    # Each partial trace carries the trace of the whole matrix, which the product must have only once.
     traces = _traces(inputs)
-    return KroneckerBlock(
-        blocks[0].names, blocks[0].transposed, outputs, inputs / traces.where(traces > 0, 1)
-    )
+    inputs = inputs / traces.where(traces > 0, 1)
+    return KroneckerBlock(blocks[0].names, blocks[0].transposed, outputs, inputs)
+
+
+def _outer(first: Tensor, second: Tensor) -> Tensor:
+    """The outer products ``(G, m, n)`` of vectors ``(G, m)`` and ``(G, n)``."""
+    return first[:, :, None] * second[:, None]
+
+
+def _diagonals(matrices: Tensor) -> Tensor:
+    """The diagonals ``(G, n)`` of matrices ``(G, n, n)``."""
+    return matrices.diagonal(dim1=1, dim2=2)
 
 
 def _traces(matrices: Tensor) -> Tensor:
-    return matrices.diagonal(dim1=1, dim2=2).sum(1)[:, None, None]
+    """The traces ``(G, 1, 1)`` of matrices ``(G, n, n)``."""
+    return _diagonals(matrices).sum(1)[:, None, None]

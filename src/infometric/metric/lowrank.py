@@ -1,4 +1,4 @@
-"""A block of low rank, whose algebra happens in the space of its n rows."""
+"""The block of the ``"sampled"`` structure: a matrix of rank at most n, whose algebra is done in n x n."""
 
 from dataclasses import dataclass
 
@@ -7,16 +7,21 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from infometric.core.numerics import cast_like, to_float64
-from infometric.metric.blocks import Block, DenseBlock, kept
+from infometric.metric.blocks import Block, DenseBlock, cached_for_autograd
 from infometric.metric.cholesky import Cholesky
 
 
 @dataclass(frozen=True, eq=False)
 class LowRankBlock(Block):
-    """The symmetric matrix ``left^T right``, from two tensors ``(n, size)``.
+    """The symmetric matrix ``left^T right``.
 
-    The QR decomposition of ``left^T`` gives a basis in which it is zero outside an n x n corner. That
-    basis is kept as n reflections, so nothing of ``size`` x ``size`` is formed unless n is as large.
+    In the basis ``Q`` of the QR decomposition of ``left^T``, the matrix is zero outside its leading n x n
+    corner, so only that corner is decomposed. ``Q`` is kept as n Householder reflections, and nothing of
+    ``size`` x ``size`` is formed unless n is as large.
+
+    Attributes:
+        left: ``(n, size)``.
+        right: ``(n, size)``, such that the product is symmetric.
     """
 
     left: Tensor
@@ -43,39 +48,47 @@ class LowRankBlock(Block):
         return rows @ self.left.T @ self.right
 
     def to_dense(self) -> Tensor:
-        return _symmetric(self.left.T @ self.right)
+        return _symmetrise(self.left.T @ self.right)
 
     def rotate(self, rows: Tensor) -> Tensor:
-        turned, rank = self._reflect(rows), self._corner.size
-        return cast_like(torch.cat([self._corner.rotate(turned[:, :rank]), turned[:, rank:]], 1), rows)
+        rank = self._corner.size
+        in_qr_basis = self._times_q(rows)
+        in_eigenbasis = torch.cat([self._corner.rotate(in_qr_basis[:, :rank]), in_qr_basis[:, rank:]], 1)
+        return cast_like(in_eigenbasis, rows)
 
     def unrotate(self, rows: Tensor) -> Tensor:
         rank = self._corner.size
-        turned = torch.cat([self._corner.unrotate(rows[:, :rank]), rows[:, rank:]], 1)
-        return cast_like(self._reflect(turned, back=True), rows)
+        in_qr_basis = torch.cat([self._corner.unrotate(rows[:, :rank]), rows[:, rank:]], 1)
+        return cast_like(self._times_q(in_qr_basis, transpose=True), rows)
 
     def cholesky(self, damping: float) -> Cholesky | None:
-        return self._whole.cholesky(damping) if len(self.left) >= self.size else None
+        if len(self.left) < self.size:
+            return None
+        return self._dense.cholesky(damping)
 
-    @kept
-    def _whole(self) -> DenseBlock:
+    def _times_q(self, rows: Tensor, transpose: bool = False) -> Tensor:
+        """``rows @ Q``, or ``rows @ Q^T``, in float64."""
+        packed, tau = self._householder_qr
+        return torch.ormqr(packed, tau, to_float64(rows), left=False, transpose=transpose)
+
+    @cached_for_autograd
+    def _dense(self) -> DenseBlock:
         return DenseBlock(self.names, self.to_dense())
 
-    def _reflect(self, rows: Tensor, back: bool = False) -> Tensor:
-        mirrors, scales = self._reflections
-        return torch.ormqr(mirrors, scales, to_float64(rows), left=False, transpose=back)
+    @cached_for_autograd
+    def _householder_qr(self) -> tuple[Tensor, Tensor]:
+        """The QR decomposition of ``left^T``: ``R`` packed above the reflectors, and their scales."""
+        packed, tau = torch.geqrf(to_float64(self.left).T)
+        return packed, tau
 
-    @kept
-    def _reflections(self) -> tuple[Tensor, Tensor]:
-        mirrors, scales = torch.geqrf(to_float64(self.left).T)
-        return mirrors, scales
-
-    @kept
+    @cached_for_autograd
     def _corner(self) -> DenseBlock:
+        """The nonzero corner of ``Q^T (left^T right) Q``, which equals ``R (right Q)``."""
         rank = min(self.left.shape)
-        corner = self._reflections[0][:rank].triu() @ self._reflect(self.right)[:, :rank]
-        return DenseBlock(self.names, _symmetric(corner).to(self.left))
+        packed, _ = self._householder_qr
+        corner = packed[:rank].triu() @ self._times_q(self.right)[:, :rank]
+        return DenseBlock(self.names, _symmetrise(corner).to(self.left))
 
 
-def _symmetric(matrix: Tensor) -> Tensor:
+def _symmetrise(matrix: Tensor) -> Tensor:
     return (matrix + matrix.T) / 2

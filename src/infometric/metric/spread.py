@@ -1,6 +1,6 @@
-"""What a result knows of its noise beyond the bars of its entries."""
+"""A result's uncertainty beyond the standard error of each element: trace errors, and replicates."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -13,69 +13,98 @@ from infometric.core.numerics import cast_like
 from infometric.core.random import keyed_generator
 from infometric.core.wording import Phrase
 
-_SAMPLED = 2**22  # entries, beyond which a median is taken over a random part of them
+_MAX_MEDIAN_SIZE = 2**22  # of more elements than this, the median is taken over a random sample
 
 
 @dataclass(frozen=True)
 class Spread:
-    """The errors of the traces, and the means of disjoint groups of examples.
+    """The standard errors of the traces, and the replicates: the means of G disjoint groups of examples.
 
     Attributes:
-        traces: The standard error of each parameter's trace; empty if those are unknown.
-        counts: How many examples each group has; empty without replicates.
-        groups: For each parameter, what each group measured, along axis 0.
+        trace_stderr: The standard error of each parameter's trace; empty if those are unknown.
+        group_sizes: The number of examples in each group; empty without replicates.
+        group_means: For each parameter, every group's mean of the measured values, ``(G, *shape)``.
     """
 
-    traces: Mapping[str, float] = field(default_factory=dict)
-    counts: Sequence[int] = ()
-    groups: Mapping[str, Tensor] = field(default_factory=dict)
+    trace_stderr: Mapping[str, float] = field(default_factory=dict)
+    group_sizes: Sequence[int] = ()
+    group_means: Mapping[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def nonempty_groups(self) -> int:
+        """The number of groups that have examples."""
+        return sum(size > 0 for size in self.group_sizes)
 
     def converted(self, factor: float, layout: Layout) -> Self:
-        """That of the metric times ``factor``, over the parameters of ``layout`` in its type and place."""
-        groups = {name: layout.cast(own) for name, own in self.groups.items() if name in layout.shapes}
-        return replace(
-            self,
-            traces={name: own * factor for name, own in self.traces.items() if name in layout.shapes},
-            groups=groups if factor == 1 else {name: own * factor for name, own in groups.items()},
-        )
+        """The uncertainty of ``factor`` times the metric, for the layout's parameters, dtype and device."""
+        trace_stderr = {
+            name: error * factor for name, error in self.trace_stderr.items() if name in layout.shapes
+        }
+        group_means = {
+            name: layout.cast(means) for name, means in self.group_means.items() if name in layout.shapes
+        }
+        if factor != 1:
+            group_means = {name: means * factor for name, means in group_means.items()}
+        return replace(self, trace_stderr=trace_stderr, group_means=group_means)
 
-    def resample(self, seed: int) -> dict[str, Tensor]:
-        """The mean over as many groups as there are, drawn with replacement."""
-        if sum(count > 0 for count in self.counts) < 2:
+    def bootstrap_means(self, seed: int) -> dict[str, Tensor]:
+        """Draw as many groups as have examples, with replacement, and return the mean over their examples."""
+        if self.nonempty_groups < 2:
             raise ArgumentError(
                 "This result has no groups of examples to resample.",
                 remedy=Phrase("Compute it from two examples or more, with {replicates}."),
             )
-        counts = torch.tensor(self.counts, dtype=torch.float64, device="cpu")
-        draws = counts.sign().multinomial(
-            int(counts.count_nonzero()), True, generator=keyed_generator(counts.device, seed)
-        )
-        weights = draws.bincount(minlength=len(counts)) * counts
-        shares = weights / weights.sum()
-        return {name: torch.tensordot(cast_like(shares, own), own, 1) for name, own in self.groups.items()}
+
+        sizes = torch.tensor(self.group_sizes, dtype=torch.float64, device="cpu")
+        generator = keyed_generator(sizes.device, seed)
+        odds = sizes.sign()  # the same for every group that is not empty
+        drawn_groups = odds.multinomial(self.nonempty_groups, replacement=True, generator=generator)
+
+        drawn_examples = drawn_groups.bincount(minlength=len(sizes)) * sizes
+        weights = drawn_examples / drawn_examples.sum()
+        return {
+            name: torch.tensordot(cast_like(weights, means), means, 1)
+            for name, means in self.group_means.items()
+        }
 
 
-def pooled_groups(spreads: Sequence[Spread]) -> Spread:
-    """The groups of results from disjoint data, each with those of the same number, if all have as many."""
-    if len({len(spread.counts) for spread in spreads}) > 1 or not spreads[0].counts:
+def pool_replicates(uncertainties: Sequence[Spread]) -> Spread:
+    """Pool the replicates of results from disjoint data: group ``g`` of each joins group ``g`` of the others.
+
+    Unless all have the same number of groups, the result has no replicates. It never has trace errors.
+    """
+    group_counts = {len(uncertainty.group_sizes) for uncertainty in uncertainties}
+    if len(group_counts) > 1 or group_counts == {0}:
         return Spread()
-    counts = torch.tensor([spread.counts for spread in spreads], device="cpu")
-    shares = counts.double() / counts.sum(0).clamp_min(1)
-    groups = {name: torch.zeros_like(own) for name, own in spreads[0].groups.items()}
-    for spread, share in zip(spreads, shares, strict=True):
-        for name, total in groups.items():
-            total.movedim(0, -1).addcmul_(spread.groups[name].movedim(0, -1), cast_like(share, total))
-    return Spread(counts=tuple(counts.sum(0).tolist()), groups=groups)
+
+    sizes = torch.tensor([uncertainty.group_sizes for uncertainty in uncertainties], device="cpu")
+    pooled_sizes = sizes.sum(0)
+    weights = sizes.double() / pooled_sizes.clamp_min(1)  # (results, G)
+
+    pooled_means = {name: torch.zeros_like(means) for name, means in uncertainties[0].group_means.items()}
+    for uncertainty, group_weights in zip(uncertainties, weights, strict=True):
+        for name, pooled in pooled_means.items():
+            # The groups go on the last axis, so that their weights broadcast.
+            means = uncertainty.group_means[name].movedim(0, -1)
+            pooled.movedim(0, -1).addcmul_(means, cast_like(group_weights, pooled))
+    return Spread(group_sizes=tuple(pooled_sizes.tolist()), group_means=pooled_means)
 
 
-def median_ratio(pairs: Iterable[tuple[Tensor, Tensor]], size: int) -> float | None:
-    """The median of ``error / value`` over the nonzero values of such pairs, ``size`` in all."""
-    ratios: list[Tensor] = []
-    for values, errors in pairs:
-        values, errors = values.reshape(-1), errors.reshape(-1)
-        if size > _SAMPLED and len(values):
-            count, generator = -(-len(values) * _SAMPLED // size), keyed_generator(values.device, len(ratios))
-            picks = torch.randint(len(values), (count,), generator=generator, device=values.device)
-            values, errors = values[picks], errors[picks]
-        ratios.append((errors / values.abs())[values != 0])
-    return float(found.median()) if len(found := torch.cat(ratios)) else None
+def median_relative_error(values: Mapping[str, Tensor], stderr: Mapping[str, Tensor]) -> float | None:
+    """The median of ``stderr / |value|`` over the nonzero elements of all parameters; None if all are 0."""
+    total_size = sum(errors.numel() for errors in stderr.values())
+
+    ratios = []
+    for number, (name, tensor) in enumerate(values.items()):
+        elements = tensor.reshape(-1)
+        errors = stderr[name].reshape(-1)
+        if total_size > _MAX_MEDIAN_SIZE and len(elements):
+            sample_size = -(-len(elements) * _MAX_MEDIAN_SIZE // total_size)  # its share, rounded up
+            generator = keyed_generator(elements.device, number)
+            index = torch.randint(len(elements), (sample_size,), generator=generator, device=elements.device)
+            elements = elements[index]
+            errors = errors[index]
+        ratios.append((errors / elements.abs())[elements != 0])
+
+    all_ratios = torch.cat(ratios)
+    return float(all_ratios.median()) if len(all_ratios) else None

@@ -1,4 +1,7 @@
-"""A result as a table: one row per parameter, or per role in a model's repeated blocks."""
+"""Summary statistics of each parameter's diagonal, and the table of them that ``print(info)`` shows.
+
+The HTML report, the plots and the command's JSON are made from the same rows.
+"""
 
 import io
 import math
@@ -20,10 +23,14 @@ from infometric.core.provenance import Provenance
 from infometric.core.wording import paragraph, printable
 
 _COLUMNS = ("parameter", "shape", "trace", "+/-", "share", "rel. error", "path")
-_SHORT = 16  # rows, up to which none are grouped
-_RULE = box.Box(str(box.SIMPLE_HEAD).replace("─", "-"), ascii=True)
-_MEANING = {"dataset": "from the exact matrix of these inputs", "population": "from the population's matrix"}
-_NOTEBOOK = """<div><p><b>{{ head }}</b></p><table>
+_LEFT_ALIGNED = ("parameter", "path")
+_MAX_UNGROUPED_ROWS = 16  # a longer table has one row for each role in repeated blocks
+_ASCII_HEADER_RULE = box.Box(str(box.SIMPLE_HEAD).replace("─", "-"), ascii=True)
+_ERROR_REFERENCE = {
+    "dataset": "from the exact matrix of these inputs",
+    "population": "from the population's matrix",
+}
+_HTML_TEMPLATE = """<div><p><b>{{ head }}</b></p><table>
 <thead><tr>{% for title in columns %}<th>{{ title }}</th>{% endfor %}</tr></thead>
 <tbody>{% for row in cells %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>{% endfor %}</tbody>
 </table>{% for note in notes %}<p>{{ note }}</p>{% endfor %}</div>"""
@@ -31,13 +38,16 @@ _NOTEBOOK = """<div><p><b>{{ head }}</b></p><table>
 
 @dataclass(frozen=True)
 class Row:
-    """One parameter's part of a result.
+    """The summary statistics of one parameter's diagonal, or of several parameters' together.
 
     Attributes:
-        trace: The sum of its diagonal.
-        size: The Euclidean norm of its diagonal.
+        name: The name of the parameter, or of the group.
+        shape: The parameter's shape; for a group, its number of elements.
+        trace: The sum of the diagonal.
+        size: The Euclidean norm of the diagonal.
         noise: The Euclidean norm of its standard errors, if there are any.
-        trace_noise: The standard error of its trace, where that is known. The entries' errors do not give it.
+        trace_noise: The standard error of the trace, where that is known. It does not follow from the
+            elements' errors, which are correlated.
     """
 
     name: str
@@ -49,57 +59,68 @@ class Row:
 
     @classmethod
     def of(cls, name: str, diagonal: Tensor, stderr: Tensor | None) -> Self:
-        """Summarise one parameter's diagonal."""
-        noise = None if stderr is None else norm(stderr)
-        exact = 0.0 if noise == 0 else None
-        return cls(name, tuple(diagonal.shape), float(diagonal.sum()), norm(diagonal), noise, exact)
+        """Summarise one parameter's diagonal. The trace's error is known only if every element is exact."""
+        stderr_norm = None if stderr is None else norm(stderr)
+        trace_stderr = 0.0 if stderr_norm == 0 else None
+        trace = float(diagonal.sum())
+        return cls(name, tuple(diagonal.shape), trace, norm(diagonal), stderr_norm, trace_stderr)
 
     @property
     def trace_error(self) -> float | None:
-        """The standard error of the trace, over the trace."""
+        """The standard error of the trace, relative to the trace; None if it is unknown."""
         if not self.trace_noise:
-            return self.trace_noise
+            return self.trace_noise  # unknown or zero
         return self.trace_noise / abs(self.trace) if self.trace else math.inf
 
     @property
     def relative_error(self) -> float | None:
-        """The root-mean-square distance from the true diagonal, over the true diagonal's norm."""
+        """The root-mean-square distance from the true diagonal, relative to the true diagonal's norm."""
         if not self.noise:
-            return self.noise
-        # Noise inflates the estimate's norm, so dividing by that would flatter the noisiest results.
-        signal = (ratio := self.size / self.noise) * ratio - 1  # a power would raise where this overflows
-        return signal**-0.5 if signal > 0 else math.inf
+            return self.noise  # unknown or zero
+
+        # Noise inflates the estimate's norm, so dividing by that would understate the error of the noisiest
+        # results. The true squared norm is about the estimate's, less that of the standard errors.
+        ratio = self.size / self.noise
+        squared_signal_to_noise = ratio * ratio - 1  # ** would raise an error where this overflows
+        return squared_signal_to_noise**-0.5 if squared_signal_to_noise > 0 else math.inf
 
 
-Groups = Mapping[str, list[Row]]
+#: The lines of a table, each with its label and the rows that it sums.
+RowGroups = Mapping[str, list[Row]]
 
 
 def summarise(
     diagonal: Mapping[str, Tensor],
     stderr: Mapping[str, Tensor] | None,
-    traces: Mapping[str, float] | None = None,
+    trace_stderr: Mapping[str, float] | None = None,
 ) -> list[Row]:
-    """A row for each parameter. ``traces`` has the errors of those whose errors are known."""
-    rows = (Row.of(name, part, None if stderr is None else stderr[name]) for name, part in diagonal.items())
-    return [replace(row, trace_noise=(traces or {}).get(row.name, row.trace_noise)) for row in rows]
+    """A row for each parameter. ``trace_stderr`` has the standard errors of the traces that have one."""
+    rows = []
+    for name, values in diagonal.items():
+        row = Row.of(name, values, None if stderr is None else stderr[name])
+        if trace_stderr and name in trace_stderr:
+            row = replace(row, trace_noise=trace_stderr[name])
+        rows.append(row)
+    return rows
 
 
 def total(rows: list[Row], name: str = "total") -> Row:
-    """The row for several parameters together. Their traces err together, so those errors add up."""
-    noises = [row.noise for row in rows if row.noise is not None]
-    known = all(row.trace_noise is not None for row in rows)
+    """One row for several parameters. Their traces' errors are correlated, so those are added linearly."""
+    stderr_norms = [row.noise for row in rows if row.noise is not None]
+    trace_errors = [row.trace_noise for row in rows if row.trace_noise is not None]
+    elements = sum(math.prod(row.shape) for row in rows)
     return Row(
-        name,
-        (sum(math.prod(row.shape) for row in rows),),
-        math.fsum(row.trace for row in rows),
-        math.hypot(*(row.size for row in rows)),
-        math.hypot(*noises) if noises else None,
-        math.fsum(row.trace_noise or 0 for row in rows) if known else None,
+        name=name,
+        shape=(elements,),
+        trace=math.fsum(row.trace for row in rows),
+        size=math.hypot(*(row.size for row in rows)),
+        noise=math.hypot(*stderr_norms) if stderr_norms else None,
+        trace_noise=math.fsum(trace_errors) if len(trace_errors) == len(rows) else None,
     )
 
 
 def by_layer(rows: list[Row]) -> list[Row]:
-    """A row for each module that holds parameters."""
+    """One row for each module that holds parameters."""
     layers = defaultdict(list)
     for row in rows:
         layers[layer_of(row.name)].append(row)
@@ -107,20 +128,32 @@ def by_layer(rows: list[Row]) -> list[Row]:
 
 
 def layer_of(name: str) -> str:
-    """The module that holds a parameter, or the parameter itself if that is the whole model."""
+    """The name of the module that holds a parameter; the parameter's own if the root module holds it."""
     return name.rpartition(".")[0] or name
 
 
 def by_role(rows: list[Row]) -> dict[str, list[Row]]:
-    """The parameters that have one role in repeated blocks, under their pattern. The others stay alone."""
-    roles = defaultdict(list)
-    for row, place in zip(rows, places([row.name for row in rows]).values(), strict=True):
-        roles[place.pattern if len(rows) > _SHORT else row.name].append(row)
-    return {pattern if members[1:] else members[0].name: members for pattern, members in roles.items()}
+    """Group the parameters that play one role in repeated blocks, under a pattern such as ``h.*.fc.weight``.
+
+    Any other parameter is a group by itself, under its name. So is every parameter of a short list.
+    """
+    if len(rows) <= _MAX_UNGROUPED_ROWS:
+        return {row.name: [row] for row in rows}
+
+    locations = places([row.name for row in rows])
+    rows_by_pattern = defaultdict(list)
+    for row in rows:
+        rows_by_pattern[locations[row.name].pattern].append(row)
+
+    groups = {}
+    for pattern, members in rows_by_pattern.items():
+        label = pattern if len(members) > 1 else members[0].name
+        groups[label] = members
+    return groups
 
 
 def format_percent(value: float | None) -> str:
-    """Write a ratio for people.
+    """Format a ratio as a percentage.
 
     >>> [format_percent(value) for value in (None, 0, 2e-5, 0.0234, 2.25)]
     ['-', '0', '<0.1%', '2.3%', '225%']
@@ -131,72 +164,99 @@ def format_percent(value: float | None) -> str:
         return "0"
     if value == math.inf:
         return "unbounded"
-    return "<0.1%" if 0 < value < 1e-3 else f"{value:.1%}" if value < 0.9995 else f"{value:,.0%}"
+    if 0 < value < 1e-3:
+        return "<0.1%"
+    if value < 0.9995:  # anything larger would round to 100.0% or more
+        return f"{value:.1%}"
+    return f"{value:,.0%}"
 
 
 def headline(structure: str, provenance: Provenance) -> str:
-    """What a result is, in a line."""
+    """One line that says what a result is, and how it was computed."""
+    kind = provenance.kind[0].upper() + provenance.kind[1:]
     return (
-        f"{provenance.kind[0].upper()}{provenance.kind[1:]} information ({structure}) of "
-        f"{provenance.family} over {provenance.examples:,} examples, by {provenance.estimator}"
+        f"{kind} information ({structure}) of {provenance.family} over {provenance.examples:,} examples, "
+        f"by {provenance.estimator}"
     )
 
 
 def plain_table(columns: Sequence[Column], cells: Iterable[Sequence[str]]) -> str:
-    """A table in plain text, as wide as it needs to be."""
-    table = Table(*columns, box=_RULE, show_edge=False, pad_edge=False)
-    for row in cells:
-        table.add_row(*(Text(printable(cell)) for cell in row))
+    """Format a table as plain text, without colours and without wrapping."""
+    table = Table(*columns, box=_ASCII_HEADER_RULE, show_edge=False, pad_edge=False)
+    for line in cells:
+        table.add_row(*(Text(printable(cell)) for cell in line))
+
     text = io.StringIO()
     Console(file=text, width=10**6, color_system=None, force_jupyter=False).print(table)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
-def render(structure: str, provenance: Provenance, rows: list[Row], all_rows: bool = False) -> str:
-    """The text of ``print(info)``."""
+def render_text(structure: str, provenance: Provenance, rows: list[Row], all_rows: bool = False) -> str:
+    """The text of ``print(info)``: a headline, the table and its footnotes."""
     groups = {row.name: [row] for row in rows} if all_rows else by_role(rows)
-    columns = [Column(title, justify="right" if title in _COLUMNS[1:-1] else "left") for title in _COLUMNS]
-    footnotes = (paragraph(note) for note in _footnotes(structure, provenance, groups))
-    table = plain_table(columns, _cells(provenance, groups))
+    columns = [Column(title, justify="left" if title in _LEFT_ALIGNED else "right") for title in _COLUMNS]
+    table = plain_table(columns, _table_cells(provenance, groups))
+    footnotes = [paragraph(note) for note in _footnotes(structure, provenance, groups)]
     return "\n".join([printable(headline(structure, provenance)), table, *footnotes])
 
 
 def render_html(structure: str, provenance: Provenance, rows: list[Row]) -> str:
-    """The same table for a notebook."""
-    template: Template = Template(_NOTEBOOK, autoescape=True)
+    """The summary of `render_text` as HTML, for a notebook."""
     groups = by_role(rows)
-    cells, notes = _cells(provenance, groups), _footnotes(structure, provenance, groups)
-    return template.render(head=headline(structure, provenance), columns=_COLUMNS, cells=cells, notes=notes)
+    template: Template = Template(_HTML_TEMPLATE, autoescape=True)
+    return template.render(
+        head=headline(structure, provenance),
+        columns=_COLUMNS,
+        cells=_table_cells(provenance, groups),
+        notes=_footnotes(structure, provenance, groups),
+    )
 
 
-def _cells(provenance: Provenance, groups: Groups) -> Iterator[tuple[str, ...]]:
-    whole = total([row for members in groups.values() for row in members])
+def _table_cells(provenance: Provenance, groups: RowGroups) -> Iterator[tuple[str, ...]]:
+    """The cells of each line, in the order of `_COLUMNS`: a line for each group, and one for all."""
+    overall = total(_all_rows(groups))
 
-    def figures(row: Row) -> tuple[str, ...]:
-        share = row.trace / whole.trace if whole.trace else None
-        return f"{row.trace:.4g}", *map(format_percent, (row.trace_error, share, row.relative_error))
+    def statistics(row: Row) -> tuple[str, ...]:
+        share = row.trace / overall.trace if overall.trace else None
+        percentages = [format_percent(ratio) for ratio in (row.trace_error, share, row.relative_error)]
+        return f"{row.trace:.4g}", *percentages
 
-    for name, members in groups.items():
-        paths = {path for row in members for path in provenance.paths.get(row.name, "").split("+")}
-        yield name, _shape(members), *figures(total(members)), "+".join(sorted(paths))
-    yield whole.name, _shape([whole]), *figures(whole), ""
+    for label, members in groups.items():
+        paths: set[str] = set()
+        for row in members:
+            paths.update(provenance.paths.get(row.name, "").split("+"))
+        yield label, _format_shapes(members), *statistics(total(members)), "+".join(sorted(paths))
+    yield overall.name, _format_shapes([overall]), *statistics(overall), ""
 
 
-def _shape(members: list[Row]) -> str:
-    shape, *others = dict.fromkeys(" x ".join(f"{size:,}" for size in row.shape) or "1" for row in members)
-    if others:
+def _format_shapes(members: list[Row]) -> str:
+    """The shapes of a group, such as ``8 x 3``, ``12 of 8 x 3`` or, if they differ, ``12 tensors``."""
+    shapes = {_format_shape(row.shape) for row in members}
+    if len(shapes) > 1:
         return f"{len(members):,} tensors"
-    return f"{len(members):,} of {shape}" if members[1:] else shape
+    (shape,) = shapes
+    return f"{len(members):,} of {shape}" if len(members) > 1 else shape
 
 
-def _footnotes(structure: str, provenance: Provenance, groups: Groups) -> Iterator[str]:
-    whole = total(rows := [row for members in groups.values() for row in members])
+def _format_shape(shape: tuple[int, ...]) -> str:
+    return " x ".join(f"{length:,}" for length in shape) or "1"
+
+
+def _footnotes(structure: str, provenance: Provenance, groups: RowGroups) -> Iterator[str]:
+    rows = _all_rows(groups)
     if len(groups) < len(rows):
         yield f"A * sums repeated blocks. For all {len(rows):,} rows: table(all_rows=True), or --all-rows."
-    if provenance.error and whole.noise is not None:
+
+    if provenance.error and total(rows).noise is not None:
         measured = "margins" if structure == "margins" else "diagonal"
         yield (
-            f"Errors are root-mean-square distances {_MEANING[provenance.error]}: +/- of the trace, and "
-            f"rel. error of the {measured}."
+            f"Errors are root-mean-square distances {_ERROR_REFERENCE[provenance.error]}: +/- of the trace, "
+            f"and rel. error of the {measured}."
         )
-    yield from (f"Note: {note}" for note in provenance.notes)
+
+    for note in provenance.notes:
+        yield f"Note: {note}"
+
+
+def _all_rows(groups: RowGroups) -> list[Row]:
+    return [row for members in groups.values() for row in members]

@@ -1,4 +1,4 @@
-"""Vectors as users give them, flat or by name, and as rows of a matrix."""
+"""Convert vectors between the forms that users give and the rows ``(n, P)`` that the algebra works on."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,55 +10,73 @@ from infometric.core.errors import ArgumentError, ShapeError
 from infometric.core.layout import Layout
 from infometric.core.numerics import accumulation_dtype, cast
 
+#: A flat tensor ``(P,)``, columns ``(P, n)``, or a mapping from the parameters' names to tensors.
 Vector = Tensor | Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
 class Vectors:
-    """A flat vector, columns ``(P, n)`` or a tensor for each parameter, with the way back to that form."""
+    """A user's vector argument, which can be converted to rows, and results back to its form.
+
+    Attributes:
+        layout: The metric's parameters, dtype and device.
+        original: The argument as the user gave it.
+    """
 
     layout: Layout
-    given: Vector
+    original: Vector
 
     def rows(self) -> Tensor:
-        """The vectors as ``(n, P)``, in the layout's type and on its device."""
-        layout, given = self.layout, self.given
-        if isinstance(given, Mapping):
-            parts = layout.pick(given, "The vector")
-            return layout.flatten({name: self._real(part) for name, part in parts.items()})[None]
-        if not isinstance(given, Tensor):
+        """Check the argument, and return it as rows ``(n, P)`` in the layout's dtype and on its device."""
+        layout = self.layout
+        vector = self.original
+        if isinstance(vector, Mapping):
+            tensors = layout.pick(vector, "The vector")
+            flat = layout.flatten({name: self._cast(tensor) for name, tensor in tensors.items()})
+            return flat[None]
+
+        if not isinstance(vector, Tensor):
             raise ArgumentError(
-                f"A vector is a flat tensor or a mapping from names to tensors, not a {type(given).__name__}."
-                "\nUse torch.as_tensor(...), dict(model.named_parameters()), or info.to_scipy() for arrays."
+                "A vector is a flat tensor or a mapping from names to tensors, "
+                f"not a {type(vector).__name__}.\n"
+                "Use torch.as_tensor(...), dict(model.named_parameters()), or info.to_scipy() for arrays."
             )
-        if given.ndim not in (1, 2) or len(given) != layout.size or given.numel() == 0:
+        if vector.ndim not in (1, 2) or len(vector) != layout.size or vector.numel() == 0:
             raise ShapeError(
-                f"The vector has the shape {tuple(given.shape)}, but the metric covers {layout.size:,} "
+                f"The vector has the shape {tuple(vector.shape)}, but the metric covers {layout.size:,} "
                 f"entries.\nGive ({layout.size},), columns ({layout.size}, n), or a mapping from names to "
                 "tensors; info.layout.shapes lists the metric's."
             )
-        return self._real(given[None] if given.ndim == 1 else given.T)
+        return self._cast(vector[None] if vector.ndim == 1 else vector.T)
 
     def restore(self, rows: Tensor) -> Tensor | dict[str, Tensor]:
-        """Rows in the form and on the device of what was given, and in its type if that is wide enough."""
-        if isinstance(self.given, Tensor):
-            return _like(rows[0] if self.given.ndim == 1 else rows.T, self.given)
-        parts = self.layout.unflatten(rows[0])
-        return {name: _like(parts[name], like) for name, like in self.given.items()}
+        """Convert rows ``(n, P)`` to the argument's form, device and dtype, but to float32 at least."""
+        if isinstance(self.original, Tensor):
+            result = rows[0] if self.original.ndim == 1 else rows.T
+            return _cast_result(result, self.original)
 
-    def restore_numbers(self, numbers: Tensor) -> Tensor:
-        """One number per row, as a scalar unless columns were given."""
-        if isinstance(self.given, Tensor):
-            return _like(numbers[0] if self.given.ndim == 1 else numbers, self.given)
-        return _like(numbers[0], next(iter(self.given.values())))
+        results = self.layout.unflatten(rows[0])
+        return {name: _cast_result(results[name], tensor) for name, tensor in self.original.items()}
 
-    def _real(self, tensor: Tensor) -> Tensor:
+    def restore_scalars(self, scalars: Tensor) -> Tensor:
+        """Convert one number per row, ``(n,)``, as `restore` does. A single vector gets a scalar."""
+        if isinstance(self.original, Tensor):
+            result = scalars[0] if self.original.ndim == 1 else scalars
+            return _cast_result(result, self.original)
+
+        first_tensor = next(iter(self.original.values()))
+        return _cast_result(scalars[0], first_tensor)
+
+    def _cast(self, tensor: Tensor) -> Tensor:
+        """A real tensor, dense or sparse, as a dense one in the layout's dtype and on its device."""
         if tensor.is_complex():
             raise ArgumentError("The vector is complex.\nGive its real and imaginary parts separately.")
-        return self.layout.cast(tensor if tensor.layout == torch.strided else tensor.to_dense())
+        if tensor.layout != torch.strided:
+            tensor = tensor.to_dense()
+        return self.layout.cast(tensor)
 
 
-def _like(tensor: Tensor, like: Tensor) -> Tensor:
-    return cast(
-        tensor, like.device, accumulation_dtype(like.dtype) if like.is_floating_point() else tensor.dtype
-    )
+def _cast_result(result: Tensor, argument: Tensor) -> Tensor:
+    """Cast a result to the argument's device and, if that is floating-point, to its accumulation dtype."""
+    dtype = accumulation_dtype(argument.dtype) if argument.is_floating_point() else result.dtype
+    return cast(result, argument.device, dtype)

@@ -23,7 +23,7 @@ from infometric.estimators.probe import Probe
 from infometric.hf.loading import load_workload
 from infometric.hf.options import DataOptions
 from infometric.hf.placement import choose_device, place
-from infometric.metric.base import Metric
+from infometric.metric.base import Metric, uncertainty_of
 from infometric.metric.margins import Pair, as_stack
 from infometric.quantization.calibration_data import CalibrationBatches
 from infometric.quantization.request import TOKENS_PER_BATCH, QuantizeRequest
@@ -57,7 +57,7 @@ class Calibration:
     @property
     def groups(self) -> int:
         """The number of the Fisher's replicates that have examples."""
-        return sum(count > 0 for count in self.info._spread.counts)
+        return uncertainty_of(self.info).nonempty_groups
 
     @property
     def bootstrap_samples(self) -> int:

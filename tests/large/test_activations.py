@@ -124,6 +124,19 @@ def test_a_block_may_start_with_an_activation_that_works_in_place():
     assert oracle.distance(oracle.flat(found.diagonal()), oracle.fisher(model, inputs).diagonal()) < 1e-9
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_block_may_be_torchscript(reentrant):
+    def forward(model, inputs):
+        return model[2](checkpoint(scripted, model[0](inputs), use_reentrant=reentrant))
+
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 3)).double()
+    scripted = torch.jit.script(model[1])
+    inputs = torch.randn(5, 4).double()
+    info = im.fisher(model, inputs, "categorical", estimator=im.Exact(), forward=forward)
+    assert oracle.distance(oracle.flat(info.diagonal()), oracle.fisher(model, inputs).diagonal()) < 1e-9
+
+
 @pytest.mark.parametrize("selective", [False, True])
 def test_the_contexts_of_a_checkpoint_are_entered(selective):
     @contextmanager

@@ -9,7 +9,7 @@ and recomputes them on demand.
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial, wraps
 from typing import Any
@@ -241,13 +241,12 @@ class _CheckpointedCall:
                     raise _RecomputationComplete
             return tensor.detach()
 
-        with (
-            self._forward_settings(),
-            torch.enable_grad(),
-            saved_tensors_hooks(collect, lambda stored: stored),
-            suppress(_RecomputationComplete),
-        ):
-            self._call()
+        with self._forward_settings(), torch.enable_grad(), saved_tensors_hooks(collect, lambda kept: kept):
+            try:
+                self._call()
+            except (_RecomputationComplete, RuntimeError):  # TorchScript turns the first into the second
+                if len(tensors) < len(self._signatures):
+                    raise
         # The block may start with an in-place activation, which has just written to its argument again.
         self._argument_versions = _argument_versions(self._call)
 

@@ -11,6 +11,7 @@ import random
 import subprocess
 import sys
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -169,6 +170,12 @@ SETTINGS = {
             lambda output: [torch.distributions.Normal, torch.distributions.Cauchy][n - 1](output, 1.0)
         )
     },
+    "class of a returned distribution": lambda n: {
+        "family": "distribution",
+        "forward": lambda model, batch: [torch.distributions.Normal, torch.distributions.Cauchy][n - 1](
+            model(batch[0]), 1.0
+        ),
+    },
     "spreads": lambda n: {"family": im.families.Gaussian(std=lambda batch: 1 + batch[n])},
     "small change of scale": lambda n: closing_over(1 + n / 1000),
     "mask": lambda n: {"forward": lambda model, batch: (model(batch[0]), batch[1] != n)},
@@ -323,15 +330,21 @@ def test_empty_and_masked_batches_are_passed_over_for_the_sketch(tmp_path):
         resume(2)
 
 
-def test_masked_classes_do_not_hide_an_edit(tmp_path):
+@pytest.mark.parametrize("family", ["categorical", "bernoulli", {"class": "categorical"}], ids=str)
+def test_masked_classes_do_not_hide_an_edit(tmp_path, family):
     def masking(shift):
-        offsets = torch.tensor([shift, 0, -1e9, -torch.inf])
-        return lambda model, batch: model(batch[0]) + offsets
+        offsets = torch.tensor([shift, 0, -1e9, -1e4 if family == "bernoulli" else -torch.inf])
 
-    first = run(tmp_path, forward=masking(0))
-    assert run(tmp_path, forward=masking(0)).trace() == first.trace()
+        def forward(model, batch):
+            logits = model(batch[0]) + offsets
+            return {"class": logits} if isinstance(family, dict) else logits
+
+        return {"family": family, "forward": forward}
+
+    first = run(tmp_path, **masking(0))
+    assert run(tmp_path, **masking(0)).trace() == first.trace()
     with pytest.raises(im.CheckpointError, match="What differs: outputs"):
-        run(tmp_path, forward=masking(0.01))
+        run(tmp_path, **masking(0.01))
 
 
 class SplitLinear(nn.Linear):
@@ -344,6 +357,11 @@ class SplitLinear(nn.Linear):
         return sum(nn.functional.linear(x, weight) for x, weight in pairs) + self.bias
 
 
+def deep_network(dtype):
+    layers = [module for _ in range(4) for module in (SplitLinear(32, 32), nn.LayerNorm(32), nn.ReLU())]
+    return nn.Sequential(*layers, SplitLinear(32, 20)).to(dtype)
+
+
 @pytest.mark.parametrize("family", ["categorical", binomial(3)], ids=["ours", "the user's"])
 @pytest.mark.parametrize(
     ("dtype", "scale"),
@@ -351,18 +369,56 @@ class SplitLinear(nn.Linear):
     ids=str,
 )
 def test_other_rounding_resumes_and_a_small_edit_does_not(tmp_path, monkeypatch, dtype, scale, family):
-    layers = [module for _ in range(4) for module in (SplitLinear(32, 32), nn.LayerNorm(32), nn.ReLU())]
-    model = nn.Sequential(*layers, SplitLinear(32, 20)).to(dtype)
+    model = deep_network(dtype)
     inputs = torch.randn(16, 32).to(dtype)
     arguments = {"model": model, "family": family, "data": [inputs], "estimator": im.Probe(1)}
     first = run(tmp_path, **arguments)
 
     outputs = model(inputs)
     monkeypatch.setattr(SplitLinear, "pieces", 2)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1000)
     assert not torch.equal(model(inputs), outputs)
     assert run(tmp_path, **arguments).trace() == first.trace()
     with pytest.raises(im.CheckpointError, match="What differs: outputs"):
         run(tmp_path, forward=lambda model, batch: scale * model(batch), **arguments)
+
+
+@pytest.mark.skipif(not hasattr(torch.cpu, "get_capabilities"), reason="torch does not describe the CPU")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_on_one_platform_half_precision_shows_an_edit_as_small_as_its_rounding(tmp_path, dtype, device):
+    model = deep_network(dtype).to(device)
+    arguments = {"model": model, "data": [torch.randn(16, 32).to(dtype)], "estimator": im.Probe(1)}
+    first = run(tmp_path, **arguments)
+    assert run(tmp_path, **arguments).trace() == first.trace()
+
+    model[1].eps += torch.finfo(dtype).eps / 10
+    with pytest.raises(im.CheckpointError, match=r"What differs: outputs\."):
+        run(tmp_path, **arguments)
+
+
+def test_another_version_of_the_models_library_may_round_differently(tmp_path, monkeypatch):
+    library = types.SimpleNamespace(__version__="1.0")
+    monkeypatch.setitem(sys.modules, "library", library)
+    monkeypatch.setattr(SplitLinear, "__module__", "library.layers")
+    arguments = {"model": deep_network(torch.bfloat16), "data": [torch.randn(16, 32).bfloat16()]}
+    first = run(tmp_path, **arguments)
+
+    monkeypatch.setattr(SplitLinear, "pieces", 2)
+    library.__version__ = "2.0"
+    assert run(tmp_path, **arguments).trace() == first.trace()
+
+
+def test_a_model_that_rounds_differently_on_every_call_resumes(tmp_path, monkeypatch):
+    def forward(model, batch):
+        monkeypatch.setattr(SplitLinear, "pieces", SplitLinear.pieces % 32 + 1 if varying else 1)
+        return model(batch)
+
+    varying = False
+    arguments = {"model": deep_network(torch.bfloat16), "data": [torch.randn(16, 32).bfloat16()]}
+    first = run(tmp_path, forward=forward, **arguments)
+    varying = True
+    assert run(tmp_path, forward=forward, **arguments).trace() == first.trace()
 
 
 def test_other_eigenvectors_of_the_same_distance_resume(tmp_path, monkeypatch):
@@ -390,7 +446,9 @@ def test_any_other_ignore_is_accepted_and_excuses_nothing(tmp_path, ignore):
 
     first = run(tmp_path, ignore=ignore, forward=logged(1))
     assert run(tmp_path, ignore=ignore, forward=logged(2)).trace() == first.trace()
-    for change in [{"model": nn.Linear(3, 4)}, {"data": DATA[::-1]}, {"seed": 1}, closing_over(2)]:
+    other_model = copy.deepcopy(MODEL)
+    other_model.bias.data += 1
+    for change in [{"model": other_model}, {"data": DATA[::-1]}, {"seed": 1}, closing_over(2)]:
         with pytest.raises(im.CheckpointError, match="What differs"):
             run(tmp_path, ignore=ignore, **change)
 

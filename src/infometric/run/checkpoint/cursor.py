@@ -138,7 +138,8 @@ class Cursor:
                 self.checkpoint,
                 refused,
                 "The weights and data are the same, so some code or a value that it reads has changed. If "
-                f"it is only the hardware, use the old one, or pass im.Checkpoint(..., ignore={changed}).",
+                "only the rounding has, as with other hardware or kernels, go back to the old ones or pass "
+                f"im.Checkpoint(..., ignore={changed}).",
             )
         if changed:
             warn(

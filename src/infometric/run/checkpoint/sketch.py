@@ -27,7 +27,6 @@ from infometric.estimators.base import Step
 from infometric.estimators.empirical import Empirical
 from infometric.estimators.hessian import Mixed
 from infometric.estimators.score import Score
-from infometric.geometry.families.discrete import Categorical
 from infometric.run.checkpoint.projection import (
     Projection,
     distance,
@@ -35,6 +34,7 @@ from infometric.run.checkpoint.projection import (
     project_blocks,
     random_coefficients,
 )
+from infometric.run.checkpoint.rounding import platform_digest
 from infometric.run.checkpoint.user_code import preserve_random_states, user_code_in
 from infometric.run.identity import digest
 from infometric.schedules.base import LiveStep
@@ -46,6 +46,7 @@ _MAX_SAMPLE_ELEMENTS = 2048
 _MAX_COLUMNS = 1024  # of a factor
 _MASKED_LOGIT = -5e3  # a class is masked by a logit of -1e4 or less, which would drown the others
 _MIN_TOLERANCE = 1e-6  # a float64 model often has constants from float32, such as rotary embeddings
+_SAME_PLATFORM_TOLERANCE = 1.2e-4  # that of float32, in which code may be reordered without harm
 _FAMILY_TOLERANCE = 1e-3
 _ENOUGH_TO_AVERAGE = 256  # outputs
 
@@ -57,6 +58,7 @@ class BatchSketch(TypedDict):
         number: The batch's index in its sweep.
         data: The digest of the batch.
         tolerance: The relative difference in the outputs that rounding can explain.
+        platform: The digest of what decides the rounding; None if that is not known.
         mask: The digest of the mask.
         outputs: The projection of the outputs.
         gradients: The projection of the gradient of each parameter that the outputs depend on.
@@ -68,6 +70,7 @@ class BatchSketch(TypedDict):
     number: int
     data: str
     tolerance: float
+    platform: str | None
     mask: str
     outputs: Projection
     gradients: dict[str, Projection]
@@ -84,6 +87,7 @@ def take_sketch(step: LiveStep, number: int, estimator: object) -> BatchSketch:
             number=number,
             data=digest(step.batch),
             tolerance=max(step.evaluation.tolerance, _MIN_TOLERANCE),
+            platform=_platform_of(step),
             mask=digest(step.positions.mask),
             outputs=_project_outputs(step),
             gradients=_project_gradients(step),
@@ -95,13 +99,12 @@ def take_sketch(step: LiveStep, number: int, estimator: object) -> BatchSketch:
 
 def changed_results(saved: BatchSketch, step: LiveStep, estimator: object) -> list[str]:
     """The names of the parts of a saved sketch that ``step``, of the same batch, does not reproduce."""
-    tolerance = saved["tolerance"]
     changed = []
     if digest(step.positions.mask) != saved["mask"]:
         changed.append("mask")
-    if not _outputs_match(saved["outputs"], _project_outputs(step), tolerance):
+    if not _outputs_match(saved, step):
         changed.append("outputs")
-    if not _gradients_match(saved["gradients"], _project_gradients(step), tolerance):
+    if not _gradients_match(saved["gradients"], _project_gradients(step), saved["tolerance"]):
         changed.append("gradients")
     # The saved sample may be invalid for a family that reads other outputs.
     if not changed and not _directions_match(saved, step, estimator):
@@ -109,19 +112,37 @@ def changed_results(saved: BatchSketch, step: LiveStep, estimator: object) -> li
     return changed
 
 
+def _platform_of(step: LiveStep) -> str | None:
+    return platform_digest(step.evaluation.engine.runner.model, step.output.values.device)
+
+
 def _project_outputs(step: Step) -> Projection:
     def blocks() -> Iterator[Tensor]:
         for rows in step.positions.chunks():
             block = step.positions.at(rows).reshape(len(rows), -1)
-            if isinstance(step.family, Categorical):
-                block = block.where(block > _MASKED_LOGIT, 0)
-            yield block
+            # Any family may hold logits. A mean that is as low does not enter the information.
+            yield block.where(block > _MASKED_LOGIT, 0)
 
     counted = int(step.positions.counts.sum())
     return project_blocks(blocks(), (counted, *step.positions.event), _WIDTH)
 
 
-def _outputs_match(saved: Projection, current: Projection, tolerance: float) -> bool:
+def _outputs_match(saved: BatchSketch, step: LiveStep) -> bool:
+    """Whether rounding can explain the difference in the outputs. On one platform it explains little."""
+    current = _project_outputs(step)
+    if not _are_close(saved["outputs"], current, saved["tolerance"]):
+        return False
+    if _are_close(saved["outputs"], current, _SAME_PLATFORM_TOLERANCE):
+        return True
+    if saved["platform"] is None or saved["platform"] != _platform_of(step):
+        return True
+
+    # Some kernels, such as those with atomic additions, round differently on every call.
+    repeated = step.evaluation.engine.runner.forward_no_grad(step.batch)
+    return not torch.equal(repeated, step.output.values)
+
+
+def _are_close(saved: Projection, current: Projection, tolerance: float) -> bool:
     allowed = tolerance * saved["norm"]
     if distance(saved, current) > allowed:
         return False

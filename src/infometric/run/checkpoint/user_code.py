@@ -12,6 +12,7 @@ from infometric.core.random import drawing_from, global_states
 from infometric.geometry.energetic.base import Energetic
 from infometric.geometry.energetic.distances import Distance
 from infometric.geometry.families.base import Family
+from infometric.geometry.families.distributions.family import Distribution
 from infometric.geometry.given import BatchValue
 
 
@@ -23,9 +24,12 @@ def is_library_code(code: object) -> bool:
 def user_code_in(component: object) -> Iterator[object]:
     """The user's functions in a family, distance or geometry, and objects of the user's subclasses.
 
-    A function of the batch, as in ``Gaussian(std=function)``, comes in its `BatchValue` wrapper.
+    A function of the batch, as in ``Gaussian(std=function)``, comes in its `BatchValue` wrapper. A
+    `Distribution` counts even without a function, since the model's code then chooses its class.
     """
-    if isinstance(component, Mapping):
+    if isinstance(component, Distribution):
+        yield component
+    elif isinstance(component, Mapping):
         for head in component.values():
             yield from user_code_in(head)
     elif isinstance(component, Family | Energetic | Distance) and is_library_code(component):

@@ -5,6 +5,7 @@ small edits pass. Where two runs have the same platform, a much tighter toleranc
 """
 
 import sys
+from typing import Any
 
 import torch
 from torch import nn
@@ -36,12 +37,13 @@ def _describe_cpu() -> str | None:
     get_capabilities = getattr(torch.cpu, "get_capabilities", None)  # older releases of torch lack it
     if get_capabilities is None:
         return None
+    mkldnn: Any = torch.backends.mkldnn
     return digest(
         sorted(get_capabilities().items()),
         torch.backends.cpu.get_cpu_capability(),
         torch.get_num_threads(),
-        torch.backends.mkldnn.matmul.fp32_precision,
-        torch.backends.mkldnn.conv.fp32_precision,
+        mkldnn.matmul.fp32_precision,
+        mkldnn.conv.fp32_precision,
     )
 
 

@@ -31,8 +31,9 @@ class Reversible(torch.autograd.Function):
     def backward(ctx, gradient):
         with torch.enable_grad():
             ctx.layer(ctx.x).backward(gradient)
-        found, ctx.x.grad = ctx.x.grad, None
-        return found, None
+        grad_input = ctx.x.grad
+        ctx.x.grad = None
+        return grad_input, None
 
 
 CASES = [

@@ -11,11 +11,11 @@ from torch.nn.functional import cross_entropy, mse_loss
 import infometric as im
 from benchmarks.optimizer import poisson_equation, tasks
 from infometric.optim import NaturalGradient
-from infometric.optim.observed import Observed
+from infometric.optim.batches import ObservedBatches
 from tests import oracle
 from tests.optim.steps import flat, step
 
-LAWS = {
+DISTRIBUTIONS = {
     "poisson": ("poisson", lambda out: distributions.Poisson(out[:, 0].exp()), 1),
     "normal": (
         im.families.HeteroscedasticGaussian(),
@@ -27,27 +27,32 @@ LAWS = {
 
 
 def largest_divergence(name, closure):
-    """That of a step on minibatches with outlying inputs, by the formulas of torch.distributions."""
+    """The largest KL divergence of a step on minibatches with outliers, by torch.distributions."""
     torch.manual_seed(0)
-    family, law, outputs = LAWS[name]
+    family, distribution, outputs = DISTRIBUTIONS[name]
     model, inputs = tasks.network(4, 32, 32, outputs)(), torch.randn(30, 16, 4) ** 3
-    optimizer, teacher, found = NaturalGradient(model, family), nn.Linear(4, outputs), []
+    optimizer = NaturalGradient(model, family)
+    teacher = nn.Linear(4, outputs)
+    divergences = []
     for batch in inputs:
-        before, outcomes = law(model(batch).detach()), law(3 * teacher(batch).tanh()).sample()
-        step(optimizer, batch, lambda x=batch, y=outcomes: -law(model(x)).log_prob(y).mean(), closure)
-        found.append(distributions.kl_divergence(before, law(model(batch))).mean().item())
-    return max(found)
+        before = distribution(model(batch).detach())
+        outcomes = distribution(3 * teacher(batch).tanh()).sample()
+        step(
+            optimizer, batch, lambda x=batch, y=outcomes: -distribution(model(x)).log_prob(y).mean(), closure
+        )
+        divergences.append(distributions.kl_divergence(before, distribution(model(batch))).mean().item())
+    return max(divergences)
 
 
 @pytest.mark.parametrize("closure", [False, True])
-@pytest.mark.parametrize("name", LAWS)
+@pytest.mark.parametrize("name", DISTRIBUTIONS)
 def test_the_real_divergence_of_a_step_is_bounded(name, closure):
     assert largest_divergence(name, closure) < (0.2501 if closure or name == "classes" else 0.0501)
 
 
-@pytest.mark.parametrize("name", LAWS)
+@pytest.mark.parametrize("name", DISTRIBUTIONS)
 def test_the_metrics_own_estimate_would_not_bound_them(name, monkeypatch):
-    monkeypatch.setattr(Observed, "excess", lambda *_, **__: lambda: 0.0)
+    monkeypatch.setattr(ObservedBatches, "divergence_ratio", lambda *_, **__: lambda: 0.0)
     assert largest_divergence(name, closure=False) > (0.25 if name == "classes" else 0.05)
 
 
@@ -75,7 +80,8 @@ def test_a_full_batch_is_solved_exactly_above_a_thousand_parameters(examples):
     probs, rows = model(inputs).softmax(1).detach(), torch.cat([inputs, torch.ones(examples, 1)], 1)
     covariances = probs.diag_embed() - probs[:, :, None] * probs[:, None]
     blocks = [
-        [(rows.T * weights) @ rows / examples for weights in own] for own in covariances.permute(1, 2, 0)
+        [(rows.T * weights) @ rows / examples for weights in class_row]
+        for class_row in covariances.permute(1, 2, 0)
     ]
     order = torch.arange(3 * 341).view(3, 341)
     order = torch.cat([order[:, :-1].flatten(), order[:, -1]])

@@ -1,4 +1,4 @@
-"""The bare direction, and the optimizer's quick stand-ins for it."""
+"""`natural_direction`, and the preconditioners with which the optimizer approximates it."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from torch import nn
 import infometric as im
 from infometric.core.structures import structures_with
 from infometric.optim import natural_direction
-from infometric.optim.direction import preconditioner
+from infometric.optim.preconditioners import preconditioner
 from tests import oracle
 
 
@@ -21,8 +21,8 @@ def test_the_damped_direction_and_the_pseudo_inverse(structure):
     matrix, gradient = info.to_dense(), {name: torch.randn_like(p) for name, p in model.named_parameters()}
     damped = matrix + 0.1 * matrix.diag().mean() * torch.eye(15).double()
     for damping, inverse in ((0.1, damped.inverse()), (0, torch.linalg.pinv(matrix, rtol=1e-12))):
-        found = natural_direction(info, gradient, relative_damping=damping)
-        assert oracle.distance(oracle.flat(found), inverse @ oracle.flat(gradient)) < 1e-8
+        direction = natural_direction(info, gradient, relative_damping=damping)
+        assert oracle.distance(oracle.flat(direction), inverse @ oracle.flat(gradient)) < 1e-8
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
@@ -30,9 +30,9 @@ def test_the_pseudo_inverse_leaves_out_the_rounding_of_a_long_sum(dtype):
     model, distinct = nn.Linear(4, 3).to(dtype), torch.randn(8, 4).to(dtype)
     options = {"structure": "dense", "estimator": im.Exact(), "error": None, "progress": False}
     info, gradient = im.fisher(model, [distinct.repeat(20_000, 1)], "categorical", **options), torch.randn(15)
-    found = natural_direction(info, gradient.to(dtype), relative_damping=0)
+    direction = natural_direction(info, gradient.to(dtype), relative_damping=0)
     inverse = torch.linalg.pinv(oracle.fisher(model.double(), distinct.double()), rtol=1e-10)
-    assert oracle.distance(found.double(), inverse @ gradient.double()) < 1e-2
+    assert oracle.distance(direction.double(), inverse @ gradient.double()) < 1e-2
 
 
 @pytest.mark.parametrize(

@@ -20,10 +20,10 @@ def test_each_option_is_the_least_that_reaches_rtol(case):
 
     def error(option, samples):
         arguments = [samples] if option.alpha is None else [option.alpha, samples]
-        found = im.variance(*case, "categorical", getattr(im, option.estimator)(*arguments))
+        variance = im.variance(*case, "categorical", getattr(im, option.estimator)(*arguments))
         names = list(exact) if option.parameter == "total" else [option.parameter]
         return float(
-            (sum(found[n].sum() for n in names) / sum(exact[n].square().sum() for n in names)) ** 0.5
+            (sum(variance[n].sum() for n in names) / sum(exact[n].square().sum() for n in names)) ** 0.5
         )
 
     assert len(advice.options) == 5 * 5
@@ -106,8 +106,8 @@ def test_a_parameter_named_total_has_options_of_its_own(case):
         def forward(self, inputs):
             return self.body(inputs) * getattr(self, self.name).square()
 
-    found, expected = (
+    actual, expected = (
         im.advise(Scaled(name), case[1], "categorical", rtol=0.3) for name in ("total", "gain")
     )
     renamed = [dataclasses.replace(option, parameter="total") for option in expected.options[:5]]
-    assert found == dataclasses.replace(expected, options=(*renamed, *expected.options[5:]))
+    assert actual == dataclasses.replace(expected, options=(*renamed, *expected.options[5:]))

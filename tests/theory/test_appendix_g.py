@@ -21,10 +21,10 @@ def write_idx(path, tensor):
 
 def test_the_command_draws_five_figures_from_plain_and_gzipped_files(tmp_path, capsys):
     images, labels = torch.randint(256, (16, 28, 28), dtype=torch.uint8), torch.arange(16).byte() % 10
-    for part, suffix in [("train", ""), ("t10k", ".gz")]:
-        write_idx(tmp_path / f"{part}-images-idx3-ubyte{suffix}", images)
-        write_idx(tmp_path / f"{part}-labels-idx1-ubyte{suffix}", labels)
-        assert torch.equal(appendix_g.read_idx(tmp_path, f"{part}-images-idx3-ubyte"), images)
+    for split, suffix in [("train", ""), ("t10k", ".gz")]:
+        write_idx(tmp_path / f"{split}-images-idx3-ubyte{suffix}", images)
+        write_idx(tmp_path / f"{split}-labels-idx1-ubyte{suffix}", labels)
+        assert torch.equal(appendix_g.read_idx(tmp_path, f"{split}-images-idx3-ubyte"), images)
     appendix_g.main(
         ["--data", str(tmp_path), "--out", str(tmp_path / "out"), "--width", "1", "--draws", "20"]
     )
@@ -56,8 +56,8 @@ def test_the_figures_quantities_are_what_they_claim():
         appendix_g.network(1).double(), torch.randn(1, 1, 28, 28).double(), "categorical", params="0.*"
     )
     study = appendix_g.Study("random", at, at.draw(30))
-    each = torch.stack([at.estimate(label, alpha=0) for label in study.labels.split(1)])
-    assert distance(study.sampled_variance(0), each.var(0)) < 1e-9
+    estimates = torch.stack([at.estimate(label, alpha=0) for label in study.labels.split(1)])
+    assert distance(study.sampled_variance(0), estimates.var(0)) < 1e-9
     gaps = torch.stack([at.estimate(label, 1) - at.estimate(label, 0) for label in torch.arange(10).split(1)])
     expected = at.output[0].exp() @ gaps.square().sum((1, 2)) / 4
     assert distance(study.distances([4])[1][0] ** 2, expected) < 1e-9

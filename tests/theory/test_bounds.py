@@ -52,15 +52,15 @@ def test_covariances_are_within_their_bounds(seed, case, p, sharp):
     """Theorems 7, 8 and A.6, and Lemmas A.4 and A.5."""
     at, weights, first, second = random_case(seed, *case)
     options = {"samples": 3, "p": p, "sharp": sharp}
-    for values, whole, entries in [
+    for values, norm_bound, entries in [
         (first, bounds.score_covariance, bounds.score_entries),
         (second, bounds.hessian_covariance, bounds.hessian_entries),
     ]:
         truth = covariance(weights, values, values) / 3
-        assert truth.flatten().norm(p) <= float(whole(at, **options)) * SLACK
+        assert truth.flatten().norm(p) <= float(norm_bound(at, **options)) * SLACK
         assert (truth.abs() <= entries(at, **options, full=True) * SLACK + 1e-15).all()
         assert torch.allclose(entries(at, **options), entrywise(entries(at, **options, full=True)))
-        assert whole(at, sharp=True).value <= whole(at).value * SLACK
+        assert norm_bound(at, sharp=True).value <= norm_bound(at).value * SLACK
 
 
 @pytest.mark.parametrize("p", [1, 1.5, 2, 3, math.inf])
@@ -87,7 +87,7 @@ def test_a_moment_too_large_to_write_out_is_bounded_with_a_note(seed, name, p):
     at = random_expansion(seed, name, 1, hessian=False)
     exact = bounds.score_covariance(at, p=p)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("infometric.theory.bounds._WRITTEN_OUT", 0)
+        patch.setattr("infometric.theory.bounds.moments._MAX_EXCESS_ELEMENTS", 0)
         ceiling = bounds.score_covariance(at, p=p)
     assert exact.value <= ceiling.value < 30 * exact.value
     assert (bool(exact.note), bool(ceiling.note)) == (False, True)
@@ -323,8 +323,8 @@ def test_layer_jacobians_use_a_pruned_layers_present_weight():
     prune.l1_unstructured(model[2], "weight", 2)
     with torch.no_grad():
         model[2].weight_orig *= 2
-    found = bounds.layer_jacobians(model, x.double())["0"].to_outputs
-    assert distance(found, jacobian(model(x), [model[0].bias]).double()) < 1e-6
+    to_outputs = bounds.layer_jacobians(model, x.double())["0"].to_outputs
+    assert distance(to_outputs, jacobian(model(x), [model[0].bias]).double()) < 1e-6
 
 
 MISUSES = {

@@ -30,7 +30,7 @@ def test_everything_transforms_as_enumeration_in_the_new_coordinates_says():
     at, change = im.expand(model, x, "categorical"), im.ChangeOfCoordinates(function, xi)
     new, drawn = change.expansion(at), torch.tensor([0, 2, 2])
     score = at.residuals(drawn).mean(0)[0] @ at.jacobian[0]
-    for found, expected in [
+    for actual, expected in [
         (change.matrix(at.fisher()), mean(weights, first)),
         (change.matrix(at.estimate(drawn, alpha=1)), first[drawn].mean(0)),
         (change.negative_hessian(at.estimate(drawn, alpha=0), score), second[drawn].mean(0)),
@@ -38,7 +38,7 @@ def test_everything_transforms_as_enumeration_in_the_new_coordinates_says():
         (change.covariance(at.covariance(im.Score())), covariance(weights, first, first)),
         (new.covariance(im.NegativeHessian()), covariance(weights, second, second)),
     ]:
-        assert distance(found, expected) < 1e-9
+        assert distance(actual, expected) < 1e-9
     assert (
         distance(change.covariance(at.covariance(im.NegativeHessian())), covariance(weights, second, second))
         > 0.1
@@ -53,9 +53,9 @@ def test_weight_norm_is_torchs():
     normalised = copy.deepcopy(model)
     for index in (0, 2):
         nn.utils.parametrizations.weight_norm(normalised[index])
-    found = im.ChangeOfCoordinates.weight_norm(model).expansion(im.expand(model, x, "categorical"))
+    actual = im.ChangeOfCoordinates.weight_norm(model).expansion(im.expand(model, x, "categorical"))
     expected = im.variance(normalised, x, "categorical", im.Mixed(0.5), structure="dense")
-    assert distance(found.variance(im.Mixed(0.5)), expected) < 1e-9
+    assert distance(actual.variance(im.Mixed(0.5)), expected) < 1e-9
 
 
 def test_a_map_that_does_not_fit_is_refused():

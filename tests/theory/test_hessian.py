@@ -176,8 +176,8 @@ def test_a_custom_function_that_loses_its_curvature_is_refused(backward, dtype):
 @pytest.mark.parametrize("params", [None, "stem.bias"])
 def test_a_sound_custom_function_passes_and_the_weights_stay(dtype, params):
     custom, plain = (with_activation(function, dtype) for function in (sine(recomputing), torch.sin))
-    found, expected = (flat(im.variance(*args, im.Mixed(0.5), params=params)) for args in (custom, plain))
-    assert distance(found, expected) < 1e-5
+    actual, expected = (flat(im.variance(*args, im.Mixed(0.5), params=params)) for args in (custom, plain))
+    assert distance(actual, expected) < 1e-5
     assert all(map(torch.equal, custom[0].parameters(), plain[0].parameters()))
 
 

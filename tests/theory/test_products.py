@@ -20,11 +20,11 @@ def perceptron(*sizes, activation=nn.Tanh):
 
 @pytest.mark.parametrize("sharp", [False, True])
 def test_a_probed_bound_has_calibrated_errors(sharp):
-    given = perceptron(3, 4, 3), torch.randn(1, 3, dtype=F64), "categorical"
-    truth = bounds.hessian_covariance(im.expand(*given), samples=2, sharp=sharp)
-    probed = (im.expand(*given, probes=16, seed=seed) for seed in range(20))
-    found = [bounds.hessian_covariance(at, samples=2, sharp=sharp) for at in probed]
-    values, errors = torch.tensor([(bound.value, bound.stderr) for bound in found]).T
+    arguments = perceptron(3, 4, 3), torch.randn(1, 3, dtype=F64), "categorical"
+    truth = bounds.hessian_covariance(im.expand(*arguments), samples=2, sharp=sharp)
+    probed = (im.expand(*arguments, probes=16, seed=seed) for seed in range(20))
+    estimates = [bounds.hessian_covariance(at, samples=2, sharp=sharp) for at in probed]
+    values, errors = torch.tensor([(bound.value, bound.stderr) for bound in estimates]).T
     assert truth.stderr is None
     assert abs(values.mean() - truth.value) < 3 * values.std() / 20**0.5 < 0.2 * truth.value
     assert 0.6 < errors.square().mean().sqrt() / values.std() < 1.6
@@ -34,14 +34,14 @@ def test_theorem_8_on_a_network_whose_hessian_does_not_fit(monkeypatch):
     monkeypatch.setattr("infometric.core.memory.free_host_memory", lambda: 2**33)
     model, x = perceptron(784, 32, 10), torch.rand(1, 784, dtype=F64)
     at = im.expand(model, x, "categorical")
-    found = bounds.hessian_covariance(at)
+    result = bounds.hessian_covariance(at)
     with torch.no_grad():  # within a unit's own weights, and between those and its outgoing ones
         hidden, length, probs = model[:2](x), x.square().sum() + 1, model(x)[0].softmax(0)
-        own = (model[2].weight * 2 * hidden * (1 - hidden**2)).square().sum() * length**2
-        squares = own + 2 * 10 * (1 - hidden**2).square().sum() * length
+        within_units = (model[2].weight * 2 * hidden * (1 - hidden**2)).square().sum() * length**2
+        squares = within_units + 2 * 10 * (1 - hidden**2).square().sum() * length
     expected = float(squares * (probs.diag() - probs.outer(probs)).norm())
-    assert abs(found.value - expected) < 3 * found.stderr < 0.15 * expected
-    assert "+-" in str(found)
+    assert abs(result.value - expected) < 3 * result.stderr < 0.15 * expected
+    assert "+-" in str(result)
     for call in (lambda: bounds.hessian_covariance(at, p=1), lambda: bounds.eigenvalue_floor(at, at.draw(1))):
         with pytest.raises(im.TooLargeError, match="whole Hessian"):
             call()
@@ -62,9 +62,10 @@ def test_the_bound_for_a_data_set_is_its_formula(name, positions):
     fisher, terms = deviations(LAWS[name], model, inputs)
     inverse = (fisher + 0.1 * torch.eye(len(fisher))).inverse()
     risk = float(sum(torch.einsum("y,yij,yji", w, inverse @ d, inverse @ d) for w, d in terms))
-    given, options = (model, inputs, LAWS[name].family), {"samples": 10**4, "damping": 0.1, "batch_size": 3}
-    exact = bounds.dataset_psd_probability(*given, probes=None, **options)
-    probed = bounds.dataset_psd_probability(*given, **options)
+    arguments = model, inputs, LAWS[name].family
+    options = {"samples": 10**4, "damping": 0.1, "batch_size": 3}
+    exact = bounds.dataset_psd_probability(*arguments, probes=None, **options)
+    probed = bounds.dataset_psd_probability(*arguments, **options)
     assert (1 - exact.value) * 10**4 == pytest.approx(risk, rel=1e-6)
     assert abs(probed.value - exact.value) < 3 * probed.stderr < 0.6 * (1 - exact.value)
 
@@ -77,38 +78,39 @@ def test_a_data_set_says_something_where_one_input_cannot():
     nn.utils.vector_to_parameters(torch.tensor([1, 1, 0, 0, 0], dtype=F64), model.parameters())
     inputs = torch.linspace(-4, 4, 40, dtype=F64)[:, None]
     assert bounds.psd_probability(im.expand(model, inputs[:1], "categorical"), samples=10**9).vacuous
-    found = bounds.dataset_psd_probability(model, inputs, "categorical", samples=12, probes=None)
+    result = bounds.dataset_psd_probability(model, inputs, "categorical", samples=12, probes=None)
     fisher, terms = deviations(LAWS["categorical"], model, inputs)
     estimates = fisher + sum(
         d[w.multinomial(12 * 2000, True)].unflatten(0, (12, -1)).mean(0) for w, d in terms
     )
     chance = (torch.linalg.eigvalsh(estimates)[:, 0] > -1e-12).double().mean()
-    assert 0 < found.value < chance < 1
+    assert 0 < result.value < chance < 1
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, F64])
 def test_a_relu_network_needs_damping(dtype):
-    given = perceptron(2, 3, 2, activation=nn.ReLU).to(dtype), torch.randn(60, 2, dtype=dtype), "categorical"
-    estimate = im.fisher(*given, structure="dense", estimator=im.NegativeHessian(1000)).to_dense()
+    model = perceptron(2, 3, 2, activation=nn.ReLU).to(dtype)
+    arguments = model, torch.randn(60, 2, dtype=dtype), "categorical"
+    estimate = im.fisher(*arguments, structure="dense", estimator=im.NegativeHessian(1000)).to_dense()
     assert -0.02 < torch.linalg.eigvalsh(estimate)[0] < -1e-6
-    assert "Pass damping" in bounds.dataset_psd_probability(*given, samples=10**9, probes=2).note
-    assert bounds.dataset_psd_probability(*given, samples=1000, damping=0.02, probes=20).value > 0.5
+    assert "Pass damping" in bounds.dataset_psd_probability(*arguments, samples=10**9, probes=2).note
+    assert bounds.dataset_psd_probability(*arguments, samples=1000, damping=0.02, probes=20).value > 0.5
 
 
 def test_a_models_residual_has_the_variance_of_the_estimators_difference():
     model, inputs = Network(LAWS["categorical"], 2), torch.randn(3, 1, dtype=F64)
     tables = labels.tables(LAWS["categorical"], model, inputs)
     variance = sum(labels.mean(weights, (first - second) ** 2) for weights, first, second in tables) / 9
-    found = im.residual("categorical", inputs, model=model, samples=5000, batch_size=2)
-    assert distance(found.stderr, (variance / 5000).sqrt()) < 1e-8
-    assert found.ok
-    assert 0.1 < (found.value / found.stderr).nan_to_num().square().mean() < 4
+    result = im.residual("categorical", inputs, model=model, samples=5000, batch_size=2)
+    assert distance(result.stderr, (variance / 5000).sqrt()) < 1e-8
+    assert result.ok
+    assert 0.1 < (result.value / result.stderr).nan_to_num().square().mean() < 4
 
 
 def test_the_residual_of_a_large_relu_network():
     model, inputs = perceptron(784, 32, 10, activation=nn.ReLU).float(), torch.rand(2, 784)
-    found = im.residual("categorical", inputs, model=model, samples=10_000)
-    assert (found.ok, found.value.shape, found.directions.shape) == (True, (16, 16), (16, 25_450))
+    result = im.residual("categorical", inputs, model=model, samples=10_000)
+    assert (result.ok, result.value.shape, result.directions.shape) == (True, (16, 16), (16, 25_450))
 
 
 @pytest.mark.parametrize("family", [WrongRate(), WrongSpread()])

@@ -10,10 +10,10 @@ from tests.zoo import Net
 
 @pytest.mark.parametrize("law", LAWS.values(), ids=LAWS)
 def test_a_sound_family_passes(law):
-    found = im.residual(law.family, law.adapt(torch.randn(2, *law.event)), samples=20_000)
-    assert found.ok
-    assert found.z > 0.05
-    assert "zero within" in str(found)
+    result = im.residual(law.family, law.adapt(torch.randn(2, *law.event)), samples=20_000)
+    assert result.ok
+    assert result.z > 0.05
+    assert "zero within" in str(result)
 
 
 class WrongRate(Waiting):
@@ -33,9 +33,9 @@ class WrongPartition(Waiting):
 
 @pytest.mark.parametrize("family", [WrongRate(), WrongSpread(), WrongPartition()])
 def test_a_faulty_family_fails(family):
-    found = im.residual(family, torch.zeros(1))
-    assert not found.ok
-    assert "do not describe one distribution" in str(found)
+    result = im.residual(family, torch.zeros(1))
+    assert not result.ok
+    assert "do not describe one distribution" in str(result)
 
 
 @pytest.mark.parametrize(

@@ -18,8 +18,8 @@ CASES = [(name, 1) for name in LAWS] + [(name, 2) for name in ("categorical", "b
 
 def mixed(tables, alpha, samples=1):
     """The covariance of the mean over fixed inputs."""
-    each = [covariance(w, *[alpha * first + (1 - alpha) * second] * 2) for w, first, second in tables]
-    return sum(each) / len(tables) ** 2 / samples
+    per_input = [covariance(w, *[alpha * first + (1 - alpha) * second] * 2) for w, first, second in tables]
+    return sum(per_input) / len(tables) ** 2 / samples
 
 
 @pytest.mark.parametrize(("name", "positions"), CASES)
@@ -35,9 +35,9 @@ def test_every_closed_form_matches_enumeration(name, positions):
         assert distance(im.variance(*args, estimator, structure="dense"), entrywise(expected)) < 1e-9
         assert distance(flat(im.variance(*args, estimator)), entrywise(expected).diagonal()) < 1e-9
     cross = sum(covariance(*table) for table in tables) / 9
-    found = [im.cross_covariance(*args, structure=structure) for structure in ("full", "dense", "diagonal")]
+    actual = [im.cross_covariance(*args, structure=structure) for structure in ("full", "dense", "diagonal")]
     for value, expected in zip(
-        [*found[:2], flat(found[2])], [cross, entrywise(cross), entrywise(cross).diagonal()], strict=True
+        [*actual[:2], flat(actual[2])], [cross, entrywise(cross), entrywise(cross).diagonal()], strict=True
     ):
         assert (value - expected).norm() < 1e-9 * max(cross.norm(), 1e-3)
 
@@ -81,8 +81,8 @@ def test_the_diagonal_is_right_on_awkward_models(name, device):
     for weights, first, second in tables:
         values = (0.4 * first + 0.6 * second).diagonal(dim1=1, dim2=2)
         expected = expected + weights @ (values - weights @ values).square() / 9
-    found = im.variance(model.to(device), inputs[:3].split(2), "categorical", im.Mixed(0.4))
-    assert distance(flat(found).cpu(), expected) < 1e-9
+    actual = im.variance(model.to(device), inputs[:3].split(2), "categorical", im.Mixed(0.4))
+    assert distance(flat(actual).cpu(), expected) < 1e-9
 
 
 def test_masked_positions_and_classes_do_not_count():
@@ -121,8 +121,8 @@ def test_a_population_adds_an_unbiased_estimate_of_its_spread():
     cross = average(im.cross_covariance, structure="full")
     assert distance(cross, covariance(weights / 2, first, second) / 2) < 1e-9
     exact = im.fisher(model, population, "categorical", estimator=im.Exact(), error="population")
-    found = im.variance(model, population, "categorical", im.Exact(), error="population")
-    assert distance(flat(found), flat(exact.stderr()) ** 2) < 1e-9
+    actual = im.variance(model, population, "categorical", im.Exact(), error="population")
+    assert distance(flat(actual), flat(exact.stderr()) ** 2) < 1e-9
 
 
 @pytest.mark.parametrize(
@@ -165,12 +165,12 @@ def test_optimal_alpha_minimises_the_variance(structure):
     )  # the parabola through three points
     shared = im.optimal_alpha(*args, structure=structure)
     assert shared == pytest.approx(float(-slope.sum() / (2 * bend.sum())), abs=1e-9)
-    each = im.optimal_alpha(*args, structure=structure, per_entry=True, clip=False)
-    each = each if structure == "dense" else flat(each)
-    assert distance(each, -slope / (2 * bend)) < 1e-9
-    assert each.min() < 0 or each.max() > 1
+    alphas = im.optimal_alpha(*args, structure=structure, per_entry=True, clip=False)
+    alphas = alphas if structure == "dense" else flat(alphas)
+    assert distance(alphas, -slope / (2 * bend)) < 1e-9
+    assert alphas.min() < 0 or alphas.max() > 1
     clipped = im.optimal_alpha(*args, structure=structure, per_entry=True)
-    assert torch.equal(clipped if structure == "dense" else flat(clipped), each.clamp(0, 1))
+    assert torch.equal(clipped if structure == "dense" else flat(clipped), alphas.clamp(0, 1))
 
 
 def test_optimal_alpha_is_one_where_the_estimators_coincide():

@@ -1,4 +1,4 @@
-"""Notice a loss that is a mean over positions, where the metric is their sum."""
+"""Warn about a loss that averages over each example's positions, when the metric sums over them."""
 
 import warnings
 
@@ -10,55 +10,84 @@ from infometric.core.random import keyed_generator
 from infometric.estimators.positions import Positions
 from infometric.estimators.sampling import Factors
 from infometric.estimators.tally import Tally
-from infometric.optim.average import RunningMetric
-from infometric.optim.observed import Observed
+from infometric.geometry.factors import Geometry
+from infometric.geometry.families.base import Family
+from infometric.optim.batches import ObservedBatches
+from infometric.optim.running_metric import RunningMetric
 
-_SUSPECT = 0.5
+_MIN_RATIO_TO_NOISE = 0.5  # of the squared norms; below it, the loss looks like a mean
 
 
-def check_summed(
-    average: RunningMetric, observed: Observed, gradient: Tensor, damping: float, extra: float
+def warn_if_mean_reduction(
+    running_metric: RunningMetric,
+    observed: ObservedBatches,
+    gradient: Tensor,
+    relative_damping: float,
+    absolute_damping: float,
 ) -> None:
-    """Warn if the gradient is smaller than the noise of the labels alone would make that of a sum.
+    """Warn if the gradient is smaller than the noise of the labels alone would make that of a summed loss.
 
-    A mean over T positions divides its square by T^2. Both are weighed by the inverse metric, which
-    levels the few directions in which a gradient is large for better reasons.
+    A mean over T positions divides the gradient's squared norm by ``T^2``. Both norms are taken in the
+    inverse metric, which evens out the few directions in which a gradient is large because the fit is poor.
     """
-    if observed.length <= 1:
+    positions = observed.mean_positions
+    if positions <= 1:
         return
-    noise = _noise(average, observed)
-    found, least = (float(own @ average.solve(own, damping, extra)) for own in (gradient, noise))
-    if found < _SUSPECT * least:
+
+    def squared_norm(vector: Tensor) -> float:
+        return float(vector @ running_metric.solve(vector, relative_damping, absolute_damping))
+
+    noise = _label_noise_gradient(running_metric.geometry, observed)
+    gradient_square = squared_norm(gradient)
+    noise_square = squared_norm(noise)
+    if gradient_square < _MIN_RATIO_TO_NOISE * noise_square:
+        ratio = (gradient_square / noise_square) ** 0.5
         warnings.warn(
-            f"The loss looks like a mean over each example's {observed.length:,.0f} positions, PyTorch's "
-            f"default: its gradient is {(found / least) ** 0.5:.2g} times what noise alone would give their "
+            f"The loss looks like a mean over each example's {positions:,.0f} positions, PyTorch's "
+            f"default: its gradient is {ratio:.2g} times what noise alone would give their "
             "sum. That makes the steps too short.\n"
             'If it is a mean, pass reduction="mean" to NaturalGradient; if not, reduction="sum".',
-            stacklevel=5,
+            stacklevel=5,  # the caller of step(), beyond torch's two wrappers around it
         )
 
 
-def _noise(average: RunningMetric, observed: Observed) -> Tensor:
-    """A draw of the gradient that labels from the model itself would give."""
-    engine, geometry = average.engine, average.geometry
-    family, layout = engine.runner.family, engine.layout
+def _label_noise_gradient(geometry: Geometry, observed: ObservedBatches) -> Tensor:
+    """A random flat gradient, as large as the summed loss's would be on labels from the model itself."""
+    engine = observed.engine
+    family = engine.runner.family
+    layout = engine.layout
+    parameters = list(engine.parameters.values())
+
     total = torch.zeros(layout.size, dtype=layout.dtype, device=layout.device)
     with engine.eval_context():
-        for number, batch in enumerate(observed.batches):
+        for batch_index, batch in enumerate(observed.batches):
             output = engine.runner(batch)
-            positions = Positions(output, family)
-            generator = keyed_generator(output.values.device, number)
-            factors = [Factors(own, positions, generator, Tally()) for own in (geometry, family)]
-            pieces = []
-            for rows in positions.chunks():
-                own, score = (each.at(rows).probe(0, generator) for each in factors)
-                # An energy score's gradient is about E F^-1 times the log loss's.
-                pieces.append((rows, own * (norm(own) / (norm(score) or 1))))
-            vector = positions.assemble(pieces).to(output.values)
-            parts = torch.autograd.grad(
-                output.values, list(engine.parameters.values()), vector, materialize_grads=True
-            )
-            total += layout.flatten(
-                {n: part.to_dense() for n, part in zip(engine.parameters, parts, strict=True)}
-            )
+            generator = keyed_generator(output.values.device, batch_index)
+            grad_output = _output_noise(Positions(output, family), geometry, family, generator)
+            grad_output = grad_output.to(output.values)
+
+            gradients = torch.autograd.grad(output.values, parameters, grad_output, materialize_grads=True)
+            named_gradients = zip(engine.parameters, gradients, strict=True)
+            total += layout.flatten({name: gradient.to_dense() for name, gradient in named_gradients})
     return total / observed.examples
+
+
+def _output_noise(
+    positions: Positions, geometry: Geometry, family: Family, generator: torch.Generator
+) -> Tensor:
+    """A random gradient of the loss in a batch's outputs, for labels from the model itself.
+
+    A probe of the Fisher ``F`` has the covariance of the log loss's gradient. In the energetic metric ``E``,
+    an energy score's gradient is about ``E F^-1`` times that, so a probe of ``E`` is scaled by the ratio of
+    the two probes' norms.
+    """
+    metric_factors = Factors(geometry, positions, generator, Tally())
+    fisher_factors = Factors(family, positions, generator, Tally())
+
+    row_vectors = []
+    for rows in positions.chunks():
+        metric_probe = metric_factors.at(rows).probe(0, generator)
+        fisher_probe = fisher_factors.at(rows).probe(0, generator)
+        scale = norm(metric_probe) / (norm(fisher_probe) or 1)
+        row_vectors.append((rows, metric_probe * scale))
+    return positions.assemble(row_vectors)

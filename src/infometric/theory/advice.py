@@ -1,4 +1,4 @@
-"""Which estimator, and how many samples, for this model?"""
+"""`advise`: predict each estimator's error and cost from the closed forms, and recommend the cheapest."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -21,24 +21,27 @@ from infometric.geometry.families.exponential import ExponentialFamily
 from infometric.metric.summary import format_percent, plain_table
 from infometric.model.outputs import Forward
 from infometric.schedules.base import LiveStep
-from infometric.theory.parts import Entrywise, Parts
-from infometric.theory.survey import Survey
-from infometric.theory.variance import gather_probes, label_diagonal, spread
+from infometric.theory.closed_forms import diagonal_label_components, probe_components
+from infometric.theory.components import VarianceComponents
+from infometric.theory.pairing import EntrywisePairing
+from infometric.theory.sweep import ClosedFormSweep
 
-_TOTAL = "total"  # in an `Option`; as a key the total is None, since a parameter may have this name
+# What a forecast calls all parameters together. As a dictionary key they are None instead, since a parameter
+# may have this name.
+_TOTAL = "total"
 
 
 @dataclass(frozen=True)
-class Option:
-    """What one estimator would do for the diagonal of one parameter.
+class EstimatorForecast:
+    """The predicted error and cost of one estimator, for the diagonal of one parameter.
 
     Attributes:
-        parameter: The parameter's name, or ``"total"`` for all together.
+        parameter: The parameter's name, or ``"total"`` for all parameters together.
         estimator: ``"Exact"``, ``"Probe"``, ``"Score"``, ``"NegativeHessian"`` or ``"Mixed"``.
-        error: Its root-mean-square relative error with one sample, or one pass of `Probe`.
+        error: The root-mean-square relative error with one sample, or with one pass of `Probe`.
         samples: The ``samples``, or the ``passes`` of `Probe`, that bring the error down to ``rtol``.
-        passes: The backward passes per batch that this takes, second derivatives included.
-        alpha: For `Mixed`, the best weight.
+        passes: The backward passes for each batch that this takes, second derivatives included.
+        alpha: For `Mixed`, the weight of least variance.
     """
 
     parameter: str
@@ -51,15 +54,19 @@ class Option:
 
 @dataclass(frozen=True)
 class Advice:
-    """The result of `advise`. ``print`` shows it as a table.
+    """The result of `advise`. ``print`` shows it as a table, and `estimator` is ready for `fisher`.
 
     Attributes:
         rtol: The relative error that was asked for.
-        examples: How many examples the predictions are for.
-        recommendation: The estimator that reaches ``rtol`` in total with the fewest passes, as text.
-        population_error: The relative error that remains from having only these examples.
-        notes: What the reader must know.
-        options: Each estimator for each parameter, and last for the total.
+        examples: The number of examples that the predictions are for.
+        recommendation: As text, the estimator that brings the whole diagonal within ``rtol`` in the fewest
+            backward passes.
+        population_error: The relative error that even the exact diagonal of these examples has, as an
+            estimate of their population's. None if there is only one example.
+        notes: Caveats, such as why an estimator is left out.
+        options: A forecast of each estimator for each parameter, and last for the total. Each has a
+            ``parameter``, an ``estimator``, its relative ``error`` with one sample, the ``samples`` and
+            backward ``passes`` that reach ``rtol``, and for `Mixed` the best ``alpha``.
     """
 
     rtol: float
@@ -67,41 +74,45 @@ class Advice:
     recommendation: str
     population_error: float | None
     notes: tuple[str, ...]
-    options: tuple[Option, ...]
+    options: tuple[EstimatorForecast, ...]
 
     @property
     def estimator(self) -> Estimator:
         """The recommended estimator, ready for `fisher`."""
-        return _cheapest(self.options)
+        return _cheapest_estimator(self.options)
 
     def __str__(self) -> str:
         return format_advice(self, f"im.{self.recommendation}")
 
 
 def format_advice(advice: Advice, recommended: str, words: Vocabulary = PYTHON) -> str:
-    """The advice as a table, and the way to ask for the ``recommended`` estimator."""
-    numbers = (Column(title, justify="right") for title in ("error at 1", "samples", "passes"))
-    cells = [
-        (
-            option.parameter if option.estimator == "Exact" else "",
-            option.estimator if option.alpha is None else f"Mixed({option.alpha:.2f})",
-            format_percent(option.error),
-            "-" if option.estimator == "Exact" else f"{option.samples:,}",
-            f"{option.passes:,}",
-        )
-        for option in advice.options
-    ]
-    lines = [f"Recommended: {recommended}", *(f"Note: {words.spell(note)}" for note in advice.notes)]
+    """The advice as a table, followed by the recommendation and the notes.
+
+    Args:
+        advice: The result of `advise`.
+        recommended: What the reader types to get the recommended estimator, in Python or as flags.
+        words: How the notes spell arguments: as Python or as flags.
+    """
+    title = f"For a diagonal within {format_percent(advice.rtol)}, over {advice.examples:,} examples:"
+
+    columns = [Column("parameter"), Column("estimator")]
+    columns += [Column(heading, justify="right") for heading in ("error at 1", "samples", "passes")]
+    table = plain_table(columns, [_table_row(forecast) for forecast in advice.options])
+
+    remarks = [f"Recommended: {recommended}"]
     if advice.population_error is not None:
-        floor = format_percent(advice.population_error)
-        lines.insert(1, f"Even the exact diagonal of these examples is about {floor} from the population's.")
-    return "\n".join(
-        [
-            f"For a diagonal within {format_percent(advice.rtol)}, over {advice.examples:,} examples:",
-            plain_table([Column("parameter"), Column("estimator"), *numbers], cells),
-            *map(paragraph, lines),
-        ]
-    )
+        error = format_percent(advice.population_error)
+        remarks.append(f"Even the exact diagonal of these examples is about {error} from the population's.")
+    remarks += [f"Note: {words.spell(note)}" for note in advice.notes]
+    return "\n".join([title, table, *map(paragraph, remarks)])
+
+
+def _table_row(forecast: EstimatorForecast) -> tuple[str, str, str, str, str]:
+    is_exact = forecast.estimator == "Exact"
+    parameter = forecast.parameter if is_exact else ""  # named once, in the first of its rows
+    estimator = forecast.estimator if forecast.alpha is None else f"Mixed({forecast.alpha:.2f})"
+    samples = "-" if is_exact else f"{forecast.samples:,}"
+    return parameter, estimator, format_percent(forecast.error), samples, f"{forecast.passes:,}"
 
 
 def advise(
@@ -116,12 +127,27 @@ def advise(
     max_passes: int | None = 2048,
     progress: bool | None = None,
 ) -> Advice:
-    """Predict each estimator's error on the diagonal, and what it takes to bring that down to ``rtol``.
+    """Predict each estimator's error on the diagonal, and what it costs to bring that down to ``rtol``.
 
-    Nothing is sampled. The data is read once for each count of `Probe` that is tried (1 to 6, then in
-    steps of a third), at about the cost of `Exact`; one-shot data is kept in memory for that. The
-    estimators that use second derivatives are left out, with a note, where the model has none or their
-    variance would take more than ``max_passes``. The other arguments are those of `variance`.
+    Nothing is sampled. An estimator's relative error follows from its `variance` and the exact diagonal:
+
+        error = sqrt(sum of the entries' variances) / |diagonal|
+
+    The data is read again for each number of passes of `Probe` that is tried (1 to 6, then a third more each
+    time), and each reading costs about as much as `Exact`. Data that can be read only once is kept in memory.
+
+    Args:
+        model: The model, as for `fisher`.
+        data: The inputs, in any form that `fisher` reads.
+        family: The distribution that the model's output describes. It must be an exponential family.
+        rtol: The relative error to reach, such as 0.05 for 5%.
+        params: Names or glob patterns of the parameters to include.
+        forward: ``forward(model, batch)``, for a model that needs a call of its own.
+        batch_size: The size of the batches into which a tensor, mapping or Dataset is split.
+        max_passes: Refuse a batch that needs more backward passes than this. None lifts the limit. If only
+            `NegativeHessian` and `Mixed` exceed it, they are left out with a note, as they are for a model
+            without second derivatives.
+        progress: Whether to show a progress bar.
 
     Example:
         >>> import torch, infometric as im
@@ -130,98 +156,163 @@ def advise(
     """
     if not isinstance(rtol, Real) or not 1e-16 <= float(rtol) < math.inf:
         raise ArgumentError(f"rtol must be a number of at least 1e-16, such as 0.05 for 5%, not {rtol!r}.")
-    survey = Survey(model, data, family, params, forward, batch_size, max_passes, progress)
-    survey.keep_data()
-    adviser = _Adviser(survey, float(rtol))
-    options = tuple(option for name in adviser.spans for option in adviser.options(name))
-    floor = None
-    if survey.examples > 1:
-        floor = adviser.error(spread(adviser.parts, survey.examples, Entrywise()) * survey.examples**2, None)
+    sweep = ClosedFormSweep(model, data, family, params, forward, batch_size, max_passes, progress)
+    sweep.cache_data()
+
+    forecaster = _Forecaster(sweep, float(rtol))
+    forecasts = tuple(forecaster.forecasts())
     return Advice(
-        float(rtol), survey.examples, repr(_cheapest(options)), floor, tuple(adviser.notes), options
+        rtol=float(rtol),
+        examples=sweep.examples,
+        recommendation=repr(_cheapest_estimator(forecasts)),
+        population_error=forecaster.population_error(),
+        notes=tuple(forecaster.notes),
+        options=forecasts,
     )
 
 
-class _Adviser:
-    """The closed forms and the costs of every estimator, on one model and data set."""
+class _Forecaster:
+    """Computes every estimator's error and cost on one model and data set.
 
-    def __init__(self, survey: Survey, rtol: float) -> None:
-        self._survey, self._rtol = survey, rtol
-        self.spans = survey.engine.layout.spans | {None: slice(None)}
+    A method's ``name`` is that of a parameter, or None for all parameters together.
+    """
+
+    def __init__(self, sweep: ClosedFormSweep, rtol: float) -> None:
         self.notes: list[str] = []
-        self._exact, self._moments, self._single = 0, 0, False
-        self._bends = dict.fromkeys(self.spans, 0)
-        self._probes: dict[int, dict[str | None, float]] = {}
+        self._sweep = sweep
+        self._rtol = rtol
+        self._spans = sweep.engine.layout.spans | {None: slice(None)}
+        self._probe_errors: dict[int, dict[str | None, float]] = {}  # by the number of passes, then by name
+
+        # The most backward passes that any batch takes for the exact diagonal, for the moments over all
+        # labels, and for one diagonal of second derivatives.
+        self._exact_passes = 0
+        self._moment_passes = 0
+        self._hessian_passes = dict.fromkeys(self._spans, 0)
+        self._any_single_position = False
+
         try:
-            self.parts = survey.total(lambda step: [self._measure(step, second=True)], second=True)
-        except (TooLargeError, SecondDerivativeError) as refusal:
-            self.parts = survey.total(lambda step: [self._measure(step, second=False)], second=False)
-            self.notes.append(
-                Phrase(
-                    "NegativeHessian and Mixed are left out. {cause} {remedy}",
-                    cause=refusal.cause,
-                    remedy=refusal.remedy,
-                )
+            self._components = self._sum_label_components(second_order=True)
+        except (TooLargeError, SecondDerivativeError) as error:
+            self._components = self._sum_label_components(second_order=False)
+            template = "NegativeHessian and Mixed are left out. {cause} {remedy}"
+            self.notes.append(Phrase(template, cause=error.cause, remedy=error.remedy))
+
+    def forecasts(self) -> Iterator[EstimatorForecast]:
+        """Each estimator's forecast for each parameter, and last for the total."""
+        for name in self._spans:
+            yield from self._forecasts_for(name)
+
+    def population_error(self) -> float | None:
+        """The relative error of the examples' exact diagonal, as an estimate of their population's."""
+        examples = self._sweep.examples
+        if examples < 2:
+            return None
+        variance_of_mean = self._components.between_example_variance(examples, EntrywisePairing())
+        return self._relative_error(variance_of_mean * examples**2, None)
+
+    def _sum_label_components(self, *, second_order: bool) -> VarianceComponents:
+        """Sweep the data for the components of the estimators that draw labels, and record the costs."""
+
+        def measure(step: LiveStep) -> Iterator[VarianceComponents]:
+            self._exact_passes = max(self._exact_passes, step.exact_passes)
+            self._moment_passes = max(self._moment_passes, label_passes(step))
+            if (step.positions.counts == 1).any():
+                self._any_single_position = True
+
+            components, derivatives = diagonal_label_components(
+                step, self._sweep.max_passes, second_order=second_order
             )
+            if derivatives is not None:
+                passes_by_name = derivatives.costs | {None: derivatives.passes}
+                for name, passes in passes_by_name.items():
+                    self._hessian_passes[name] = max(self._hessian_passes[name], passes)
+            yield components
 
-    def error(self, variance: Tensor, name: str | None) -> float:
-        """The relative error of a parameter's diagonal, from the sum of the examples' variances."""
-        span = self.spans[name]
-        size = norm(self.parts.fisher[span])
-        return math.sqrt(variance[span].clamp_min(0).sum()) / size if size else 0.0
+        return self._sweep.sum_components(measure, second_order=second_order)
 
-    def options(self, name: str | None) -> Iterator[Option]:
-        """Every estimator, for one parameter or for the total."""
+    def _forecasts_for(self, name: str | None) -> Iterator[EstimatorForecast]:
         parameter = _TOTAL if name is None else name
-        yield Option(parameter, "Exact", 0.0, 1, self._exact)
-        passes = self._probe_passes(name)
-        yield Option(parameter, "Probe", self._probe_error(1, name), passes, passes)
-        error = self.error(self.parts.first, name)
-        yield Option(parameter, "Score", error, self._samples(error), self._samples(error))
-        if self.parts.second is None:
+        yield EstimatorForecast(parameter, "Exact", error=0.0, samples=1, passes=self._exact_passes)
+
+        passes = self._probe_passes_needed(name)
+        yield EstimatorForecast(parameter, "Probe", self._probe_error(1, name), samples=passes, passes=passes)
+
+        error = self._relative_error(self._components.first_order_variance, name)
+        samples = self._samples_needed(error)
+        yield EstimatorForecast(parameter, "Score", error, samples, passes=samples)
+
+        if self._components.hessian_variance is None:
             return
-        best = float(self.parts.entries(self.spans[name]).best_alpha(shared=True).clamp(0, 1))
-        for title, alpha in (("NegativeHessian", 0.0), ("Mixed", best)):
-            error = self.error(self.parts.mixed(alpha), name)
-            samples = self._samples(error)
-            curved = (self._moments if alpha else self._exact) + min(samples, GROUPS) * self._bends[name]
-            passes = samples * (alpha > 0) + curved * (alpha < 1)
-            yield Option(parameter, title, error, samples, passes, alpha if title == "Mixed" else None)
+        error, samples, passes = self._mixed_error_and_cost(0.0, name)
+        yield EstimatorForecast(parameter, "NegativeHessian", error, samples, passes)
 
-    def _measure(self, step: LiveStep, second: bool) -> Parts:
-        self._exact = max(self._exact, step.exact_passes)
-        self._single |= bool((step.positions.counts == 1).any())
-        self._moments = max(self._moments, label_passes(step))
-        parts, curvature = label_diagonal(step, self._survey.max_passes, second)
-        if curvature is not None:
-            for name, cost in (curvature.costs | {None: curvature.passes}).items():
-                self._bends[name] = max(self._bends[name], cost)
-        return parts
+        components = self._components.select(self._spans[name])
+        alpha = float(components.optimal_alpha(per_entry=False).clamp(0, 1))
+        error, samples, passes = self._mixed_error_and_cost(alpha, name)
+        yield EstimatorForecast(parameter, "Mixed", error, samples, passes, alpha)
 
-    def _samples(self, error: float) -> int:
+    def _mixed_error_and_cost(self, alpha: float, name: str | None) -> tuple[float, int, int]:
+        """The error of ``Mixed(alpha)`` with one sample, and the samples and passes that reach ``rtol``."""
+        error = self._relative_error(self._components.mixed_variance(alpha), name)
+        samples = self._samples_needed(error)
+
+        passes = 0
+        if alpha > 0:
+            passes += samples  # for the scores
+        if alpha < 1:
+            passes += self._moment_passes if alpha > 0 else self._exact_passes
+            passes += min(samples, GROUPS) * self._hessian_passes[name]
+        return error, samples, passes
+
+    def _relative_error(self, variance_of_sum: Tensor, name: str | None) -> float:
+        """The relative error of a parameter's diagonal, from the flat variance of its sum over examples."""
+        span = self._spans[name]
+        fisher_norm = norm(self._components.fisher[span])
+        if not fisher_norm:
+            return 0.0
+        return math.sqrt(variance_of_sum[span].clamp_min(0).sum()) / fisher_norm
+
+    def _samples_needed(self, error: float) -> int:
+        """How many independent samples, each with this relative error, have a mean within ``rtol``."""
         return max(1, math.ceil((error / self._rtol) ** 2))
 
-    def _probe_passes(self, name: str | None) -> int:
-        """Over several positions probes are averaged. At one, each count is a rule of its own."""
-        if not self._single:
-            return min(self._samples(self._probe_error(1, name)), self._exact)
+    def _probe_passes_needed(self, name: str | None) -> int:
+        """The passes with which `Probe` is within ``rtol``."""
+        if not self._any_single_position:
+            # With several positions, every pass is an independent probe.
+            return min(self._samples_needed(self._probe_error(1, name)), self._exact_passes)
+
+        # With one position, each further pass makes another column exact. The error then follows no simple
+        # law in the number of passes, so we search.
         passes = 1
-        while passes < self._exact and self._probe_error(passes, name) > self._rtol:
+        while passes < self._exact_passes and self._probe_error(passes, name) > self._rtol:
             passes += max(1, passes // 3)
-        return min(passes, self._exact)
+        return min(passes, self._exact_passes)
 
     def _probe_error(self, passes: int, name: str | None) -> float:
-        if passes not in self._probes:
-            variance = gather_probes(self._survey, "diagonal", passes).first
-            self._probes[passes] = {each: self.error(variance, each) for each in self.spans}
-        return self._probes[passes][name]
+        """The relative error of ``Probe(passes)``. Each new number of passes takes a sweep of the data."""
+        if passes not in self._probe_errors:
+            variance = probe_components(self._sweep, None, passes).first_order_variance
+            self._probe_errors[passes] = {key: self._relative_error(variance, key) for key in self._spans}
+        return self._probe_errors[passes][name]
 
 
-def _cheapest(options: Sequence[Option]) -> Estimator:
-    """Second derivatives come on top of the passes of `Exact`, so they never win. Ties go to the first."""
-    # The total's options come last, so they replace those of a parameter with its name.
-    totals = {option.estimator: option for option in options if option.parameter == _TOTAL}
-    best = min((totals[title] for title in ("Exact", "Probe", "Score")), key=lambda option: option.passes)
-    if best.estimator == "Exact":
-        return Exact() if best.passes <= (Exact.max_passes or 0) else Exact(max_passes=None)
-    return Probe(best.samples) if best.estimator == "Probe" else Score(best.samples)
+def _cheapest_estimator(forecasts: Sequence[EstimatorForecast]) -> Estimator:
+    """The estimator that reaches ``rtol`` for the total in the fewest backward passes.
+
+    Ties go to `Exact`, and then to `Probe`. Second derivatives come on top of the passes of `Exact`, so the
+    estimators that use them never win.
+    """
+    # The total's forecasts come last, so they replace those of a parameter that is also called "total".
+    totals = {forecast.estimator: forecast for forecast in forecasts if forecast.parameter == _TOTAL}
+    best = min(totals["Exact"], totals["Probe"], totals["Score"], key=lambda forecast: forecast.passes)
+
+    if best.estimator == "Probe":
+        return Probe(best.samples)
+    if best.estimator == "Score":
+        return Score(best.samples)
+    default = Exact()
+    if default.max_passes is not None and best.passes > default.max_passes:
+        return Exact(max_passes=None)
+    return default

@@ -1,4 +1,4 @@
-"""A model to second order at one input: all that the theorems of Soen and Sun speak of."""
+"""A model's first and second derivatives at one input, which is all that Soen and Sun's theorems need."""
 
 import math
 from collections.abc import Sequence
@@ -6,18 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from infometric.core.errors import (
-    ArgumentError,
-    DataError,
-    ShapeError,
-    TooLargeError,
-    check_count,
-)
+from infometric.core.errors import ArgumentError, DataError, ShapeError, TooLargeError, check_count
 from infometric.core.memory import require_memory
 from infometric.core.numerics import cast_like, to_float64
 from infometric.core.random import as_global_rng, keyed_generator
@@ -29,27 +23,45 @@ from infometric.geometry.families.exponential import ExponentialFamily
 from infometric.geometry.families.lookup import as_exponential
 from infometric.model.outputs import Forward
 from infometric.schedules.base import LiveStep
-from infometric.theory.parts import Entrywise, Full, Pairing, Parts, second_moment, weights_of
-from infometric.theory.products import require_finite_derivatives, sketch
-from infometric.theory.survey import Survey
+from infometric.theory.components import VarianceComponents, alpha_and_samples
+from infometric.theory.hessian_products import require_finite_derivatives, sketch_hessians
+from infometric.theory.pairing import EntrywisePairing, FullPairing, Pairing, second_moment
+from infometric.theory.sweep import ClosedFormSweep
 
-_PROBES = 100
-_FEWER = "Select fewer with params=[...]."
+_DEFAULT_PROBES = 100
+_SELECT_FEWER = "Select fewer with params=[...]."
+
+
+class _QuadratureRule(NamedTuple):
+    """K weighted vectors at each position, whose powers give the residual's moments exactly.
+
+    Attributes:
+        vectors: The vectors of `Cumulants.nodes`, ``(T, K, C)``.
+        weights: Their weights in the second, third and fourth moment, ``(3, T, K)``.
+    """
+
+    vectors: Tensor
+    weights: Tensor
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Expansion:
-    """The natural parameter's derivatives at one input, in float64. Get one from `expand`.
+    """A model's second-order Taylor expansion in its parameters, at one input. Get one from `expand`.
 
-    The input has T independent positions, each with a statistic of size C; there are P parameters.
+    What is expanded is the natural parameter of the output distribution, such as a classifier's logits. From
+    it follow the exact Fisher, any estimate of it, the estimates' variances and the `bounds`, all in float64.
+
+    In the shapes, the input has T independent positions (one, for a classifier), each with a sufficient
+    statistic of size C, and there are P parameters.
 
     Attributes:
         family: The output distribution.
         output: The model's output, ``(T, *event)``.
-        point: The parameters, ``(P,)``.
-        jacobian: ``(T, C, P)``.
-        hessian: ``(T, C, P, P)``, or None if it was not written out.
-        sketch: In its place, estimates of the inner products of those T * C matrices, one for each probe.
+        point: The flat parameters, ``(P,)``.
+        jacobian: ``J``, the natural parameter's first derivatives, ``(T, C, P)``.
+        hessian: ``H``, its second derivatives, ``(T, C, P, P)``; None if they were not materialised.
+        sketch: If ``H`` was only probed, each probe's estimate of the inner products of its ``T * C``
+            matrices, ``(probes, T * C, T * C)``.
     """
 
     family: ExponentialFamily
@@ -61,71 +73,103 @@ class Expansion:
 
     @cached_property
     def cumulants(self) -> Cumulants:
-        """Those of the statistic at each position."""
+        """The cumulants of the sufficient statistic at each position."""
         return self.family.cumulants(self.output)
 
     def fisher(self) -> Tensor:
-        """The exact Fisher information, ``(P, P)``."""
-        vectors, weights = self._rule
-        return second_moment(weights[0].flatten(), (vectors @ self.jacobian).flatten(0, 1))
+        """The exact Fisher ``J^T I J``, where ``I`` is the statistic's covariance, as ``(P, P)``."""
+        vectors, weights = self._quadrature
+        scores = (vectors @ self.jacobian).flatten(0, 1)
+        return second_moment(weights[0].flatten(), scores)
 
     def draw(self, samples: int, seed: int = 0) -> Tensor:
-        """Labels from the model, ``(samples, T, ...)``."""
+        """Draw labels from the model's output distribution, as ``(samples, T, ...)``."""
         check_count("samples", samples)
         check_count("seed", seed, least=0)
         with as_global_rng(keyed_generator(self.output.device, seed)):
-            labels = self.family.draw(self._repeated(samples))
+            labels = self.family.draw(self._repeated_output(samples))
         return labels.view(samples, len(self.output), *labels.shape[1:])
 
     def residuals(self, labels: Tensor) -> Tensor:
-        """``t(y) - E[t]``, ``(N, T, C)``, for labels ``(N, T, ...)``. A T of 1 may be left out."""
-        labels, positions = torch.as_tensor(labels, device=self.output.device), len(self.output)
-        listed = labels.shape[1:2] == (positions,)
-        if not labels.ndim or not len(labels) or (positions > 1 and not listed):
+        """``delta = t(y) - E[t]``: each label's sufficient statistic minus its mean, as ``(N, T, C)``.
+
+        Args:
+            labels: N draws, ``(N, T, ...)``. If there is one position, its axis may be left out.
+        """
+        labels = torch.as_tensor(labels, device=self.output.device)
+        positions = len(self.output)
+        has_position_axis = labels.shape[1:2] == (positions,)
+        if not labels.ndim or not len(labels) or (positions > 1 and not has_position_axis):
             raise ShapeError(
                 f"The labels have the shape {tuple(labels.shape)}.\nGive one row per draw, with a label for "
                 f"each of the {positions} positions."
             )
-        flat = labels.flatten(0, 1) if listed else labels
-        return self.family.residual(self._repeated(len(labels)), flat).view(len(labels), positions, -1)
+
+        draws = len(labels)
+        flat_labels = labels.flatten(0, 1) if has_position_axis else labels
+        return self.family.residual(self._repeated_output(draws), flat_labels).view(draws, positions, -1)
 
     def estimate(self, labels: Tensor, alpha: float) -> Tensor:
-        """What ``Mixed(alpha)`` makes of some labels, ``(P, P)``: `Score` at 1, `NegativeHessian` at 0."""
+        """The estimate that ``Mixed(alpha)`` gives on some labels, as ``(P, P)``.
+
+            alpha mean(s s^T) + (1 - alpha) (F - mean(delta) . H)
+
+        Here ``delta`` is a label's residual, ``s = J^T delta`` is its score, and ``F`` is the exact Fisher.
+
+        Args:
+            labels: N draws, ``(N, T, ...)``, such as those of `draw`.
+            alpha: 1 for `Score`, 0 for `NegativeHessian`, or any other weight.
+        """
         if not isinstance(alpha, Real) or not math.isfinite(alpha):
             raise ArgumentError(f"alpha must be a number, such as 1 for Score, not {alpha!r}.")
+
         residuals = self.residuals(labels).flatten(1)
         scores = residuals @ self.jacobian.flatten(0, 1)
-        first = scores.T @ scores / len(scores)
+        score_estimate = scores.T @ scores / len(scores)
         if alpha == 1:
-            return first
-        second = self.fisher() - torch.einsum("a,aij->ij", residuals.mean(0), hessians(self))
-        return alpha * first + (1 - alpha) * second
+            return score_estimate
+
+        hessian_estimate = self.fisher() - torch.einsum(
+            "a,aij->ij", residuals.mean(0), stacked_hessians(self)
+        )
+        return alpha * score_estimate + (1 - alpha) * hessian_estimate
 
     def variance(self, estimator: Estimator) -> Tensor:
-        """The variance of each entry of an estimate, ``(P, P)`` (Theorems 4 and 6, and A.11)."""
-        alpha, samples = weights_of(estimator)
-        return (parts_at(self, Entrywise(), alpha != 1).mixed(alpha) / samples).clamp_min_(0)
+        """The variance of each entry of an estimate, as ``(P, P)``.
+
+        The ``estimator`` is `Score`, `NegativeHessian` or `Mixed`. The formulas are those of
+        `infometric.variance` (Soen and Sun, Theorems 4 and 6, and equation A.11).
+        """
+        return self._covariance(estimator, EntrywisePairing()).clamp_min_(0)
 
     def covariance(self, estimator: Estimator) -> Tensor:
-        """The covariance of every two entries of an estimate, ``(P, P, P, P)``."""
-        alpha, samples = weights_of(estimator)
-        return parts_at(self, Full(), alpha != 1).mixed(alpha) / samples
+        """The covariance of every two entries of an estimate, as ``(P, P, P, P)``. See `variance`."""
+        return self._covariance(estimator, FullPairing())
 
     def __repr__(self) -> str:
         positions, size, parameters = self.jacobian.shape
         return f"<Expansion: {positions:,} x {size:,} natural parameters, {parameters:,} parameters>"
 
-    @cached_property
-    def _rule(self) -> tuple[Tensor, Tensor]:
-        """The nodes' vectors ``(T, K, C)``, and their three kinds of weight ``(3, T, K)``."""
-        count, size = self.cumulants.node_count, self.cumulants.mean.numel()
-        what = f"a table of the moments of {size:,} statistics"
-        require_memory(16 * count * size, self.output.device, what, 'Use im.variance(structure="diagonal").')
-        nodes = list(self.cumulants.nodes())
-        weights = [torch.stack([node.second, node.third, node.fourth]) for node in nodes]
-        return torch.stack([node.vector for node in nodes], 1), torch.stack(weights, -1)
+    def _covariance(self, estimator: Estimator, pairing: Pairing) -> Tensor:
+        alpha, samples = alpha_and_samples(estimator)
+        return components_at(self, pairing, second_order=alpha != 1).mixed_variance(alpha) / samples
 
-    def _repeated(self, count: int) -> Tensor:
+    @cached_property
+    def _quadrature(self) -> _QuadratureRule:
+        statistics = self.cumulants.mean.numel()
+        require_memory(
+            16 * self.cumulants.node_count * statistics,
+            self.output.device,
+            f"a table of the moments of {statistics:,} statistics",
+            'Use im.variance(structure="diagonal").',
+        )
+        nodes = list(self.cumulants.nodes())
+        vectors = [node.vector for node in nodes]
+        weights = [torch.stack([node.second, node.third, node.fourth]) for node in nodes]
+        return _QuadratureRule(torch.stack(vectors, 1), torch.stack(weights, -1))
+
+    def _repeated_output(self, count: int) -> Tensor:
+        """The output, once for each of ``count`` draws, as ``(count * T, *event)``."""
         return self.output.expand(count, *self.output.shape).flatten(0, 1)
 
 
@@ -142,11 +186,20 @@ def expand(
 ) -> Expansion:
     """Differentiate a model twice at one input, for `bounds` and `ChangeOfCoordinates`.
 
-    ``example`` is a batch of one, such as ``inputs[:1]``. It takes a backward pass for each natural
-    parameter, and P more for each with ``hessian``, which all that concerns `NegativeHessian` needs.
-    Given ``probes``, the Hessian is only multiplied by so many random vectors, at two passes each for each
-    natural parameter. That serves `bounds.hessian_covariance`, and is done with 100 of them if the Hessian
-    does not fit in memory. The other arguments are those of `fisher`.
+    The Jacobian takes one backward pass for each natural parameter, such as each logit. With P parameters,
+    the Hessian takes P more for each.
+
+    Args:
+        model: The model, as for `fisher`.
+        example: A batch of one example, such as ``inputs[:1]``.
+        family: The distribution that the model's output describes. It must be an exponential family.
+        params: Names or glob patterns of the parameters to include.
+        forward: ``forward(model, batch)``, for a model that needs a call of its own.
+        hessian: Whether to take second derivatives. Everything about `NegativeHessian` needs them.
+        probes: Multiply the Hessian by this many random vectors instead of materialising it, at two backward
+            passes for each vector and natural parameter. That is enough for `bounds.hessian_covariance`. By
+            default 100 probes are used if the Hessian does not fit in memory.
+        seed: The seed of the probes.
 
     Example:
         >>> import torch, infometric as im
@@ -157,119 +210,144 @@ def expand(
     check_count("seed", seed, least=0)
     if probes is not None:
         check_count("probes", probes, least=2)
-    found: list[Expansion] = []
 
-    def take(step: LiveStep) -> None:
+    def expand_batch(step: LiveStep) -> Expansion:
         if step.examples != 1:
             raise DataError(
                 f"An expansion is at one input, but the output has {step.examples} examples.\n"
                 "Give a batch of one, such as inputs[:1]. For a data set, use im.variance."
             )
-        if hessian and probes is None:
+        if not hessian:
+            return expand_example(step, 0, second_order=False)
+        if probes is None:
             with suppress(TooLargeError):
-                found.append(expand_example(step, 0, second=True))
-        if not found:
-            at = expand_example(step, 0, second=False)
-            found.append(_sketched(at, step, probes or _PROBES, seed) if hessian else at)
+                return expand_example(step, 0, second_order=True)
+        return _expand_with_sketch(step, probes or _DEFAULT_PROBES, seed)
 
-    Survey(model, [example], family, params, forward).visit(take, hessian)
-    return found[0]
+    expansions: list[Expansion] = []
+    sweep = ClosedFormSweep(model, [example], family, params, forward)
+    sweep.for_each_batch(lambda step: expansions.append(expand_batch(step)), second_order=hessian)
+    return expansions[0]
 
 
-def example_outputs(step: LiveStep, example: int) -> Tensor:
-    """The outputs ``(T, *event)`` of one example's positions that count, attached to a graph."""
+def unmasked_outputs(step: LiveStep, example: int) -> Tensor:
+    """The outputs ``(T, *event)`` at one example's unmasked positions, attached to the autograd graph."""
     mask = step.positions.mask
-    return isolate(step.evaluation, example, mask[example].nonzero()[:, 0] + example * mask.shape[1])
+    rows = mask[example].nonzero()[:, 0] + example * mask.shape[1]
+    return isolate(step.evaluation, example, rows)
 
 
-def expand_example(step: LiveStep, example: int, second: bool) -> Expansion:
-    """The expansion at one example of a batch."""
+def expand_example(step: LiveStep, example: int, *, second_order: bool) -> Expansion:
+    """The expansion at one example of a batch. It has a Hessian only with ``second_order``."""
     parameters = list(step.parameters.values())
-    return expand_outputs(as_exponential(step.family), example_outputs(step, example), parameters, second)
+    family = as_exponential(step.family)
+    return expand_outputs(family, unmasked_outputs(step, example), parameters, second_order=second_order)
 
 
 def expand_outputs(
-    family: ExponentialFamily, outputs: Tensor, parameters: Sequence[Tensor], second: bool
+    family: ExponentialFamily, outputs: Tensor, parameters: Sequence[Tensor], *, second_order: bool
 ) -> Expansion:
-    """The expansion of outputs ``(T, *event)`` that are attached to ``parameters``."""
-    natural, size = natural_parameters(family, outputs), sum(parameter.numel() for parameter in parameters)
-    require_memory(
-        16 * natural.numel() * size * (1 + second * size),
-        natural.device,
-        f"the {'Hessian' if second else 'Jacobian'} of {natural.numel():,} outputs in {size:,} parameters",
-        _FEWER,
-    )
-    jacobian = natural.new_empty(natural.numel(), size)
-    hessian = natural.new_empty(natural.numel(), size, size) if second else None
-    for entry, slope in enumerate(jacobian_rows(natural, parameters, again=second)):
-        jacobian[entry] = cast_like(slope.detach(), jacobian)
+    """The expansion of ``outputs (T, *event)``, which autograd can differentiate in the ``parameters``."""
+    natural = natural_parameters(family, outputs)
+    count = natural.numel()
+    size = sum(parameter.numel() for parameter in parameters)
+
+    elements = count * size
+    if second_order:
+        elements *= 1 + size
+    derivative = "Hessian" if second_order else "Jacobian"
+    description = f"the {derivative} of {count:,} outputs in {size:,} parameters"
+    require_memory(16 * elements, natural.device, description, _SELECT_FEWER)
+
+    jacobian = natural.new_empty(count, size)
+    hessian = natural.new_empty(count, size, size) if second_order else None
+    for index, gradient in enumerate(jacobian_rows(natural, parameters, again=second_order)):
+        jacobian[index] = cast_like(gradient.detach(), jacobian)
         if hessian is not None:
-            hessian[entry] = cast_like(torch.stack(list(jacobian_rows(slope, parameters))), hessian)
-    for part in (jacobian, *([] if hessian is None else [hessian])):
-        require_finite_derivatives(part)
-    return Expansion(
-        family,
-        to_float64(outputs.detach()),
-        torch.cat([cast_like(parameter.detach(), jacobian).reshape(-1) for parameter in parameters]),
-        jacobian.view(*natural.shape, size),
-        None if hessian is None else hessian.view(*natural.shape, size, size),
+            hessian[index] = cast_like(torch.stack(list(jacobian_rows(gradient, parameters))), hessian)
+
+    jacobian = require_finite_derivatives(jacobian).view(*natural.shape, size)
+    if hessian is not None:
+        hessian = require_finite_derivatives(hessian).view(*natural.shape, size, size)
+    point = torch.cat([cast_like(parameter.detach(), jacobian).reshape(-1) for parameter in parameters])
+    return Expansion(family, to_float64(outputs.detach()), point, jacobian, hessian)
+
+
+def _expand_with_sketch(step: LiveStep, probes: int, seed: int) -> Expansion:
+    """The expansion at a batch of one example, with a sketch in place of the Hessian."""
+    at = expand_example(step, 0, second_order=False)
+    natural = natural_parameters(at.family, unmasked_outputs(step, 0))
+    count = natural.numel()
+    require_memory(
+        16 * count * (probes * count + len(at.point)),
+        natural.device,
+        f"probing the Hessian of {count:,} outputs",
+        f"{_SELECT_FEWER} If it is not needed, pass hessian=False.",
     )
+    return replace(at, sketch=sketch_hessians(natural, list(step.parameters.values()), probes, seed))
 
 
-def _sketched(at: Expansion, step: LiveStep, probes: int, seed: int) -> Expansion:
-    natural = natural_parameters(at.family, example_outputs(step, 0))
-    count, fewer = natural.numel(), f"{_FEWER} If it is not needed, pass hessian=False."
-    size = 16 * count * (probes * count + len(at.point))
-    require_memory(size, natural.device, f"probing the Hessian of {count:,} outputs", fewer)
-    return replace(at, sketch=sketch(natural, list(step.parameters.values()), probes, seed))
+def check_expansion(at: Expansion) -> None:
+    """Raise `ArgumentError` unless ``at`` is an `Expansion`."""
+    if not isinstance(at, Expansion):
+        raise ArgumentError(
+            f"This needs the result of im.expand(model, inputs[:1], family), not a {type(at).__name__}."
+        )
 
 
-def check_kind(value: object, kind: type, source: str) -> None:
-    """Refuse an argument that is not of the ``kind`` that the call ``source`` gives."""
-    if not isinstance(value, kind):
-        raise ArgumentError(f"This needs the result of {source}, not a {type(value).__name__}.")
-
-
-def check_expansion(at: Expansion, samples: int = 1) -> None:
-    """Refuse the arguments of a statement about one input, if they are of the wrong kind."""
-    check_kind(at, Expansion, "im.expand(model, inputs[:1], family)")
-    check_count("samples", samples)
-
-
-def hessians(at: Expansion) -> Tensor:
-    """The Hessian of each natural parameter of each position, ``(T * C, P, P)``."""
+def stacked_hessians(at: Expansion) -> Tensor:
+    """The Hessian of every natural parameter, ``(T * C, P, P)``. Raises if the expansion lacks them."""
     if at.sketch is not None:
         raise TooLargeError(
             f"This needs the whole Hessian over {len(at.point):,} parameters, and the expansion has only its "
-            f"products with {len(at.sketch):,} probes.\n{_FEWER} Leave out probes=... too."
+            f"products with {len(at.sketch):,} probes.\n{_SELECT_FEWER} Leave out probes=... too."
         )
     if at.hessian is None:
         raise ArgumentError("This needs second derivatives.\nMake the expansion without hessian=False.")
     return at.hessian.flatten(0, 1)
 
 
-def require_pairs(size: int, pairing: Pairing, device: torch.device) -> None:
-    """Refuse the variances, or covariances, of a matrix over ``size`` parameters if they would not fit."""
-    what = f"the {'variance' if pairing.order == 2 else 'covariance'} of a matrix over {size:,} parameters"
-    require_memory(8 * 14 * size**pairing.order, device, what, f'{_FEWER} im.variance also has "diagonal".')
+def components_at(at: Expansion, pairing: Pairing, *, second_order: bool) -> VarianceComponents:
+    """The components of `Score` at one input, and with ``second_order`` those of `NegativeHessian` too.
 
+    For the score ``s = J^T delta`` (Soen and Sun, Theorem 4 with Lemma 5, Theorem 6, and appendix F):
 
-def parts_at(at: Expansion, pairing: Pairing, second: bool) -> Parts:
-    """The parts of `Score` at one input, and if ``second`` those of `NegativeHessian` too."""
+        V1 = k4(s_i, s_j, s_k, s_l) + F_ik F_jl + F_il F_jk
+        V2 = E[(H_ij . delta) (H_kl . delta)]
+        X = -E[s_i s_j (H_kl . delta)]
+
+    The fourth cumulant ``k4`` is a sum over the independent positions, as ``F``, ``V2`` and ``X`` are.
+    """
     size = len(at.point)
-    require_pairs(size, pairing, at.point.device)
-    vectors, weights = at._rule
-    fisher, first = at.point.new_zeros(size, size), at.point.new_zeros([size] * pairing.order)
-    others = [torch.zeros_like(first) for _ in range(2 * second)]
-    for position, (w2, w3, w4) in enumerate(weights.unbind(1)):
+    pairing.check_memory(size, at.point.device)
+    vectors, weights = at._quadrature
+
+    fisher = at.point.new_zeros(size, size)
+    fourth_cumulant = at.point.new_zeros([size] * pairing.ndim)
+    for position, (second_weights, _, fourth_weights) in enumerate(weights.unbind(1)):
         scores = vectors[position] @ at.jacobian[position]
-        local = second_moment(w2, scores)
-        # Fourth cumulants add over independent positions.
-        first += pairing.fourth(w4, scores) - pairing.pair(local, local) - pairing.crossed(local)
-        fisher += local
-        for k, score in enumerate(scores if second else ()):
-            own = hessians(at).view(len(vectors), -1, size, size)[position]
-            bend = torch.einsum("a,aij->ij", vectors[position, k], own)
-            others[0] += pairing.pair(w2[k] * bend, bend)
-            others[1] -= pairing.pair(w3[k] * torch.outer(score, score), bend)
-    return Parts(fisher, pairing.pair(fisher, fisher), first.add_(pairing.crossed(fisher)), *others)
+        position_fisher = second_moment(second_weights, scores)
+        fourth_cumulant += (
+            pairing.fourth_moment(fourth_weights, scores)
+            - pairing.product(position_fisher, position_fisher)
+            - pairing.normal_covariance(position_fisher)
+        )
+        fisher += position_fisher
+
+    score_variance = fourth_cumulant.add_(pairing.normal_covariance(fisher))
+    if not second_order:
+        return VarianceComponents(fisher, pairing.product(fisher, fisher), score_variance)
+
+    hessians = stacked_hessians(at).view(len(vectors), -1, size, size)
+    hessian_variance = torch.zeros_like(score_variance)
+    cross_covariance = torch.zeros_like(score_variance)
+    for position, (second_weights, third_weights, _) in enumerate(weights.unbind(1)):
+        scores = vectors[position] @ at.jacobian[position]
+        for node, score in enumerate(scores):
+            curvature = torch.einsum("a,aij->ij", vectors[position, node], hessians[position])
+            hessian_variance += pairing.product(second_weights[node] * curvature, curvature)
+            cross_covariance -= pairing.product(third_weights[node] * torch.outer(score, score), curvature)
+
+    return VarianceComponents(
+        fisher, pairing.product(fisher, fisher), score_variance, hessian_variance, cross_covariance
+    )

@@ -1,4 +1,4 @@
-"""The residual of Soen and Sun's appendix I, as a test of a family or of a model."""
+"""`residual`: test a family, or a model with it, by the identity of Soen and Sun's appendix I."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,27 +19,28 @@ from infometric.geometry.families.exponential import ExponentialFamily
 from infometric.geometry.families.lookup import as_exponential
 from infometric.model.outputs import Forward
 from infometric.schedules.base import LiveStep
-from infometric.theory.expansion import Expansion, example_outputs, expand_outputs, parts_at
-from infometric.theory.parts import Entrywise
-from infometric.theory.products import products, require_finite_derivatives
-from infometric.theory.survey import Survey
+from infometric.theory.expansion import Expansion, components_at, expand_outputs, unmasked_outputs
+from infometric.theory.hessian_products import hessian_vector_products, require_finite_derivatives
+from infometric.theory.pairing import EntrywisePairing
+from infometric.theory.sweep import ClosedFormSweep, unmasked_examples
 
-_LIMIT = 5.0  # standard errors
-_WHOLE = 32  # parameters, up to which a model's residual is written out
-_DIRECTIONS = 16  # in which a larger model's is taken
+_MAX_Z_SCORE = 5.0
+_MAX_PARAMETERS_IN_FULL = 32  # the residual of a larger model is projected on random directions
+_RANDOM_DIRECTIONS = 16
+_TINY = 1e-300  # keeps a z-score of 0 / 0 at zero
 
 
 @dataclass(frozen=True, eq=False)
 class Residual:
-    """The result of `residual`.
+    """The result of `residual`. ``print`` says whether the test passed.
 
     Attributes:
-        value: The estimate of the residual at each of N positions with E outputs, ``(N, E, E)``. For a
-            model, its mean over the examples along the K `directions`, ``(K, K)``.
-        stderr: Its standard error if the family is right, in closed form.
-        z: The largest ratio to its standard error, of an entry or of the statistic's mean.
+        value: The estimated residual at each of N positions with E outputs, ``(N, E, E)``. For a model, its
+            mean over the examples along the K ``directions``, ``(K, K)``.
+        stderr: The standard error of each entry of ``value`` if the family is right, in closed form.
+        z: The largest absolute z-score, among the entries of ``value`` and of the drawn statistics' mean.
         directions: For a model, orthonormal rows ``(K, P)``: the identity for up to 32 parameters, and
-            otherwise 16 at random.
+            otherwise 16 random directions.
     """
 
     value: Tensor
@@ -49,8 +50,8 @@ class Residual:
 
     @property
     def ok(self) -> bool:
-        """Whether everything is within five standard errors of zero."""
-        return self.z <= _LIMIT
+        """Whether every entry is within five standard errors of zero."""
+        return self.z <= _MAX_Z_SCORE
 
     def __str__(self) -> str:
         if self.ok:
@@ -73,23 +74,30 @@ def residual(
     forward: Forward | None = None,
     batch_size: int | None = None,
 ) -> Residual:
-    """Test that a family's sampler, statistic and log-partition function agree.
+    """Test that a family's sampler, sufficient statistic and log-partition function agree.
 
-    The two estimators have the same mean (Theorem 3) because ``E[Hess p / p]``, the mean of their
-    difference, is zero. This estimates it from draws, with respect to the output and through the link.
-    If it is zero here it is zero for every model, ReLU networks included. Given a ``model``, it is taken
-    with respect to that one's parameters, as in the paper.
+    Use it on a family that you have written. `Score` and `NegativeHessian` have the same mean (Soen and Sun,
+    Theorem 3) because the mean of their difference, the residual of appendix I, is zero:
+
+        E[Hessian(p(y)) / p(y)] = 0
+
+    Here ``p(y)`` is the likelihood of a label that is drawn from ``p`` itself. This function estimates the
+    residual from draws, and compares it with its standard error.
+
+    By default the Hessian is with respect to the output, through the family's link function. If the residual
+    is zero there, it is zero for every model, ReLU networks included. Given a ``model``, the Hessian is with
+    respect to its parameters, as in the paper.
 
     Args:
         family: The family to test.
-        output: A few outputs, laid out as a model's. Avoid those at which an outcome that matters is
-            rarer than about ten in ``samples``. With a ``model``, its inputs, as for `fisher`.
-        samples: Draws at each position.
-        seed: Their seed.
-        model: The model to take it through, of any size.
-        params: Names or glob patterns of its parameters.
-        forward: How to call it.
-        batch_size: How to split its inputs.
+        output: A few outputs, laid out as a model's. Avoid outputs at which an outcome that matters would be
+            drawn fewer than about ten times. With a ``model``, give its inputs instead, as for `fisher`.
+        samples: The number of draws at each position.
+        seed: The seed of the draws.
+        model: A model of any size, in whose parameters to take the Hessian.
+        params: Names or glob patterns of the model's parameters to include.
+        forward: ``forward(model, batch)``, for a model that needs a call of its own.
+        batch_size: The size of the batches into which the model's inputs are split.
 
     Example:
         >>> import torch, infometric as im
@@ -104,102 +112,144 @@ def residual(
         )
     check_count("samples", samples)
     check_count("seed", seed, least=0)
+
     if model is not None:
-        return _of_model(Survey(model, output, family, params, forward, batch_size), samples, seed)
+        sweep = ClosedFormSweep(model, output, family, params, forward, batch_size)
+        return _model_residual(sweep, samples, seed)
     if (params, forward, batch_size) != (None, None, None):
         raise ArgumentError("params, forward and batch_size are about a model.\nPass model=... too.")
-    return _of_family(as_exponential(family), output, samples, seed)
+    return _family_residual(as_exponential(family), output, samples, seed)
 
 
-class _Draws(NamedTuple):
-    """What some draws show. Independent ones add up, entry by entry."""
+class _ResidualEstimate(NamedTuple):
+    """The residual on the labels drawn at one input. Every field can be summed over independent inputs.
 
-    residual: Tensor
+    Attributes:
+        value: The estimate of `Score` minus that of `NegativeHessian`, ``(P, P)``.
+        variance: The variance of each entry of ``value``.
+        fisher: The exact Fisher, ``(P, P)``.
+        mean_score: The mean gradient of the log-likelihood, ``(P,)``, which should be near zero too.
+    """
+
+    value: Tensor
     variance: Tensor
     fisher: Tensor
-    score: Tensor
+    mean_score: Tensor
 
     @classmethod
-    def of(cls, at: Expansion, labels: Tensor) -> Self:
-        parts = parts_at(at, Entrywise(), second=True)
-        assert parts.second is not None
-        assert parts.cross is not None
+    def from_labels(cls, at: Expansion, labels: Tensor) -> Self:
+        components = components_at(at, EntrywisePairing(), second_order=True)
         return cls(
-            at.estimate(labels, alpha=1) - at.estimate(labels, alpha=0),
-            (parts.first + parts.second - 2 * parts.cross).clamp_min(0) / len(labels),
-            parts.fisher,
-            at.residuals(labels).mean(0).flatten() @ at.jacobian.flatten(0, 1),
+            value=at.estimate(labels, alpha=1) - at.estimate(labels, alpha=0),
+            variance=components.difference_variance().clamp_min(0) / len(labels),
+            fisher=components.fisher,
+            mean_score=at.residuals(labels).mean(0).flatten() @ at.jacobian.flatten(0, 1),
         )
 
-    def ratios(self) -> Tensor:
-        """Of each entry of the residual to its standard error."""
-        return self.residual.abs() / (self.variance.sqrt() + 1e-9 * self.fisher.abs().max() + 1e-300)
+    def z_scores(self) -> Tensor:
+        """Each entry's absolute value over its standard error."""
+        rounding = 1e-9 * self.fisher.abs().max()  # which even an entry without variance has
+        return self.value.abs() / (self.variance.sqrt() + rounding + _TINY)
 
 
-def _of_family(family: ExponentialFamily, output: Any, samples: int, seed: int) -> Residual:
-    output = torch.as_tensor(output, device=output.device if isinstance(output, Tensor) else "cpu")
+def _family_residual(family: ExponentialFamily, output: Any, samples: int, seed: int) -> Residual:
+    """The residual at each position of some outputs, with those outputs as the parameters."""
+    if not isinstance(output, Tensor):
+        output = torch.as_tensor(output, device="cpu")
     arranged = family.arrange(to_float64(output.detach()))
-    table = arranged.reshape(-1, *arranged.shape[arranged.ndim - family.event_ndim :])
-    family.cumulants(table)  # which checks the outputs
-    found, ratios = [], []
-    for number, row in enumerate(table.split(1)):
-        with float64_variable(row) as point:
-            at = expand_outputs(family, point, [point], second=True)
-        found.append(_Draws.of(at, labels := _draw(at, samples, seed * len(table) + number)))
-        spread = (at.cumulants.marginals()[0] / samples).sqrt()
-        ratios += [found[-1].ratios(), at.residuals(labels).mean(0).abs() / (spread + 1e-300)]
-    draws = _Draws(*map(torch.stack, zip(*found, strict=True)))
-    return Residual(draws.residual, draws.variance.sqrt(), _largest(ratios))
+    event_shape = arranged.shape[arranged.ndim - family.event_ndim :]
+    outputs = arranged.reshape(-1, *event_shape)
+    family.cumulants(outputs)  # raises if an output is invalid
+
+    estimates = []
+    z_scores = []
+    for position, position_output in enumerate(outputs.split(1)):
+        with float64_variable(position_output) as point:
+            at = expand_outputs(family, point, [point], second_order=True)
+        labels = _draw_labels(at, samples, seed * len(outputs) + position)
+        estimate = _ResidualEstimate.from_labels(at, labels)
+        estimates.append(estimate)
+        z_scores.append(estimate.z_scores())
+
+        statistic_variances, _ = at.cumulants.marginals()
+        statistic_stderr = (statistic_variances / samples).sqrt()
+        z_scores.append(at.residuals(labels).mean(0).abs() / (statistic_stderr + _TINY))
+
+    values = torch.stack([estimate.value for estimate in estimates])
+    variances = torch.stack([estimate.variance for estimate in estimates])
+    return Residual(values, variances.sqrt(), _largest(z_scores))
 
 
-def _of_model(survey: Survey, samples: int, seed: int) -> Residual:
-    directions, found = _directions(survey.engine.layout, seed), list[_Draws]()
+def _model_residual(sweep: ClosedFormSweep, samples: int, seed: int) -> Residual:
+    """The mean residual over a model's examples, along a few directions in parameter space."""
+    directions = _choose_directions(sweep.engine.layout, seed)
+    estimates: list[_ResidualEstimate] = []
 
-    def add(step: LiveStep) -> None:
+    def add_batch(step: LiveStep) -> None:
         parameters = list(step.parameters.values())
-        for example in step.positions.counts.nonzero()[:, 0].tolist():
-            at = _along(directions, survey.family, example_outputs(step, example), parameters)
-            found.append(_Draws.of(at, _draw(at, samples, (seed << 32) + len(found))))
+        for example in unmasked_examples(step):
+            at = _expand_along(directions, sweep.family, unmasked_outputs(step, example), parameters)
+            example_seed = (seed << 32) + len(estimates)
+            estimates.append(_ResidualEstimate.from_labels(at, _draw_labels(at, samples, example_seed)))
 
-    survey.visit(add, second=True)
-    total = _Draws(*(torch.stack(parts).sum(0) for parts in zip(*found, strict=True)))
-    spread = (total.fisher.diagonal().clamp_min(1e-18 * float(total.fisher.max())) / samples).sqrt()
-    z = _largest([total.ratios(), total.score.abs() / (spread + 1e-300)])
-    return Residual(total.residual / survey.examples, total.variance.sqrt() / survey.examples, z, directions)
+    sweep.for_each_batch(add_batch, second_order=True)
+    fields = zip(*estimates, strict=True)
+    total = _ResidualEstimate(*(torch.stack(field).sum(0) for field in fields))
+
+    # A score's variance is the Fisher's diagonal, of which a zero is raised to the size of rounding.
+    score_variance = total.fisher.diagonal().clamp_min(1e-18 * float(total.fisher.max()))
+    score_stderr = (score_variance / samples).sqrt()
+    z = _largest([total.z_scores(), total.mean_score.abs() / (score_stderr + _TINY)])
+    return Residual(total.value / sweep.examples, total.variance.sqrt() / sweep.examples, z, directions)
 
 
-def _directions(layout: Layout, seed: int) -> Tensor:
+def _choose_directions(layout: Layout, seed: int) -> Tensor:
+    """Orthonormal directions ``(K, P)``: every axis of a small model, and otherwise a few at random."""
     device = float64_device(layout.device)
-    if layout.size <= _WHOLE:
+    if layout.size <= _MAX_PARAMETERS_IN_FULL:
         return torch.eye(layout.size, dtype=torch.float64, device=device)
-    what = f"{_DIRECTIONS} directions over {layout.size:,} parameters"
-    require_memory(32 * _DIRECTIONS * layout.size, device, what, "Select fewer with params=[...].")
-    columns = torch.empty(layout.size, _DIRECTIONS, dtype=torch.float64, device=device)
-    directions: Tensor = torch.linalg.qr(columns.normal_(generator=keyed_generator(device, seed, 0))).Q.T
+
+    require_memory(
+        32 * _RANDOM_DIRECTIONS * layout.size,
+        device,
+        f"{_RANDOM_DIRECTIONS} directions over {layout.size:,} parameters",
+        "Select fewer with params=[...].",
+    )
+    columns = torch.empty(layout.size, _RANDOM_DIRECTIONS, dtype=torch.float64, device=device)
+    columns.normal_(generator=keyed_generator(device, seed, 0))
+    directions: Tensor = torch.linalg.qr(columns).Q.T
     return directions
 
 
-def _along(
+def _expand_along(
     directions: Tensor, family: ExponentialFamily, outputs: Tensor, parameters: Sequence[Tensor]
 ) -> Expansion:
-    """The expansion in the distances that the parameters move along some directions."""
-    natural, firsts, seconds = natural_parameters(family, outputs), [], []
-    for slope in jacobian_rows(natural, parameters, again=True):
-        firsts.append(directions @ cast_like(require_finite_derivatives(slope.detach()), directions))
-        seconds.append(products(slope, parameters, directions) @ directions.T)
-    jacobian, hessian = (
-        torch.stack(parts).unflatten(0, natural.shape).to(natural) for parts in (firsts, seconds)
-    )
+    """The expansion of ``outputs`` in K coordinates: how far the parameters move along each direction."""
+    natural = natural_parameters(family, outputs)
+    projected_gradients = []
+    projected_hessians = []
+    for gradient in jacobian_rows(natural, parameters, again=True):
+        require_finite_derivatives(gradient)
+        projected_gradients.append(directions @ cast_like(gradient.detach(), directions))
+        projected_hessians.append(hessian_vector_products(gradient, parameters, directions) @ directions.T)
+
     return Expansion(
-        family, to_float64(outputs.detach()), natural.new_zeros(len(directions)), jacobian, hessian
+        family,
+        output=to_float64(outputs.detach()),
+        point=natural.new_zeros(len(directions)),
+        jacobian=torch.stack(projected_gradients).unflatten(0, natural.shape).to(natural),
+        hessian=torch.stack(projected_hessians).unflatten(0, natural.shape).to(natural),
     )
 
 
-def _draw(at: Expansion, samples: int, seed: int) -> Tensor:
-    size = 64 * samples * max(at.output.numel(), len(at.point))
-    require_memory(size, at.output.device, f"{samples:,} draws", "Use fewer samples.")
+def _draw_labels(at: Expansion, samples: int, seed: int) -> Tensor:
+    """Draw labels, after checking that they and their scores fit in memory."""
+    bytes_needed = 64 * samples * max(at.output.numel(), len(at.point))
+    require_memory(bytes_needed, at.output.device, f"{samples:,} draws", "Use fewer samples.")
     return at.draw(samples, seed)
 
 
-def _largest(ratios: Sequence[Tensor]) -> float:
-    return float(torch.stack([ratio.max() for ratio in ratios]).nan_to_num(torch.inf).max())
+def _largest(z_scores: Sequence[Tensor]) -> float:
+    """The largest of all z-scores. A NaN counts as infinite, so that it fails the test."""
+    maxima = torch.stack([scores.max() for scores in z_scores])
+    return float(maxima.nan_to_num(torch.inf).max())

@@ -1,31 +1,30 @@
-"""How far each estimator strays, in closed form."""
+"""Closed forms for a data set: `variance`, `covariance`, `cross_covariance` and `optimal_alpha`."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
-import torch
 from torch import Tensor, nn
 
 from infometric.core.errors import DataError, check_choice, check_count
-from infometric.core.numerics import to_float64
-from infometric.engine.second_order.derivatives import SecondDerivatives, flat_gradient
-from infometric.engine.second_order.units import UnitDiagonals
-from infometric.estimators.base import Estimator, require_passes
-from infometric.estimators.hessian import MAX_PASSES, label_passes
-from infometric.estimators.probe import Exact, PassAssignment, Probe, assign_passes
-from infometric.geometry.factors import ExplicitFactor
+from infometric.estimators.base import Estimator
+from infometric.estimators.hessian import MAX_PASSES
+from infometric.estimators.probe import Exact, Probe
 from infometric.geometry.families.exponential import ExponentialFamily
-from infometric.geometry.softmax import SoftmaxFactor
 from infometric.model.outputs import Forward
-from infometric.run.second_order import label_tables
-from infometric.schedules.base import LiveStep
-from infometric.theory.expansion import example_outputs, expand_example, parts_at, require_pairs
-from infometric.theory.parts import Entrywise, Full, Pairing, Parts, weights_of
-from infometric.theory.survey import Survey
+from infometric.theory.closed_forms import label_components, probe_components
+from infometric.theory.components import VarianceComponents, alpha_and_samples
+from infometric.theory.pairing import EntrywisePairing, FullPairing, Pairing
+from infometric.theory.sweep import ClosedFormSweep
 
-Error = Literal["dataset", "population"]
-_PAIRINGS: dict[str, Pairing | None] = {"diagonal": None, "dense": Entrywise(), "full": Full()}
+#: What an estimate's error is measured against: the Fisher of these inputs, or that of their population.
+ErrorTarget = Literal["dataset", "population"]
+
+_PAIRING_OF_STRUCTURE: dict[str, Pairing | None] = {
+    "diagonal": None,
+    "dense": EntrywisePairing(),
+    "full": FullPairing(),
+}
 
 
 def variance(
@@ -37,32 +36,46 @@ def variance(
     structure: str = "diagonal",
     params: str | Sequence[str] | None = None,
     forward: Forward | None = None,
-    error: Error = "dataset",
+    error: ErrorTarget = "dataset",
     batch_size: int | None = None,
     max_passes: int | None = MAX_PASSES,
     progress: bool | None = None,
 ) -> Any:
-    """The variance of each entry of what `fisher` would return, without sampling.
+    """The variance of each entry of what `fisher` would return, computed without sampling.
 
-    These are Theorems 4 and 6 and equation A.11 of Soen and Sun, extended to data sets, to several
-    positions and to `Probe`. For a diagonal, `Score` and `Probe` cost about as much as `Exact`.
+    Use it to compare estimators, or to choose a number of samples, before you run one. At one input, a single
+    label gives the entry ``ij`` these variances (Soen and Sun, Theorems 4 and 6, and equation A.11):
+
+        Score              V1 = Var((J_i . delta) (J_j . delta))
+        NegativeHessian    V2 = Var(H_ij . delta)
+        Mixed(alpha)       alpha^2 V1 + (1 - alpha)^2 V2 + 2 alpha (1 - alpha) X
+
+    Here ``J_i`` and ``H_ij`` are the first and second derivatives of the output's natural parameter,
+    ``delta`` is the label's sufficient statistic minus its mean, and ``X`` is the `cross_covariance`. With N
+    samples on each of B inputs, the variance is the sum over the inputs, divided by ``B^2 N``.
+
+    Examples with several positions are covered too, and so is `Probe`. For a diagonal, the variance of
+    `Score` or `Probe` costs about as much as a run of `Exact`.
 
     Args:
-        model: As for `fisher`, like the other arguments that it has.
-        data: The inputs. For one input, give a batch of one.
-        family: What the output means.
+        model: The model, as for `fisher`.
+        data: The inputs, in any form that `fisher` reads. For one input, give a batch of one.
+        family: The distribution that the model's output describes, such as ``"categorical"``. It must be an
+            exponential family.
         estimator: `Score`, `NegativeHessian`, `Mixed`, `Probe` or `Exact`.
         structure: ``"diagonal"`` or ``"dense"``.
-        params: Names or glob patterns.
-        forward: How to call the model.
-        error: ``"dataset"`` holds the inputs fixed. ``"population"`` draws as many anew from the
-            population that they came from, whose spread it estimates from them without bias.
-        batch_size: How to split a whole tensor, mapping or Dataset.
-        max_passes: Refuse a batch that needs more backward passes. None lifts the limit.
-        progress: Whether to show a bar.
+        params: Names or glob patterns of the parameters to include.
+        forward: ``forward(model, batch)``, for a model that needs a call of its own.
+        error: ``"dataset"`` holds the inputs fixed, so that only the estimator is random. ``"population"``
+            adds the variance of drawing as many new inputs from the same population, which is estimated
+            from these inputs without bias.
+        batch_size: The size of the batches into which a tensor, mapping or Dataset is split.
+        max_passes: Refuse a batch that needs more backward passes than this. None lifts the limit.
+        progress: Whether to show a progress bar.
 
     Returns:
-        In float64: a tensor per parameter for ``"diagonal"``, a ``(P, P)`` tensor for ``"dense"``.
+        For ``"diagonal"``, a tensor of each parameter's shape, by name. For ``"dense"``, a ``(P, P)`` tensor.
+        Both are in float64.
 
     Example:
         >>> import torch, infometric as im
@@ -71,8 +84,9 @@ def variance(
         tensor([[0.5000, 8.0000]], dtype=torch.float64)
     """
     check_choice("structure", structure, ("diagonal", "dense"))
-    survey = Survey(model, data, family, params, forward, batch_size, max_passes, progress)
-    return _shaped(survey, _of_estimator(survey, estimator, structure, error).clamp_min_(0))
+    sweep = ClosedFormSweep(model, data, family, params, forward, batch_size, max_passes, progress)
+    variances = _estimator_covariance(sweep, estimator, _PAIRING_OF_STRUCTURE[structure], error)
+    return _unflatten_diagonal(sweep, variances.clamp_min_(0))
 
 
 def covariance(
@@ -83,17 +97,27 @@ def covariance(
     *,
     params: str | Sequence[str] | None = None,
     forward: Forward | None = None,
-    error: Error = "dataset",
+    error: ErrorTarget = "dataset",
     batch_size: int | None = None,
     max_passes: int | None = MAX_PASSES,
     progress: bool | None = None,
 ) -> Tensor:
-    """The covariance of the entries ``ij`` and ``kl`` of a dense estimate, ``(P, P, P, P)``.
+    """The covariance of every two entries of a dense estimate (Soen and Sun, Theorems 4 and 6).
 
-    The arguments are those of `variance`.
+    The arguments are those of `variance`. The result has ``P^4`` elements, so select few parameters.
+
+    Returns:
+        A ``(P, P, P, P)`` tensor in float64. At ``[i, j, k, l]`` it holds the covariance of the estimate's
+        entries ``ij`` and ``kl``.
+
+    Example:
+        >>> import torch, infometric as im
+        >>> model, inputs = torch.nn.Linear(2, 1, bias=False), torch.tensor([[1.0, 2.0]])
+        >>> round(im.covariance(model, inputs, "gaussian", im.Score())[0, 0, 1, 1].item(), 6)
+        8.0
     """
-    survey = Survey(model, data, family, params, forward, batch_size, max_passes, progress)
-    return _of_estimator(survey, estimator, "full", error)
+    sweep = ClosedFormSweep(model, data, family, params, forward, batch_size, max_passes, progress)
+    return _estimator_covariance(sweep, estimator, FullPairing(), error)
 
 
 def cross_covariance(
@@ -105,23 +129,34 @@ def cross_covariance(
     structure: str = "diagonal",
     params: str | Sequence[str] | None = None,
     forward: Forward | None = None,
-    error: Error = "dataset",
+    error: ErrorTarget = "dataset",
     batch_size: int | None = None,
     max_passes: int | None = MAX_PASSES,
     progress: bool | None = None,
 ) -> Any:
-    """The covariance of `Score` with `NegativeHessian` on the same ``samples`` labels (appendix F).
+    """The covariance of `Score` with `NegativeHessian` when both use the same labels.
 
-    The other arguments and the result are those of `variance`. ``structure="full"`` gives the covariance
-    of the first's entry ``ij`` with the second's ``kl``, ``(P, P, P, P)``.
+    At one input, with N ``samples`` (Soen and Sun, appendix F):
+
+        Cov(Score_ij, NegativeHessian_kl) = -E[(J_i . delta) (J_j . delta) (H_kl . delta)] / N
+
+    This third moment is zero if ``delta`` has a symmetric distribution, as it has for a Gaussian of known
+    variance. The letters and the other arguments are those of `variance`.
+
+    Returns:
+        Each entry's covariance between the two estimators, in the form that `variance` returns. With
+        ``structure="full"``, the covariance for all ``ij`` and ``kl``, as a ``(P, P, P, P)`` tensor.
     """
-    check_choice("structure", structure, _PAIRINGS)
+    check_choice("structure", structure, _PAIRING_OF_STRUCTURE)
     check_choice("error", error, ("dataset", "population"))
     check_count("samples", samples)
-    survey = Survey(model, data, family, params, forward, batch_size, max_passes, progress)
-    parts = _gather_labels(survey, structure, second=True)
-    assert parts.cross is not None
-    return _shaped(survey, _of_mean(survey, parts, parts.cross / samples, structure, error))
+    sweep = ClosedFormSweep(model, data, family, params, forward, batch_size, max_passes, progress)
+    pairing = _PAIRING_OF_STRUCTURE[structure]
+
+    components = label_components(sweep, pairing, second_order=True)
+    assert components.cross_covariance is not None
+    summed = components.cross_covariance / samples
+    return _unflatten_diagonal(sweep, _covariance_of_mean(summed, components, sweep.examples, pairing, error))
 
 
 def optimal_alpha(
@@ -142,137 +177,68 @@ def optimal_alpha(
 
         alpha = (V2 - X) / (V1 + V2 - 2 X)
 
-    Here ``V1`` and ``V2`` are the variances of `Score` and `NegativeHessian`, and ``X`` their covariance.
-    It is the same for a data set and its population and for any number of samples, and as no label is
-    drawn, using it adds no bias. Where the two estimators coincide it is 1.
+    Here ``V1`` and ``V2`` are the variances of `Score` and `NegativeHessian`, and ``X`` is their covariance,
+    each summed over the inputs and the entries. This minimises equation A.11 of Soen and Sun. Where the two
+    estimators coincide, the result is 1.
 
-    The arguments are those of `variance`, and two more. ``per_entry`` gives each entry's own best, in the
-    form that `variance` returns, in place of one float. ``clip=False`` lets it leave [0, 1].
+    The best ``alpha`` is the same for a data set and its population, and for any number of samples. No label
+    is drawn to find it, so using it adds no bias.
+
+    The arguments are those of `variance`, and two more. ``per_entry=True`` finds the best ``alpha`` of each
+    entry separately. ``clip=False`` allows values outside [0, 1], which `Mixed` does not accept.
+
+    Returns:
+        A float; with ``per_entry``, tensors in the form that `variance` returns.
+
+    Example:
+        A linear model has no second derivatives, so `NegativeHessian` is exact for it:
+
+        >>> import torch, infometric as im
+        >>> im.optimal_alpha(torch.nn.Linear(4, 3), torch.randn(10, 4), "categorical")
+        0.0
     """
     check_choice("structure", structure, ("diagonal", "dense"))
-    survey = Survey(model, data, family, params, forward, batch_size, max_passes, progress)
-    alpha = _gather_labels(survey, structure, second=True).best_alpha(shared=not per_entry)
-    alpha = alpha.clamp(0, 1) if clip else alpha
-    return _shaped(survey, alpha) if per_entry else float(alpha)
+    sweep = ClosedFormSweep(model, data, family, params, forward, batch_size, max_passes, progress)
+    components = label_components(sweep, _PAIRING_OF_STRUCTURE[structure], second_order=True)
+
+    alpha = components.optimal_alpha(per_entry=per_entry)
+    if clip:
+        alpha = alpha.clamp(0, 1)
+    return _unflatten_diagonal(sweep, alpha) if per_entry else float(alpha)
 
 
-def label_diagonal(step: LiveStep, limit: int | None, second: bool) -> tuple[Parts, SecondDerivatives | None]:
-    """A batch's parts for the diagonal, in memory linear in the parameters and within ``limit`` passes.
-
-    They are those of `Score`. With ``second``, those of `NegativeHessian` and the derivatives come too.
-    """
-    passes = label_passes(step)
-    require_passes("The closed form", limit, passes)
-    units, curvature = UnitDiagonals(step.evaluation), None
-    if second:
-        curvature = SecondDerivatives(units, step.positions.rows)
-        passes *= 1 + curvature.passes
-        require_passes("The variance of NegativeHessian", limit, passes, curvature.costs)
-    return _totals(units, *label_tables(step, units, curvature)), curvature
-
-
-def gather_probes(survey: Survey, structure: str, passes: int) -> Parts:
-    """The parts of ``Probe(passes)``."""
-    pairing = _pairing_for(survey, structure)
-    if pairing is None:
-        return survey.total(lambda step: [_probe_diagonal(step, passes)], second=False)
-    return survey.total(lambda step: (_probe_at(step, e, passes, pairing) for e in _counted(step)), False)
-
-
-def spread(parts: Parts, examples: int, pairing: Pairing) -> Tensor:
-    """The variance that the mean Fisher of so many examples has from their being a sample."""
-    return (parts.squares - pairing.pair(parts.fisher, parts.fisher) / examples) / (examples * (examples - 1))
-
-
-def _gather_labels(survey: Survey, structure: str, second: bool) -> Parts:
-    """The parts of the estimators that draw labels; of `Score` alone unless ``second``."""
-    pairing = _pairing_for(survey, structure)
-    if pairing is None:
-        return survey.total(lambda step: [label_diagonal(step, survey.max_passes, second)[0]], second)
-
-    def measure(step: LiveStep) -> Iterator[Parts]:
-        passes = label_passes(step) * (1 + survey.engine.layout.size if second else 1)
-        require_passes("The closed form", survey.max_passes, passes)
-        return (parts_at(expand_example(step, e, second), pairing, second) for e in _counted(step))
-
-    return survey.total(measure, second)
-
-
-def _of_estimator(survey: Survey, estimator: Estimator, structure: str, error: Error) -> Tensor:
+def _estimator_covariance(
+    sweep: ClosedFormSweep, estimator: Estimator, pairing: Pairing | None, error: ErrorTarget
+) -> Tensor:
+    """An estimate's covariance for the pairs of a ``pairing``; for None, its diagonal's flat variance."""
     check_choice("error", error, ("dataset", "population"))
     if isinstance(estimator, Probe | Exact):
-        parts = gather_probes(survey, structure, getattr(estimator, "passes", sys.maxsize))
-        return _of_mean(survey, parts, parts.first, structure, error)
-    alpha, samples = weights_of(estimator)
-    parts = _gather_labels(survey, structure, second=alpha != 1)
-    return _of_mean(survey, parts, parts.mixed(alpha) / samples, structure, error)
+        passes = estimator.passes if isinstance(estimator, Probe) else sys.maxsize  # enough to be exact
+        components = probe_components(sweep, pairing, passes)
+        summed = components.first_order_variance
+    else:
+        alpha, samples = alpha_and_samples(estimator)
+        components = label_components(sweep, pairing, second_order=alpha != 1)
+        summed = components.mixed_variance(alpha) / samples
+    return _covariance_of_mean(summed, components, sweep.examples, pairing, error)
 
 
-def _of_mean(survey: Survey, parts: Parts, summed: Tensor, structure: str, error: Error) -> Tensor:
-    """From the sum of the examples' variances to the variance of their mean."""
+def _covariance_of_mean(
+    summed: Tensor, components: VarianceComponents, examples: int, pairing: Pairing | None, error: ErrorTarget
+) -> Tensor:
+    """The covariance of the mean over the examples, from the sum of their separate covariances."""
+    within_examples = summed / examples**2
     if error == "dataset":
-        return summed / survey.examples**2
-    if survey.examples < 2:
+        return within_examples
+
+    if examples < 2:
         raise DataError('One example says nothing of a population.\nGive more, or use error="dataset".')
-    # The spread of the exact matrices has no sampling noise in it, so the two add.
-    return summed / survey.examples**2 + spread(parts, survey.examples, _PAIRINGS[structure] or Entrywise())
+    # The law of total variance. The second term is from the exact Fishers, so it counts no label noise again.
+    return within_examples + components.between_example_variance(examples, pairing or EntrywisePairing())
 
 
-def _probe_diagonal(step: LiveStep, passes: int) -> Parts:
-    """The parts of ``Probe(passes)``: ``Var (sum_k sign_k w_k)^2 = 4 sum_{k<l} w_k^2 w_l^2``."""
-    units = UnitDiagonals(step.evaluation)
-    fisher, variance = units.zeros(), units.zeros()
-    for allotment in assign_passes(step, step.positions.counts > 0, passes - 1, 1):
-        earlier = units.zeros()
-        for rows, vectors, signed in _probe_vectors(step, allotment):
-            squares = units.squares(step.positions.assemble([(rows, vectors)]))
-            fisher += squares
-            if signed:
-                variance.addcmul_(earlier, squares, value=4 / allotment.probes)
-                earlier += squares
-    return _totals(units, fisher, variance)
-
-
-def _probe_at(step: LiveStep, example: int, passes: int, pairing: Pairing) -> Parts:
-    """For ``g = sum_k sign_k w_k``, ``Cov(g g^T)`` is a normal vector's less twice ``sum_k w_k^4``."""
-    outputs, parameters = example_outputs(step, example), list(step.parameters.values())
-    (allotment,) = assign_passes(step, torch.arange(step.examples, device="cpu") == example, passes - 1, 1)
-    places = step.positions.mask[example].cumsum(0) - 1
-    found, signs = [], []
-    for rows, vectors, signed in _probe_vectors(step, allotment):
-        found.append(to_float64(flat_gradient(outputs[places[rows % len(places)]], parameters, vectors)))
-        signs.append(signed)
-    columns = torch.stack(found)
-    probed, fisher = columns[torch.tensor(signs, device=columns.device)], columns.T @ columns
-    noise = pairing.crossed(probed.T @ probed) - 2 * pairing.fourth(probed.new_ones(len(probed)), probed)
-    return Parts(fisher, pairing.pair(fisher, fisher), noise / max(1, allotment.probes))
-
-
-def _probe_vectors(step: LiveStep, allotment: PassAssignment) -> Iterator[tuple[Tensor, Tensor, bool]]:
-    """A factor of the Fisher as `Probe` splits it: rows, a vector for each, and whether it gets a sign."""
-    rank = step.family.rank(step.positions.event)
-    for rows in step.positions.one_per_example(allotment.examples):
-        factor = step.family.factor(step.positions.at(rows))
-        assert isinstance(factor, ExplicitFactor | SoftmaxFactor)
-        if allotment.columns:
-            yield from ((rows, column, False) for column in factor.columns(min(allotment.columns, rank)))
-        if allotment.probes:
-            yield from ((rows, vector, True) for vector in factor.signed(allotment.columns))
-
-
-def _totals(units: UnitDiagonals, fisher: Tensor, *variances: Tensor) -> Parts:
-    return Parts(units.total(fisher), *(units.total(table, 2) for table in (fisher.square(), *variances)))
-
-
-def _pairing_for(survey: Survey, structure: str) -> Pairing | None:
-    if (pairing := _PAIRINGS[structure]) is not None:
-        require_pairs(survey.engine.layout.size, pairing, survey.engine.layout.device)
-    return pairing
-
-
-def _counted(step: LiveStep) -> list[int]:
-    return step.positions.counts.nonzero()[:, 0].tolist()
-
-
-def _shaped(survey: Survey, values: Tensor) -> Tensor | dict[str, Tensor]:
-    return survey.engine.layout.unflatten(values) if values.ndim == 1 else values
+def _unflatten_diagonal(sweep: ClosedFormSweep, values: Tensor) -> Tensor | dict[str, Tensor]:
+    """Split a diagonal's flat values into a tensor for each parameter. A dense result stays as it is."""
+    if values.ndim == 1:
+        return sweep.engine.layout.unflatten(values)
+    return values

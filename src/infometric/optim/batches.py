@@ -1,0 +1,98 @@
+"""The batches given to `NaturalGradient.observe`, and how far a step moves the predictions on them."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from infometric.core.errors import NonFiniteError
+from infometric.engine.engine import Engine
+from infometric.estimators.positions import Positions
+from infometric.geometry.factors import Geometry
+
+
+@dataclass
+class ObservedBatches:
+    """One step's batches, with the model's outputs on them before the step."""
+
+    engine: Engine
+    batches: Sequence[Any]
+
+    @cached_property
+    def outputs(self) -> list[Positions]:
+        """The outputs of each batch. They are computed on first use, which must precede the update."""
+        return self._forward()
+
+    @property
+    def examples(self) -> int:
+        """The number of examples in all batches."""
+        return sum(len(output.counts) for output in self.outputs)
+
+    @property
+    def mean_positions(self) -> float:
+        """The mean number of unmasked positions in an example; 1 if there are none."""
+        positions = sum(int(output.counts.sum()) for output in self.outputs)
+        return positions / self.examples if positions else 1.0
+
+    @property
+    def total_weight(self) -> float:
+        """The sum of the weights of all unmasked positions."""
+        batch_weights = []
+        for output in self.outputs:
+            ones = torch.ones(len(output.rows), device="cpu")
+            batch_weights.append(float(output.apply_weights(output.rows, ones, power=1).sum()))
+        return sum(batch_weights)
+
+    def exact_passes(self, geometry: Geometry) -> int:
+        """The number of backward passes with which every example's metric is exact; at least 1."""
+        passes = 1
+        for output in self.outputs:
+            if len(output.counts):
+                passes = max(passes, int(output.counts.max()) * geometry.rank(output.event))
+        return passes
+
+    def divergence_ratio(self, geometry: Geometry, bound: float, *, per_example: bool) -> Callable[[], float]:
+        """A function that runs the model, and returns its divergence from `outputs` divided by ``bound``.
+
+        The divergence is a weighted mean over the positions. With ``per_example``, it is summed over each
+        example's positions and averaged over the examples. An invalid output makes it infinite.
+        """
+        if bound == math.inf:
+            return lambda: 0.0
+        old_outputs = self.outputs
+        total_bound = bound * (self.examples if per_example else self.total_weight)
+
+        def measure() -> float:
+            try:
+                new_outputs = self._forward()
+            except (NonFiniteError, ValueError):  # the second is from the checks of torch.distributions
+                return math.inf
+
+            total = _total_divergence(geometry, old_outputs, new_outputs)
+            if math.isnan(total):
+                return math.inf
+            if total == 0:  # in which case the total weight may be zero too
+                return 0.0
+            return total / total_bound
+
+        return measure
+
+    def _forward(self) -> list[Positions]:
+        runner = self.engine.runner
+        with self.engine.eval_context():
+            return [Positions(runner(batch), runner.family) for batch in self.batches]
+
+
+def _total_divergence(
+    geometry: Geometry, old_outputs: list[Positions], new_outputs: list[Positions]
+) -> float:
+    """The weighted sum, over all unmasked positions, of the divergence from the old to the new output."""
+    chunk_sums = []
+    for old, new in zip(old_outputs, new_outputs, strict=True):
+        for rows in old.chunks():
+            divergences = geometry.divergence(old.at(rows), new.at(rows))
+            chunk_sums.append(float(old.apply_weights(rows, divergences, power=1).sum()))
+    return sum(chunk_sums)

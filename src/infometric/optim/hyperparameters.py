@@ -1,0 +1,106 @@
+"""The optimizer's hyperparameters: their defaults, and the checks of the user's values."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, Self
+
+from infometric.core.errors import ArgumentError, check_choice, check_count
+from infometric.core.structures import STRUCTURES, Training, structures_with
+from infometric.metric.solvers import as_amount
+
+DEFAULT_LR = 0.1
+_DEFAULT_AVERAGING = 0.9
+_DEFAULT_INITIAL_DAMPING = 1e-3
+
+
+def structure_defaults(structure: str) -> Training:
+    """The optimizer's defaults for a structure. Raises `ArgumentError` for one that it cannot use."""
+    check_choice("structure", structure, structures_with("training"))
+    defaults = STRUCTURES[structure].training
+    assert defaults is not None
+    return defaults
+
+
+@dataclass(frozen=True)
+class Hyperparameters:
+    """One step's hyperparameters, checked and with the defaults filled in.
+
+    Attributes:
+        lr: The longest step on a minibatch, as a multiple of the direction.
+        full_batch_lr: The longest step of a line search on a full batch; infinite unless the user set a rate.
+        minibatch_damping: The relative damping on a minibatch; with a closure, its least value.
+        initial_damping: The relative damping from which the adaptation starts.
+        max_divergence: The bound of the trust region; None for the default, which depends on the family.
+        weight_decay: The weight of the penalty on the parameters' squared norm.
+        averaging: The factor by which each step decays the metric's running average.
+        refresh: The number of steps between two measurements of the metric.
+    """
+
+    lr: float
+    full_batch_lr: float
+    minibatch_damping: float
+    initial_damping: float
+    max_divergence: float | None
+    weight_decay: float
+    averaging: float
+    refresh: int
+
+    @classmethod
+    def from_group(cls, group: Mapping[str, Any], structure: str, parameters: int, has_closure: bool) -> Self:
+        """Read a parameter group, which schedulers and users may change between steps.
+
+        The defaults depend on the metric's ``structure``, the number of ``parameters``, and whether the step
+        has a closure.
+        """
+        defaults = structure_defaults(structure)
+
+        lr = as_amount("lr", group["lr"])
+        is_scheduled = "initial_lr" in group or lr != DEFAULT_LR  # a torch scheduler adds that key
+        has_default_lr = group["default_lr"] and not is_scheduled
+
+        damping = group["relative_damping"]
+        if damping is not None and as_amount("relative_damping", damping) == 0:
+            raise ArgumentError(
+                "relative_damping must be positive.\nFor the pseudo-inverse, use im.optim.natural_direction."
+            )
+
+        divergence = group["max_divergence"]
+        if divergence is not None and not (isinstance(divergence, Real) and float(divergence) > 0):
+            raise ArgumentError(f"max_divergence must be positive, or inf for no limit, not {divergence!r}.")
+
+        averaging, refresh = _averaging_and_refresh(group, structure, has_closure)
+        return cls(
+            lr=lr,
+            full_batch_lr=math.inf if has_default_lr else lr,
+            minibatch_damping=float(damping or defaults.damping * math.sqrt(parameters)),
+            initial_damping=float(damping or _DEFAULT_INITIAL_DAMPING),
+            max_divergence=None if divergence is None else float(divergence),
+            weight_decay=as_amount("weight_decay", group["weight_decay"]),
+            averaging=averaging,
+            refresh=refresh,
+        )
+
+
+def _averaging_and_refresh(group: Mapping[str, Any], structure: str, has_closure: bool) -> tuple[float, int]:
+    """The two hyperparameters that carry a measurement over to later steps, which needs a stored matrix."""
+    stores_matrix = bool(STRUCTURES[structure].blocks)
+
+    refresh = group["refresh"]
+    if refresh is None:
+        refresh = 1 if has_closure else structure_defaults(structure).refresh
+    check_count("refresh", refresh)
+
+    averaging = group["averaging"]
+    if averaging is None:
+        averaging = _DEFAULT_AVERAGING if stores_matrix and not has_closure else 0.0
+    if as_amount("averaging", averaging) >= 1:
+        raise ArgumentError(f"averaging must be below 1, not {averaging!r}.")
+
+    if not stores_matrix and (averaging or refresh > 1):
+        raise ArgumentError(
+            "An implicit metric stores no matrix to average or to use again.\n"
+            'Leave out averaging and refresh, or use structure="kfac".'
+        )
+    return averaging, refresh

@@ -83,7 +83,7 @@ def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(model, data, tmp_path,
 
 @pytest.mark.parametrize(("after", "kept"), [(1, 0), (3, 3), (4, 3), (5, 4), (6, 4), (9, 7)])
 def test_batches_that_were_held_back_are_read_again(model, data, tmp_path, monkeypatch, after, kept):
-    monkeypatch.setattr(pool, "_MOST_BATCHES", 3)
+    monkeypatch.setattr(pool, "_MAX_BATCHES", 3)
     data = [batch if index < 4 else (batch,) for index, batch in enumerate(data)]  # which ends a pool
     settings = {"estimator": im.Adaptive(0.05)}
     unbroken = im.fisher(model, data, "categorical", **settings)

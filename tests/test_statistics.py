@@ -19,7 +19,7 @@ def test_the_manual_agrees_with_statsmodels():
     page = {}
     exec("\n".join(BLOCKS[ROOT / "docs" / "statistics.md"]), page)
     glm = sm.GLM(page["y"].numpy()[:, 0], sm.add_constant(page["x"].numpy(), False), sm.families.Poisson())
-    clusters = {"groups": page["groups"].numpy(), "use_correction": False}
+    clusters = {"groups": page["clusters"].numpy(), "use_correction": False}
     for name, options in [
         ("covariance", {}),
         ("robust", {"cov_type": "HC0"}),

@@ -16,17 +16,17 @@ from infometric.core.structures import structures_with
 from infometric.engine.engine import Engine
 from infometric.estimators.base import Estimator
 from infometric.estimators.probe import Probe
+from infometric.geometry.batch_values import BatchFunction
 from infometric.geometry.energetic.distances import DistanceLike
 from infometric.geometry.energetic.information import energetic_geometry
 from infometric.geometry.families.lookup import FamilyLike, as_exponential, as_family
-from infometric.geometry.given import BatchFunction
 from infometric.metric.base import Metric
-from infometric.model.outputs import Forward
+from infometric.model.runner import Forward
 from infometric.run.checkpoint.manager import open_checkpoint
 from infometric.run.checkpoint.options import Checkpoint
-from infometric.run.remote.lending import remote_weights
 from infometric.run.source import as_source
 from infometric.run.sweeps import Run
+from infometric.run.weights.on_demand import weights_on_demand
 from infometric.schedules.adaptive import Adaptive
 
 
@@ -94,7 +94,7 @@ def fisher(
     geometry = as_family(family)
     source = as_source(data, batch_size)
 
-    with remote_weights(model) as remote:
+    with weights_on_demand(model) as remote:
         engine = Engine(model, geometry, params, forward, source.batch_first, weights)
         run = Run(engine, source, geometry, estimator, error, seed, progress, group=group, remote=remote)
         return _compute(structure, run, checkpoint, sums_device, replicates, family)
@@ -139,7 +139,7 @@ def energetic(
     geometry = energetic_geometry(as_family(family), distance)
     source = as_source(data, batch_size)
 
-    with remote_weights(model) as remote:
+    with weights_on_demand(model) as remote:
         engine = Engine(model, geometry.family, params, forward, source.batch_first, weights)
         run = Run(
             engine, source, geometry, estimator, error, seed, progress, "energetic", group, remote=remote

@@ -18,16 +18,20 @@ from infometric.core.memory import require_memory
 from infometric.core.numerics import to_float64
 from infometric.core.provenance import Provenance
 from infometric.engine.jacobian import jacobian
-from infometric.geometry.energetic.distances import Array
-from infometric.geometry.energetic.embedding import DistanceError, as_matrix, require_definite
+from infometric.geometry.energetic.distances import ArrayLike
+from infometric.geometry.energetic.embedding import (
+    DistanceError,
+    as_distance_matrix,
+    require_conditionally_negative_definite,
+)
 from infometric.metric.base import Metric
 from infometric.metric.block_diagonal import BlockDiagonal
+from infometric.metric.checks import require_finite
 from infometric.metric.lowrank import LowRankBlock
-from infometric.metric.solvers import require_finite
 
 
 def from_scores(
-    scores: Array | Mapping[str, Array], distances: Array | None = None, *, unbiased: bool = False
+    scores: ArrayLike | Mapping[str, ArrayLike], distances: ArrayLike | None = None, *, unbiased: bool = False
 ) -> Metric:
     """Estimate the Fisher or the energetic information from n outcomes that were drawn from the model.
 
@@ -173,7 +177,7 @@ def _as_named_parameters(parameters: object) -> Mapping[str, Tensor]:
     return named
 
 
-def _as_score_matrix(scores: Array | Mapping[str, Array]) -> tuple[Layout, Tensor]:
+def _as_score_matrix(scores: ArrayLike | Mapping[str, ArrayLike]) -> tuple[Layout, Tensor]:
     """Check the scores, and return the parameters' layout and a copy of the scores as ``(n, P)``."""
     arrays = scores if isinstance(scores, Mapping) else {"parameters": scores}
     try:
@@ -198,25 +202,25 @@ def _as_score_matrix(scores: Array | Mapping[str, Array]) -> tuple[Layout, Tenso
     return layout, require_finite(matrix, "A score", "Look for an outcome of probability zero.")
 
 
-def _as_tensor(array: Array) -> Tensor:
+def _as_tensor(array: ArrayLike) -> Tensor:
     return array if isinstance(array, Tensor) else torch.as_tensor(array, device="cpu")
 
 
-def _as_distance_matrix(distances: Array, count: int) -> Tensor:
+def _as_distance_matrix(distances: ArrayLike, count: int) -> Tensor:
     """Check the distances between ``count`` outcomes, and make them exactly symmetric, in float64."""
-    matrix = as_matrix(distances)
+    matrix = as_distance_matrix(distances)
     if len(matrix) != count:
         raise DistanceError(
             f"There are distances between {len(matrix):,} outcomes, but {count:,} scores.\n"
             "Give the distances between the samples themselves, as torch.cdist(samples, samples) does."
         )
-    require_definite(matrix)
+    require_conditionally_negative_definite(matrix)
 
     matrix = matrix.double()
     return ((matrix + matrix.T) / 2).fill_diagonal_(0)
 
 
-def _semidefinite_factors(scores: Tensor, distances: Array) -> tuple[Tensor, Tensor]:
+def _semidefinite_factors(scores: Tensor, distances: ArrayLike) -> tuple[Tensor, Tensor]:
     """``C`` and ``-D C / (n - 1)^2``, both ``(n, P)`` in float64 and centred over the samples."""
     count = len(scores)
     centred = to_float64(scores) - to_float64(scores).mean(0)
@@ -224,7 +228,7 @@ def _semidefinite_factors(scores: Tensor, distances: Array) -> tuple[Tensor, Ten
     return centred, (product - product.mean(0)) / -((count - 1) ** 2)
 
 
-def _unbiased_right_factor(scores: Tensor, distances: Array) -> Tensor:
+def _unbiased_right_factor(scores: Tensor, distances: ArrayLike) -> Tensor:
     """``-U S / (n (n - 3))``, ``(n, P)`` in float64, where ``U`` holds the U-centred distances."""
     count = len(scores)
     scores = to_float64(scores)

@@ -21,7 +21,11 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_twelve_layers_wait_at_most_twenty_times_a_batch(name, simulation, monkeypatch):
     """EKFAC's first sweep is KFAC. The backward pass is handed over in parts, as a large model's is."""
-    monkeypatch.setattr(backward.FastPath, "_room", lambda path: path.footprint // backward._PARTS)
+    monkeypatch.setattr(
+        backward.FastPath,
+        "_buffer_capacity",
+        lambda path: path.elements_per_direction // backward._FLUSHES_PER_PASS,
+    )
     model, mask = MODELS[name]().cuda(), (torch.arange(12) < torch.tensor([[12], [7], [3]])).long()
     batch = {"input_ids": torch.randint(11, mask.shape).cuda(), "attention_mask": mask.cuda()}
     second_batches = []

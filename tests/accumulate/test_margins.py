@@ -113,7 +113,7 @@ def test_stacked_experts_each_have_their_own():
 @pytest.mark.parametrize("divided", [False, True])
 def test_the_algebra_is_that_of_the_rank_one_diagonal(monkeypatch, divided):
     if divided:
-        monkeypatch.setattr(block_diagonal, "_FLAT", 0)
+        monkeypatch.setattr(block_diagonal, "_MAX_FLAT_SIZE", 0)
     info, whole = compute("margins"), compute("diagonal")
     for name, part in whole.diagonal().items():
         table = part.reshape(len(part), -1)

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import infometric as im
-from infometric.metric.block_diagonal import resembling_sum
+from infometric.metric.block_diagonal import approximate_weighted_sum
 from tests import oracle
 from tests.cases import STRUCTURES, compute, network
 from tests.zoo import ZOO
@@ -29,7 +29,10 @@ def test_the_preconditioner_is_exact_for_one_kronecker_product(structure):
     model, inputs = nn.Linear(4, 3).double(), torch.randn(9, 4).double()
     info = im.fisher(model, inputs, "gaussian", structure=structure, estimator=im.Exact())
     assert (
-        oracle.distance(resembling_sum([info, 3 * info], [0.5, 0.5]).to_dense(), 2 * info.to_dense()) < 1e-12
+        oracle.distance(
+            approximate_weighted_sum([info, 3 * info], [0.5, 0.5]).to_dense(), 2 * info.to_dense()
+        )
+        < 1e-12
     )
 
 

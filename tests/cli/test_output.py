@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 import infometric as im
 from infometric.cli import main
-from infometric.core.files import claimed
+from infometric.core.files import lock_output
 from tests.hf.tiny import save
 
 ESCAPES = "\x1b[2J\x9b1m\x07\r\u202e"
@@ -67,7 +67,7 @@ def test_a_warning_takes_one_line(command, script):
 def test_a_second_command_on_one_output_is_refused_and_harms_nothing(command, script, options):
     (saved := Path("fisher.safetensors.checkpoint/sweep1-rank0.safetensors")).parent.mkdir()
     saved.touch()
-    with claimed("fisher.safetensors"):
+    with lock_output("fisher.safetensors"):
         message = command.error(f"fisher net.py:build x.npy --family categorical {options}")
     assert "Another run is writing fisher.safetensors" in message
     assert saved.exists()

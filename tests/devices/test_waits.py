@@ -34,9 +34,13 @@ def waits_per_batch(simulation, name, batches, **options):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_backward_pass_in_parts(name, structure, simulation, monkeypatch):
     """A large model's is handed over so, and each part is a wait."""
-    monkeypatch.setattr(backward.FastPath, "_room", lambda path: path.footprint // backward._PARTS)
+    monkeypatch.setattr(
+        backward.FastPath,
+        "_buffer_capacity",
+        lambda path: path.elements_per_direction // backward._FLUSHES_PER_PASS,
+    )
     waits = waits_per_batch(simulation, name, 1, structure=structure)
-    assert backward._PARTS <= sum(waits.values()) <= 20, waits
+    assert backward._FLUSHES_PER_PASS <= sum(waits.values()) <= 20, waits
 
 
 def test_adaptive_on_a_classifier(simulation):

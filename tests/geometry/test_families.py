@@ -192,4 +192,4 @@ def test_the_softmax_tails_are_what_the_columns_leave(classes, count):
     factor = im.families.Categorical().factor(logits)
     weights = torch.stack([*factor.columns(classes - 1), torch.zeros_like(logits)], 1).square().sum(-1)
     left = torch.stack([weights[:, k:].sum(1) for k in range(count + 1)], 1)
-    assert torch.allclose(factor.tails(count), left, rtol=1e-6, atol=1e-200)
+    assert torch.allclose(factor.remaining_traces(count), left, rtol=1e-6, atol=1e-200)

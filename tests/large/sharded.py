@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import infometric as im
-from infometric.run.remote import placeholders, sharded_sums
+from infometric.run.weights import placeholders, sharded_diagonal
 from tests.large.models import fisher, llama, texts
 
 EXACT = {"estimator": im.Exact()}
@@ -38,7 +38,7 @@ def failing(batches):
 
 
 def shard_sizes(run):
-    sizes, conclude = [], sharded_sums.ShardedDiagonal.conclude
+    sizes, conclude = [], sharded_diagonal.ShardedDiagonalAccumulator.conclude
 
     def measuring(self, *args):
         kept = [*self._local_shards.items(), *self.sums.items()]
@@ -47,7 +47,7 @@ def shard_sizes(run):
         )
         return conclude(self, *args)
 
-    sharded_sums.ShardedDiagonal.conclude = measuring
+    sharded_diagonal.ShardedDiagonalAccumulator.conclude = measuring
     run()
     return sum(sizes)
 

@@ -96,7 +96,9 @@ def test_a_block_that_comes_out_otherwise_is_refused(monkeypatch, changed, scale
         layers.scale = 1.0
         return hidden
 
-    monkeypatch.setattr(audit, "_ALL", 0)  # as in a large model, whose audit reads the last blocks alone
+    monkeypatch.setattr(
+        audit, "_ALWAYS_CHECKED", 0
+    )  # as in a large model, whose audit reads the last blocks alone
     layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(12))
     with pytest.raises(im.ModelError, match="does not compute the same"):
         im.fisher(layers, torch.randn(size, 4), "categorical", forward=forward)
@@ -175,7 +177,7 @@ def test_hugging_faces_flag_is_honoured_without_dropout():
 
 @pytest.mark.parametrize("name", ZOO)
 def test_the_zoo_is_right_when_every_site_is_handed_over_at_once(monkeypatch, name):
-    monkeypatch.setattr(backward.FastPath, "_room", lambda self: 0)
+    monkeypatch.setattr(backward.FastPath, "_buffer_capacity", lambda self: 0)
     model, inputs = ZOO[name].make()
     info = im.fisher(model, inputs[:4], "categorical", estimator=im.Exact())
     assert oracle.distance(oracle.flat(info.diagonal()), oracle.fisher(model, inputs[:4]).diagonal()) < 1e-9
@@ -201,7 +203,7 @@ def test_memory_is_that_of_a_checkpointed_pass_and_a_few_layers(monkeypatch):
 
 
 def test_in_a_large_model_a_hook_is_noticed_however_deep_it_is(monkeypatch):
-    monkeypatch.setattr(audit, "_ALL", 0)
+    monkeypatch.setattr(audit, "_ALWAYS_CHECKED", 0)
     model = Blocks()
     model.blocks[0][0].weight.register_hook(lambda gradient: gradient.tril())
     paths = im.fisher(model, torch.randn(3, 4).split(1), "categorical").paths

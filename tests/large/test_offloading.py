@@ -5,7 +5,7 @@ import transformers
 from torch import nn
 
 import infometric as im
-from infometric.run.remote import placeholders
+from infometric.run.weights import placeholders
 from tests.large.models import assert_same, fisher, llama, texts
 
 CPU = torch.device("cpu")

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import infometric as im
-from infometric.metric import spread
+from infometric.metric import uncertainty
 from infometric.metric.base import measured_values, uncertainty_of
 from tests import oracle
 from tests.cases import compute, network
@@ -51,7 +51,7 @@ def test_errors_that_are_zero_or_unknown():
 @pytest.mark.parametrize("sampled", [False, True])
 def test_the_typical_error_is_the_median_over_the_nonzero_entries(monkeypatch, sampled):
     if sampled:
-        monkeypatch.setattr(spread, "_MAX_MEDIAN_SIZE", 5000)
+        monkeypatch.setattr(uncertainty, "_MAX_MEDIAN_SIZE", 5000)
     torch.manual_seed(0)
     info = im.fisher(
         nn.Sequential(nn.Embedding(300, 40), nn.Linear(40, 50)), torch.randint(150, (64,)), "categorical"

@@ -111,7 +111,7 @@ def test_tiling_and_grouping_change_nothing(name, error, monkeypatch):
     monkeypatch.setattr(gradients.base, "tile_size", lambda device: 8)
     monkeypatch.setattr(pullback, "tile_size", lambda device: 0)
     monkeypatch.setattr(pullback, "_MAX_ELEMENTS_IN_ONE_CHUNK", 0)
-    monkeypatch.setattr(engine, "_WRITTEN_OUT", 50)
+    monkeypatch.setattr(engine, "_MAX_MATERIALISED", 50)
     pieces = im.fisher(model, inputs, **options)
     torch.testing.assert_close(pieces.diagonal(), whole.diagonal(), rtol=1e-9, atol=1e-20)
     torch.testing.assert_close(pieces.stderr(), whole.stderr(), rtol=1e-6, atol=1e-12)

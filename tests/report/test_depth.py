@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import infometric as im
-from infometric.core.depth import places
+from infometric.core.depth import locate_parameters
 from infometric.report.heatmap import Heatmap
 from tests.report.test_report import MARKUP, Page
 
@@ -49,7 +49,9 @@ MODELS = {
 
 @pytest.mark.parametrize("expected", MODELS.values(), ids=MODELS)
 def test_blocks_are_found_by_their_names(expected):
-    found = {name: (place.pattern, ".".join(place.depth)) for name, place in places(expected).items()}
+    found = {
+        name: (place.pattern, ".".join(place.depth)) for name, place in locate_parameters(expected).items()
+    }
     assert found == {name: place or (name, "") for name, place in expected.items()}
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from infometric.core.files import FileError, claimed, replacing
+from infometric.core.files import FileError, atomic_write, lock_output
 from tests.processes import ENVIRONMENT
 
 KILLED = """
@@ -24,24 +24,24 @@ def test_the_next_writer_clears_what_a_killed_one_left(tmp_path, folder):
     target = tmp_path / "out"
     assert subprocess.call([sys.executable, "-c", KILLED, target, str(folder)], env=ENVIRONMENT) == 9
     assert len(list(tmp_path.iterdir())) == 3
-    with claimed(target), replacing(target, folder=folder):
+    with lock_output(target), atomic_write(target, folder=folder):
         pass
     assert list(tmp_path.iterdir()) == [target]
 
 
 def test_a_living_writer_is_left_alone(tmp_path):
-    with replacing(tmp_path / "out") as slow:
+    with atomic_write(tmp_path / "out") as slow:
         slow.write_text("slow")
-        with replacing(tmp_path / "out") as quick:
+        with atomic_write(tmp_path / "out") as quick:
             quick.write_text("quick")
     assert (tmp_path / "out").read_text() == "slow"
 
 
 def test_a_claim_covers_links_and_no_other_name(tmp_path):
     (tmp_path / "link").symlink_to("out")
-    with claimed(tmp_path / "out"), claimed(tmp_path / "other"):
+    with lock_output(tmp_path / "out"), lock_output(tmp_path / "other"):
         for name in ("link", "out"):
-            with pytest.raises(FileError, match="Another run is writing"), claimed(tmp_path / name):
+            with pytest.raises(FileError, match="Another run is writing"), lock_output(tmp_path / name):
                 pass
 
 
@@ -53,8 +53,8 @@ def test_an_empty_folder_is_replaced_as_windows_demands_and_a_full_one_is_kept(t
 
     monkeypatch.setattr(Path, "replace", as_on_windows)
     (target := tmp_path / "out").mkdir()
-    with replacing(target, folder=True) as partial:
+    with atomic_write(target, folder=True) as partial:
         (partial / "first").touch()
-    with pytest.raises(FileError), replacing(target, folder=True) as partial:
+    with pytest.raises(FileError), atomic_write(target, folder=True) as partial:
         (partial / "second").touch()
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["first", "out"]

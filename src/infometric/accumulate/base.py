@@ -20,13 +20,13 @@ from infometric.engine.backward import Grouping
 from infometric.estimators.base import Step
 from infometric.metric.base import Metric
 
-A = TypeVar("A", bound="Accumulator")
+AccumulatorT = TypeVar("AccumulatorT", bound="Accumulator")
 
 
 class Replay(Protocol):
     """A function that sweeps the same data, with the same random draws, into another accumulator."""
 
-    def __call__(self, accumulator: A) -> A: ...
+    def __call__(self, accumulator: AccumulatorT) -> AccumulatorT: ...
 
 
 class Accumulator(ABC):
@@ -90,11 +90,11 @@ class Accumulator(ABC):
     def sum(self, key: str, shape: Sequence[int] = (), dtype: torch.dtype | None = None) -> RunningSum:
         """The running sum under ``key``, which starts at zero if it does not exist yet."""
         if key not in self.sums:
-            sum_class, device = self._place(key)
+            sum_class, device = self._class_and_device_of(key)
             self.sums[key] = sum_class(shape, dtype or self.layout.dtype, device)
         return self.sums[key]
 
-    def givens(self) -> list[Tensor]:
+    def fixed_tensors(self) -> list[Tensor]:
         """The fixed tensors that the sums depend on, such as eigenbases.
 
         Sums from two ranks, or from before and after a checkpoint, can be added only if these are equal.
@@ -136,12 +136,12 @@ class Accumulator(ABC):
         self.weight = float(state["weight"])
         self.sums = {}
         for key, fields in fields_by_key.items():
-            sum_class, device = self._place(key)
+            sum_class, device = self._class_and_device_of(key)
             self.sums[key] = sum_class.from_state(
                 {field: state[f"{key}/{field}"] for field in fields}, device
             )
 
-    def _place(self, key: str) -> tuple[type[RunningSum], torch.device]:
+    def _class_and_device_of(self, key: str) -> tuple[type[RunningSum], torch.device]:
         """The class and the device of the sum under ``key``."""
         _, _, parameter_name = key.partition("/")
-        return RunningSum, self.layout.home(parameter_name)
+        return RunningSum, self.layout.sum_device(parameter_name)

@@ -16,7 +16,7 @@ from infometric.core.numerics import float64_device
 from infometric.core.random import keyed_generator
 from infometric.estimators.base import Step
 from infometric.model.batches import tensors_in
-from infometric.model.outputs import Output
+from infometric.model.runner import Output
 
 Checksums = dict[str, float]
 

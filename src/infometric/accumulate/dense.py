@@ -11,10 +11,11 @@ from infometric.core.memory import require_memory
 from infometric.core.provenance import ErrorMode, Provenance
 from infometric.core.wording import Phrase
 from infometric.engine.backward import Grouping
-from infometric.metric.base import Metric, require_dense
+from infometric.metric.base import Metric
 from infometric.metric.block_diagonal import BlockDiagonal
 from infometric.metric.blocks import DenseBlock
-from infometric.metric.spread import Spread
+from infometric.metric.checks import require_dense_fits
+from infometric.metric.uncertainty import Uncertainty
 
 
 class DenseAccumulator(MomentAccumulator):
@@ -50,11 +51,13 @@ class DenseAccumulator(MomentAccumulator):
 
         stderr = self.stderr() if provenance.error else None
         trace_errors = self.trace_errors() if provenance.error else {}
-        return BlockDiagonal(self._structure, blocks, self.layout, provenance, stderr, Spread(trace_errors))
+        return BlockDiagonal(
+            self._structure, blocks, self.layout, provenance, stderr, Uncertainty(trace_errors)
+        )
 
     def _partition(self) -> dict[str, Layout]:
         """The parameters of each matrix, by the key of its sum. Refuses matrices that would not fit."""
-        require_dense(self.layout, copies=3)
+        require_dense_fits(self.layout, copies=3)
         return {"matrix": self.layout}
 
 

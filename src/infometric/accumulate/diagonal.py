@@ -20,7 +20,7 @@ from infometric.core.wording import Phrase
 from infometric.engine.powers import PowerSums
 from infometric.metric.base import Metric
 from infometric.metric.block_diagonal import BlockDiagonal
-from infometric.metric.spread import Spread
+from infometric.metric.uncertainty import Uncertainty
 
 
 class DiagonalAccumulator(MomentAccumulator):
@@ -37,7 +37,7 @@ class DiagonalAccumulator(MomentAccumulator):
 
     def __init__(self, layout: Layout, error: ErrorMode = None, replicates: int = 0) -> None:
         moments = 2 if error else 1
-        super().__init__(self._fitted(layout, copies=moments + replicates), error)
+        super().__init__(self._check_memory(layout, copies=moments + replicates), error)
         self._replicates = replicates
 
     def update(self, chunk: GradientChunk) -> None:
@@ -55,7 +55,9 @@ class DiagonalAccumulator(MomentAccumulator):
         trace_errors = self.trace_errors() if provenance.error else {}
         group_sizes, group_means = self._group_means(in_place)
         diagonal = self.diagonal(in_place=in_place)
-        return self._to_metric(diagonal, stderr, Spread(trace_errors, group_sizes, group_means), provenance)
+        return self._to_metric(
+            diagonal, stderr, Uncertainty(trace_errors, group_sizes, group_means), provenance
+        )
 
     def conclude(self, provenance: Provenance, replay: Replay | None) -> Metric:
         return self.finalize(provenance, in_place=True)
@@ -110,19 +112,19 @@ class DiagonalAccumulator(MomentAccumulator):
         self,
         diagonal: dict[str, Tensor],
         stderr: dict[str, Tensor] | None,
-        spread: Spread,
+        spread: Uncertainty,
         provenance: Provenance,
     ) -> BlockDiagonal:
         return BlockDiagonal.of_diagonal(diagonal, provenance, stderr, spread)
 
-    def _fitted(self, layout: Layout, copies: int) -> Layout:
+    def _check_memory(self, layout: Layout, copies: int) -> Layout:
         """Check that ``copies`` sums for each parameter fit in memory, and return the layout to use.
 
         If the model spans several devices and the result would not fit on the first, it goes to the CPU.
         """
         elements_by_device = Counter[torch.device]()
         for name, shape in layout.shapes.items():
-            elements_by_device[layout.home(name)] += shape.numel()
+            elements_by_device[layout.sum_device(name)] += shape.numel()
 
         result_bytes = copies * layout.size * layout.dtype.itemsize
         if len(elements_by_device) > 1 and result_bytes > free_memory(layout.device):

@@ -73,7 +73,7 @@ class EigenvalueAccumulator(MomentAccumulator):
         self._flush()
         super().close_batch(examples)
 
-    def givens(self) -> list[Tensor]:
+    def fixed_tensors(self) -> list[Tensor]:
         return [basis for block in self._blocks.values() for basis in block.bases]
 
     def finalize(self, provenance: Provenance) -> BlockDiagonal:
@@ -98,12 +98,12 @@ class EigenvalueAccumulator(MomentAccumulator):
         weight = chunk.gradients[block.names[0]]
         if isinstance(weight, RoutedGradient):
             routed = _rotate_routed(block, weight)
-            yield _RotatedGradient(routed, chunk.count, routed.backward.numel() + routed.forward.numel())
+            yield _RotatedGradient(routed, chunk.count, routed.grad_output.numel() + routed.input.numel())
             return
 
         for span, linear in linear_slices(weight, chunk.count):
             rotated = _rotate_linear(block, linear)
-            elements = rotated.backward.numel() + rotated.forward.numel()
+            elements = rotated.grad_output.numel() + rotated.input.numel()
             yield _RotatedGradient(rotated, span.stop - span.start, elements)
 
     def _rotate_dense(self, block: KroneckerBlock, chunk: GradientChunk) -> Iterator[_RotatedGradient]:
@@ -162,15 +162,15 @@ def _can_rotate_factors(block: KroneckerBlock, gradients: Mapping[str, Gradient]
 
     sample = linear_sample(weight)
     assert sample is not None
-    positions = sample.backward.shape[3]
+    positions = sample.grad_output.shape[3]
     _, outputs, inputs = block.shape
     return positions <= min(outputs, inputs)
 
 
 def _rotate_linear(block: KroneckerBlock, weight: LinearGradient) -> LinearGradient:
     output_basis, input_basis = block.bases
-    inputs = _with_bias_column(block, weight.forward)
-    rotated_grad_output = torch.einsum("kbgti,gij->kbgtj", weight.backward.to(output_basis), output_basis)
+    inputs = _with_bias_column(block, weight.input)
+    rotated_grad_output = torch.einsum("kbgti,gij->kbgtj", weight.grad_output.to(output_basis), output_basis)
     rotated_inputs = torch.einsum("kbgti,gij->kbgtj", inputs.to(input_basis), input_basis)
     return LinearGradient(rotated_grad_output, rotated_inputs, transposed=False)
 
@@ -178,16 +178,16 @@ def _rotate_linear(block: KroneckerBlock, weight: LinearGradient) -> LinearGradi
 def _rotate_routed(block: KroneckerBlock, weight: RoutedGradient) -> RoutedGradient:
     """Rotate each expert's rows by that expert's eigenvectors."""
     output_basis, input_basis = block.bases
-    inputs = _with_bias_column(block, weight.forward)
-    rotated_grad_output = output_basis.new_zeros(weight.backward.shape)
+    inputs = _with_bias_column(block, weight.input)
+    rotated_grad_output = output_basis.new_zeros(weight.grad_output.shape)
     rotated_inputs = input_basis.new_zeros(inputs.shape)
-    for expert, rows in weight.spans():
-        rotated_grad_output[:, rows] = weight.backward[:, rows].to(output_basis) @ output_basis[expert]
+    for expert, rows in weight.rows_by_matrix():
+        rotated_grad_output[:, rows] = weight.grad_output[:, rows].to(output_basis) @ output_basis[expert]
         rotated_inputs[rows] = inputs[rows].to(input_basis) @ input_basis[expert]
     return replace(
         weight,
-        backward=rotated_grad_output,
-        forward=rotated_inputs,
+        grad_output=rotated_grad_output,
+        input=rotated_inputs,
         transposed=False,
         device_keys=weight.device_keys.to(output_basis.device),
     )

@@ -40,9 +40,9 @@ from infometric.core.sums import RunningSum
 from infometric.engine.gradients import Gradient, RoutedGradient
 from infometric.estimators.base import Step
 from infometric.metric.block_diagonal import BlockDiagonal
-from infometric.metric.blocks import Block, DiagonalBlock, workspace
+from infometric.metric.blocks import Block, DiagonalBlock, decomposition_bytes
+from infometric.metric.checks import require_finite
 from infometric.metric.kronecker import KroneckerBlock
-from infometric.metric.solvers import require_finite
 
 LARGEST_FACTOR = 2**14 + 1  # features and a bias; such a factor takes 1 GiB, and many minutes to decompose
 
@@ -183,20 +183,20 @@ class KfacAccumulator(MomentAccumulator):
         features = max(layer.outputs, layer.inputs)
         if features > LARGEST_FACTOR:
             return False
-        return workspace(layer.groups * features**2) <= free_memory(self.layout.device)
+        return decomposition_bytes(layer.groups * features**2) <= free_memory(self.layout.device)
 
     def _add_linear(self, layer: LinearMap, gradient: Gradient, chunk: GradientChunk) -> None:
         """Add the gradients of a map that sees every position: a linear layer or a convolution."""
         outputs, inputs, positions = self._sums_of(layer)
         is_image = self._positions.is_image(gradient)
         for span, linear in linear_slices(gradient, chunk.count):
-            outputs.add(flatten_to_rows(linear.backward))
+            outputs.add(flatten_to_rows(linear.grad_output))
 
             examples = slice(chunk.examples.start + span.start, chunk.examples.start + span.stop)
             mask = self._positions.mask(linear, examples, is_image)
             if not chunk.has_all_directions:
                 mask = self._positions.not_yet_counted(layer, mask, examples, chunk.batch_size)
-            _add_inputs(inputs, positions.head, flatten_to_rows(linear.forward), mask.flatten())
+            _add_inputs(inputs, positions.head, flatten_to_rows(linear.input), mask.flatten())
 
     def _add_routed(self, layer: LinearMap, gradient: RoutedGradient, chunk: GradientChunk) -> None:
         """Add the gradients of experts, each of which has its own rows and so its own count of positions."""
@@ -206,14 +206,14 @@ class KfacAccumulator(MomentAccumulator):
         else:
             counts = positions.head[None]
 
-        for expert, rows in gradient.spans():
-            grad_output = gradient.backward[:, rows]
+        for expert, rows in gradient.rows_by_matrix():
+            grad_output = gradient.grad_output[:, rows]
             outputs.add(grad_output.flatten(0, 1)[None], expert)
 
             mask = grad_output.any(2).any(0)
             if not chunk.has_all_directions:
                 mask = self._positions.not_yet_counted(layer, mask, rows, len(gradient.keys))
-            _add_inputs(inputs, counts[expert], gradient.forward[None, rows], mask, expert)
+            _add_inputs(inputs, counts[expert], gradient.input[None, rows], mask, expert)
 
     def _sums_of(self, layer: LinearMap) -> tuple[GramSum, GramSum, RunningSum]:
         """A map's sums of ``g g^T`` and of ``a a^T``, and the number of positions in the latter."""
@@ -223,12 +223,12 @@ class KfacAccumulator(MomentAccumulator):
         inputs = self.sum(f"inputs/{key}", (layer.groups, layer.inputs, layer.inputs))
         return cast(GramSum, outputs), cast(GramSum, inputs), positions
 
-    def _place(self, key: str) -> tuple[type[RunningSum], torch.device]:
+    def _class_and_device_of(self, key: str) -> tuple[type[RunningSum], torch.device]:
         prefix, _, layer_key = key.partition("/")
         if prefix in ("outputs", "inputs"):
             weight = linear_map_from_key(layer_key).names[0]
-            return GramSum, self.layout.home(weight)
-        return super()._place(key)
+            return GramSum, self.layout.sum_device(weight)
+        return super()._class_and_device_of(key)
 
     def _block(self, layer: LinearMap) -> KroneckerBlock:
         """A map's two factors, from its sums."""

@@ -49,15 +49,15 @@ class CountedPositions:
 
     def is_image(self, gradient: Gradient) -> bool:
         """Whether a weight's positions are the pixels of an unpadded image, which all count."""
-        return not self._is_padded and any(len(use.kernel) > 1 for use in convolution_uses(gradient))
+        return not self._is_padded and any(len(use.kernel_size) > 1 for use in convolution_uses(gradient))
 
     def mask(self, gradient: LinearGradient, examples: slice, is_image: bool) -> Tensor:
         """Which positions count, ``(B, T)``, given the ``gradient`` of a range of the batch's examples."""
-        positions = gradient.backward.shape[3]
+        positions = gradient.grad_output.shape[3]
         if is_image or positions == 1:
             return self._example_counts[examples].expand(-1, positions)
 
-        has_gradient = gradient.backward.any(4).any(2).any(0)
+        has_gradient = gradient.grad_output.any(4).any(2).any(0)
         if self._is_first_token.shape[1] != positions:  # these positions are not the tokens
             return has_gradient
 

@@ -71,15 +71,15 @@ def linear_map_of(gradient: Gradient, names: tuple[str, ...]) -> LinearMap | Non
     """The map with the weight and bias ``names``; None unless the weight's ``gradient`` is one map's."""
     biases = len(names) - 1
     if isinstance(gradient, RoutedGradient):
-        outputs = gradient.backward.shape[2]
-        inputs = gradient.forward.shape[1]
+        outputs = gradient.grad_output.shape[2]
+        inputs = gradient.input.shape[1]
         return LinearMap(names, gradient.transposed, gradient.matrices, outputs, inputs + biases)
 
     sample = linear_sample(gradient)
     if sample is None:
         return None
-    _, _, groups, _, outputs = sample.backward.shape
-    inputs = sample.forward.shape[4]
+    _, _, groups, _, outputs = sample.grad_output.shape
+    inputs = sample.input.shape[4]
     return LinearMap(names, sample.transposed, groups, outputs, inputs + biases)
 
 
@@ -99,7 +99,7 @@ def linear_slices(gradient: Gradient, examples: int) -> Iterator[tuple[slice, Li
     step = examples
     if convolutions := convolution_uses(gradient):
         patch_size = sum(use.patch_size for use in convolutions)
-        step = max(1, 4 * tile_size(convolutions[0].forward.device) // patch_size)
+        step = max(1, 4 * tile_size(convolutions[0].input.device) // patch_size)
     for start in range(0, examples, step):
         span = slice(start, min(start + step, examples))
         linear = _as_linear(gradient.select(span))
@@ -164,7 +164,7 @@ def find_biases(
 def _as_linear(gradient: Gradient) -> LinearGradient | None:
     """A weight's gradients as those of a single linear map, if all its uses amount to one."""
     if isinstance(gradient, ConvGradient):
-        return gradient.product()
+        return gradient.to_linear()
     if isinstance(gradient, GradientSum):
         uses: list[Gradient] = []
         for part in gradient.parts:
@@ -180,8 +180,8 @@ def _is_summed_from(bias: Gradient, weight: Gradient) -> bool:
     """Whether the engine computed ``bias`` by summing the same tensor as the weight's output gradient."""
     if not (isinstance(weight, LinearGradient) and isinstance(bias, DenseGradient)):
         return False
-    groups = weight.backward.shape[2]
-    return groups == 1 and bias.sum_of == view_key(weight.backward[:, :, 0])
+    groups = weight.grad_output.shape[2]
+    return groups == 1 and bias.sum_of == view_key(weight.grad_output[:, :, 0])
 
 
 def _bias_gradient(weight: Gradient) -> tuple[Tensor, list[tuple[Tensor, int]]]:
@@ -190,17 +190,17 @@ def _bias_gradient(weight: Gradient) -> tuple[Tensor, list[tuple[Tensor, int]]]:
     Also returns the tensors that they are summed from, each with the number of summands per element.
     """
     if isinstance(weight, RoutedGradient):
-        return weight.at_outputs(), [(weight.backward, weight.depth)]
+        return weight.bias_gradients(), [(weight.grad_output, weight.max_rows)]
 
     sums = []
     summands = []
     for use in _factored_uses(weight):
-        grad_output = upcast(use.backward)
+        grad_output = upcast(use.grad_output)
         position_axes = [3] if isinstance(use, LinearGradient) else [2, *range(4, grad_output.ndim)]
         long_axes = [axis for axis in position_axes if grad_output.shape[axis] != 1]
         summed = grad_output.sum(long_axes) if long_axes else grad_output
         sums.append(summed.flatten(2))
-        summands.append((use.backward, grad_output.numel() // summed.numel()))
+        summands.append((use.grad_output, grad_output.numel() // summed.numel()))
     return sum(sums[1:], sums[0]), summands
 
 

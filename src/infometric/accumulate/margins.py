@@ -18,7 +18,7 @@ from infometric.core.provenance import ErrorMode, Provenance
 from infometric.engine.gradients import DenseGradient, Gradient
 from infometric.metric.block_diagonal import BlockDiagonal
 from infometric.metric.margins import MarginsBlock, as_stack
-from infometric.metric.spread import Spread
+from infometric.metric.uncertainty import Uncertainty
 
 _MAX_EXPONENT = 20  # gradients are scaled to below 2**20, so that sums of their squares do not overflow
 _RANK_ONE_NOTE = (
@@ -79,7 +79,7 @@ class MarginsAccumulator(DiagonalAccumulator):
 
         noise = [chunk.noise[k] for k in random_directions]
         for name, roots in chunk.gradients.items():
-            margins = to_float64(roots.tensors[0].to(self.layout.home(name))).square()
+            margins = to_float64(roots.tensors[0].to(self.layout.sum_device(name))).square()
             random_margins = [margins[k] for k in random_directions]
             self._margin_errors[name].add(random_margins, noise, chunk.examples, chunk.batch_size)
 
@@ -87,7 +87,7 @@ class MarginsAccumulator(DiagonalAccumulator):
         self,
         diagonal: dict[str, Tensor],
         stderr: dict[str, Tensor] | None,
-        spread: Spread,
+        spread: Uncertainty,
         provenance: Provenance,
     ) -> BlockDiagonal:
         if stderr is not None and self._has_sample_errors:

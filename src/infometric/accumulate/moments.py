@@ -46,7 +46,7 @@ class MomentAccumulator(Accumulator):
     def __init__(self, layout: Layout, error: ErrorMode = None) -> None:
         super().__init__(layout, error)
         # Each example's diagonal so far, (B, size), for parameters whose directions come in several chunks.
-        self._partial: dict[str, Tensor] = {}
+        self._partial_diagonals: dict[str, Tensor] = {}
         self._trace_errors = TotalErrors(self, "traces", len(layout.shapes))
         self._indices = {name: index for index, name in enumerate(layout.shapes)}
         self._uploads = UploadCache(capacity=64)
@@ -109,8 +109,8 @@ class MomentAccumulator(Accumulator):
         return []
 
     def close_batch(self, examples: int) -> None:
-        while self._partial:
-            name, diagonals = self._partial.popitem()
+        while self._partial_diagonals:
+            name, diagonals = self._partial_diagonals.popitem()
             traces = diagonals.sum(1)[None]
             self._add_traces({name: traces}, [1.0], slice(None), len(diagonals))
             self._squares(name).add(diagonals.sum(0))
@@ -195,17 +195,17 @@ class MomentAccumulator(Accumulator):
 
     def _add_partial(self, name: str, chunk: GradientChunk, exponent: int) -> None:
         """Add to each example's own diagonal, which can be squared only once all its directions are in."""
-        if name not in self._partial:
+        if name not in self._partial_diagonals:
             require_memory(
                 chunk.batch_size * self.layout.shapes[name].numel() * self.layout.dtype.itemsize,
-                self.layout.home(name),
+                self.layout.sum_device(name),
                 f"a population's error with this many passes over {chunk.batch_size} examples of {name}",
                 "Use smaller batches, or fewer passes.",
             )
-            self._partial[name] = self._zeros(name, chunk.batch_size)
+            self._partial_diagonals[name] = self._zeros(name, chunk.batch_size)
 
-        diagonals = self._partial[name][chunk.examples]
-        for examples, span, tile in chunk.gradients[name].shifted(-exponent).tiles(diagonals[0]):
+        diagonals = self._partial_diagonals[name][chunk.examples]
+        for examples, span, tile in chunk.gradients[name].times_power_of_two(-exponent).tiles(diagonals[0]):
             diagonals[examples, span] += tile.square_().sum(0).to(diagonals)
 
     def _add_traces(
@@ -238,8 +238,8 @@ class MomentAccumulator(Accumulator):
             squares = self.sum(key, [self.layout.shapes[name].numel()])
             squares.exponent = new_exponent
         elif squares.exponent < 2 * needed:
-            if name in self._partial:
-                ldexp_(self._partial[name], squares.exponent - new_exponent)
+            if name in self._partial_diagonals:
+                ldexp_(self._partial_diagonals[name], squares.exponent - new_exponent)
             squares.rescale(new_exponent)
         return squares.exponent // 2
 
@@ -262,8 +262,8 @@ class MomentAccumulator(Accumulator):
         """The sum under ``key``, if there is one. ``remove`` lets its memory go once the caller is done."""
         return self.sums.pop(key, None) if remove else self.sums.get(key)
 
-    def _place(self, key: str) -> tuple[type[RunningSum], torch.device]:
-        sum_class, device = super()._place(key)
+    def _class_and_device_of(self, key: str) -> tuple[type[RunningSum], torch.device]:
+        sum_class, device = super()._class_and_device_of(key)
         if key.startswith(("squares/", "fourths/", "group ")):
             return FlatSum, device
         return sum_class, device
@@ -271,4 +271,4 @@ class MomentAccumulator(Accumulator):
     def _zeros(self, name: str, *leading: int) -> Tensor:
         """Zeros of the shape ``(*leading, size)`` for a parameter, on the device of its sums."""
         size = self.layout.shapes[name].numel()
-        return torch.zeros(*leading, size, dtype=self.layout.dtype, device=self.layout.home(name))
+        return torch.zeros(*leading, size, dtype=self.layout.dtype, device=self.layout.sum_device(name))

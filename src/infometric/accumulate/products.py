@@ -69,7 +69,7 @@ class GradientProducts(Combinations):
         super().__init__(layout, len(rows))
         self.rows = rows
 
-    def givens(self) -> list[Tensor]:
+    def fixed_tensors(self) -> list[Tensor]:
         return [self.rows]
 
     def coefficients(self, chunk: GradientChunk, out: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from infometric.core.errors import ArgumentError, check_count
 from infometric.core.layout import Layout
 from infometric.core.numerics import norm
 from infometric.core.random import keyed_generator, signs_like
-from infometric.metric.base import Metric, aligned
+from infometric.metric.base import Metric, require_same_parameters
 
 _MAX_ELEMENTS = 2**25  # of the vectors that are multiplied at once
 
@@ -49,8 +49,8 @@ def approximation_error(info: Metric, reference: Metric, *, probes: int = 32, se
         >>> im.approximation_error(1.5 * info, info)
         Estimate(value=0.5, stderr=0.0)
     """
-    layout = aligned(info, info, "info").layout
-    aligned(info, reference, "The reference")
+    layout = require_same_parameters(info, info, "info").layout
+    require_same_parameters(info, reference, "The reference")
     check_count("probes", probes, least=2)
     check_count("seed", seed, least=0)
 

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from infometric.core.errors import ArgumentError
 from infometric.core.layout import Layout
 from infometric.core.precision import full_float32
-from infometric.metric.base import Metric, aligned
+from infometric.metric.base import Metric, require_same_parameters
 from infometric.metric.block_diagonal import BlockDiagonal
 from infometric.metric.blocks import Block, DiagonalBlock
-from infometric.metric.coverage import has_grown
 from infometric.metric.margins import MarginsBlock
-from infometric.model.eval_context import unwrap, unwrapped
+from infometric.metric.resizing import has_gained_rows
+from infometric.model.eval_context import strip_wrapper_prefix, unwrap
 
 _DIAGONAL_BLOCKS = (DiagonalBlock, MarginsBlock)
 
@@ -40,11 +40,11 @@ def ewc_penalty(model: nn.Module, anchor: Mapping[str, Tensor] | nn.Module, info
         >>> round(im.ewc_penalty(model, anchor, info).item(), 4)
         2.0
     """
-    layout = aligned(info, info, "info").layout
+    layout = require_same_parameters(info, info, "info").layout
     if not isinstance(anchor, Mapping | nn.Module):
         raise ArgumentError(f"The anchor is a {type(anchor).__name__}.\nGive a model or its state_dict().")
     if isinstance(anchor, Mapping):
-        anchor_state, _ = unwrapped(anchor, layout)
+        anchor_state, _ = strip_wrapper_prefix(anchor, layout)
     else:
         anchor_state = _named_parameters(anchor)
 
@@ -127,7 +127,7 @@ def _covered_by(layout: Layout, tensors: Mapping[str, Tensor], subject: str) -> 
     """The tensors that the metric covers, without any rows that they have gained since it was computed."""
     trimmed = dict(tensors)
     for name, shape in layout.shapes.items():
-        if has_grown(shape, getattr(tensors.get(name), "shape", shape)):
+        if has_gained_rows(shape, getattr(tensors.get(name), "shape", shape)):
             trimmed[name] = tensors[name][: shape[0]]
     return layout.pick(trimmed, subject, others=True)
 

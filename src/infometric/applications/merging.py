@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from infometric.applications.states import StateDict, States
+from infometric.applications.states import AlignedStateDicts, StateDict
 from infometric.core.errors import ArgumentError
 from infometric.core.numerics import cast_like, to_float64
 from infometric.core.wording import Phrase, printable
-from infometric.metric.addition import as_metrics
-from infometric.metric.base import Metric, aligned
-from infometric.metric.block_diagonal import resembling_sum
-from infometric.metric.solvers import ConjugateGradients, as_amount, require_finite
+from infometric.metric.base import Metric, require_same_parameters
+from infometric.metric.block_diagonal import approximate_weighted_sum
+from infometric.metric.checks import as_nonnegative, require_finite
+from infometric.metric.solvers import ConjugateGradients
+from infometric.metric.weighted_sums import as_compatible_metrics
 
 ENTRYWISE = ("diagonal", "margins")  # the structures that are zero off the diagonal
 _CHUNK_SIZE = 2**18  # elements to merge at once
@@ -65,16 +66,18 @@ def merge(
         raise ArgumentError(
             "There is no list of metrics.\nGive one with a result of im.fisher for each model."
         )
-    layouts = [aligned(info, info, f"Metric {index}").layout for index, info in enumerate(metrics)]
-    states = States(state_dicts, layouts)
+    layouts = [
+        require_same_parameters(info, info, f"Metric {index}").layout for index, info in enumerate(metrics)
+    ]
+    states = AlignedStateDicts(state_dicts, layouts)
     for remark in states.remarks():
         warnings.warn(printable(remark), stacklevel=2)
     merged = dict(merged_entries(states, metrics, weights, damping, rtol))
-    return {states.prefix + name: merged[name] for name in states.each[0]}
+    return {states.prefix + name: merged[name] for name in states.state_dicts[0]}
 
 
 def merged_entries(
-    states: States,
+    states: AlignedStateDicts,
     infos: Sequence[Metric | Mapping[str, Tensor]],
     weights: Sequence[float] | None,
     damping: float,
@@ -86,7 +89,7 @@ def merged_entries(
     tensors is read once, so it can be a file that loads them on demand.
     """
     shares = _normalise_weights(weights, len(infos))
-    damping = as_amount("damping", damping)
+    damping = as_nonnegative("damping", damping)
 
     metrics = [info for info in infos if isinstance(info, Metric)]
     solution = None
@@ -94,14 +97,14 @@ def merged_entries(
     if all(metric.structure in ENTRYWISE for metric in metrics):
         diagonals = [info.diagonal() if isinstance(info, Metric) else info for info in infos]
     else:
-        solution = _merge_by_solving(states.each, metrics, shares, damping, rtol)
+        solution = _merge_by_solving(states.state_dicts, metrics, shares, damping, rtol)
 
     for name, aliases in states.tied_names().items():
-        values: list[Any] = [state.get(name) for state in states.each]
+        values: list[Any] = [state.get(name) for state in states.state_dicts]
         first = values[0]
         if not isinstance(first, Tensor):
             merged = first
-        elif name in states.unlike or not first.is_floating_point():
+        elif name in states.mismatched or not first.is_floating_point():
             merged = first.detach().clone()
         elif name in states.covered:
             merged = (
@@ -171,9 +174,9 @@ def _merge_by_solving(
     With ``m`` the plain average, the offset ``x`` from it solves
     ``(sum_i w_i G_i + damping Id) x = sum_i w_i G_i (theta_i - m)``.
     """
-    metrics = as_metrics(infos)
+    metrics = as_compatible_metrics(infos)
     layout = metrics[0].layout
-    approximate_sum = resembling_sum(metrics, shares)
+    approximate_sum = approximate_weighted_sum(metrics, shares)
     if not damping:
         raise ArgumentError(
             "Metrics that are not diagonal are singular as a rule, so merging needs damping.",
@@ -217,7 +220,9 @@ def _normalise_weights(weights: Sequence[float] | None, count: int) -> list[floa
     """The models' weights, validated and scaled to sum to one."""
     if weights is None:
         return [1 / count] * count
-    amounts = [as_amount("A weight", weight) for weight in weights] if isinstance(weights, Iterable) else []
+    amounts = (
+        [as_nonnegative("A weight", weight) for weight in weights] if isinstance(weights, Iterable) else []
+    )
     if len(amounts) != count or not sum(amounts):
         raise ArgumentError(f"weights is {weights!r}.\nGive {count} numbers that are not all zero.")
     return [amount / sum(amounts) for amount in amounts]

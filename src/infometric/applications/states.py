@@ -11,7 +11,7 @@ from torch import Tensor
 from infometric.core.errors import ArgumentError, ShapeError
 from infometric.core.layout import Layout, abridge
 from infometric.core.wording import Phrase
-from infometric.model.eval_context import unwrapped
+from infometric.model.eval_context import strip_wrapper_prefix
 
 StateDict = Mapping[str, Any]
 
@@ -23,14 +23,14 @@ _ADAPTER_FACTOR = re.compile(
 )
 
 
-class States:
+class AlignedStateDicts:
     """The state dicts of the models to merge, validated against the layouts of their metrics.
 
     Attributes:
-        each: The state dicts, without any prefix that a wrapper such as ``torch.compile`` has added.
+        state_dicts: The state dicts, without any prefix that a wrapper such as ``torch.compile`` has added.
         prefix: The prefix that was removed from the first one.
         covered: The names that the metrics cover, as an ordered set.
-        unlike: The uncovered names that some model lacks or has in another shape, as an ordered set.
+        mismatched: The uncovered names that some model lacks or has in another shape, as an ordered set.
     """
 
     def __init__(self, state_dicts: Iterable[StateDict], layouts: Sequence[Layout]) -> None:
@@ -41,12 +41,12 @@ class States:
                 "Give a list with one model.state_dict() for each metric."
             )
         states_and_prefixes = [
-            unwrapped(state, layout) for state, layout in zip(states, layouts, strict=True)
+            strip_wrapper_prefix(state, layout) for state, layout in zip(states, layouts, strict=True)
         ]
-        self.each = [state for state, _ in states_and_prefixes]
+        self.state_dicts = [state for state, _ in states_and_prefixes]
         _, self.prefix = states_and_prefixes[0]
         self.covered = dict.fromkeys(name for layout in layouts for name in layout.shapes)
-        self.unlike: dict[str, None] = {}
+        self.mismatched: dict[str, None] = {}
 
         self._refuse_adapters()
         for index, layout in enumerate(layouts):
@@ -55,17 +55,17 @@ class States:
 
     def remarks(self) -> Iterator[str]:
         """Sentences on the entries that will not be merged."""
-        if names := [name for name in self.unlike if name in self.each[0]]:
+        if names := [name for name in self.mismatched if name in self.state_dicts[0]]:
             yield f"From the first model alone, as the others lack them or differ in shape: {abridge(names)}."
-        if names := [name for name in self.unlike if name not in self.each[0]]:
+        if names := [name for name in self.mismatched if name not in self.state_dicts[0]]:
             yield f"Left out, as the first model lacks them: {abridge(names)}."
 
     def tied_names(self) -> dict[str, list[str]]:
         """The first model's names in groups of tied ones, each under the name to merge the group by."""
         groups = defaultdict(list)
         names_by_memory: dict[object, str] = {}
-        for name in self.each[0]:
-            values = [state.get(name) for state in self.each]
+        for name in self.state_dicts[0]:
+            values = [state.get(name) for state in self.state_dicts]
             source = name
             if name not in self.covered and all(isinstance(value, Tensor) for value in values):
                 memory = tuple(_memory_key(value) for value in values)
@@ -80,24 +80,26 @@ class States:
         one constant in all the models: a fresh norm's weight and its running variance are both ones.
         """
         equal = [
-            other for other in self.covered if all(_equal(state[name], state[other]) for state in self.each)
+            other
+            for other in self.covered
+            if all(_equal(state[name], state[other]) for state in self.state_dicts)
         ]
         if not equal:
             return None
 
-        first = self.each[0]
+        first = self.state_dicts[0]
         for other in equal:
             if first[other].data_ptr() == first[name].data_ptr():
                 return other
 
         first_element = first[name].flatten()[:1]
-        is_constant = all((state[name] == first_element.to(state[name])).all() for state in self.each)
+        is_constant = all((state[name] == first_element.to(state[name])).all() for state in self.state_dicts)
         return None if is_constant else equal[0]
 
     def _compare_with_first(self, index: int) -> None:
         """Record the names in which a state dict differs from the first, and refuse any that are covered."""
-        first_shapes = _shapes(self.each[0])
-        shapes = _shapes(self.each[index])
+        first_shapes = _shapes(self.state_dicts[0])
+        shapes = _shapes(self.state_dicts[index])
         differing = [name for name in first_shapes | shapes if first_shapes.get(name) != shapes.get(name)]
         if covered := [repr(name) for name in differing if name in self.covered]:
             raise ShapeError(
@@ -108,17 +110,19 @@ class States:
                     "metrics with {select}."
                 ),
             )
-        self.unlike |= dict.fromkeys(differing)
+        self.mismatched |= dict.fromkeys(differing)
 
     def _check_metric(self, index: int, layout: Layout) -> None:
         """Refuse a metric that does not fit its state dict, or that covers less than the others."""
-        if missing := [repr(name) for name in layout.shapes if name not in self.each[index]]:
+        if missing := [repr(name) for name in layout.shapes if name not in self.state_dicts[index]]:
             raise ShapeError(
                 f"State dict {index} lacks {abridge(missing)}.\nGive the state_dict() of the model that the "
                 "metric was computed for. A file of weights may have other names: transformers renames some "
                 "on saving and on loading."
             )
-        layout.pick(self.each[index], f"State dict {index}", others=True)  # for its check of the shapes
+        layout.pick(
+            self.state_dicts[index], f"State dict {index}", others=True
+        )  # for its check of the shapes
         if missing := [repr(name) for name in self.covered if name not in layout.shapes]:
             raise ShapeError(
                 f"Metric {index} lacks {abridge(missing)}, which another covers.",
@@ -131,11 +135,11 @@ class States:
         ``(A, B)`` and ``(-A, -B)`` are the same adapter, but their averages are zero. If the models share
         ``A``, averaging ``B`` is right.
         """
-        all_names = dict.fromkeys(name for state in self.each for name in state)
+        all_names = dict.fromkeys(name for state in self.state_dicts for name in state)
         differing_by_layer = defaultdict(list)
         for name in all_names:
             if match := _ADAPTER_FACTOR.fullmatch(name):
-                first, *others = (state.get(name) for state in self.each)
+                first, *others = (state.get(name) for state in self.state_dicts)
                 if not all(_equal(other, first) for other in others):
                     differing_by_layer[match["layer"]].append(name)
 

@@ -14,7 +14,7 @@ from infometric.cli.messages import prints_to_stderr, say
 from infometric.cli.options import FisherOptions
 from infometric.cli.results import print_result
 from infometric.cli.vocabulary import ESTIMATORS, OPTIONS
-from infometric.core.files import claimed
+from infometric.core.files import lock_output
 from infometric.data.opening import Data
 from infometric.hf.job import FisherJob
 from infometric.hf.options import DataOptions, ModelOptions
@@ -43,7 +43,7 @@ def compute(
         with synchronised():
             if is_writer:
                 for path in filter(None, [options.output, options.report, options.checkpoint]):
-                    locks.enter_context(claimed(path))
+                    locks.enter_context(lock_output(path))
         with synchronised():
             checkpoint = _open_checkpoint(options)
             workload = load_model(model_options, data_options, data)

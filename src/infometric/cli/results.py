@@ -11,7 +11,7 @@ import click
 from infometric.cli.vocabulary import OPTIONS, options_for
 from infometric.core.wording import paragraph
 from infometric.estimators.probe import Exact
-from infometric.metric.base import Metric, rows_of
+from infometric.metric.base import Metric, summary_rows
 from infometric.metric.summary import by_layer
 from infometric.report.verdict import judge, layer_error
 from infometric.theory.advice import Advice, format_advice
@@ -52,7 +52,7 @@ def print_json(value: Any) -> None:
 
 
 def _table_and_verdict(info: Metric, all_rows: bool) -> str:
-    verdict = judge(info, by_layer(rows_of(info)))
+    verdict = judge(info, by_layer(summary_rows(info)))
     sentences = [verdict.finding, *(OPTIONS.spell(advice) for advice in verdict.advice)]
 
     # The table includes the notes, whose options must be spelled as flags.
@@ -63,14 +63,14 @@ def _table_and_verdict(info: Metric, all_rows: bool) -> str:
 
 
 def _summary(info: Metric, extra: Mapping[str, object]) -> dict[str, object]:
-    rows = rows_of(info)
+    rows = summary_rows(info)
     layers = by_layer(rows)
     provenance = info.provenance
     parameters = {
         row.name: {
             "shape": row.shape,
             "trace": row.trace,
-            "trace_stderr": row.trace_noise,
+            "trace_stderr": row.trace_stderr,
             "relative_error": row.relative_error,
         }
         for row in rows

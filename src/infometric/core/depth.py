@@ -29,7 +29,7 @@ class ParameterLocation:
     depth: tuple[str, ...]
 
 
-def places(names: Collection[str]) -> dict[str, ParameterLocation]:
+def locate_parameters(names: Collection[str]) -> dict[str, ParameterLocation]:
     """Locate each of a model's parameters, given all their names.
 
     >>> locations = places(["h.0.fc.weight", "h.1.fc.weight", "head.0.weight", "head.2.weight"])

@@ -27,7 +27,7 @@ def as_path(path: PathLike) -> Path:
 
 
 @contextmanager
-def replacing(path: PathLike, *, folder: bool = False) -> Iterator[Path]:
+def atomic_write(path: PathLike, *, folder: bool = False) -> Iterator[Path]:
     """Yield a temporary file or folder to write, which then replaces ``path`` atomically.
 
     A reader, or a restart after a crash, sees either the old file or the complete new one. Temporary files
@@ -64,7 +64,7 @@ def replacing(path: PathLike, *, folder: bool = False) -> Iterator[Path]:
 
 
 @contextmanager
-def claimed(path: PathLike) -> Iterator[None]:
+def lock_output(path: PathLike) -> Iterator[None]:
     """Lock ``path`` against other runs while its contents are being computed."""
     lock_path = _hidden_sibling(Path(os.path.realpath(path)), "lock")
     with ExitStack() as stack:

@@ -24,13 +24,13 @@ class Layout:
         shapes: The shape of each parameter.
         dtype: The dtype that sums over these parameters are kept in.
         device: The device of a finished result.
-        homes: The device on which each parameter's sums are accumulated, by default the parameter's.
+        sum_devices: The device on which each parameter's sums are accumulated, by default the parameter's.
     """
 
     shapes: dict[str, torch.Size]
     dtype: torch.dtype
     device: torch.device
-    homes: Mapping[str, torch.device] = field(default_factory=dict, compare=False, repr=False)
+    sum_devices: Mapping[str, torch.device] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor]) -> Self:
@@ -74,9 +74,9 @@ class Layout:
         """The layout of some of the parameters, in the order given."""
         return replace(self, shapes={name: self.shapes[name] for name in names})
 
-    def home(self, name: str) -> torch.device:
+    def sum_device(self, name: str) -> torch.device:
         """The device for a parameter's sums."""
-        return self.homes.get(name, self.device)
+        return self.sum_devices.get(name, self.device)
 
     def by_module(self) -> dict[str, list[str]]:
         """The names of the parameters, grouped by the module that directly holds them."""
@@ -187,7 +187,7 @@ def _matching_ids(model: nn.Module, patterns: str | Iterable[str] | None) -> set
     by_any_name = dict(model.named_parameters(remove_duplicate=False))
     ids: set[int] = set()
     for pattern in patterns:
-        ids.update(id(by_any_name[name]) for name in matches(pattern, by_any_name))
+        ids.update(id(by_any_name[name]) for name in matching_names(pattern, by_any_name))
     return ids
 
 
@@ -211,7 +211,7 @@ def _is_offloaded(model: nn.Module) -> bool:
     return any(accelerate_hooks(module) for module in model.modules())
 
 
-def matches(pattern: object, names: Iterable[str]) -> list[str]:
+def matching_names(pattern: object, names: Iterable[str]) -> list[str]:
     """The names that match a name or a glob pattern. It is an error if none does."""
     if not isinstance(pattern, str):
         raise ArgumentError(

@@ -32,7 +32,7 @@ def global_states(devices: Iterable[torch.device]) -> dict[torch.device, Tensor]
 
 
 @contextmanager
-def drawing_from(states: dict[torch.device, Tensor]) -> Iterator[None]:
+def with_global_states(states: dict[torch.device, Tensor]) -> Iterator[None]:
     """Set the devices' global random states, and restore the previous ones on exit."""
     before = {device: _global_state(device) for device in states}
     _set_global_states(states)
@@ -55,7 +55,7 @@ def as_global_rng(generator: torch.Generator) -> Iterator[None]:
         states[host] = keyed_generator(host, *key).get_state()
 
     states[device] = generator.get_state()
-    with drawing_from(states):
+    with with_global_states(states):
         try:
             yield
         finally:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Training:
+class OptimizerDefaults:
     """The optimizer's defaults for a structure, on minibatches.
 
     Attributes:
@@ -33,15 +33,15 @@ class Structure:
         blocks: The classes of block that it is stored as, each a ``module:class`` in `infometric.metric`.
             Without any, it cannot be saved or averaged.
         training: The optimizer's defaults for it; None if the optimizer cannot use it.
-        whole: Whether it is one block over all parameters, with the entries between different ones.
+        single_block: Whether it is one block over all parameters, with the entries between different ones.
         linear: Whether a sum of such metrics has the same structure, so that they can be pooled.
         replicable: Whether it can also keep separate sums for groups of examples (replicates).
     """
 
     accumulator: str | None
     blocks: tuple[str, ...] = ()
-    training: Training | None = None
-    whole: bool = False
+    training: OptimizerDefaults | None = None
+    single_block: bool = False
     linear: bool = False
     replicable: bool = False
 
@@ -51,24 +51,34 @@ _DENSE = "blocks:DenseBlock"
 
 STRUCTURES = {
     "diagonal": Structure(
-        "diagonal:DiagonalAccumulator", (_DIAGONAL,), Training(3e-3, 1, 1), linear=True, replicable=True
+        "diagonal:DiagonalAccumulator",
+        (_DIAGONAL,),
+        OptimizerDefaults(3e-3, 1, 1),
+        linear=True,
+        replicable=True,
     ),
     "margins": Structure(
         "margins:MarginsAccumulator", ("margins:MarginsBlock",), linear=True, replicable=True
     ),
-    "dense": Structure("dense:DenseAccumulator", (_DENSE,), Training(3e-4, 1, 32), whole=True, linear=True),
+    "dense": Structure(
+        "dense:DenseAccumulator", (_DENSE,), OptimizerDefaults(3e-4, 1, 32), single_block=True, linear=True
+    ),
     "block": Structure("dense:BlockAccumulator", (_DENSE,), linear=True),
-    "kfac": Structure("kfac:KfacAccumulator", ("kronecker:KroneckerBlock", _DIAGONAL), Training(3e-3, 10, 1)),
+    "kfac": Structure(
+        "kfac:KfacAccumulator", ("kronecker:KroneckerBlock", _DIAGONAL), OptimizerDefaults(3e-3, 10, 1)
+    ),
     "ekfac": Structure("ekfac:EkfacAccumulator", ("kronecker:CorrectedBlock", _DIAGONAL)),
-    "implicit": Structure("implicit:ImplicitAccumulator", (), Training(3e-3, 1, 32), whole=True),
-    "sampled": Structure(None, ("lowrank:LowRankBlock",), whole=True),
+    "implicit": Structure(
+        "implicit:ImplicitAccumulator", (), OptimizerDefaults(3e-3, 1, 32), single_block=True
+    ),
+    "sampled": Structure(None, ("lowrank:LowRankBlock",), single_block=True),
 }
 
 
 def structures_with(*fields: str) -> tuple[str, ...]:
     """The names of the structures for which these fields are set.
 
-    >>> structures_with("accumulator", "whole")
+    >>> structures_with("accumulator", "single_block")
     ('dense', 'implicit')
     """
     names = []

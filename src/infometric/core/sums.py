@@ -180,7 +180,7 @@ class FlatSum(RunningSum):
         index = index.to(self.head.device)
         if self._dither:
             # Each row must be dithered once, so duplicates are summed into one of them and the others zeroed.
-            representatives = first_places(index)
+            representatives = duplicate_representatives(index)
             rows = (matrix[index] * self._dither).index_add_(
                 0, representatives, rows.to(matrix), alpha=factor
             )
@@ -213,7 +213,7 @@ class FlatSum(RunningSum):
         return -dither if is_second else dither
 
 
-def first_places(index: Tensor) -> Tensor:
+def duplicate_representatives(index: Tensor) -> Tensor:
     """For each element along the last axis, the position of the one that represents all its duplicates."""
     sorted_index, order = index.contiguous().sort(-1)
     return order.gather(-1, torch.searchsorted(sorted_index, index.contiguous()))

@@ -14,7 +14,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from infometric.core.files import FileError, PathLike, as_path, replacing
+from infometric.core.files import FileError, PathLike, as_path, atomic_write
 
 _DTYPE_NAMES = {
     torch.float64: "F64",
@@ -52,7 +52,7 @@ def write_tensors(path: PathLike, tensors: Mapping[str, Tensor], metadata: Mappi
 
     encoded = json.dumps({"__metadata__": texts, **header}, separators=(",", ":")).encode()
     encoded += b" " * (-len(encoded) % 8)  # so that the data starts at a multiple of 8 bytes
-    with replacing(path) as partial, partial.open("wb") as file:
+    with atomic_write(path) as partial, partial.open("wb") as file:
         file.write(len(encoded).to_bytes(8, "little") + encoded)
         for key in header:
             file.write(bytes_of(tensors[key]))
@@ -101,7 +101,7 @@ class TensorFile(Mapping[str, Tensor]):
     def __len__(self) -> int:
         return len(self._header)
 
-    def outlines(self) -> dict[str, Tensor]:
+    def meta_tensors(self) -> dict[str, Tensor]:
         """Meta tensors with the shapes and dtypes of the file's tensors. No data is read."""
         return {
             key: torch.empty(entry["shape"], dtype=_DTYPES_BY_NAME[entry["dtype"]], device="meta")

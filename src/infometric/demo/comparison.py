@@ -16,7 +16,7 @@ from infometric.estimators.empirical import Empirical
 from infometric.estimators.probe import Exact, Probe
 from infometric.estimators.score import Score
 from infometric.metric.base import Metric
-from infometric.metric.summary import Row, by_layer, summarise, total
+from infometric.metric.summary import Row, by_layer, sum_rows, summarise
 
 SEEDS = 10  # runs of each random estimator
 PASSES = 2  # backward passes of each run
@@ -93,14 +93,14 @@ def _real_errors(estimates: list[Metric], exact: Metric) -> list[float]:
 
     errors = []
     for index, exact_row in enumerate(_layer_rows(exact_diagonal)):
-        errors.append(_rms(rows[index].size / exact_row.size for rows in error_rows))
+        errors.append(_rms(rows[index].diagonal_norm / exact_row.diagonal_norm for rows in error_rows))
     return errors
 
 
 def _layer_rows(diagonal: Mapping[str, Tensor], stderr: Mapping[str, Tensor] | None = None) -> list[Row]:
     """A summary of each layer, and then of the whole model."""
     layers = by_layer(summarise(diagonal, stderr))
-    return [*layers, total(layers)]
+    return [*layers, sum_rows(layers)]
 
 
 def _rms(values: Iterable[float]) -> float:

@@ -21,7 +21,7 @@ from infometric.engine.gradients import Gradient
 from infometric.engine.plan import Plan
 from infometric.engine.plan_cache import get_plan
 
-_ALL = 2**25  # the parameters nearest the output are all checked, up to this many elements
+_ALWAYS_CHECKED = 2**25  # the parameters nearest the output are all checked, up to this many elements
 
 
 def audit(output: Tensor, parameters: Mapping[str, Tensor], tolerance: float) -> set[str]:
@@ -144,7 +144,7 @@ def _choose_parameters(
     depth = 0  # the elements of the parameters that are nearer the output
     for name, signature in signatures.items():
         size = parameters[name].numel()
-        is_near_output = depth + size <= _ALL
+        is_near_output = depth + size <= _ALWAYS_CHECKED
         has_hooks = signature == name
         is_new = depth <= search_depth and signature not in seen_signatures
         if is_near_output or has_hooks or is_new:

@@ -32,7 +32,7 @@ SiteGradients = list[tuple[Site, Gradient]]  # sites, each with the gradients of
 BackwardPass = Callable[[Tensor], None]  # runs autograd for one vector of the output's shape
 Grouping = Literal["parameter", "module", "all"]  # whose gradients a consumer needs in the same call
 
-_PARTS = 6  # kept low, because each flush costs the consumer a host synchronisation
+_FLUSHES_PER_PASS = 6  # kept low, because each flush costs the consumer a host synchronisation
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class FastPath:
         indirect = {name for site in self._sites if not site.direct for name in site.sources}
         self._finished_after_pass = indirect | plan.general
         self.derived = {name: parameters[name] for name in sorted(indirect - plan.general)}
-        self.footprint = sum(self._output_sizes.values())
+        self.elements_per_direction = sum(self._output_sizes.values())
 
     def pull_back(
         self,
@@ -93,7 +93,7 @@ class FastPath:
         """
         backward = backward or self._backward_to_sites
         stacks = self._run_all_but_last(vectors, backward)
-        buffer = _GradientBuffer(self._sites, self._finished_after_pass, consumer, self._room())
+        buffer = _GradientBuffer(self._sites, self._finished_after_pass, consumer, self._buffer_capacity())
         keep_dtype = consumer is not None and consumer.grouping == "parameter"
 
         def apply_rules(node: Node, grad_output: Tensor) -> None:
@@ -169,10 +169,10 @@ class FastPath:
         if edges := [GradientEdge(node, 0) for node in self._sites_by_node]:
             torch.autograd.backward(self._output, vector, retain_graph=True, inputs=edges)
 
-    def _room(self) -> int:
+    def _buffer_capacity(self) -> int:
         """How many elements of ``grad_output``, for one direction, may pile up before a flush."""
         tile = tile_size(self._output.device)
-        return min(max(self.footprint // _PARTS, 2 * tile), 8 * tile)
+        return min(max(self.elements_per_direction // _FLUSHES_PER_PASS, 2 * tile), 8 * tile)
 
     def _derived_gradients(
         self, site_gradients: SiteGradients, directions: int, examples: slice

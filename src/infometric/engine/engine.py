@@ -3,7 +3,7 @@
     engine = Engine(model, family)
     with engine.eval_context():
         evaluation = Evaluation(engine, batch)     # the forward pass
-        evaluation.pull(vectors, consume)     # per-example gradients J^T z for each vector z
+        evaluation.pull_back(vectors, consume)     # per-example gradients J^T z for each vector z
 
 An evaluation plans its batch, checks the model if the run has not done so yet, and then combines the fast
 path of `backward` with the general path, which is plain autograd on one example at a time.
@@ -32,13 +32,13 @@ from infometric.engine.gradients import DenseGradient, Gradient
 from infometric.engine.plan import Plan
 from infometric.engine.plan_cache import get_plan
 from infometric.engine.unreached import refuse_swapped
+from infometric.geometry.batch_values import BatchFunction, BatchValue
 from infometric.geometry.families.base import Family
-from infometric.geometry.given import BatchFunction, BatchValue
 from infometric.model.eval_context import unwrap
 from infometric.model.independence import BatchSplitter, mixing_error
-from infometric.model.outputs import Forward, ModelRunner, Output
+from infometric.model.runner import Forward, ModelRunner, Output
 
-_WRITTEN_OUT = 2**24  # elements of materialised per-example gradients that are held at once
+_MAX_MATERIALISED = 2**24  # elements of materialised per-example gradients that are held at once
 
 
 class Engine:
@@ -121,9 +121,9 @@ class Evaluation:
         self._plan: Plan | None = None
 
     @property
-    def footprint(self) -> int:
-        """How many elements of memory each vector that is given to `pull` keeps alive."""
-        return self._fast_path.footprint + self.output.values.numel() + self._materialised_size
+    def elements_per_direction(self) -> int:
+        """How many elements of memory each vector that is given to `pull_back` keeps alive."""
+        return self._fast_path.elements_per_direction + self.output.values.numel() + self._materialised_size
 
     @cached_property
     def tolerance(self) -> float:
@@ -135,7 +135,7 @@ class Evaluation:
         is_half_precision = eps > 1e-4
         return 8 * eps if is_half_precision else max(1e3 * eps, 1e-10)
 
-    def pull(
+    def pull_back(
         self,
         vectors: Sequence[Tensor],
         consume: Callable[[slice, dict[str, Gradient]], None],
@@ -153,7 +153,7 @@ class Evaluation:
         consumer = GradientConsumer(partial(consume, slice(0, self.examples)), grouping)
         remaining = self._fast_path.pull_back(vectors, scales, consumer)
 
-        examples_at_once = max(1, _WRITTEN_OUT // max(1, len(vectors) * self._materialised_size))
+        examples_at_once = max(1, _MAX_MATERIALISED // max(1, len(vectors) * self._materialised_size))
         for start in range(0, self.examples, examples_at_once):
             examples = slice(start, min(start + examples_at_once, self.examples))
             gradients = self._fast_path.collect(remaining, len(vectors), examples)
@@ -173,7 +173,7 @@ class Evaluation:
         axis = self.engine.split_axis
         if not plan.used or self.examples <= 1 or axis is None:
             return None
-        return self._splitter.part([example], axis)
+        return self._splitter.verified_outputs([example], axis)
 
     def check_and_plan(self) -> Plan:
         """Decide each parameter's path on this batch, and record it in the engine.

@@ -228,7 +228,7 @@ def _conv_kernel(use: Use, grad_output: Tensor) -> Gradient:
         upcast(grad_output),
         use.split(use.saved_tensor("input"))[None],
         transposed=saved(use.node, "transposed"),
-        kernel=kernel_size,
+        kernel_size=kernel_size,
         stride=per_spatial_dim("stride"),
         padding=per_spatial_dim("padding"),
         dilation=per_spatial_dim("dilation"),

@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from infometric.core.numerics import absmax, to_float64, upcast
 from infometric.engine.engine import Engine, Evaluation
-from infometric.model.outputs import Output
+from infometric.model.runner import Output
 
 
 class TangentEvaluation(Evaluation):

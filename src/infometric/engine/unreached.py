@@ -16,7 +16,7 @@ from infometric.core.errors import ModelError
 from infometric.core.graph import reverse_topological
 from infometric.core.layout import abridge
 from infometric.core.wording import Phrase
-from infometric.model.outputs import ModelRunner
+from infometric.model.runner import ModelRunner
 
 
 def unreached_note(names: Collection[str]) -> str:

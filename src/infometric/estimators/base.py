@@ -21,7 +21,7 @@ from infometric.estimators.sampling import Factors
 from infometric.estimators.tally import Tally
 from infometric.geometry.factors import Factor, Geometry
 from infometric.geometry.families.base import Family
-from infometric.model.outputs import Output
+from infometric.model.runner import Output
 
 #: See `Direction.noise`. A tensor has one value for each example.
 NoiseFactor = float | Tensor

@@ -13,7 +13,7 @@ from infometric.estimators.base import Assessment, Direction, Directions, Estima
 from infometric.estimators.positions import RowVectors
 from infometric.estimators.tally import Tally
 from infometric.geometry.families.heads import Heads
-from infometric.model.roles import IGNORED
+from infometric.model.roles import IGNORE_INDEX
 
 # Labels on the CPU with one row for each position; for several heads, a mapping of those.
 _RowLabels = Tensor | dict[Any, Tensor]
@@ -52,7 +52,7 @@ class Empirical(Estimator):
         return "Empirical()"
 
     def _row_labels(self, step: Step) -> _RowLabels:
-        find_labels = self.labels or step.output.labelling.find
+        find_labels = self.labels or step.output.label_alignment.find
         labels = find_labels(step.batch)
         if labels is None:
             raise DataError(
@@ -72,7 +72,7 @@ def _scores(step: Step, labels: _RowLabels) -> Iterator[RowVectors]:
         else:
             are_class_indices = step.family.event_ndim and labels.ndim == 1 and not labels.is_floating_point()
             if are_class_indices:
-                rows = rows[labels[rows].long() != IGNORED]
+                rows = rows[labels[rows].long() != IGNORE_INDEX]
             row_labels = labels[rows]
         if len(rows):
             yield rows, step.family.score(step.positions.at(rows), row_labels)
@@ -83,7 +83,7 @@ def _as_rows(step: Step, batch_labels: Any) -> Tensor:
     examples, positions = step.positions.mask.shape
     rows = examples * positions
     labels = torch.as_tensor(batch_labels, device="cpu")
-    labels = step.output.labelling.line_up(labels, step.batch, positions).detach()
+    labels = step.output.label_alignment.align(labels, step.batch, positions).detach()
     if labels.shape[:1] != (examples,) or labels.numel() % rows:
         raise ShapeError(
             f"The labels have the shape {tuple(labels.shape)}, but the output has {examples} examples of "

@@ -15,7 +15,7 @@ from infometric.core.memory import tile_size
 from infometric.core.numerics import accumulation_dtype, upcast
 from infometric.core.transfer import UploadCache
 from infometric.geometry.families.base import Family
-from infometric.model.outputs import Output
+from infometric.model.runner import Output
 
 #: The indices ``(N,)`` of some rows, and a vector ``(N, *event)`` for each.
 RowVectors = tuple[Tensor, Tensor]

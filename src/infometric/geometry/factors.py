@@ -91,7 +91,7 @@ class ExplicitFactor:
         signs = signs_like(remaining.new_empty(sign_shape), generator)
         return (signs * remaining).sum(0)
 
-    def signed(self, skip: int) -> Iterator[Tensor]:
+    def probe_terms(self, skip: int) -> Iterator[Tensor]:
         """Yield the vectors that `probe` sums, each with an independent sign."""
         return iter(self.vectors[skip:].unbind())
 

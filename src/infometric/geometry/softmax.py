@@ -69,11 +69,11 @@ class SoftmaxFactor:
         sorted_probe[:, -1:] -= first_term.sum(-1, keepdim=True)
         return classes.unsort(sorted_probe, add_to=first_term)
 
-    def tails(self, count: int) -> Tensor:
+    def remaining_traces(self, count: int) -> Tensor:
         """The trace that remains after the first 0, 1, ..., ``count`` columns, ``(N, count + 1)``."""
         return _SortedClasses(self.logits, count).remaining_traces()
 
-    def signed(self, skip: int) -> Iterator[Tensor]:
+    def probe_terms(self, skip: int) -> Iterator[Tensor]:
         """Yield the vectors that `probe` sums, each with an independent sign."""
         classes = self._sort_for_probe(skip)
         sorted_count = classes.column_scales.shape[1]

@@ -15,16 +15,16 @@ import torch
 from torch import Tensor
 
 from infometric.applications.merging import ENTRYWISE, merged_entries
-from infometric.applications.states import States
+from infometric.applications.states import AlignedStateDicts
 from infometric.core.errors import ArgumentError, ErrorLocation, ModelError, ShapeError
-from infometric.core.files import claimed, replacing
-from infometric.core.layout import Layout, matches
+from infometric.core.files import atomic_write, lock_output
+from infometric.core.layout import Layout, matching_names
 from infometric.core.tensor_files import TensorFile, open_tensors
 from infometric.core.wording import Phrase
 from infometric.hf.pretrained import Pretrained, quiet_transformers
 from infometric.metric.base import Metric
 from infometric.metric.block_diagonal import load
-from infometric.metric.file_format import Contents
+from infometric.metric.file_format import MetricFile
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class _FisherFile:
 
     path: str
     tensors: TensorFile
-    header: Contents
+    header: MetricFile
 
 
 @dataclass(frozen=True)
@@ -89,11 +89,11 @@ def merge_into(
         trust_remote_code: Whether to run the Python code that comes with a model.
         params: Glob patterns of the parameters whose Fisher is used. By default, all that the files cover.
     """
-    with claimed(folder), ExitStack() as open_files:
+    with lock_output(folder), ExitStack() as open_files:
         fisher_files = []
         for path in fisher_paths:
             tensors = open_files.enter_context(open_tensors(path))
-            fisher_files.append(_FisherFile(path, tensors, Contents.outline(path, tensors)))
+            fisher_files.append(_FisherFile(path, tensors, MetricFile.read_header(path, tensors)))
         _check_pairing(model_names, fisher_files)
         all_diagonal = all(file.header.structure in ENTRYWISE for file in fisher_files)
 
@@ -134,7 +134,7 @@ def _prepare_input(
 
     selected: set[str] = set()
     for pattern in params or ["*"]:
-        selected.update(matches(pattern, stored_names))
+        selected.update(matching_names(pattern, stored_names))
     stored_names = {name: stored for name, stored in stored_names.items() if name in selected}
     shapes = {name: stored_shapes[stored] for name, stored in stored_names.items()}
     layout = replace(file.header.layout, shapes=shapes)
@@ -202,9 +202,11 @@ def _check_covers_changed_weights(
         )
 
 
-def _match_states(inputs: Sequence[_MergeInput], model_names: Sequence[str]) -> States:
+def _match_states(inputs: Sequence[_MergeInput], model_names: Sequence[str]) -> AlignedStateDicts:
     try:
-        return States([entry.model.state_dict() for entry in inputs], [entry.layout for entry in inputs])
+        return AlignedStateDicts(
+            [entry.model.state_dict() for entry in inputs], [entry.layout for entry in inputs]
+        )
     except ShapeError as error:  # whose message calls the models by their indices
         numbered = ", ".join(f"{name} ({index})" for index, name in enumerate(model_names))
         error.add_note(ErrorLocation(numbered))
@@ -212,9 +214,9 @@ def _match_states(inputs: Sequence[_MergeInput], model_names: Sequence[str]) -> 
 
 
 def _merge_into_first(
-    states: States, inputs: Sequence[_MergeInput], weights: Sequence[float] | None, damping: float
+    states: AlignedStateDicts, inputs: Sequence[_MergeInput], weights: Sequence[float] | None, damping: float
 ) -> None:
-    first_state = states.each[0]
+    first_state = states.state_dicts[0]
     with torch.no_grad():
         for name, merged in merged_entries(states, [entry.fisher for entry in inputs], weights, damping):
             if isinstance(merged, Tensor):
@@ -222,14 +224,14 @@ def _merge_into_first(
             del merged  # before the next one is computed
 
 
-def _log_remarks(models: Sequence[Any], first_name: str, states: States) -> None:
+def _log_remarks(models: Sequence[Any], first_name: str, states: AlignedStateDicts) -> None:
     """Log what the user may not expect of the merged model."""
     for remark in states.remarks():
         logger.info(remark)
     if any(model.config.id2label != models[0].config.id2label for model in models):
         logger.info(f"The models name their classes differently. The names of {first_name} are kept.")
 
-    accounted_for = states.covered.keys() | states.unlike.keys()
+    accounted_for = states.covered.keys() | states.mismatched.keys()
     averaged = [name for name, _ in models[0].named_parameters() if name not in accounted_for]
     if averaged:
         logger.info(
@@ -238,7 +240,7 @@ def _log_remarks(models: Sequence[Any], first_name: str, states: States) -> None
 
 
 def _save(folder: Path, model: Any, source: Pretrained, head: str) -> None:
-    with replacing(folder, folder=True) as staging:
+    with atomic_write(folder, folder=True) as staging:
         with quiet_transformers():
             model.save_pretrained(staging)
         try:

@@ -29,7 +29,7 @@ from infometric.hf.token_ids import (
     TokenIds,
     TokenIdsCollator,
 )
-from infometric.model.roles import IGNORED
+from infometric.model.roles import IGNORE_INDEX
 
 logger = logging.getLogger(__name__)
 
@@ -143,7 +143,7 @@ class TextPreprocessor:
 
         scored = None
         if self.head in LANGUAGE_MODEL_HEADS:
-            some_ignored = any(IGNORED in record.value["labels"] for record in records)
+            some_ignored = any(IGNORE_INDEX in record.value["labels"] for record in records)
             scored = ScoredTokens.AS_SAVED if some_ignored else ScoredTokens.ALL
             _log_scored(scored)
 

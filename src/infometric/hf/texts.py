@@ -13,7 +13,7 @@ from infometric.data.records import Record
 from infometric.hf.batches import ExampleCounts
 from infometric.hf.labels import LabelReader
 from infometric.hf.options import LANGUAGE_MODEL_HEADS
-from infometric.model.roles import IGNORED
+from infometric.model.roles import IGNORE_INDEX
 
 
 @dataclass(frozen=True)
@@ -51,10 +51,10 @@ class TextCollator:
 
         if self.head == "masked-lm" and self.mask_rate > 0:
             masked = self._choose_masked(batch["input_ids"], attended & ~special)
-            batch["labels"] = batch["input_ids"].where(masked, IGNORED)
+            batch["labels"] = batch["input_ids"].where(masked, IGNORE_INDEX)
             batch["input_ids"] = batch["input_ids"].masked_fill(masked, self.tokenizer.mask_token_id)
         elif self.head in LANGUAGE_MODEL_HEADS:
-            batch["labels"] = batch["input_ids"].where(attended, IGNORED)
+            batch["labels"] = batch["input_ids"].where(attended, IGNORE_INDEX)
         elif self.read_labels is not None:
             batch["labels"] = self.read_labels(records)
         return batch
@@ -97,7 +97,7 @@ class Seq2SeqCollator:
         return {
             "input_ids": source["input_ids"],
             "attention_mask": source["attention_mask"],
-            "labels": target["input_ids"].where(target["attention_mask"].bool(), IGNORED),
+            "labels": target["input_ids"].where(target["attention_mask"].bool(), IGNORE_INDEX),
         }
 
 

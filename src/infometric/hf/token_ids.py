@@ -15,7 +15,7 @@ from infometric.data.records import Kind, Reader, Record, broken, counted
 from infometric.hf.batches import ExampleCounts
 from infometric.hf.labels import LabelReader
 from infometric.hf.options import LANGUAGE_MODEL_HEADS
-from infometric.model.roles import ANSWER_KEYS, IGNORED
+from infometric.model.roles import ANSWER_KEYS, IGNORE_INDEX
 
 #: One example without padding: ``input_ids``, and perhaps ``labels`` and ``token_type_ids``.
 TokenIds = dict[str, list[int]]
@@ -39,7 +39,7 @@ class SavedIdsEncoder:
         labels = saved.get("labels")
         self._check_in_vocabulary(saved["input_ids"])
         if labels and self.head in (*LANGUAGE_MODEL_HEADS, "seq2seq"):
-            self._check_in_vocabulary([label for label in labels if label != IGNORED])
+            self._check_in_vocabulary([label for label in labels if label != IGNORE_INDEX])
 
         example = {"input_ids": saved["input_ids"]}
         # GPT-2 would add the embeddings of token types to those of the tokens.
@@ -66,7 +66,7 @@ class SavedIdsEncoder:
                 raise DataError(f"{cause} Use the model's own tokenizer.")
 
     def _token_labels(self, saved: TokenIds) -> list[int]:
-        """A label for each token, which is `IGNORED` where the token is not scored."""
+        """A label for each token, which is `IGNORE_INDEX` where the token is not scored."""
         input_ids = saved["input_ids"]
         if self.all_tokens:
             return input_ids
@@ -81,8 +81,8 @@ class SavedIdsEncoder:
 
 
 def ignore_unscored(labels: Sequence[int], scored: Sequence[int]) -> list[int]:
-    """The labels, with `IGNORED` wherever the mask ``scored`` is false."""
-    return [label if is_scored else IGNORED for label, is_scored in zip(labels, scored, strict=True)]
+    """The labels, with `IGNORE_INDEX` wherever the mask ``scored`` is false."""
+    return [label if is_scored else IGNORE_INDEX for label, is_scored in zip(labels, scored, strict=True)]
 
 
 class EncodedReader:
@@ -188,10 +188,10 @@ class TokenIdsCollator:
 
     def has_scored_token(self, record: Record) -> bool:
         """Whether a causal language model has a token to predict in a record, after truncation."""
-        return any(label != IGNORED for label in labels_of(record.value)[1 : self.max_length])
+        return any(label != IGNORE_INDEX for label in labels_of(record.value)[1 : self.max_length])
 
     def _pad(self, key: str, rows: list[list[int]]) -> Tensor:
-        padding = {"input_ids": self.pad_token_id, "labels": IGNORED}.get(key, 0)
+        padding = {"input_ids": self.pad_token_id, "labels": IGNORE_INDEX}.get(key, 0)
         truncated = [torch.tensor(row[: self.max_length], dtype=torch.long, device="cpu") for row in rows]
         return pad_sequence(truncated, batch_first=True, padding_value=padding)
 

@@ -11,7 +11,7 @@ from infometric.hf.arrays import input_dtype
 from infometric.hf.batches import Batches
 from infometric.hf.options import DataOptions, ModelOptions
 from infometric.hf.preprocessing import PreparedData
-from infometric.model.outputs import Forward
+from infometric.model.runner import Forward
 
 Result = TypeVar("Result")
 

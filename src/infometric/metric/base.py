@@ -17,24 +17,19 @@ from torch import Tensor
 
 from infometric.core.errors import ArgumentError, check_count
 from infometric.core.files import PathLike
-from infometric.core.layout import Layout, as_device, matches
+from infometric.core.layout import Layout, as_device, matching_names
 from infometric.core.memory import require_memory
 from infometric.core.precision import full_float32
 from infometric.core.provenance import Provenance
 from infometric.core.random import keyed_generator
 from infometric.core.structures import structures_with
 from infometric.core.wording import Phrase
-from infometric.metric.margins import Pair, margins_of
+from infometric.metric.checks import as_nonnegative, require_finite
+from infometric.metric.margins import RowsAndColumns, margins_of
 from infometric.metric.scipy_bridge import as_linear_operator
-from infometric.metric.solvers import (
-    ConjugateGradients,
-    Solution,
-    as_amount,
-    relative_residual,
-    require_finite,
-)
-from infometric.metric.spread import Spread, median_relative_error
-from infometric.metric.summary import Row, render_html, render_text, summarise, total
+from infometric.metric.solvers import ConjugateGradients, Solution, relative_residual
+from infometric.metric.summary import Row, render_html, render_text, sum_rows, summarise
+from infometric.metric.uncertainty import Uncertainty, median_relative_error
 from infometric.metric.vectors import Vector, Vectors
 
 
@@ -83,12 +78,12 @@ class Metric(ABC):
         layout: Layout,
         provenance: Provenance,
         stderr: Mapping[str, Tensor] | None,
-        uncertainty: Spread | None = None,
+        uncertainty: Uncertainty | None = None,
     ) -> None:
         self.layout = layout
         self.provenance = provenance
         self._stderr = None if stderr is None else dict(stderr)  # of `_measured_values`
-        self._uncertainty = uncertainty or Spread()
+        self._uncertainty = uncertainty or Uncertainty()
 
     # The values and their errors
 
@@ -111,7 +106,7 @@ class Metric(ABC):
         """
         return None if self._stderr is None else dict(self._stderr)
 
-    def margins(self) -> dict[str, Pair]:
+    def margins(self) -> dict[str, RowsAndColumns]:
         """The row sums and the column sums of each parameter's diagonal.
 
         A parameter is read as a matrix: axis 0 gives the rows, and all further axes together give the
@@ -123,7 +118,7 @@ class Metric(ABC):
         """
         return {name: margins_of(name, diagonal) for name, diagonal in self.diagonal().items()}
 
-    def margin_stderr(self) -> dict[str, Pair] | None:
+    def margin_stderr(self) -> dict[str, RowsAndColumns] | None:
         """The standard errors of `margins`, in the same shapes.
 
         Only the structure ``"margins"`` measures them. For any other, the result is None.
@@ -132,7 +127,7 @@ class Metric(ABC):
 
     def trace(self) -> float:
         """The trace of ``G``, which is the sum of its diagonal over all parameters."""
-        return total(self._summary_rows).trace
+        return sum_rows(self._summary_rows).trace
 
     def traces(self) -> dict[str, tuple[float, float | None]]:
         """The sum of each parameter's diagonal, with its standard error.
@@ -144,7 +139,7 @@ class Metric(ABC):
         Returns:
             For each parameter's name, ``(trace, standard error)``. The error is None where it is unknown.
         """
-        return {row.name: (row.trace, row.trace_noise) for row in self._summary_rows}
+        return {row.name: (row.trace, row.trace_stderr) for row in self._summary_rows}
 
     @abstractmethod
     def to_dense(self) -> Tensor:
@@ -201,7 +196,7 @@ class Metric(ABC):
         """
         if self._stderr is None:
             return None
-        return total(self._summary_rows).relative_error
+        return sum_rows(self._summary_rows).relative_error
 
     # How the metric was computed
 
@@ -301,7 +296,7 @@ class Metric(ABC):
                 solutions = (metric.solve(subvector, damping=damping) for metric, subvector in subproblems)
                 return _join_subvectors(solutions, like=vector)
 
-        damping = as_amount("damping", damping)
+        damping = as_nonnegative("damping", damping)
         solver = self._make_solver(damping, **options)
         vectors = Vectors(self.layout, vector)
         solution = self._checked_solve(vectors.rows(), damping, solver)
@@ -337,7 +332,7 @@ class Metric(ABC):
         Raises:
             SolveError: The damped matrix is not positive definite, or the iteration failed.
         """
-        damping = as_amount("damping", damping)
+        damping = as_nonnegative("damping", damping)
         vectors = Vectors(self.layout, vector)
         rows = vectors.rows()
         solver = self._make_solver(damping, rtol, max_iterations, preconditioner)
@@ -359,7 +354,7 @@ class Metric(ABC):
         Raises:
             SolveError: The damped matrix is not positive definite.
         """
-        return self._logdet(as_amount("damping", damping))
+        return self._logdet(as_nonnegative("damping", damping))
 
     def eigh(self, k: int) -> tuple[Tensor, Tensor]:
         """The ``k`` largest eigenvalues of ``G``, and their eigenvectors.
@@ -398,7 +393,7 @@ class Metric(ABC):
         check_count("n", n)
         check_count("seed", seed, least=0)
         self._require_memory_for(n, "draws")
-        damping = as_amount("damping", damping)
+        damping = as_nonnegative("damping", damping)
         return self._sample(int(n), damping, keyed_generator(self.layout.device, seed))
 
     def to_scipy(self) -> LinearOperator:
@@ -440,7 +435,7 @@ class Metric(ABC):
         patterns = params if isinstance(params, list | tuple | set | KeysView) else [params]
         names: set[str] = set()
         for pattern in [*patterns, *more]:
-            names.update(matches(pattern, self.layout.shapes))
+            names.update(matching_names(pattern, self.layout.shapes))
         if not names:
             raise ArgumentError("No parameter is selected.\nGive names or glob patterns, such as 'fc.*'.")
 
@@ -472,7 +467,7 @@ class Metric(ABC):
 
     def __mul__(self, factor: float) -> Self:
         """The metric and its error bars, times a number that is not negative."""
-        factor = as_amount("A metric's factor", factor)
+        factor = as_nonnegative("A metric's factor", factor)
         scaled = self._converted(factor, self.layout)
         scaled.provenance = replace(self.provenance, scale=self.provenance.scale * factor)
         return scaled
@@ -481,7 +476,7 @@ class Metric(ABC):
 
     def __truediv__(self, divisor: float) -> Self:
         """The metric and its error bars, divided by a positive number."""
-        if as_amount("A metric's divisor", divisor) == 0:
+        if as_nonnegative("A metric's divisor", divisor) == 0:
             raise ArgumentError("A metric cannot be divided by zero.\nCheck where the divisor comes from.")
         return self * (1 / float(divisor))
 
@@ -563,7 +558,9 @@ class Metric(ABC):
 
     # Shared steps
 
-    def _converted_errors(self, factor: float, layout: Layout) -> tuple[dict[str, Tensor] | None, Spread]:
+    def _converted_errors(
+        self, factor: float, layout: Layout
+    ) -> tuple[dict[str, Tensor] | None, Uncertainty]:
         """The errors of ``factor`` times the metric, for the parameters, dtype and device of ``layout``."""
         uncertainty = self._uncertainty.converted(factor, layout)
         if self._stderr is None:
@@ -583,7 +580,7 @@ class Metric(ABC):
     ) -> ConjugateGradients:
         if preconditioner is None:
             return ConjugateGradients(rtol, max_iterations)
-        aligned(self, preconditioner, "The preconditioner")
+        require_same_parameters(self, preconditioner, "The preconditioner")
 
         def precondition(rows: Tensor) -> Tensor:
             return preconditioner.solve(rows.T, damping=damping).T
@@ -634,7 +631,7 @@ def _join_subvectors(subvectors: Iterable[Mapping[str, Tensor]], like: Vector) -
 # What the rest of the package needs of a metric. These are functions, to keep them out of its public names.
 
 
-def rows_of(metric: Metric) -> list[Row]:
+def summary_rows(metric: Metric) -> list[Row]:
     """The summary statistics of each parameter, from which ``print`` makes its table."""
     return metric._summary_rows
 
@@ -649,12 +646,12 @@ def measured_stderr(metric: Metric) -> Mapping[str, Tensor] | None:
     return metric._stderr
 
 
-def uncertainty_of(metric: Metric) -> Spread:
+def uncertainty_of(metric: Metric) -> Uncertainty:
     """The standard errors of a metric's traces, and its replicates."""
     return metric._uncertainty
 
 
-def aligned(first: Metric, other: object, description: str) -> Metric:
+def require_same_parameters(first: Metric, other: object, description: str) -> Metric:
     """Return ``other``, after checking that it is a metric over the parameters of ``first``, in their order.
 
     ``description`` names ``other``, as the subject of an error message.
@@ -669,18 +666,3 @@ def aligned(first: Metric, other: object, description: str) -> Metric:
             f"{description} has the parameters in another order.\nCompute both on the same model."
         )
     return other
-
-
-def require_dense(layout: Layout, copies: int = 1) -> None:
-    """Raise an error unless ``copies`` of a ``(P, P)`` matrix fit in the memory of the layout's device."""
-    smallest_parameter = min(layout.shapes, key=lambda name: layout.shapes[name].numel())
-    require_memory(
-        copies * layout.size**2 * layout.dtype.itemsize,
-        layout.device,
-        f"a dense matrix over {layout.size:,} parameters",
-        Phrase(
-            "Use {structure}, or select fewer with {params}.",
-            structure=("kfac", "diagonal"),
-            params=(smallest_parameter,),
-        ),
-    )

@@ -20,10 +20,14 @@ from infometric.core.layout import Layout
 from infometric.core.provenance import Provenance
 from infometric.core.structures import STRUCTURES, structures_with
 from infometric.core.wording import Phrase
-from infometric.metric.addition import merge_provenance, sum_of_blocks, to_common_dtype
-from infometric.metric.base import Metric, measured_stderr, require_dense, uncertainty_of
+from infometric.metric.base import Metric, measured_stderr, uncertainty_of
 from infometric.metric.blocks import Block, DenseBlock, DiagonalBlock, SingularError
-from infometric.metric.coverage import (
+from infometric.metric.checks import require_dense_fits
+from infometric.metric.error_propagation import stderr_of_sum, unpack_stderr
+from infometric.metric.file_format import MetricFile, block_classes
+from infometric.metric.lowrank import LowRankBlock
+from infometric.metric.margins import MarginsBlock, OnDemand, RowsAndColumns
+from infometric.metric.resizing import (
     note_padding,
     pad_blocks,
     pad_stderr,
@@ -31,16 +35,13 @@ from infometric.metric.coverage import (
     restrict_blocks,
     union_layout,
 )
-from infometric.metric.error_propagation import stderr_of_sum, unpack_stderr
-from infometric.metric.file_format import Contents, block_classes
-from infometric.metric.lowrank import LowRankBlock
-from infometric.metric.margins import MarginsBlock, OnDemand, Pair
 from infometric.metric.solvers import ConjugateGradients, Solution
-from infometric.metric.spread import Spread
 from infometric.metric.summary import Row, summarise
+from infometric.metric.uncertainty import Uncertainty
 from infometric.metric.vectors import Vector
+from infometric.metric.weighted_sums import merge_provenance, sum_of_blocks, to_common_dtype
 
-_FLAT = 2**22  # up to this many elements, one flat vector is quicker than working a block at a time
+_MAX_FLAT_SIZE = 2**22  # up to this many elements, one flat vector is quicker than working a block at a time
 
 
 class BlockDiagonal(Metric):
@@ -64,7 +65,7 @@ class BlockDiagonal(Metric):
         layout: Layout,
         provenance: Provenance,
         stderr: Mapping[str, Tensor] | None = None,
-        uncertainty: Spread | None = None,
+        uncertainty: Uncertainty | None = None,
     ) -> None:
         super().__init__(layout, provenance, stderr, uncertainty)
         self.structure = structure
@@ -76,7 +77,7 @@ class BlockDiagonal(Metric):
         values: Mapping[str, Tensor],
         provenance: Provenance,
         stderr: dict[str, Tensor] | None = None,
-        uncertainty: Spread | None = None,
+        uncertainty: Uncertainty | None = None,
     ) -> Self:
         """A diagonal metric, from a tensor of each parameter's shape."""
         blocks = [DiagonalBlock((name,), diagonal) for name, diagonal in values.items()]
@@ -86,7 +87,7 @@ class BlockDiagonal(Metric):
     def dense_from(cls, metric: Metric) -> Self:
         """Materialise any metric as a dense one. It keeps its error bars, but not its replicates."""
         block = DenseBlock(tuple(metric.layout.shapes), metric.to_dense())
-        uncertainty = Spread(uncertainty_of(metric).trace_stderr)
+        uncertainty = Uncertainty(uncertainty_of(metric).trace_stderr)
         return cls("dense", [block], metric.layout, metric.provenance, metric.stderr(), uncertainty)
 
     @property
@@ -116,12 +117,12 @@ class BlockDiagonal(Metric):
 
         return OnDemand(blocks, diagonal_stderr)
 
-    def margins(self) -> dict[str, Pair]:
+    def margins(self) -> dict[str, RowsAndColumns]:
         if not self._margins_blocks:
             return super().margins()
         return {name: block.split(block.values) for name, block in self._margins_blocks.items()}
 
-    def margin_stderr(self) -> dict[str, Pair] | None:
+    def margin_stderr(self) -> dict[str, RowsAndColumns] | None:
         if not self._margins_blocks or self._stderr is None:
             return None
         return {name: block.split(self._stderr[name]) for name, block in self._margins_blocks.items()}
@@ -131,7 +132,7 @@ class BlockDiagonal(Metric):
             return self.blocks[0].to_dense()
 
         layout = self.layout
-        require_dense(layout, copies=3)
+        require_dense_fits(layout, copies=3)
         all_indices = torch.arange(layout.size, device=layout.device)
         matrix = torch.zeros(layout.size, layout.size, dtype=layout.dtype, device=layout.device)
         with self._full_precision():
@@ -141,7 +142,7 @@ class BlockDiagonal(Metric):
         return matrix
 
     def save(self, path: PathLike) -> None:
-        file = Contents(
+        file = MetricFile(
             self.structure, self.blocks, self.layout, self.provenance, self._stderr, self._uncertainty
         )
         file.write(path)
@@ -220,7 +221,7 @@ class BlockDiagonal(Metric):
         return BlockDiagonal(self.structure, blocks, self.layout, provenance)
 
     def _split_by_block(self, vector: Vector) -> list[tuple[Metric, dict[str, Tensor]]]:
-        if not isinstance(vector, Mapping) or len(self.blocks) == 1 or self.layout.size <= _FLAT:
+        if not isinstance(vector, Mapping) or len(self.blocks) == 1 or self.layout.size <= _MAX_FLAT_SIZE:
             return []
 
         tensors = self.layout.pick(vector, "The vector")
@@ -272,7 +273,7 @@ def load(path: PathLike, device: torch.device | str = "cpu") -> Metric:
     Raises:
         FileError: The file is missing, damaged, not a metric, or of a newer format.
     """
-    file = Contents.read(path)
+    file = MetricFile.read(path)
     metric = BlockDiagonal(
         file.structure, file.blocks, file.layout, file.provenance, file.stderr, file.uncertainty
     )
@@ -300,7 +301,7 @@ def add(first: Metric, second: Metric) -> Metric:
         return BlockDiagonal(summed.structure, summed.blocks, summed.layout, provenance)
 
     stderr, trace_stderr = unpack_stderr(stderr_of_sum(terms, weights=[1, 1], noise_sources=[0, 0]))
-    uncertainty = Spread(trace_stderr)
+    uncertainty = Uncertainty(trace_stderr)
     return BlockDiagonal(summed.structure, summed.blocks, summed.layout, provenance, stderr, uncertainty)
 
 
@@ -324,12 +325,12 @@ def _pad_to_match(term: Metric, other: Metric, layout: Layout) -> Metric:
     structure = STRUCTURES[term.structure]
     if not (isinstance(term, BlockDiagonal) and isinstance(other, BlockDiagonal)):
         return term
-    if term.structure != other.structure or not (structure.linear or structure.whole):
+    if term.structure != other.structure or not (structure.linear or structure.single_block):
         return term
 
     if term.structure == "dense":
-        require_dense(layout, copies=3)
-    if structure.whole:
+        require_dense_fits(layout, copies=3)
+    if structure.single_block:
         blocks = [pad_to_one_block(term.blocks, term.layout, layout)]
     else:
         blocks = pad_blocks(term.blocks, term.layout, other.blocks, layout)
@@ -339,7 +340,7 @@ def _pad_to_match(term: Metric, other: Metric, layout: Layout) -> Metric:
     trace_stderr = uncertainty_of(term).trace_stderr
     if trace_stderr:
         trace_stderr = {name: trace_stderr.get(name, 0.0) for name in layout.shapes}
-    return BlockDiagonal(term.structure, blocks, layout, provenance, stderr, Spread(trace_stderr))
+    return BlockDiagonal(term.structure, blocks, layout, provenance, stderr, Uncertainty(trace_stderr))
 
 
 def weighted_sum(metrics: Sequence[Metric], weights: Sequence[float]) -> BlockDiagonal:
@@ -357,10 +358,10 @@ def weighted_sum(metrics: Sequence[Metric], weights: Sequence[float]) -> BlockDi
                 structure=structures_with("linear"),
             ),
         )
-    return resembling_sum(metrics, weights)
+    return approximate_weighted_sum(metrics, weights)
 
 
-def resembling_sum(metrics: Sequence[Metric], weights: Sequence[float]) -> BlockDiagonal:
+def approximate_weighted_sum(metrics: Sequence[Metric], weights: Sequence[float]) -> BlockDiagonal:
     """A weighted sum of any metrics over the same parameters: exact if possible, or else a preconditioner.
 
     Kronecker blocks are approximated by one Kronecker product. Metrics whose blocks do not correspond, and

@@ -274,7 +274,7 @@ class DenseBlock(Block):
     @cached_for_autograd
     def _eigendecomposition(self) -> tuple[Tensor, Tensor]:
         """The eigenvalues in the matrix's dtype, and the eigenvectors as columns in float64."""
-        eigenvalues, eigenvectors = eigenbasis(self.matrix)
+        eigenvalues, eigenvectors = eigh_float64(self.matrix)
 
         # A negative eigenvalue becomes zero if rounding can explain it.
         rounding_error = self._relative_rounding * eigenvalues.norm()
@@ -282,21 +282,21 @@ class DenseBlock(Block):
         return eigenvalues.to(self.matrix), eigenvectors
 
 
-def eigenbasis(matrices: Tensor) -> tuple[Tensor, Tensor]:
+def eigh_float64(matrices: Tensor) -> tuple[Tensor, Tensor]:
     """``torch.linalg.eigh`` of ``matrices (..., n, n)`` in float64, after checking that memory suffices."""
     _require_workspace(matrices)
     eigenvalues, eigenvectors = torch.linalg.eigh(to_float64(matrices))
     return eigenvalues, eigenvectors
 
 
-def workspace(elements: int) -> int:
+def decomposition_bytes(elements: int) -> int:
     """The bytes of memory that it takes to decompose a matrix with this many elements in float64."""
     return 4 * elements * torch.float64.itemsize
 
 
 def _require_workspace(matrices: Tensor) -> None:
     require_memory(
-        workspace(matrices.numel()),
+        decomposition_bytes(matrices.numel()),
         matrices.device,
         f"decomposing a matrix of {matrices.shape[-1]:,} rows in float64",
         Phrase(

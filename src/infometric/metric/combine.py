@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from infometric.core.errors import ArgumentError
-from infometric.metric.addition import as_metrics
 from infometric.metric.base import Metric, uncertainty_of
 from infometric.metric.block_diagonal import BlockDiagonal, weighted_sum
 from infometric.metric.error_propagation import pooled_population_stderr, stderr_of_sum, unpack_stderr
-from infometric.metric.spread import pool_replicates
+from infometric.metric.uncertainty import pool_replicates
+from infometric.metric.weighted_sums import as_compatible_metrics
 
 _SHARED_SEED_NOTE = (
     "Some of the pooled parts share a seed, so their errors were added as if fully correlated. "
@@ -36,7 +36,7 @@ def combine(infos: Iterable[Metric]) -> Metric:
         >>> pooled.diagonal()["weight"], pooled.examples
         (tensor([[6.]]), 3)
     """
-    shards = as_metrics(infos)
+    shards = as_compatible_metrics(infos)
     _require_same_quantity(shards)
 
     examples = sum(shard.examples for shard in shards)

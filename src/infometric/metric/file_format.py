@@ -21,10 +21,10 @@ from infometric.core.provenance import Provenance
 from infometric.core.structures import STRUCTURES
 from infometric.core.tensor_files import TensorFile, open_tensors, write_tensors
 from infometric.metric.blocks import Block, DiagonalBlock
+from infometric.metric.checks import require_finite
 from infometric.metric.kronecker import LinearMapBlock
 from infometric.metric.margins import MarginsBlock, as_stack
-from infometric.metric.solvers import require_finite
-from infometric.metric.spread import Spread
+from infometric.metric.uncertainty import Uncertainty
 
 VERSION = 1
 
@@ -48,7 +48,7 @@ _JSON_FIELDS: dict[str, Callable[[Any], bool]] = {
 
 
 @dataclass(frozen=True)
-class Contents:
+class MetricFile:
     """Everything that a metric's file holds. The fields are the arguments of `BlockDiagonal`."""
 
     structure: str
@@ -56,7 +56,7 @@ class Contents:
     layout: Layout
     provenance: Provenance
     stderr: Mapping[str, Tensor] | None
-    uncertainty: Spread
+    uncertainty: Uncertainty
 
     def write(self, path: PathLike) -> None:
         """Write the file, atomically."""
@@ -77,7 +77,7 @@ class Contents:
             return cls._read_validated(path, file, header_only=False)
 
     @classmethod
-    def outline(cls, path: PathLike, file: TensorFile) -> Self:
+    def read_header(cls, path: PathLike, file: TensorFile) -> Self:
         """Describe an open file without loading its tensors, which the caller can then read one by one.
 
         The tensors of the result are placeholders with the right shapes and dtypes, and no values.
@@ -107,7 +107,7 @@ class Contents:
     def _read_validated(cls, path: PathLike, file: TensorFile, header_only: bool) -> Self:
         _check_version(path, file.metadata.get("infometric_format", ""))
         try:
-            tensors = file.outlines() if header_only else file
+            tensors = file.meta_tensors() if header_only else file
             contents = cls._parse(tensors, file.metadata)
             _check_block_shapes(contents)
             _check_error_shapes(contents)
@@ -216,7 +216,7 @@ def _migrate_exact(estimator: str) -> bool:
 
 def _parse_uncertainty(
     tensors: Mapping[str, Tensor], metadata: Mapping[str, str], names: Collection[str]
-) -> Spread:
+) -> Uncertainty:
     stored_stderr = json.loads(metadata.get("trace_errors", "{}"))
     group_sizes = json.loads(metadata.get("replicates", "[]"))
     are_numbers = _is_container_of(stored_stderr, dict, float) and _is_container_of(group_sizes, list, int)
@@ -229,7 +229,7 @@ def _parse_uncertainty(
     trace_stderr = {}
     if stored_stderr:
         trace_stderr = {name: stored_stderr[name] for name in names}
-    return Spread(trace_stderr, tuple(group_sizes), group_means)
+    return Uncertainty(trace_stderr, tuple(group_sizes), group_means)
 
 
 def _is_container_of(value: Any, container_type: type, item_type: type) -> bool:
@@ -245,12 +245,12 @@ def _widest_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
     return max(dtypes, key=lambda dtype: dtype.itemsize)
 
 
-def _check_block_shapes(contents: Contents) -> None:
+def _check_block_shapes(contents: MetricFile) -> None:
     names = tuple(contents.layout.shapes)
     covered_names = [name for block in contents.blocks for name in block.names]
     if sorted(covered_names) != sorted(names):
         raise ValueError("its blocks do not cover each parameter once")
-    if STRUCTURES[contents.structure].whole and contents.blocks[0].names != names:
+    if STRUCTURES[contents.structure].single_block and contents.blocks[0].names != names:
         raise ValueError("its matrix is not over all the parameters")
 
     for block in contents.blocks:
@@ -274,7 +274,7 @@ def _fits_parameters(block: Block, layout: Layout) -> bool:
     return block.size == layout.only(block.names).size
 
 
-def _check_error_shapes(contents: Contents) -> None:
+def _check_error_shapes(contents: MetricFile) -> None:
     """Check that the standard errors and the replicates have the shapes of the values that they describe."""
     measured_shapes = dict(contents.layout.shapes)
     for block in contents.blocks:
@@ -292,7 +292,7 @@ def _check_error_shapes(contents: Contents) -> None:
             raise ValueError(f"the replicates of {name} do not fit it")
 
 
-def _check_values(contents: Contents) -> None:
+def _check_values(contents: MetricFile) -> None:
     for block in contents.blocks:
         if not all(absmax(tensor).isfinite() for tensor in block.tensors.values()):
             raise ValueError(f"the block of {block.names[0]} is NaN or infinite")

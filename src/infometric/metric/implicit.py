@@ -10,17 +10,17 @@ from torch import Tensor
 
 from infometric.core.layout import Layout
 from infometric.core.numerics import RESCALE
-from infometric.metric.base import Metric, require_dense, uncertainty_of
+from infometric.metric.base import Metric, uncertainty_of
 from infometric.metric.block_diagonal import BlockDiagonal, add
 from infometric.metric.blocks import DiagonalBlock
-from infometric.metric.coverage import flat_indices
+from infometric.metric.checks import require_dense_fits, require_finite
+from infometric.metric.resizing import flat_indices
 from infometric.metric.scipy_bridge import lanczos
 from infometric.metric.solvers import (
     ConjugateGradients,
     Solution,
     SolveError,
     default_rtol,
-    require_finite,
     with_symmetric_backward,
 )
 
@@ -73,7 +73,7 @@ class _SubmatrixProducts:
 
     def matrix(self, scale: float) -> Tensor:
         # The full matrix may not fit in memory, so multiply by the unit vectors instead of cutting it down.
-        require_dense(self._layout, copies=3)
+        require_dense_fits(self._layout, copies=3)
         identity = torch.eye(self._layout.size, dtype=self._layout.dtype, device=self._layout.device)
         return torch.cat([self(rows) for rows in identity.split(_ROWS_PER_SWEEP)]).mul_(scale)
 

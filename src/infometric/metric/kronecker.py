@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from infometric.core.layout import Layout
-from infometric.metric.blocks import Block, cached_for_autograd, eigenbasis
+from infometric.metric.blocks import Block, cached_for_autograd, eigh_float64
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,7 +156,7 @@ class KroneckerBlock(LinearMapBlock):
         return self._decompose(self.outputs), self._decompose(self.inputs)
 
     def _decompose(self, factor: Tensor) -> _FactorEigen:
-        eigenvalues, eigenvectors = eigenbasis(factor)
+        eigenvalues, eigenvectors = eigh_float64(factor)
         eigenvalues = eigenvalues.clamp_min(0)  # a negative one can only be rounding error
         return _FactorEigen(eigenvalues.to(self.inputs), eigenvectors.to(self.inputs))
 

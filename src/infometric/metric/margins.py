@@ -11,7 +11,7 @@ from torch import Tensor
 from infometric.metric.blocks import Block
 
 #: A tensor with a value for each row of a weight, and one with a value for each column.
-Pair = tuple[Tensor, Tensor]
+RowsAndColumns = tuple[Tensor, Tensor]
 
 # A name with "expert" in it and no index after that: "mlp.experts.down", but not "mlp.experts.3.down".
 _STACKED_EXPERTS = re.compile(r"expert[^.]*(\.[^.\d][^.]*)*$", re.IGNORECASE)
@@ -31,7 +31,7 @@ def as_stack(name: str, shape: Sequence[int]) -> tuple[int, int, int]:
     return 1, math.prod(shape[:1]), math.prod(shape[1:])
 
 
-def margins_of(name: str, diagonal: Tensor) -> Pair:
+def margins_of(name: str, diagonal: Tensor) -> RowsAndColumns:
     """The row sums and the column sums of one parameter's diagonal, as `Metric.margins` returns them."""
     stack = diagonal.reshape(as_stack(name, diagonal.shape))
     return stack.sum(2).squeeze(0), stack.sum(1).squeeze(0)
@@ -80,7 +80,7 @@ class MarginsBlock(Block):
     def unrotate(self, rows: Tensor) -> Tensor:
         return rows
 
-    def split(self, values: Tensor) -> Pair:
+    def split(self, values: Tensor) -> RowsAndColumns:
         """Split a tensor that is laid out like `values` into the shapes that `Metric.margins` returns."""
         for_rows, for_columns = self._split_by_matrix(values)
         return for_rows.squeeze(0), for_columns.squeeze(0)
@@ -103,7 +103,7 @@ class MarginsBlock(Block):
     def _zero_threshold(self) -> float:
         return 0.0  # as for any diagonal matrix
 
-    def _split_by_matrix(self, values: Tensor) -> Pair:
+    def _split_by_matrix(self, values: Tensor) -> RowsAndColumns:
         """Split a tensor laid out like `values` into ``(matrices, rows)`` and ``(matrices, columns)``."""
         matrices, rows, columns = self.stack
         for_rows, for_columns = values.split([matrices * rows, matrices * columns])

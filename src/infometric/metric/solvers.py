@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-from infometric.core.errors import ArgumentError, InfometricError, NonFiniteError, check_count
+from infometric.core.errors import ArgumentError, InfometricError, check_count
+from infometric.metric.checks import as_nonnegative
 
 #: A linear map from rows ``(n, P)`` to rows ``(n, P)``.
 Operator = Callable[[Tensor], Tensor]
@@ -60,7 +60,7 @@ class ConjugateGradients:
 
     def __post_init__(self) -> None:
         check_count("max_iterations", self.max_iterations)
-        if self.rtol is not None and not 0 < as_amount("rtol", self.rtol) < 1:
+        if self.rtol is not None and not 0 < as_nonnegative("rtol", self.rtol) < 1:
             raise ArgumentError(f"rtol must be between 0 and 1, not {self.rtol!r}.")
 
     def solve(self, apply: Operator, rows: Tensor, damping: float) -> Solution[Tensor]:
@@ -188,19 +188,3 @@ def _row_norms(rows: Tensor) -> Tensor:
     largest = rows.abs().amax(1, keepdim=True)
     norms = largest * (rows / largest).norm(dim=1, keepdim=True)
     return torch.where(largest > 0, norms, 1)
-
-
-def as_amount(name: str, value: object) -> float:
-    """Check that an argument is a finite number and not negative. It may be a tensor with one element."""
-    number = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
-    if not isinstance(number, Real) or not 0 <= float(number) < math.inf:
-        raise ArgumentError(f"{name} must be a finite number that is not negative, not {value!r}.")
-    return float(number)
-
-
-def require_finite(tensor: Tensor, description: str, remedy: str) -> Tensor:
-    """Return the tensor, or raise an error about ``description`` if it holds a NaN or an infinity."""
-    # Testing the sum is quicker. The elements are tested only if that fails, since it may have overflowed.
-    if not (tensor.detach().sum().isfinite() or tensor.isfinite().all()):
-        raise NonFiniteError(f"{description} is NaN or infinite.", remedy=remedy)
-    return tensor

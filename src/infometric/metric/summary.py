@@ -17,7 +17,7 @@ from rich.table import Column, Table
 from rich.text import Text
 from torch import Tensor
 
-from infometric.core.depth import places
+from infometric.core.depth import locate_parameters
 from infometric.core.numerics import norm
 from infometric.core.provenance import Provenance
 from infometric.core.wording import paragraph, printable
@@ -44,18 +44,18 @@ class Row:
         name: The name of the parameter, or of the group.
         shape: The parameter's shape; for a group, its number of elements.
         trace: The sum of the diagonal.
-        size: The Euclidean norm of the diagonal.
-        noise: The Euclidean norm of its standard errors, if there are any.
-        trace_noise: The standard error of the trace, where that is known. It does not follow from the
+        diagonal_norm: The Euclidean norm of the diagonal.
+        stderr_norm: The Euclidean norm of its standard errors, if there are any.
+        trace_stderr: The standard error of the trace, where that is known. It does not follow from the
             elements' errors, which are correlated.
     """
 
     name: str
     shape: tuple[int, ...]
     trace: float
-    size: float
-    noise: float | None
-    trace_noise: float | None
+    diagonal_norm: float
+    stderr_norm: float | None
+    trace_stderr: float | None
 
     @classmethod
     def of(cls, name: str, diagonal: Tensor, stderr: Tensor | None) -> Self:
@@ -66,21 +66,21 @@ class Row:
         return cls(name, tuple(diagonal.shape), trace, norm(diagonal), stderr_norm, trace_stderr)
 
     @property
-    def trace_error(self) -> float | None:
+    def trace_rel_error(self) -> float | None:
         """The standard error of the trace, relative to the trace; None if it is unknown."""
-        if not self.trace_noise:
-            return self.trace_noise  # unknown or zero
-        return self.trace_noise / abs(self.trace) if self.trace else math.inf
+        if not self.trace_stderr:
+            return self.trace_stderr  # unknown or zero
+        return self.trace_stderr / abs(self.trace) if self.trace else math.inf
 
     @property
     def relative_error(self) -> float | None:
         """The root-mean-square distance from the true diagonal, relative to the true diagonal's norm."""
-        if not self.noise:
-            return self.noise  # unknown or zero
+        if not self.stderr_norm:
+            return self.stderr_norm  # unknown or zero
 
         # Noise inflates the estimate's norm, so dividing by that would understate the error of the noisiest
         # results. The true squared norm is about the estimate's, less that of the standard errors.
-        ratio = self.size / self.noise
+        ratio = self.diagonal_norm / self.stderr_norm
         squared_signal_to_noise = ratio * ratio - 1  # ** would raise an error where this overflows
         return squared_signal_to_noise**-0.5 if squared_signal_to_noise > 0 else math.inf
 
@@ -99,23 +99,23 @@ def summarise(
     for name, values in diagonal.items():
         row = Row.of(name, values, None if stderr is None else stderr[name])
         if trace_stderr and name in trace_stderr:
-            row = replace(row, trace_noise=trace_stderr[name])
+            row = replace(row, trace_stderr=trace_stderr[name])
         rows.append(row)
     return rows
 
 
-def total(rows: list[Row], name: str = "total") -> Row:
+def sum_rows(rows: list[Row], name: str = "total") -> Row:
     """One row for several parameters. Their traces' errors are correlated, so those are added linearly."""
-    stderr_norms = [row.noise for row in rows if row.noise is not None]
-    trace_errors = [row.trace_noise for row in rows if row.trace_noise is not None]
+    stderr_norms = [row.stderr_norm for row in rows if row.stderr_norm is not None]
+    trace_errors = [row.trace_stderr for row in rows if row.trace_stderr is not None]
     elements = sum(math.prod(row.shape) for row in rows)
     return Row(
         name=name,
         shape=(elements,),
         trace=math.fsum(row.trace for row in rows),
-        size=math.hypot(*(row.size for row in rows)),
-        noise=math.hypot(*stderr_norms) if stderr_norms else None,
-        trace_noise=math.fsum(trace_errors) if len(trace_errors) == len(rows) else None,
+        diagonal_norm=math.hypot(*(row.diagonal_norm for row in rows)),
+        stderr_norm=math.hypot(*stderr_norms) if stderr_norms else None,
+        trace_stderr=math.fsum(trace_errors) if len(trace_errors) == len(rows) else None,
     )
 
 
@@ -124,7 +124,7 @@ def by_layer(rows: list[Row]) -> list[Row]:
     layers = defaultdict(list)
     for row in rows:
         layers[layer_of(row.name)].append(row)
-    return [total(members, name) for name, members in layers.items()]
+    return [sum_rows(members, name) for name, members in layers.items()]
 
 
 def layer_of(name: str) -> str:
@@ -140,7 +140,7 @@ def by_role(rows: list[Row]) -> dict[str, list[Row]]:
     if len(rows) <= _MAX_UNGROUPED_ROWS:
         return {row.name: [row] for row in rows}
 
-    locations = places([row.name for row in rows])
+    locations = locate_parameters([row.name for row in rows])
     rows_by_pattern = defaultdict(list)
     for row in rows:
         rows_by_pattern[locations[row.name].pattern].append(row)
@@ -214,18 +214,18 @@ def render_html(structure: str, provenance: Provenance, rows: list[Row]) -> str:
 
 def _table_cells(provenance: Provenance, groups: RowGroups) -> Iterator[tuple[str, ...]]:
     """The cells of each line, in the order of `_COLUMNS`: a line for each group, and one for all."""
-    overall = total(_all_rows(groups))
+    overall = sum_rows(_all_rows(groups))
 
     def statistics(row: Row) -> tuple[str, ...]:
         share = row.trace / overall.trace if overall.trace else None
-        percentages = [format_percent(ratio) for ratio in (row.trace_error, share, row.relative_error)]
+        percentages = [format_percent(ratio) for ratio in (row.trace_rel_error, share, row.relative_error)]
         return f"{row.trace:.4g}", *percentages
 
     for label, members in groups.items():
         paths: set[str] = set()
         for row in members:
             paths.update(provenance.paths.get(row.name, "").split("+"))
-        yield label, _format_shapes(members), *statistics(total(members)), "+".join(sorted(paths))
+        yield label, _format_shapes(members), *statistics(sum_rows(members)), "+".join(sorted(paths))
     yield overall.name, _format_shapes([overall]), *statistics(overall), ""
 
 
@@ -247,7 +247,7 @@ def _footnotes(structure: str, provenance: Provenance, groups: RowGroups) -> Ite
     if len(groups) < len(rows):
         yield f"A * sums repeated blocks. For all {len(rows):,} rows: table(all_rows=True), or --all-rows."
 
-    if provenance.error and total(rows).noise is not None:
+    if provenance.error and sum_rows(rows).stderr_norm is not None:
         measured = "margins" if structure == "margins" else "diagonal"
         yield (
             f"Errors are root-mean-square distances {_ERROR_REFERENCE[provenance.error]}: +/- of the trace, "

@@ -18,7 +18,7 @@ from infometric.core import compat
 from infometric.core.attributes import restore_attributes_on_exit, set_temporarily
 from infometric.core.errors import ArgumentError
 from infometric.core.layout import Layout
-from infometric.core.random import drawing_from, global_states
+from infometric.core.random import global_states, with_global_states
 from infometric.model.checkpointing import ActivationCheckpointing
 from infometric.model.missing_backward import disable_hub_kernels, disable_inference_kernels
 from infometric.model.writes import WriteTracker
@@ -41,7 +41,7 @@ def unwrap(model: nn.Module) -> nn.Module:
     return model if compiled is None else unwrap(compiled)
 
 
-def unwrapped(state: Mapping[str, Any], layout: Layout) -> tuple[dict[str, Any], str]:
+def strip_wrapper_prefix(state: Mapping[str, Any], layout: Layout) -> tuple[dict[str, Any], str]:
     """Remove the prefix, such as ``"module."``, that wrappers add to the names in a state dict.
 
     Returns:
@@ -105,7 +105,7 @@ def unfused_recurrence() -> Iterator[None]:
 
 
 def _restore_random_states_on_exit(undo: ExitStack, devices: set[torch.device]) -> None:
-    undo.enter_context(drawing_from(global_states(devices)))
+    undo.enter_context(with_global_states(global_states(devices)))
     undo.callback(random.setstate, random.getstate())
     undo.callback(np.random.set_state, np.random.get_state())
 

@@ -21,7 +21,7 @@ from infometric.core.wording import Phrase
 from infometric.geometry.families.discrete import Categorical
 from infometric.model.agreement import outputs_agree
 from infometric.model.batches import inputs_of, select_examples
-from infometric.model.outputs import ModelRunner, Output
+from infometric.model.runner import ModelRunner, Output
 
 _STRICT_TOLERANCE = 1e2 * torch.finfo(torch.float32).eps  # a difference this small cannot hide a fault
 _GRADIENT_SAMPLE_SIZE = 2**12  # elements of each parameter's gradient that are compared
@@ -65,7 +65,7 @@ class BatchSplitter:
     output: Output
     tolerance: float
 
-    def part(self, indices: Sequence[int], axis: int | None) -> Tensor | None:
+    def verified_outputs(self, indices: Sequence[int], axis: int | None) -> Tensor | None:
         """The outputs of some examples run by themselves; None unless differentiable and as in the batch.
 
         If ``axis`` is None the batch is not split, and ``indices`` must be all the examples.

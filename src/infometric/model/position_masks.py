@@ -1,8 +1,9 @@
 """Decide which positions of a token-level output count: those that the model's loss would score.
 
-If the labels are aligned with the output, the positions that count are those whose label is not `IGNORED`.
-Otherwise the attention mask decides, by leaving out the padding. An answer mask narrows either down further.
-Where a batch is ambiguous, the user gets a warning or an error that says how to pass a mask explicitly.
+If the labels are aligned with the output, the positions that count are those whose label is not
+`IGNORE_INDEX`. Otherwise the attention mask decides, by leaving out the padding. An answer mask narrows
+either down further. Where a batch is ambiguous, the user gets a warning or an error that says how to pass a
+mask explicitly.
 """
 
 from collections.abc import Mapping
@@ -15,7 +16,7 @@ from infometric.core.errors import DataError, ShapeError
 from infometric.core.wording import Phrase
 from infometric.model.conventions import ModelConventions
 from infometric.model.roles import (
-    IGNORED,
+    IGNORE_INDEX,
     BatchRoles,
     align_to_positions,
     are_class_indices,
@@ -122,14 +123,14 @@ class MaskInference:
         # A mapping's labels follow Hugging Face's convention for padding, but a tuple's need not.
         attention = self._roles.attention_mask
         if not isinstance(self._batch, Mapping) and attention is not None and attention.shape == labels.shape:
-            labels = labels.where(attention.to(labels.device) != 0, IGNORED)
+            labels = labels.where(attention.to(labels.device) != 0, IGNORE_INDEX)
 
         alignment = self._conventions.label_alignment(self._roles, self._output)
-        aligned = alignment.line_up(labels, self._batch, self._position_shape[1])
+        aligned = alignment.align(labels, self._batch, self._position_shape[1])
         if aligned.shape == self._position_shape:
-            return aligned != IGNORED
+            return aligned != IGNORE_INDEX
 
-        self._warn_if_unused(labels != IGNORED)
+        self._warn_if_unused(labels != IGNORE_INDEX)
         return None
 
     def _mask_from_attention(self) -> Tensor | None:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from infometric.model.batches import inputs_of
 
-IGNORED = -100  # the label of a position that does not count, as cross_entropy's ignore_index
+IGNORE_INDEX = -100  # the label of a position that does not count, as cross_entropy's ignore_index
 SHIFTED_LABELS_KEY = "shift_labels"  # labels that are already aligned with a causal model's outputs
 LABEL_KEYS = ("labels", "label", "label_ids")
 ANSWER_KEYS = ("completion_mask", "assistant_masks")
@@ -121,7 +121,7 @@ class LabelAlignment:
         """The batch's labels, not yet aligned."""
         return tensor_at(batch, self.key)
 
-    def line_up(self, labels: Tensor, batch: Any, positions: int) -> Tensor:
+    def align(self, labels: Tensor, batch: Any, positions: int) -> Tensor:
         """Move each token's label, ``(B, T)``, to the position that predicts it.
 
         Labels that are not one for each token of an output with that many ``positions`` are left as they are.
@@ -129,7 +129,9 @@ class LabelAlignment:
         if labels.ndim != 2 or labels.shape[1] + self.virtual_tokens != positions:
             return labels
         already_shifted = isinstance(batch, Mapping) and labels is batch.get(SHIFTED_LABELS_KEY)
-        return align_to_positions(labels, IGNORED, self.virtual_tokens, self.shifted and not already_shifted)
+        return align_to_positions(
+            labels, IGNORE_INDEX, self.virtual_tokens, self.shifted and not already_shifted
+        )
 
 
 def align_to_positions(per_token: Tensor, fill: int, virtual_tokens: int, shift: bool) -> Tensor:
@@ -150,7 +152,7 @@ def tensor_at(batch: Mapping[str, Any] | Sequence[Any], key: Any) -> Tensor | No
 
 
 def are_class_indices(labels: Tensor) -> bool:
-    """Whether labels have a dtype that can hold both class indices and `IGNORED`."""
+    """Whether labels have a dtype that can hold both class indices and `IGNORE_INDEX`."""
     return not labels.is_floating_point() and labels.dtype.is_signed
 
 

@@ -13,7 +13,8 @@ from infometric.core.numerics import norm, to_float64
 from infometric.metric.base import Metric
 from infometric.metric.block_diagonal import BlockDiagonal
 from infometric.metric.blocks import Block, DenseBlock
-from infometric.metric.solvers import SolveError, as_amount, require_finite
+from infometric.metric.checks import as_nonnegative, require_finite
+from infometric.metric.solvers import SolveError
 from infometric.metric.vectors import Vector, Vectors
 
 
@@ -47,7 +48,7 @@ def natural_direction(metric: Metric, gradient: Vector, *, relative_damping: flo
     """
     if not isinstance(metric, Metric):
         raise ArgumentError(f"metric is a {type(metric).__name__}.\nGive a result of im.fisher or its like.")
-    if as_amount("relative_damping", relative_damping) == 0:
+    if as_nonnegative("relative_damping", relative_damping) == 0:
         return _pseudo_inverse_direction(metric, gradient)
 
     scale = mean_eigenvalue(metric)

@@ -15,8 +15,9 @@ from infometric.core.numerics import to_float64
 from infometric.core.provenance import Provenance
 from infometric.metric.base import Metric
 from infometric.metric.block_diagonal import BlockDiagonal
+from infometric.metric.checks import require_finite
 from infometric.metric.lowrank import LowRankBlock
-from infometric.metric.solvers import Operator, require_finite
+from infometric.metric.solvers import Operator
 
 _REFINEMENT_STEPS = 3
 

@@ -7,15 +7,15 @@ from numbers import Real
 from typing import Any, Self
 
 from infometric.core.errors import ArgumentError, check_choice, check_count
-from infometric.core.structures import STRUCTURES, Training, structures_with
-from infometric.metric.solvers import as_amount
+from infometric.core.structures import STRUCTURES, OptimizerDefaults, structures_with
+from infometric.metric.checks import as_nonnegative
 
 DEFAULT_LR = 0.1
 _DEFAULT_AVERAGING = 0.9
 _DEFAULT_INITIAL_DAMPING = 1e-3
 
 
-def structure_defaults(structure: str) -> Training:
+def structure_defaults(structure: str) -> OptimizerDefaults:
     """The optimizer's defaults for a structure. Raises `ArgumentError` for one that it cannot use."""
     check_choice("structure", structure, structures_with("training"))
     defaults = STRUCTURES[structure].training
@@ -56,12 +56,12 @@ class Hyperparameters:
         """
         defaults = structure_defaults(structure)
 
-        lr = as_amount("lr", group["lr"])
+        lr = as_nonnegative("lr", group["lr"])
         is_scheduled = "initial_lr" in group or lr != DEFAULT_LR  # a torch scheduler adds that key
         has_default_lr = group["default_lr"] and not is_scheduled
 
         damping = group["relative_damping"]
-        if damping is not None and as_amount("relative_damping", damping) == 0:
+        if damping is not None and as_nonnegative("relative_damping", damping) == 0:
             raise ArgumentError(
                 "relative_damping must be positive.\nFor the pseudo-inverse, use im.optim.natural_direction."
             )
@@ -77,7 +77,7 @@ class Hyperparameters:
             minibatch_damping=float(damping or defaults.damping * math.sqrt(parameters)),
             initial_damping=float(damping or _DEFAULT_INITIAL_DAMPING),
             max_divergence=None if divergence is None else float(divergence),
-            weight_decay=as_amount("weight_decay", group["weight_decay"]),
+            weight_decay=as_nonnegative("weight_decay", group["weight_decay"]),
             averaging=averaging,
             refresh=refresh,
         )
@@ -95,7 +95,7 @@ def _averaging_and_refresh(group: Mapping[str, Any], structure: str, has_closure
     averaging = group["averaging"]
     if averaging is None:
         averaging = _DEFAULT_AVERAGING if stores_matrix and not has_closure else 0.0
-    if as_amount("averaging", averaging) >= 1:
+    if as_nonnegative("averaging", averaging) >= 1:
         raise ArgumentError(f"averaging must be below 1, not {averaging!r}.")
 
     if not stores_matrix and (averaging or refresh > 1):

@@ -20,14 +20,14 @@ from infometric.core.errors import ArgumentError, check_choice, check_count
 from infometric.core.numerics import absmax
 from infometric.engine.engine import Engine
 from infometric.estimators.probe import Exact, Probe
+from infometric.geometry.batch_values import BatchFunction
 from infometric.geometry.energetic.distances import DistanceLike
 from infometric.geometry.energetic.information import energetic_geometry
 from infometric.geometry.families.base import Family
 from infometric.geometry.families.lookup import FamilyLike, as_family
-from infometric.geometry.given import BatchFunction
 from infometric.metric.base import Metric
 from infometric.model.batches import copy_to
-from infometric.model.outputs import Forward
+from infometric.model.runner import Forward
 from infometric.optim.batches import ObservedBatches
 from infometric.optim.hyperparameters import DEFAULT_LR, Hyperparameters
 from infometric.optim.measurement import MeasurementPlan, minibatch_structure, plan_measurement

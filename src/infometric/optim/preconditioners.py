@@ -7,7 +7,7 @@ from infometric.core.numerics import to_float64
 from infometric.core.random import keyed_generator
 from infometric.metric.base import Metric
 from infometric.metric.block_diagonal import BlockDiagonal
-from infometric.metric.blocks import Block, DenseBlock, eigenbasis
+from infometric.metric.blocks import Block, DenseBlock, eigh_float64
 from infometric.metric.kronecker import KroneckerBlock
 from infometric.metric.lowrank import LowRankBlock
 from infometric.metric.solvers import ConjugateGradients, Operator
@@ -109,7 +109,7 @@ def _sketched_inverse(factors: Tensor) -> Operator | None:
     basis = torch.randn(groups, size, rank, generator=generator, dtype=factors.dtype, device=factors.device)
     for _ in range(2):
         basis = torch.linalg.qr(factors @ basis / scales).Q
-    eigenvalues, rotation = eigenbasis(basis.mT @ factors @ basis / scales)
+    eigenvalues, rotation = eigh_float64(basis.mT @ factors @ basis / scales)
     eigenvalues = eigenvalues.to(basis)  # in ascending order
 
     tail_mean = (size - eigenvalues.sum(1, keepdim=True)) / (size - rank)

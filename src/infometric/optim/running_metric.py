@@ -95,7 +95,7 @@ class RunningMetric:
         such as the curvature of weight decay.
         """
         dampings = (relative_damping, absolute_damping)
-        with self.engine.runner.confining_autocast():
+        with self.engine.runner.autocast_only_in_forward():
             if self._inverse is None or self._inverse.dampings != dampings:
                 self._inverse = _CachedInverse(dampings, self._invert(*dampings))
             return self._inverse.apply(gradient[None])[0]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from infometric.geometry.families.base import Family
-from infometric.geometry.families.continuous import Gaussian, KnownSpread
+from infometric.geometry.families.continuous import Gaussian, KnownStdGaussian
 from infometric.geometry.families.discrete import Bernoulli, Categorical
 
 MINIBATCH_RADIUS = 0.14
@@ -58,7 +58,7 @@ class TrustRegion:
             return _CLASSIFICATION_BOUND
         if not is_full_batch:
             return _MINIBATCH_BOUND
-        if isinstance(family, Gaussian | KnownSpread) and self.last_loss is not None:
+        if isinstance(family, Gaussian | KnownStdGaussian) and self.last_loss is not None:
             # In least squares the divergence depends on the targets' units, and the line search already
             # sees all the harm that a step can do.
             return math.inf

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from infometric.core.errors import ArgumentError, NonFiniteError
 from infometric.core.numerics import to_float64
-from infometric.core.random import drawing_from, global_states
+from infometric.core.random import global_states, with_global_states
 from infometric.engine.engine import Engine
-from infometric.metric.solvers import require_finite
+from infometric.metric.checks import require_finite
 
 _MAX_TRIALS = 20  # for one line search, and also for shrinking a step into the trust region
 _ARMIJO_FRACTION = 1e-4  # a step must lower the loss by this fraction of what its slope predicts
@@ -181,7 +181,7 @@ class ParameterUpdate:
         if not self._move_to(length):
             return math.inf
         try:
-            with drawing_from(self._rng_states), torch.enable_grad():
+            with with_global_states(self._rng_states), torch.enable_grad():
                 closure_result = self._closure()
         except ValueError:  # which torch.distributions raises for an argument outside its domain
             return math.inf

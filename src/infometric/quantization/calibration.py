@@ -24,7 +24,7 @@ from infometric.hf.loading import load_workload
 from infometric.hf.options import DataOptions
 from infometric.hf.placement import choose_device, place
 from infometric.metric.base import Metric, uncertainty_of
-from infometric.metric.margins import Pair, as_stack
+from infometric.metric.margins import RowsAndColumns, as_stack
 from infometric.quantization.calibration_data import CalibrationBatches
 from infometric.quantization.request import TOKENS_PER_BATCH, QuantizeRequest
 from infometric.quantization.saved_fisher import SavedFisher, token_count_settings
@@ -64,7 +64,7 @@ class Calibration:
         """How many bootstrap samples to draw: none if there are too few groups to resample."""
         return _BOOTSTRAP_SAMPLES if self.groups >= _MIN_GROUPS else 0
 
-    def margins(self, parameters: Sequence[str], *, bootstrap: bool) -> dict[str, Pair]:
+    def margins(self, parameters: Sequence[str], *, bootstrap: bool) -> dict[str, RowsAndColumns]:
         """Each parameter's margins: ``(samples, matrices, rows)`` and ``(samples, matrices, columns)``.
 
         Sample 0 is the Fisher itself. With ``bootstrap``, the `bootstrap_samples` follow. Each of those draws

@@ -11,7 +11,7 @@ from infometric.core.errors import DataError
 from infometric.data.records import Record
 from infometric.hf.batches import Collate, ExampleCounts
 from infometric.hf.preprocessing import PreparedData
-from infometric.model.roles import IGNORED
+from infometric.model.roles import IGNORE_INDEX
 from infometric.quantization.request import TOKENS_PER_BATCH
 
 
@@ -68,7 +68,7 @@ class CalibrationBatches:
 def _tokenize(record: Record, collate: Collate) -> _TokenizedExample:
     batch = collate([record], ExampleCounts())
     attended = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
-    scored = batch["labels"] != IGNORED if "labels" in batch else attended
+    scored = batch["labels"] != IGNORE_INDEX if "labels" in batch else attended
     scored_tokens = int(scored[:, 1:].sum())  # nothing predicts the first token
     return _TokenizedExample(record, int(attended.sum()), scored_tokens)
 

@@ -10,9 +10,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
-from infometric.core.depth import places
-from infometric.metric.base import Metric, rows_of
-from infometric.metric.summary import Row, by_layer, layer_of, total
+from infometric.core.depth import locate_parameters
+from infometric.metric.base import Metric, summary_rows
+from infometric.metric.summary import Row, by_layer, layer_of, sum_rows
 
 _MAX_DECADES = 6  # that the colour scale spans
 
@@ -51,9 +51,9 @@ class Heatmap:
     @classmethod
     def from_metric(cls, info: Metric) -> Self | None:
         """The heat map of a result, or None if no layer of a repeated block has a positive trace."""
-        locations = places(info.layout.shapes)
+        locations = locate_parameters(info.layout.shapes)
         cells_by_stack: dict[str, _Cells] = defaultdict(lambda: defaultdict(list))
-        for row in rows_of(info):
+        for row in summary_rows(info):
             location = locations[row.name]
             if location.depth:
                 cell = layer_of(location.pattern), ".".join(location.depth)
@@ -85,7 +85,7 @@ def _build_grid(cells: _Cells) -> BlockGrid:
         if len(layers) == 1:
             roles[role][depth] = layers[0]
         else:  # the same layer in each of the block's experts
-            roles[role][depth] = replace(total(parameters), name=f"{pattern} in block {depth}")
+            roles[role][depth] = replace(sum_rows(parameters), name=f"{pattern} in block {depth}")
     return BlockGrid(".".join(prefix), depths, dict(roles))
 
 

@@ -1,20 +1,20 @@
 """The per-layer figures that the HTML report and the matplotlib charts both show."""
 
-from infometric.metric.base import Metric, rows_of
-from infometric.metric.summary import Row, by_layer, by_role, total
+from infometric.metric.base import Metric, summary_rows
+from infometric.metric.summary import Row, by_layer, by_role, sum_rows
 
 
 def layer_rows(info: Metric) -> list[Row]:
     """One summary row for each module that holds parameters."""
-    return by_layer(rows_of(info))
+    return by_layer(summary_rows(info))
 
 
 def role_rows(info: Metric) -> list[Row]:
     """Like `layer_rows`, but layers with the same role in repeated blocks (``h.*.mlp.fc``) share one row."""
-    roles = by_role(rows_of(info))
-    return by_layer([total(members, pattern) for pattern, members in roles.items()])
+    roles = by_role(summary_rows(info))
+    return by_layer([sum_rows(members, pattern) for pattern, members in roles.items()])
 
 
 def error_bar_half_width(row: Row) -> float:
     """Two standard errors of the row's trace, or zero if its standard error is unknown."""
-    return 2 * (row.trace_noise or 0)
+    return 2 * (row.trace_stderr or 0)

@@ -12,9 +12,9 @@ from typing import Self
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from infometric import __version__
-from infometric.core.files import PathLike, replacing
+from infometric.core.files import PathLike, atomic_write
 from infometric.metric.base import Metric
-from infometric.metric.summary import Row, format_percent, headline, total
+from infometric.metric.summary import Row, format_percent, headline, sum_rows
 from infometric.report.heatmap import Heatmap
 from infometric.report.histogram import Histogram
 from infometric.report.layers import error_bar_half_width, layer_rows, role_rows
@@ -90,7 +90,7 @@ def report(info: Metric, path: PathLike, *, title: str | None = None) -> None:
         heatmap=Heatmap.from_metric(info),
         layers=layers,
         roles=role_rows(info),
-        total=total(layers),
+        total=sum_rows(layers),
         histogram=Histogram.from_metric(info),
     )
 
@@ -118,7 +118,7 @@ def write_page(
     page = _TEMPLATES.get_template(template).render(
         variables, title=title, headline=headline, settings=settings, LogAxis=LogAxis
     )
-    with replacing(path) as temporary:
+    with atomic_write(path) as temporary:
         temporary.write_bytes(page.encode(errors="replace"))
 
 

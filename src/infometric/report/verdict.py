@@ -52,7 +52,7 @@ def judge(info: Metric, layers: list[Row]) -> Verdict:
         advice = Phrase("Ask for them with {dataset_bars} and the diagonal structure.")
         return Verdict("unknown", finding, [advice])
 
-    if not any(layer.size for layer in layers):
+    if not any(layer.diagonal_norm for layer in layers):
         causes = "The output does not depend on these parameters, or it is saturated on every example."
         return Verdict("unknown", "No information: every entry is zero.", [causes])
 
@@ -70,9 +70,9 @@ def layer_error(layers: list[Row]) -> float | None:
     for layer in layers:
         if not layer.trace:
             continue
-        if layer.trace_error is None:
+        if layer.trace_rel_error is None:
             return None
-        errors.append(layer.trace_error or 0)  # an exact result's JSON has 0, not 0.0
+        errors.append(layer.trace_rel_error or 0)  # an exact result's JSON has 0, not 0.0
     return median(errors) if errors else None
 
 
@@ -102,7 +102,7 @@ def _judge_noisy(info: Metric, layers: list[Row], norm_error: float) -> Verdict:
         advice.append("With one pass, the errors of traces are upper bounds.")
     if outlier := _outlier_layer(layers, trace_error):
         advice.append(
-            f"The noisiest trace is that of {outlier.name}, at {format_percent(outlier.trace_error)}."
+            f"The noisiest trace is that of {outlier.name}, at {format_percent(outlier.trace_rel_error)}."
         )
     advice += _how_to_improve(info, grade)
     return Verdict(grade, _describe_errors(info, errors), advice)
@@ -136,8 +136,8 @@ def _outlier_layer(layers: list[Row], median_error: float | None) -> Row | None:
     """The layer with the noisiest trace, if that is both imprecise and well above the median."""
     if median_error is None:
         return None
-    noisiest = max(layers, key=lambda layer: layer.trace_error or 0)
-    if (noisiest.trace_error or 0) < max(_OUTLIER_FACTOR * median_error, _GOOD_ERROR):
+    noisiest = max(layers, key=lambda layer: layer.trace_rel_error or 0)
+    if (noisiest.trace_rel_error or 0) < max(_OUTLIER_FACTOR * median_error, _GOOD_ERROR):
         return None
     return noisiest
 

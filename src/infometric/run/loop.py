@@ -19,13 +19,13 @@ from infometric.run.source import Source
 from infometric.schedules.base import LiveStep, Round, Schedule
 
 #: Batches, each with whether it still has to be run. One that a checkpoint covers does not.
-Pending = Generator[tuple[Any, bool], None, None]
+PendingBatches = Generator[tuple[Any, bool], None, None]
 
 #: A callback that sees each batch after its forward pass.
 Watch = Callable[[LiveStep], None]
 
 
-def _all_pending(batches: Iterable[Any]) -> Pending:
+def _all_pending(batches: Iterable[Any]) -> PendingBatches:
     """Mark all batches as pending. It starts lazily, so a loader shuffles only once the RNG is protected."""
     for batch in batches:
         yield batch, True
@@ -58,7 +58,7 @@ class Loop:
     def run(
         self,
         schedule: Schedule,
-        resume: Callable[[Iterable[Any]], Pending] | None = None,
+        resume: Callable[[Iterable[Any]], PendingBatches] | None = None,
         after: Callable[[Any], None] = lambda batch: None,
     ) -> None:
         """Run each batch through the model, and then the backward passes that ``schedule`` asks for.

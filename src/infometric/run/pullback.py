@@ -50,7 +50,7 @@ def pull_back(
     while group := list(islice(directions.iterator, group_size)):
         vectors = [direction.vector for direction in group]
         noise = [direction.noise for direction in group]
-        step.evaluation.pull(vectors, partial(deliver, noise), grouping)
+        step.evaluation.pull_back(vectors, partial(deliver, noise), grouping)
         del group, vectors  # or they would stay alive while the next are made
 
 
@@ -61,4 +61,4 @@ def _directions_at_once(step: LiveStep, prefer_one_chunk: bool) -> int:
     elements = tiles * tile_size(device)
     if prefer_one_chunk:
         elements = max(elements, _MAX_ELEMENTS_IN_ONE_CHUNK)
-    return max(1, elements // step.evaluation.footprint)
+    return max(1, elements // step.evaluation.elements_per_direction)

@@ -95,7 +95,7 @@ class Ranks:
             raise
         self._wait_for_others(Status.DONE)
 
-    def reduce(self, state: SweepState) -> None:
+    def all_reduce_state(self, state: SweepState) -> None:
         """Replace each rank's state by the sum of all their states.
 
         A rank may lack one of the running sums, or keep it with another exponent.
@@ -205,7 +205,7 @@ def check_same_job(identities: list[Identity]) -> tuple[str, ...]:
     return ("The ranks' models differ in their buffers, and each used its own.",)
 
 
-def check_shards(first_batches: list[list[str]], error: ErrorMode) -> tuple[str, ...]:
+def check_data_is_sharded(first_batches: list[list[str]], error: ErrorMode) -> tuple[str, ...]:
     """Detect data that was not sharded among the ranks. Return any notes for the result.
 
     Args:

@@ -79,7 +79,7 @@ def _diagonals(
     """
     alpha = labels.alpha
     if alpha:
-        fisher, missed_variance = label_tables(step, units, None)
+        fisher, missed_variance = label_moments(step, units, None)
         missed_variance.mul_(alpha**2 / labels.samples)
     else:
         fisher = units.zeros()
@@ -100,13 +100,15 @@ def _diagonals(
         estimate += error
         variance.addcmul_(error, error)
 
-    total_variance = units.total(variance, 2) + units.total(missed_variance, 2).clamp_min_(0)
-    diagonal = units.total(estimate)
-    squares = units.total(estimate.square_(), 2)
+    total_variance = units.sum_over_examples(variance, 2) + units.sum_over_examples(
+        missed_variance, 2
+    ).clamp_min_(0)
+    diagonal = units.sum_over_examples(estimate)
+    squares = units.sum_over_examples(estimate.square_(), 2)
     return SignedDiagonals(diagonal, squares, total_variance)
 
 
-def label_tables(step: Step, units: UnitDiagonals, second: SecondDerivatives | None) -> list[Tensor]:
+def label_moments(step: Step, units: UnitDiagonals, second: SecondDerivatives | None) -> list[Tensor]:
     """Each example's exact moments over all labels, as tables of `UnitDiagonals`.
 
     An example's score is a sum over independent positions, whose cumulants add. So with ``f_t`` the Fisher
@@ -130,7 +132,7 @@ def label_tables(step: Step, units: UnitDiagonals, second: SecondDerivatives | N
     for rows in positions.one_per_example(positions.counts > 0):
         position_fisher = units.zeros()
         for node in family.cumulants(positions.at(rows)).nodes():
-            squares = units.squares(units.through_link(rows, node.vector))
+            squares = units.squares(units.pull_back_link(rows, node.vector))
             position_fisher.addcmul_(squares, by_example(rows, node.second))
             if second is not None and second.costs:
                 hessian_variance, covariance = hessian_tables
@@ -145,7 +147,7 @@ def label_tables(step: Step, units: UnitDiagonals, second: SecondDerivatives | N
     return [fisher, score_variance, *hessian_tables]
 
 
-def definiteness(metric: BlockDiagonal) -> str:
+def definiteness_note(metric: BlockDiagonal) -> str:
     """A note on whether an estimate is indefinite, from its eigenvalues or else from its diagonal."""
     matrices = [block.matrix for block in metric.blocks if isinstance(block, DenseBlock)]
     if matrices:

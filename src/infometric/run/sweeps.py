@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from infometric.accumulate.base import A, Accumulator
+from infometric.accumulate.base import Accumulator, AccumulatorT
 from infometric.accumulate.diagonal import DiagonalAccumulator
 from infometric.core.errors import ArgumentError, DataError, ErrorBarWarning, ModelError
 from infometric.core.precision import full_float32
@@ -37,13 +37,13 @@ from infometric.run.deficiency import rank_notes
 from infometric.run.differentiation import differentiation_for
 from infometric.run.identity import FIXED_TENSORS, Identity, code_identity, digest, model_identity
 from infometric.run.loop import Loop, Watch
-from infometric.run.ranks import Ranks, check_same_job, check_shards
-from infometric.run.remote.lending import Remote
-from infometric.run.remote.sharded_sums import ShardedDiagonal
-from infometric.run.remote.sharding import Shards
-from infometric.run.second_order import definiteness
+from infometric.run.ranks import Ranks, check_data_is_sharded, check_same_job
+from infometric.run.second_order import definiteness_note
 from infometric.run.source import Source
 from infometric.run.state import SweepState
+from infometric.run.weights.on_demand import WeightLoader
+from infometric.run.weights.sharded_diagonal import ShardedDiagonalAccumulator
+from infometric.run.weights.sharding import ShardedWeights
 from infometric.schedules.adaptive import Adaptive, schedule_for
 from infometric.schedules.base import FixedSchedule, LiveStep, Schedule
 
@@ -70,7 +70,7 @@ class Run:
     checkpoint: CheckpointManager | None = None
     sums_device: torch.device | None = None
     replicates: int = 0
-    remote: Remote | None = None
+    remote: WeightLoader | None = None
 
     def compute(self, structure: str, watch: Watch | None = None) -> Metric:
         """The metric in a structure. ``watch`` is called with each step of the first sweep."""
@@ -93,7 +93,7 @@ class Run:
         metric = accumulator.conclude(provenance, replay)
         if self._second_order:
             assert isinstance(metric, BlockDiagonal)
-            metric.provenance = metric.provenance.noting(definiteness(metric))
+            metric.provenance = metric.provenance.noting(definiteness_note(metric))
         return metric
 
     def sweep(self, accumulator: Accumulator, watch: Watch | None = None) -> Provenance:
@@ -108,7 +108,7 @@ class Run:
         self._refuse_empty_result(state.tally)
         return self._provenance(state, schedule)
 
-    def _replay(self, examples: int, accumulator: A) -> A:
+    def _replay(self, examples: int, accumulator: AccumulatorT) -> AccumulatorT:
         """Sweep again with the same draws. It is saved and shown only as part of a checkpointed run."""
         progress = self.progress if self._active_checkpoint else False
         self._accumulate(accumulator, progress)
@@ -162,8 +162,8 @@ class Run:
 
             self._run_loop(loop, schedule, state, ranks, after_batch)
 
-        notes += check_shards(ranks.gather(first_batch_digest), accumulator.error)
-        ranks.reduce(state)
+        notes += check_data_is_sharded(ranks.gather(first_batch_digest), accumulator.error)
+        ranks.all_reduce_state(state)
         state.notes += notes
 
     def _run_loop(
@@ -197,14 +197,14 @@ class Run:
         accumulator_class = accumulator_of(structure)
         layout = self.engine.layout
         if self.sums_device is not None:
-            layout = replace(layout, device=self.sums_device, homes={})
+            layout = replace(layout, device=self.sums_device, sum_devices={})
         adaptive = isinstance(self.estimator, Adaptive)
 
         if not self.replicates:
             # A checkpoint, and Adaptive, need sums of this rank's examples alone.
             needs_local_sums = self.sums_device or self.checkpoint or adaptive
-            if isinstance(self.remote, Shards) and structure == "diagonal" and not needs_local_sums:
-                return ShardedDiagonal(layout, self.error, self.remote)
+            if isinstance(self.remote, ShardedWeights) and structure == "diagonal" and not needs_local_sums:
+                return ShardedDiagonalAccumulator(layout, self.error, self.remote)
             return accumulator_class(layout, self.error)
 
         if not STRUCTURES[structure].replicable or self._second_order or adaptive:
@@ -222,7 +222,7 @@ class Run:
 
     def _make_ranks(self) -> Ranks | None:
         """The processes that share the run, if there are several. A sharded model determines them."""
-        if isinstance(self.remote, Shards):
+        if isinstance(self.remote, ShardedWeights):
             members = dist.get_process_group_ranks
             if self.group is not None and members(self.group) != members(self.remote.group):
                 raise ArgumentError("group is not that of the ranks which share the model.\nLeave it out.")
@@ -288,7 +288,7 @@ class Run:
     def _identity(self, accumulator: Accumulator, ranks: Ranks | None) -> Identity:
         """What both checkpoints and ranks compare by value."""
         identity = self._model_identity | {
-            FIXED_TENSORS: digest(accumulator.givens()),
+            FIXED_TENSORS: digest(accumulator.fixed_tensors()),
             "estimator": repr(self.estimator),
             "kind of error bars": str(accumulator.error),
             "number of ranks": str(ranks.size if ranks else 1),

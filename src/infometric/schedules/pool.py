@@ -15,7 +15,7 @@ from torch import Tensor
 from infometric.engine.engine import Engine, Evaluation
 from infometric.model.batches import batch_signature, concatenate_batches, select_examples, tensors_in
 from infometric.model.independence import BatchSplitter
-from infometric.model.outputs import Output
+from infometric.model.runner import Output
 from infometric.schedules.allocation import IntArray
 
 _MAX_BATCHES = 32
@@ -142,7 +142,7 @@ class Pool:
         expected = select_examples(output, indices, len(output.values), 0)
 
         splitter = BatchSplitter(self._engine.runner, batch, expected, self._tolerance)
-        values = splitter.part(range(len(indices)), None)
+        values = splitter.verified_outputs(range(len(indices)), None)
         if values is None:
             return None
         return Evaluation(self._engine, batch, replace(expected, values=values))

@@ -42,7 +42,7 @@ def tail_shares(step: Step, wanted: NDArray[np.bool_]) -> FloatArray:
 def _tail_weights(factor: Factor, columns: int, rank: int, generator: torch.Generator) -> Tensor:
     """The summed squared norms of a factor's columns from the k-th on, for k from 0 to ``columns``."""
     if isinstance(factor, SoftmaxFactor):
-        return factor.tails(columns)
+        return factor.remaining_traces(columns)
 
     vectors = list(factor.columns(columns))
     if columns < rank:

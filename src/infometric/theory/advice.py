@@ -19,7 +19,7 @@ from infometric.estimators.probe import Exact, Probe
 from infometric.estimators.score import Score
 from infometric.geometry.families.exponential import ExponentialFamily
 from infometric.metric.summary import format_percent, plain_table
-from infometric.model.outputs import Forward
+from infometric.model.runner import Forward
 from infometric.schedules.base import LiveStep
 from infometric.theory.closed_forms import diagonal_label_components, probe_components
 from infometric.theory.components import VarianceComponents

@@ -17,7 +17,7 @@ from infometric.estimators.hessian import label_passes
 from infometric.estimators.probe import PassAssignment, assign_passes
 from infometric.geometry.factors import ExplicitFactor
 from infometric.geometry.softmax import SoftmaxFactor
-from infometric.run.second_order import label_tables
+from infometric.run.second_order import label_moments
 from infometric.schedules.base import LiveStep
 from infometric.theory.components import VarianceComponents
 from infometric.theory.expansion import components_at, expand_example, unmasked_outputs
@@ -68,7 +68,7 @@ def diagonal_label_components(
         passes *= 1 + derivatives.passes
         require_passes("The variance of NegativeHessian", max_passes, passes, derivatives.costs)
 
-    fisher, *variances = label_tables(step, units, derivatives)
+    fisher, *variances = label_moments(step, units, derivatives)
     return _batch_components(units, fisher, variances), derivatives
 
 
@@ -160,13 +160,13 @@ def _factor_columns(step: LiveStep, assignment: PassAssignment) -> Iterator[tupl
             for column in factor.columns(min(assignment.columns, rank)):
                 yield rows, column, False
         if assignment.probes:
-            for column in factor.signed(assignment.columns):
+            for column in factor.probe_terms(assignment.columns):
                 yield rows, column, True
 
 
 def _batch_components(units: UnitDiagonals, fisher: Tensor, variances: list[Tensor]) -> VarianceComponents:
     """Sum per-example tables over a batch. ``variances`` are ``V1``, and ``V2`` and ``X`` if known."""
-    fisher_sum = units.total(fisher)
-    squares_sum = units.total(fisher.square(), power=2)
-    variance_sums = [units.total(table, power=2) for table in variances]
+    fisher_sum = units.sum_over_examples(fisher)
+    squares_sum = units.sum_over_examples(fisher.square(), power=2)
+    variance_sums = [units.sum_over_examples(table, power=2) for table in variances]
     return VarianceComponents(fisher_sum, squares_sum, *variance_sums)

@@ -159,7 +159,7 @@ class ChangeOfCoordinates:
     def _weighted_hessian(self, weights: Tensor) -> Tensor:
         """The Hessian of ``weights . theta(xi)`` in ``xi``, as ``(Q, Q)``."""
         with float64_variable(weights) as grad_output:
-            gradient = flat_gradient(self._theta, [self._xi], grad_output, again=True)
+            gradient = flat_gradient(self._theta, [self._xi], grad_output, create_graph=True)
             return torch.stack(list(jacobian_rows(gradient, [self._xi])))
 
     def _as_tensor_over_theta(self, tensor: Tensor, ndim: int) -> Tensor:

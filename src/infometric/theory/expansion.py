@@ -15,13 +15,13 @@ from infometric.core.errors import ArgumentError, DataError, ShapeError, TooLarg
 from infometric.core.memory import require_memory
 from infometric.core.numerics import cast_like, to_float64
 from infometric.core.random import as_global_rng, keyed_generator
-from infometric.engine.second_order.derivatives import isolate, jacobian_rows
+from infometric.engine.second_order.derivatives import isolated_outputs, jacobian_rows
 from infometric.engine.second_order.units import natural_parameters
 from infometric.estimators.base import Estimator
 from infometric.geometry.families.cumulants import Cumulants
 from infometric.geometry.families.exponential import ExponentialFamily
 from infometric.geometry.families.lookup import as_exponential
-from infometric.model.outputs import Forward
+from infometric.model.runner import Forward
 from infometric.schedules.base import LiveStep
 from infometric.theory.components import VarianceComponents, alpha_and_samples
 from infometric.theory.hessian_products import require_finite_derivatives, sketch_hessians
@@ -234,7 +234,7 @@ def unmasked_outputs(step: LiveStep, example: int) -> Tensor:
     """The outputs ``(T, *event)`` at one example's unmasked positions, attached to the autograd graph."""
     mask = step.positions.mask
     rows = mask[example].nonzero()[:, 0] + example * mask.shape[1]
-    return isolate(step.evaluation, example, rows)
+    return isolated_outputs(step.evaluation, example, rows)
 
 
 def expand_example(step: LiveStep, example: int, *, second_order: bool) -> Expansion:
@@ -261,7 +261,7 @@ def expand_outputs(
 
     jacobian = natural.new_empty(count, size)
     hessian = natural.new_empty(count, size, size) if second_order else None
-    for index, gradient in enumerate(jacobian_rows(natural, parameters, again=second_order)):
+    for index, gradient in enumerate(jacobian_rows(natural, parameters, create_graph=second_order)):
         jacobian[index] = cast_like(gradient.detach(), jacobian)
         if hessian is not None:
             hessian[index] = cast_like(torch.stack(list(jacobian_rows(gradient, parameters))), hessian)

@@ -9,7 +9,7 @@ from torch import Tensor
 from infometric.core.numerics import cast_like
 from infometric.core.random import keyed_generator, signs_like
 from infometric.engine.second_order.derivatives import flat_gradient, jacobian_rows
-from infometric.metric.solvers import require_finite
+from infometric.metric.checks import require_finite
 
 
 def hessian_vector_products(gradient: Tensor, parameters: Sequence[Tensor], vectors: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ def sketch_hessians(natural: Tensor, parameters: Sequence[Tensor], probes: int, 
     grams = []
     for _ in range(probes):
         probe = signs_like(template, generator)
-        gradients = jacobian_rows(natural, parameters, again=True)
+        gradients = jacobian_rows(natural, parameters, create_graph=True)
         products = torch.cat([hessian_vector_products(gradient, parameters, probe) for gradient in gradients])
         grams.append(products @ products.T)
     return torch.stack(grams)

@@ -17,7 +17,7 @@ from infometric.engine.second_order.derivatives import jacobian_rows
 from infometric.engine.second_order.units import natural_parameters
 from infometric.geometry.families.exponential import ExponentialFamily
 from infometric.geometry.families.lookup import as_exponential
-from infometric.model.outputs import Forward
+from infometric.model.runner import Forward
 from infometric.schedules.base import LiveStep
 from infometric.theory.expansion import Expansion, components_at, expand_outputs, unmasked_outputs
 from infometric.theory.hessian_products import hessian_vector_products, require_finite_derivatives
@@ -228,7 +228,7 @@ def _expand_along(
     natural = natural_parameters(family, outputs)
     projected_gradients = []
     projected_hessians = []
-    for gradient in jacobian_rows(natural, parameters, again=True):
+    for gradient in jacobian_rows(natural, parameters, create_graph=True):
         require_finite_derivatives(gradient)
         projected_gradients.append(directions @ cast_like(gradient.detach(), directions))
         projected_hessians.append(hessian_vector_products(gradient, parameters, directions) @ directions.T)

@@ -12,7 +12,7 @@ from infometric.engine.second_order.custom import check_custom_functions
 from infometric.estimators.base import require_passes
 from infometric.geometry.families.exponential import ExponentialFamily
 from infometric.geometry.families.lookup import as_exponential
-from infometric.model.outputs import Forward
+from infometric.model.runner import Forward
 from infometric.run.differentiation import Differentiation, SecondOrder
 from infometric.run.loop import Loop
 from infometric.run.source import as_source

@@ -11,7 +11,7 @@ from infometric.estimators.base import Estimator
 from infometric.estimators.hessian import MAX_PASSES
 from infometric.estimators.probe import Exact, Probe
 from infometric.geometry.families.exponential import ExponentialFamily
-from infometric.model.outputs import Forward
+from infometric.model.runner import Forward
 from infometric.theory.closed_forms import label_components, probe_components
 from infometric.theory.components import VarianceComponents, alpha_and_samples
 from infometric.theory.pairing import EntrywisePairing, FullPairing, Pairing

@@ -57,7 +57,7 @@ class Gradient(ABC):
         """An upper bound on every element's magnitude, given the largest magnitude in each of `tensors`."""
 
     @abstractmethod
-    def shifted(self, exponent: int) -> Self:
+    def times_power_of_two(self, exponent: int) -> Self:
         """The gradients times ``2**exponent``."""
 
     def merge(self, uses: list["Gradient"]) -> "Gradient | None":
@@ -80,7 +80,7 @@ class Gradient(ABC):
         if fourths is not None:
             traces = template.new_zeros(len(powers.noisy), template.shape[1], dtype=dtype)
 
-        scaled = self.shifted(-squares.exponent // 2)
+        scaled = self.times_power_of_two(-squares.exponent // 2)
         tiles = scaled.tiles(template.new_empty(()).expand(len(squares.head)))
         for span, tiles_of_span in groupby(tiles, itemgetter(1)):
             with (
@@ -105,7 +105,7 @@ class Gradient(ABC):
         column_sums = template.new_zeros(directions, batch_size, matrices, width, dtype=dtype)
 
         flat = template.new_empty(()).expand(math.prod(shape))
-        for examples, span, tile in self.shifted(exponent).tiles(flat, width):
+        for examples, span, tile in self.times_power_of_two(exponent).tiles(flat, width):
             tile = tile.square_().unflatten(2, (-1, width))
             start = span.start // width  # the tile's rows, counted through the whole stack
             stop = start + tile.shape[2]
@@ -168,7 +168,7 @@ class DenseGradient(Gradient):
     def bound(self, absmax: AbsMaxOf) -> float:
         return absmax(self.values)
 
-    def shifted(self, exponent: int) -> Self:
+    def times_power_of_two(self, exponent: int) -> Self:
         return type(self)(ldexp(self.values, exponent))
 
     def add_powers(self, powers: PowerSums, squares: FlatSum, fourths: FlatSum | None) -> Tensor | None:

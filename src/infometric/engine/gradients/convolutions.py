@@ -25,7 +25,7 @@ class ConvGradient(FactoredGradient):
     other fields are the convolution's arguments.
     """
 
-    kernel: tuple[int, ...]
+    kernel_size: tuple[int, ...]
     stride: tuple[int, ...]
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
@@ -33,47 +33,49 @@ class ConvGradient(FactoredGradient):
 
     @property
     def out_features(self) -> int:
-        return self.backward.shape[3]
+        return self.grad_output.shape[3]
 
     @property
     def alignment(self) -> int:
         """The size of the whole kernel, which is never split."""
-        in_channels = self.forward.shape[3]
-        return self.out_features * in_channels // self.groups * math.prod(self.kernel)
+        in_channels = self.input.shape[3]
+        return self.out_features * in_channels // self.groups * math.prod(self.kernel_size)
 
     @property
     def patch_size(self) -> int:
-        images = self.backward if self.transposed else self.forward
-        return images[:, 0].numel() * math.prod(self.kernel) // math.prod(self.stride)
+        images = self.grad_output if self.transposed else self.input
+        return images[:, 0].numel() * math.prod(self.kernel_size) // math.prod(self.stride)
 
     def dense(self, span: slice = slice(None)) -> Tensor:
         if self._native_is_faster():
             return self._dense_native()
-        return self.product().dense()
+        return self.to_linear().dense()
 
-    def product(self) -> LinearGradient:
+    def to_linear(self) -> LinearGradient:
         """The same gradients as those of a linear map, with the patches materialised."""
         if self.transposed:  # the roles of input and output are swapped
-            patches = self._patches(self.backward, self.forward.shape[4:])
-            return LinearGradient(patches, self._by_group(self.forward), transposed=True)
-        patches = self._patches(self.forward, self.backward.shape[4:])
-        return LinearGradient(self._by_group(self.backward), patches, transposed=False)
+            patches = self._patches(self.grad_output, self.input.shape[4:])
+            return LinearGradient(patches, self._by_group(self.input), transposed=True)
+        patches = self._patches(self.input, self.grad_output.shape[4:])
+        return LinearGradient(self._by_group(self.grad_output), patches, transposed=False)
 
     def _native_is_faster(self) -> bool:
         """Whether torch's CPU kernel beats patches, as it does for one direction and many channels."""
-        if self.transposed or not self.forward.is_cpu or self.forward.dtype != torch.float32:
+        if self.transposed or not self.input.is_cpu or self.input.dtype != torch.float32:
             return False
-        images, in_channels = self.forward.shape[2:4]
-        return len(self.backward) == 1 and images == 1 and in_channels >= _NATIVE_MIN_CHANNELS * self.groups
+        images, in_channels = self.input.shape[2:4]
+        return (
+            len(self.grad_output) == 1 and images == 1 and in_channels >= _NATIVE_MIN_CHANNELS * self.groups
+        )
 
     def _dense_native(self) -> Tensor:
         """One direction's gradients, from one convolution in which each example has its own groups."""
-        batch_size, _, in_channels = self.forward.shape[1:4]
-        weight_shape = (batch_size * self.out_features, in_channels // self.groups, *self.kernel)
+        batch_size, _, in_channels = self.input.shape[1:4]
+        weight_shape = (batch_size * self.out_features, in_channels // self.groups, *self.kernel_size)
         grad_weight: Tensor = torch.ops.aten.convolution_backward(
-            self.backward.flatten(1, 3),
-            self.forward.flatten(1, 3),
-            self.backward.new_empty(1).expand(weight_shape),  # only the weight's shape is read
+            self.grad_output.flatten(1, 3),
+            self.input.flatten(1, 3),
+            self.grad_output.new_empty(1).expand(weight_shape),  # only the weight's shape is read
             bias_sizes=None,
             stride=self.stride,
             padding=self.padding,
@@ -94,10 +96,10 @@ class ConvGradient(FactoredGradient):
         kernel_strides = tuple(pixel * gap for pixel, gap in zip(pixel_strides, self.dilation, strict=True))
         position_strides = tuple(pixel * step for pixel, step in zip(pixel_strides, self.stride, strict=True))
         windows = images.as_strided(
-            images.shape[:4] + self.kernel + positions,
+            images.shape[:4] + self.kernel_size + positions,
             images.stride()[:4] + kernel_strides + position_strides,
         )
-        return self._by_group(windows.flatten(3, 3 + len(self.kernel)))
+        return self._by_group(windows.flatten(3, 3 + len(self.kernel_size)))
 
     def _by_group(self, images: Tensor) -> Tensor:
         """Rearrange ``(K, B, N, channels, *spatial)`` as ``(K, B, G, T, channels / G)``."""

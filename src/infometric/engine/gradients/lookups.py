@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from infometric.core.numerics import ldexp, ldexp_, upcast
-from infometric.core.sums import FlatSum, first_places
+from infometric.core.sums import FlatSum, duplicate_representatives
 from infometric.engine.gradients.base import Gradient, StackShape
 from infometric.engine.powers import AbsMaxOf, PowerSums
 
@@ -79,7 +79,7 @@ class EmbeddingGradient(Gradient):
         """
         batch_size, positions = self.index.shape
         example_offsets = positions * torch.arange(batch_size, device=self.index.device)[:, None]
-        targets = first_places(self.index) + example_offsets
+        targets = duplicate_representatives(self.index) + example_offsets
 
         values = self.values.flatten(1, 2)
         summed = torch.zeros_like(values).index_add_(1, targets.flatten(), values)
@@ -91,7 +91,7 @@ class EmbeddingGradient(Gradient):
     def bound(self, absmax: AbsMaxOf) -> float:
         return absmax(self.values) * self.index.shape[1]
 
-    def shifted(self, exponent: int) -> Self:
+    def times_power_of_two(self, exponent: int) -> Self:
         return replace(self, values=ldexp(self.values, exponent))
 
     def _add_rows(self, target: FlatSum, values: Tensor, alpha: float) -> None:

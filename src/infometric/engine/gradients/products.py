@@ -37,8 +37,8 @@ class FactoredGradient(Gradient):
             ``nn.Linear`` has the output features first.
     """
 
-    backward: Tensor
-    forward: Tensor
+    grad_output: Tensor
+    input: Tensor
     transposed: bool
 
     @property
@@ -47,16 +47,16 @@ class FactoredGradient(Gradient):
         """The number of the map's output features, over all its groups."""
 
     def select(self, examples: slice) -> Self:
-        return replace(self, backward=self.backward[:, examples], forward=self.forward[:, examples])
+        return replace(self, grad_output=self.grad_output[:, examples], input=self.input[:, examples])
 
     def bound(self, absmax: AbsMaxOf) -> float:
-        positions = self.backward.shape[2:].numel() // self.out_features
-        return absmax(self.backward) * absmax(self.forward) * positions
+        positions = self.grad_output.shape[2:].numel() // self.out_features
+        return absmax(self.grad_output) * absmax(self.input) * positions
 
-    def shifted(self, exponent: int) -> Self:
-        if self.backward.numel() < self.forward.numel():  # scale the smaller factor
-            return replace(self, backward=ldexp(self.backward, exponent))
-        return replace(self, forward=ldexp(self.forward, exponent))
+    def times_power_of_two(self, exponent: int) -> Self:
+        if self.grad_output.numel() < self.input.numel():  # scale the smaller factor
+            return replace(self, grad_output=ldexp(self.grad_output, exponent))
+        return replace(self, input=ldexp(self.input, exponent))
 
 
 @dataclass(frozen=True)
@@ -74,17 +74,17 @@ class LinearGradient(FactoredGradient):
 
     @property
     def out_features(self) -> int:
-        return self.backward.shape[2] * self.backward.shape[4]
+        return self.grad_output.shape[2] * self.grad_output.shape[4]
 
     @property
     def factors(self) -> tuple[Tensor, Tensor]:
         """The factor whose features are the weight's rows, and the one whose features are its columns."""
-        return (self.forward, self.backward) if self.transposed else (self.backward, self.forward)
+        return (self.input, self.grad_output) if self.transposed else (self.grad_output, self.input)
 
     @property
     def is_outer_product(self) -> bool:
         """Whether each gradient is a single outer product: one group, and one position."""
-        return self.backward.shape[2:4] == (1, 1)
+        return self.grad_output.shape[2:4] == (1, 1)
 
     @property
     def alignment(self) -> int:
@@ -108,7 +108,7 @@ class LinearGradient(FactoredGradient):
         return _multiply(rows, columns).mul_(row_scales.mT).mul_(column_scales).flatten(2)
 
     def tiles(self, like: Tensor, alignment: int = 1) -> Iterator[Tile]:
-        directions, _, groups = self.backward.shape[:3]
+        directions, _, groups = self.grad_output.shape[:3]
         if self.in_float16 or groups > 1 or not prefers_single_example_tiles(directions, like):
             return super().tiles(like, alignment)
 
@@ -120,9 +120,9 @@ class LinearGradient(FactoredGradient):
         if not self.is_outer_product:
             return super().add_powers(powers, squares, fourths)
 
-        input_powers, exponent = powers.squared_input(self.forward)
+        input_powers, exponent = powers.squared_input(self.input)
         input_powers = input_powers.to(squares.head.dtype)
-        scaled = powers.cached_powers(self.backward)
+        scaled = powers.cached_powers(self.grad_output)
         self._add_outer_products(squares, input_powers, *scaled.squares(squares, exponent))
         if fourths is None:
             return None

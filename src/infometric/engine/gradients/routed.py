@@ -54,8 +54,8 @@ class RoutedGradient(Gradient):
         device_keys: The same keys, on the rows' device.
     """
 
-    backward: Tensor
-    forward: Tensor
+    grad_output: Tensor
+    input: Tensor
     transposed: bool
     matrices: int
     batch_size: int
@@ -90,10 +90,10 @@ class RoutedGradient(Gradient):
     @property
     def matrix_size(self) -> int:
         """The number of elements in one matrix."""
-        return self.backward.shape[2] * self.forward.shape[1]
+        return self.grad_output.shape[2] * self.input.shape[1]
 
     @property
-    def depth(self) -> int:
+    def max_rows(self) -> int:
         """The most rows that one example has for one matrix."""
         _, counts = np.unique(self.keys, return_counts=True)
         return int(counts.max(initial=0))
@@ -101,14 +101,14 @@ class RoutedGradient(Gradient):
     @property
     def alignment(self) -> int:
         """The length of a row of one matrix."""
-        return self.backward.shape[2] if self.transposed else self.forward.shape[1]
+        return self.grad_output.shape[2] if self.transposed else self.input.shape[1]
 
     @property
     def tensors(self) -> list[Tensor]:
         """Each example's largest magnitude in either factor, as the factors have no dimension for B."""
         return [maxima[:, self._example_slice] for maxima in self._example_maxima]
 
-    def spans(self) -> Iterator[tuple[int, slice]]:
+    def rows_by_matrix(self) -> Iterator[tuple[int, slice]]:
         """The number of each matrix that these examples use, and the range of its rows."""
         matrices = np.unique(self.keys // self.batch_size)
         key_ranges = matrices[:, None] * self.batch_size + [self.examples.start, self.examples.stop]
@@ -119,10 +119,10 @@ class RoutedGradient(Gradient):
 
     def dense(self, span: slice = slice(None)) -> Tensor:
         start, stop, _ = span.indices(self.matrices * self.matrix_size)
-        shape = (len(self.backward), len(self.examples), stop - start)
-        result = self.backward.new_zeros(shape, dtype=accumulation_dtype(self.backward.dtype))
+        shape = (len(self.grad_output), len(self.examples), stop - start)
+        result = self.grad_output.new_zeros(shape, dtype=accumulation_dtype(self.grad_output.dtype))
 
-        for matrix, _ in self.spans():
+        for matrix, _ in self.rows_by_matrix():
             offset = matrix * self.matrix_size
             overlap_start = max(start, offset)
             overlap_stop = min(stop, offset + self.matrix_size)
@@ -137,10 +137,10 @@ class RoutedGradient(Gradient):
             yield from super().tiles(like, alignment)
             return
 
-        for matrix, _ in self.spans():
+        for matrix, _ in self.rows_by_matrix():
             offset = matrix * self.matrix_size
             like_matrix = like[offset : offset + self.matrix_size]
-            if prefers_single_example_tiles(len(self.backward), like_matrix):
+            if prefers_single_example_tiles(len(self.grad_output), like_matrix):
                 yield from single_example_tiles(self._factors_by_example(matrix), alignment, offset)
             else:
                 for examples, span, tile in self._padded(matrix).tiles(like_matrix, alignment):
@@ -154,11 +154,11 @@ class RoutedGradient(Gradient):
         if shape != (self.matrices, height, width):
             return super().margins(shape, exponent, absmax)
 
-        leading_shape = (len(self.backward), len(self.examples), self.matrices)
-        dtype = accumulation_dtype(self.backward.dtype)
-        row_sums = self.backward.new_zeros(*leading_shape, height, dtype=dtype)
-        column_sums = self.backward.new_zeros(*leading_shape, width, dtype=dtype)
-        for matrix, _ in self.spans():
+        leading_shape = (len(self.grad_output), len(self.examples), self.matrices)
+        dtype = accumulation_dtype(self.grad_output.dtype)
+        row_sums = self.grad_output.new_zeros(*leading_shape, height, dtype=dtype)
+        column_sums = self.grad_output.new_zeros(*leading_shape, width, dtype=dtype)
+        for matrix, _ in self.rows_by_matrix():
             padded = self._padded(matrix)
             # ``absmax`` does not know the padded factors. The maxima over all the matrices bound them.
             bounds = dict(zip(padded.tensors, map(absmax, self.tensors), strict=True))
@@ -178,16 +178,16 @@ class RoutedGradient(Gradient):
         new_numbers[chosen] = range(len(chosen))
         matrices, owners = np.divmod(self.keys, self.batch_size)
         keys = sort_keys(matrices, new_numbers[owners], len(chosen))
-        return self.from_rows(self.backward, self.forward, self.transposed, keys, self.matrices, len(chosen))
+        return self.from_rows(self.grad_output, self.input, self.transposed, keys, self.matrices, len(chosen))
 
     def bound(self, absmax: AbsMaxOf) -> float:
         grad_output_maxima, input_maxima = self.tensors
-        return absmax(grad_output_maxima) * absmax(input_maxima) * self.depth
+        return absmax(grad_output_maxima) * absmax(input_maxima) * self.max_rows
 
-    def shifted(self, exponent: int) -> Self:
-        if self.backward.numel() < self.forward.numel():  # scale the smaller factor
-            return replace(self, backward=ldexp(self.backward, exponent))
-        return replace(self, forward=ldexp(self.forward, exponent))
+    def times_power_of_two(self, exponent: int) -> Self:
+        if self.grad_output.numel() < self.input.numel():  # scale the smaller factor
+            return replace(self, grad_output=ldexp(self.grad_output, exponent))
+        return replace(self, input=ldexp(self.input, exponent))
 
     def merge(self, uses: list[Gradient]) -> Self | None:
         """Several uses of one matrix, or of the matrices of one stack, are one use with all their rows."""
@@ -196,15 +196,15 @@ class RoutedGradient(Gradient):
             return None
 
         routed.sort(key=lambda use: use.keys[:1].tolist())  # so that the rows are often sorted already
-        grad_output = torch.cat([use.backward for use in routed], 1)
-        input = torch.cat([use.forward for use in routed])
+        grad_output = torch.cat([use.grad_output for use in routed], 1)
+        input = torch.cat([use.input for use in routed])
         keys = np.concatenate([use.keys for use in routed])
         merged = self.from_rows(grad_output, input, self.transposed, keys, self.matrices, self.batch_size)
         return replace(merged, examples=self.examples)
 
-    def at_outputs(self) -> Tensor:
+    def bias_gradients(self) -> Tensor:
         """The gradients ``(K, B, out)`` that a bias would have: the sums over each example's rows."""
-        rows = upcast(self.backward)
+        rows = upcast(self.grad_output)
         sums = rows.new_zeros(len(rows), self.batch_size, rows.shape[2])
         return sums.index_add_(1, self.device_keys % self.batch_size, rows)[:, self._example_slice]
 
@@ -214,14 +214,14 @@ class RoutedGradient(Gradient):
 
     @property
     def _layout(self) -> tuple[bool, int, int]:
-        return self.transposed, self.backward.shape[2], self.forward.shape[1]
+        return self.transposed, self.grad_output.shape[2], self.input.shape[1]
 
     @cached_property
     def _example_maxima(self) -> list[Tensor]:
         """For either factor, the largest magnitude in each example's rows, ``(K or 1, batch_size, 1)``."""
         owners = self.device_keys % self.batch_size
         results = []
-        for factor in (self.backward, self.forward[None]):
+        for factor in (self.grad_output, self.input[None]):
             row_maxima = torch.maximum(factor.amax(2), -factor.amin(2))
             maxima = row_maxima.new_zeros(len(row_maxima), self.batch_size)
             maxima.scatter_reduce_(1, owners.expand_as(row_maxima), row_maxima, "amax")
@@ -235,8 +235,8 @@ class RoutedGradient(Gradient):
 
     def _factors_by_example(self, matrix: int) -> list[tuple[int, Tensor, Tensor]]:
         """The examples that use a matrix, in the form that `single_example_tiles` takes."""
-        input = self.forward[None]
-        rows, columns = (input, self.backward) if self.transposed else (self.backward, input)
+        input = self.input[None]
+        rows, columns = (input, self.grad_output) if self.transposed else (self.grad_output, input)
         factors = []
         for example, (start, stop) in enumerate(pairwise(self._row_offsets(matrix).tolist())):
             if start < stop:
@@ -248,8 +248,8 @@ class RoutedGradient(Gradient):
         offsets = self._row_offsets(matrix)
         counts = np.diff(offsets)
         longest = int(counts.max())
-        grad_output = self.backward[:, offsets[0] : offsets[-1]]
-        input = self.forward[offsets[0] : offsets[-1]]
+        grad_output = self.grad_output[:, offsets[0] : offsets[-1]]
+        input = self.input[offsets[0] : offsets[-1]]
 
         if counts.min() < longest:
             # The offsets are found again on the device, because copying them there would synchronise.

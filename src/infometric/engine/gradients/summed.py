@@ -48,8 +48,8 @@ class GradientSum(Gradient):
     def bound(self, absmax: AbsMaxOf) -> float:
         return sum(part.bound(absmax) for part in self.parts)
 
-    def shifted(self, exponent: int) -> Self:
-        return replace(self, parts=tuple(part.shifted(exponent) for part in self.parts))
+    def times_power_of_two(self, exponent: int) -> Self:
+        return replace(self, parts=tuple(part.times_power_of_two(exponent) for part in self.parts))
 
 
 def sum_gradients(uses: list[Gradient]) -> Gradient:
@@ -65,9 +65,9 @@ def sum_gradients(uses: list[Gradient]) -> Gradient:
     linear = [use for use in uses if isinstance(use, LinearGradient)]
     if len(linear) == len(uses) and len(set(map(_layout, linear))) == 1:
         # A linear map that is applied several times is one map over all those positions.
-        grad_output = torch.cat([use.backward for use in linear], 3)
-        input = torch.cat([use.forward for use in linear], 3)
-        return replace(linear[0], backward=grad_output, forward=input)
+        grad_output = torch.cat([use.grad_output for use in linear], 3)
+        input = torch.cat([use.input for use in linear], 3)
+        return replace(linear[0], grad_output=grad_output, input=input)
 
     if all(isinstance(use, DenseGradient) for use in uses):
         return DenseGradient(GradientSum(tuple(uses)).dense())
@@ -76,7 +76,7 @@ def sum_gradients(uses: list[Gradient]) -> Gradient:
 
 def _layout(gradient: LinearGradient) -> Hashable:
     """What must be equal in linear gradients for their positions to be concatenated."""
-    _, _, groups, _, out_features = gradient.backward.shape
-    _, _, input_groups, _, in_features = gradient.forward.shape
+    _, _, groups, _, out_features = gradient.grad_output.shape
+    _, _, input_groups, _, in_features = gradient.input.shape
     sizes = (groups, out_features, input_groups, in_features)
-    return gradient.transposed, gradient.in_float16, gradient.backward.dtype, sizes
+    return gradient.transposed, gradient.in_float16, gradient.grad_output.dtype, sizes

@@ -57,7 +57,7 @@ def _matches_finite_differences(evaluation: Evaluation, rows: Tensor) -> bool:
         for key, tensor in enumerate([outputs, *parameters])
     )
 
-    gradient = flat_gradient(outputs, parameters, grad_output, again=True)
+    gradient = flat_gradient(outputs, parameters, grad_output, create_graph=True)
     product = flat_gradient(
         gradient, parameters, torch.cat([change.flatten().to(gradient.device) for change in perturbation])
     )

@@ -59,7 +59,7 @@ def twice_differentiable() -> Iterator[None]:
         yield
 
 
-def isolate(evaluation: Evaluation, example: int, rows: Tensor) -> Tensor:
+def isolated_outputs(evaluation: Evaluation, example: int, rows: Tensor) -> Tensor:
     """One example's outputs at its ``rows`` of the batch, on a graph of its own if the batch can be split."""
     rerun = evaluation.rerun_example(example)
     if rerun is None:
@@ -67,12 +67,14 @@ def isolate(evaluation: Evaluation, example: int, rows: Tensor) -> Tensor:
     return outputs_at(rerun, rows % rerun.shape[1])
 
 
-def flat_gradient(output: Tensor, inputs: Sequence[Any], grad_output: Tensor, again: bool = False) -> Tensor:
+def flat_gradient(
+    output: Tensor, inputs: Sequence[Any], grad_output: Tensor, create_graph: bool = False
+) -> Tensor:
     """The gradient of ``grad_output . output`` as one flat vector, on the device of the first input.
 
     ``inputs`` are tensors or ``GradientEdge`` objects. Those that the output does not depend on get zeros.
     """
-    gradients = _grad(output, inputs, grad_output, again)
+    gradients = _grad(output, inputs, grad_output, create_graph)
     flat = [
         (_zeros_like(source) if gradient is None else gradient.to_dense()).reshape(-1)
         for source, gradient in zip(inputs, gradients, strict=True)
@@ -101,12 +103,12 @@ def _grad(
         raise
 
 
-def jacobian_rows(output: Tensor, inputs: Sequence[Tensor], again: bool = False) -> Iterator[Tensor]:
+def jacobian_rows(output: Tensor, inputs: Sequence[Tensor], create_graph: bool = False) -> Iterator[Tensor]:
     """Yield the `flat_gradient` of each element of ``output``."""
     for index in range(output.numel()):
         one_hot = output.new_zeros(output.numel())
         one_hot[index] = 1
-        yield flat_gradient(output, inputs, one_hot.view(output.shape), again)
+        yield flat_gradient(output, inputs, one_hot.view(output.shape), create_graph)
 
 
 class SecondDerivatives:
@@ -162,7 +164,7 @@ class SecondDerivatives:
     def hessian(self, rows: Tensor, vectors: Tensor, names: Sequence[str]) -> Iterator[Tensor]:
         """Yield each row of the Hessian over some parameters, summed over the examples."""
         parameters = [self._parameters[name] for name in names]
-        gradient = flat_gradient(self._natural(rows), parameters, vectors, again=True)
+        gradient = flat_gradient(self._natural(rows), parameters, vectors, create_graph=True)
         return jacobian_rows(gradient, parameters)
 
     def _natural(self, rows: Tensor) -> Tensor:
@@ -188,7 +190,7 @@ class SecondDerivatives:
     def _fill_general(self, table: Tensor, example: int, rows: Tensor, vectors: Tensor) -> None:
         """Fill in one example's row for the other parameters, one element at a time."""
         layout = self._units.layout
-        natural = natural_parameters(self._family, isolate(self._evaluation, example, rows))
+        natural = natural_parameters(self._family, isolated_outputs(self._evaluation, example, rows))
         for name in self._general_names:
             parameter = self._parameters[name]
             index = torch.arange(parameter.numel(), device=parameter.device)[None]
@@ -205,7 +207,7 @@ class SecondDerivatives:
 
         for name in self._units.layout.shapes:
             parameter = self._parameters[name]
-            gradient = flat_gradient(natural, [parameter], residual / 1024, again=True)
+            gradient = flat_gradient(natural, [parameter], residual / 1024, create_graph=True)
             vector = torch.empty_like(gradient).normal_(generator=keyed_generator(gradient.device, 1))
             if flat_gradient(gradient, [parameter], vector).any():
                 yield name
@@ -218,7 +220,7 @@ def _hessian_diagonal(
 
     Elements in different rows of ``index (B, U)`` must not interact, so that one pass serves a whole column.
     """
-    gradient = flat_gradient(natural, [source], vectors, again=True)
+    gradient = flat_gradient(natural, [source], vectors, create_graph=True)
     columns = [
         flat_gradient(gradient, [source], torch.zeros_like(gradient).index_fill_(0, elements, 1))[elements]
         for elements in index.T

@@ -85,17 +85,17 @@ class UnitDiagonals:
             for name, gradient in gradients.items():
                 table[examples, self.layout.spans[name]] = self.layout.cast(self.read(name, gradient))
 
-        self.evaluation.pull([vector], write)
+        self.evaluation.pull_back([vector], write)
         return table.square_()
 
     def read(self, name: str, gradient: Gradient) -> Tensor:
         """The values ``(B, units)`` of one parameter's units, from its gradients for one direction."""
         if name in self._linear_maps:
             assert isinstance(gradient, LinearGradient)
-            return gradient.backward[0, :, 0, 0]
+            return gradient.grad_output[0, :, 0, 0]
         return gradient.dense()[0]
 
-    def total(self, table: Tensor, power: int = 1) -> Tensor:
+    def sum_over_examples(self, table: Tensor, power: int = 1) -> Tensor:
         """Sum a table over the examples, and expand it to a flat vector over all the parameters.
 
         Use ``power=1`` for a table of diagonals, and ``power=2`` for one of products of two diagonals.
@@ -115,14 +115,14 @@ class UnitDiagonals:
                 flat[full_layout.spans[name]] = values.sum(0)
                 continue
 
-            input_powers = self.layout.cast(linear.forward[0, :, 0, 0]).square()
+            input_powers = self.layout.cast(linear.input[0, :, 0, 0]).square()
             if power == 2:
                 input_powers.square_()
             rows, columns = (input_powers, values) if linear.transposed else (values, input_powers)
             torch.mm(rows.T, columns, out=flat[full_layout.spans[name]].view(rows.shape[1], -1))
         return flat
 
-    def through_link(self, rows: Tensor, vectors: Tensor) -> Tensor:
+    def pull_back_link(self, rows: Tensor, vectors: Tensor) -> Tensor:
         """Pull natural-parameter ``vectors (N, C)`` at the positions ``rows`` back to the output's shape."""
         output = upcast(self.evaluation.output.values.detach()).requires_grad_()
         natural = natural_parameters(self.evaluation.engine.runner.family, outputs_at(output, rows))

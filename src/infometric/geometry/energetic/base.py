@@ -16,7 +16,7 @@ _SIMPSON_RULE = ((0, 1 / 6), (1 / 2, 2 / 3), (1, 1 / 6))  # nodes and weights on
 
 
 @dataclass(frozen=True, repr=False)
-class Energetic(ABC):
+class EnergeticGeometry(ABC):
     """The energetic information of a family under a distance, as a `Geometry`.
 
     Attributes:

@@ -16,12 +16,13 @@ from torch import Tensor
 
 from infometric.core.memory import require_memory
 from infometric.core.numerics import cast_like, float64_device, to_float64
+from infometric.geometry.batch_values import BatchFunction, BatchValue, function_name
 from infometric.geometry.energetic.embedding import (
     DistanceError,
-    as_matrix,
+    as_distance_matrix,
     as_real_tensor,
     euclidean_embedding,
-    require_definite,
+    require_conditionally_negative_definite,
 )
 from infometric.geometry.energetic.points import (
     ClassPoints,
@@ -31,10 +32,9 @@ from infometric.geometry.energetic.points import (
     SimplexPoints,
 )
 from infometric.geometry.factors import ExplicitFactor, Factor
-from infometric.geometry.given import BatchFunction, BatchValue, function_name
 from infometric.geometry.softmax import SoftmaxFactor, softmax_product
 
-Array: TypeAlias = Tensor | np.ndarray[Any, Any] | Sequence[Any]
+ArrayLike: TypeAlias = Tensor | np.ndarray[Any, Any] | Sequence[Any]
 
 _MAX_LISTED_VALUES = 10  # in a repr
 
@@ -83,7 +83,7 @@ class Distance(ABC):
         return f"{type(self).__name__}()"
 
 
-DistanceLike: TypeAlias = Distance | Array | Callable[[Tensor], Any]
+DistanceLike: TypeAlias = Distance | ArrayLike | Callable[[Tensor], Any]
 
 
 class EmbeddedDistance(Distance):
@@ -118,7 +118,7 @@ class Ordinal(EmbeddedDistance):
         [[0.0, 1.0, 4.0], [1.0, 0.0, 3.0], [4.0, 3.0, 0.0]]
     """
 
-    def __init__(self, values: Array | BatchFunction | None = None) -> None:
+    def __init__(self, values: ArrayLike | BatchFunction | None = None) -> None:
         self.values: Tensor | None = None
         if callable(values):
             self.batch_value = BatchValue("Ordinal's values", values)
@@ -181,12 +181,12 @@ class Matrix(EmbeddedDistance):
         DistanceError: If the matrix is not of that kind.
     """
 
-    def __init__(self, values: Array | BatchFunction) -> None:
+    def __init__(self, values: ArrayLike | BatchFunction) -> None:
         if callable(values):
             self.batch_value = BatchValue("Matrix's values", values)
             return
         self._points = ExplicitPoints(euclidean_embedding(values))
-        self._values = to_float64(as_matrix(values)).clone()
+        self._values = to_float64(as_distance_matrix(values)).clone()
 
     def matrix(self, probs: Tensor) -> Tensor:
         self._check_usable(probs.shape[-1])
@@ -223,7 +223,7 @@ class Euclidean(EmbeddedDistance):
         [[0.0, 5.0], [5.0, 0.0]]
     """
 
-    def __init__(self, embedding: Array | BatchFunction | None = None, *, joint: bool = False) -> None:
+    def __init__(self, embedding: ArrayLike | BatchFunction | None = None, *, joint: bool = False) -> None:
         if joint and embedding is not None:
             raise DistanceError("joint=True is for a Gaussian's outcomes, not for classes.\nLeave it out.")
         self.joint = joint
@@ -301,11 +301,11 @@ class CallableDistance(Distance):
         rows = to_float64(probs.detach()).clone().reshape(-1, classes)
         require_memory_for_tables(len(rows), classes, probs.device)
 
-        tables = [as_matrix(self._function(row)) for row in rows]
+        tables = [as_distance_matrix(self._function(row)) for row in rows]
         for table in tables:
             check_class_count(self, len(table), classes)
         matrices = torch.stack(tables)
-        require_definite(matrices)
+        require_conditionally_negative_definite(matrices)
         return cast_like(matrices, rows).reshape(*probs.shape, classes)
 
     def factor(self, logits: Tensor) -> Factor:

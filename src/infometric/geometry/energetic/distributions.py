@@ -15,7 +15,7 @@ from torch import distributions as td
 from infometric.core.errors import ShapeError
 from infometric.core.memory import tile_size
 from infometric.core.numerics import to_float64
-from infometric.geometry.energetic.base import Energetic
+from infometric.geometry.energetic.base import EnergeticGeometry
 from infometric.geometry.energetic.distances import Ordinal, pairwise_distances
 from infometric.geometry.energetic.joint import JointGaussianFactor, principal_axis_integrals
 from infometric.geometry.factors import Factor, TransformedFactor
@@ -60,7 +60,7 @@ class JointDistribution(Distribution):
 
 
 @dataclass(frozen=True, repr=False)
-class DistributionEnergetic(Energetic):
+class DistributionEnergetic(EnergeticGeometry):
     """The energetic information of a `Distribution`, for the length of ``y - y'`` over the event's axes."""
 
     family: Distribution

@@ -48,7 +48,7 @@ def violating_vector(matrix: Any) -> Tensor | None:
         >>> (v / v[1]).round()
         tensor([-3.,  1.,  1.,  1.], dtype=torch.float64)
     """
-    violation = _find_violation(as_matrix(matrix))
+    violation = _find_violation(as_distance_matrix(matrix))
     if violation is None:
         return None
     vector, _ = violation
@@ -78,8 +78,8 @@ def euclidean_embedding(matrix: Any) -> Tensor:
                 [0.],
                 [1.]], dtype=torch.float64)
     """
-    distances = as_matrix(matrix)
-    require_definite(distances)
+    distances = as_distance_matrix(matrix)
+    require_conditionally_negative_definite(distances)
     points = embed(distances)
     dimension = int((points.square().sum(0) > _eigenvalue_tolerance(distances)).sum())
     return points[:, : max(1, dimension)]
@@ -106,7 +106,7 @@ def as_real_tensor(values: Any, name: str) -> Tensor:
     return tensor if tensor.is_floating_point() else to_float64(tensor)
 
 
-def as_matrix(values: Any) -> Tensor:
+def as_distance_matrix(values: Any) -> Tensor:
     """Convert distances to a tensor, and check that it is square, finite, symmetric and zero-diagonal."""
     matrix = as_real_tensor(values, "the distances")
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or len(matrix) < 2:
@@ -137,16 +137,16 @@ def as_matrix(values: Any) -> Tensor:
 
 
 def check_distance_matrices(matrices: Tensor) -> None:
-    """Apply the checks of `as_matrix` and `require_definite` to each of the finite matrices ``(N, C, C)``."""
+    """Check that each of the finite matrices ``(N, C, C)`` is a conditionally negative definite distance."""
     asymmetries = (matrices - matrices.mT).abs().amax((1, 2))
     diagonals = matrices.diagonal(dim1=1, dim2=2).abs().amax(1)
     # Most are exactly symmetric with a zero diagonal, so only the others need a check of their own.
     for matrix in matrices[asymmetries + diagonals != 0]:
-        as_matrix(matrix)
-    require_definite(matrices)
+        as_distance_matrix(matrix)
+    require_conditionally_negative_definite(matrices)
 
 
-def require_definite(matrices: Tensor) -> None:
+def require_conditionally_negative_definite(matrices: Tensor) -> None:
     """Raise `DistanceError` unless all the matrices ``(..., C, C)`` are conditionally negative definite."""
     violation = _find_violation(matrices)
     if violation is None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from infometric.core.numerics import to_float64
-from infometric.geometry.energetic.base import Energetic
+from infometric.geometry.energetic.base import EnergeticGeometry
 from infometric.geometry.energetic.distances import Distance, Ordinal
 from infometric.geometry.energetic.joint import JointGaussian, JointGaussianFactor
 from infometric.geometry.factors import ExplicitFactor, Factor
@@ -16,7 +16,7 @@ from infometric.geometry.families.discrete import two_class_logits
 from infometric.geometry.families.exponential import ExponentialFamily
 
 
-class CategoricalEnergetic(Energetic):
+class CategoricalEnergetic(EnergeticGeometry):
     """The categorical family, for which each `Distance` has its own factor."""
 
     def rank(self, event: torch.Size) -> int:
@@ -29,7 +29,7 @@ class CategoricalEnergetic(Energetic):
         return self.distance.divergence(before, after)
 
 
-class BernoulliEnergetic(Energetic):
+class BernoulliEnergetic(EnergeticGeometry):
     """The Bernoulli family, as a categorical one with the logits ``(0, output)``."""
 
     def factor(self, output: Tensor) -> Factor:
@@ -44,7 +44,7 @@ class BernoulliEnergetic(Energetic):
         return Ordinal() if self.distance.is_numeric else self.distance
 
 
-class PoissonEnergetic(Energetic):
+class PoissonEnergetic(EnergeticGeometry):
     """The Poisson family under ``|y - y'|``.
 
     With ``F_k`` the distribution function and ``p_k`` the probability of the count k, the information with
@@ -62,7 +62,7 @@ class PoissonEnergetic(Energetic):
 
 
 @dataclass(frozen=True, repr=False)
-class GaussianEnergetic(Energetic):
+class GaussianEnergetic(EnergeticGeometry):
     """Any of the Gaussian families under ``|y - y'|``.
 
     With respect to ``(mean, std)``, the information is ``diag(1, 1/2) / (std sqrt(pi))``, and the Fisher is
@@ -103,7 +103,7 @@ class GaussianEnergetic(Energetic):
 
 
 @dataclass(frozen=True, repr=False)
-class JointGaussianEnergetic(Energetic):
+class JointGaussianEnergetic(EnergeticGeometry):
     """Any of the Gaussian families under ``Euclidean(joint=True)``."""
 
     family: JointGaussian

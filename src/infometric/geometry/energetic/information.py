@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from infometric.geometry.energetic.base import Energetic
+from infometric.geometry.energetic.base import EnergeticGeometry
 from infometric.geometry.energetic.distances import Distance, DistanceLike, Euclidean, as_distance
 from infometric.geometry.energetic.distributions import DistributionEnergetic, JointDistribution
 from infometric.geometry.energetic.embedding import DistanceError
@@ -31,7 +31,7 @@ from infometric.geometry.families.product import Marginal, ProductGeometry
 _GAUSSIAN_FAMILIES = (Gaussian, HeteroscedasticGaussian, NaturalGaussian)
 
 
-def energetic_geometry(family: Family, distance: DistanceLike | Mapping[Any, Any]) -> Energetic:
+def energetic_geometry(family: Family, distance: DistanceLike | Mapping[Any, Any]) -> EnergeticGeometry:
     """The energetic information of a family under a distance. Its ``repr`` names both.
 
     The model's output must be read with the result's ``family``, which may wrap the one given here.
@@ -82,7 +82,7 @@ def _is_joint(distance: Distance) -> bool:
     return isinstance(distance, Euclidean) and distance.joint
 
 
-def _distribution_geometry(family: Distribution, distance: Distance) -> Energetic:
+def _distribution_geometry(family: Distribution, distance: Distance) -> EnergeticGeometry:
     if not distance.is_numeric:  # it is between classes, so the distribution must have logits
         return PerExampleEnergetic(LogitsWithTable(family, distance), distance)
     if _is_joint(distance):
@@ -90,7 +90,7 @@ def _distribution_geometry(family: Distribution, distance: Distance) -> Energeti
     return DistributionEnergetic(family, distance)
 
 
-def _heads_geometry(family: Heads, distance: DistanceLike | Mapping[Any, Any]) -> Energetic:
+def _heads_geometry(family: Heads, distance: DistanceLike | Mapping[Any, Any]) -> EnergeticGeometry:
     distances = distance if isinstance(distance, Mapping) else dict.fromkeys(family.families, distance)
     if distances.keys() != family.families.keys():
         raise DistanceError(
@@ -105,7 +105,7 @@ def _heads_geometry(family: Heads, distance: DistanceLike | Mapping[Any, Any]) -
 
 
 @dataclass(frozen=True, repr=False)
-class _HeadsEnergetic(Energetic):
+class _HeadsEnergetic(EnergeticGeometry):
     """The sum of the energetic information of several heads.
 
     Attributes:
@@ -113,7 +113,7 @@ class _HeadsEnergetic(Energetic):
     """
 
     family: Heads
-    heads: Mapping[Any, Energetic]
+    heads: Mapping[Any, EnergeticGeometry]
 
     def rank(self, event: torch.Size) -> int:
         return self._product(event).rank(event)
@@ -130,7 +130,7 @@ class _HeadsEnergetic(Energetic):
     def __repr__(self) -> str:
         return repr(dict(self.heads))
 
-    def _product(self, event: torch.Size) -> ProductGeometry[Energetic]:
+    def _product(self, event: torch.Size) -> ProductGeometry[EnergeticGeometry]:
         """The family's layout of the heads, with each head's Fisher replaced by its energetic information."""
         marginals = []
         for marginal, geometry in zip(self.family.product(event).marginals, self.heads.values(), strict=True):

@@ -16,7 +16,8 @@ from torch.nn.functional import pad
 
 from infometric.core.errors import NonFiniteError
 from infometric.core.numerics import to_float64, upcast
-from infometric.geometry.energetic.base import Energetic
+from infometric.geometry.batch_values import BatchValue
+from infometric.geometry.energetic.base import EnergeticGeometry
 from infometric.geometry.energetic.distances import (
     Distance,
     EmbeddedDistance,
@@ -33,7 +34,6 @@ from infometric.geometry.families.base import Family, read_arranged
 from infometric.geometry.families.discrete import Categorical, two_class_logits
 from infometric.geometry.families.distributions.family import Distribution
 from infometric.geometry.families.distributions.flat_families import CATEGORICAL_CLASSES
-from infometric.geometry.given import BatchValue
 
 
 @dataclass(frozen=True, repr=False)
@@ -50,7 +50,7 @@ class LogitsWithTable(Family):
     distance: Distance
     event_ndim = 2
 
-    def parts(self, result: Any) -> Iterator[tuple[Family, Any]]:
+    def subfamilies(self, result: Any) -> Iterator[tuple[Family, Any]]:
         if not isinstance(self.base, Distribution):
             yield self.base, result
 
@@ -96,7 +96,7 @@ class LogitsWithTable(Family):
         raise no_classes_error(self.distance, f"a {type(distribution).__name__}")
 
 
-class PerExampleEnergetic(Energetic):
+class PerExampleEnergetic(EnergeticGeometry):
     """The energetic information of a `LogitsWithTable` family."""
 
     def rank(self, event: torch.Size) -> int:

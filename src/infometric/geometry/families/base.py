@@ -31,7 +31,7 @@ class Family(ABC):
 
     def read(self, result: Any, batch: Any) -> Tensor:
         """Build the output tensor from the ``result`` that the model returned for ``batch``."""
-        return tensor_of(result)
+        return output_tensor(result)
 
     @property
     def reads_batch(self) -> bool:
@@ -42,7 +42,7 @@ class Family(ABC):
         """Whether a pair that a user's ``forward`` returned is two outputs, and not ``(output, mask)``."""
         return False
 
-    def parts(self, result: Any) -> Iterator[tuple["Family", Any]]:
+    def subfamilies(self, result: Any) -> Iterator[tuple["Family", Any]]:
         """Yield the simple families inside a composite one, each with its share of the model's result.
 
         The caller validates each share, for example to warn of probabilities that were passed as logits.
@@ -107,7 +107,7 @@ class Family(ABC):
         )
 
 
-def tensor_of(result: Any) -> Tensor:
+def output_tensor(result: Any) -> Tensor:
     """The tensor in a model's result: its ``logits`` key or attribute, or else the result itself."""
     if isinstance(result, Mapping):
         output = result.get("logits", result)

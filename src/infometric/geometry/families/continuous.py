@@ -10,6 +10,7 @@ from torch import Tensor
 
 from infometric.core.errors import ArgumentError, NonFiniteError, ShapeError
 from infometric.core.numerics import to_float64, upcast
+from infometric.geometry.batch_values import BatchFunction, BatchValue
 from infometric.geometry.factors import ExplicitFactor, Factor
 from infometric.geometry.families.cumulants import Cumulants
 from infometric.geometry.families.explicit_cumulants import (
@@ -18,7 +19,6 @@ from infometric.geometry.families.explicit_cumulants import (
     symmetric_tensor,
 )
 from infometric.geometry.families.exponential import ExponentialFamily
-from infometric.geometry.given import BatchFunction, BatchValue
 
 # The cumulants of orders 2, 3 and 4 of the pair (e, (e^2 - 1) / sqrt(2)), for a standard normal e.
 # Each order is listed as `symmetric_tensor` takes it.
@@ -84,7 +84,7 @@ class Gaussian(ExponentialFamily):
 
 
 def constant_std(family: Gaussian) -> float:
-    """``family.std`` as a number. `as_family` replaces a Gaussian that has a function by a `KnownSpread`."""
+    """``family.std`` as a number. With a function, `as_family` has made a `KnownStdGaussian` instead."""
     return cast(float, family.std)
 
 
@@ -209,7 +209,7 @@ class HeteroscedasticGaussian(_TwoParameterGaussian):
 
 
 @dataclass(frozen=True, repr=False)
-class KnownSpread(HeteroscedasticGaussian):
+class KnownStdGaussian(HeteroscedasticGaussian):
     """``Gaussian(std=function)``: the model outputs the means, and the batch has the standard deviations.
 
     `read` stacks the two as ``(mean, log std)``. The second is a constant, so the factor and the score keep

@@ -1,7 +1,7 @@
 """The interface to the cumulants of a sufficient statistic, on which the variance theory is built.
 
-`Cumulants` has three implementations: `ClassCumulants` for the categorical family, `ExplicitCumulants` for
-the other closed forms, and `AutodiffCumulants` for a user's family.
+`Cumulants` has three implementations: `CategoricalCumulants` for the categorical family, `ExplicitCumulants`
+for the other closed forms, and `AutodiffCumulants` for a user's family.
 """
 
 import math

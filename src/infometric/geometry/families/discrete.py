@@ -9,7 +9,7 @@ from torch.nn.functional import logsigmoid
 from infometric.core.errors import DataError, ShapeError, check_count
 from infometric.core.numerics import cast_like, to_float64
 from infometric.geometry.factors import ExplicitFactor, Factor
-from infometric.geometry.families.classes import ClassCumulants
+from infometric.geometry.families.categorical_cumulants import CategoricalCumulants
 from infometric.geometry.families.cumulants import Cumulants
 from infometric.geometry.families.explicit_cumulants import scalar_cumulants
 from infometric.geometry.families.exponential import ExponentialFamily
@@ -115,7 +115,7 @@ class Categorical(ExponentialFamily):
         return super().cumulants(output)
 
     def _cumulants(self, output: Tensor) -> Cumulants:
-        return ClassCumulants(output)
+        return CategoricalCumulants(output)
 
 
 def _one_hot(labels: Tensor, like: Tensor) -> Tensor:

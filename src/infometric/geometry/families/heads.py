@@ -41,10 +41,10 @@ class Heads(Family):
         # If the first item is itself a container, it holds the heads, and the second is a mask.
         return self.families.keys() == {0, 1} and not isinstance(pair[0], tuple | list | Mapping)
 
-    def parts(self, result: Any) -> Iterator[tuple[Family, Any]]:
+    def subfamilies(self, result: Any) -> Iterator[tuple[Family, Any]]:
         for key, family in self.families.items():
             head = _select_head(result, key)
-            yield from family.parts(head)
+            yield from family.subfamilies(head)
             if isinstance(family, ExponentialFamily):
                 yield family, head
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from infometric.core.errors import ArgumentError
+from infometric.geometry.batch_values import BatchValue
 from infometric.geometry.families.base import Family
-from infometric.geometry.families.continuous import Gaussian, KnownSpread
+from infometric.geometry.families.continuous import Gaussian, KnownStdGaussian
 from infometric.geometry.families.discrete import Bernoulli, Categorical, Poisson
 from infometric.geometry.families.distributions.family import Distribution
 from infometric.geometry.families.exponential import ExponentialFamily
 from infometric.geometry.families.heads import Heads
-from infometric.geometry.given import BatchValue
 
 FAMILIES: dict[str, ExponentialFamily] = {
     "categorical": Categorical(),
@@ -34,7 +34,7 @@ def as_family(family: FamilyLike) -> Family:
     if isinstance(family, str) and family == "distribution":
         return Distribution()
     if isinstance(family, Gaussian) and callable(family.std):
-        return KnownSpread(BatchValue("std", family.std))
+        return KnownStdGaussian(BatchValue("std", family.std))
     if isinstance(family, Family):
         return family
     if isinstance(family, str) and family in FAMILIES:

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from infometric.engine.engine import Engine
 from infometric.estimators.empirical import Empirical
+from infometric.geometry.batch_values import BatchFunction, BatchValue
 from infometric.geometry.factors import Geometry
-from infometric.geometry.given import BatchFunction, BatchValue
 from infometric.run.checkpoint.projection import project
 from infometric.run.checkpoint.user_code import preserve_random_states, user_code_in
 

@@ -122,7 +122,7 @@ class Migration:
             weights = _Frozen("Given", ["weights", engine.runner.weights.function])
             expected["weights of the examples"] = digest(weights)
         expected["structure"] = _ACCUMULATORS.get((self._structure, sweep), self._structure)
-        expected[FIXED_TENSORS] = digest(accumulator.givens())
+        expected[FIXED_TENSORS] = digest(accumulator.fixed_tensors())
         expected |= {name: current[name] for name in _UNCHANGED_ENTRIES if name in current}
         return differences(saved, expected | self._settings)
 

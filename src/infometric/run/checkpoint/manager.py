@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from infometric.core.files import FileError, PathLike, claimed
+from infometric.core.files import FileError, PathLike, lock_output
 from infometric.run.checkpoint import format1
 from infometric.run.checkpoint.cursor import Cursor
 from infometric.run.checkpoint.options import (
@@ -104,7 +104,7 @@ class CheckpointManager:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=path.parent).close()  # to fail now, and not at the first save
-            self._lock.enter_context(claimed(path))
+            self._lock.enter_context(lock_output(path))
         except FileError as error:
             raise CheckpointError(
                 f"Another run is using the checkpoint in {path.parent}.\n"

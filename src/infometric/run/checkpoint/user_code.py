@@ -8,12 +8,12 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import torch
 
-from infometric.core.random import drawing_from, global_states
-from infometric.geometry.energetic.base import Energetic
+from infometric.core.random import global_states, with_global_states
+from infometric.geometry.batch_values import BatchValue
+from infometric.geometry.energetic.base import EnergeticGeometry
 from infometric.geometry.energetic.distances import Distance
 from infometric.geometry.families.base import Family
 from infometric.geometry.families.distributions.family import Distribution
-from infometric.geometry.given import BatchValue
 
 
 def is_library_code(code: object) -> bool:
@@ -32,10 +32,10 @@ def user_code_in(component: object) -> Iterator[object]:
     elif isinstance(component, Mapping):
         for head in component.values():
             yield from user_code_in(head)
-    elif isinstance(component, Family | Energetic | Distance) and is_library_code(component):
+    elif isinstance(component, Family | EnergeticGeometry | Distance) and is_library_code(component):
         for attribute in _attributes(component):
             yield from user_code_in(attribute)
-    elif isinstance(component, Family | Energetic | Distance | BatchValue) or callable(component):
+    elif isinstance(component, Family | EnergeticGeometry | Distance | BatchValue) or callable(component):
         yield component
 
 
@@ -43,7 +43,7 @@ def user_code_in(component: object) -> Iterator[object]:
 def preserve_random_states(device: torch.device) -> Iterator[None]:
     """On leaving, restore the global random states of torch, NumPy and Python."""
     with ExitStack() as undo:
-        undo.enter_context(drawing_from(global_states([device])))
+        undo.enter_context(with_global_states(global_states([device])))
         undo.callback(np.random.set_state, np.random.get_state())
         undo.callback(random.setstate, random.getstate())
         yield

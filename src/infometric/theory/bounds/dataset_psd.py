@@ -20,8 +20,8 @@ from infometric.estimators.hessian import MAX_PASSES
 from infometric.estimators.probe import Exact
 from infometric.geometry.factors import ExplicitFactor
 from infometric.geometry.families.exponential import ExponentialFamily
-from infometric.metric.solvers import as_amount
-from infometric.model.outputs import Forward
+from infometric.metric.checks import as_nonnegative
+from infometric.model.runner import Forward
 from infometric.run.sweeps import Run
 from infometric.schedules.base import LiveStep
 from infometric.theory.bounds.result import Bound, probability_bound
@@ -84,7 +84,7 @@ def dataset_psd_probability(
     check_count("seed", seed, least=0)
     if probes is not None:
         check_count("probes", probes, least=2)
-    damping = as_amount("damping", damping)
+    damping = as_nonnegative("damping", damping)
 
     sweep = ClosedFormSweep(model, data, family, params, forward, batch_size, max_passes, progress, seed)
     sweep.cache_data()
@@ -159,7 +159,7 @@ class _WhitenedDeviation:
 
         def deviation_times(residual: Tensor, vectors: Tensor) -> Tensor:
             """The products of ``residual . H`` with ``vectors (K, P)``."""
-            gradient = flat_gradient(natural, parameters, residual, again=True)
+            gradient = flat_gradient(natural, parameters, residual, create_graph=True)
             return hessian_vector_products(gradient, parameters, vectors)
 
         def random_signs(count: int) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from infometric.core.errors import ArgumentError
-from infometric.geometry.families.classes import ClassCumulants
+from infometric.geometry.families.categorical_cumulants import CategoricalCumulants
 from infometric.geometry.families.cumulants import Cumulants, entrywise_norm
 from infometric.theory.bounds.result import Bound, norm_bound
 
@@ -112,7 +112,7 @@ def _excess_norm_bound(cumulants: Cumulants, q: float) -> Tensor:
         return frobenius ** (2 / q) * fourth_moments.amax(-1) ** (1 - 2 / q)
 
     # |T|_1 <= |K|_1 + |I|_1^2, and |K|_1 <= E|delta|_1^4.
-    if isinstance(cumulants, ClassCumulants):
+    if isinstance(cumulants, CategoricalCumulants):
         # The one-hot residual of a class with probability p has the 1-norm 2 (1 - p).
         moment_bound = 16 * (variances * (1 - cumulants.mean).clamp_min(1e-15) ** 3).sum(-1)
     else:

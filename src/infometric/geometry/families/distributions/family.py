@@ -11,6 +11,7 @@ from torch import distributions as td
 
 from infometric.core.errors import ArgumentError, DataError, ShapeError, check_count
 from infometric.core.numerics import cast_like, to_float64, upcast
+from infometric.geometry.batch_values import function_name
 from infometric.geometry.factors import Factor
 from infometric.geometry.families.base import Family
 from infometric.geometry.families.distributions.flat_families import FlatFamily, flat_family_for
@@ -18,7 +19,6 @@ from infometric.geometry.families.distributions.flatten import SharedTensors, fl
 from infometric.geometry.families.distributions.outcomes import sample, scores_at
 from infometric.geometry.families.distributions.support import support_of
 from infometric.geometry.families.distributions.validation import check_rebuilt, check_score_mean
-from infometric.geometry.given import function_name
 
 _DEFAULT_DRAWS = 512
 

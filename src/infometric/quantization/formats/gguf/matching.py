@@ -23,7 +23,7 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from infometric.core.errors import NonFiniteError
-from infometric.metric.margins import Pair, as_stack
+from infometric.metric.margins import RowsAndColumns, as_stack
 from infometric.quantization.formats.gguf.ggml_types import FLOAT_DTYPES, dequantize
 from infometric.quantization.formats.gguf.reading import GGUFTensor
 
@@ -85,7 +85,7 @@ class TensorMatch:
         names = (mapping.parameter for matrix in self.matrices for mapping in matrix.mappings)
         return list(dict.fromkeys(names))
 
-    def rearrange_margins(self, margins: Mapping[str, Pair]) -> Pair:
+    def rearrange_margins(self, margins: Mapping[str, RowsAndColumns]) -> RowsAndColumns:
         """Turn the parameters' margins (the row and column sums of the Fisher's diagonal) into the tensor's.
 
         Each pair, given or returned, has the shapes ``(samples, matrices, rows)`` and

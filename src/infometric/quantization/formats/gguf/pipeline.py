@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from infometric.core.files import FileError, claimed
+from infometric.core.files import FileError, lock_output
 from infometric.model.validation import InputWarning
 from infometric.quantization.allocation import Allocator, Assignment, KLSamples
 from infometric.quantization.calibration import Calibration, Calibrator
@@ -38,7 +38,7 @@ def quantize_to_gguf(request: QuantizeRequest, program: str) -> QuantizationResu
     """Carry out a request with ``program``, the path of ``llama-quantize``."""
     with ExitStack() as stack:
         for path in request.files.values():
-            stack.enter_context(claimed(path))
+            stack.enter_context(lock_output(path))
         # Scratch files go beside the output, where there is likely to be room.
         scratch = TemporaryDirectory(prefix=".infometric-", dir=request.output.resolve().parent)
         quantizer = LlamaQuantize(program, Path(stack.enter_context(scratch)))

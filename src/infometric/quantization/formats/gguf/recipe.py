@@ -10,7 +10,7 @@ from pathlib import Path
 
 import gguf
 
-from infometric.core.files import replacing
+from infometric.core.files import atomic_write
 from infometric.quantization.allocation import Assignment
 from infometric.quantization.formats.gguf.candidates import IMATRIX_FILE, Candidates
 from infometric.quantization.formats.gguf.llama_quantize import (
@@ -46,7 +46,7 @@ def write_model(
     model = candidates.model
     options = _quantizer_options(candidates, IMATRIX_FILE, _TYPES_FILE)
     with (
-        replacing(request.output) as temporary,
+        atomic_write(request.output) as temporary,
         progress_bar(len(model.tensors), request.progress, "tensors") as advance,
     ):
         quantizer.quantize(model.path, temporary, *options, on_tensor=advance)
@@ -64,7 +64,7 @@ def export_recipe(request: QuantizeRequest, candidates: Candidates, quantizer: L
     """Copy the staged recipe to the user's folder, and return the shell command that writes the model."""
     imatrix = request.files["imatrix"]
     types_file = request.files["types_file"]
-    with replacing(imatrix) as new_imatrix, replacing(types_file) as new_types_file:
+    with atomic_write(imatrix) as new_imatrix, atomic_write(types_file) as new_types_file:
         shutil.copyfile(quantizer.folder / IMATRIX_FILE, new_imatrix)
         shutil.copyfile(quantizer.folder / _TYPES_FILE, new_types_file)
 

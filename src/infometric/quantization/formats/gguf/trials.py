@@ -22,7 +22,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from infometric.metric.margins import Pair
+from infometric.metric.margins import RowsAndColumns
 from infometric.quantization.allocation import KLSamples
 from infometric.quantization.calibration import Calibration
 from infometric.quantization.formats.gguf.candidates import Candidates
@@ -198,7 +198,7 @@ class TrialRunner:
             costs[trial] = (scale * row_sums * row_errors).sum((1, 2)).numpy()
         return costs
 
-    def _margins(self, name: str, *, bootstrap: bool) -> Pair:
+    def _margins(self, name: str, *, bootstrap: bool) -> RowsAndColumns:
         """A tensor's margins, shaped as those of `Calibration.margins`."""
         match = self._matches[name]
         return match.rearrange_margins(self._calibration.margins(match.parameters, bootstrap=bootstrap))

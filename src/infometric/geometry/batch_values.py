@@ -98,7 +98,7 @@ def function_name(function: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
-def weights_at(
+def read_weights(
     source: BatchValue, batch: Any, batch_shape: torch.Size, like: Tensor, mask: Tensor | None
 ) -> Tensor:
     """The validated weights of a batch, ``(B, T)`` for B examples of T positions.

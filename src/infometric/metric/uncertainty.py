@@ -17,7 +17,7 @@ _MAX_MEDIAN_SIZE = 2**22  # of more elements than this, the median is taken over
 
 
 @dataclass(frozen=True)
-class Spread:
+class Uncertainty:
     """The standard errors of the traces, and the replicates: the means of G disjoint groups of examples.
 
     Attributes:
@@ -68,14 +68,14 @@ class Spread:
         }
 
 
-def pool_replicates(uncertainties: Sequence[Spread]) -> Spread:
+def pool_replicates(uncertainties: Sequence[Uncertainty]) -> Uncertainty:
     """Pool the replicates of results from disjoint data: group ``g`` of each joins group ``g`` of the others.
 
     Unless all have the same number of groups, the result has no replicates. It never has trace errors.
     """
     group_counts = {len(uncertainty.group_sizes) for uncertainty in uncertainties}
     if len(group_counts) > 1 or group_counts == {0}:
-        return Spread()
+        return Uncertainty()
 
     sizes = torch.tensor([uncertainty.group_sizes for uncertainty in uncertainties], device="cpu")
     pooled_sizes = sizes.sum(0)
@@ -87,7 +87,7 @@ def pool_replicates(uncertainties: Sequence[Spread]) -> Spread:
             # The groups go on the last axis, so that their weights broadcast.
             means = uncertainty.group_means[name].movedim(0, -1)
             pooled.movedim(0, -1).addcmul_(means, cast_like(group_weights, pooled))
-    return Spread(group_sizes=tuple(pooled_sizes.tolist()), group_means=pooled_means)
+    return Uncertainty(group_sizes=tuple(pooled_sizes.tolist()), group_means=pooled_means)
 
 
 def median_relative_error(values: Mapping[str, Tensor], stderr: Mapping[str, Tensor]) -> float | None:

@@ -22,7 +22,7 @@ from infometric.core import compat
 from infometric.core.errors import ModelError
 from infometric.run.identity import digest
 from infometric.run.ranks import RankError, Ranks, Status
-from infometric.run.remote.placeholders import Placeholders, TensorSlot, replace_forward, slots_of
+from infometric.run.weights.placeholders import Placeholders, TensorSlot, replace_forward, slots_of
 
 _NOT_REQUESTED = -(2**30)  # below any value that a request carries
 
@@ -54,7 +54,7 @@ class _ShardedWeight:
     units: list[nn.Module] = field(default_factory=list)
 
 
-class Shards(Ranks):
+class ShardedWeights(Ranks):
     """Takes over the gathering of weights from FSDP, until ``undo`` closes.
 
     Attributes:

@@ -18,8 +18,8 @@ from infometric.core import compat
 from infometric.core.attributes import set_temporarily
 from infometric.core.errors import ShapeError
 from infometric.core.wording import Phrase
-from infometric.geometry.families.base import Family, tensor_of
-from infometric.geometry.given import BatchValue, weights_at
+from infometric.geometry.batch_values import BatchValue, read_weights
+from infometric.geometry.families.base import Family, output_tensor
 from infometric.model.batch_norm_fix import fix_batch_norm_gradients
 from infometric.model.batches import copy_to, inputs_of, lengths_in, select_examples, tensors_in
 from infometric.model.checkpoint_detection import CheckpointDetector
@@ -42,13 +42,13 @@ class Output:
     Attributes:
         values: The outputs ``(B, T, *event)``, attached to the autograd graph.
         mask: Which positions count, ``(B, T)``; None if all do.
-        labelling: Where the batch has its labels, and how they are aligned with the positions.
+        label_alignment: Where the batch has its labels, and how they are aligned with the positions.
         weights: The factor on each position's matrix, ``(B, T)``; None if there are no weights.
     """
 
     values: Tensor
     mask: Tensor | None
-    labelling: LabelAlignment
+    label_alignment: LabelAlignment
     weights: Tensor | None = None
 
 
@@ -99,7 +99,7 @@ class ModelRunner:
 
         weights = None
         if self.weights is not None:
-            weights = weights_at(self.weights, batch, position_shape, values, mask)
+            weights = read_weights(self.weights, batch, position_shape, values, mask)
             if not weights.all():
                 mask = weights > 0
         return Output(values, mask, self._conventions.label_alignment(roles, arranged), weights)
@@ -141,14 +141,14 @@ class ModelRunner:
         """The context to call the model in, with autograd on for the ``selected`` parameters alone."""
         with ExitStack() as stack:
             helpers = stack.enter_context(eval_context(self.model, selected.values()))
-            stack.enter_context(self.confining_autocast())
+            stack.enter_context(self.autocast_only_in_forward())
             helpers.writes.on_operation = self._checkpoint_detector.inspect_stack
             set_temporarily(stack, self, "_helpers", helpers)
             yield
             validate_weights(helpers.writes, selected, self.notes)
 
     @contextmanager
-    def confining_autocast(self) -> Iterator[None]:
+    def autocast_only_in_forward(self) -> Iterator[None]:
         """Apply the caller's autocast to the model's forward passes only, and not to the package's sums."""
         device_type = self._input_device.type
         with ExitStack() as stack:
@@ -172,8 +172,8 @@ class ModelRunner:
 
         output = self.family.read(result, batch)
         if not self._output_validated and output.numel():
-            for head_family, head_result in self.family.parts(result):
-                validate_output(tensor_of(head_result), head_family, None, False, self.notes)
+            for head_family, head_result in self.family.subfamilies(result):
+                validate_output(output_tensor(head_result), head_family, None, False, self.notes)
         return output, mask
 
     def _call_model(self, batch: Any, roles: BatchRoles | None) -> Any:

@@ -63,7 +63,7 @@ def _sub_block(block: Block, names: tuple[str, ...], layout: Layout) -> Block:
     )
 
 
-def has_grown(before: torch.Size, after: torch.Size) -> bool:
+def has_gained_rows(before: torch.Size, after: torch.Size) -> bool:
     """Whether a parameter's shape has changed only by gaining rows, along axis 0."""
     return len(before) == len(after) > 0 and before[1:] == after[1:] and before[0] < after[0]
 
@@ -78,9 +78,9 @@ def union_layout(first: Layout, second: Layout) -> Layout:
     shapes = dict(second.shapes if second_has_more else first.shapes)
     for name, shape in (*first.shapes.items(), *second.shapes.items()):
         known_shape = shapes.setdefault(name, shape)
-        if has_grown(known_shape, shape):
+        if has_gained_rows(known_shape, shape):
             shapes[name] = shape
-        elif known_shape != shape and not has_grown(shape, known_shape):
+        elif known_shape != shape and not has_gained_rows(shape, known_shape):
             raise ShapeError(
                 f"The metrics give {name!r} the shapes {tuple(first.shapes[name])} and "
                 f"{tuple(second.shapes[name])}, which differ by more than added rows.\n"

@@ -11,18 +11,18 @@ import torch
 
 from infometric.core.errors import ArgumentError
 from infometric.core.provenance import Provenance
-from infometric.metric.base import Metric, aligned
+from infometric.metric.base import Metric, require_same_parameters
 from infometric.metric.blocks import Block
 from infometric.metric.kronecker import LinearMapBlock, approximate_kronecker_sum
 
 
-def as_metrics(infos: Iterable[Metric]) -> list[Metric]:
+def as_compatible_metrics(infos: Iterable[Metric]) -> list[Metric]:
     """Check that a user gave one or more metrics over the same parameters, and apply `to_common_dtype`."""
     metrics = list(infos) if isinstance(infos, Iterable) else []
     if not metrics:
         raise ArgumentError("There is no list of metrics.\nGive one with at least one result of im.fisher.")
     for number, metric in enumerate(metrics):
-        aligned(metrics[0], metric, f"Metric {number}")
+        require_same_parameters(metrics[0], metric, f"Metric {number}")
     return to_common_dtype(metrics)
 
 

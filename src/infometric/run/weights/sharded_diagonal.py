@@ -19,18 +19,18 @@ from infometric.core.numerics import ldexp_
 from infometric.core.provenance import ErrorMode, Provenance
 from infometric.core.sums import FlatSum
 from infometric.metric.base import Metric
-from infometric.run.remote.sharding import Shards
+from infometric.run.weights.sharding import ShardedWeights
 
 _CPU = torch.device("cpu")
 
 
-class ShardedDiagonal(DiagonalAccumulator):
+class ShardedDiagonalAccumulator(DiagonalAccumulator):
     """Reduce-scatters each parameter's sums among the ranks as soon as a chunk of gradients has made them.
 
     The final result is gathered on the CPU of every rank.
     """
 
-    def __init__(self, layout: Layout, error: ErrorMode, shards: Shards) -> None:
+    def __init__(self, layout: Layout, error: ErrorMode, shards: ShardedWeights) -> None:
         self._shards = shards
         self._local_shards: dict[str, FlatSum] = {}
 
@@ -52,7 +52,7 @@ class ShardedDiagonal(DiagonalAccumulator):
         self._scatter_finished_sums()
 
     def conclude(self, provenance: Provenance, replay: Replay | None) -> Metric:
-        self.layout = replace(self.layout, device=_CPU, homes={})
+        self.layout = replace(self.layout, device=_CPU, sum_devices={})
         for key in self._keys:
             if key in self._local_shards:
                 shard = self._local_shards.pop(key)
@@ -62,7 +62,7 @@ class ShardedDiagonal(DiagonalAccumulator):
                 full.exponent = shard.exponent
         return super().conclude(provenance, replay)
 
-    def _fitted(self, layout: Layout, copies: int) -> Layout:
+    def _check_memory(self, layout: Layout, copies: int) -> Layout:
         """Check that the device has memory for one shard of the sums, and the CPU for all of them."""
         sizes = {layout.device: layout.size // self._shards.size}
         sizes[_CPU] = layout.size
@@ -74,7 +74,7 @@ class ShardedDiagonal(DiagonalAccumulator):
         exponents = {
             self._index_of[key]: running.exponent
             for key, running in self.sums.items()
-            if key in self._index_of and _parameter_name(key) not in self._partial
+            if key in self._index_of and _parameter_name(key) not in self._partial_diagonals
         }
         if exponents:
             self._contributed = exponents.keys()
@@ -88,7 +88,7 @@ class ShardedDiagonal(DiagonalAccumulator):
         """
         for index, exponent in exponents.items():
             key = self._keys[index]
-            _, device = self._place(key)
+            _, device = self._class_and_device_of(key)
             addend = self._shards.reduce_scatter(self._take_contribution(index, exponent, device)).to(device)
 
             if key not in self._local_shards:

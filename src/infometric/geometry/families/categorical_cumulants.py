@@ -14,7 +14,7 @@ from torch import Tensor
 from infometric.geometry.families.cumulants import Cumulants, QuadratureNode, dot, entrywise_norm
 
 
-class ClassCumulants(Cumulants):
+class CategoricalCumulants(Cumulants):
     """The cumulants of a one-hot label, at logits ``(..., C)``. Their `mean` is the probabilities ``p``."""
 
     def __init__(self, logits: Tensor) -> None:

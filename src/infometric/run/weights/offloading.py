@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from infometric.core.attributes import set_temporarily
 from infometric.core.compat import accelerate_hooks
 from infometric.run.identity import digest
-from infometric.run.remote.placeholders import Placeholders, TensorSlot, replace_forward, slots_of
+from infometric.run.weights.placeholders import Placeholders, TensorSlot, replace_forward, slots_of
 
 
 class OffloadedSlot(NamedTuple):

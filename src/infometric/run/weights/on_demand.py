@@ -7,14 +7,14 @@ import torch
 from torch import nn
 
 from infometric.model.eval_context import unwrap
-from infometric.run.remote.offloading import OffloadedWeights, offloaded_weights
-from infometric.run.remote.sharding import Shards, sharded_units
+from infometric.run.weights.offloading import OffloadedWeights, offloaded_weights
+from infometric.run.weights.sharding import ShardedWeights, sharded_units
 
-Remote = Shards | OffloadedWeights
+WeightLoader = ShardedWeights | OffloadedWeights
 
 
 @contextmanager
-def remote_weights(model: nn.Module) -> Iterator[Remote | None]:
+def weights_on_demand(model: nn.Module) -> Iterator[WeightLoader | None]:
     """Make an offloaded or sharded model look like an ordinary one, for the duration of a ``with`` block.
 
     Yields:
@@ -23,7 +23,7 @@ def remote_weights(model: nn.Module) -> Iterator[Remote | None]:
     model = unwrap(model)
     with torch.inference_mode(False), ExitStack() as undo:
         if sharded_units(model):
-            yield Shards(undo, model)
+            yield ShardedWeights(undo, model)
         elif weights := offloaded_weights(model):
             yield OffloadedWeights(undo, model, weights)
         else:

@@ -1,5 +1,7 @@
 """Activation checkpointing saves what it saves in training, and gradients are freed as they are used."""
 
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 
@@ -134,6 +136,51 @@ def test_a_block_may_be_torchscript(reentrant):
 
     model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 3)).double()
     scripted = torch.jit.script(model[1])
+    inputs = torch.randn(5, 4).double()
+    info = im.fisher(model, inputs, "categorical", estimator=im.Exact(), forward=forward)
+    assert oracle.distance(oracle.flat(info.diagonal()), oracle.fisher(model, inputs).diagonal()) < 1e-9
+
+
+@pytest.mark.parametrize("on_warning", ["ignore", "error"])
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_model_may_checkpoint_in_a_worker_thread(reentrant, nested, on_warning):
+    def in_worker(inputs):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(checkpoint, model[:2], inputs, use_reentrant=reentrant).result()
+
+    def forward(model, inputs):
+        hidden = checkpoint(in_worker, inputs, use_reentrant=False) if nested else in_worker(inputs)
+        return model[2](hidden)
+
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 3)).double()
+    inputs = torch.randn(5, 4).double()
+    with warnings.catch_warnings(action=on_warning, category=UserWarning):
+        info = im.fisher(model, inputs, "categorical", estimator=im.Exact(), forward=forward)
+    assert oracle.distance(oracle.flat(info.diagonal()), oracle.fisher(model, inputs).diagonal()) < 1e-9
+    assert "apply" not in vars(torch.utils.checkpoint.CheckpointFunction)
+
+
+def test_a_custom_function_may_checkpoint_in_its_backward_pass():
+    def activation(hidden):
+        return checkpoint(torch.tanh, hidden, use_reentrant=True)
+
+    class Recomputed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, hidden):
+            ctx.save_for_backward(hidden)
+            return activation(hidden)
+
+        @staticmethod
+        @torch.enable_grad()
+        def backward(ctx, gradient):
+            hidden = ctx.saved_tensors[0].detach().requires_grad_()
+            return torch.autograd.grad(activation(hidden), hidden, gradient)
+
+    def forward(model, inputs):
+        return model[2](Recomputed.apply(model[0](inputs)))
+
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 3)).double()
     inputs = torch.randn(5, 4).double()
     info = im.fisher(model, inputs, "categorical", estimator=im.Exact(), forward=forward)
     assert oracle.distance(oracle.flat(info.diagonal()), oracle.fisher(model, inputs).diagonal()) < 1e-9

@@ -206,6 +206,12 @@ class _Interception(NamedTuple):
 
 
 _interception = ContextVar[_Interception | None]("interception", default=None)
+_interceptions_of_all_threads: list[_Interception] = []
+
+
+def _current_interception() -> _Interception | None:
+    """This thread's interception, or else the latest one that applies to all threads."""
+    return _interception.get() or next(reversed(_interceptions_of_all_threads), None)
 
 
 class _CheckpointPatch:
@@ -251,20 +257,24 @@ _checkpoint_patch = _CheckpointPatch()
 
 
 @contextmanager
-def intercept_checkpoints(handler: CheckpointHandler) -> Iterator[None]:
-    """Hand this thread's calls of ``torch.utils.checkpoint`` to ``handler``. Other threads keep torch's."""
+def intercept_checkpoints(handler: CheckpointHandler, all_threads: bool = False) -> Iterator[None]:
+    """Hand the calls of ``torch.utils.checkpoint`` to ``handler``: this thread's, or all threads'."""
     interception = _Interception(handler, weakref.WeakSet())
     with _checkpoint_patch, set_context_variable(_interception, interception):
+        if all_threads:
+            _interceptions_of_all_threads.append(interception)
         try:
             yield
         finally:
+            if all_threads:
+                _interceptions_of_all_threads.remove(interception)
             for generator in list(interception.generators):
                 generator.close()  # older releases of torch abandon the generator of a function that fails
 
 
 def _reentrant_checkpoint(original: Any, cls: type, *args: Any) -> Any:
     """The replacement for ``CheckpointFunction.apply``."""
-    interception = _interception.get()
+    interception = _current_interception()
     if interception is None:
         return original.__get__(None, cls)(*args)
 
@@ -276,7 +286,7 @@ def _reentrant_checkpoint(original: Any, cls: type, *args: Any) -> Any:
 
 def _non_reentrant_checkpoint(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The replacement for the generator that torch advances before and after the checkpointed call."""
-    interception = _interception.get()
+    interception = _current_interception()
     if interception is None:
         return original(*args, **kwargs)
 

@@ -52,10 +52,16 @@ class ActivationCheckpointing:
     """Runs the checkpointed blocks of one model, with the memory savings that they have in training.
 
     Layers that are marked for checkpointing, by Hugging Face's flag or torch's composable API, are wrapped
-    until ``undo`` closes. Calls of ``torch.utils.checkpoint`` are taken over only within `intercept`.
+    until ``undo`` closes. Calls of ``torch.utils.checkpoint`` are taken over only after `intercept`.
+
+    Attributes:
+        model: The model whose blocks these are.
     """
 
     def __init__(self, undo: ExitStack, model: nn.Module) -> None:
+        self.model = model
+        self._undo = undo
+        self._is_intercepting = False
         self._parameters = [
             (module, name, parameter)
             for module in model.modules()
@@ -64,12 +70,17 @@ class ActivationCheckpointing:
         self._history = _RecomputeHistory()
         self._wrap_marked_layers(undo, model)
 
-    @contextmanager
-    def intercept(self) -> Iterator[None]:
-        """Take over this thread's calls of ``torch.utils.checkpoint``, also when those are recomputed."""
+    def intercept(self, all_threads: bool) -> None:
+        """Take over the calls of ``torch.utils.checkpoint`` in this thread or in all, until ``undo`` closes.
+
+        That outlasts the forward pass, since a custom autograd function may checkpoint in its backward pass.
+        """
+        if self._is_intercepting:
+            return
         patch = partial(compat.intercept_checkpoints, self._torch_checkpoint)
-        with also_when_recomputing(patch), patch():
-            yield
+        self._undo.enter_context(patch(all_threads))
+        self._undo.enter_context(also_when_recomputing(patch))  # a GPU's backward pass has its own thread
+        self._is_intercepting = True
 
     def _wrap_marked_layers(self, undo: ExitStack, model: nn.Module) -> None:
         layers = compat.disable_composable_checkpoints(undo, model)

@@ -62,7 +62,7 @@ class ForwardHelpers(NamedTuple):
 
     Attributes:
         writes: To be entered around the pass, so that the model's writes to its weights can be undone.
-        checkpointing: Its ``intercept()`` is to be entered if the pass calls ``torch.utils.checkpoint``.
+        checkpointing: Its ``intercept`` is to be called if the pass calls ``torch.utils.checkpoint``.
     """
 
     writes: WriteTracker

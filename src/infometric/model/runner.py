@@ -163,7 +163,7 @@ class ModelRunner:
         if self._helpers is None:
             result = call_model()
         else:
-            result = self._checkpoint_detector.run(call_model, self._helpers.checkpointing.intercept)
+            result = self._checkpoint_detector.run(call_model, self._helpers.checkpointing)
 
         mask = None
         is_pair = self.forward is not None and type(result) in (tuple, list) and len(result) == 2

@@ -1,7 +1,10 @@
 """Recognise linear maps and their biases from per-example gradients, for KFAC and EKFAC.
 
 Module types and parameter names cannot tell: a weight may be tied, used through ``F.linear``, or paired with
-a "bias" that is added somewhere else. The form of its gradients can.
+a "bias" that is added somewhere else. The form of its gradients can: see `engine.gradients`.
+
+In the shapes, K vectors are backpropagated for each of B examples. A map has G groups, and is applied at T
+positions, such as tokens or pixels.
 """
 
 import json
@@ -47,7 +50,7 @@ class LinearMap(NamedTuple):
 
     @property
     def key(self) -> str:
-        """All fields as text. As part of a sum's key, it lets a checkpoint restore the map with the sum."""
+        """All fields as text. It is in the names of the map's running sums, so checkpoints hold the map."""
         return json.dumps(self)
 
     @property
@@ -68,9 +71,9 @@ def linear_map_from_key(key: str) -> LinearMap:
 
 
 def linear_map_of(gradient: Gradient, names: tuple[str, ...]) -> LinearMap | None:
-    """The map with the weight and bias ``names``; None unless the weight's ``gradient`` is one map's."""
+    """The map with the weight and bias ``names``; None if the weight is not used as one linear map."""
     biases = len(names) - 1
-    if isinstance(gradient, RoutedGradient):
+    if isinstance(gradient, RoutedGradient):  # such as a layer of experts
         outputs = gradient.grad_output.shape[2]
         inputs = gradient.input.shape[1]
         return LinearMap(names, gradient.transposed, gradient.matrices, outputs, inputs + biases)
@@ -113,7 +116,8 @@ def convolution_uses(gradient: Gradient) -> list[ConvGradient]:
 
 
 def flatten_to_rows(factor: Tensor) -> Tensor:
-    """Reshape ``(K, B, G, T, features)`` to ``(G, rows, features)``. A copy keeps the order in memory."""
+    """Reshape ``(K, B, G, T, features)`` to ``(G, K * B * T, features)``."""
+    # The branches give the same values. If flatten has to copy, each avoids a transposition in memory.
     if factor.stride(4) == 1:
         return factor.movedim(2, 0).flatten(1, 3)
     return factor.movedim((2, 4), (0, 1)).flatten(2).mT
@@ -124,8 +128,9 @@ def find_biases(
 ) -> set[tuple[str, str]]:
     """The pairs of a weight and a candidate that is added to that map's output, and used nowhere else.
 
-    Such a bias has the map's output gradient, summed over the positions. All examples are compared, since
-    any parameter would pass on masked ones. The comparisons share one host synchronisation.
+    The gradient of such a bias is the map's output gradient, summed over the positions. All examples are
+    compared, since a masked one has only zero gradients, which always match. The comparisons share one host
+    synchronisation.
 
     Args:
         candidates: For each weight's name, the names of the parameters that could be its bias.
@@ -144,11 +149,8 @@ def find_biases(
             actual = gradient.values if isinstance(gradient, DenseGradient) else gradient.dense()
             if actual.shape != expected.shape:
                 continue
-            if (
-                actual.data_ptr() == expected.data_ptr()
-                and actual.is_contiguous()
-                and expected.is_contiguous()
-            ):
+            same_start = actual.data_ptr() == expected.data_ptr()
+            if same_start and actual.is_contiguous() and expected.is_contiguous():  # the very same memory
                 pairs.add((weight, bias))
                 continue
 
@@ -157,7 +159,8 @@ def find_biases(
             scale = sum(upcast(absmax(values)) * count for values, count in summands)
             matches[weight, bias] = absmax(actual.to(expected) - expected) <= 1e-5 * scale
 
-    pairs.update(compress(matches, to_host(list(matches.values()))))
+    is_match = to_host(list(matches.values()))
+    pairs.update(compress(matches.keys(), is_match))
     return pairs
 
 
@@ -177,7 +180,7 @@ def _as_linear(gradient: Gradient) -> LinearGradient | None:
 
 
 def _is_summed_from(bias: Gradient, weight: Gradient) -> bool:
-    """Whether the engine computed ``bias`` by summing the same tensor as the weight's output gradient."""
+    """Whether ``bias`` is on record as the sum of the weight's ``grad_output``, and needs no comparing."""
     if not (isinstance(weight, LinearGradient) and isinstance(bias, DenseGradient)):
         return False
     groups = weight.grad_output.shape[2]
@@ -196,14 +199,16 @@ def _bias_gradient(weight: Gradient) -> tuple[Tensor, list[tuple[Tensor, int]]]:
     summands = []
     for use in _factored_uses(weight):
         grad_output = upcast(use.grad_output)
+        # Its shape is (K, B, G, T, outputs), or for a convolution (K, B, images, channels, *spatial).
         position_axes = [3] if isinstance(use, LinearGradient) else [2, *range(4, grad_output.ndim)]
-        long_axes = [axis for axis in position_axes if grad_output.shape[axis] != 1]
-        summed = grad_output.sum(long_axes) if long_axes else grad_output
+        axes_to_sum = [axis for axis in position_axes if grad_output.shape[axis] != 1]
+        summed = grad_output.sum(axes_to_sum) if axes_to_sum else grad_output
         sums.append(summed.flatten(2))
         summands.append((use.grad_output, grad_output.numel() // summed.numel()))
     return sum(sums[1:], sums[0]), summands
 
 
 def _factored_uses(gradient: Gradient) -> list[FactoredGradient]:
+    """The gradients from those uses of a weight that are linear maps or convolutions."""
     uses = gradient.parts if isinstance(gradient, GradientSum) else (gradient,)
     return [use for use in uses if isinstance(use, FactoredGradient)]

@@ -10,7 +10,8 @@ from infometric.core.wording import Phrase, printable_lines
 class InfometricError(Exception):
     """The base of every error that infometric raises on purpose.
 
-    The message, the remedy or both may be a `Phrase`, whose options the command then spells as flags.
+    The message and the remedy may each be a `Phrase`: a string that keeps track of the options it names, so
+    that the command-line tool can show ``max_length`` as ``--max-length``.
 
     Attributes:
         cause: The message without `remedy`.
@@ -29,13 +30,13 @@ class InfometricError(Exception):
 
     @property
     def phrase(self) -> Phrase:
-        """The whole message, for quoting in another `Phrase`. ``str(error)`` would lose its options."""
+        """The whole message, for quoting in another `Phrase`. ``str(error)`` would lose its template."""
         if self.remedy:
             return Phrase("{cause}\n{remedy}", cause=self.cause, remedy=self.remedy)
         return Phrase("{cause}", cause=self.cause)
 
     def __str__(self) -> str:
-        return printable_lines(super().__str__())  # the message may quote a name from a file
+        return printable_lines(super().__str__())  # text quoted from a file may hold control characters
 
 
 class ArgumentError(InfometricError, ValueError):
@@ -63,17 +64,17 @@ class MixingError(ModelError):
 
 
 class TooLargeError(InfometricError):
-    """A request needs more memory, or more backward passes, than there is or than was allowed."""
+    """A request needs more memory or more backward passes than are available or allowed."""
 
 
 class ErrorBarWarning(UserWarning):
-    """Error bars were asked for, but the draws cannot support them."""
+    """Error bars were asked for, but the random samples are not enough to estimate them."""
 
 
 class ErrorLocation(str):
     """A note on an exception that says where in the user's input it arose, such as a file's rows.
 
-    The command puts these before the message. It shows other notes only in a traceback.
+    The command-line tool puts these before the message. It shows other notes only in a traceback.
     """
 
 

@@ -1,4 +1,4 @@
-"""Find out why a selected parameter is missing from the graph.
+"""Find out why a selected parameter is missing from the autograd graph.
 
 It may be unused, and then zeros are the right answer. Or the model may have swapped it for another tensor, as
 FSDP1, ``functional_call`` and a copy of the model do. Then zeros would be wrong, and the model is refused.
@@ -20,7 +20,7 @@ from infometric.model.runner import ModelRunner
 
 
 def unreached_note(names: Collection[str]) -> str:
-    """The result's note about the parameters that were in no batch's graph."""
+    """A note for the user about the parameters that were in no batch's graph."""
     return (
         f"The output does not depend on {abridge(list(names))}, as far as autograd can see, so they have "
         "zeros. If they are in use, look for torch.no_grad(), .detach() or .data in the model."
@@ -52,6 +52,7 @@ def _foreign_leaves(output: Tensor, model: nn.Module) -> list[Tensor]:
     if output.grad_fn is None:
         return []
     parameter_ids = set(map(id, model.parameters()))
+    # Only a leaf's AccumulateGrad node has a variable.
     leaves = [node.variable for node, _ in reverse_topological(output.grad_fn) if hasattr(node, "variable")]
     return [leaf for leaf in leaves if id(leaf) not in parameter_ids]
 
@@ -62,7 +63,8 @@ def _is_substitute(leaf: Tensor, parameter: Tensor) -> bool:
         return True
     if leaf.shape != parameter.shape or leaf.numel() < 2 or type(leaf) not in (Tensor, nn.Parameter):
         return False
-    has_distinct_values = bool(leaf.min() < leaf.max())  # constants, such as zeros, are equal by chance
+    # Two tensors filled with one value, such as zeros, may be equal without one being a copy.
+    has_distinct_values = bool(leaf.min() < leaf.max())
     return has_distinct_values and torch.equal(leaf, parameter.to(leaf))
 
 
@@ -90,7 +92,7 @@ def _replaced_ids(runner: ModelRunner, batch: Any, parameters: Collection[Tensor
     replaced_ids = watched_ids - set(map(id, runner.model.parameters()))
     with ExitStack() as undo:
         for module in runner.model.modules():
-            table = parameter_table(module)  # which is no dict under TorchScript
+            table = parameter_table(module)  # module._parameters, which under TorchScript is not a dict
             if isinstance(table, dict) and not watched_ids.isdisjoint(map(id, table.values())):
                 replace_parameter_table(undo, module, _RecordingTable(table, replaced_ids))
         runner.forward_no_grad(batch)

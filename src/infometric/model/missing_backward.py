@@ -18,14 +18,16 @@ from infometric.core.attributes import set_temporarily
 from infometric.core.errors import ModelError
 from infometric.model.batches import tensors_in
 
-_OPERATOR_TYPES = (type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor))  # of all in torch.ops
+# Every operator in torch.ops has one of these two types: a set of overloads, or a single one.
+_OPERATOR_TYPES = (type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor))
 _BUILT_IN_NAMESPACES = ("aten.", "prim.", "prims.", "profiler.")
 
 
 def disable_hub_kernels(undo: ExitStack, model: nn.Module) -> None:
     """Until ``undo`` closes, have layers run their PyTorch code instead of kernels from Hugging Face's Hub.
 
-    Such a kernel may have no backward pass, and hides its parameters from the fast path if it has one.
+    Such a kernel may have no backward pass. Even if it has one, the engine has no rule for it, and would have
+    to compute its parameters' gradients slowly, one example at a time.
     """
     for module in model.modules():
         compat.disable_kernel_fetching(undo, module)
@@ -34,14 +36,14 @@ def disable_hub_kernels(undo: ExitStack, model: nn.Module) -> None:
 
 
 def _disable_hub_kernel(undo: ExitStack, layer: nn.Module) -> None:
-    name = compat.inner_forward_name(layer)
-    if name not in vars(layer):
+    name = compat.inner_forward_name(layer)  # "forward", unless accelerate has wrapped it
+    if name not in vars(layer):  # the layer runs its class's own forward
         return
 
     if compat.has_hub_kernel(layer) and isinstance(vars(layer)[name], MethodType):
         set_temporarily(undo, layer, name, MethodType(type(layer).forward, layer))
     elif hasattr(type(layer), "kernel_layer_name"):
-        # The replaced forward function may be the user's and not a kernel, so it stays, and is checked.
+        # The class accepts Hub kernels, but this forward may be the user's own. So it stays, and is checked.
         undo.enter_context(layer.register_forward_hook(_require_layer_backward))
 
 
@@ -96,6 +98,7 @@ def _stops_gradients(inputs: Sequence[Tensor], output: Any) -> bool:
 def _has_backward(tensor: Tensor) -> bool:
     if not tensor.requires_grad:
         return False
+    # An operator without a derivative gets a stand-in node, such as NotImplemented or WarnNotImplemented.
     return tensor.grad_fn is None or not tensor.grad_fn.name().endswith("NotImplemented")
 
 

@@ -1,4 +1,4 @@
-"""`advise`: predict each estimator's error and cost from the closed forms, and recommend the cheapest."""
+"""`advise`: predict each estimator's error and cost from its variance formula, and recommend the cheapest."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -41,7 +41,7 @@ class EstimatorForecast:
         error: The root-mean-square relative error with one sample, or with one pass of `Probe`.
         samples: The ``samples``, or the ``passes`` of `Probe`, that bring the error down to ``rtol``.
         passes: The backward passes for each batch that this takes, second derivatives included.
-        alpha: For `Mixed`, the weight of least variance.
+        alpha: For `Mixed`, the weight of `Score` that gives the least variance.
     """
 
     parameter: str
@@ -174,18 +174,19 @@ def advise(
 class _Forecaster:
     """Computes every estimator's error and cost on one model and data set.
 
-    A method's ``name`` is that of a parameter, or None for all parameters together.
+    A method's ``name`` is that of a parameter, or None for all parameters together. A *position* is
+    one prediction of an example: a classifier has one, and a language model has one for each token.
     """
 
     def __init__(self, sweep: ClosedFormSweep, rtol: float) -> None:
         self.notes: list[str] = []
         self._sweep = sweep
         self._rtol = rtol
-        self._spans = sweep.engine.layout.spans | {None: slice(None)}
+        self._spans = sweep.engine.layout.spans | {None: slice(None)}  # each name's slice of the diagonal
         self._probe_errors: dict[int, dict[str | None, float]] = {}  # by the number of passes, then by name
 
-        # The most backward passes that any batch takes for the exact diagonal, for the moments over all
-        # labels, and for one diagonal of second derivatives.
+        # The most backward passes that any batch takes for the exact diagonal, for the expectations over
+        # all possible labels that Mixed needs, and for one diagonal of second derivatives.
         self._exact_passes = 0
         self._moment_passes = 0
         self._hessian_passes = dict.fromkeys(self._spans, 0)
@@ -209,10 +210,11 @@ class _Forecaster:
         if examples < 2:
             return None
         variance_of_mean = self._components.between_example_variance(examples, EntrywisePairing())
-        return self._relative_error(variance_of_mean * examples**2, None)
+        variance_of_sum = variance_of_mean * examples**2
+        return self._relative_error(variance_of_sum, name=None)
 
     def _sum_label_components(self, *, second_order: bool) -> VarianceComponents:
-        """Sweep the data for the components of the estimators that draw labels, and record the costs."""
+        """Sum the variance terms of the estimators that draw labels over the data, and record the costs."""
 
         def measure(step: LiveStep) -> Iterator[VarianceComponents]:
             self._exact_passes = max(self._exact_passes, step.exact_passes)
@@ -262,11 +264,12 @@ class _Forecaster:
             passes += samples  # for the scores
         if alpha < 1:
             passes += self._moment_passes if alpha > 0 else self._exact_passes
+            # The samples are summed into at most GROUPS groups, and each takes its own second derivatives.
             passes += min(samples, GROUPS) * self._hessian_passes[name]
         return error, samples, passes
 
     def _relative_error(self, variance_of_sum: Tensor, name: str | None) -> float:
-        """The relative error of a parameter's diagonal, from the flat variance of its sum over examples."""
+        """The relative error of a parameter's diagonal, from each entry's variance, summed over examples."""
         span = self._spans[name]
         fisher_norm = norm(self._components.fisher[span])
         if not fisher_norm:
@@ -280,11 +283,11 @@ class _Forecaster:
     def _probe_passes_needed(self, name: str | None) -> int:
         """The passes with which `Probe` is within ``rtol``."""
         if not self._any_single_position:
-            # With several positions, every pass is an independent probe.
+            # With several positions, every pass is an independent random estimate.
             return min(self._samples_needed(self._probe_error(1, name)), self._exact_passes)
 
-        # With one position, each further pass makes another column exact. The error then follows no simple
-        # law in the number of passes, so we search.
+        # With one position, each further pass instead computes one more of the terms that Exact sums. The
+        # error then follows no simple law in the number of passes, so we search.
         passes = 1
         while passes < self._exact_passes and self._probe_error(passes, name) > self._rtol:
             passes += max(1, passes // 3)
@@ -293,7 +296,7 @@ class _Forecaster:
     def _probe_error(self, passes: int, name: str | None) -> float:
         """The relative error of ``Probe(passes)``. Each new number of passes takes a sweep of the data."""
         if passes not in self._probe_errors:
-            variance = probe_components(self._sweep, None, passes).first_order_variance
+            variance = probe_components(self._sweep, pairing=None, passes=passes).first_order_variance
             self._probe_errors[passes] = {key: self._relative_error(variance, key) for key in self._spans}
         return self._probe_errors[passes][name]
 

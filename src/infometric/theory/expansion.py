@@ -1,4 +1,7 @@
-"""A model's first and second derivatives at one input, which is all that Soen and Sun's theorems need."""
+"""A model's first and second derivatives at one input, and the estimators' variances that follow from them.
+
+The docstring of `infometric.theory` has the notation, and the reference to Soen and Sun's paper.
+"""
 
 import math
 from collections.abc import Sequence
@@ -29,11 +32,15 @@ from infometric.theory.pairing import EntrywisePairing, FullPairing, Pairing, se
 from infometric.theory.sweep import ClosedFormSweep
 
 _DEFAULT_PROBES = 100
+_BYTES_PER_ELEMENT = 16  # for memory checks: a float64, and room for a copy
 _SELECT_FEWER = "Select fewer with params=[...]."
 
 
 class _QuadratureRule(NamedTuple):
-    """K weighted vectors at each position, whose powers give the residual's moments exactly.
+    """K weighted vectors (*nodes*) at each position, which replace an expectation over labels by a sum.
+
+    For ``m`` of 2, 3 or 4, the expected ``m``-fold outer product of the residual ``t(y) - E[t]`` is exactly
+    the weighted sum of the vectors' ``m``-fold outer products.
 
     Attributes:
         vectors: The vectors of `Cumulants.nodes`, ``(T, K, C)``.
@@ -60,8 +67,8 @@ class Expansion:
         point: The flat parameters, ``(P,)``.
         jacobian: ``J``, the natural parameter's first derivatives, ``(T, C, P)``.
         hessian: ``H``, its second derivatives, ``(T, C, P, P)``; None if they were not materialised.
-        sketch: If ``H`` was only probed, each probe's estimate of the inner products of its ``T * C``
-            matrices, ``(probes, T * C, T * C)``.
+        sketch: If ``H`` was only multiplied by random vectors (*probes*), each probe's estimate of the inner
+            products between the ``T * C`` matrices of ``H``, ``(probes, T * C, T * C)``.
     """
 
     family: ExponentialFamily
@@ -78,9 +85,9 @@ class Expansion:
 
     def fisher(self) -> Tensor:
         """The exact Fisher ``J^T I J``, where ``I`` is the statistic's covariance, as ``(P, P)``."""
-        vectors, weights = self._quadrature
+        vectors, (second_weights, _, _) = self._quadrature
         scores = (vectors @ self.jacobian).flatten(0, 1)
-        return second_moment(weights[0].flatten(), scores)
+        return second_moment(second_weights.flatten(), scores)
 
     def draw(self, samples: int, seed: int = 0) -> Tensor:
         """Draw labels from the model's output distribution, as ``(samples, T, ...)``."""
@@ -129,9 +136,8 @@ class Expansion:
         if alpha == 1:
             return score_estimate
 
-        hessian_estimate = self.fisher() - torch.einsum(
-            "a,aij->ij", residuals.mean(0), stacked_hessians(self)
-        )
+        fisher = self.fisher()
+        hessian_estimate = fisher - torch.einsum("a,aij->ij", residuals.mean(0), stacked_hessians(self))
         return alpha * score_estimate + (1 - alpha) * hessian_estimate
 
     def variance(self, estimator: Estimator) -> Tensor:
@@ -158,7 +164,7 @@ class Expansion:
     def _quadrature(self) -> _QuadratureRule:
         statistics = self.cumulants.mean.numel()
         require_memory(
-            16 * self.cumulants.node_count * statistics,
+            _BYTES_PER_ELEMENT * self.cumulants.node_count * statistics,
             self.output.device,
             f"a table of the moments of {statistics:,} statistics",
             'Use im.variance(structure="diagonal").',
@@ -249,15 +255,15 @@ def expand_outputs(
 ) -> Expansion:
     """The expansion of ``outputs (T, *event)``, which autograd can differentiate in the ``parameters``."""
     natural = natural_parameters(family, outputs)
-    count = natural.numel()
-    size = sum(parameter.numel() for parameter in parameters)
+    count = natural.numel()  # T * C
+    size = sum(parameter.numel() for parameter in parameters)  # P
 
     elements = count * size
     if second_order:
         elements *= 1 + size
     derivative = "Hessian" if second_order else "Jacobian"
     description = f"the {derivative} of {count:,} outputs in {size:,} parameters"
-    require_memory(16 * elements, natural.device, description, _SELECT_FEWER)
+    require_memory(_BYTES_PER_ELEMENT * elements, natural.device, description, _SELECT_FEWER)
 
     jacobian = natural.new_empty(count, size)
     hessian = natural.new_empty(count, size, size) if second_order else None
@@ -275,16 +281,16 @@ def expand_outputs(
 
 def _expand_with_sketch(step: LiveStep, probes: int, seed: int) -> Expansion:
     """The expansion at a batch of one example, with a sketch in place of the Hessian."""
-    at = expand_example(step, 0, second_order=False)
-    natural = natural_parameters(at.family, unmasked_outputs(step, 0))
+    expansion = expand_example(step, 0, second_order=False)
+    natural = natural_parameters(expansion.family, unmasked_outputs(step, 0))
     count = natural.numel()
     require_memory(
-        16 * count * (probes * count + len(at.point)),
+        _BYTES_PER_ELEMENT * count * (probes * count + len(expansion.point)),
         natural.device,
         f"probing the Hessian of {count:,} outputs",
         f"{_SELECT_FEWER} If it is not needed, pass hessian=False.",
     )
-    return replace(at, sketch=sketch_hessians(natural, list(step.parameters.values()), probes, seed))
+    return replace(expansion, sketch=sketch_hessians(natural, list(step.parameters.values()), probes, seed))
 
 
 def check_expansion(at: Expansion) -> None:
@@ -308,9 +314,11 @@ def stacked_hessians(at: Expansion) -> Tensor:
 
 
 def components_at(at: Expansion, pairing: Pairing, *, second_order: bool) -> VarianceComponents:
-    """The components of `Score` at one input, and with ``second_order`` those of `NegativeHessian` too.
+    """The terms of the estimators' variances at one input, for the entries ``ij, kl`` of the ``pairing``.
 
-    For the score ``s = J^T delta`` (Soen and Sun, Theorem 4 with Lemma 5, Theorem 6, and appendix F):
+    ``V1`` is the variance of `Score`, ``V2`` that of `NegativeHessian`, and ``X`` their covariance. The last
+    two need ``second_order``. For the score ``s = J^T delta`` (Soen and Sun, Theorem 4 with Lemma 5,
+    Theorem 6, and appendix F):
 
         V1 = k4(s_i, s_j, s_k, s_l) + F_ik F_jl + F_il F_jk
         V2 = E[(H_ij . delta) (H_kl . delta)]
@@ -327,6 +335,7 @@ def components_at(at: Expansion, pairing: Pairing, *, second_order: bool) -> Var
     for position, (second_weights, _, fourth_weights) in enumerate(weights.unbind(1)):
         scores = vectors[position] @ at.jacobian[position]
         position_fisher = second_moment(second_weights, scores)
+        # k4 = E[s_i s_j s_k s_l] - F_ij F_kl - (F_ik F_jl + F_il F_jk)
         fourth_cumulant += (
             pairing.fourth_moment(fourth_weights, scores)
             - pairing.product(position_fisher, position_fisher)

@@ -1,4 +1,8 @@
-"""The family of a model with several heads, which users give as a mapping from each head to its family."""
+"""The output distribution of a model with several heads, given as a mapping from each head to its family.
+
+A `Family` reads an output ``(examples, *positions, *event)`` as one distribution at each position, such as a
+token. The base class documents the methods.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -14,15 +18,17 @@ from infometric.geometry.families.base import Family, read_arranged
 from infometric.geometry.families.exponential import ExponentialFamily
 from infometric.geometry.families.product import Marginal, ProductGeometry
 
-_PADDING_MARKERS = {"attention_mask": 0, "labels": -100}  # by the key of a transformers batch
+# The value that marks padding under each of these keys of a transformers batch.
+_PADDING_MARKERS = {"attention_mask": 0, "labels": -100}
 
 
 @dataclass(frozen=True, repr=False)
 class Heads(Family):
     """Several outputs of one model, each with its own family. Their outcomes are independent.
 
-    The positions are the leading axes that all heads share, and `read` concatenates the heads' outputs into
-    one row for each. For example, logits ``(B, T, C)`` and Gaussian means ``(B,)`` give ``(B, T * C + 1)``.
+    `read` keeps the leading axes that all heads share, as the examples and positions. It flattens the other
+    axes and concatenates the heads into one row for each position. For example, logits ``(B, T, C)`` and
+    Gaussian means ``(B,)`` give ``(B, T * C + 1)``.
 
     Attributes:
         families: Each head's family, by its key, attribute or index in what the model returns.
@@ -38,7 +44,7 @@ class Heads(Family):
         return any(family.reads_batch for family in self.families.values())
 
     def reads_pair(self, pair: Any) -> bool:
-        # If the first item is itself a container, it holds the heads, and the second is a mask.
+        # A pair is the heads 0 and 1, unless its first item is a container: then it is (heads, mask).
         return self.families.keys() == {0, 1} and not isinstance(pair[0], tuple | list | Mapping)
 
     def subfamilies(self, result: Any) -> Iterator[tuple[Family, Any]]:
@@ -66,7 +72,8 @@ class Heads(Family):
         for key, family in self.families.items():
             batch_shape = batch_shapes[key]
             event = outputs[key].shape[len(batch_shape) :]
-            marginals.append(Marginal(family, event, copies=batch_shape[shared_ndim:].numel()))
+            distributions_per_row = batch_shape[shared_ndim:].numel()
+            marginals.append(Marginal(family, event, copies=distributions_per_row))
         self._products[rows.shape[-1]] = ProductGeometry(marginals)
         return rows
 
@@ -114,7 +121,7 @@ class Heads(Family):
         return repr(dict(self.families))
 
     def _split(self, output: Tensor) -> Iterator[tuple[str | int, Family, Tensor]]:
-        """Yield each head's key, its family, and its outputs ``(N * copies, *event)``."""
+        """Yield each head's key, its family, and its outputs ``(rows * distributions per row, *event)``."""
         marginals = self.product(output.shape[1:]).split(output)
         for key, (marginal, head_output) in zip(self.families, marginals, strict=True):
             yield key, marginal.geometry, head_output
@@ -160,8 +167,8 @@ def _check_batch_shapes(batch_shapes: Mapping[str | int, torch.Size], shared_ndi
 
     # The heads share only the examples, so a mask over the tokens could not be applied.
     for name, padding_value in _PADDING_MARKERS.items():
-        markers = batch.get(name)
-        is_padded = isinstance(markers, Tensor) and markers.ndim == 2 and (markers == padding_value).any()
+        values = batch.get(name)
+        is_padded = isinstance(values, Tensor) and values.ndim == 2 and (values == padding_value).any()
         if is_padded and any(shape[:2] == batch[name].shape for shape in batch_shapes.values()):
             raise ShapeError(
                 f"The batch is padded, but not all heads have its positions: theirs are {shapes}.\n"

@@ -1,4 +1,8 @@
-"""Find the user's code inside a family or distance, and call such code without advancing random streams."""
+"""Find the user's code inside an output distribution (a family) or a distance between outputs.
+
+A resumed run must use the same code as the saved one. A ``repr`` cannot show that, so checkpoints call the
+code and compare its results. `preserve_random_states` keeps those calls from changing the run's random draws.
+"""
 
 import dataclasses
 import random
@@ -22,10 +26,11 @@ def is_library_code(code: object) -> bool:
 
 
 def user_code_in(component: object) -> Iterator[object]:
-    """The user's functions in a family, distance or geometry, and objects of the user's subclasses.
+    """Yield the user's functions, and objects of the user's subclasses, at any depth of ``component``.
 
     A function of the batch, as in ``Gaussian(std=function)``, comes in its `BatchValue` wrapper. A
-    `Distribution` counts even without a function, since the model's code then chooses its class.
+    `Distribution` family always counts: even without a function of the user's, it is their model that chooses
+    which class of ``torch.distributions`` to return.
     """
     if isinstance(component, Distribution):
         yield component
@@ -33,6 +38,7 @@ def user_code_in(component: object) -> Iterator[object]:
         for head in component.values():
             yield from user_code_in(head)
     elif isinstance(component, Family | EnergeticGeometry | Distance) and is_library_code(component):
+        # A built-in class is not the user's code, but its attributes may be.
         for attribute in _attributes(component):
             yield from user_code_in(attribute)
     elif isinstance(component, Family | EnergeticGeometry | Distance | BatchValue) or callable(component):

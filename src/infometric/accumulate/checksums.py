@@ -1,7 +1,8 @@
-"""Checksums that show whether two sweeps saw the same model and data.
+"""Checksums that show whether two sweeps (passes over the data set) saw the same model and data.
 
-An implicit metric sweeps the data again for every matrix-vector product. If the weights, the data or the
-order of the random draws changed in between, each product would be with a different matrix.
+An implicit metric does not store its matrix, but sweeps the data again for every matrix-vector product. If
+the weights, the data or the order of the random draws changed in between, each product would be with a
+different matrix.
 """
 
 import math
@@ -26,7 +27,7 @@ _SKETCHES = 4  # random projections of the outputs; a single one could match for
 class ChecksumAccumulator(Accumulator):
     """An accumulator that also keeps checksums of the parameters, the outputs and the examples' order."""
 
-    repeatable = True
+    repeatable = True  # every sweep must see the same order of batches and the same random draws
 
     def open_batch(self, step: Step) -> None:
         if "parameters" not in self.sums:
@@ -36,7 +37,7 @@ class ChecksumAccumulator(Accumulator):
         output_norms = _l1_norms(step.output)
         self.add_checksum("outputs", float(output_norms.sum()))
 
-        batch_seed = step.generator.initial_seed()  # depends on the rank and on the batch's index
+        batch_seed = step.generator.initial_seed()  # depends on the process's rank and on the batch's index
         self.add_checksum("order", _crc32(step.batch, batch_seed % 2**32))
 
         # A batch may hold text or objects that the CRC does not cover. Their order shows in the outputs.
@@ -45,18 +46,19 @@ class ChecksumAccumulator(Accumulator):
         for index, sketch in enumerate((projection @ output_norms).tolist()):
             self.add_checksum(f"sketch{index}", sketch)
 
+        # Summed over the examples like a checksum; `checksums` divides by their number, `weight`.
         tolerance = min(100 * torch.finfo(step.output.values.dtype).eps, 1e-3)
         self.add_checksum("rounding", tolerance * len(output_norms))
 
     def add_checksum(self, key: str, amount: float) -> None:
-        """Add to a checksum, which is kept among the `sums` so that ranks and checkpoints carry it."""
+        """Add to a checksum, which is kept in `sums` so that it is pooled over processes and checkpointed."""
         self.sum(key, (), torch.float64).head.add_(amount)
 
     def checksums(self) -> Checksums:
         """All checksums, and under ``"tolerance"`` the relative rounding error to allow in the outputs."""
         checksums = {}
         for key, running_sum in self.sums.items():
-            if running_sum.head.ndim == 0:
+            if running_sum.head.ndim == 0:  # the checksums are scalars
                 checksums[key] = float(running_sum.total())
         checksums["tolerance"] = checksums["rounding"] / self.weight
         return checksums
@@ -73,7 +75,8 @@ def require_same_matrix(first: Checksums, later: Checksums) -> None:
             "Compute the metric again, or compute it from copy.deepcopy(model) and list(loader)."
         )
 
-    # The order matters only if directions were drawn at random, since the draws follow the batch's index.
+    # `ImplicitAccumulator` sets "drawn" if the estimator drew random vectors. Only then does the order
+    # matter, since the draws are seeded by the batch's index.
     if first.get("drawn") and _order_differs(first, later):
         raise DataError(
             "The batches come in another order each time they are read, so a sampled implicit metric "
@@ -90,7 +93,7 @@ def _order_differs(first: Checksums, later: Checksums) -> bool:
 
 
 def _l1_norms(output: Output) -> Tensor:
-    """The L1 norm of each example's output at the positions that count: ``(B,)``, on the CPU."""
+    """The L1 norm of each example's output over its unmasked positions: ``(B,)``, on the CPU."""
     magnitudes = output.values.detach().nan_to_num(0, 0, 0).abs_()
     by_position = _sum_in_float64(magnitudes.reshape(*magnitudes.shape[:2], -1), dim=2).cpu()
     if output.mask is not None:

@@ -21,7 +21,7 @@ OptionKey = TypeVar("OptionKey", bound=Hashable)
 _OptionMatrix = NDArray[np.float64]  # a row for each name, and a column for each of its options
 _Choices = NDArray[np.intp]  # the chosen column of each row
 
-_RELATIVE_GAP = 1e-4  # between the cost of the choice and the least possible
+_RELATIVE_GAP = 1e-4  # the search ends within this fraction of the least possible cost
 _MAX_NODES = 2000  # of the solver's branch and bound, which can take hours to prove that a choice is the best
 _STDOUT_LOCK = threading.Lock()
 
@@ -38,8 +38,8 @@ def allocate(
     has found after 2,000 branches.
 
     Args:
-        costs: ``{name: {option: cost}}``. For a change ``d`` of the weights, ``info.quadratic(d) / 2`` is the
-            KL divergence that it causes. An infinite cost rules an option out.
+        costs: ``{name: {option: cost}}``. With the Fisher ``info``, ``info.quadratic(d) / 2`` approximates
+            the KL divergence that a change ``d`` of the weights causes. An infinite cost rules an option out.
         sizes: The same names and options, each with what it takes of the budget.
         budget: The limit of the total size.
 
@@ -139,19 +139,20 @@ def _total(matrix: _OptionMatrix, choices: _Choices) -> float:
 
 
 def _solve(cost: _OptionMatrix, size: _OptionMatrix, budget: float) -> _Choices:
-    """The best choices, for costs whose least in each row is zero.
+    """The best choices. The least cost in each row must be zero.
 
     A Lagrangian relaxation gives a first solution and a lower bound, which rule most options out. The solver
     then searches among the others.
     """
-    cheapest: _Choices = np.lexsort((size, cost))[:, 0]
+    cheapest: _Choices = np.lexsort((size, cost))[:, 0]  # each row's least cost; ties go to the smaller size
     if _total(size, cheapest) <= budget:
         return cheapest
 
     price, initial = _lagrangian_solution(cost, size, budget)
     initial_cost = _total(cost, initial)
 
-    # At any price for size, a choice that fits costs at least the bound plus its options' reduced costs.
+    # Any choice that fits costs at least lower_bound plus the reduced costs of its options. So an option
+    # whose reduced cost exceeds the slack cannot be part of a choice that beats the initial one.
     priced = cost + price * size
     reduced_cost = priced - priced.min(1, keepdims=True)
     lower_bound = math.fsum(priced.min(1)) - price * budget
@@ -174,11 +175,13 @@ def _branch_and_bound(
 ) -> _Choices | None:
     """The solver's choice among the candidates; None if it finds none that fits.
 
-    Its tolerances are absolute, so costs and sizes are given relative to the ``initial`` solution.
+    The solver's tolerances are absolute, so costs are scaled to make ``initial`` cost 1,000. Sizes are taken
+    as differences from those of ``initial``, scaled to at most 1.
     """
     rows, columns = is_candidate.nonzero()
-    variables = len(rows)
-    one_per_row = LinearConstraint(csr_array((np.ones(variables), (rows, np.arange(variables)))), 1, 1)
+    candidate_count = len(rows)  # each is a variable of the solver: 1 if it is chosen, and otherwise 0
+    is_in_row = csr_array((np.ones(candidate_count), (rows, np.arange(candidate_count))))
+    one_per_row = LinearConstraint(is_in_row, lb=1, ub=1)
 
     extra_size = (size - _chosen(size, initial)[:, None])[is_candidate]
     size_unit = float(np.abs(extra_size).max()) or 1.0
@@ -188,7 +191,7 @@ def _branch_and_bound(
         within_budget = LinearConstraint(extra_size / size_unit, ub=unused_budget - margin)
         result = milp(
             cost[is_candidate] / _total(cost, initial) * 1e3,
-            integrality=np.ones(variables, int),
+            integrality=np.ones(candidate_count, int),
             bounds=Bounds(0, 1),
             constraints=[one_per_row, within_budget],
             options={"mip_rel_gap": _RELATIVE_GAP, "node_limit": _MAX_NODES, "presolve": False},
@@ -202,11 +205,12 @@ def _branch_and_bound(
 
 
 def _lagrangian_solution(cost: _OptionMatrix, size: _OptionMatrix, budget: float) -> tuple[float, _Choices]:
-    """The lowest price for a unit of size at which each row's cheapest option fits, and those options."""
+    """The lowest price at which minimising ``cost + price * size`` fits the budget, and those choices."""
+    # Start from each row's smallest option, which is known to fit.
     fitting: _Choices = np.lexsort((cost, _allowed_sizes(cost, size)))[:, 0]
     extra_size = size - size.min(1, keepdims=True)
 
-    # Bisect on the logarithm of the price.
+    # Bisect on the logarithm of the price, over most of the range of float64.
     low = -600.0
     high = 600.0
     for _ in range(50):

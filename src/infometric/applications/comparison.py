@@ -13,7 +13,7 @@ from infometric.core.numerics import norm
 from infometric.core.random import keyed_generator, signs_like
 from infometric.metric.base import Metric, require_same_parameters
 
-_MAX_ELEMENTS = 2**25  # of the vectors that are multiplied at once
+_MAX_ELEMENTS = 2**25  # the most elements in one batch of test vectors
 
 
 class Estimate(NamedTuple):
@@ -30,16 +30,16 @@ class Estimate(NamedTuple):
 
 
 def approximation_error(info: Metric, reference: Metric, *, probes: int = 32, seed: int = 0) -> Estimate:
-    """The relative Frobenius distance ``|info - reference| / |reference|``, from products alone.
+    """The relative Frobenius distance ``|info - reference| / |reference|``, from matrix-vector products.
 
-    For random signs ``v``, the mean of ``|A v|^2`` is ``|A|^2``. Both norms are taken from the same
-    vectors, and the standard error of their ratio is the jackknife's. A metric of no more than ``probes``
-    rows is compared exactly.
+    For a vector ``v`` of random signs, the mean of ``|A v|^2`` is ``|A|^2``. Both norms are estimated from
+    the same vectors, and the jackknife gives the standard error of their ratio. Matrices with at most
+    ``probes`` rows are compared exactly.
 
     Args:
         info: The approximation, such as a KFAC.
-        reference: What it approximates, such as an implicit metric by `Exact`. Sampling noise in either
-            counts towards the distance.
+        reference: What it approximates, such as an implicit metric computed with the `Exact` estimator.
+            Sampling noise in either metric counts towards the distance.
         probes: The number of products with each metric.
         seed: The seed of the signs.
 
@@ -49,7 +49,7 @@ def approximation_error(info: Metric, reference: Metric, *, probes: int = 32, se
         >>> im.approximation_error(1.5 * info, info)
         Estimate(value=0.5, stderr=0.0)
     """
-    layout = require_same_parameters(info, info, "info").layout
+    layout = require_same_parameters(info, info, "info").layout  # only checks that info is a Metric
     require_same_parameters(info, reference, "The reference")
     check_count("probes", probes, least=2)
     check_count("seed", seed, least=0)
@@ -63,17 +63,18 @@ def approximation_error(info: Metric, reference: Metric, *, probes: int = 32, se
         for error, product in zip(errors.T, expected.T, strict=True):
             norms.append((norm(error), norm(product)))
 
-    table = torch.tensor(norms, dtype=torch.float64, device="cpu")
-    if not table[:, 1].any():
+    norm_pairs = torch.tensor(norms, dtype=torch.float64, device="cpu")
+    reference_norms = norm_pairs[:, 1]
+    if not reference_norms.any():
         raise ArgumentError("The reference is zero, so no distance is relative to it.\nSwap the two metrics.")
-    squares = (table / table[:, 1].max()).square()
+    squares = (norm_pairs / reference_norms.max()).square()  # scaled so that squaring stays in range
     squared_error, squared_reference = squares.sum(0)
     stderr = 0.0 if is_exact else _jackknife_stderr(squares)
     return Estimate(math.sqrt(squared_error / squared_reference), stderr)
 
 
 def _test_vectors(layout: Layout, dtype: torch.dtype, probes: int, seed: int) -> Iterator[Tensor]:
-    """Random signs as columns ``(P, n)``, a few at a time; the unit vectors, if those are no more."""
+    """Yield batches of columns ``(P, n)``: random signs, or all P unit vectors if ``P <= probes``."""
     generator = keyed_generator(layout.device, seed)
     count = min(probes, layout.size)
     step = max(1, _MAX_ELEMENTS // layout.size)
@@ -87,7 +88,7 @@ def _test_vectors(layout: Layout, dtype: torch.dtype, probes: int, seed: int) ->
 
 
 def _jackknife_stderr(squares: Tensor) -> float:
-    """The standard error of the root of the ratio between the sums of the two columns of ``squares``."""
+    """The standard error of ``sqrt(squares[:, 0].sum() / squares[:, 1].sum())``."""
     count = len(squares)
     numerators, denominators = (squares.sum(0) - squares).T
     leave_one_out = (numerators / denominators).sqrt()

@@ -1,7 +1,8 @@
-"""`BlockDiagonal`, the metric of every structure that is stored, and the functions that build one.
+"""`BlockDiagonal`, a metric (such as a Fisher matrix) stored as blocks, and how to load and add metrics.
 
-A diagonal has a block for each parameter, KFAC one for each layer, and a dense matrix a single block. The
-algebra is done block by block. Loading a file gives such a metric, and so does adding two of any structure.
+The *structure* sets the blocks: ``"diagonal"`` has one for each parameter, ``"kfac"`` one for each layer, and
+``"dense"`` a single one. ``"margins"`` keeps only the row sums and column sums of each parameter's diagonal,
+taken in that parameter's shape. ``"sampled"`` is a single block of low rank.
 """
 
 import math
@@ -54,8 +55,8 @@ class BlockDiagonal(Metric):
         blocks: The blocks, which together cover each parameter of the layout once, in any order.
         layout: The parameters, and the dtype and device of the blocks.
         provenance: The record of the run.
-        stderr: The standard errors of each parameter's diagonal or, for margins, of its block's ``values``.
-        uncertainty: The standard errors of the traces, and the replicates.
+        stderr: The standard errors of each parameter's diagonal or, for margins, of its row and column sums.
+        uncertainty: The standard errors of the traces, and the replicates (means of groups of examples).
     """
 
     def __init__(
@@ -92,7 +93,7 @@ class BlockDiagonal(Metric):
 
     @property
     def unfactored(self) -> tuple[str, ...]:
-        main_kind, *_ = block_classes(self.structure)  # any further kind is the structure's fallback
+        main_kind, *_ = block_classes(self.structure)  # KFAC and EKFAC have a second kind, a plain diagonal
         return tuple(block.names[0] for block in self.blocks if block.kind != main_kind)
 
     def diagonal(self) -> Mapping[str, Tensor]:
@@ -185,9 +186,10 @@ class BlockDiagonal(Metric):
     def _eigh(self, k: int) -> tuple[Tensor, Tensor]:
         # Lay out all blocks' eigenvalues as one row. The input to `blockwise` is only split, not read.
         placeholder = torch.empty(1, self.layout.size, device="meta")
-        eigenvalues, index = self.blockwise(placeholder, lambda block, _: block.eigenvalues[None])[0].topk(k)
+        all_eigenvalues = self.blockwise(placeholder, lambda block, _: block.eigenvalues[None])[0]
+        eigenvalues, index = all_eigenvalues.topk(k)
 
-        # In the eigenbasis, the eigenvectors are unit vectors.
+        # In the eigenbasis, the eigenvectors are unit vectors. `unrotate` takes them back to the parameters.
         unit_vectors = eigenvalues.new_zeros(k, self.layout.size).scatter_(1, index[:, None], 1)
         return eigenvalues, self.blockwise(unit_vectors, lambda block, segment: block.unrotate(segment))
 
@@ -283,8 +285,8 @@ def load(path: PathLike, device: torch.device | str = "cpu") -> Metric:
 def add(first: Metric, second: Metric) -> Metric:
     """Compute ``first + second``.
 
-    Each counts as zero on the parameters that only the other has, and on the last rows of a parameter that
-    has more rows in the other. Their errors may be correlated, so the standard errors are added linearly.
+    Each is padded with zeros where it lacks a parameter, or a parameter's last rows, that the other has.
+    Their errors may be correlated, so the standard errors are added linearly, not in quadrature.
     """
     terms = to_common_dtype([first, second])
     if "dense" in (first.structure, second.structure):
@@ -297,10 +299,11 @@ def add(first: Metric, second: Metric) -> Metric:
 
     summed = weighted_sum(terms, [1, 1])
     provenance = summed.provenance.noting("This is a sum of metrics, each a mean over its own examples.")
-    if not provenance.error:
+    if not provenance.error:  # no error bars
         return BlockDiagonal(summed.structure, summed.blocks, summed.layout, provenance)
 
-    stderr, trace_stderr = unpack_stderr(stderr_of_sum(terms, weights=[1, 1], noise_sources=[0, 0]))
+    packed_stderr = stderr_of_sum(terms, weights=[1, 1], noise_sources=[0, 0])  # one source: fully correlated
+    stderr, trace_stderr = unpack_stderr(packed_stderr)
     uncertainty = Uncertainty(trace_stderr)
     return BlockDiagonal(summed.structure, summed.blocks, summed.layout, provenance, stderr, uncertainty)
 
@@ -318,7 +321,7 @@ def _low_rank_sum(terms: Sequence[Metric]) -> BlockDiagonal:
 
 
 def _pad_to_match(term: Metric, other: Metric, layout: Layout) -> Metric:
-    """Pad one term of a sum with zeros to ``layout``, in the blocks that ``other`` gets when it is padded.
+    """Pad one term of a sum with zeros to ``layout``, so that its blocks match the padded ``other``'s.
 
     If the two cannot be added, the term is returned as it is, and `weighted_sum` raises the error.
     """
@@ -347,7 +350,7 @@ def weighted_sum(metrics: Sequence[Metric], weights: Sequence[float]) -> BlockDi
     """The exact weighted sum of metrics over the same parameters, without error bars.
 
     Raises:
-        ArgumentError: The metrics differ in their structure, or a sum of such does not have that structure.
+        ArgumentError: The structures differ, or the structure is not closed under addition, as with KFAC.
     """
     structures = list(dict.fromkeys(metric.structure for metric in metrics))
     if len(structures) > 1 or not STRUCTURES[structures[0]].linear:
@@ -362,15 +365,17 @@ def weighted_sum(metrics: Sequence[Metric], weights: Sequence[float]) -> BlockDi
 
 
 def approximate_weighted_sum(metrics: Sequence[Metric], weights: Sequence[float]) -> BlockDiagonal:
-    """A weighted sum of any metrics over the same parameters: exact if possible, or else a preconditioner.
+    """A weighted sum of any metrics over the same parameters: exact if possible, or else approximate.
 
-    Kronecker blocks are approximated by one Kronecker product. Metrics whose blocks do not correspond, and
-    implicit or sampled ones, are approximated by the absolute values of their diagonals.
+    The approximation is meant as a preconditioner. A sum of Kronecker blocks becomes one Kronecker product.
+    Metrics whose blocks do not correspond, and implicit or sampled ones, are replaced by the absolute values
+    of their diagonals.
     """
     structure = metrics[0].structure
     blocks_by_metric = [metric.blocks if isinstance(metric, BlockDiagonal) else () for metric in metrics]
     signatures = {_signature(blocks) for blocks in blocks_by_metric}
-    if len(signatures) > 1 or structure not in structures_with("accumulator", "blocks"):
+    summable_structures = structures_with("accumulator", "blocks")  # all but "implicit" and "sampled"
+    if len(signatures) > 1 or structure not in summable_structures:
         structure = "diagonal"
         blocks_by_metric = [_absolute_diagonal(metric) for metric in metrics]
 

@@ -2,6 +2,9 @@
 
 A step of *length* ``t`` subtracts ``t`` times the direction from the parameters. The direction's *slope* is
 its inner product with the gradient, so a short step lowers the loss by about ``slope * t``.
+
+A step's *divergence* measures how far it moves the model's output distribution. The step is inside the *trust
+region* if its divergence is within a bound.
 """
 
 import math
@@ -19,7 +22,7 @@ from infometric.metric.checks import require_finite
 
 _MAX_TRIALS = 20  # for one line search, and also for shrinking a step into the trust region
 _ARMIJO_FRACTION = 1e-4  # a step must lower the loss by this fraction of what its slope predicts
-_LENGTH_TOLERANCE = 0.15  # a length this near to the fitted parabola's minimum, relatively, is not refined
+_LENGTH_TOLERANCE = 0.15  # the line search stops within this relative distance of its parabola's minimum
 _UNCHANGED = "The parameters were left as they were."
 
 
@@ -110,7 +113,7 @@ class ParameterUpdate:
             divergence_ratio: Returns the divergence at the current parameters over its bound, which is at
                 most 1 inside the trust region.
         """
-        safety_factor = 0.998
+        safety_factor = 0.998  # the first retry aims just inside the bound
         try:
             for _ in range(_MAX_TRIALS):
                 if self.has_closure:
@@ -127,10 +130,10 @@ class ParameterUpdate:
                 if ratio <= 1:
                     return StepOutcome(length, max_length, ratio, loss)
 
-                # A divergence grows about as the square of the length. It can be flatter than that, so each
-                # retry aims further inside the bound, unless the step was cut by the full factor of 10.
+                # A divergence grows about as the square of the length, so length / sqrt(ratio) should meet
+                # the bound. It may fall more slowly than that, so each retry aims further inside the bound.
                 max_length = length * max(safety_factor / math.sqrt(ratio), 0.1)
-                if ratio < 100:
+                if ratio < 100:  # otherwise the floor of 0.1 set the length, not the safety factor
                     safety_factor *= 0.9
         except BaseException:
             self._move_to(0.0)
@@ -142,8 +145,8 @@ class ParameterUpdate:
     def _line_search(self, slope: float, max_length: float) -> tuple[float, float]:
         """The best length that is found up to ``max_length``, and its loss. Zero if no trial lowers the loss.
 
-        Each trial goes to the minimum of the parabola through the loss and ``slope`` at the start and the
-        previous trial's loss. A trial's loss may be NaN or infinite.
+        Each trial goes to the minimum of a parabola fitted to three values: the loss at the start, the
+        ``slope`` there, and the previous trial's loss. A trial's loss may be NaN or infinite.
         """
         best_length = 0.0
         best_loss = self.loss
@@ -165,8 +168,8 @@ class ParameterUpdate:
 
             # In units of this trial's length, the parabola is loss(0) - predicted_decrease x + curvature x^2.
             curvature = loss - self.loss + predicted_decrease if math.isfinite(loss) else math.inf
-            minimum = predicted_decrease / (2 * curvature) if curvature > 0 else math.inf
-            factor = min(minimum, max_length / length)
+            x_at_minimum = predicted_decrease / (2 * curvature) if curvature > 0 else math.inf
+            factor = min(x_at_minimum, max_length / length)
             if improved and abs(factor - 1) <= _LENGTH_TOLERANCE:
                 break
 
@@ -176,7 +179,7 @@ class ParameterUpdate:
         return best_length, best_loss
 
     def _loss_at(self, length: float) -> float:
-        """Move the parameters, and call the closure with its first call's random draws, such as dropout's."""
+        """The loss after a step. The closure reuses its first call's random draws, such as dropout masks."""
         assert self._closure is not None
         if not self._move_to(length):
             return math.inf
@@ -188,13 +191,13 @@ class ParameterUpdate:
         return self._penalised_loss(closure_result)
 
     def _move_to(self, length: float) -> bool:
-        """Set the parameters to the end of a step, and return True; or leave them if one would overflow."""
+        """Move to ``start - length * direction``. If that would overflow, move nothing and return False."""
         new_values = []
         for name, start in self._start.items():
             direction = self._direction[name].to(start.device)
             new_values.append(start.add(direction, alpha=-length).to(start.dtype))
 
-        # A finite sum is the quick way to know that all elements are finite.
+        # A finite sum shows quickly that all elements are finite, but the sum alone may overflow.
         if not all(values.sum().isfinite() or values.isfinite().all() for values in new_values):
             return False
 

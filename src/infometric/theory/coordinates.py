@@ -21,9 +21,10 @@ from infometric.theory.pairing import FullPairing
 class ChangeOfCoordinates:
     """A differentiable map from new coordinates ``xi`` to a model's flat parameters ``theta``.
 
-    Its methods convert results from ``theta`` to ``xi``, in float64. The Fisher, `Score` and `Probe` depend
-    only on the map's Jacobian. `NegativeHessian` depends on its second derivatives too, so a nonlinear map
-    can change which estimator is better. The map need not be invertible, nor keep the dimension.
+    Its methods convert results from ``theta`` to ``xi``, in float64. The Fisher and its estimates by `Score`
+    and `Probe` need only the map's Jacobian. An estimate by `NegativeHessian` needs the map's second
+    derivatives too, so a nonlinear map can change which estimator is better. The map need not be invertible,
+    nor keep the dimension.
 
     Args:
         function: Takes a flat ``xi`` of size Q, in float64, to a flat ``theta`` of size P.
@@ -58,7 +59,7 @@ class ChangeOfCoordinates:
             self._theta = to_float64(theta.reshape(-1))
 
         require_memory(
-            16 * len(self._theta) * len(point),
+            16 * len(self._theta) * len(point),  # bytes for two float64 Jacobians: the rows, and their stack
             point.device,
             f"a map from {len(point):,} coordinates",
             "Select fewer parameters.",
@@ -75,7 +76,7 @@ class ChangeOfCoordinates:
         under ``torch.nn.utils.parametrizations.weight_norm``. Other parameters stay as they are.
 
         Args:
-            model: The model, whose present weights are the ``v`` of the point.
+            model: The model. At `point`, ``v`` equals its present weights.
             params: Names or glob patterns of the parameters to include.
         """
         parameters = select_parameters(unwrap(model), params)
@@ -133,10 +134,11 @@ class ChangeOfCoordinates:
         return covariance
 
     def expansion(self, at: Expansion) -> Expansion:
-        """Convert an `Expansion` to the new coordinates, for any estimate, covariance or bound there.
+        """Convert a model's Taylor `Expansion` to ``xi``, to compute estimates, covariances or bounds there.
 
-        By the chain rule, the Jacobian ``J`` becomes ``J M``, and the Hessian ``H_a`` of each natural
-        parameter becomes ``M^T H_a M + sum_b J_ab d2theta_b/dxi2`` (Soen and Sun, Theorems A.2 and A.3).
+        It holds the Jacobian ``J`` of the output's natural parameters, such as logits, and a Hessian ``H_a``
+        for each of them. By the chain rule, ``J`` becomes ``J M``, and ``H_a`` becomes
+        ``M^T H_a M + sum_b J_ab d2theta_b/dxi2`` (Soen and Sun, Theorems A.2 and A.3).
         """
         check_expansion(at)
         theta = self._theta.detach()
@@ -152,7 +154,8 @@ class ChangeOfCoordinates:
         hessian = None
         if at.hessian is not None:
             map_curvature = torch.stack([self._weighted_hessian(row) for row in at.jacobian.flatten(0, 1)])
-            hessian = map_jacobian.T @ stacked_hessians(at) @ map_jacobian + map_curvature.to(map_jacobian)
+            hessian = map_jacobian.T @ stacked_hessians(at) @ map_jacobian
+            hessian = hessian + map_curvature.to(map_jacobian)
             hessian = hessian.view(*jacobian.shape, -1)
         return replace(at, point=self.point.to(map_jacobian), jacobian=jacobian, hessian=hessian, sketch=None)
 

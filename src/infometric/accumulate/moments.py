@@ -2,6 +2,8 @@
 
 Fourth powers leave the range of float32 easily. So each parameter's gradients are divided by a power of
 two before they are summed, which is exact, and each sum records its exponent.
+
+A *direction* is an output-space vector that is backpropagated. A batch has B examples with K directions each.
 """
 
 import math
@@ -36,9 +38,10 @@ class MomentAccumulator(Accumulator):
 
     Each parameter has a sum ``squares/NAME`` for the diagonal, and ``fourths/NAME`` for the variance:
 
-    - For ``error="dataset"``, that holds the estimator's variance, from the gradients' fourth powers.
-    - For ``error="population"``, it holds the square of each example's whole diagonal. Their sample variance
-      already includes the estimator's noise.
+    - For ``error="dataset"``, the data are fixed, and only the directions are random. The sum holds the
+      estimator's variance, from the gradients' fourth powers.
+    - For ``error="population"``, the examples are a random sample too. The sum holds the square of each
+      example's whole diagonal. The sample variance of those diagonals already includes the estimator's noise.
     """
 
     grouping: ClassVar[Grouping] = "parameter"
@@ -52,7 +55,7 @@ class MomentAccumulator(Accumulator):
         self._uploads = UploadCache(capacity=64)
 
     def reduce(self, chunk: GradientChunk) -> GradientChunk:
-        """The chunk whose squares are summed, over `layout`. A plain diagonal takes it unchanged."""
+        """A hook for subclasses, to transform the gradients into those of `layout` before squaring."""
         return chunk
 
     def update(self, chunk: GradientChunk) -> None:
@@ -81,7 +84,10 @@ class MomentAccumulator(Accumulator):
         self._add_traces(traces, list(powers.noisy.values()), chunk.examples, chunk.batch_size)
 
     def add_signed(self, diagonals: SignedDiagonals) -> None:
-        """Add a batch's diagonals from second derivatives. The caller adds the rest to `matrices`."""
+        """Add a batch's diagonals from second derivatives, which may be negative.
+
+        If the structure has dense `matrices`, the caller adds to those itself.
+        """
         fourths = diagonals.squares if self.error == "population" else diagonals.variance
         for name, span in self.layout.spans.items():
             largest_fourth = float(torch.maximum(absmax(diagonals.squares[span]), absmax(fourths[span])))
@@ -120,7 +126,7 @@ class MomentAccumulator(Accumulator):
         super().close_batch(examples)
 
     def diagonal(self, *, in_place: bool = False) -> dict[str, Tensor]:
-        """Each parameter's mean diagonal. ``in_place`` overwrites the sums, and saves a copy's memory."""
+        """Each parameter's mean diagonal. ``in_place`` overwrites the sums instead of copying them."""
         means = {}
         for name, shape in self.layout.shapes.items():
             squares = self._read_sum(f"squares/{name}", remove=in_place)
@@ -166,7 +172,7 @@ class MomentAccumulator(Accumulator):
                 statistics[1, index] = fourths.power_sum(1)
         squared_norm, variance = statistics.cpu()
 
-        count = self.weight
+        count = self.weight  # the number of examples
         if self.error == "population" and count > 1:
             variance = (variance - squared_norm / count).clamp_min(0) * count / (count - 1)
         elif self.error == "population":
@@ -183,8 +189,8 @@ class MomentAccumulator(Accumulator):
         # Each tile starts as a sum of fourth powers, and is turned into standard errors in place.
         stderr = fourths.head if in_place else fourths.head.clone()
         count = self.weight
-        step = tile_size(stderr.device)
-        for tile, total in zip(stderr.split(step), squares.head.split(step), strict=True):
+        tile_length = tile_size(stderr.device)
+        for tile, total in zip(stderr.split(tile_length), squares.head.split(tile_length), strict=True):
             if self.error == "population":
                 tile.addcmul_(total, total, value=-1 / count).clamp_min_(0).mul_(count / (count - 1))
             # Where even the scaled fourth powers underflow, report an error of 100% rather than of zero.
@@ -216,9 +222,9 @@ class MomentAccumulator(Accumulator):
             return
         scaled = to_float64(torch.stack([trace.to(self.layout.device) for trace in traces.values()], 2))
 
-        # Most batches repeat the table of the one before, so the cache saves a host synchronisation.
-        table = np.array([(self._indices[name], self._squares(name).exponent) for name in traces], np.int64)
-        columns, exponents = self._uploads.upload(table, scaled.device).T
+        # These pairs rarely change between batches, so caching their upload saves a host synchronisation.
+        pairs = np.array([(self._indices[name], self._squares(name).exponent) for name in traces], np.int64)
+        columns, exponents = self._uploads.upload(pairs, scaled.device).T
         values = scaled * exponents.to(scaled).exp2()
         self._trace_errors.add(values.unbind(), noise, examples, batch_size, columns)
 
@@ -226,10 +232,11 @@ class MomentAccumulator(Accumulator):
         """Create or rescale a parameter's sum of squares, so that gradients up to ``bound`` fit.
 
         Returns:
-            The power of two that the gradients must be divided by.
+            The exponent ``e`` such that the gradients must be divided by ``2**e``.
         """
-        lowest = -900 if self.layout.dtype == torch.float64 else -90
-        needed = max(math.frexp(bound)[1] - _MAX_EXPONENT, lowest)
+        lowest = -900 if self.layout.dtype == torch.float64 else -90  # limits the scaling of tiny gradients
+        bound_exponent = math.frexp(bound)[1]
+        needed = max(bound_exponent - _MAX_EXPONENT, lowest)
         new_exponent = 2 * (needed + _HEADROOM)  # of the squares
 
         key = f"squares/{name}"
@@ -264,7 +271,7 @@ class MomentAccumulator(Accumulator):
 
     def _class_and_device_of(self, key: str) -> tuple[type[RunningSum], torch.device]:
         sum_class, device = super()._class_and_device_of(key)
-        if key.startswith(("squares/", "fourths/", "group ")):
+        if key.startswith(("squares/", "fourths/", "group ")):  # the last are `DiagonalAccumulator`'s groups
             return FlatSum, device
         return sum_class, device
 

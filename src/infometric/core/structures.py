@@ -1,6 +1,6 @@
 """The table of the structures that a result can have, such as diagonal or K-FAC, and what each supports.
 
-It names classes by strings and imports nothing, so that every layer can read it, and so can ``--help``.
+It names classes by strings instead of importing them, so that any module can read it, even for ``--help``.
 """
 
 from dataclasses import dataclass
@@ -11,9 +11,9 @@ class OptimizerDefaults:
     """The optimizer's defaults for a structure, on minibatches.
 
     Attributes:
-        damping: The relative damping, before it is multiplied by the square root of the number of parameters.
-            That is a rule of thumb: the larger a model, the further its mean eigenvalue lies below the
-            eigenvalues that a batch can measure.
+        damping: The optimizer damps by ``damping * sqrt(number of parameters) * mean eigenvalue``. The root
+            is a rule of thumb: the larger a model, the further its mean eigenvalue lies below the eigenvalues
+            that a batch can measure.
         refresh: How many steps go by between two measurements of the metric.
         passes: How many backward passes the estimator takes on each batch.
     """
@@ -25,7 +25,7 @@ class OptimizerDefaults:
 
 @dataclass(frozen=True)
 class Structure:
-    """A way to represent the matrix, and what it supports.
+    """A way to represent the information matrix, and what it supports.
 
     Attributes:
         accumulator: The class that computes it, as ``module:class`` in `infometric.accumulate`. None if it
@@ -33,8 +33,8 @@ class Structure:
         blocks: The classes of block that it is stored as, each a ``module:class`` in `infometric.metric`.
             Without any, it cannot be saved or averaged.
         training: The optimizer's defaults for it; None if the optimizer cannot use it.
-        single_block: Whether it is one block over all parameters, with the entries between different ones.
-        linear: Whether a sum of such metrics has the same structure, so that they can be pooled.
+        single_block: Whether it is one block over all parameters, including the entries that couple them.
+        linear: Whether a sum of such metrics has the same structure, so that results can be averaged.
         replicable: Whether it can also keep separate sums for groups of examples (replicates).
     """
 
@@ -53,24 +53,36 @@ STRUCTURES = {
     "diagonal": Structure(
         "diagonal:DiagonalAccumulator",
         (_DIAGONAL,),
-        OptimizerDefaults(3e-3, 1, 1),
+        OptimizerDefaults(damping=3e-3, refresh=1, passes=1),
         linear=True,
         replicable=True,
     ),
+    # Each weight's diagonal, summed along its rows and along its columns.
     "margins": Structure(
         "margins:MarginsAccumulator", ("margins:MarginsBlock",), linear=True, replicable=True
     ),
     "dense": Structure(
-        "dense:DenseAccumulator", (_DENSE,), OptimizerDefaults(3e-4, 1, 32), single_block=True, linear=True
+        "dense:DenseAccumulator",
+        (_DENSE,),
+        OptimizerDefaults(damping=3e-4, refresh=1, passes=32),
+        single_block=True,
+        linear=True,
     ),
     "block": Structure("dense:BlockAccumulator", (_DENSE,), linear=True),
     "kfac": Structure(
-        "kfac:KfacAccumulator", ("kronecker:KroneckerBlock", _DIAGONAL), OptimizerDefaults(3e-3, 10, 1)
+        "kfac:KfacAccumulator",
+        ("kronecker:KroneckerBlock", _DIAGONAL),
+        OptimizerDefaults(damping=3e-3, refresh=10, passes=1),
     ),
     "ekfac": Structure("ekfac:EkfacAccumulator", ("kronecker:CorrectedBlock", _DIAGONAL)),
+    # The whole matrix, never stored: each product with it reads the data again.
     "implicit": Structure(
-        "implicit:ImplicitAccumulator", (), OptimizerDefaults(3e-3, 1, 32), single_block=True
+        "implicit:ImplicitAccumulator",
+        (),
+        OptimizerDefaults(damping=3e-3, refresh=1, passes=32),
+        single_block=True,
     ),
+    # A low-rank matrix, stored as the gradients whose outer products sum to it.
     "sampled": Structure(None, ("lowrank:LowRankBlock",), single_block=True),
 }
 

@@ -1,7 +1,7 @@
 """Run the model on a batch, and bring its output into the one form that the engine works with.
 
-`ModelRunner` is the rest of the package's interface to the user's model. It ties together the other files of
-this package: it calls the model, validates the output, and finds the positions that count.
+`ModelRunner` is the library's interface to the user's model. It calls the model, validates the output, and
+finds the positions that count. A *position* is one prediction within an example, such as a token or a pixel.
 """
 
 import math
@@ -40,10 +40,11 @@ class Output:
     """The model's output on a batch of B examples, with all T positions of an example on one axis.
 
     Attributes:
-        values: The outputs ``(B, T, *event)``, attached to the autograd graph.
+        values: The outputs ``(B, T, *event)``, attached to the autograd graph. ``event`` is the shape of one
+            position's output, such as ``(classes,)``.
         mask: Which positions count, ``(B, T)``; None if all do.
         label_alignment: Where the batch has its labels, and how they are aligned with the positions.
-        weights: The factor on each position's matrix, ``(B, T)``; None if there are no weights.
+        weights: The factor on each position's information, ``(B, T)``; None if there are no weights.
     """
 
     values: Tensor
@@ -83,7 +84,7 @@ class ModelRunner:
         if isinstance(batch, TextBatch):
             self._accept_text_batch(batch, has_user_mask=mask is not None)
         raw_output = self._ensure_batch_axis(raw_output, batch)
-        arranged = self.family.arrange(raw_output)
+        arranged = self.family.arrange(raw_output)  # (B, *positions, *event)
 
         if not self._output_validated and arranged.numel():
             labels = tensor_at(batch, roles.labels_key)
@@ -93,7 +94,7 @@ class ModelRunner:
         position_shape = arranged.shape[: arranged.ndim - self.family.event_ndim]
         if mask is None:
             mask = MaskInference(self._conventions, batch, roles, arranged, position_shape, self.notes).mask()
-        values = self._finish(arranged)
+        values = self._fix_graph_and_flatten(arranged)
         if mask is not None:
             mask = expand_mask(mask, position_shape).to(arranged.device).reshape(values.shape[:2])
 
@@ -107,13 +108,14 @@ class ModelRunner:
     def rerun(self, batch: Any) -> Tensor:
         """The `Output.values` for another batch, computed so that the graph of an earlier call stays valid.
 
-        Some models clamp or mask a weight in place on every call. Doing so again changes nothing, but
-        autograd accepts only one of the two graphs, so the new values are then returned without theirs.
+        Some models clamp or mask a weight in place on every call. Doing so again changes no value, but
+        autograd then accepts only one of the two graphs. The earlier is kept, and the new output is detached.
         """
         versions_before = self._tensor_versions()
         with compat.preserve_versions(self._model_tensors):
             raw_output, _ = self._run(batch)
-            values = self._finish(self.family.arrange(self._ensure_batch_axis(raw_output, batch)))
+            arranged = self.family.arrange(self._ensure_batch_axis(raw_output, batch))
+            values = self._fix_graph_and_flatten(arranged)
             return values if self._tensor_versions() == versions_before else values.detach()
 
     def forward_no_grad(self, batch: Any) -> Tensor:
@@ -173,7 +175,8 @@ class ModelRunner:
         output = self.family.read(result, batch)
         if not self._output_validated and output.numel():
             for head_family, head_result in self.family.subfamilies(result):
-                validate_output(output_tensor(head_result), head_family, None, False, self.notes)
+                head = output_tensor(head_result)
+                validate_output(head, head_family, labels=None, is_hugging_face=False, notes=self.notes)
         return output, mask
 
     def _call_model(self, batch: Any, roles: BatchRoles | None) -> Any:
@@ -204,7 +207,7 @@ class ModelRunner:
             if note not in self.notes:
                 self.notes.append(note)  # without a warning, since text_batches has issued it
 
-    def _finish(self, arranged: Tensor) -> Tensor:
+    def _fix_graph_and_flatten(self, arranged: Tensor) -> Tensor:
         """Fix an output's graph where torch's gradient would be wrong, and flatten its position axes."""
         # A model that was unaffected on a larger batch may still be affected on a single example.
         if arranged.requires_grad and (self._may_need_batch_norm_fix or len(arranged) == 1):
@@ -226,18 +229,20 @@ class ModelRunner:
 
         # The user's forward may define the examples as it likes. A sequence-first input has them on axis 1.
         if self.forward is not None:
-            is_plausible = True
+            axis_0_may_be_examples = True
         else:
-            is_plausible = not self.batch_first and output.shape[:1] in {shape[1:2] for shape in input_shapes}
+            matches_axis_1 = output.shape[:1] in {shape[1:2] for shape in input_shapes}
+            axis_0_may_be_examples = not self.batch_first and matches_axis_1
 
+        # With a single example, running two copies of it shows whether its axis was squeezed away.
         doubled = self._run_doubled(batch) if input_lengths == {1} else None
         if doubled is not None:
             if doubled.shape[:1] == (2,) and doubled.numel() == 2 * output.numel():
                 return output.reshape(1, *doubled.shape[1:])
             if self.forward is None and doubled.shape[:1] != output.shape[:1]:
-                is_plausible = False
+                axis_0_may_be_examples = False
 
-        if output.ndim and not is_plausible:
+        if output.ndim and not axis_0_may_be_examples:
             raise ShapeError(
                 f"Axis 0 of the output must be the examples, but it has size {len(output)} for an input of "
                 f"shape {input_shapes[0]}.",
@@ -251,7 +256,7 @@ class ModelRunner:
     def _run_doubled(self, batch: Any) -> Tensor | None:
         """The output for two copies of a batch's only example; None if the model fails on that."""
         with compat.preserve_versions(self._model_tensors), suppress(Exception):
-            output, _ = self._run(select_examples(batch, [0, 0], 1, 0))
+            output, _ = self._run(select_examples(batch, [0, 0], batch_size=1, axis=0))
             return output
         return None
 

@@ -1,4 +1,8 @@
-"""The optimizer's metric: measured on the observed batches, averaged over steps, and inverted on demand."""
+"""The optimizer's metric: measured on batches, averaged over steps, and inverted on demand.
+
+The metric is ``G = mean(J^T M J)``, for the model's Jacobian ``J`` and a matrix ``M`` in output space. For
+the Fisher, ``M`` is the Fisher information of the output distribution.
+"""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -36,12 +40,12 @@ class RunningMetric:
 
     Attributes:
         engine: The model. All measurements share it, so that the model is checked only once.
-        geometry: Gives the metric's matrix in output space.
-        kind: ``"Fisher"`` or ``"energetic"``.
-        structure: The structure of the latest measurement.
+        geometry: Gives ``M``.
+        kind: ``"Fisher"``, or ``"energetic"`` if ``M`` comes from a distance between outcomes.
+        structure: How the latest measurement represents ``G``: a key of `STRUCTURES`, such as ``"kfac"``.
         metric: The average so far; None before the first measurement.
-        output_trace: The average trace of the output-space matrix, per example. A step ``v`` that moves each
-            output by about ``r`` has a ``v^T G v`` of about ``r**2`` times this.
+        output_trace: The average trace of ``M``, per example. A step ``v`` that moves each output by about
+            ``r`` has a ``v^T G v`` of about ``r**2`` times this.
     """
 
     def __init__(self, engine: Engine, geometry: Geometry, structure: str) -> None:
@@ -75,6 +79,7 @@ class RunningMetric:
             return
 
         layout = self.engine.layout
+        # With `plan.rows`, the gradients themselves are kept. They cannot be averaged with later ones.
         sums = RowAccumulator(layout, plan.rows) if plan.rows else accumulator_of(structure)(layout)
         provenance = run.sweep(sums, record_trace)
         trace_sum = sum(batch_traces)
@@ -144,13 +149,14 @@ class RunningMetric:
 
 
 def _estimate_output_trace(step: LiveStep, seed: int, batch_index: int) -> float:
-    """The trace of the output-space matrix, summed over a batch.
+    """The trace of ``M``, summed over a batch, as ``|z|^2`` for a random probe with ``E[z z^T] = M``.
 
     It only sets a scale, so one probe for each position is precise enough.
     """
     generator = keyed_generator(step.generator.device, seed, batch_index)
     squared_norms = []
     for rows in step.positions.chunks():
-        probe = step.positions.apply_weights(rows, step.factor(rows).probe(0, generator))
-        squared_norms.append(norm(probe) ** 2)
+        probe = step.factor(rows).probe(0, generator)
+        weighted_probe = step.positions.apply_weights(rows, probe)
+        squared_norms.append(norm(weighted_probe) ** 2)
     return sum(squared_norms)

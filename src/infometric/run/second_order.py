@@ -1,7 +1,13 @@
 """The backward passes of `NegativeHessian` and `Mixed`, and of the closed forms for their variance.
 
-The estimate is ``alpha * F1 + (1 - alpha) * (F - delta . H)``, in the notation of ``estimators/hessian.py``,
-where ``F1`` is the mean of the squared scores. Each example's diagonal is held in a table of `UnitDiagonals`.
+The estimate is ``alpha * F1 + (1 - alpha) * (F - delta . H)``, as in ``estimators/hessian.py``:
+
+- ``F1`` is the mean of the squared scores (gradients of the log-likelihood) at labels drawn from the model.
+- ``F`` is the exact Fisher.
+- ``delta`` is a label's residual, such as ``one_hot(label) - p``.
+- ``H`` holds the Hessians of the natural parameters, such as the logits, with respect to the weights.
+
+A *table* is a tensor ``(B, units)`` with one example's diagonal in each row, compressed by `UnitDiagonals`.
 """
 
 import math
@@ -33,22 +39,22 @@ def add_sampled_labels(step: LiveStep, labels: SampledLabels, accumulator: Momen
     units = UnitDiagonals(step.evaluation)
     rows = step.positions.rows
     check_custom_functions(step.evaluation, rows)
-    second = SecondDerivatives(units, rows)
+    derivatives = SecondDerivatives(units, rows)
 
     first_order_passes = label_passes(step) if labels.alpha else step.exact_passes
-    passes = first_order_passes + len(labels.residuals) * second.passes
-    labels.require_passes(passes, second.costs)
+    passes = first_order_passes + len(labels.residuals) * derivatives.passes
+    labels.require_passes(passes, derivatives.costs)
     step.tally.passes += (passes + len(labels.scores)) * step.examples
-    if labels.alpha or second.costs:
+    if labels.alpha or derivatives.costs:  # the costs are empty if H is zero on the diagonal
         step.tally.noisy_diagonals += 1
 
-    accumulator.add_signed(_diagonals(step, labels, units, second))
+    accumulator.add_signed(_diagonals(step, labels, units, derivatives))
     for layout, matrix in accumulator.matrices():
-        _add_to_matrix(step, labels, second, layout, matrix)
+        _add_to_matrix(step, labels, derivatives, layout, matrix)
 
 
 def _add_to_matrix(
-    step: LiveStep, labels: SampledLabels, second: SecondDerivatives, layout: Layout, matrix: Tensor
+    step: LiveStep, labels: SampledLabels, derivatives: SecondDerivatives, layout: Layout, matrix: Tensor
 ) -> None:
     """Add the batch's estimate to a dense ``matrix`` over the parameters of ``layout``."""
     add_chunk = partial(GradientChunk.add_to, matrix=matrix, layout=layout)
@@ -62,7 +68,7 @@ def _add_to_matrix(
 
     # Half of the Hessian is added by rows and half by columns, so that rounding leaves the matrix symmetric.
     half_residual = torch.stack(labels.residuals).sum(0) * (labels.alpha - 1) / 2
-    for index, row in enumerate(second.hessian(step.positions.rows, half_residual, list(layout.shapes))):
+    for index, row in enumerate(derivatives.hessian(step.positions.rows, half_residual, list(layout.shapes))):
         row = row.to(matrix.device)
         matrix[index] += row
         matrix[:, index] += row
@@ -70,12 +76,13 @@ def _add_to_matrix(
 
 
 def _diagonals(
-    step: Step, labels: SampledLabels, units: UnitDiagonals, second: SecondDerivatives
+    step: Step, labels: SampledLabels, units: UnitDiagonals, derivatives: SecondDerivatives
 ) -> SignedDiagonals:
     """The batch's diagonal and its variance.
 
-    The exact diagonal is known, so each group of draws gives a sample of the error. Such samples miss the
-    variance that a rare label brings to the squared scores, so its closed form makes up for what they lack.
+    The exact diagonal is known, so each group of draws gives a sample of the error. These samples understate
+    the variance of ``F1`` if a rare label was not drawn. So ``missed_variance`` is added where positive: the
+    closed form of that variance, minus what the samples show of it.
     """
     alpha = labels.alpha
     if alpha:
@@ -96,47 +103,48 @@ def _diagonals(
             error.add_(units.squares(score).sub_(fisher), alpha=alpha / labels.samples)
         missed_variance.addcmul_(error, error, value=-1)
 
-        error.add_(second.diagonal(step.positions.rows, residual), alpha=alpha - 1)
+        error.add_(derivatives.diagonal(step.positions.rows, residual), alpha=alpha - 1)
         estimate += error
         variance.addcmul_(error, error)
 
-    total_variance = units.sum_over_examples(variance, 2) + units.sum_over_examples(
-        missed_variance, 2
-    ).clamp_min_(0)
+    total_variance = units.sum_over_examples(variance, power=2)
+    total_variance += units.sum_over_examples(missed_variance, power=2).clamp_min_(0)
     diagonal = units.sum_over_examples(estimate)
-    squares = units.sum_over_examples(estimate.square_(), 2)
+    squares = units.sum_over_examples(estimate.square_(), power=2)
     return SignedDiagonals(diagonal, squares, total_variance)
 
 
-def label_moments(step: Step, units: UnitDiagonals, second: SecondDerivatives | None) -> list[Tensor]:
+def label_moments(step: Step, units: UnitDiagonals, derivatives: SecondDerivatives | None) -> list[Tensor]:
     """Each example's exact moments over all labels, as tables of `UnitDiagonals`.
 
     An example's score is a sum over independent positions, whose cumulants add. So with ``f_t`` the Fisher
     of position ``t`` and ``F`` their sum, ``Var(score^2) = sum_t (E score_t^4 - 3 f_t^2) + 2 F^2``.
 
     Returns:
-        The Fisher diagonal, and the variance of one draw of `Score`. If ``second`` is given, the variance of
+        The Fisher diagonal, and the variance of one draw of `Score`. With ``derivatives``, the variance of
         one draw of `NegativeHessian` and the covariance of the two estimators follow.
     """
     positions = step.positions
     family = as_exponential(step.family)
     fisher = units.zeros()
     score_variance = units.zeros()
-    hessian_tables = [] if second is None else [units.zeros(), units.zeros()]
+    hessian_tables = [] if derivatives is None else [units.zeros(), units.zeros()]
 
     def by_example(rows: Tensor, weights: Tensor) -> Tensor:
-        """The ``weights`` of at most one row of each example, as a column ``(B, 1)``."""
+        """The ``weights`` of the positions ``rows``, at most one in each example, as a column ``(B, 1)``."""
         examples = (rows // positions.mask.shape[1]).to(fisher.device)
         return fisher.new_zeros(len(fisher)).index_copy_(0, examples, weights.to(fisher))[:, None]
 
     for rows in positions.one_per_example(positions.counts > 0):
         position_fisher = units.zeros()
+        # A sum over the nodes is an expectation over labels. For a classifier, each node is one label.
+        # `node.second`, `node.third` and `node.fourth` are its weights in the moments of those orders.
         for node in family.cumulants(positions.at(rows)).nodes():
             squares = units.squares(units.pull_back_link(rows, node.vector))
             position_fisher.addcmul_(squares, by_example(rows, node.second))
-            if second is not None and second.costs:
+            if derivatives is not None and derivatives.costs:
                 hessian_variance, covariance = hessian_tables
-                curvature = second.diagonal(rows, node.vector)
+                curvature = derivatives.diagonal(rows, node.vector)
                 hessian_variance.addcmul_(curvature.square(), by_example(rows, node.second))
                 covariance.addcmul_(curvature.mul_(squares), by_example(rows, node.third), value=-1)
             score_variance.addcmul_(squares.square_(), by_example(rows, node.fourth))

@@ -1,4 +1,6 @@
-"""Per-example gradients of linear maps whose rows each have an owner, and perhaps a matrix of their own.
+"""Per-example gradients of linear maps whose input is a flat list of rows, such as routed tokens.
+
+Each row belongs to one example, its *owner*, and goes through one matrix of the weight, such as an expert's.
 
 In a mixture of experts, each example sends any number of tokens to each expert. Padding them all to one
 length would waste memory, so the rows stay in one flat list, sorted by the key ``matrix * B + example``. For
@@ -42,6 +44,8 @@ def sort_keys(matrices: IndexArray | int, owners: IndexArray, batch_size: int) -
 @dataclass(frozen=True)
 class RoutedGradient(Gradient):
     """The gradients of a stack of matrices, as N outer products that each belong to one matrix and example.
+
+    ``grad_output`` and ``input`` are the two *factors* of those products. K is the number of backward passes.
 
     Attributes:
         grad_output: The gradient at the map's output, ``(K, N, out)``.
@@ -100,16 +104,19 @@ class RoutedGradient(Gradient):
 
     @property
     def alignment(self) -> int:
-        """The length of a row of one matrix."""
+        """The width of one weight matrix. The spans given to `dense` start and end on multiples of it."""
         return self.grad_output.shape[2] if self.transposed else self.input.shape[1]
 
     @property
     def tensors(self) -> list[Tensor]:
-        """Each example's largest magnitude in either factor, as the factors have no dimension for B."""
+        """Each example's largest magnitude in each factor.
+
+        These stand in for the factors, because `Gradient.tensors` needs an axis of examples, which they lack.
+        """
         return [maxima[:, self._example_slice] for maxima in self._example_maxima]
 
     def rows_by_matrix(self) -> Iterator[tuple[int, slice]]:
-        """The number of each matrix that these examples use, and the range of its rows."""
+        """The index of each matrix that these examples use, and the range of the rows that go through it."""
         matrices = np.unique(self.keys // self.batch_size)
         key_ranges = matrices[:, None] * self.batch_size + [self.examples.start, self.examples.stop]
         row_ranges = np.searchsorted(self.keys, key_ranges)
@@ -148,7 +155,7 @@ class RoutedGradient(Gradient):
                     yield examples, slice(start, start + tile.shape[2]), tile
 
     def margins(self, shape: StackShape, exponent: int, absmax: AbsMaxOf) -> tuple[Tensor, Tensor]:
-        """See `Gradient.margins`. They are found matrix by matrix, since each has few rows."""
+        """The squares' row and column sums, found matrix by matrix, since few input rows go through each."""
         width = self.alignment
         height = self.matrix_size // width
         if shape != (self.matrices, height, width):
@@ -160,7 +167,7 @@ class RoutedGradient(Gradient):
         column_sums = self.grad_output.new_zeros(*leading_shape, width, dtype=dtype)
         for matrix, _ in self.rows_by_matrix():
             padded = self._padded(matrix)
-            # ``absmax`` does not know the padded factors. The maxima over all the matrices bound them.
+            # ``absmax`` has no entry for the padded factors, so bound them by the maxima over all matrices.
             bounds = dict(zip(padded.tensors, map(absmax, self.tensors), strict=True))
             in_stack = slice(matrix, matrix + 1)
             row_sums[:, :, in_stack], column_sums[:, :, in_stack] = padded.margins(
@@ -190,8 +197,9 @@ class RoutedGradient(Gradient):
         return replace(self, input=ldexp(self.input, exponent))
 
     def merge(self, uses: list[Gradient]) -> Self | None:
-        """Several uses of one matrix, or of the matrices of one stack, are one use with all their rows."""
-        routed = [use for use in uses if isinstance(use, RoutedGradient) and use._layout == self._layout]
+        """Sum the gradients from several uses of one weight, by concatenating their rows."""
+        form = self._matrix_form
+        routed = [use for use in uses if isinstance(use, RoutedGradient) and use._matrix_form == form]
         if len(routed) < len(uses):
             return None
 
@@ -213,12 +221,12 @@ class RoutedGradient(Gradient):
         return slice(self.examples.start, self.examples.stop)
 
     @property
-    def _layout(self) -> tuple[bool, int, int]:
+    def _matrix_form(self) -> tuple[bool, int, int]:
         return self.transposed, self.grad_output.shape[2], self.input.shape[1]
 
     @cached_property
     def _example_maxima(self) -> list[Tensor]:
-        """For either factor, the largest magnitude in each example's rows, ``(K or 1, batch_size, 1)``."""
+        """For each factor, the largest magnitude in each example's rows, ``(K or 1, batch_size, 1)``."""
         owners = self.device_keys % self.batch_size
         results = []
         for factor in (self.grad_output, self.input[None]):
@@ -270,5 +278,7 @@ class RoutedGradient(Gradient):
 
 
 def _select_rows(tables: Tensor, rows: Tensor) -> Tensor:
-    """``tables[:, rows]`` for ``tables (K, N, features)``. A CPU copies whole rows only along dimension 0."""
-    return tables[0].index_select(0, rows)[None] if len(tables) == 1 else tables.index_select(1, rows)
+    """``tables[:, rows]`` for ``tables (K, N, features)``."""
+    if len(tables) == 1:  # on a CPU, index_select is fastest along dimension 0, where it copies whole rows
+        return tables[0].index_select(0, rows)[None]
+    return tables.index_select(1, rows)

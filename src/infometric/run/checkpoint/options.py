@@ -13,7 +13,7 @@ from infometric.core.files import PathLike
 from infometric.core.wording import printable
 
 _SWEEP_FILES = "sweep*-rank*.safetensors"
-_LEFT_BY_A_KILL = ".*.partial", ".infometric-*.lock"
+_TEMPORARY_FILES = ".*.partial", ".infometric-*.lock"
 
 
 class CheckpointError(InfometricError):
@@ -22,11 +22,11 @@ class CheckpointError(InfometricError):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Where and how often a run saves its sums. The same call again resumes from there.
+    """Where and how often a run saves its progress. Repeat the same call to resume.
 
     A run also saves at the end of the batch in which it gets Ctrl-C or SIGTERM. The data must come in the
-    same order each time. A checkpoint from other weights, data or settings is refused. So is one from code
-    that behaves differently: a resumed run repeats one or two batches, and compares the results.
+    same order each time. A checkpoint from other weights, data or settings is refused. To detect code that
+    behaves differently, a resumed run repeats one or two batches, and stops if their results have changed.
 
     Args:
         folder: A folder for this run alone, made if need be.
@@ -34,7 +34,7 @@ class Checkpoint:
         keep: Whether to leave the files when the run has finished.
         settings: Whatever else must be the same on resuming, by name.
         ignore: Results that may differ on resuming, with a warning, as when other hardware rounds very
-            differently. Give their exact names from the refusal, such as ``["outputs", "gradients"]``.
+            differently. Give their exact names from the error, such as ``["outputs", "gradients"]``.
             Any other name or pattern has no effect, and weights, data and settings must always match.
     """
 
@@ -63,7 +63,7 @@ class Checkpoint:
         for path in folder.glob(_SWEEP_FILES):
             path.unlink(missing_ok=True)
 
-        for pattern in _LEFT_BY_A_KILL:
+        for pattern in _TEMPORARY_FILES:
             for path in folder.glob(pattern):
                 with suppress(OSError):
                     path.unlink()
@@ -73,7 +73,7 @@ class Checkpoint:
 
 
 def sweep_path(checkpoint: Checkpoint, sweep: int, rank: int) -> Path:
-    """The file of one rank's part of a sweep. Sweeps are numbered from 1."""
+    """The file of one rank's part of a sweep, which is one pass over the data. Sweeps are numbered from 1."""
     return Path(checkpoint.folder, f"sweep{sweep}-rank{rank}.safetensors")
 
 

@@ -82,7 +82,7 @@ STRUCTURES = {
         OptimizerDefaults(damping=3e-3, refresh=1, passes=32),
         single_block=True,
     ),
-    # A low-rank matrix, stored as the gradients whose outer products sum to it.
+    # A low-rank matrix, built from a sample of gradients.
     "sampled": Structure(None, ("lowrank:LowRankBlock",), single_block=True),
 }
 

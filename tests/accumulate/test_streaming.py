@@ -78,7 +78,7 @@ def test_sums_live_with_their_parameters(monkeypatch, structure):
 
     def watching(self, examples):
         homes.update(
-            ("last" in key, total.head.device.type) for key, total in self.sums.items() if total.head.ndim
+            ("last" in key, total.buffer.device.type) for key, total in self.sums.items() if total.buffer.ndim
         )
         close_batch(self, examples)
 

@@ -45,8 +45,8 @@ def test_powers_and_margins(form, noise, transposed):
     traces = gradient.add_powers(powers.PowerSums(noise, absmax), *sums)
     parts = squares.flatten(2) if noise else squares.flatten(2).sum(0, keepdim=True)
     factors = torch.stack([torch.ones(3) * factor for factor in noise or [1.0]])
-    assert oracle.distance(sums[0].head, parts.sum((0, 1))) < 1e-5
-    assert oracle.distance(sums[1].head, (factors[..., None] * parts.square()).sum((0, 1))) < 1e-5
+    assert oracle.distance(sums[0].buffer, parts.sum((0, 1))) < 1e-5
+    assert oracle.distance(sums[1].buffer, (factors[..., None] * parts.square()).sum((0, 1))) < 1e-5
     assert oracle.distance(traces, parts.sum(2)[factors.any(1)]) < 1e-5
     rows, columns = gradient.margins(tuple(dense.shape[2:]), 0, absmax)
     assert oracle.distance(rows, squares.sum(4)) < 1e-5

@@ -43,7 +43,7 @@ def shard_sizes(run):
     def measuring(self, *args):
         kept = [*self._local_shards.items(), *self.sums.items()]
         sizes.extend(
-            running.head.numel() for key, running in kept if key.startswith(("squares/", "fourths/"))
+            running.buffer.numel() for key, running in kept if key.startswith(("squares/", "fourths/"))
         )
         return conclude(self, *args)
 

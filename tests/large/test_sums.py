@@ -40,7 +40,7 @@ def test_very_many_equal_terms_keep_four_digits():
         plain += term
         dithered.add(term)
     assert (plain / term / count - 1).abs().max() > 5e-4
-    assert (dithered.head / term / count - 1).abs().max() < 5e-5
+    assert (dithered.buffer / term / count - 1).abs().max() < 5e-5
 
 
 def test_dithering_leaves_every_kind_of_gradient_right(monkeypatch):

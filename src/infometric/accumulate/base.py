@@ -32,14 +32,14 @@ class Replay(Protocol):
 class Accumulator(ABC):
     """Running sums over batches.
 
-    All state that lasts from one batch to the next is in `sums` and `weight`. That is what lets checkpoints,
-    ranks and the optimizer's running average work for every structure.
+    All state that lasts from one batch to the next is in `sums` and `example_count`. That is what lets
+    checkpoints, ranks and the optimizer's running average work for every structure.
 
     Attributes:
         layout: The parameters' names and shapes, and the dtype and devices of their sums.
         error: Which error bars to compute, if any.
         sums: The running sums, by key. A key ``KIND/NAME`` puts the sum on the device of parameter ``NAME``.
-        weight: The number of examples so far, reduced by any `decay`.
+        example_count: The number of examples so far, reduced by any `decay`.
         iid_directions: Whether an example's random directions are independent and identically distributed,
             so that their sample variance estimates the noise.
     """
@@ -60,7 +60,7 @@ class Accumulator(ABC):
         self.layout = layout
         self.error = error
         self.sums: dict[str, RunningSum] = {}
-        self.weight = 0.0
+        self.example_count = 0.0
         self.iid_directions = False
 
     def open_batch(self, step: Step) -> None:  # noqa: B027
@@ -72,7 +72,7 @@ class Accumulator(ABC):
 
     def close_batch(self, examples: int) -> None:
         """End the current batch, and count its examples."""
-        self.weight += examples
+        self.example_count += examples
         for running_sum in self.sums.values():
             running_sum.close_batch()
 
@@ -103,7 +103,7 @@ class Accumulator(ABC):
 
     def merge(self, other: Self) -> None:
         """Add the sums of an accumulator over other examples, which must not be used afterwards."""
-        self.weight += other.weight
+        self.example_count += other.example_count
         for key, running_sum in other.sums.items():
             if key in self.sums:
                 self.sums[key].merge(running_sum)
@@ -112,13 +112,13 @@ class Accumulator(ABC):
 
     def decay(self, factor: float) -> None:
         """Multiply the weight of all examples so far by ``factor``, for an average without error bars."""
-        self.weight *= factor
+        self.example_count *= factor
         for running_sum in self.sums.values():
             running_sum.decay(factor)
 
     def state_dict(self) -> dict[str, Tensor]:
         """The whole state as tensors, which share memory with the sums."""
-        state = {"weight": torch.tensor(self.weight, dtype=torch.float64, device="cpu")}
+        state = {"weight": torch.tensor(self.example_count, dtype=torch.float64, device="cpu")}
         for key, running_sum in self.sums.items():
             for field, tensor in running_sum.state_dict().items():
                 state[f"{key}/{field}"] = tensor
@@ -133,7 +133,7 @@ class Accumulator(ABC):
                 key, _, field = name.rpartition("/")
                 fields_by_key[key].append(field)
 
-        self.weight = float(state["weight"])
+        self.example_count = float(state["weight"])
         self.sums = {}
         for key, fields in fields_by_key.items():
             sum_class, device = self._class_and_device_of(key)

@@ -46,21 +46,21 @@ class ChecksumAccumulator(Accumulator):
         for index, sketch in enumerate((projection @ output_norms).tolist()):
             self.add_checksum(f"sketch{index}", sketch)
 
-        # Summed over the examples like a checksum; `checksums` divides by their number, `weight`.
+        # Summed over the examples like a checksum; `checksums` divides by their number, `example_count`.
         tolerance = min(100 * torch.finfo(step.output.values.dtype).eps, 1e-3)
         self.add_checksum("rounding", tolerance * len(output_norms))
 
     def add_checksum(self, key: str, amount: float) -> None:
         """Add to a checksum, which is kept in `sums` so that it is pooled over processes and checkpointed."""
-        self.sum(key, (), torch.float64).head.add_(amount)
+        self.sum(key, (), torch.float64).buffer.add_(amount)
 
     def checksums(self) -> Checksums:
         """All checksums, and under ``"tolerance"`` the relative rounding error to allow in the outputs."""
         checksums = {}
         for key, running_sum in self.sums.items():
-            if running_sum.head.ndim == 0:  # the checksums are scalars
+            if running_sum.buffer.ndim == 0:  # the checksums are scalars
                 checksums[key] = float(running_sum.total())
-        checksums["tolerance"] = checksums["rounding"] / self.weight
+        checksums["tolerance"] = checksums["rounding"] / self.example_count
         return checksums
 
 

@@ -32,7 +32,7 @@ class DenseAccumulator(MomentAccumulator):
             self.sum(key, (block_layout.size, block_layout.size))
 
     def matrices(self) -> list[tuple[Layout, Tensor]]:
-        return [(block_layout, self.sums[key].head) for key, block_layout in self._blocks.items()]
+        return [(block_layout, self.sums[key].buffer) for key, block_layout in self._blocks.items()]
 
     def update(self, chunk: GradientChunk) -> None:
         super().update(chunk)
@@ -44,7 +44,7 @@ class DenseAccumulator(MomentAccumulator):
         diagonal = self.diagonal()
         blocks = []
         for key, block_layout in self._blocks.items():
-            matrix = self.sums[key].total(1 / self.weight)
+            matrix = self.sums[key].total(1 / self.example_count)
             # The separately summed diagonal is known to be finite, and was protected from underflow.
             matrix.diagonal().copy_(block_layout.flatten(diagonal))
             blocks.append(DenseBlock(tuple(block_layout.shapes), matrix))

@@ -45,7 +45,7 @@ class DiagonalAccumulator(MomentAccumulator):
 
     def close_batch(self, examples: int) -> None:
         for first in range(min(self._replicates, examples)):
-            group_sizes = self.sum("groups", [self._replicates], torch.float64).head
+            group_sizes = self.sum("groups", [self._replicates], torch.float64).buffer
             group_sizes[self._group_of(first)] += len(range(first, examples, self._replicates))
         super().close_batch(examples)
 
@@ -77,7 +77,7 @@ class DiagonalAccumulator(MomentAccumulator):
             if not chunk.absmax.bounds[name]:
                 continue
             squares = self.sums[f"squares/{name}"]
-            group_squares = cast(FlatSum, self.sum(f"group {group}/{name}", squares.head.shape))
+            group_squares = cast(FlatSum, self.sum(f"group {group}/{name}", squares.buffer.shape))
             group_squares.rescale(squares.exponent)
             group_squares.open_term()
             gradient.select(members).add_powers(powers, group_squares, None)
@@ -88,7 +88,7 @@ class DiagonalAccumulator(MomentAccumulator):
         Examples go to the groups round-robin. The start is hashed, so that no period in the data can line
         up with the groups.
         """
-        examples_before = int(self.weight)
+        examples_before = int(self.example_count)
         offset = zlib.crc32(b"%d" % (examples_before // self._replicates))
         return (examples_before + example + offset) % self._replicates
 

@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 from infometric.accumulate.base import Replay
 from infometric.accumulate.chunks import GradientChunk
 from infometric.accumulate.kfac import KfacAccumulator
-from infometric.accumulate.linear_maps import linear_map_of, linear_sample, linear_slices
+from infometric.accumulate.linear_maps import linear_for_shapes, linear_map_of, linear_slices
 from infometric.accumulate.moments import MomentAccumulator
 from infometric.core.memory import tile_size
 from infometric.core.provenance import Provenance
@@ -160,7 +160,7 @@ def _can_rotate_factors(block: KroneckerBlock, gradients: Mapping[str, Gradient]
     if isinstance(weight, RoutedGradient):
         return True
 
-    sample = linear_sample(weight)
+    sample = linear_for_shapes(weight)
     assert sample is not None
     positions = sample.grad_output.shape[3]
     _, outputs, inputs = block.shape

@@ -16,14 +16,14 @@ _BUFFERED_ROWS = 1024  # of X, enough for a product to outweigh reading and writ
 
 
 class GramSum(RunningSum):
-    """A sum of G Gram matrices ``(G, n, n)``. Only the upper triangle of `head` is valid.
+    """A sum of G Gram matrices ``(G, n, n)``. Only the upper triangle of `buffer` is valid.
 
     Every product reads and writes the whole sum, so short inputs are buffered and multiplied together.
     """
 
     def __init__(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(shape, dtype, device)
-        self._buffer: list[Tensor] = []
+        self._pending_rows: list[Tensor] = []
 
     def add(self, x: Tensor, first_group: int = 0) -> None:
         """Add ``x^T x``.
@@ -34,12 +34,12 @@ class GramSum(RunningSum):
             first_group: The matrix to start at, if ``x`` has fewer groups than the sum.
         """
         groups, rows, _ = x.shape
-        if rows >= self._buffer_size or groups < len(self.head):
-            _add_gram(self.head[first_group : first_group + groups], x.to(self.head))
+        if rows >= self._flush_threshold or groups < len(self.buffer):
+            _add_gram(self.buffer[first_group : first_group + groups], x.to(self.buffer))
             return
 
-        self._buffer.append(x.to(self.head, copy=True))  # a data loader may reuse the memory of x
-        if sum(buffered.shape[1] for buffered in self._buffer) >= self._buffer_size:
+        self._pending_rows.append(x.to(self.buffer, copy=True))  # a data loader may reuse the memory of x
+        if sum(buffered.shape[1] for buffered in self._pending_rows) >= self._flush_threshold:
             self._flush()
 
     def scaled_total(self, factor: float) -> Tensor:
@@ -61,8 +61,8 @@ class GramSum(RunningSum):
     def state_dict(self) -> dict[str, Tensor]:
         """The state, with the buffered rows as they are: flushing them would change the rounding."""
         state = super().state_dict()
-        if self._buffer:
-            state["waiting"] = torch.cat(self._buffer, 1)
+        if self._pending_rows:
+            state["waiting"] = torch.cat(self._pending_rows, 1)
         return state
 
     @classmethod
@@ -70,20 +70,20 @@ class GramSum(RunningSum):
         sum_state = {key: tensor for key, tensor in state.items() if key != "waiting"}
         restored = super().from_state(sum_state, device)
         if "waiting" in state:
-            restored._buffer.append(state["waiting"].to(device, copy=True))
+            restored._pending_rows.append(state["waiting"].to(device, copy=True))
         return restored
 
     @property
-    def _buffer_size(self) -> int:
+    def _flush_threshold(self) -> int:
         """The number of rows at which the buffer is flushed. It takes at most twice the sum's memory."""
-        return min(_BUFFERED_ROWS, 2 * self.head.shape[-1])
+        return min(_BUFFERED_ROWS, 2 * self.buffer.shape[-1])
 
     def _flush(self) -> None:
-        if not self._buffer:
+        if not self._pending_rows:
             return
-        x = self._buffer[0] if len(self._buffer) == 1 else torch.cat(self._buffer, 1)
-        _add_gram(self.head, x)
-        self._buffer = []
+        x = self._pending_rows[0] if len(self._pending_rows) == 1 else torch.cat(self._pending_rows, 1)
+        _add_gram(self.buffer, x)
+        self._pending_rows = []
 
 
 def _add_gram(total: Tensor, x: Tensor) -> None:

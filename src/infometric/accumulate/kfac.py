@@ -196,15 +196,15 @@ class KfacAccumulator(MomentAccumulator):
             mask = self._positions.mask(linear, examples, is_image)
             if not chunk.has_all_directions:
                 mask = self._positions.not_yet_counted(layer, mask, examples, chunk.batch_size)
-            _add_inputs(inputs, positions.head, flatten_to_rows(linear.input), mask.flatten())
+            _add_inputs(inputs, positions.buffer, flatten_to_rows(linear.input), mask.flatten())
 
     def _add_routed(self, layer: LinearMap, gradient: RoutedGradient, chunk: GradientChunk) -> None:
         """Add the gradients of experts, each of which has its own rows and so its own count of positions."""
         outputs, inputs, positions = self._sums_of(layer)
         if layer.groups > 1:
-            counts = self.sum(f"chosen/{layer.key}", [layer.groups]).head
+            counts = self.sum(f"chosen/{layer.key}", [layer.groups]).buffer
         else:
-            counts = positions.head[None]
+            counts = positions.buffer[None]
 
         for expert, rows in gradient.rows_by_matrix():
             grad_output = gradient.grad_output[:, rows]
@@ -244,7 +244,7 @@ class KfacAccumulator(MomentAccumulator):
             # Rows that `_add_inputs` set to zero have added their implied 1 too.
             input_factor[:, -1:, -1:] = counts > 0
 
-        output_factor = outputs.total(1 / self.weight)
+        output_factor = outputs.total(1 / self.example_count)
         return KroneckerBlock(
             layer.names, layer.transposed, self.layout.cast(output_factor), self.layout.cast(input_factor)
         )

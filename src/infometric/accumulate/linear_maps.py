@@ -78,7 +78,7 @@ def linear_map_of(gradient: Gradient, names: tuple[str, ...]) -> LinearMap | Non
         inputs = gradient.input.shape[1]
         return LinearMap(names, gradient.transposed, gradient.matrices, outputs, inputs + biases)
 
-    sample = linear_sample(gradient)
+    sample = linear_for_shapes(gradient)
     if sample is None:
         return None
     _, _, groups, _, outputs = sample.grad_output.shape
@@ -86,7 +86,7 @@ def linear_map_of(gradient: Gradient, names: tuple[str, ...]) -> LinearMap | Non
     return LinearMap(names, sample.transposed, groups, outputs, inputs + biases)
 
 
-def linear_sample(gradient: Gradient) -> LinearGradient | None:
+def linear_for_shapes(gradient: Gradient) -> LinearGradient | None:
     """A `LinearGradient` to read the map's shapes from, without unfolding a whole batch of images."""
     if isinstance(gradient, LinearGradient):
         return gradient

@@ -81,9 +81,9 @@ class MomentAccumulator(Accumulator):
             trace = chunk.gradients[name].add_powers(powers, squares, fourths)
             if trace is not None:
                 traces[name] = trace
-        self._add_traces(traces, list(powers.noisy.values()), chunk.examples, chunk.batch_size)
+        self._add_traces(traces, list(powers.noise_by_direction.values()), chunk.examples, chunk.batch_size)
 
-    def add_signed(self, diagonals: SignedDiagonals) -> None:
+    def add_diagonals(self, diagonals: SignedDiagonals) -> None:
         """Add a batch's diagonals from second derivatives, which may be negative.
 
         If the structure has dense `matrices`, the caller adds to those itself.
@@ -106,7 +106,7 @@ class MomentAccumulator(Accumulator):
         of the two vectors sums to one.
         """
         exponent = self._rescale_for(name, variance**0.25)
-        fourths = self._fourths(name).head.view(len(row_shares), -1)
+        fourths = self._fourths(name).buffer.view(len(row_shares), -1)
         row_variances = ldexp(row_shares * variance, -4 * exponent)
         fourths.addr_(row_variances.to(fourths), column_shares.to(fourths))
 
@@ -133,7 +133,9 @@ class MomentAccumulator(Accumulator):
             if squares is None:
                 mean = self._zeros(name)
             else:
-                mean = torch.mul(squares.head, 1 / self.weight, out=squares.head if in_place else None)
+                mean = torch.mul(
+                    squares.buffer, 1 / self.example_count, out=squares.buffer if in_place else None
+                )
                 ldexp_(mean, squares.exponent)
 
             means[name] = self.layout.cast(mean).view(shape)
@@ -172,7 +174,7 @@ class MomentAccumulator(Accumulator):
                 statistics[1, index] = fourths.power_sum(1)
         squared_norm, variance = statistics.cpu()
 
-        count = self.weight  # the number of examples
+        count = self.example_count
         if self.error == "population" and count > 1:
             variance = (variance - squared_norm / count).clamp_min(0) * count / (count - 1)
         elif self.error == "population":
@@ -187,10 +189,10 @@ class MomentAccumulator(Accumulator):
         fourths.rescale(2 * squares.exponent)
 
         # Each tile starts as a sum of fourth powers, and is turned into standard errors in place.
-        stderr = fourths.head if in_place else fourths.head.clone()
-        count = self.weight
+        stderr = fourths.buffer if in_place else fourths.buffer.clone()
+        count = self.example_count
         tile_length = tile_size(stderr.device)
-        for tile, total in zip(stderr.split(tile_length), squares.head.split(tile_length), strict=True):
+        for tile, total in zip(stderr.split(tile_length), squares.buffer.split(tile_length), strict=True):
             if self.error == "population":
                 tile.addcmul_(total, total, value=-1 / count).clamp_min_(0).mul_(count / (count - 1))
             # Where even the scaled fourth powers underflow, report an error of 100% rather than of zero.
@@ -260,7 +262,7 @@ class MomentAccumulator(Accumulator):
         exponent = 2 * squares.exponent
         key = f"fourths/{name}"
         if key not in self.sums:
-            self.sum(key, squares.head.shape).exponent = exponent
+            self.sum(key, squares.buffer.shape).exponent = exponent
         fourths = cast(FlatSum, self.sums[key])
         fourths.rescale(exponent)
         return fourths

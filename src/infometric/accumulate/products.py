@@ -30,7 +30,7 @@ class Combinations(ChecksumAccumulator):
         """Write a chunk's coefficients into the zeros ``out (count, K, B)``, and return that."""
 
     def update(self, chunk: GradientChunk) -> None:
-        rows = self.sums["rows"].head
+        rows = self.sums["rows"].buffer
         coefficients = self.coefficients(chunk, rows.new_zeros(len(rows), chunk.directions, chunk.count))
         for examples, columns, gradients in self._tiles(chunk, rows):
             columns.addmm_(coefficients[..., examples].flatten(1), gradients)
@@ -90,4 +90,4 @@ class TangentProducts(GradientProducts):
 
     def totals(self) -> tuple[Tensor, Tensor]:
         """The sums of the products ``(count, P)``, and of the squared coefficients ``(count,)``."""
-        return self.sums["rows"].head, self.sums["energies"].head
+        return self.sums["rows"].buffer, self.sums["energies"].buffer

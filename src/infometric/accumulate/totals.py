@@ -77,11 +77,11 @@ class TotalErrors:
         """End the current batch."""
         self._flush()
         if not self._incomplete:
-            self._accumulator.sum(self._count_key, (), torch.float64).head.add_(examples)
+            self._accumulator.sum(self._count_key, (), torch.float64).buffer.add_(examples)
 
     def stderr(self) -> Tensor | None:
         """The standard errors ``(size,)``; None if some examples had no totals, as in an old checkpoint."""
-        count = self._accumulator.weight
+        count = self._accumulator.example_count
         counted = self._accumulator.sums.get(self._count_key)
         if counted is None or float(counted.total()) != count:
             return None
@@ -119,7 +119,7 @@ class TotalErrors:
         if self._accumulator.iid_directions:
             sample_variance = (count * squares - squared_total) / (count - 1)
             variance = torch.where(count > 1, sample_variance, variance)
-        self._sums().head.add_(torch.stack([total, squared_total, variance]).sum(1))
+        self._sums().buffer.add_(torch.stack([total, squared_total, variance]).sum(1))
 
     def _sums(self) -> RunningSum:
         """Over all examples, the sums of the totals, of their squares and of their variances."""

@@ -32,17 +32,17 @@ class Structure:
             is not computed from data.
         blocks: The classes of block that it is stored as, each a ``module:class`` in `infometric.metric`.
             Without any, it cannot be saved or averaged.
-        training: The optimizer's defaults for it; None if the optimizer cannot use it.
+        optimizer_defaults: The optimizer's defaults for it; None if the optimizer cannot use it.
         single_block: Whether it is one block over all parameters, including the entries that couple them.
-        linear: Whether a sum of such metrics has the same structure, so that results can be averaged.
+        additive: Whether a sum of such metrics has the same structure, so that results can be averaged.
         replicable: Whether it can also keep separate sums for groups of examples (replicates).
     """
 
     accumulator: str | None
     blocks: tuple[str, ...] = ()
-    training: OptimizerDefaults | None = None
+    optimizer_defaults: OptimizerDefaults | None = None
     single_block: bool = False
-    linear: bool = False
+    additive: bool = False
     replicable: bool = False
 
 
@@ -54,21 +54,21 @@ STRUCTURES = {
         "diagonal:DiagonalAccumulator",
         (_DIAGONAL,),
         OptimizerDefaults(damping=3e-3, refresh=1, passes=1),
-        linear=True,
+        additive=True,
         replicable=True,
     ),
     # Each weight's diagonal, summed along its rows and along its columns.
     "margins": Structure(
-        "margins:MarginsAccumulator", ("margins:MarginsBlock",), linear=True, replicable=True
+        "margins:MarginsAccumulator", ("margins:MarginsBlock",), additive=True, replicable=True
     ),
     "dense": Structure(
         "dense:DenseAccumulator",
         (_DENSE,),
         OptimizerDefaults(damping=3e-4, refresh=1, passes=32),
         single_block=True,
-        linear=True,
+        additive=True,
     ),
-    "block": Structure("dense:BlockAccumulator", (_DENSE,), linear=True),
+    "block": Structure("dense:BlockAccumulator", (_DENSE,), additive=True),
     "kfac": Structure(
         "kfac:KfacAccumulator",
         ("kronecker:KroneckerBlock", _DIAGONAL),

@@ -26,7 +26,7 @@ _INVERSE_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2  # its multiples, modulo 1, are e
 class RunningSum:
     """A sum of tensors, kept as ``2**exponent`` times a cascade of partial sums.
 
-    Batches are added to `head`. Every 128 batches it is emptied into a second level, and so on up, so that
+    Batches are added to `buffer`. Every 128 batches it is emptied into a second level, and so on up, so that
     the rounding error grows with the logarithm of the number of batches.
 
     Attributes:
@@ -39,7 +39,7 @@ class RunningSum:
         self._count = 0  # of the batches so far, or of the terms in a FlatSum
 
     @property
-    def head(self) -> Tensor:
+    def buffer(self) -> Tensor:
         """The tensor to add to, in place and in the sum's units."""
         return self._levels[0]
 
@@ -49,7 +49,7 @@ class RunningSum:
         level = 1
         while self._count % _BATCHES_PER_LEVEL**level == 0:
             if level == len(self._levels):
-                self._levels.append(torch.zeros_like(self.head))
+                self._levels.append(torch.zeros_like(self.buffer))
             self._levels[level] += self._levels[level - 1]
             self._levels[level - 1].zero_()
             level += 1
@@ -62,7 +62,7 @@ class RunningSum:
 
     def scaled_total(self, factor: float) -> Tensor:
         """A new tensor: ``factor`` times the sum, in the sum's units."""
-        total = self.head * factor
+        total = self.buffer * factor
         for level in self._levels[1:]:
             total.add_(level, alpha=factor)
         return total
@@ -76,7 +76,7 @@ class RunningSum:
 
         The result is on the sum's device, if that has float64.
         """
-        total = self.head if len(self._levels) == 1 else self.scaled_total(1)
+        total = self.buffer if len(self._levels) == 1 else self.scaled_total(1)
         elements = total.view(-1)
         if power == 1:
             return ldexp_(to_float64(elements.sum()), self.exponent)
@@ -87,15 +87,15 @@ class RunningSum:
         return ldexp_(row_norms.square().sum(), 2 * self.exponent)
 
     def collapse(self) -> Tensor:
-        """Add all the levels up in `head`, and return that."""
+        """Add all the levels up in `buffer`, and return that."""
         if len(self._levels) > 1:
             self._levels = [self.scaled_total(1)]
-        return self.head
+        return self.buffer
 
     def merge(self, other: "RunningSum") -> None:
         """Add another sum to this one."""
         self.rescale(max(self.exponent, other.exponent))
-        self._levels[-1] += ldexp(other.scaled_total(1), other.exponent - self.exponent).to(self.head)
+        self._levels[-1] += ldexp(other.scaled_total(1), other.exponent - self.exponent).to(self.buffer)
 
     def decay(self, factor: float) -> None:
         """Multiply the sum by ``factor``."""
@@ -149,14 +149,14 @@ class FlatSum(RunningSum):
         Where `adding` needs a temporary, the spans are of a size that suits work on ``device``.
         """
         if self._adds_directly(device):
-            return [slice(0, len(self.head))]
+            return [slice(0, len(self.buffer))]
         width = max(1, tile_size(device) // alignment) * alignment
-        return [slice(start, start + width) for start in range(0, len(self.head), width)]
+        return [slice(start, start + width) for start in range(0, len(self.buffer), width)]
 
     @contextmanager
     def adding(self, span: slice, device: torch.device) -> Iterator[Tensor]:
         """Yield a tensor on ``device``. What is added to it in place is added to a ``span`` of the sum."""
-        target = self.head[span]
+        target = self.buffer[span]
         if self._adds_directly(device):
             yield target
         elif device == target.device:
@@ -176,8 +176,8 @@ class FlatSum(RunningSum):
             rows: What to add, ``(N, width)``.
             factor: A factor on ``rows``.
         """
-        matrix = self.head.view(-1, rows.shape[1])
-        index = index.to(self.head.device)
+        matrix = self.buffer.view(-1, rows.shape[1])
+        index = index.to(self.buffer.device)
         if self._dither:
             # Each row must be dithered once, so duplicates are summed into one of them and the others zeroed.
             representatives = duplicate_representatives(index)
@@ -197,8 +197,8 @@ class FlatSum(RunningSum):
         return restored
 
     def _adds_directly(self, device: torch.device) -> bool:
-        """Whether a term on ``device`` can be added to `head` without a temporary."""
-        return device == self.head.device and not self._dither
+        """Whether a term on ``device`` can be added to `buffer` without a temporary."""
+        return device == self.buffer.device and not self._dither
 
     @property
     def _dither(self) -> float:
@@ -206,7 +206,7 @@ class FlatSum(RunningSum):
 
         The fractions are evenly spread quantiles of a normal distribution, in pairs of opposite sign.
         """
-        if self._count < _UNDITHERED_TERMS or self.head.dtype == torch.float64:
+        if self._count < _UNDITHERED_TERMS or self.buffer.dtype == torch.float64:
             return 0.0
         pair, is_second = divmod(self._count, 2)
         dither = NormalDist(0, _FLOAT32_EPS).inv_cdf(pair * _INVERSE_GOLDEN_RATIO % 1)

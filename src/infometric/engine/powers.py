@@ -50,13 +50,14 @@ class PowerSums:
         absmax: Returns the largest magnitude in a tensor of the gradients.
 
     Attributes:
-        noisy: The factors that are not zero, by direction. For the population, all the directions count as
+        noise_by_direction: The factors that are not zero, by direction. For the population, all the
+            directions count as
             one, so this is ``{0: 1.0}``.
     """
 
     def __init__(self, noise: Sequence[float | Tensor] | None, absmax: AbsMaxOf) -> None:
         self.absmax = absmax
-        self.noisy = {
+        self.noise_by_direction = {
             direction: factor
             for direction, factor in enumerate(noise or [1.0])
             if isinstance(factor, Tensor) or factor != 0
@@ -75,7 +76,7 @@ class PowerSums:
         """The powers of ``values (K, B, n)``, whose magnitudes are at most ``absmax``."""
         sum_directions = self._is_population or len(values) == 1
         # The result must not refer to this object: that cycle would keep a batch alive until the next GC.
-        return ScaledPowers(values, absmax, self.noisy, sum_directions)
+        return ScaledPowers(values, absmax, self.noise_by_direction, sum_directions)
 
     def squared_input(self, input: Tensor) -> tuple[Tensor, int]:
         """The squares ``(B, n)`` of a linear map's ``input / 2**exponent``, and that exponent."""
@@ -116,7 +117,7 @@ class PowerSums:
         if fourths is None or traces is None:
             return
 
-        for trace, (direction, noise) in zip(traces, self.noisy.items(), strict=True):
+        for trace, (direction, noise) in zip(traces, self.noise_by_direction.items(), strict=True):
             square = tile[direction]
             trace[examples] += square.sum(1)
             if isinstance(noise, Tensor):
@@ -130,14 +131,14 @@ class PowerSums:
         """`add_tile` for one example, which needs no sum over the examples and so no temporary."""
         for direction in range(len(tile)):
             gradient = tile[direction, 0]
-            noise = self.noisy.get(direction)
+            noise = self.noise_by_direction.get(direction)
             if fourths is None or traces is None or noise is None:
                 squares.addcmul_(gradient, gradient)
                 continue
 
             square = gradient.mul_(gradient)
             squares.add_(square)
-            traces[list(self.noisy).index(direction), example].add_(square.sum())
+            traces[list(self.noise_by_direction).index(direction), example].add_(square.sum())
             if isinstance(noise, Tensor):
                 fourths.addcmul_(square.mul_(square), noise[example].to(square))
             else:
@@ -159,13 +160,13 @@ class ScaledPowers:
     Attributes:
         values: The tensor, ``(K, B, n)``.
         absmax: An upper bound on its magnitudes.
-        noisy: See `PowerSums.noisy`.
+        noise_by_direction: See `PowerSums.noise_by_direction`.
         sum_directions: Whether the fourth powers are the square of the summed squares.
     """
 
     values: Tensor
     absmax: float
-    noisy: dict[int, float | Tensor]
+    noise_by_direction: dict[int, float | Tensor]
     sum_directions: bool
 
     def squares(self, target: FlatSum, exponent: int = 0) -> tuple[Tensor, float]:
@@ -196,7 +197,7 @@ class ScaledPowers:
     def _fourths(self) -> _FourthPowers:
         fourths = []
         traces = []
-        for direction in self.noisy:
+        for direction in self.noise_by_direction:
             if self.sum_directions:
                 traces.append(self._squares.sum(1))
                 fourths.append(self._squares.square())
@@ -205,7 +206,7 @@ class ScaledPowers:
                 traces.append(square.sum(1))
                 fourths.append(square.square_())
 
-        noises = list(self.noisy.values())
+        noises = list(self.noise_by_direction.values())
         if len(noises) == 1 and isinstance(noises[0], float):  # which can wait for the ``alpha``
             return _FourthPowers(fourths[0], noises[0], traces[0][None])
 

@@ -29,7 +29,7 @@ from infometric.estimators.tally import Tally
 from infometric.geometry.families.lookup import as_exponential
 
 MAX_PASSES = 10_000
-GROUPS = 8  # the draws are summed into this many groups, and each group is differentiated once
+DRAW_GROUPS = 8  # the draws are summed into this many groups, and each group is differentiated once
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Mixed(Estimator):
             return Directions(0, iter(()))
 
         require = partial(require_passes, repr(self), self.max_passes)
-        require(label_passes(step) if self.alpha else step.exact_passes)
+        require(label_moment_passes(step) if self.alpha else step.exact_passes)
         scores, residuals = self._draw(step)
         exact_directions = partial(_exact_directions, step)
         return SampledLabels(float(self.alpha), self.samples, scores, residuals, exact_directions, require)
@@ -105,10 +105,10 @@ class Mixed(Estimator):
                 scores.append(step.positions.assemble([(rows, score)]))
 
             residual = family.residual(outputs, labels).reshape(len(outputs), -1) / self.samples
-            if index < GROUPS:
+            if index < DRAW_GROUPS:
                 residuals.append(residual)
             else:
-                residuals[index % GROUPS] += residual
+                residuals[index % DRAW_GROUPS] += residual
         return scores, residuals
 
 
@@ -131,7 +131,7 @@ class NegativeHessian(Mixed):
     alpha: float = field(default=0.0, init=False, repr=False)
 
 
-def label_passes(step: Step) -> int:
+def label_moment_passes(step: Step) -> int:
     """The backward passes that it takes to compute a batch's moments over all labels."""
     first_row = next(step.positions.chunks())[:1]
     cumulants = as_exponential(step.family).cumulants(step.positions.at(first_row))

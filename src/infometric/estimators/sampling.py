@@ -42,7 +42,7 @@ class Factors:
 
     def at(self, rows: Tensor) -> Factor:
         """The factor at some rows of the positions."""
-        if not self._geometry.sampled(self._positions.event):
+        if not self._geometry.is_sampled(self._positions.event):
             return self._geometry.factor(self._positions.at(rows))
 
         key = rows.numpy().tobytes()

@@ -45,7 +45,7 @@ class Geometry(Protocol):
     def factor(self, output: Tensor) -> Factor:
         """The factor at outputs ``(N, *event)``."""
 
-    def sampled(self, event: torch.Size) -> bool:
+    def is_sampled(self, event: torch.Size) -> bool:
         """Whether `factor` may be a Monte Carlo estimate, which draws from torch's global random state."""
 
     def divergence(self, before: Tensor, after: Tensor) -> Tensor:

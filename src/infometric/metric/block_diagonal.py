@@ -328,7 +328,7 @@ def _pad_to_match(term: Metric, other: Metric, layout: Layout) -> Metric:
     structure = STRUCTURES[term.structure]
     if not (isinstance(term, BlockDiagonal) and isinstance(other, BlockDiagonal)):
         return term
-    if term.structure != other.structure or not (structure.linear or structure.single_block):
+    if term.structure != other.structure or not (structure.additive or structure.single_block):
         return term
 
     if term.structure == "dense":
@@ -353,12 +353,12 @@ def weighted_sum(metrics: Sequence[Metric], weights: Sequence[float]) -> BlockDi
         ArgumentError: The structures differ, or the structure is not closed under addition, as with KFAC.
     """
     structures = list(dict.fromkeys(metric.structure for metric in metrics))
-    if len(structures) > 1 or not STRUCTURES[structures[0]].linear:
+    if len(structures) > 1 or not STRUCTURES[structures[0]].additive:
         raise ArgumentError(
             f"A sum of {' and '.join(structures)} metrics has no structure to be stored in.",
             remedy=Phrase(
                 "Use {structure} for all of them, or compute one metric over all the data.",
-                structure=structures_with("linear"),
+                structure=structures_with("additive"),
             ),
         )
     return approximate_weighted_sum(metrics, weights)

@@ -42,7 +42,9 @@ class RowAccumulator(Accumulator):
             self._filled += len(rows)
 
     def finalize(self, provenance: Provenance) -> Metric:
-        rows = self._rows[: self._filled] * self.weight**-0.5  # so that J^T J is a mean over the examples
+        rows = (
+            self._rows[: self._filled] * self.example_count**-0.5
+        )  # so that J^T J is a mean over the examples
         block = LowRankBlock(tuple(self.layout.shapes), rows, rows)
         require_finite(block.diagonal(), "The metric", "Rescale the inputs, or use float64.")
         return BlockDiagonal("sampled", [block], self.layout, provenance)

@@ -17,8 +17,8 @@ _DEFAULT_INITIAL_DAMPING = 1e-3
 
 def structure_defaults(structure: str) -> OptimizerDefaults:
     """The optimizer's defaults for a structure. Raises `ArgumentError` for one that it cannot use."""
-    check_choice("structure", structure, structures_with("training"))
-    defaults = STRUCTURES[structure].training
+    check_choice("structure", structure, structures_with("optimizer_defaults"))
+    defaults = STRUCTURES[structure].optimizer_defaults
     assert defaults is not None
     return defaults
 

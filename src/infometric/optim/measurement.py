@@ -24,12 +24,13 @@ class MeasurementPlan(NamedTuple):
     Attributes:
         structure: The structure of the metric.
         estimator: The estimator of the metric.
-        rows: If nonzero, a dense metric is kept as up to this many gradients, and the matrix is never formed.
+        kept_gradients: If nonzero, a dense metric is kept as up to this many gradients, and the matrix is
+            never formed.
     """
 
     structure: str
     estimator: Exact | Probe
-    rows: int = 0
+    kept_gradients: int = 0
 
 
 def minibatch_structure(parameters: int) -> str:

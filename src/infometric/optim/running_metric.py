@@ -25,7 +25,7 @@ from infometric.optim.measurement import MeasurementPlan
 from infometric.optim.preconditioners import preconditioner
 from infometric.run.source import Source
 from infometric.run.sweeps import Run, accumulator_of
-from infometric.schedules.base import LiveStep
+from infometric.schedules.base import StepWithGraph
 
 
 class _CachedInverse(NamedTuple):
@@ -69,7 +69,7 @@ class RunningMetric:
         )
         batch_traces: list[float] = []
 
-        def record_trace(step: LiveStep) -> None:
+        def record_trace(step: StepWithGraph) -> None:
             batch_traces.append(_estimate_output_trace(step, seed, batch_index=len(batch_traces)))
 
         structure = plan.structure
@@ -79,19 +79,25 @@ class RunningMetric:
             return
 
         layout = self.engine.layout
-        # With `plan.rows`, the gradients themselves are kept. They cannot be averaged with later ones.
-        sums = RowAccumulator(layout, plan.rows) if plan.rows else accumulator_of(structure)(layout)
+        # Gradients that are kept as they are cannot be averaged with later ones.
+        sums = (
+            RowAccumulator(layout, plan.kept_gradients)
+            if plan.kept_gradients
+            else accumulator_of(structure)(layout)
+        )
         provenance = run.sweep(sums, record_trace)
         trace_sum = sum(batch_traces)
 
         if self._sums is not None and decay and structure == self.structure:
             self._sums.decay(decay)
-            trace_sum += self._sums.weight * self.output_trace
+            trace_sum += self._sums.example_count * self.output_trace
             self._sums.merge(sums)
             sums = self._sums
 
         metric = sums.finalize(provenance)
-        self._set_average(structure, metric, trace_sum / sums.weight, sums=None if plan.rows else sums)
+        self._set_average(
+            structure, metric, trace_sum / sums.example_count, sums=None if plan.kept_gradients else sums
+        )
 
     def solve(self, gradient: Tensor, relative_damping: float, absolute_damping: float) -> Tensor:
         """The direction ``(G + damping Id)^-1 gradient`` for a flat gradient, as `preconditioner` gives it.
@@ -148,7 +154,7 @@ class RunningMetric:
         return preconditioner(self.metric, damping)
 
 
-def _estimate_output_trace(step: LiveStep, seed: int, batch_index: int) -> float:
+def _estimate_output_trace(step: StepWithGraph, seed: int, batch_index: int) -> float:
     """The trace of ``M``, summed over a batch, as ``|z|^2`` for a random probe with ``E[z z^T] = M``.
 
     It only sets a scale, so one probe for each position is precise enough.

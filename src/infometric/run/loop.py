@@ -16,13 +16,13 @@ from infometric.geometry.factors import Geometry
 from infometric.run.differentiation import Differentiation
 from infometric.run.progress import progress_bar
 from infometric.run.source import Source
-from infometric.schedules.base import LiveStep, Round, Schedule
+from infometric.schedules.base import Round, Schedule, StepWithGraph
 
 #: Batches, each with whether it still has to be run. One that a checkpoint covers does not.
 PendingBatches = Generator[tuple[Any, bool], None, None]
 
 #: A callback that sees each batch after its forward pass.
-Watch = Callable[[LiveStep], None]
+Watch = Callable[[StepWithGraph], None]
 
 
 def _all_pending(batches: Iterable[Any]) -> PendingBatches:
@@ -83,10 +83,10 @@ class Loop:
                 advance()
             self._run_rounds(schedule.finish())
 
-    def step(self, evaluation: Evaluation, index: int) -> LiveStep:
+    def step(self, evaluation: Evaluation, index: int) -> StepWithGraph:
         """The step of an evaluation, with the random stream of the batch ``index``."""
         generator = keyed_generator(evaluation.output.values.device, *self.key, index)
-        return LiveStep.of(evaluation, self.geometry, generator, self.tally)
+        return StepWithGraph.of(evaluation, self.geometry, generator, self.tally)
 
     def _run_batch(self, schedule: Schedule, batch: Any, index: int) -> None:
         self._run_rounds(schedule.before_forward(batch))
@@ -94,7 +94,7 @@ class Loop:
             # The step gets no name here, so that the schedule alone decides how long its graph lives.
             self._run_rounds(schedule.after_forward(self._forward(batch, index)))
 
-    def _forward(self, batch: Any, index: int) -> LiveStep:
+    def _forward(self, batch: Any, index: int) -> StepWithGraph:
         step = self.step(self.differentiation.evaluate(self.engine, batch), index)
         if self.watch and step.examples:
             self.watch(step)
@@ -102,7 +102,7 @@ class Loop:
 
     def _run_rounds(self, rounds: Iterable[Round]) -> None:
         for step, accumulator, tasks in rounds:
-            if self.geometry.sampled(step.output.values.shape[2:]):
+            if self.geometry.is_sampled(step.output.values.shape[2:]):
                 accumulator.iid_directions = False  # all directions share the draws of a sampled factor
 
             accumulator.open_batch(step)

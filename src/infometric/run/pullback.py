@@ -11,13 +11,13 @@ from infometric.core.memory import tile_size
 from infometric.engine.backward import Grouping
 from infometric.engine.gradients import Gradient
 from infometric.estimators.base import Directions, NoiseFactor
-from infometric.schedules.base import LiveStep
+from infometric.schedules.base import StepWithGraph
 
 _MAX_ELEMENTS_IN_ONE_CHUNK = 2**27  # to keep all of an example's directions together
 
 
 def pull_back(
-    step: LiveStep,
+    step: StepWithGraph,
     directions: Directions,
     consume: Callable[[GradientChunk], None],
     prefer_one_chunk: bool = False,
@@ -54,7 +54,7 @@ def pull_back(
         del group, vectors  # or they would stay alive while the next are made
 
 
-def _directions_at_once(step: LiveStep, prefer_one_chunk: bool) -> int:
+def _directions_at_once(step: StepWithGraph, prefer_one_chunk: bool) -> int:
     """As many directions as are worth their memory: each keeps a gradient at every layer's output."""
     device = step.generator.device
     tiles = 32 if device.type == "cpu" else 8  # an accelerator's tiles are far larger

@@ -102,11 +102,11 @@ class Ranks:
         """
         accumulator = state.accumulator
         local_specs = {
-            key: _SumSpec(running.exponent, running.head.shape, running.head.dtype)
+            key: _SumSpec(running.exponent, running.buffer.shape, running.buffer.dtype)
             for key, running in accumulator.sums.items()
         }
-        gathered = self.gather((state.record(), accumulator.weight, local_specs))
-        records, weights, specs_by_rank = zip(*gathered, strict=True)
+        gathered = self.gather((state.record(), accumulator.example_count, local_specs))
+        records, example_counts, specs_by_rank = zip(*gathered, strict=True)
         state.restore(*records)
 
         totals = {}
@@ -119,11 +119,11 @@ class Ranks:
             total = running.collapse().to(self._device)
             with self._communicating():
                 dist.all_reduce(total, group=self._group)
-            running.head.copy_(total)
+            running.buffer.copy_(total)
             totals[key] = running
 
         accumulator.sums = totals
-        accumulator.weight = sum(weights)
+        accumulator.example_count = sum(example_counts)
 
     def _poll(self) -> None:
         """Keep the heartbeat going, without waiting for any other rank.
@@ -200,7 +200,7 @@ def check_same_job(identities: list[Identity]) -> tuple[str, ...]:
     if serious:
         raise RankError(
             f"The ranks do not run the same job. What differs: {'; '.join(sorted(serious))}.\n"
-            "Give every rank the same weights and arguments, and only its data of its own."
+            "Give every rank the same weights and arguments, and a shard of the data of its own."
         )
     return ("The ranks' models differ in their buffers, and each used its own.",)
 

@@ -26,35 +26,35 @@ from infometric.engine.second_order.custom import check_custom_functions
 from infometric.engine.second_order.derivatives import SecondDerivatives
 from infometric.engine.second_order.units import UnitDiagonals
 from infometric.estimators.base import Direction, Directions, SampledLabels, Step
-from infometric.estimators.hessian import label_passes
+from infometric.estimators.hessian import label_moment_passes
 from infometric.geometry.families.lookup import as_exponential
 from infometric.metric.block_diagonal import BlockDiagonal
 from infometric.metric.blocks import DenseBlock
 from infometric.run.pullback import pull_back
-from infometric.schedules.base import LiveStep
+from infometric.schedules.base import StepWithGraph
 
 
-def add_sampled_labels(step: LiveStep, labels: SampledLabels, accumulator: MomentAccumulator) -> None:
+def add_sampled_labels(step: StepWithGraph, labels: SampledLabels, accumulator: MomentAccumulator) -> None:
     """Add one batch's estimate at the drawn ``labels`` to the accumulator."""
     units = UnitDiagonals(step.evaluation)
     rows = step.positions.rows
     check_custom_functions(step.evaluation, rows)
     derivatives = SecondDerivatives(units, rows)
 
-    first_order_passes = label_passes(step) if labels.alpha else step.exact_passes
+    first_order_passes = label_moment_passes(step) if labels.alpha else step.exact_passes
     passes = first_order_passes + len(labels.residuals) * derivatives.passes
     labels.require_passes(passes, derivatives.costs)
     step.tally.passes += (passes + len(labels.scores)) * step.examples
     if labels.alpha or derivatives.costs:  # the costs are empty if H is zero on the diagonal
         step.tally.noisy_diagonals += 1
 
-    accumulator.add_signed(_diagonals(step, labels, units, derivatives))
+    accumulator.add_diagonals(_diagonals(step, labels, units, derivatives))
     for layout, matrix in accumulator.matrices():
         _add_to_matrix(step, labels, derivatives, layout, matrix)
 
 
 def _add_to_matrix(
-    step: LiveStep, labels: SampledLabels, derivatives: SecondDerivatives, layout: Layout, matrix: Tensor
+    step: StepWithGraph, labels: SampledLabels, derivatives: SecondDerivatives, layout: Layout, matrix: Tensor
 ) -> None:
     """Add the batch's estimate to a dense ``matrix`` over the parameters of ``layout``."""
     add_chunk = partial(GradientChunk.add_to, matrix=matrix, layout=layout)

@@ -45,7 +45,7 @@ from infometric.run.weights.on_demand import WeightLoader
 from infometric.run.weights.sharded_diagonal import ShardedDiagonalAccumulator
 from infometric.run.weights.sharding import ShardedWeights
 from infometric.schedules.adaptive import Adaptive, schedule_for
-from infometric.schedules.base import FixedSchedule, LiveStep, Schedule
+from infometric.schedules.base import FixedSchedule, Schedule, StepWithGraph
 
 
 @dataclass(frozen=True)
@@ -112,10 +112,10 @@ class Run:
         """Sweep again with the same draws. It is saved and shown only as part of a checkpointed run."""
         progress = self.progress if self._active_checkpoint else False
         self._accumulate(accumulator, progress)
-        if accumulator.weight != examples:
+        if accumulator.example_count != examples:
             raise DataError(
                 f"The data had {examples:,} examples when it was first read, and now has "
-                f"{accumulator.weight:,.0f}.\nGive data that stays the same, such as list(loader)."
+                f"{accumulator.example_count:,.0f}.\nGive data that stays the same, such as list(loader)."
             )
         return accumulator
 
@@ -186,7 +186,7 @@ class Run:
         rank = ranks.rank if ranks else 0
         cursor = checkpoint.start_sweep(loop, state, identity, self.estimator, rank, schedule.held)
 
-        def watch(step: LiveStep) -> None:
+        def watch(step: StepWithGraph) -> None:
             cursor.observe(step)
             if loop.watch:
                 loop.watch(step)

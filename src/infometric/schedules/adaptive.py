@@ -25,14 +25,14 @@ from infometric.estimators.probe import Probe
 from infometric.estimators.tally import Tally
 from infometric.metric.summary import format_percent
 from infometric.model.batches import batch_signature, copy_to
-from infometric.schedules.base import FixedSchedule, LiveStep, Round, Schedule
+from infometric.schedules.base import FixedSchedule, Round, Schedule, StepWithGraph
 from infometric.schedules.budget import VarianceBudget
 from infometric.schedules.controller import PoolController, one_probe_suffices
 from infometric.schedules.pilot import PilotPass, pilot_probes
 from infometric.schedules.pool import Pool
 
 #: Makes the step of an evaluation. The integer selects its random stream.
-MakeStep = Callable[[Evaluation, int], LiveStep]
+MakeStep = Callable[[Evaluation, int], StepWithGraph]
 
 _MIN_POPULATION_EXAMPLES = 500  # before the variance between examples is trusted
 _STOPS_EARLY_NOTE = (
@@ -133,7 +133,7 @@ class _PopulationSchedule(FixedSchedule):
     def read(self, batches: Iterable[Any]) -> Iterator[Any]:
         for batch in batches:
             yield batch
-            has_enough_examples = self.accumulator.weight >= _MIN_POPULATION_EXAMPLES
+            has_enough_examples = self.accumulator.example_count >= _MIN_POPULATION_EXAMPLES
             if has_enough_examples and self._budget.error_over_target().max() <= 1:
                 return
 
@@ -172,7 +172,7 @@ class _DatasetSchedule(Schedule):
             yield from self.finish()
         self.pool.live = None  # never keep two graphs at once
 
-    def after_forward(self, step: LiveStep) -> Iterator[Round]:
+    def after_forward(self, step: StepWithGraph) -> Iterator[Round]:
         if not self.pool.accepts_output(step.evaluation):
             yield from self.finish()
         if not step.examples:
@@ -195,7 +195,7 @@ class _DatasetSchedule(Schedule):
         if not self.pool:
             return
         # No batch has a negative index, so these draws are independent of the pilot pass's.
-        stream = -1 - int(self.budget.accumulator.weight)
+        stream = -1 - int(self.budget.accumulator.example_count)
         step = self.make_step(self.pool.as_one_batch(), stream)
         yield from PoolController(step, self.pool, self.pilot, self.budget, self.goal.max_passes).rounds()
         self.pool.clear()
@@ -208,7 +208,7 @@ class _DatasetSchedule(Schedule):
         note = _shortfall_note(self.goal, self.budget, remedy)
         return Assessment(notes=(note,) if note else (), converged=note is None)
 
-    def _can_skip_pilot(self, step: LiveStep) -> bool:
+    def _can_skip_pilot(self, step: StepWithGraph) -> bool:
         """Sequences are never subsampled, so a first probe that is kept shows as much as a discarded one."""
         has_sequences = step.exact_passes > step.rank
         return has_sequences and self.probes == 1 and one_probe_suffices(self.budget, step)

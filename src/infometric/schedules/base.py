@@ -17,7 +17,7 @@ from infometric.geometry.factors import Geometry
 
 
 @dataclass
-class LiveStep(Step):
+class StepWithGraph(Step):
     """A `Step` that also has its ``evaluation``, and so the autograd graph to backpropagate through."""
 
     evaluation: Evaluation
@@ -40,7 +40,7 @@ class LiveStep(Step):
 class Task(NamedTuple):
     """The ``directions`` to backpropagate through one ``step``'s graph."""
 
-    step: LiveStep
+    step: StepWithGraph
     directions: Directions | SampledLabels
 
 
@@ -53,7 +53,7 @@ class Round(NamedTuple):
         tasks: The loop finishes each one before it asks for the next.
     """
 
-    step: LiveStep
+    step: StepWithGraph
     accumulator: Accumulator
     tasks: Iterable[Task]
 
@@ -76,7 +76,7 @@ class Schedule:
         """The work to do before a batch's forward pass."""
         return ()
 
-    def after_forward(self, step: LiveStep) -> Iterable[Round]:
+    def after_forward(self, step: StepWithGraph) -> Iterable[Round]:
         """The work to do after a batch's forward pass."""
         return ()
 
@@ -96,7 +96,7 @@ class FixedSchedule(Schedule):
     estimator: Estimator
     accumulator: Accumulator
 
-    def after_forward(self, step: LiveStep) -> Iterable[Round]:
+    def after_forward(self, step: StepWithGraph) -> Iterable[Round]:
         if step.examples:
             yield Round(step, self.accumulator, [Task(step, self.estimator.directions(step))])
 

@@ -18,7 +18,7 @@ from infometric.engine.engine import Evaluation
 from infometric.estimators.probe import SKIPPED_SHARE, PassAssignment, assign_passes, make_directions
 from infometric.estimators.tally import Tally
 from infometric.schedules.allocation import Allocation, FloatArray, IntArray, PassAllocator, Tier
-from infometric.schedules.base import LiveStep, Round, Task
+from infometric.schedules.base import Round, StepWithGraph, Task
 from infometric.schedules.budget import VarianceBudget, safe_divide
 from infometric.schedules.pilot import PilotPass
 from infometric.schedules.pool import Pool
@@ -46,7 +46,7 @@ class PoolController:
 
     def __init__(
         self,
-        step: LiveStep,
+        step: StepWithGraph,
         pool: Pool,
         pilot: PilotPass | None,
         budget: VarianceBudget,
@@ -136,7 +136,7 @@ class PoolController:
         # Skipping a sequence saves less than its pilot pass has cost, and none is skipped without a pilot.
         is_sequence = self._step.positions.counts.numpy() > 1
         never_skipped = is_sequence | (self._pilot is None)
-        examples_so_far = self._budget.accumulator.weight + self._step.examples
+        examples_so_far = self._budget.accumulator.example_count + self._step.examples
         return np.maximum(np.where(never_skipped, 1, _MIN_PROBABILITY), _MIN_KEPT_EXAMPLES / examples_so_far)
 
     def _allocator(self, may_need_columns: NDArray[np.bool_]) -> PassAllocator:
@@ -162,7 +162,7 @@ class PoolController:
         """A tier's passes through an evaluation of the examples ``indices``, not all of which are in it."""
         step = self._step
         if evaluation is not step.evaluation:
-            step = LiveStep.of(evaluation, step.geometry, step.generator, step.tally)
+            step = StepWithGraph.of(evaluation, step.geometry, step.generator, step.tally)
 
         in_tier = torch.from_numpy(np.isin(indices, tier.examples))
         probability = torch.from_numpy(probabilities[indices])
@@ -205,7 +205,7 @@ class PoolController:
             tally.passes += self._pilot.passes
 
 
-def one_probe_suffices(budget: VarianceBudget, step: LiveStep) -> bool:
+def one_probe_suffices(budget: VarianceBudget, step: StepWithGraph) -> bool:
     """Whether one probe for each example is ample, if a batch is like those that had a pilot pass."""
     if not step.tally.pilot_examples:
         return False

@@ -23,7 +23,7 @@ from infometric.engine.norms import NormMeter, RankOne
 from infometric.estimators.base import Direction, Directions
 from infometric.estimators.probe import Probe
 from infometric.schedules.allocation import FloatArray
-from infometric.schedules.base import LiveStep, Round, Task
+from infometric.schedules.base import Round, StepWithGraph, Task
 
 _PROBES_FOR_NARROW_MODELS = 4
 _TINY = torch.finfo(torch.float64).tiny
@@ -79,7 +79,7 @@ class PilotPass(Accumulator):
         self._weights = torch.ones(0, device="cpu")
         self._pending: list[_PendingFourths] = []
 
-    def rounds(self, step: LiveStep) -> Iterator[Round]:
+    def rounds(self, step: StepWithGraph) -> Iterator[Round]:
         """The rounds that probe a batch."""
         self._fourths_by_batch.append(np.zeros((step.examples, len(self._indices))))
         if not step.exact_passes:

@@ -14,13 +14,13 @@ from infometric.core.numerics import norm
 from infometric.core.wording import PYTHON, Phrase, Vocabulary, paragraph
 from infometric.engine.second_order.derivatives import SecondDerivativeError
 from infometric.estimators.base import Estimator
-from infometric.estimators.hessian import GROUPS, label_passes
+from infometric.estimators.hessian import DRAW_GROUPS, label_moment_passes
 from infometric.estimators.probe import Exact, Probe
 from infometric.estimators.score import Score
 from infometric.geometry.families.exponential import ExponentialFamily
 from infometric.metric.summary import format_percent, plain_table
 from infometric.model.runner import Forward
-from infometric.schedules.base import LiveStep
+from infometric.schedules.base import StepWithGraph
 from infometric.theory.closed_forms import diagonal_label_components, probe_components
 from infometric.theory.components import VarianceComponents
 from infometric.theory.pairing import EntrywisePairing
@@ -216,9 +216,9 @@ class _Forecaster:
     def _sum_label_components(self, *, second_order: bool) -> VarianceComponents:
         """Sum the variance terms of the estimators that draw labels over the data, and record the costs."""
 
-        def measure(step: LiveStep) -> Iterator[VarianceComponents]:
+        def measure(step: StepWithGraph) -> Iterator[VarianceComponents]:
             self._exact_passes = max(self._exact_passes, step.exact_passes)
-            self._moment_passes = max(self._moment_passes, label_passes(step))
+            self._moment_passes = max(self._moment_passes, label_moment_passes(step))
             if (step.positions.counts == 1).any():
                 self._any_single_position = True
 
@@ -265,7 +265,7 @@ class _Forecaster:
         if alpha < 1:
             passes += self._moment_passes if alpha > 0 else self._exact_passes
             # The samples are summed into at most GROUPS groups, and each takes its own second derivatives.
-            passes += min(samples, GROUPS) * self._hessian_passes[name]
+            passes += min(samples, DRAW_GROUPS) * self._hessian_passes[name]
         return error, samples, passes
 
     def _relative_error(self, variance_of_sum: Tensor, name: str | None) -> float:

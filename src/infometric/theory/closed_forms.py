@@ -13,12 +13,12 @@ from infometric.core.numerics import to_float64
 from infometric.engine.second_order.derivatives import SecondDerivatives, flat_gradient
 from infometric.engine.second_order.units import UnitDiagonals
 from infometric.estimators.base import require_passes
-from infometric.estimators.hessian import label_passes
+from infometric.estimators.hessian import label_moment_passes
 from infometric.estimators.probe import PassAssignment, assign_passes
 from infometric.geometry.factors import ExplicitFactor
 from infometric.geometry.softmax import SoftmaxFactor
 from infometric.run.second_order import label_moments
-from infometric.schedules.base import LiveStep
+from infometric.schedules.base import StepWithGraph
 from infometric.theory.components import VarianceComponents
 from infometric.theory.expansion import components_at, expand_example, unmasked_outputs
 from infometric.theory.pairing import Pairing
@@ -33,12 +33,12 @@ def label_components(
     if pairing is not None:
         pairing.check_memory(layout.size, layout.device)
 
-    def measure(step: LiveStep) -> Iterator[VarianceComponents]:
+    def measure(step: StepWithGraph) -> Iterator[VarianceComponents]:
         if pairing is None:
             yield diagonal_label_components(step, sweep.max_passes, second_order=second_order)[0]
             return
 
-        passes = label_passes(step)
+        passes = label_moment_passes(step)
         if second_order:
             passes *= 1 + layout.size  # one more for each row of a Hessian
         require_passes("The closed form", sweep.max_passes, passes)
@@ -51,14 +51,14 @@ def label_components(
 
 
 def diagonal_label_components(
-    step: LiveStep, max_passes: int | None, *, second_order: bool
+    step: StepWithGraph, max_passes: int | None, *, second_order: bool
 ) -> tuple[VarianceComponents, SecondDerivatives | None]:
     """The components of `Score` for the diagonal of one batch.
 
     With ``second_order`` they include those of `NegativeHessian`, and the batch's `SecondDerivatives` is
     returned too, which knows how many passes each parameter takes.
     """
-    passes = label_passes(step)
+    passes = label_moment_passes(step)
     require_passes("The closed form", max_passes, passes)
 
     units = UnitDiagonals(step.evaluation)
@@ -78,7 +78,7 @@ def probe_components(sweep: ClosedFormSweep, pairing: Pairing | None, passes: in
     if pairing is not None:
         pairing.check_memory(layout.size, layout.device)
 
-    def measure(step: LiveStep) -> Iterator[VarianceComponents]:
+    def measure(step: StepWithGraph) -> Iterator[VarianceComponents]:
         if pairing is None:
             yield _diagonal_probe_components(step, passes)
             return
@@ -88,7 +88,7 @@ def probe_components(sweep: ClosedFormSweep, pairing: Pairing | None, passes: in
     return sweep.sum_components(measure, second_order=False)
 
 
-def _diagonal_probe_components(step: LiveStep, passes: int) -> VarianceComponents:
+def _diagonal_probe_components(step: StepWithGraph, passes: int) -> VarianceComponents:
     """The components of ``Probe(passes)`` for the diagonal of one batch.
 
     An element of a probe's gradient is ``g = sum_k sign_k w_k``, where ``w_k`` is that element's gradient for
@@ -113,7 +113,7 @@ def _diagonal_probe_components(step: LiveStep, passes: int) -> VarianceComponent
 
 
 def _dense_probe_components(
-    step: LiveStep, example: int, passes: int, pairing: Pairing
+    step: StepWithGraph, example: int, passes: int, pairing: Pairing
 ) -> VarianceComponents:
     """The components of ``Probe(passes)`` for the dense matrix of one example.
 
@@ -145,7 +145,7 @@ def _dense_probe_components(
     return VarianceComponents(fisher, pairing.product(fisher, fisher), covariance / max(1, assignment.probes))
 
 
-def _factor_columns(step: LiveStep, assignment: PassAssignment) -> Iterator[tuple[Tensor, Tensor, bool]]:
+def _factor_columns(step: StepWithGraph, assignment: PassAssignment) -> Iterator[tuple[Tensor, Tensor, bool]]:
     """The columns of the factor of the output-space Fisher, as `Probe` splits it for some examples.
 
     Yields:

@@ -25,7 +25,7 @@ from infometric.geometry.families.cumulants import Cumulants
 from infometric.geometry.families.exponential import ExponentialFamily
 from infometric.geometry.families.lookup import as_exponential
 from infometric.model.runner import Forward
-from infometric.schedules.base import LiveStep
+from infometric.schedules.base import StepWithGraph
 from infometric.theory.components import VarianceComponents, alpha_and_samples
 from infometric.theory.hessian_products import require_finite_derivatives, sketch_hessians
 from infometric.theory.pairing import EntrywisePairing, FullPairing, Pairing, second_moment
@@ -217,7 +217,7 @@ def expand(
     if probes is not None:
         check_count("probes", probes, least=2)
 
-    def expand_batch(step: LiveStep) -> Expansion:
+    def expand_batch(step: StepWithGraph) -> Expansion:
         if step.examples != 1:
             raise DataError(
                 f"An expansion is at one input, but the output has {step.examples} examples.\n"
@@ -236,14 +236,14 @@ def expand(
     return expansions[0]
 
 
-def unmasked_outputs(step: LiveStep, example: int) -> Tensor:
+def unmasked_outputs(step: StepWithGraph, example: int) -> Tensor:
     """The outputs ``(T, *event)`` at one example's unmasked positions, attached to the autograd graph."""
     mask = step.positions.mask
     rows = mask[example].nonzero()[:, 0] + example * mask.shape[1]
     return isolated_outputs(step.evaluation, example, rows)
 
 
-def expand_example(step: LiveStep, example: int, *, second_order: bool) -> Expansion:
+def expand_example(step: StepWithGraph, example: int, *, second_order: bool) -> Expansion:
     """The expansion at one example of a batch. It has a Hessian only with ``second_order``."""
     parameters = list(step.parameters.values())
     family = as_exponential(step.family)
@@ -279,7 +279,7 @@ def expand_outputs(
     return Expansion(family, to_float64(outputs.detach()), point, jacobian, hessian)
 
 
-def _expand_with_sketch(step: LiveStep, probes: int, seed: int) -> Expansion:
+def _expand_with_sketch(step: StepWithGraph, probes: int, seed: int) -> Expansion:
     """The expansion at a batch of one example, with a sketch in place of the Hessian."""
     expansion = expand_example(step, 0, second_order=False)
     natural = natural_parameters(expansion.family, unmasked_outputs(step, 0))

@@ -18,7 +18,7 @@ from infometric.engine.second_order.units import natural_parameters
 from infometric.geometry.families.exponential import ExponentialFamily
 from infometric.geometry.families.lookup import as_exponential
 from infometric.model.runner import Forward
-from infometric.schedules.base import LiveStep
+from infometric.schedules.base import StepWithGraph
 from infometric.theory.expansion import Expansion, components_at, expand_outputs, unmasked_outputs
 from infometric.theory.hessian_products import hessian_vector_products, require_finite_derivatives
 from infometric.theory.pairing import EntrywisePairing
@@ -185,7 +185,7 @@ def _model_residual(sweep: ClosedFormSweep, samples: int, seed: int) -> Residual
     directions = _choose_directions(sweep.engine.layout, seed)
     estimates: list[_ResidualEstimate] = []
 
-    def add_batch(step: LiveStep) -> None:
+    def add_batch(step: StepWithGraph) -> None:
         parameters = list(step.parameters.values())
         for example in unmasked_examples(step):
             at = _expand_along(directions, sweep.family, unmasked_outputs(step, example), parameters)

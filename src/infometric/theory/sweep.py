@@ -16,7 +16,7 @@ from infometric.model.runner import Forward
 from infometric.run.differentiation import Differentiation, SecondOrder
 from infometric.run.loop import Loop
 from infometric.run.source import as_source
-from infometric.schedules.base import LiveStep, Schedule
+from infometric.schedules.base import Schedule, StepWithGraph
 from infometric.theory.components import VarianceComponents
 
 
@@ -61,12 +61,12 @@ class ClosedFormSweep:
             self.source = replace(self.source, batches=list(self.source.batches))
 
     def sum_components(
-        self, measure: Callable[[LiveStep], Iterable[VarianceComponents]], *, second_order: bool
+        self, measure: Callable[[StepWithGraph], Iterable[VarianceComponents]], *, second_order: bool
     ) -> VarianceComponents:
         """The sum of all components that ``measure`` yields on the batches. See `for_each_batch`."""
         total: VarianceComponents | None = None
 
-        def add_batch(step: LiveStep) -> None:
+        def add_batch(step: StepWithGraph) -> None:
             nonlocal total
             for components in measure(step):
                 if total is None:
@@ -78,7 +78,7 @@ class ClosedFormSweep:
         assert total is not None
         return total
 
-    def for_each_batch(self, action: Callable[[LiveStep], None], *, second_order: bool) -> None:
+    def for_each_batch(self, action: Callable[[StepWithGraph], None], *, second_order: bool) -> None:
         """Call ``action`` on each batch that has at least one unmasked position.
 
         With ``second_order``, the model is run so that its output can be differentiated twice.
@@ -86,7 +86,7 @@ class ClosedFormSweep:
         self.examples = 0
         has_positions = False
 
-        def visit(step: LiveStep) -> None:
+        def visit(step: StepWithGraph) -> None:
             nonlocal has_positions
             self.examples += step.examples
             passes = step.exact_passes
@@ -118,6 +118,6 @@ class ClosedFormSweep:
             )
 
 
-def unmasked_examples(step: LiveStep) -> list[int]:
+def unmasked_examples(step: StepWithGraph) -> list[int]:
     """The indices of the batch's examples that have at least one unmasked position."""
     return step.positions.counts.nonzero()[:, 0].tolist()

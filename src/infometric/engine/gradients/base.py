@@ -75,13 +75,13 @@ class Gradient(ABC):
         """
         template = self.tensors[0]
         device = template.device
-        dtype = squares.head.dtype
+        dtype = squares.buffer.dtype
         traces = None
         if fourths is not None:
-            traces = template.new_zeros(len(powers.noisy), template.shape[1], dtype=dtype)
+            traces = template.new_zeros(len(powers.noise_by_direction), template.shape[1], dtype=dtype)
 
         scaled = self.times_power_of_two(-squares.exponent // 2)
-        tiles = scaled.tiles(template.new_empty(()).expand(len(squares.head)))
+        tiles = scaled.tiles(template.new_empty(()).expand(len(squares.buffer)))
         for span, tiles_of_span in groupby(tiles, itemgetter(1)):
             with (
                 squares.adding(span, device) as span_squares,

@@ -121,7 +121,7 @@ class LinearGradient(FactoredGradient):
             return super().add_powers(powers, squares, fourths)
 
         input_powers, exponent = powers.squared_input(self.input)
-        input_powers = input_powers.to(squares.head.dtype)
+        input_powers = input_powers.to(squares.buffer.dtype)
         scaled = powers.cached_powers(self.grad_output)
         self._add_outer_products(squares, input_powers, *scaled.squares(squares, exponent))
         if fourths is None:

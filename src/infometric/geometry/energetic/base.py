@@ -30,7 +30,7 @@ class EnergeticGeometry(ABC):
     def rank(self, event: torch.Size) -> int:
         return self.family.rank(event)
 
-    def sampled(self, event: torch.Size) -> bool:
+    def is_sampled(self, event: torch.Size) -> bool:
         return False
 
     @abstractmethod

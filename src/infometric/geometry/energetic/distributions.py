@@ -73,7 +73,7 @@ class DistributionEnergetic(EnergeticGeometry):
             return family.rank(event)
         return int(family.free.sum())
 
-    def sampled(self, event: torch.Size) -> bool:
+    def is_sampled(self, event: torch.Size) -> bool:
         family = self.family.flat_family(event)
         has_closed_form = (
             family.has_formula(_ENERGETIC_FORMULAS)

@@ -118,8 +118,8 @@ class _HeadsEnergetic(EnergeticGeometry):
     def rank(self, event: torch.Size) -> int:
         return self._product(event).rank(event)
 
-    def sampled(self, event: torch.Size) -> bool:
-        return self._product(event).sampled(event)
+    def is_sampled(self, event: torch.Size) -> bool:
+        return self._product(event).is_sampled(event)
 
     def factor(self, output: Tensor) -> Factor:
         return self._product(output.shape[1:]).factor(output)

@@ -67,7 +67,7 @@ class Family(ABC):
         """The number of columns in `factor`, where one position's output has the shape ``event``."""
         return event.numel()
 
-    def sampled(self, event: torch.Size) -> bool:
+    def is_sampled(self, event: torch.Size) -> bool:
         """Whether `factor` may be a Monte Carlo estimate, which draws from torch's global random state."""
         return False
 

@@ -88,8 +88,8 @@ class Heads(Family):
     def rank(self, event: torch.Size) -> int:
         return self.product(event).rank(event)
 
-    def sampled(self, event: torch.Size) -> bool:
-        return self.product(event).sampled(event)
+    def is_sampled(self, event: torch.Size) -> bool:
+        return self.product(event).is_sampled(event)
 
     def factor(self, output: Tensor) -> Factor:
         return self.product(output.shape[1:]).factor(output)

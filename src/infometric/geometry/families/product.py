@@ -63,8 +63,8 @@ class ProductGeometry(Generic[G_co]):
     def rank(self, event: torch.Size) -> int:
         return sum(marginal.copies * marginal.rank_per_copy for marginal in self.marginals)
 
-    def sampled(self, event: torch.Size) -> bool:
-        return any(marginal.geometry.sampled(marginal.event) for marginal in self.marginals)
+    def is_sampled(self, event: torch.Size) -> bool:
+        return any(marginal.geometry.is_sampled(marginal.event) for marginal in self.marginals)
 
     def factor(self, output: Tensor) -> Factor:
         factors = []

@@ -19,7 +19,7 @@ from infometric.run.checkpoint.user_code import preserve_random_states
 from infometric.run.identity import digest
 from infometric.run.loop import Loop
 from infometric.run.state import SweepState
-from infometric.schedules.base import LiveStep
+from infometric.schedules.base import StepWithGraph
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Cursor:
                     signals.deliver()
             self._save(finished=not self.held_batches())
 
-    def observe(self, step: LiveStep) -> None:
+    def observe(self, step: StepWithGraph) -> None:
         """Sketch the first batch in which a position counts, and the first such batch after each save.
 
         To sketch at the time of saving would take another forward pass, and after SIGTERM there may be no

@@ -37,7 +37,7 @@ from infometric.run.checkpoint.projection import (
 from infometric.run.checkpoint.rounding import platform_digest
 from infometric.run.checkpoint.user_code import preserve_random_states, user_code_in
 from infometric.run.identity import digest
-from infometric.schedules.base import LiveStep
+from infometric.schedules.base import StepWithGraph
 
 _WIDTH = 8  # of the projections, which have its square in numbers
 _GRADIENT_WIDTH = 3  # smaller, as there is one projection for each parameter
@@ -79,7 +79,7 @@ class BatchSketch(TypedDict):
     label_scores: Projection | None
 
 
-def take_sketch(step: LiveStep, number: int, estimator: object) -> BatchSketch:
+def take_sketch(step: StepWithGraph, number: int, estimator: object) -> BatchSketch:
     """The sketch of a batch in which at least one position counts."""
     with preserve_random_states(step.output.values.device):
         sample = _sample_outputs(step)
@@ -97,7 +97,7 @@ def take_sketch(step: LiveStep, number: int, estimator: object) -> BatchSketch:
         )
 
 
-def changed_results(saved: BatchSketch, step: LiveStep, estimator: object) -> list[str]:
+def changed_results(saved: BatchSketch, step: StepWithGraph, estimator: object) -> list[str]:
     """The names of the parts of a saved sketch that ``step``, of the same batch, does not reproduce."""
     changed = []
     if digest(step.positions.mask) != saved["mask"]:
@@ -112,7 +112,7 @@ def changed_results(saved: BatchSketch, step: LiveStep, estimator: object) -> li
     return changed
 
 
-def _platform_of(step: LiveStep) -> str | None:
+def _platform_of(step: StepWithGraph) -> str | None:
     return platform_digest(step.evaluation.engine.runner.model, step.output.values.device)
 
 
@@ -127,7 +127,7 @@ def _project_outputs(step: Step) -> Projection:
     return project_blocks(blocks(), (counted, *step.positions.event), _WIDTH)
 
 
-def _outputs_match(saved: BatchSketch, step: LiveStep) -> bool:
+def _outputs_match(saved: BatchSketch, step: StepWithGraph) -> bool:
     """Whether rounding can explain the difference in the outputs. On one platform it explains little."""
     current = _project_outputs(step)
     if not _are_close(saved["outputs"], current, saved["tolerance"]):

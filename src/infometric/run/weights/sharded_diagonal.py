@@ -58,7 +58,7 @@ class ShardedDiagonalAccumulator(DiagonalAccumulator):
                 shard = self._local_shards.pop(key)
                 size = self._size(key)
                 full = self.sum(key, [size])
-                full.head.copy_(self._shards.all_gather(shard.head)[:size])
+                full.buffer.copy_(self._shards.all_gather(shard.buffer)[:size])
                 full.exponent = shard.exponent
         return super().conclude(provenance, replay)
 
@@ -110,7 +110,7 @@ class ShardedDiagonalAccumulator(DiagonalAccumulator):
             return torch.zeros(padded_size, dtype=self.layout.dtype, device=device)
 
         running = self.sums.pop(key)
-        contribution = ldexp_(running.head, running.exponent - exponent)
+        contribution = ldexp_(running.buffer, running.exponent - exponent)
         return contribution if size == padded_size else pad(contribution, (0, padded_size - size))
 
     def _size(self, key: str) -> int:

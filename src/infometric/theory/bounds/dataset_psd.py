@@ -23,7 +23,7 @@ from infometric.geometry.families.exponential import ExponentialFamily
 from infometric.metric.checks import as_nonnegative
 from infometric.model.runner import Forward
 from infometric.run.sweeps import Run
-from infometric.schedules.base import LiveStep
+from infometric.schedules.base import StepWithGraph
 from infometric.theory.bounds.result import Bound, probability_bound
 from infometric.theory.hessian_products import hessian_vector_products, mean_and_stderr
 from infometric.theory.sweep import ClosedFormSweep
@@ -139,7 +139,7 @@ class _WhitenedDeviation:
         on_null_space, on_range = self._null_and_range_norms
         return bool(on_null_space > self._eps * on_range)
 
-    def add_batch(self, step: LiveStep) -> None:
+    def add_batch(self, step: StepWithGraph) -> None:
         """Add the examples of one batch.
 
         A probe of the factor of ``I`` has the same covariance as a label's residual ``delta``, so it takes

@@ -121,15 +121,15 @@ class Distribution(Family):
         family.check(output)
 
         width = event[0]
-        if width not in self._scores_checked and family.free.any() and family.sampled(event):
+        if width not in self._scores_checked and family.free.any() and family.is_sampled(event):
             check_score_mean(family, output)
             self._scores_checked.add(width)
 
     def rank(self, event: torch.Size) -> int:
         return self.flat_family(event).rank(event)
 
-    def sampled(self, event: torch.Size) -> bool:
-        return self.flat_family(event).sampled(event)
+    def is_sampled(self, event: torch.Size) -> bool:
+        return self.flat_family(event).is_sampled(event)
 
     def factor(self, output: Tensor) -> Factor:
         return self.flat_family(output.shape[1:]).factor(output)

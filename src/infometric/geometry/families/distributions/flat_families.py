@@ -71,7 +71,7 @@ class FlatFamily(Family):
     def rank(self, event: torch.Size) -> int:
         return int(self.free.sum())
 
-    def sampled(self, event: torch.Size) -> bool:
+    def is_sampled(self, event: torch.Size) -> bool:
         return True
 
     def factor(self, output: Tensor) -> Factor:
@@ -138,7 +138,7 @@ class FlatFamily(Family):
 class _ExactFamily(FlatFamily):
     """The base class of the families that sample nothing."""
 
-    def sampled(self, event: torch.Size) -> bool:
+    def is_sampled(self, event: torch.Size) -> bool:
         return False
 
 
@@ -281,8 +281,8 @@ class _WrapperFamily(FlatFamily):
     def rank(self, event: torch.Size) -> int:
         return self._product.rank(event)
 
-    def sampled(self, event: torch.Size) -> bool:
-        return self._product.sampled(event)
+    def is_sampled(self, event: torch.Size) -> bool:
+        return self._product.is_sampled(event)
 
     def factor(self, output: Tensor) -> Factor:
         return self._product.factor(output)

@@ -53,8 +53,8 @@ def fisher(
 
         F = (1/B) sum over examples x of J(x)^T I(h(x)) J(x)
 
-    Here ``h`` is the model's output, ``J`` its Jacobian, and ``I`` the Fisher information of the output
-    distribution. The model is evaluated in eval mode, and left as it was.
+    Here B is the number of examples, ``h`` the model's output, ``J`` its Jacobian, and ``I`` the Fisher
+    information of the output distribution. The model is evaluated in eval mode, and left as it was.
 
     Args:
         model: Any module whose examples do not interact. It may be spread over devices, offloaded by
@@ -69,7 +69,7 @@ def fisher(
         estimator: How to spend backward passes.
         params: Names or glob patterns. By default, all parameters that require a gradient.
         forward: ``forward(model, batch)`` returns the output, or ``(output, mask)`` with a mask of the
-            positions that count.
+            positions that count. A position is one prediction, such as a token's.
         weights: A function from a batch to a weight for each example or position, which multiplies its
             ``I``. The mean stays one over the number of examples.
         error: What the error bars measure. ``"dataset"`` is the distance from the exact matrix of these
@@ -142,7 +142,16 @@ def energetic(
     with weights_on_demand(model) as remote:
         engine = Engine(model, geometry.family, params, forward, source.batch_first, weights)
         run = Run(
-            engine, source, geometry, estimator, error, seed, progress, "energetic", group, remote=remote
+            engine,
+            source,
+            geometry,
+            estimator,
+            error,
+            seed,
+            progress,
+            kind="energetic",
+            group=group,
+            remote=remote,
         )
         return _compute(structure, run, checkpoint, sums_device, replicates, family, distance)
 

@@ -1,4 +1,4 @@
-"""The interface between the loop and a matrix structure.
+"""The interface between the loop over the data and a *structure*: the diagonal, KFAC, and so on.
 
 For each batch the loop calls `Accumulator.open_batch`, then `Accumulator.update` with each chunk of
 per-example gradients, then `Accumulator.close_batch`. A *sweep* is one such pass over the whole data set.
@@ -40,8 +40,8 @@ class Accumulator(ABC):
         error: Which error bars to compute, if any.
         sums: The running sums, by key. A key ``KIND/NAME`` puts the sum on the device of parameter ``NAME``.
         example_count: The number of examples so far, reduced by any `decay`.
-        iid_directions: Whether an example's random directions are independent and identically distributed,
-            so that their sample variance estimates the noise.
+        iid_directions: Whether the random vectors that are backpropagated for an example are independent and
+            identically distributed, so that their sample variance estimates the noise.
     """
 
     #: Which parameters' gradients must arrive in the same chunk. The engine may deliver the others apart.

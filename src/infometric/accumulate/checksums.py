@@ -94,7 +94,7 @@ def _order_differs(first: Checksums, later: Checksums) -> bool:
 
 def _l1_norms(output: Output) -> Tensor:
     """The L1 norm of each example's output over its unmasked positions: ``(B,)``, on the CPU."""
-    magnitudes = output.values.detach().nan_to_num(0, 0, 0).abs_()
+    magnitudes = output.values.detach().nan_to_num(nan=0, posinf=0, neginf=0).abs_()
     by_position = _sum_in_float64(magnitudes.reshape(*magnitudes.shape[:2], -1), dim=2).cpu()
     if output.mask is not None:
         by_position = by_position * output.mask.cpu()

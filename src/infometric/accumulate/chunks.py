@@ -19,7 +19,8 @@ _MAX_DENSE_ROWS = 1024  # gradients to materialise at once
 class GradientChunk:
     """The per-example gradients of K directions, for some of a batch's examples and parameters.
 
-    Each gradient ``g`` contributes ``g g^T`` to the matrix.
+    A *direction* is an output-space vector that is backpropagated. It gives each of the chunk's B examples a
+    gradient ``g``, which contributes ``g g^T`` to the matrix.
 
     Attributes:
         examples: The range of the batch's examples that the chunk covers.
@@ -83,6 +84,8 @@ class GradientChunk:
 @dataclass(frozen=True)
 class SignedDiagonals:
     """One batch's contribution to a diagonal, from an estimator whose values may be negative.
+
+    P is the number of parameters.
 
     Attributes:
         diagonal: The sum of the examples' diagonals, ``(P,)``.

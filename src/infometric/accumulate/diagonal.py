@@ -72,7 +72,7 @@ class DiagonalAccumulator(MomentAccumulator):
         """Add the squares of the chunk's example ``first``, and of the later ones of the same group."""
         group = self._group_of(chunk.examples.start + first)
         members = slice(first, None, self._replicates)
-        powers = PowerSums(None, chunk.absmax)
+        powers = PowerSums(noise=None, absmax=chunk.absmax)
         for name, gradient in chunk.gradients.items():
             if not chunk.absmax.bounds[name]:
                 continue
@@ -80,7 +80,7 @@ class DiagonalAccumulator(MomentAccumulator):
             group_squares = cast(FlatSum, self.sum(f"group {group}/{name}", squares.buffer.shape))
             group_squares.rescale(squares.exponent)
             group_squares.open_term()
-            gradient.select(members).add_powers(powers, group_squares, None)
+            gradient.select(members).add_powers(powers, group_squares, fourths=None)
 
     def _group_of(self, example: int) -> int:
         """The replicate group of an example of the current batch.

@@ -1,7 +1,8 @@
 """EKFAC: KFAC's eigenvectors, with corrected eigenvalues (George et al., 2018).
 
 The best eigenvalues for a basis are the mean squares of the per-example gradients in that basis. So a first
-sweep computes KFAC, and a second one rotates the gradients into its eigenbasis and sums their squares.
+sweep over the data computes KFAC, and a second one rotates the gradients into its eigenbasis and sums their
+squares. The axes ``kbgt`` are the backward passes, the examples, a map's groups, and its tokens or pixels.
 """
 
 from collections.abc import Iterator, Mapping
@@ -57,10 +58,10 @@ class EigenvalueAccumulator(MomentAccumulator):
         self._kfac = kfac
         self._blocks = {block.names[0]: block for block in kfac.blocks if isinstance(block, KroneckerBlock)}
         shapes = {name: block.shape for name, block in self._blocks.items()}
-        super().__init__(replace(kfac.layout, shapes=shapes), None)
+        super().__init__(replace(kfac.layout, shapes=shapes), error=None)
 
         self._buffer: dict[str, Gradient] = {}
-        self._buffer_shape = (0, 0)  # the directions and examples that all buffered gradients have
+        self._buffer_shape = (0, 0)  # (backward passes, examples), the same for all buffered gradients
         self._buffer_elements = 0
 
     def update(self, chunk: GradientChunk) -> None:

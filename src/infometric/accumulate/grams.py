@@ -11,12 +11,12 @@ from torch import Tensor
 
 from infometric.core.sums import RunningSum
 
-_PANEL_ROWS = 128  # of the sum to update at once, from the diagonal rightwards
-_BUFFERED_ROWS = 1024  # of X, enough for a product to outweigh reading and writing the sum
+_PANEL_ROWS = 128  # rows of the sum to update at once, from the diagonal rightwards
+_BUFFERED_ROWS = 1024  # rows of X to collect, enough for a product to outweigh reading and writing the sum
 
 
 class GramSum(RunningSum):
-    """A sum of G Gram matrices ``(G, n, n)``. Only the upper triangle of `buffer` is valid.
+    """G separate sums of Gram matrices, ``(G, n, n)``. Only the upper triangle of `buffer` is valid.
 
     Every product reads and writes the whole sum, so short inputs are buffered and multiplied together.
     """
@@ -75,7 +75,7 @@ class GramSum(RunningSum):
 
     @property
     def _flush_threshold(self) -> int:
-        """The number of rows at which the buffer is flushed. It takes at most twice the sum's memory."""
+        """How many pending rows trigger a product. That many take at most twice the sum's memory."""
         return min(_BUFFERED_ROWS, 2 * self.buffer.shape[-1])
 
     def _flush(self) -> None:

@@ -1,4 +1,8 @@
-"""The implicit structure: the whole matrix, never stored. Each product with it sweeps the data again."""
+"""The implicit structure: the whole matrix, never stored.
+
+Each product with it takes another *sweep*, a pass over the whole data set. The matrix is ``P x P``, for P
+parameters.
+"""
 
 import math
 from functools import partial
@@ -68,7 +72,7 @@ class _SweepProducts:
             torch.is_autocast_enabled(device_type),
         )
 
-        # The second limit is the one that counts in half precision.
+        # In half precision, the rounding of the model's outputs is the larger of the two limits.
         self.rtol = max(default_rtol(self._layout.dtype), 8 * checksums["tolerance"])
         self.notes: tuple[str, ...] = ()
 
@@ -120,8 +124,9 @@ class _SweepProducts:
     def _modes_agree(self, rows: Tensor, products: Tensor, quadratic_forms: Tensor) -> bool:
         """Whether forward and reverse mode saw the same Jacobian ``J``.
 
-        If they did, ``v . G v`` equals the mean of ``(z . J v)^2``, given as ``quadratic_forms``. They do not
-        where the model has a gradient hook, or runs a part under ``no_grad``.
+        If they did, then for each row ``v`` and its product ``G v``, ``v . G v`` equals ``quadratic_forms``:
+        the mean of ``(z . J v)^2``, with ``z`` the vectors that are backpropagated. The modes differ where
+        the model has a gradient hook, or runs a part under ``no_grad``.
         """
         tolerance = 10 * self._checksums["tolerance"]
         lengths = rows.norm(dim=1)

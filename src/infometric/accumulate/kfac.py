@@ -4,8 +4,9 @@ For a map with inputs ``a``, to which a bias appends a 1, and gradients ``g`` at
 
     (sum of g g^T over examples, directions and positions) / examples  (x)  mean of a a^T over the positions.
 
-Tokens, pixels and repeated calls are all positions: the "expand" convention of Eschenhagen et al. (2023).
-An expert's positions are the tokens that were routed to it.
+A *direction* is an output-space vector that is backpropagated. A *position* is a place where the map is
+applied: a token, a pixel or a repeated call, as in the "expand" convention of Eschenhagen et al. (2023).
+In a mixture of experts, an expert's positions are the tokens that were routed to it.
 
 Each map has the sums ``outputs/KEY`` and ``inputs/KEY``, and the number of positions in ``places/KEY``, or
 in ``chosen/KEY`` for each of its experts. ``KEY`` is the `LinearMap.key`.
@@ -59,7 +60,7 @@ class KfacAccumulator(MomentAccumulator):
     grouping = "module"
 
     def __init__(self, layout: Layout, error: ErrorMode = None, unfactored: Collection[str] = ()) -> None:
-        super().__init__(layout, None)
+        super().__init__(layout, error=None)
         self._unfactored = frozenset(unfactored)
         self._names_by_module = layout.by_module()
 
@@ -80,7 +81,7 @@ class KfacAccumulator(MomentAccumulator):
             super().update(chunk.only(unfactored))
 
     def conclude(self, provenance: Provenance, replay: Replay | None) -> BlockDiagonal:
-        """The result. A layer that was not the same linear map in every batch takes a second sweep."""
+        """The result. If a layer was not the same linear map in every batch, the data are read again."""
         inconsistent = self._inconsistent_parameters()
         if replay is None or not inconsistent:
             return self.finalize(provenance)
@@ -241,7 +242,8 @@ class KfacAccumulator(MomentAccumulator):
         counts = counts.to(input_factor).view(-1, 1, 1)
         input_factor /= counts.where(counts > 0, 1)
         if layer.has_bias:
-            # Rows that `_add_inputs` set to zero have added their implied 1 too.
+            # The bias's own entry is the mean of 1 * 1. Its sum may be too large, as it also counts the rows
+            # that `_add_inputs` set to zero.
             input_factor[:, -1:, -1:] = counts > 0
 
         output_factor = outputs.total(1 / self.example_count)
@@ -250,7 +252,7 @@ class KfacAccumulator(MomentAccumulator):
         )
 
     def _diagonal_with(self, blocks: list[KroneckerBlock]) -> dict[str, Tensor]:
-        """The summed diagonal, plus that of ``blocks``, which cover the other batches of their parameters."""
+        """The diagonal of what was not factored, plus that of ``blocks``, from the batches that were."""
         diagonal = self.diagonal()
         for block in blocks:
             block_diagonal = self.layout.only(block.names).unflatten(block.diagonal())

@@ -50,7 +50,7 @@ class LinearMap(NamedTuple):
 
     @property
     def key(self) -> str:
-        """All fields as text. It is in the names of the map's running sums, so checkpoints hold the map."""
+        """All fields as text. The keys of the map's running sums contain it, so checkpoints do too."""
         return json.dumps(self)
 
     @property

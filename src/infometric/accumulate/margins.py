@@ -32,7 +32,8 @@ class MarginsAccumulator(DiagonalAccumulator):
 
     It treats the square roots of each example's row and column sums as a short gradient, and leaves the rest
     to `DiagonalAccumulator`. The estimator's variance bound for one element holds for such a sum too, but
-    is far too loose. So where the directions are i.i.d., a dataset's error bars come from `TotalErrors`.
+    is far too loose. So where an example's random directions (the vectors that are backpropagated) are
+    i.i.d., the bars of ``error="dataset"`` come from the sample variance between them, by `TotalErrors`.
     """
 
     second_order = False

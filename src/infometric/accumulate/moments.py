@@ -34,7 +34,7 @@ _HEADROOM = 4  # further powers of two, so that slightly larger gradients do not
 
 
 class MomentAccumulator(Accumulator):
-    """The base of every structure that has a diagonal with standard errors.
+    """The base of every accumulator whose result has a diagonal with standard errors.
 
     Each parameter has a sum ``squares/NAME`` for the diagonal, and ``fourths/NAME`` for the variance:
 
@@ -61,7 +61,7 @@ class MomentAccumulator(Accumulator):
     def update(self, chunk: GradientChunk) -> None:
         population = self.error == "population"
         needs_fourths = population or (self.error == "dataset" and bool(chunk.random_directions))
-        powers = PowerSums(None if population else chunk.noise, chunk.absmax)
+        powers = PowerSums(noise=None if population else chunk.noise, absmax=chunk.absmax)
 
         traces = {}
         for name, bound in chunk.absmax.bounds.items():
@@ -118,7 +118,7 @@ class MomentAccumulator(Accumulator):
         while self._partial_diagonals:
             name, diagonals = self._partial_diagonals.popitem()
             traces = diagonals.sum(1)[None]
-            self._add_traces({name: traces}, [1.0], slice(None), len(diagonals))
+            self._add_traces({name: traces}, noise=[1.0], examples=slice(None), batch_size=len(diagonals))
             self._squares(name).add(diagonals.sum(0))
             self._fourths(name).add(diagonals.square_().sum(0))
         if self.error:
@@ -273,7 +273,7 @@ class MomentAccumulator(Accumulator):
 
     def _class_and_device_of(self, key: str) -> tuple[type[RunningSum], torch.device]:
         sum_class, device = super()._class_and_device_of(key)
-        if key.startswith(("squares/", "fourths/", "group ")):  # the last are `DiagonalAccumulator`'s groups
+        if key.startswith(("squares/", "fourths/", "group ")):  # "group " is for the diagonal's replicates
             return FlatSum, device
         return sum_class, device
 

@@ -2,7 +2,9 @@
 
 The matrix is ``G = mean of g g^T``. So with the coefficients ``c = g . v``, the combination is the product
 ``G v``, and with standard normal ones it is a random vector whose covariance is ``G``. An implicit metric
-runs one sweep with one of these accumulators for each such request.
+goes through the data once with one of these accumulators for each such request.
+
+In the shapes, K vectors ``z`` are backpropagated for each of B examples, and P is the number of parameters.
 """
 
 from abc import abstractmethod

@@ -1,7 +1,8 @@
 """Standard errors of totals over many elements, such as a parameter's trace or the sum along a row.
 
 The elements of one gradient have correlated errors, so their individual error bars say little about their
-total. The total is therefore formed for each example and direction, and its variance is estimated directly.
+total. The total is therefore formed for each example and *direction* (a vector that is backpropagated, either
+exact or random), and its variance is estimated directly.
 """
 
 from collections.abc import Sequence
@@ -22,7 +23,7 @@ class TotalErrors:
     - For ``error="population"``, the variance is that between the examples.
     - For ``error="dataset"``, it is the sample variance between an example's random directions, if it has
       two or more i.i.d. ones, and otherwise the estimator's own bound. The variance between the examples
-      includes their noise, so it caps that.
+      includes the directions' noise, so it serves as an upper limit.
 
     Args:
         accumulator: Holds the running sums, in float64, so that checkpoints and ranks carry them.
@@ -37,7 +38,7 @@ class TotalErrors:
         self._size = size
         self._incomplete = False
         # Over the current batch's directions: the sum, the sum of squares, the variance bound and the count.
-        self._batch_moments: Tensor | None = None  # (4, B, size)
+        self._batch_moments: Tensor | None = None  # (4, batch size, size)
 
     def add(
         self,
@@ -92,7 +93,7 @@ class TotalErrors:
             variance = between_examples
         elif count >= _MIN_EXAMPLES:
             variance = torch.minimum(variance, between_examples)
-        return torch.sqrt(variance.nan_to_num(torch.inf, torch.inf).clamp_min_(0)) / count
+        return torch.sqrt(variance.nan_to_num(nan=torch.inf, posinf=torch.inf).clamp_min_(0)) / count
 
     def _moments_of(self, values: Tensor, noise: NoiseFactor) -> Tensor:
         """What one direction adds to `_batch_moments`. An example for which it is exact adds nothing."""

@@ -40,7 +40,7 @@ def ewc_penalty(model: nn.Module, anchor: Mapping[str, Tensor] | nn.Module, info
         >>> round(im.ewc_penalty(model, anchor, info).item(), 4)
         2.0
     """
-    layout = require_same_parameters(info, info, "info").layout
+    layout = require_same_parameters(info, info, "info").layout  # only checks that info is a Metric
     if not isinstance(anchor, Mapping | nn.Module):
         raise ArgumentError(f"The anchor is a {type(anchor).__name__}.\nGive a model or its state_dict().")
     if isinstance(anchor, Mapping):
@@ -116,7 +116,7 @@ def _flat_change(layout: Layout, tensors: Sequence[Tensor]) -> Tensor:
 
 
 def _multiply(block: Block, vector: Tensor) -> Tensor:
-    """The block times a vector, which a diagonal block overwrites."""
+    """The block times a vector. If the block is diagonal, the result overwrites the vector."""
     if isinstance(block, _DIAGONAL_BLOCKS):
         return vector.mul_(block.diagonal())
     with torch.autocast(vector.device.type, enabled=False), full_float32(convolutions=False):

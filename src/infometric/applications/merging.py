@@ -66,7 +66,7 @@ def merge(
         raise ArgumentError(
             "There is no list of metrics.\nGive one with a result of im.fisher for each model."
         )
-    layouts = [
+    layouts = [  # comparing each with itself only checks that it is a Metric
         require_same_parameters(info, info, f"Metric {index}").layout for index, info in enumerate(metrics)
     ]
     states = AlignedStateDicts(state_dicts, layouts)
@@ -201,14 +201,15 @@ def _merge_by_solving(
     right_side = layout.cast(_average(products, shares))
     require_finite(right_side, "A model's weight", "Check the models.")
 
-    solver = ConjugateGradients(rtol, 10_000, precondition)
+    solver = ConjugateGradients(rtol, max_iterations=10_000, precondition=precondition)
     offset = solver.solve(multiply, right_side[None], damping).value[0]
     return layout.unflatten(mean + offset)
 
 
 def _average(tensors: Sequence[Tensor], shares: Sequence[float]) -> Tensor:
     """The weighted mean in float64, summed as offsets from the first so as to be exact where all agree."""
-    origin = to_float64(tensors[0].detach()).nan_to_num(0, 0, 0)  # an attention mask may hold infinities
+    # An attention mask may hold infinities.
+    origin = to_float64(tensors[0].detach()).nan_to_num(nan=0, posinf=0, neginf=0)
     total = origin.clone()
     for tensor, share in zip(tensors, shares, strict=True):
         if share:

@@ -61,7 +61,7 @@ class AlignedStateDicts:
             yield f"Left out, as the first model lacks them: {abridge(names)}."
 
     def tied_names(self) -> dict[str, list[str]]:
-        """The first model's names in groups of tied ones, each under the name to merge the group by."""
+        """Group the first model's names by tied weights: ``{the name to merge: all names that get it}``."""
         groups = defaultdict(list)
         names_by_memory: dict[object, str] = {}
         for name in self.state_dicts[0]:
@@ -120,9 +120,8 @@ class AlignedStateDicts:
                 "metric was computed for. A file of weights may have other names: transformers renames some "
                 "on saving and on loading."
             )
-        layout.pick(
-            self.state_dicts[index], f"State dict {index}", others=True
-        )  # for its check of the shapes
+        # Called only for its check of the shapes.
+        layout.pick(self.state_dicts[index], f"State dict {index}", others=True)
         if missing := [repr(name) for name in self.covered if name not in layout.shapes]:
             raise ShapeError(
                 f"Metric {index} lacks {abridge(missing)}, which another covers.",

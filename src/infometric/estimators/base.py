@@ -3,6 +3,9 @@
 A *direction* is a vector ``z`` in the space of one example's output. The engine turns it into the gradient
 ``g = J^T z``, and the estimate is the sum of ``g g^T`` over the directions. So each direction costs one
 backward pass. An estimator never runs the model itself.
+
+A batch's output has B examples of T *positions*: one for a classifier, and one for each token for a language
+model. Each position has a matrix over its outputs, and a *factor* of that (see `geometry.factors`).
 """
 
 from abc import ABC, abstractmethod

@@ -15,7 +15,8 @@ from infometric.estimators.tally import Tally
 from infometric.geometry.families.heads import Heads
 from infometric.model.roles import IGNORE_INDEX
 
-# Labels on the CPU with one row for each position; for several heads, a mapping of those.
+# Labels on the CPU, with a row for each position (one prediction, such as a token's). For several heads, a
+# mapping of those.
 _RowLabels = Tensor | dict[Any, Tensor]
 
 

@@ -2,7 +2,8 @@
 
 With the sufficient statistic ``t`` and the residual ``delta = t(y) - E[t]``, the negative Hessian is
 ``F - delta . H``. That is the exact Fisher, less the Hessians ``H`` of the natural parameters weighted by a
-vector of mean zero. This file draws the labels; ``run/second_order.py`` takes the derivatives.
+vector of mean zero. This file draws the labels, for each *position* (one prediction, such as a token's);
+``run/second_order.py`` takes the derivatives.
 """
 
 from collections.abc import Iterator
@@ -68,11 +69,13 @@ class Mixed(Estimator):
         if not step.positions.counts.any():
             return Directions(0, iter(()))
 
-        require = partial(require_passes, repr(self), self.max_passes)
-        require(label_moment_passes(step) if self.alpha else step.exact_passes)
+        check_limit = partial(require_passes, repr(self), self.max_passes)
+        check_limit(label_moment_passes(step) if self.alpha else step.exact_passes)
         scores, residuals = self._draw(step)
         exact_directions = partial(_exact_directions, step)
-        return SampledLabels(float(self.alpha), self.samples, scores, residuals, exact_directions, require)
+        return SampledLabels(
+            float(self.alpha), self.samples, scores, residuals, exact_directions, check_limit
+        )
 
     def assess(self, tally: Tally) -> Assessment:
         score_assessment = Score(self.samples).assess(tally)

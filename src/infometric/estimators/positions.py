@@ -1,7 +1,8 @@
 """A batch's outputs as one table, with a row for each position of each example.
 
 A position is one prediction: a classifier has one for each example, and a language model one for each
-token. Position ``t`` of example ``b`` is row ``b * T + t``. Only the positions that a loss would score count.
+token. With B examples of T positions each, position ``t`` of example ``b`` is row ``b * T + t``. A position
+*counts* if a loss would score it.
 """
 
 from collections.abc import Iterable, Iterator
@@ -81,7 +82,7 @@ class Positions:
         return ((ordinals == ordinal).nonzero()[:, 0] for ordinal in range(1, int(ordinals.max()) + 1))
 
     def apply_weights(self, rows: Tensor, vectors: Tensor, power: float = 0.5) -> Tensor:
-        """Multiply each row's vector ``z`` by a ``power`` of its weight. The root weights ``z z^T``."""
+        """Multiply each row's vector ``z`` by ``weight**power``. By default ``z z^T`` gets the weight."""
         if self._weights is None:
             return vectors
         indices = self._on_device(rows).to(self._weights.device)

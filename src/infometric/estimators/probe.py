@@ -1,8 +1,9 @@
 """`Exact` and `Probe`: estimators that work from a factor of the output-space matrix, and need no labels.
 
-The matrix at a position is ``M = sum over k of s_k s_k^T``, with the *columns* ``s_k`` in order of weight.
-Backpropagating each column gives the exact result. A *probe* is the sum of several columns with independent
-random signs, which gives an unbiased estimate of their part in a single backward pass.
+A *position* is one prediction, such as a token's. Its matrix over the outputs, such as a softmax's Fisher, is
+``M = sum over k of s_k s_k^T``, with the factor's *columns* ``s_k`` in order of weight. Backpropagating each
+column gives the exact result. A *probe* is the sum of several columns with independent random signs, which
+gives an unbiased estimate of their part in a single backward pass.
 """
 
 from collections.abc import Iterable, Iterator
@@ -79,7 +80,7 @@ class Probe(Estimator):
 
 @dataclass(frozen=True)
 class PassAssignment:
-    """How some examples of a batch use their backward passes: first exact columns, then probes.
+    """How some of a batch's B examples use their backward passes: first exact columns, then probes.
 
     Attributes:
         examples: A mask of those examples, ``(B,)``.
@@ -110,10 +111,10 @@ def assign_passes(step: Step, examples: Tensor, columns: int, probes: int) -> li
     exact_passes = positions * step.rank
     is_sampled = exact_passes > columns + probes
     if not is_sampled.any():
-        return [PassAssignment(examples, int(exact_passes.max()), 0)]
+        return [PassAssignment(examples, columns=int(exact_passes.max()), probes=0)]
 
     is_exact = (positions > 0) & ~is_sampled
-    groups = [
+    groups = [  # the examples, their columns and their probes
         (is_exact, int(exact_passes[~is_sampled].max(initial=0)), 0),
         (is_sampled & (positions == 1), columns, probes),
         (is_sampled & (positions > 1), 0, columns + probes),
@@ -126,7 +127,7 @@ def assign_passes(step: Step, examples: Tensor, columns: int, probes: int) -> li
 
 
 def make_directions(step: Step, assignments: list[PassAssignment]) -> Directions:
-    """The directions for assignments of disjoint examples, which share their backward passes."""
+    """The vectors to backpropagate. The assignments have disjoint examples, so they share their passes."""
 
     def direction(index: int, vectors: Iterable[Iterable[RowVectors]]) -> Direction:
         vector = step.positions.assemble(chain(*vectors), keep_bfloat16=True)
@@ -164,7 +165,7 @@ def _probe(step: Step, assignment: PassAssignment, rows: Tensor) -> RowVectors:
 
 
 def _probe_noise(step: Step, assignments: list[PassAssignment], index: int) -> NoiseFactor:
-    """The noise factor of pass ``index``; a plain number if it is the same for all examples."""
+    """The `Direction.noise` of pass ``index``; a plain number if it is the same for all examples."""
     probing = [assignment for assignment in assignments if assignment.columns <= index < assignment.passes]
     if not probing:
         return 0.0

@@ -1,7 +1,9 @@
 """The factors of a batch's output-space matrices, and the noise of those that are themselves sampled.
 
-Most families have a factor in closed form. For a distribution without one, the factor is estimated from drawn
-outcomes, and that adds noise to every direction, the "exact" ones included.
+Each *position* (one prediction, such as a token's) has a matrix over its outputs. A *factor* writes that as a
+sum of the outer products of ``rank`` *columns*, and a *probe* is a sum of columns with random signs (see
+`geometry.factors`). Most distributions have a factor in closed form. For the others it is estimated from
+drawn outcomes, and that adds noise to every backward pass, the "exact" ones included.
 """
 
 from collections.abc import Iterable
@@ -38,7 +40,7 @@ class Factors:
         self._generator = generator
         self._tally = tally
         self._cache: dict[bytes, Factor] = {}
-        self._column_noise: Tensor | None = None  # the noise factor of each column, (B, T, rank)
+        self._column_noise: Tensor | None = None  # see `noise_of`; (examples, positions, rank)
 
     def at(self, rows: Tensor) -> Factor:
         """The factor at some rows of the positions."""
@@ -51,7 +53,7 @@ class Factors:
         return self._cache[key]
 
     def sampling_noise(self, assignments: Iterable[AssignedPasses], index: int) -> float | Tensor:
-        """What sampled factors add to the noise factor of pass ``index``, whose vector has been made."""
+        """What sampled factors add to the `Direction.noise` of pass ``index``. Make its vector first."""
         column_noise = self._column_noise
         if column_noise is None:
             return 0.0
@@ -60,7 +62,7 @@ class Factors:
         total = column_noise.new_zeros(examples)
         for assignment in assignments:
             if index < assignment.columns:
-                ordinal, column = divmod(index, rank)
+                ordinal, column = divmod(index, rank)  # exact passes take the positions one after another
                 is_current = self._positions.mask.cumsum(1) == ordinal + 1
                 noise = (column_noise[..., column] * is_current.to(column_noise)).amax(1)
             elif index < assignment.columns + assignment.probes:

@@ -1,4 +1,8 @@
-"""`Score`: the Monte Carlo estimate of the Fisher, from labels that are drawn from the model."""
+"""`Score`: the Monte Carlo estimate of the Fisher, from labels that are drawn from the model.
+
+A label's *score* is the gradient of its log-likelihood with respect to the model's output. A *row* is one
+prediction, such as a token's, and ``event`` is the shape of its output (see `positions`).
+"""
 
 import math
 from dataclasses import dataclass
@@ -15,6 +19,7 @@ from infometric.estimators.positions import RowVectors
 from infometric.estimators.tally import Tally
 from infometric.geometry.families.discrete import Categorical
 
+_MAX_DEVIATIONS = 4  # standard deviations, by which the squared scores may miss their expected sum
 _MIN_EFFECTIVE_DRAWS = 50
 _MIN_SURPRISES = 10  # for each class, or the error bars of that class's weights would be too small
 _MONITORED_CLASSES = 64
@@ -101,7 +106,7 @@ def _why_uninformative(tally: Tally) -> str | None:
     """The reason why a run's draws cannot support error bars; None if they can."""
     # Draws that all hit the likeliest label agree with each other, but not with the closed form.
     deviation = abs(tally.score_squared - tally.expected_score_squared)
-    if not deviation <= 4 * math.sqrt(tally.score_fourth):
+    if not deviation <= _MAX_DEVIATIONS * math.sqrt(tally.score_fourth):
         return "they missed the rare labels that carry most of the information"
 
     # Kish's effective sample size, for the sum of fourth powers that the variance is estimated from.
@@ -112,6 +117,6 @@ def _why_uninformative(tally: Tally) -> str | None:
         return f"the variance rests on about {effective_draws:.0f} of them"
 
     unsurprising_classes = sum(count < _MIN_SURPRISES for count in tally.surprises.values())
-    if 10 * unsurprising_classes > len(tally.surprises):
+    if 10 * unsurprising_classes > len(tally.surprises):  # more than a tenth of the monitored classes
         return "for some classes, next to none went against the odds"
     return None

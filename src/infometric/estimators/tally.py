@@ -28,17 +28,18 @@ def _counts() -> defaultdict[str, float]:
 
 @dataclass
 class Tally:
-    """Counts over a sweep. Every field is a sum, so the tallies of disjoint examples add up.
+    """Counts over one pass through the data. Every field is a sum, so tallies of disjoint examples add up.
 
     Attributes:
         examples: The examples that are in the sums.
-        positions: Their output positions that count.
+        positions: Their predictions that a loss would score, such as a text's tokens.
         passes: Backward passes, summed over the examples.
         exact_passes: The backward passes that an exact result would take, summed over the examples.
-        sampled_factors: The factors that were estimated from drawn outcomes, for lack of a closed form.
+        sampled_factors: How often output-space matrices had no closed form, and were estimated from draws.
         noisy_diagonals: The batches whose diagonal from second derivatives was not exact.
-        expected_score_squared: Over the drawn labels, the expected squared norm of the output-space score.
-        score_squared: The squared norms that were drawn.
+        expected_score_squared: Over the drawn labels, the expected squared norm of the score, which is the
+            log-likelihood's gradient with respect to the output.
+        score_squared: The squared norms of the scores that were drawn.
         score_fourth: The fourth powers of those norms.
         score_eighth: The eighth powers of those norms.
         surprises: For each monitored class, the drawn labels that went against its predicted probability.

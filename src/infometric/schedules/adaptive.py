@@ -1,12 +1,14 @@
 """`Adaptive`: accuracy on demand.
 
-For a dataset's error, it works on one pool of consecutive batches at a time (`pool`):
+With ``error="dataset"``, it works on one pool of consecutive batches at a time (`pool`):
 
 1. A pilot pass estimates how much variance each example would add (`pilot`).
 2. The variance that the target still allows (`budget`) is shared out, which gives each example its number of
    backward passes (`allocation`).
 3. Those passes are run. If the measured variance is too large after all, they are undone and run again
    with more (`controller`).
+
+With ``error="population"``, all examples get the same passes, and it stops reading once there are enough.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -165,7 +167,7 @@ class _DatasetSchedule(Schedule):
         # A stream may fill the same tensors again, so a batch that could be held back is copied.
         is_stream = not isinstance(batches, Sequence)
         for batch in batches:
-            yield copy_to(batch, None) if is_stream and batch_signature(batch) else batch
+            yield copy_to(batch, device=None) if is_stream and batch_signature(batch) else batch
 
     def before_forward(self, batch: Any) -> Iterator[Round]:
         if not self.pool.accepts_input(batch):
@@ -209,7 +211,10 @@ class _DatasetSchedule(Schedule):
         return Assessment(notes=(note,) if note else (), converged=note is None)
 
     def _can_skip_pilot(self, step: StepWithGraph) -> bool:
-        """Sequences are never subsampled, so a first probe that is kept shows as much as a discarded one."""
+        """Whether a batch has sequences, and the earlier pilot passes predict that one probe each is ample.
+
+        Sequences are never subsampled, so a first probe that is kept shows as much as a discarded one.
+        """
         has_sequences = step.exact_passes > step.rank
         return has_sequences and self.probes == 1 and one_probe_suffices(self.budget, step)
 

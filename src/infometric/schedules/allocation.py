@@ -1,5 +1,8 @@
 """Allocate backward passes to a pool's examples, at the least cost for a given variance.
 
+A backward pass takes either one *column* of an example's information exactly, or a noisy *probe* of all the
+remaining columns (see `estimators.probe`). A *pool* is a few consecutive batches.
+
 The *size* of a probe is the norm of the diagonal that it estimates. A probe of size ``s`` adds about ``s**2``
 of variance, so the cheapest way to a given total is to cap the size of every probe at one threshold. An
 example's *effort* is its size divided by that threshold:
@@ -97,7 +100,7 @@ class PassAllocator:
         if self.has_graph:
             everyone = self._tier_for(np.arange(len(efforts)), efforts)
             split_cost = sum(self._cost(tier, _FORWARD_COST) for tier in self._tiers(likeliest, efforts))
-            if not self.can_split or self._cost(everyone, 0) <= split_cost:
+            if not self.can_split or self._cost(everyone, forward_cost=0) <= split_cost:
                 return Allocation([everyone], np.ones(len(efforts)))
 
         kept = likeliest if uniforms is None else np.flatnonzero(uniforms < probabilities)
@@ -185,8 +188,8 @@ class PassAllocator:
         wanted_probes = np.maximum(np.ceil(tail_efforts), 1)
         probes = np.clip(wanted_probes, 1, np.maximum(allowed_probes, 1))
 
-        # A choice that is cut short by the limit counts one pass more. The variance, at most a half, breaks
-        # ties, and so also decides among the choices at the limit.
+        # A choice that the limit leaves with too few probes costs one pass more. The variance adds at most
+        # half a pass, so it only breaks ties, such as those among the choices at the limit.
         falls_short = (probes < wanted_probes) & (columns + probes < exact_passes[:, None])
         variance = (tail_efforts / np.maximum(tail_efforts[:, :1], 1e-300)) ** 2 / probes
         costs = columns + probes + falls_short + variance / 2

@@ -1,6 +1,8 @@
 """The interface between the loop and a schedule, and the schedule of a fixed estimator.
 
-The loop shows each batch to the schedule, which answers with `Round` objects: work for the loop to do.
+The loop over the data shows each batch to the schedule, which answers with `Round` objects: backward passes
+for the loop to run. A `Step` is a batch after its forward pass, and *directions* are the output-space vectors
+to backpropagate through it (see `estimators.base`).
 """
 
 from collections.abc import Iterable
@@ -59,7 +61,7 @@ class Round(NamedTuple):
 
 
 class Schedule:
-    """Decides, over one sweep, which examples get which backward passes, and when.
+    """Decides, over one sweep through the data, which examples get which backward passes, and when.
 
     This base class asks for none, which suits a sweep that only observes the forward passes.
     """

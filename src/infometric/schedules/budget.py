@@ -51,7 +51,7 @@ class VarianceBudget:
     def available(
         self, so_far: FloatArray, new_signal: FloatArray, tally: Tally, margin: float
     ) -> FloatArray:
-        """The predicted variance that the next pool may add to each part.
+        """The predicted variance that the next `Pool` of batches may add to each part.
 
         Args:
             so_far: The result of `signals_and_variances` before that pool.

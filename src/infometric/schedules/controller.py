@@ -1,8 +1,11 @@
-"""Choose and run the backward passes of one pool, so that `Adaptive` stays within its target.
+"""Choose and run the backward passes of one pool of batches, so that `Adaptive` stays within its target.
 
-The pilot pass gives each example's size, and a bisection finds the largest threshold (see `allocation`) whose
-predicted variance fits the budget. The prediction can be wrong, so the variance is measured after the passes
-have run. If it is too large, the sums are restored and the passes are run again with more effort.
+The pilot pass gives each example's *size*, the norm of its diagonal. Its *effort*, roughly the passes that it
+gets, is its size divided by a threshold (see `allocation`). A bisection finds the largest threshold whose
+predicted variance fits the budget of every *part*: the whole model, or each parameter (see `budget`).
+
+The prediction can be wrong, so the variance is measured after the passes have run. If it is too large, the
+sums are restored and the passes are run again with more effort.
 """
 
 import math
@@ -30,11 +33,13 @@ _MAX_PROBE_SIZE = 1 / 4  # of the allowed error, so that the error is a sum of m
 _MARGIN = 0.95  # the share of the allowed variance that is planned for
 _MARGIN_WITH_MAX_PASSES = 0.6  # a second attempt would then have few passes left
 _STANDARD_DEVIATIONS = 3  # the measured variance is itself random, and this many deviations of it must fit
+_RETRY_FACTOR = 1.5  # a retry multiplies the efforts by this many times the overshoot
+_MAX_EFFORT_GROWTH = 16  # from one attempt to the next
 _CALL_OVERHEAD = 8e8  # Python's share of a forward and backward pass, in multiplications
 
 
 class PoolController:
-    """Produces the rounds of one pool. They leave the run within its target, as any pool may be the last.
+    """Produces one pool's `Round` objects. Any pool may be the last, so each must leave the run on target.
 
     Args:
         step: All the pool's examples, as one batch.
@@ -59,7 +64,7 @@ class PoolController:
         self._max_passes = max_passes
         self._before = budget.signals_and_variances()
 
-        # Each example's squared size in each part, (B, parts).
+        # Each example's squared size in each part, which is a sum of g**4: (examples, parts).
         if pilot is None:
             self._fourths = np.tile(_mean_fourths(budget, step.tally), (step.examples, 1))
         else:
@@ -98,7 +103,7 @@ class PoolController:
             step.tally.examples = tally_before.examples
             step.tally.positions = tally_before.positions
             allocator = replace(allocator, max_passes=allocator.max_passes - allocation.passes)
-            efforts = efforts * min(1.5 * overshoot, 16)
+            efforts = efforts * min(_RETRY_FACTOR * overshoot, _MAX_EFFORT_GROWTH)
 
         self._record(predicted_variance=allocator.relative_variance(allocation) @ self._fourths)
 
@@ -109,7 +114,8 @@ class PoolController:
         sizes = np.sqrt(loads.max(1))
         min_efforts = self._min_efforts()
 
-        # No example adds more variance than its size times the threshold, so `low` is certain to fit.
+        # Bisect for the threshold. No example adds more variance than its size times the threshold, so `low`
+        # is certain to fit.
         low = min(1 / max(sizes.sum(), 1), _MAX_PROBE_SIZE)
         if self._max_passes:
             low *= 1e-6  # unless the limit holds some examples back
@@ -159,7 +165,7 @@ class PoolController:
                 del evaluation  # or its graph would stay alive while the next is made
 
     def _task(self, evaluation: Evaluation, indices: IntArray, tier: Tier, probabilities: FloatArray) -> Task:
-        """A tier's passes through an evaluation of the examples ``indices``, not all of which are in it."""
+        """A tier's passes through an evaluation of the examples ``indices``, which may include others too."""
         step = self._step
         if evaluation is not step.evaluation:
             step = StepWithGraph.of(evaluation, step.geometry, step.generator, step.tally)
@@ -209,7 +215,8 @@ def one_probe_suffices(budget: VarianceBudget, step: StepWithGraph) -> bool:
     """Whether one probe for each example is ample, if a batch is like those that had a pilot pass."""
     if not step.tally.pilot_examples:
         return False
-    available = budget.available(budget.signals_and_variances(), np.zeros(1), step.tally, _MARGIN)
+    so_far = budget.signals_and_variances()
+    available = budget.available(so_far, new_signal=np.zeros(1), tally=step.tally, margin=_MARGIN)
     loads = safe_divide(_mean_fourths(budget, step.tally), available)
     return bool(loads.max() <= min(1 / (2 * step.examples), _MAX_PROBE_SIZE**2))
 

@@ -1,6 +1,8 @@
 """`Adaptive`'s pilot pass: a probe of every example that shows how much the example matters.
 
-Its gradients never enter the result. The passes that follow are chosen from them, so that would be biased.
+A *probe* is one backward pass of a random vector (see `estimators.probe`). Its gradient ``g`` gives the
+example's diagonal ``g**2``, whose norm is the example's *size*. The passes that follow are chosen from these
+gradients, so keeping them in the result would bias it. They are discarded.
 """
 
 from collections.abc import Iterator
@@ -32,7 +34,7 @@ _TINY = torch.finfo(torch.float64).tiny
 def pilot_probes(layout: Layout) -> int:
     """How many probes the pilot pass needs to show an example's size.
 
-    Behind a scalar, or a layer with one unit, all of an example's directions give parallel gradients. Their
+    Behind a scalar, or a layer with one unit, all the terms of a probe give parallel gradients. Their random
     signs then cancel often enough that a single probe would make an outlier look small.
     """
     for shape in layout.shapes.values():
@@ -51,7 +53,7 @@ class _PendingFourths(NamedTuple):
 
 
 class PilotPass(Accumulator):
-    """Collects the norms of one pool's pilot gradients, without forming a diagonal.
+    """Collects the norms of the pilot gradients of one `Pool` of batches, without forming a diagonal.
 
     Args:
         accumulator: The run's own accumulator. The norms are those of what it sums, such as margins.
@@ -74,7 +76,7 @@ class PilotPass(Accumulator):
         self._diagonal = _RankOneSums()
         self._variance_shares = _RankOneSums()
 
-        # For the current probe: what each example's vector was divided by, and its relative square.
+        # For the current probe: what each example's vector was divided by, and (scale / largest scale)**2.
         self._scales = np.ones(0)
         self._weights = torch.ones(0, device="cpu")
         self._pending: list[_PendingFourths] = []
@@ -87,8 +89,8 @@ class PilotPass(Accumulator):
 
         tally_before = copy(step.tally)
         for _ in range(self._probes):
-            probe = map(self._normalise, Probe(1).directions(step).iterator)
-            yield Round(step, self, [Task(step, Directions(1, probe))])
+            probe = map(self._normalise, Probe(passes=1).directions(step).iterator)
+            yield Round(step, self, [Task(step, Directions(count=1, iterator=probe))])
 
         # A run that resumes from a checkpoint repeats the held batches, so these must not be counted yet.
         step.tally.examples = tally_before.examples
@@ -107,7 +109,7 @@ class PilotPass(Accumulator):
             )
             scale = np.ldexp(self._scales.max(), norms.exponent)
             self._diagonal.add(name, norms.squares, scale**2 / self._probes)
-            self._variance_shares.add(name, norms.shares, 1)
+            self._variance_shares.add(name, norms.shares, factor=1)
 
     def close_batch(self, examples: int) -> None:
         on_host = to_host([pending.values for pending in self._pending])
@@ -119,7 +121,7 @@ class PilotPass(Accumulator):
         self.passes += examples
 
     def fourths(self) -> FloatArray:
-        """The squared norm of each example's diagonal, which is its sum of ``g**4``: ``(B, parameters)``."""
+        """Each example's squared size, which is its sum of ``g**4``: ``(examples, parameters)``."""
         return np.concatenate(self._fourths_by_batch)
 
     def signals(self) -> FloatArray:

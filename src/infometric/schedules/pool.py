@@ -41,10 +41,11 @@ class _HeldBatch:
 
 
 class Pool:
-    """Consecutive batches of one signature, whose examples are numbered through.
+    """Consecutive batches that can be concatenated, with one running index over all their examples.
 
     Attributes:
-        live: While the pool has just one batch, its evaluation, whose graph can then be used as it is.
+        live: While the pool has just one batch, that batch's forward pass with its autograd graph, which
+            saves running it again. Otherwise None.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -97,13 +98,13 @@ class Pool:
 
     def as_one_batch(self) -> Evaluation:
         """All the examples as one evaluation. Unless that is `live`, it has outputs but no graph."""
-        return self.live or Evaluation(self._engine, None, self._output())
+        return self.live or Evaluation(self._engine, batch=None, output=self._output())
 
     def rerun(self, indices: IntArray) -> Iterator[tuple[Evaluation, IntArray]]:
-        """Evaluations with a graph that cover the examples ``indices``, each with the indices that it has.
+        """Yield forward passes that cover the examples ``indices``, each with the indices of its examples.
 
-        If a batch of just those examples reproduces their outputs, that is the only one. Otherwise their
-        original batches are run again.
+        If a batch of just those examples reproduces their outputs, one forward pass does. Otherwise their
+        original batches are run again, with all the other examples in them.
         """
         if self.live and len(indices) == self.live.examples:
             yield self.live, self._batches[0].indices
@@ -139,10 +140,10 @@ class Pool:
         batch = concatenate_batches(pieces)
         del pieces
         output = self._output()
-        expected = select_examples(output, indices, len(output.values), 0)
+        expected = select_examples(output, indices, len(output.values), axis=0)
 
         splitter = BatchSplitter(self._engine.runner, batch, expected, self._tolerance)
-        values = splitter.verified_outputs(range(len(indices)), None)
+        values = splitter.verified_outputs(range(len(indices)), axis=None)
         if values is None:
             return None
         return Evaluation(self._engine, batch, replace(expected, values=values))

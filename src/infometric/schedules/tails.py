@@ -1,7 +1,8 @@
 """Predict from an example's output how much is left to probe after its leading columns are made exact.
 
-A confident classifier has nearly all its information in one or two columns of the factor, so those are worth
-more than further probes. The prediction needs no backward pass.
+An example's information takes one backward pass for each *column* of its factor, or one noisy *probe* for
+many columns at once (see `geometry.factors`). A confident classifier has nearly all of it in one or two
+columns, so those are worth more than further probes. The prediction needs no backward pass.
 """
 
 import numpy as np
@@ -18,17 +19,17 @@ _MAX_COLUMNS = 32
 
 
 def tail_shares(step: Step, wanted: NDArray[np.bool_]) -> FloatArray:
-    """The share of each example's size that is left after 0, 1, ..., L exact columns: ``(B, L + 1)``.
+    """The share of each example's size that is left after 0, 1, ..., L exact columns: ``(examples, L + 1)``.
 
-    It stays at one for the examples that are not ``wanted``, and for those with several positions, which
-    cannot have exact columns.
+    The size is the norm of the example's diagonal. The share stays at one for the examples that are not
+    ``wanted``, and for those with several positions (such as tokens), which cannot mix columns and probes.
     """
     positions = step.positions
     rank = step.rank
     eligible = wanted & (positions.counts.numpy() == 1)
     columns = min(rank, _MAX_COLUMNS) if eligible.any() else 0
 
-    # What is left lies in fewer directions, so the same weight makes a noisier diagonal in the last layer.
+    # What is left lies in fewer dimensions, so the same weight makes a noisier diagonal in the last layer.
     concentration = np.sqrt((rank + 1) / (rank + 1 - np.arange(columns + 1)))
 
     shares = np.ones((step.examples, columns + 1))

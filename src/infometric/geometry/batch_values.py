@@ -2,7 +2,7 @@
 
 Users supply each as a function of the batch, such as ``weights=lambda batch: batch[2]``, so that a value
 stays with its example however the data is shuffled or split. This module calls such a function and
-broadcasts its result over the positions of the model's output.
+broadcasts its result over the *positions* of the model's output, such as each example's tokens.
 """
 
 from collections.abc import Callable

@@ -1,7 +1,8 @@
 """Factors of an output-space matrix, which are what a geometry gives to an estimator.
 
-Each position has a positive semidefinite matrix ``M`` over its outputs, such as the Fisher information of
-a softmax. A *factor* of ``M`` is a list of vectors ``s_k``, its *columns*, with
+A *position*, such as an example or a token, has one distribution, and an output of the shape ``event``. Each
+has a positive semidefinite matrix ``M`` over that output, such as the Fisher information of a softmax. A
+*factor* of ``M`` is a list of vectors ``s_k``, its *columns*, with
 
     sum_k s_k s_k^T = M.
 
@@ -24,7 +25,7 @@ from infometric.core.random import signs_like
 
 
 class Factor(Protocol):
-    """A factor of ``M`` at each of ``N`` positions. Its columns are ``(N, *event)``, the largest first."""
+    """A factor of ``M`` at each of ``N`` positions. Columns are ``(N, *event)``, ideally largest first."""
 
     def columns(self, count: int) -> Iterator[Tensor]:
         """Yield the first ``count`` columns."""
@@ -37,7 +38,7 @@ class Factor(Protocol):
 
 
 class Geometry(Protocol):
-    """What the loop needs from a metric on output space: a family's Fisher or energetic information."""
+    """What an estimator needs from a metric on output space: the Fisher or the energetic information."""
 
     def rank(self, event: torch.Size) -> int:
         """The number of columns at a position whose output has the shape ``event``."""

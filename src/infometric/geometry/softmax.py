@@ -1,5 +1,8 @@
 """The Fisher information of a softmax, ``diag(p) - p p^T``: products with it, and its sorted factor.
 
+A *factor* is a list of vectors, its *columns*, whose outer products sum to the matrix. A *probe* is a sum of
+columns with random signs. `infometric.geometry.factors` has their interface.
+
 Sort the C classes by falling probability, ``q_1 >= q_2 >= ...``. Let ``r_k = sum_{j>k} q_j`` be the tail
 probability after class k, and ``e_k`` its one-hot vector. Column k of the factor is
 
@@ -22,7 +25,7 @@ from infometric.core.memory import tile_size
 from infometric.core.numerics import to_float64
 from infometric.core.random import signs_like
 
-_SIGNED_COLUMNS = 10  # how many classes a probe sorts; sorting more removes next to no variance
+_SIGNED_COLUMNS = 10  # sorted columns in a probe, after the skipped ones; more remove next to no variance
 _LOG_ZERO = -1e30  # replaces -inf, whose differences are NaN
 _TINY = torch.finfo(torch.float64).tiny
 
@@ -38,7 +41,7 @@ def softmax_product(probs: Tensor, vectors: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class SoftmaxFactor:
-    """The sorted factor at logits or log-probabilities ``(N, C)``."""
+    """The sorted factor of each of N softmaxes, from their logits or log-probabilities ``(N, C)``."""
 
     logits: Tensor
 
@@ -151,16 +154,15 @@ class _SortedClasses:
     def remaining_traces(self) -> Tensor:
         """The trace of the columns from each one onwards, ``(N, count + 1)``.
 
-        For column k it is the probability that two independent labels are different and both from class k
-        onwards, divided by the probability ``q_k + r_k`` that one label is.
+        Draw two independent labels. The trace from column k onwards is the probability that they differ and
+        both are class k or a later one, divided by ``q_k + r_k``.
         """
         # The probability that the two labels differ, and that class k is the likelier of them.
         differing_pairs = pad(2 * self._probs[:, :-1] * self._tail_probs, (0, 1))
         if self.merged is not None:
             collision_prob = (self.merged.ratios / self.merged.total).square_().sum(-1)
-            differing_pairs[:, -1] = self._probs[:, -1].square() * to_float64(1 - collision_prob).clamp_min_(
-                0
-            )
+            both_merged = self._probs[:, -1].square()
+            differing_pairs[:, -1] = both_merged * to_float64(1 - collision_prob).clamp_min_(0)
         return _reverse_cumsum(differing_pairs) / _reverse_cumsum(self._probs).clamp_min_(_TINY)
 
     def root_scale(self, merged: _MergedClasses) -> Tensor:

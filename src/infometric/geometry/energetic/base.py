@@ -17,7 +17,10 @@ _SIMPSON_RULE = ((0, 1 / 6), (1 / 2, 2 / 3), (1, 1 / 6))  # nodes and weights on
 
 @dataclass(frozen=True, repr=False)
 class EnergeticGeometry(ABC):
-    """The energetic information of a family under a distance, as a `Geometry`.
+    """The energetic information ``E`` of a family of distributions, under a distance between their outcomes.
+
+    `infometric.geometry.energetic` defines ``E``. This is a `Geometry`, which documents the methods and whose
+    module explains a factor and its columns.
 
     Attributes:
         family: The family that must read the model's output. It may wrap the one that the user gave.

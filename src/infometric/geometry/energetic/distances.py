@@ -3,6 +3,9 @@
 For a matrix of distances ``D``, and the Fisher information ``I = diag(p) - p p^T``, the energetic information
 with respect to the logits is ``-I D I``. It is positive semidefinite if ``D`` is conditionally negative
 definite (Thomas et al., 2016, Theorem 1).
+
+A *factor* is a list of vectors, its *columns*, whose outer products sum to that matrix, and a *probe* is a
+sum of columns with random signs. ``C`` counts classes, and ``N`` *positions*, such as examples or tokens.
 """
 
 import hashlib
@@ -239,7 +242,7 @@ class Euclidean(EmbeddedDistance):
                     f"embedding has the shape {tuple(self.embedding.shape)}.\nGive a row for each class."
                 )
             vectors = self.embedding.reshape(len(self.embedding), -1)
-            require_memory_for_tables(1, len(vectors), vectors.device)
+            require_memory_for_tables(count=1, classes=len(vectors), device=vectors.device)
             self._pairwise = Matrix(pairwise_distances(vectors))
 
     @property
@@ -250,7 +253,7 @@ class Euclidean(EmbeddedDistance):
         return self._between_classes(probs.shape[-1]).matrix(probs)
 
     def points(self, classes: int) -> ClassPoints:
-        # These are not the embedding: it is their squared distances that equal the embedding's distances.
+        # These points x are not the embedding e: they have |x_i - x_j|^2 = |e_i - e_j|.
         return self._between_classes(classes).points(classes)
 
     def _between_classes(self, classes: int) -> Matrix:
@@ -279,7 +282,7 @@ class FisherInducing(Distance):
     def matrix(self, probs: Tensor) -> Tensor:
         half_inverses = 0.5 / to_float64(probs.detach())
         sums = half_inverses[..., None] + half_inverses[..., None, :]
-        return sums.diagonal_scatter(torch.zeros_like(half_inverses), 0, -2, -1)
+        return sums.diagonal_scatter(torch.zeros_like(half_inverses), offset=0, dim1=-2, dim2=-1)
 
     def factor(self, logits: Tensor) -> Factor:
         return SoftmaxFactor(logits)
@@ -352,7 +355,7 @@ def check_class_count(distance: Distance, size: int, classes: int) -> None:
 def require_memory_for_tables(count: int, classes: int, device: torch.device) -> None:
     """Raise `TooLargeError` unless ``count`` matrices of distances can be decomposed on ``device``."""
     require_memory(
-        64 * count * classes**2,
+        64 * count * classes**2,  # bytes for eight float64 copies of each matrix
         device,
         f"factoring {count:,} x {classes:,} x {classes:,} distances",
         "Use Ordinal() or ZeroOne(), which need no matrix, or smaller batches.",

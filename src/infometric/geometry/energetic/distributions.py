@@ -1,6 +1,11 @@
 """The energetic information of any ``torch.distributions`` object, under the Euclidean distance.
 
 A few distributions have closed forms. The others are summed over their outcomes, or estimated from samples.
+
+The information ``E`` is defined in `infometric.geometry.energetic`, and the methods in `Geometry`. A *row*
+holds one distribution's parameters (see `FlatFamily`), and the *free* ones depend on the model. An outcome's
+*score* is the gradient of its log-probability with respect to those.
+
 Shapes here: ``n`` rows, ``S`` outcomes for each, ``k`` coordinates of an outcome, and ``r`` free parameters.
 """
 
@@ -61,7 +66,7 @@ class JointDistribution(Distribution):
 
 @dataclass(frozen=True, repr=False)
 class DistributionEnergetic(EnergeticGeometry):
-    """The energetic information of a `Distribution`, for the length of ``y - y'`` over the event's axes."""
+    """The energetic information of a `Distribution`, under the distance ``|y - y'|`` between outcomes."""
 
     family: Distribution
 
@@ -125,7 +130,7 @@ def _independent_normal_factor(output: Tensor) -> Factor:
 
 
 def _energetic_form(scale_tril: Tensor) -> WhitenedForm:
-    """The quadratic form that `joint` derives, for the Cholesky factors ``(N, k, k)`` of the covariances."""
+    """The quadratic form of the module `joint`, for the covariances' Cholesky factors ``(N, k, k)``."""
     principal_axes, stds, _ = torch.linalg.svd(scale_tril)
     a, b = principal_axis_integrals(2 * stds.log())
     tripled_diagonal = b + 2 * b.diagonal(dim1=1, dim2=2).diag_embed()

@@ -1,4 +1,4 @@
-"""Validate a matrix of distances, and embed it as the squared distances between points.
+"""Validate a matrix ``D`` of distances between C outcomes, and find points with those squared distances.
 
 ``D`` is *conditionally negative definite* if ``v^T D v <= 0`` for every ``v`` that sums to zero. That makes
 the energetic information positive semidefinite (Thomas et al., 2016, Theorem 1). By Schoenberg's theorem it
@@ -205,7 +205,7 @@ def _entry_tolerance(matrices: Tensor) -> Tensor:
 
 
 def _relative_precision(matrices: Tensor) -> float:
-    """Half the dtype's digits; or zero for integers that are small enough not to have been rounded."""
+    """The relative error at half the dtype's digits, or zero for integers too small to have been rounded."""
     eps = torch.finfo(matrices.dtype).eps
     resolves_fractions = eps * matrices.abs().max() < 0.1
     if resolves_fractions and not matrices.frac().any():

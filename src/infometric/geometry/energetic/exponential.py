@@ -1,4 +1,8 @@
-"""The energetic information of the built-in exponential families, in closed form."""
+"""The energetic information of the built-in exponential families, in closed form.
+
+Each class gives it as a *factor*: vectors, the *columns*, whose outer products sum to the matrix. `Geometry`
+documents the methods. ``y`` and ``y'`` are two independent outcomes.
+"""
 
 import math
 from dataclasses import dataclass
@@ -84,11 +88,11 @@ class GaussianEnergetic(EnergeticGeometry):
         return ExplicitFactor(scale * torch.stack(columns))
 
     def divergence(self, before: Tensor, after: Tensor) -> Tensor:
-        """``2 E|y - y'| - E|y - y| - E|y' - y'|``, each term over two independent outcomes."""
+        """``2 E|x - y| - E|x - x'| - E|y - y'|``, for ``x`` from ``before`` and ``y`` from ``after``."""
         mean_before, std_before = self._mean_and_std(before)
         mean_after, std_after = self._mean_and_std(after)
 
-        # y - y' is normal, so E|y - y'| is the mean of a folded normal.
+        # x - y is normal, so E|x - y| is the mean of a folded normal.
         shift = mean_after - mean_before
         width = math.sqrt(2) * torch.hypot(std_before, std_after)
         z = shift / width

@@ -1,4 +1,8 @@
-"""Choose the geometry that computes the energetic information for a family and a distance."""
+"""Choose the geometry that computes the energetic information for a family and a distance.
+
+The *family* is the distribution that the model's output describes, and the *distance* is between its
+outcomes. `infometric.geometry.energetic` defines the information, and `Geometry` the methods that compute it.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -34,7 +38,7 @@ _GAUSSIAN_FAMILIES = (Gaussian, HeteroscedasticGaussian, NaturalGaussian)
 def energetic_geometry(family: Family, distance: DistanceLike | Mapping[Any, Any]) -> EnergeticGeometry:
     """The energetic information of a family under a distance. Its ``repr`` names both.
 
-    The model's output must be read with the result's ``family``, which may wrap the one given here.
+    Read the model's output with the returned geometry's ``family``, which may wrap the one given here.
 
     Args:
         family: A result of `as_family`.

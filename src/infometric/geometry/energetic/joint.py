@@ -88,6 +88,9 @@ def gaussian_information(covariance: Any) -> tuple[Tensor, Tensor]:
 class JointGaussian(ExponentialFamily):
     """A Gaussian family for ``joint=True``: the outcomes along the last axis of positions form one vector.
 
+    ``base`` has one independent outcome at each *position* of its output ``(examples, *positions, *event)``.
+    This family moves the last of those axes into the ``event``, the shape of one distribution's parameters.
+
     Attributes:
         base: The family of one coordinate.
     """
@@ -138,9 +141,11 @@ class JointGaussian(ExponentialFamily):
 class JointGaussianFactor(MatrixFreeFactor):
     """The factor for a vector of independent normal coordinates, at outputs ``(N, k, *event)``.
 
-    Each coordinate's Fisher factor has a column for its mean and, if the model predicts it, one for its
-    standard deviation. They measure ``u_i`` and ``U_ii / sqrt(2)``. So this factor scales the first by
-    ``sqrt(a_i)``, and mixes the second between coordinates by a Cholesky factor of ``(b + 2 diag(b)) / 4``.
+    A factor is a list of vectors, its *columns*, whose outer products sum to the information. Each
+    coordinate's Fisher factor has a column for its mean and, if the model predicts it, one for its standard
+    deviation. In the module's notation, they measure ``u_i`` and ``U_ii / sqrt(2)``. So this factor scales
+    the first by ``sqrt(a_i)``, and mixes the second between coordinates by a Cholesky factor of
+    ``(b + 2 diag(b)) / 4``.
 
     Args:
         family: The Gaussian family of one coordinate.
@@ -164,14 +169,14 @@ class JointGaussianFactor(MatrixFreeFactor):
             return
 
         require_memory(
-            32 * row_count * size**2,
+            32 * row_count * size**2,  # bytes for four float64 matrices per row
             output.device,
             f"the joint information of {size:,} outputs",
             "Use smaller batches, or leave out joint=True.",
         )
         _, std = mean_and_std(family.natural(to_float64(output)))
         a, b = principal_axis_integrals(2 * std.log())
-        b.diagonal(dim1=1, dim2=2).mul_(3)
+        b.diagonal(dim1=1, dim2=2).mul_(3)  # b + 2 diag(b)
         self._mean_scales = a.sqrt().to(output)
         self._std_mixing = torch.linalg.cholesky(b / 4).to(output)
 

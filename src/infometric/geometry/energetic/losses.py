@@ -1,4 +1,7 @@
-"""Divergences between distributions, and the losses whose expected Hessian is the energetic information."""
+"""Divergences between distributions, and the losses whose expected Hessian is the energetic information.
+
+``C`` counts classes. A *position* is one forecast: an example, or one of its tokens or other outputs.
+"""
 
 import math
 from typing import Any, Literal
@@ -14,6 +17,9 @@ from infometric.geometry.energetic.per_example import bind_to_batch
 from infometric.geometry.families.discrete import Categorical
 
 Reduction = Literal["mean", "sum", "none"]
+
+# Beyond this many standard deviations the CRPS does not depend on z, whose derivative could overflow.
+_MAX_DEVIATIONS = 40
 
 
 def kl_divergence(p: Tensor, q: Tensor) -> Tensor:
@@ -122,7 +128,7 @@ def energy_score(
         target = target.flatten()
 
     probs = rows.softmax(-1).view(logits.shape)
-    # The categorical score is target - probs, computed so that it stays accurate on a confident model.
+    # This is target - probs, computed so that it stays accurate on a confident model.
     change = Categorical().score(rows, target).view(logits.shape)
     return _reduce(_energy(distance, probs, change, batch) / 2, reduction)
 
@@ -161,8 +167,7 @@ def gaussian_crps(
         raise DataError("A standard deviation is negative.\nIf these are logarithms, pass log_std.exp().")
 
     error = target - mean
-    # Beyond 40 standard deviations nothing depends on z, and its derivative could overflow.
-    min_std = (error.detach().abs() / 40).clamp_min(torch.finfo(std.dtype).tiny ** 0.5)
+    min_std = (error.detach().abs() / _MAX_DEVIATIONS).clamp_min(torch.finfo(std.dtype).tiny ** 0.5)
     z = error / (math.sqrt(2) * std.maximum(min_std))
     std_coefficient = (math.sqrt(2) * (-z.square()).exp() - 1) / math.sqrt(math.pi)
     return _reduce(error * z.erf() + std * std_coefficient, reduction)

@@ -1,8 +1,9 @@
 """Distances between classes that depend on the example, such as the gaps between a state's action values.
 
 Such a distance has to stay with its example wherever a batch is masked, split or joined. So it is stored in
-the output tensor, as extra rows below each position's logits. Those rows are the position's *table*:
-``(1, C)`` class values for `Ordinal`, and ``(C, C)`` distances for the others.
+the output tensor, as extra rows below the C logits of each *position* (an example, or one of its tokens).
+Those rows are the position's *table*: ``(1, C)`` class values for `Ordinal`, and ``(C, C)`` distances for the
+others. `Family` documents the methods, whose ``event`` is here ``(1 + table rows, C)``.
 """
 
 from collections.abc import Iterator
@@ -136,7 +137,8 @@ class _BoundDistance(EmbeddedDistance):
 def bind_to_batch(distance: Distance, batch: Any, probs: Tensor) -> Distance:
     """Evaluate a distance that depends on the example, for the positions of ``probs`` ``(..., C)``.
 
-    Any other distance is returned as it is. So is one without a batch, which raises when it is used.
+    Any other distance is returned as it is. If ``batch`` is None nothing is evaluated, and a distance that
+    needs the batch raises when it is used.
     """
     if distance.batch_value is None or batch is None:
         return distance

@@ -5,8 +5,9 @@ et al., 2016, Corollary 1). With the Fisher information ``I = diag(p) - p p^T``,
 
     -I D I = A A^T,      A = sqrt(2) I X.
 
-So the columns of ``A`` are a factor. It needs only products with ``X``, and for ordered or equidistant
-classes those cost O(C).
+So the columns of ``A`` are a *factor*: vectors whose outer products sum to that matrix. They need only
+products with ``X``, which cost O(C) for C ordered or equidistant classes. ``N`` counts the softmaxes, one at
+each *position*, such as an example or a token.
 """
 
 import math
@@ -118,8 +119,10 @@ class PointsFactor(MatrixFreeFactor):
 
         likeliest_classes = logits.topk(min(_ROTATED_COLUMNS, points.rank - 1)).indices
         for k, classes in enumerate(likeliest_classes.T):
-            direction = self._adjoint_direction(torch.zeros_like(logits).scatter_(-1, classes[:, None], 1), k)
-            direction = self._adjoint_direction(_normalise(self._combine(direction)), k)
+            direction = self._adjoint_direction(
+                torch.zeros_like(logits).scatter_(-1, classes[:, None], 1), skip=k
+            )
+            direction = self._adjoint_direction(_normalise(self._combine(direction)), skip=k)
             # The reflection that swaps this direction with axis k, up to the sign that avoids cancellation.
             direction[:, k] += torch.where(direction[:, k] < 0, -1, 1)
             self._householder_vectors.append(_normalise(direction))

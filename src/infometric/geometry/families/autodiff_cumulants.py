@@ -17,27 +17,26 @@ class AutodiffCumulants(Cumulants):
 
     Args:
         mean_function: Maps natural parameters ``(N, C)`` to the mean ``grad A``, differentiably.
-        natural: The natural parameters, ``(..., C)``.
+        natural: The natural parameters, ``(..., C)`` for a sufficient statistic with C entries.
     """
 
     def __init__(self, mean_function: Callable[[Tensor], Tensor], natural: Tensor) -> None:
         self._mean_function = mean_function
         self._natural = natural
-        super().__init__(self._mean_derivative(()))
+        super().__init__(self._mean_derivative(vectors=()))
 
     def nodes(self) -> Iterator[QuadratureNode]:
-        # Whiten the statistic, so that the rule's weights are well conditioned.
+        # Whiten the statistic, so that the weights of the quadrature rule are well conditioned.
         covariance = self.tensor(2)
         stds = covariance.diagonal(dim1=-2, dim2=-1).clamp_min(1e-150).sqrt()[..., None]
         eigenvalues, eigenvectors = torch.linalg.eigh(covariance / stds / stds.mT)
-        nonzero = (eigenvalues > _NULL_EIGENVALUE)[
-            ..., None, :
-        ]  # a statistic may be redundant, as one-hot is
+        # A redundant statistic, such as a one-hot vector, has null eigenvalues.
+        nonzero = (eigenvalues > _NULL_EIGENVALUE)[..., None, :]
         roots = eigenvalues.clamp_min(_NULL_EIGENVALUE).sqrt()[..., None, :]
         whitening = (eigenvectors / stds / roots * nonzero).movedim(-1, 0).contiguous()
         basis = eigenvectors * stds * roots * nonzero
 
-        whitened = [self._materialise(self.contract, order, whitening) for order in (2, 3, 4)]
+        whitened = [self._materialise(self.contract, order, basis=whitening) for order in (2, 3, 4)]
         return ExplicitCumulants(self.mean, basis, whitened).nodes()
 
     def _contract(self, vectors: Sequence[Tensor]) -> Tensor:

@@ -16,9 +16,12 @@ from infometric.geometry.factors import Factor
 class Family(ABC):
     """A way to read a model's output as one distribution at each position.
 
+    A *position* has one label: it is an example in classification, and a token in a language model.
+    ``event`` is the shape of the output at one position, such as ``(classes,)`` for logits.
+
     Each batch goes through three steps. `read` turns whatever the model returned into one *output* tensor,
     `arrange` puts its axes in the order ``(examples, *positions, *event)``, and `check` validates it. The
-    caller flattens the positions that count into ``N`` rows, so the other methods see ``(N, *event)``.
+    caller flattens the unmasked positions into ``N`` rows, so the other methods see ``(N, *event)``.
 
     The output tensor holds everything that describes a position, including constants from the batch such
     as a known standard deviation. These therefore stay with their example when batches are split or joined.
@@ -35,7 +38,7 @@ class Family(ABC):
 
     @property
     def reads_batch(self) -> bool:
-        """Whether `read` uses the batch, which may then have keys that are no arguments of the model."""
+        """Whether `read` uses the batch, which may then have keys that are not arguments of the model."""
         return False
 
     def reads_pair(self, pair: Any) -> bool:
@@ -73,7 +76,10 @@ class Family(ABC):
 
     @abstractmethod
     def factor(self, output: Tensor) -> Factor:
-        """A factor of the Fisher information with respect to outputs ``(N, *event)``."""
+        """A factor of the Fisher information with respect to outputs ``(N, *event)``.
+
+        That is a list of vectors, its *columns*, whose outer products sum to the matrix at each position.
+        """
 
     @abstractmethod
     def divergence(self, before: Tensor, after: Tensor) -> Tensor:

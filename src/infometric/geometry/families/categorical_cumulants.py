@@ -3,6 +3,9 @@
 On a confident model the textbook formulas, in power sums of the probabilities, cancel: at a logit gap of 21
 they are all rounding error, even in float64. So every formula here treats the likeliest class separately,
 and takes its ``1 - p`` as the sum of the other probabilities.
+
+As in `Cumulants`, ``delta = one_hot(label) - p``, ``I`` is its covariance, and the excess ``T`` is the
+covariance of ``delta delta^T``.
 """
 
 import math
@@ -49,6 +52,8 @@ class CategoricalCumulants(Cumulants):
         scale = self._other_mass.clamp_min(1e-300)
         others = self._other_probs / scale
         diagonal = variances / scale
+        # Off the diagonal, one entry stands for several by being their q-norm: for each pair of entries in
+        # the likeliest class's row and column, and for all the entries among the other classes.
         top_row_and_column = 2 ** (1 / q) * self._top_prob * others
         pair_powers = _class_sum(others**q) ** 2 - _class_sum(others ** (2 * q))
         other_off_diagonal = (self._other_mass**q * pair_powers).clamp_min(0) ** (1 / q)
@@ -57,7 +62,7 @@ class CategoricalCumulants(Cumulants):
         return entrywise_norm(entries, q, -1) * scale[..., 0]
 
     def excess_norm(self, q: float = 2) -> Tensor:
-        """The entrywise ``q``-norm of ``T`` at each position. Any but ``q = 2`` builds the tensor.
+        """The entrywise ``q``-norm of ``T`` at each position. Only ``q = 2`` avoids building the tensor.
 
         For the residuals ``delta`` and ``delta'`` of two independent labels,
 

@@ -1,4 +1,8 @@
-"""The Gaussian and gamma families, with closed forms for their factors and cumulants."""
+"""The Gaussian and gamma families, with closed forms for their factors and cumulants.
+
+A *factor* is a list of vectors, its *columns*, whose outer products sum to the Fisher information. `Family`
+defines the other terms and documents the methods.
+"""
 
 import math
 from dataclasses import dataclass
@@ -84,7 +88,7 @@ class Gaussian(ExponentialFamily):
 
 
 def constant_std(family: Gaussian) -> float:
-    """``family.std`` as a number. With a function, `as_family` has made a `KnownStdGaussian` instead."""
+    """``family.std`` as a number. If it is a function, `as_family` swaps in a `KnownStdGaussian` first."""
     return cast(float, family.std)
 
 

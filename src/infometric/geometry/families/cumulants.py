@@ -44,8 +44,9 @@ class Cumulants(ABC):
     Get them from `ExponentialFamily.cumulants`. They determine the variance of the Fisher estimators that
     sample labels (Soen and Sun, 2021, Theorems 4 and 6).
 
-    The statistic is flattened to size C, which is 1 for a scalar family. With ``delta = t - mean``, the
-    methods use these tensors:
+    The leading axes ``...`` of every shape index the positions, such as examples or tokens, each with its own
+    distribution. The statistic is flattened to size C, which is 1 for a scalar family. With
+    ``delta = t - mean``, the methods use these tensors:
 
     - ``I_ab = E[delta_a delta_b]``, the covariance. It is the Fisher information with respect to the
       natural parameter (Lemma 2).
@@ -175,7 +176,7 @@ class Cumulants(ABC):
         """
         size = self.mean.shape[-1]
         require_memory(
-            64 * self.mean.numel() * size ** (order - 1),
+            64 * self.mean.numel() * size ** (order - 1),  # bytes for eight such tensors in float64
             self.mean.device,
             f"a tensor of order {order} over {size:,} statistics",
             "Use contract() or moment(), which never build it.",

@@ -1,4 +1,8 @@
-"""The categorical, Bernoulli and Poisson families, with closed forms for their factors and cumulants."""
+"""The categorical, Bernoulli and Poisson families, with closed forms for their factors and cumulants.
+
+`Family` defines the terms and documents the methods. ``N`` counts *positions*, such as examples or tokens,
+each of which has a distribution of its own.
+"""
 
 from dataclasses import dataclass
 
@@ -18,7 +22,7 @@ from infometric.geometry.softmax import SoftmaxFactor
 
 @dataclass(frozen=True)
 class Categorical(ExponentialFamily):
-    """One of C classes at each position: the likelihood of the cross-entropy loss.
+    """One of C classes at each position, such as a token: the likelihood of the cross-entropy loss.
 
     The model outputs logits or log-probabilities, and a logit of ``-inf`` masks its class. With
     ``p = softmax(logits)``, the Fisher information with respect to the logits is ``diag(p) - p p^T``. Its
@@ -28,7 +32,7 @@ class Categorical(ExponentialFamily):
     ``Categorical()``.
 
     Args:
-        dim: The output's axis of classes, such as 1 for a segmentation map ``(B, C, H, W)``.
+        dim: The output's axis of classes, such as 1 for a segmentation map ``(examples, C, H, W)``.
 
     Example:
         Two equally likely classes have the information ``[[1/4, -1/4], [-1/4, 1/4]]``:
@@ -41,7 +45,7 @@ class Categorical(ExponentialFamily):
     event_ndim = 1
 
     def __post_init__(self) -> None:
-        check_count("dim", self.dim, least=-64)
+        check_count("dim", self.dim, least=-64)  # an integer; `arrange` checks it against the output's axes
 
     def log_partition(self, natural: Tensor) -> Tensor:
         return natural.logsumexp(-1)

@@ -1,4 +1,4 @@
-"""Cumulants that are stored as tensors, for families whose statistic has only a few entries."""
+"""Cumulants that are stored as tensors, for a sufficient statistic with a small number C of entries."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from infometric.geometry.families.cumulants import Cumulants, QuadratureNode
 
+# The three ways to split four indices into two pairs, as einsum equations.
 _PAIRINGS = ("...ab,...cd->...abcd", "...ac,...bd->...abcd", "...ad,...bc->...abcd")
 
 
@@ -19,8 +20,8 @@ class ExplicitCumulants(Cumulants):
     the entries of ``t`` are nearly collinear.
 
     Args:
-        mean: ``(..., C)``.
-        basis: ``(..., C, C)``.
+        mean: The mean of ``t``, ``(..., C)``.
+        basis: ``(..., C, C)``, with a column for each entry of ``u``.
         tensors: The cumulants of ``u`` of orders 2, 3 and 4, each with that many last axes of size C.
     """
 
@@ -30,11 +31,13 @@ class ExplicitCumulants(Cumulants):
         self._tensors = tensors
 
     def nodes(self) -> Iterator[QuadratureNode]:
-        # The central moments of orders 2 and 3 are the cumulants; order 4 is Soen and Sun's Lemma 5.
+        # The central moments of orders 2 and 3 are the cumulants. That of order 4 adds the products of two
+        # covariances (Soen and Sun, 2021, Lemma 5).
         second, third, fourth_cumulant = self._tensors
         fourth = fourth_cumulant + sum(torch.einsum(pairing, second, second) for pairing in _PAIRINGS)
 
-        # The nodes are fixed directions in u, so the weights of each order solve a linear system.
+        # Each moment is a weighted sum of outer powers of the nodes' vectors (see `QuadratureNode`). Those
+        # are fixed in the coordinates u, so the weights of each order solve a linear system.
         size = self.mean.shape[-1]
         weights_by_order = []
         for order, moment in enumerate((second, third, fourth), start=2):
@@ -57,7 +60,7 @@ class ExplicitCumulants(Cumulants):
 
 
 def scalar_cumulants(mean: Tensor, second: Tensor, third: Tensor, fourth: Tensor) -> Cumulants:
-    """The `Cumulants` of a scalar statistic, from their four values at each position."""
+    """The `Cumulants` of a scalar statistic, from its mean and its cumulants of orders 2, 3 and 4."""
     tensors = [second[..., None, None], third[..., None, None, None], fourth[..., None, None, None, None]]
     return ExplicitCumulants(mean[..., None], torch.ones_like(tensors[0]), tensors)
 

@@ -23,9 +23,13 @@ class ExponentialFamily(Family):
     ``t``, which is also the Fisher information with respect to ``h`` (Soen and Sun, 2021, Lemma 2).
 
     To define a family, implement `log_partition`, `statistic` and `sample`. Override `natural` too if the
-    model's output is not ``h`` itself. Each method treats leading axes as independent positions. Autodiff
-    derives everything else; override `factor` if you have a closed form, which is faster. To test that
-    your methods describe one and the same distribution, use ``im.residual(family, output).ok``.
+    model's output is not ``h`` itself. Autodiff derives everything else; override `factor` if you have a
+    closed form, which is faster. To test that your methods describe one and the same distribution, use
+    ``im.residual(family, output).ok``.
+
+    Each method treats leading axes as independent *positions*, such as examples or tokens, with one
+    distribution at each. In the shapes below, ``N`` counts positions and ``event`` is the shape of the
+    output at one.
 
     Attributes:
         event_ndim: How many trailing axes of the output describe one distribution: 0 for a scalar
@@ -67,12 +71,13 @@ class ExponentialFamily(Family):
     def factor(self, output: Tensor) -> Factor:
         """A factor of the Fisher information with respect to outputs ``(N, *event)``.
 
-        That information is ``L^T Cov(t) L``, where ``L`` is the Jacobian of `natural`. The default builds
-        the matrix by autodiff at each position, and takes its eigendecomposition.
+        That information is ``L^T Cov(t) L``, where ``L`` is the Jacobian of `natural`. A factor is a list of
+        vectors, its *columns*, whose outer products sum to that matrix. The default builds the matrix by
+        autodiff at each position, and takes its eigendecomposition.
         """
         size = output[0].numel()
         require_memory(
-            32 * len(output) * size**2,
+            32 * len(output) * size**2,  # bytes for four float64 matrices per position
             output.device,
             f"the information of {self!r} over {size:,} outputs",
             "Use smaller batches, or give the family a closed-form factor().",

@@ -1,7 +1,7 @@
 """The output distribution of a model with several heads, given as a mapping from each head to its family.
 
 A `Family` reads an output ``(examples, *positions, *event)`` as one distribution at each position, such as a
-token. The base class documents the methods.
+token. ``event`` is the shape of one distribution's parameters. The base class documents the methods.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -27,8 +27,8 @@ class Heads(Family):
     """Several outputs of one model, each with its own family. Their outcomes are independent.
 
     `read` keeps the leading axes that all heads share, as the examples and positions. It flattens the other
-    axes and concatenates the heads into one row for each position. For example, logits ``(B, T, C)`` and
-    Gaussian means ``(B,)`` give ``(B, T * C + 1)``.
+    axes and concatenates the heads into one row for each position. For example, with B examples of T tokens
+    over C classes, logits ``(B, T, C)`` and Gaussian means ``(B,)`` give ``(B, T * C + 1)``.
 
     Attributes:
         families: Each head's family, by its key, attribute or index in what the model returns.

@@ -1,4 +1,7 @@
-"""Turn the ``family`` argument of an entry point (a name, an object or a mapping) into a `Family`."""
+"""Turn a user's ``family`` argument into a `Family`: the distribution that the model's output describes.
+
+The argument is a name, an object, or a mapping with one of these for each head of the model.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace

@@ -2,6 +2,9 @@
 
 Their joint information is block diagonal, and their divergences add up. This serves a model with several
 heads, and ``torch.distributions.Independent``.
+
+A `Geometry` gives that information as a `Factor`: vectors, the *columns*, whose outer products sum to it.
+`infometric.geometry.factors` defines both, with their ``rank``, ``probe`` and ``noise``.
 """
 
 import math
@@ -78,8 +81,8 @@ class ProductGeometry(Generic[G_co]):
 
     def divergence(self, before: Tensor, after: Tensor) -> Tensor:
         divergences = []
-        for (marginal, start), (_, end) in zip(self.split(before), self.split(after), strict=True):
-            divergences.append(marginal.geometry.divergence(start, end).view(len(before), -1))
+        for (marginal, old), (_, new) in zip(self.split(before), self.split(after), strict=True):
+            divergences.append(marginal.geometry.divergence(old, new).view(len(before), -1))
         return torch.cat(divergences, 1).sum(1)
 
 

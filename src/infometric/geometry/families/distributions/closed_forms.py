@@ -19,7 +19,8 @@ MatrixEntries = Mapping[str | tuple[str, str], Tensor]
 # Takes a distribution with the batch shape ``(N,)``, and gives its information matrix.
 Formula = Callable[[Any], MatrixEntries]
 
-_MIN_RATE = 1e-60  # where a rate has underflowed, so has its derivative, and 1 / rate need only be finite
+# A floor that keeps a Poisson's 1 / rate finite. Where the rate has underflowed, so has its derivative.
+_MIN_RATE = 1e-60
 
 
 class GeneralizedPareto(td.GeneralizedPareto):
@@ -80,7 +81,7 @@ def _student_t(distribution: td.StudentT) -> MatrixEntries:
 def _weibull(distribution: td.Weibull) -> MatrixEntries:
     shape = distribution.concentration
     scale = distribution.scale
-    digamma_2 = 1 - np.euler_gamma
+    digamma_2 = 1 - np.euler_gamma  # digamma(2)
     return {
         "scale": (shape / scale) ** 2,
         "concentration": (digamma_2**2 + math.pi**2 / 6) / shape**2,

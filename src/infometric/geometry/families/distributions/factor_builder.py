@@ -1,4 +1,7 @@
-"""Factor a small information matrix at each position, and bound its noise if it is a Monte Carlo estimate.
+"""Factor each distribution's small information matrix, and bound its noise if it is a Monte Carlo estimate.
+
+To factor a matrix is to find vectors, the *columns*, whose outer products sum to it. A *row* holds the
+parameters of one distribution, and the *free* ones are those that depend on the model.
 
 Shapes here: ``n`` rows, ``S`` samples for each, and ``r`` free parameters.
 """
@@ -36,7 +39,7 @@ class MonteCarloTerms:
         return self.left.mT @ self.right / self.left.shape[1]
 
     def diagonal_bound(self) -> Tensor:
-        """The Cauchy-Schwarz bound ``(n, r)`` on the diagonal. Unlike that, it is never small by chance."""
+        """The Cauchy-Schwarz bound ``(n, r)`` on the diagonal of `mean`. Its terms cannot cancel."""
         bound: Tensor = self.left.norm(dim=1) * self.right.norm(dim=1) / self.left.shape[1]
         return bound
 
@@ -104,7 +107,7 @@ class _ScaledEigendecomposition:
                 "or outcomes round to the edge of theirs.\nBound the model's outputs, as a scale by a floor."
             )
         self._units = diagonal.sqrt()[..., None]
-        self._inverse_units = self._units.reciprocal().nan_to_num(0, 0, 0)
+        self._inverse_units = self._units.reciprocal().nan_to_num(nan=0, posinf=0, neginf=0)
         scaled = (matrices + matrices.mT) / 2 * self._inverse_units * self._inverse_units.mT
         eigenvalues, eigenvectors = torch.linalg.eigh(scaled)
         self._roots: Tensor = eigenvalues.flip(1)[:, None].clamp_min(0).sqrt()
@@ -133,12 +136,12 @@ def _noise_coefficients(left: Tensor, right: Tensor) -> Tensor:
 
     # Give the two sides the same size, which leaves their products as they are.
     size_ratio = right[..., :1].norm(dim=1, keepdim=True) / left[..., :1].norm(dim=1, keepdim=True)
-    balance = size_ratio.sqrt().nan_to_num(1)
+    balance = size_ratio.sqrt().nan_to_num(nan=1)
     left = left * balance
     right = right / balance
 
     fourth_moments = (left**4 + right**4).mean(1) / 2
-    inverse_scales = fourth_moments.pow(-0.25).nan_to_num(0, 0, 0)[:, None]
+    inverse_scales = fourth_moments.pow(-0.25).nan_to_num(nan=0, posinf=0, neginf=0)[:, None]
     left = left * inverse_scales
     right = right * inverse_scales
     return rank * _largest_covariance_eigenvalue(left, right)[:, None] * fourth_moments / sample_count

@@ -27,10 +27,12 @@ _DEFAULT_DRAWS = 512
 class Distribution(Family):
     """Any ``torch.distributions`` object as the likelihood, including your own subclasses.
 
-    The object's ``batch_shape`` must be ``(examples, *positions)``. Its Fisher information is exact if there
-    is a closed form, as for most of torch's classes, or if it is a sum over at most 2,048 outcomes.
-    Otherwise it is a Monte Carlo estimate from sampled outcomes. Those take no backward passes through the
-    model, and the error bars include their noise.
+    The object's ``batch_shape`` must be ``(examples, *positions)``: the examples, then any axes along which
+    one example has several independent outcomes, such as its tokens.
+
+    Its Fisher information is exact if there is a closed form, as for most of torch's classes, or if it is a
+    sum over at most 2,048 outcomes. Otherwise it is a Monte Carlo estimate from sampled outcomes. Those take
+    no backward passes through the model, and the error bars include their noise.
 
     A distribution whose support depends on the model, such as a ``Uniform`` with predicted bounds, has no
     Fisher information, and raises `ModelError`.
@@ -104,7 +106,7 @@ class Distribution(Family):
         return flattened.rows
 
     def flat_family(self, event: torch.Size) -> FlatFamily:
-        """The family of the rows of the shape ``event`` that `read` last returned."""
+        """The family that `read` last chose for rows of the shape ``event``, which is ``(width,)``."""
         return self._flat_families[event[0]]
 
     def arrange(self, output: Tensor) -> Tensor:

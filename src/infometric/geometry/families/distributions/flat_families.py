@@ -1,5 +1,8 @@
 """The Fisher information and KL divergence of a flattened distribution, by the most exact method available.
 
+Flattened, each of N distributions is a *row* of ``width`` parameters, so the ``event`` shape that the methods
+take is ``(width,)``. `Family` documents those methods.
+
 `FlatFamily` works for any distribution, by a sum over its outcomes or by Monte Carlo. Its subclasses replace
 that with closed forms, and `flat_family_for` chooses among them.
 """
@@ -75,13 +78,13 @@ class FlatFamily(Family):
         return True
 
     def factor(self, output: Tensor) -> Factor:
-        """A factor of ``E[s s^T]``, where ``s`` is the score of an outcome."""
+        """A factor of ``E[s s^T]``, where the score ``s`` is the gradient of an outcome's ``log_prob``."""
         builder = FactorBuilder(output, self.free)
         for outcomes in weighted_outcomes(self.spec, output, self.draws):
             scores = outcomes.scores(self.free) * outcomes.weights.T[..., None].sqrt()
             if outcomes.sampled:
                 terms = scores * self.draws**0.5  # from the terms of a sum to those of a mean
-                builder.add_estimate(MonteCarloTerms(terms, terms), outcomes.index)
+                builder.add_estimate(MonteCarloTerms(left=terms, right=terms), outcomes.index)
             else:
                 builder.add_exact(scores.mT @ scores, outcomes.index)
         return builder.factor()
@@ -105,7 +108,7 @@ class FlatFamily(Family):
 
     @property
     def base(self) -> ConstructorSpec | None:
-        """The spec of the base distribution, for an ``Independent`` or one whose transforms are constant."""
+        """The spec of the distribution inside an ``Independent`` or under constant transforms, else None."""
         if self.spec.cloned:
             return None
         base = self.spec.children.get("base_distribution")
@@ -159,7 +162,7 @@ class _KLHessianFamily(_ExactFamily):
             free = self.free.to(point.device)
             (gradient,) = torch.autograd.grad(divergence.sum(), point, create_graph=True)
 
-            # Positions are independent, so one backward pass gives the same row of all their Hessians.
+            # The distributions are independent, so one backward pass gives the same row of every Hessian.
             hessian_rows = []
             for entry in gradient[:, free].sum(0):
                 (row,) = torch.autograd.grad(entry, point, retain_graph=True)
@@ -305,7 +308,7 @@ _FAMILY_BY_CLASS: dict[type, type[FlatFamily]] = {
 def flat_family_for(spec: ConstructorSpec, free: Tensor, draws: int) -> FlatFamily:
     """The most exact `FlatFamily` for a spec with these free parameters."""
     general = FlatFamily(spec, free, draws)
-    if spec.cloned:  # it has a density of its own, whatever it derives from
+    if spec.cloned:  # a user's class with its own density or sampler, whatever it derives from
         return general
     if general.base is not None:
         return _WrapperFamily(spec, free, draws)

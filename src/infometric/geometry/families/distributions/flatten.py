@@ -1,4 +1,7 @@
-"""Flatten a batch of distributions into one row of parameters for each, and a spec to build them again."""
+"""Flatten a batch of distributions into one row of parameters for each, and a spec to build them again.
+
+`ConstructorSpec` and its module explain the layout of a row, the *copies* within it, and *cloned* objects.
+"""
 
 import inspect
 from collections.abc import Mapping
@@ -17,7 +20,7 @@ from infometric.core.numerics import to_float64, upcast
 from infometric.geometry.families.distributions.closed_forms import GeneralizedPareto
 from infometric.geometry.families.distributions.spec import ConstructorSpec
 
-# Constructor arguments that are no parameters, or are alternatives to `logits` and `scale_tril`.
+# Constructor arguments that are not parameters, or are alternatives to `logits` and `scale_tril`.
 _SKIPPED_ARGUMENTS = {"self", "validate_args", "probs", "covariance_matrix", "precision_matrix", "lims"}
 
 # Constructor arguments that torch stores under another name.
@@ -111,7 +114,8 @@ def _flatten_parameter(
         return None  # RelaxedOneHotCategorical cannot take a batch of temperatures
 
     batch_shape = distribution.batch_shape
-    flattened = _flatten_tensor(tensor, batch_shape, len(batch_shape) + _parameter_ndim(distribution, name))
+    ndim = len(batch_shape) + _parameter_ndim(distribution, name)
+    flattened = _flatten_tensor(tensor, batch_shape, ndim)
 
     key = (type(distribution), name, tensor.shape)
     if cloned and (flattened is None or key in shared):
@@ -119,7 +123,7 @@ def _flatten_parameter(
         shared.add(key)
         if not tensor.requires_grad:
             return None
-        return _flatten_tensor(_unsqueeze_left(tensor, len(batch_shape)), batch_shape, 0)
+        return _flatten_tensor(_unsqueeze_left(tensor, len(batch_shape)), batch_shape, ndim=0)
 
     if flattened is not None and name == "scale_tril":
         flattened.free.view(tensor.shape[-2:]).tril_()  # the upper triangle is constant

@@ -1,8 +1,12 @@
 """A matrix-free factor for a normal vector of k coordinates with any covariance ``L L^T``.
 
-A row of parameters is the mean followed by the k x k elements of the Cholesky factor ``L``. The Fisher and
-the energetic information are both simple in whitened coordinates, so they share this factor. A probe costs
-O(k^3), where factoring a matrix over the elements of ``L`` would cost O(k^6).
+The factor is a list of vectors, its *columns*, whose outer products sum to an information matrix (see
+`infometric.geometry.factors`). The Fisher and the energetic information are both simple in whitened
+coordinates, so they share the code. A linear combination of the columns costs O(k^3), where factoring a
+matrix over the elements of ``L`` would cost O(k^6).
+
+Each of N distributions has a *row* of parameters: the mean, followed by the k x k elements of the Cholesky
+factor ``L``. The mask ``free`` over a row is True for the parameters that depend on the model.
 """
 
 import math

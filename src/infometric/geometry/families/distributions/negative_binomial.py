@@ -17,8 +17,8 @@ from torch.nn.functional import logsigmoid
 from infometric.core.memory import tile_size
 
 _STEP = 0.3  # of the trapezoidal rule in log t, whose error is about exp(-pi^2 / step)
-_LOG_RANGE = (-36.0, 4.0)  # of t times the kernel's decay rate
-_MIN_DECAY_RATE = 1e-60
+_LOG_RANGE = (-36.0, 4.0)  # the range of log(t * decay_rate) that is integrated over
+_MIN_DECAY_RATE = 1e-60  # keeps t finite where the decay rate is zero
 
 
 def total_count_information(distribution: td.NegativeBinomial) -> Tensor:
@@ -50,8 +50,8 @@ def _gauss_integral(
 ) -> Tensor:
     """Integrate ``kernel(t) E[1 - exp(-t Y)] / (1 - exp(-t))`` with respect to ``log t``.
 
-    The kernel must fall off like ``exp(-decay_rate t)``, which sets the range of ``t`` for each of the ``N``
-    distributions.
+    The kernel must fall off like ``exp(-decay_rate t)``, which sets the range of ``t``. There is one
+    ``decay_rate`` for each distribution in the batch.
     """
     nodes = torch.arange(*_LOG_RANGE, _STEP, dtype=decay_rate.dtype, device=decay_rate.device).exp()
     nodes_per_tile = max(1, tile_size(decay_rate.device) // max(1, len(decay_rate)))

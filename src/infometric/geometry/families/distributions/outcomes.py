@@ -1,6 +1,9 @@
 """Expectations over a distribution's outcomes: an exact sum where they are few, and otherwise Monte Carlo.
 
-Shapes here: ``n`` rows of parameters, and ``S`` outcomes for each.
+A *row* holds the ``width`` parameters of one distribution, which a `ConstructorSpec` builds from it. An
+outcome's *score* is the gradient of its log-probability with respect to the row.
+
+Shapes here: ``n`` rows, and ``S`` outcomes of the shape ``event`` for each.
 """
 
 from collections.abc import Iterator
@@ -48,7 +51,7 @@ class WeightedOutcomes:
         return log_probs_of(self.spec, rows, self.values)
 
     def scores(self, free: Tensor) -> Tensor:
-        """The outcomes' scores with respect to the ``free`` parameters, ``(n, S, free parameters)``."""
+        """The outcomes' scores ``(n, S, r)``, for the r parameters where the mask ``free`` is True."""
         scores = scores_at(self.spec, self.rows.repeat(len(self.values), 1), self.values.flatten(0, 1))
         scores = scores[:, free.to(scores.device)].reshape(*self.weights.shape, -1)
         # An impossible outcome may have a NaN score.
@@ -56,7 +59,7 @@ class WeightedOutcomes:
 
 
 def weighted_outcomes(spec: ConstructorSpec, rows: Tensor, draws: int) -> Iterator[WeightedOutcomes]:
-    """Yield outcomes for all the ``rows``, a tile of rows at a time.
+    """Yield outcomes for all the ``rows``, a group of rows at a time.
 
     Each row gets the smallest set of outcomes that holds all of its probability. A row that has no such set
     gets ``draws`` samples, from torch's global random state.
@@ -108,7 +111,7 @@ def sample(spec: ConstructorSpec, rows: Tensor) -> Tensor:
 
 
 def _tiles(index: Tensor, rows: Tensor, outcome_count: int) -> tuple[Tensor, ...]:
-    """Split indices of ``rows`` so that the scores of ``outcome_count`` outcomes for each fit in one tile."""
+    """Split indices of ``rows`` into groups whose scores, at ``outcome_count`` a row, fit in `tile_size`."""
     if len(index) == 0:
         return ()
     rows_per_tile = tile_size(rows.device) // (outcome_count * rows.shape[1])

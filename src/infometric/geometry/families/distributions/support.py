@@ -51,11 +51,17 @@ def finite_support(distribution: td.Distribution, limit: int) -> Tensor | None:
 
 
 def require_fixed_support(spec: ConstructorSpec, free: Tensor, rows: Tensor) -> None:
-    """Raise `ModelError` if perturbing the ``free`` parameters of ``rows`` moves an end of the support."""
+    """Raise `ModelError` if perturbing the free parameters moves an end of the support.
+
+    Args:
+        spec: Builds the distributions from ``rows``.
+        free: ``(width,)``, True for each parameter that depends on the model.
+        rows: The parameters of N distributions, ``(N, width)``.
+    """
     rows = to_float64(rows)
     # Each parameter moves by a different amount, so that the effects of two cannot cancel.
     steps = torch.arange(2, len(free) + 2, device="cpu").sqrt() * free
-    magnitudes = 1 + rows.nan_to_num(0, 0, 0).abs()
+    magnitudes = 1 + rows.nan_to_num(nan=0, posinf=0, neginf=0).abs()
     perturbed = rows + _PERTURBATION * steps.to(rows) * magnitudes
 
     endpoints_before = _endpoints(spec.build(rows), rows)

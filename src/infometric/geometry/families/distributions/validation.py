@@ -1,7 +1,11 @@
 """Two checks, made once in a run, of what the library has to assume about a user's distribution.
 
-`check_rebuilt` tests that flattening it has lost nothing. `check_score_mean` tests that its ``log_prob`` is
-the density of its ``sample``, on a support that is fixed.
+The library flattens a batch of distributions into a *row* of parameters for each, and a *spec* that builds
+them again. Transforms, and classes with their own density or sampler, are *cloned*: rebuilt from their
+attributes, without the constructor.
+
+`check_rebuilt` tests that this has lost nothing. `check_score_mean` tests that the ``log_prob`` is the
+density of the ``sample``, on a support that is fixed.
 """
 
 import inspect
@@ -22,7 +26,7 @@ from infometric.geometry.families.distributions.spec import ConstructorSpec
 _LOG_PROB_TOLERANCE = 0.02  # allows for an original in half precision
 _CHECKED_ROWS = 8
 _SCORE_DRAWS = 2048
-_MAX_Z_SCORE = 7
+_MAX_Z_SCORE = 7  # how many standard errors the mean score may be from zero
 
 
 def check_rebuilt(original: td.Distribution, flattened: Flattened) -> bool:
@@ -64,7 +68,10 @@ def check_rebuilt(original: td.Distribution, flattened: Flattened) -> bool:
 
 
 def check_score_mean(family: FlatFamily, rows: Tensor) -> None:
-    """Raise `ModelError` if sampled scores fail a z-test for the mean zero, which a regular family has."""
+    """Raise `ModelError` if the scores of sampled outcomes fail a z-test for the mean zero.
+
+    A score is the gradient of an outcome's log-probability with respect to the parameters.
+    """
     if not all(_stores_only_arguments(spec) for spec in family.spec.walk()):
         return
 
@@ -95,7 +102,8 @@ def _original_log_probs(original: td.Distribution, outcomes: Tensor, like: Tenso
 def _mixes_rows(spec: ConstructorSpec, rows: Tensor, outcomes: Tensor) -> bool:
     """Whether one row's log-probability depends on the parameters of another.
 
-    That happens if a class takes the mean of all elements of a shared tensor, once each row has its own copy.
+    A learnt tensor that all examples share is copied into every row. A class that reduces over the whole of
+    that tensor, as ``.mean()`` does, then mixes the rows.
     """
     row_count = len(rows)
     # With every row present twice, the first half's log-probabilities must have no gradient in the second.

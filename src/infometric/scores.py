@@ -35,7 +35,8 @@ def from_scores(
 ) -> Metric:
     """Estimate the Fisher or the energetic information from n outcomes that were drawn from the model.
 
-    Let ``S`` have the scores as its rows, ``C`` be ``S`` less its mean row, and ``D`` be the distances. Then
+    Let ``S`` have the scores as its rows, ``C`` be ``S`` less its mean row, and ``D`` be the distances. The
+    Fisher ``F`` and the energetic information ``E`` over the P parameters are then estimated as
 
         F = S^T S / n,      E = -C^T D C / (n - 1)^2.
 
@@ -61,7 +62,8 @@ def from_scores(
         >>> im.from_scores(scores).trace(), im.from_scores(scores, torch.cdist(outcomes, outcomes)).trace()
         (1.0, 4.0)
     """
-    # Each form is `left^T right`, where `left` holds the scores. `degree` is that of the U-statistic, if any.
+    # Each form is `left^T right`, where `left` holds the scores. Two of them are U-statistics: means over all
+    # sets of `degree` different samples.
     layout, left = _as_score_matrix(scores)
     count = len(left)
     notes: tuple[str, ...] = ()
@@ -85,8 +87,8 @@ def from_scores(
 
     stderr = None
     if degree is not None and count > 1:
-        # The diagonal is a sum of one term per sample. A U-statistic, which averages over `degree` samples at
-        # a time, has `degree` times the standard error that independent terms would give it.
+        # The diagonal is a sum of one term per sample. A U-statistic has `degree` times the standard error
+        # that independent terms would give it.
         terms = to_float64(block.left * block.right)
         stderr = layout.unflatten(layout.cast(degree * math.sqrt(count) * terms.std(0)))
 
@@ -133,8 +135,8 @@ def per_sample_scores(
 
     layout = Layout.of(named_parameters)
     count = len(log_probs)
-    size = 3 * count * layout.size * layout.dtype.itemsize
-    require_memory(size, layout.device, f"holding {count:,} scores", "Use fewer samples or parameters.")
+    nbytes = 3 * count * layout.size * layout.dtype.itemsize
+    require_memory(nbytes, layout.device, f"holding {count:,} scores", "Use fewer samples or parameters.")
 
     with torch.enable_grad():
         if not _depends_on_any(log_probs, list(named_parameters.values())):
@@ -162,7 +164,7 @@ def _depends_on_any(log_probs: Tensor, parameters: list[Tensor]) -> bool:
 def _as_named_parameters(parameters: object) -> Mapping[str, Tensor]:
     """Check the argument of `per_sample_scores`. Tensors that have no names are numbered."""
     if isinstance(parameters, nn.Module):
-        return select_parameters(parameters, None)
+        return select_parameters(parameters, patterns=None)
 
     named: Mapping[str, Any]
     if isinstance(parameters, Mapping):
@@ -221,7 +223,7 @@ def _as_distance_matrix(distances: ArrayLike, count: int) -> Tensor:
 
 
 def _semidefinite_factors(scores: Tensor, distances: ArrayLike) -> tuple[Tensor, Tensor]:
-    """``C`` and ``-D C / (n - 1)^2``, both ``(n, P)`` in float64 and centred over the samples."""
+    """``C`` and ``-D C / (n - 1)^2`` of `from_scores`, ``(n, P)`` in float64, centred over the samples."""
     count = len(scores)
     centred = to_float64(scores) - to_float64(scores).mean(0)
     product = _as_distance_matrix(distances, count).to(centred.device) @ centred
@@ -237,7 +239,10 @@ def _unbiased_right_factor(scores: Tensor, distances: ArrayLike) -> Tensor:
 
 
 def _u_centre(distances: Tensor) -> Tensor:
-    """Subtract from distances ``(n, n)`` their row and column effects, which would add only noise."""
+    """Centre distances ``(n, n)``: keep the zero diagonal, and make every row and column sum to zero.
+
+    The row and column effects that this subtracts would add only noise.
+    """
     count = len(distances)
     if count < 4:
         raise DataError(f"The unbiased form needs at least 4 samples, not {count}.")

@@ -133,8 +133,8 @@ class Metric(ABC):
         """The sum of each parameter's diagonal, with its standard error.
 
         Use these errors to compare layers. They cannot be derived from `stderr`, because the errors of one
-        parameter's elements are correlated. With ``error="dataset"`` and one probe for each example, they are
-        upper bounds.
+        parameter's elements are correlated. With ``error="dataset"`` and only one random backward pass
+        (probe) for each example, they are upper bounds.
 
         Returns:
             For each parameter's name, ``(trace, standard error)``. The error is None where it is unknown.
@@ -419,7 +419,7 @@ class Metric(ABC):
 
         new_device = self.layout.device if device is None else as_device(device)
         layout = replace(self.layout, device=new_device, dtype=dtype or self.layout.dtype)
-        return self._converted(1.0, layout)
+        return self._converted(factor=1.0, layout=layout)
 
     def select(self, params: str | Sequence[str], *more: str) -> Self:
         """The metric over fewer parameters: the submatrix with their rows and columns, and their error bars.

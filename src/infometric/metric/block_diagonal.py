@@ -206,7 +206,7 @@ class BlockDiagonal(Metric):
         return type(self)(self.structure, blocks, layout, self.provenance, stderr, uncertainty)
 
     def _restricted(self, layout: Layout) -> Self:
-        stderr, uncertainty = self._converted_errors(1, layout)
+        stderr, uncertainty = self._converted_errors(factor=1, layout=layout)
         blocks = restrict_blocks(self.blocks, self.layout, layout)
         return type(self)(self.structure, blocks, layout, self.provenance, stderr, uncertainty)
 

@@ -129,7 +129,7 @@ class Block(ABC):
         if self._min_eigenvalue + damping > threshold:
             return self.eigenvalues + damping
 
-        names = abridge(self.names, 2)
+        names = abridge(self.names, most=2)
         if self._min_eigenvalue < 0:
             raise SolveError(
                 f"The metric has negative curvature: its block of {names} has the eigenvalue "

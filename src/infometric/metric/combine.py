@@ -24,7 +24,8 @@ def combine(infos: Iterable[Metric]) -> Metric:
 
     Args:
         infos: Metrics of one model, family and structure, which must be ``"diagonal"``, ``"margins"``,
-            ``"block"`` or ``"dense"``. Their replicates are kept if all have the same number.
+            ``"block"`` or ``"dense"``. Their replicates (see `Metric.resample`) are kept if all have the
+            same number.
 
     Returns:
         A metric of that structure, on the device of the first and in the widest of their dtypes.

@@ -46,7 +46,7 @@ def stderr_of_sum(
 
 
 def pooled_population_stderr(shards: Sequence[Metric], noise_sources: Sequence[int]) -> PackedTensors:
-    """The population standard errors of the mean over all examples of some disjoint shards.
+    """The standard errors of the mean over some disjoint shards, as an estimate of their population's.
 
     The variance of that mean is ``S / (N (N - 1))``, where ``S`` is the sum of squared deviations of all N
     examples. As in an analysis of variance, ``S`` has a part within each shard and a part between them.
@@ -61,12 +61,13 @@ def pooled_population_stderr(shards: Sequence[Metric], noise_sources: Sequence[i
     shard_stderr = [_packed_stderr(shard) for shard in shards]
 
     correlated = stderr_of_sum(shards, weights, noise_sources)
-    independent = stderr_of_sum(shards, weights, range(len(shards)))
+    independent = stderr_of_sum(shards, weights, noise_sources=range(len(shards)))
 
     # Variances are added by `hypot`, and subtracted in factored form, so that no square is out of range.
     stderr: PackedTensors = {}
     for key, upper in correlated.items():
         lower = independent[key]
+        # The bound on the covariance of shared draws: sqrt(upper^2 - lower^2).
         stderr[key] = (upper - lower).clamp_min(0).sqrt() * (upper + lower).sqrt()
 
         pooled_mean = sum(means[key] * weight for means, weight in zip(shard_means, weights, strict=True))

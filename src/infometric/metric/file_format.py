@@ -49,7 +49,7 @@ _JSON_FIELDS: dict[str, Callable[[Any], bool]] = {
 
 @dataclass(frozen=True)
 class MetricFile:
-    """Everything that a metric's file holds. The fields are the arguments of `BlockDiagonal`."""
+    """Everything that a metric's file holds. `BlockDiagonal` takes the same arguments, and describes them."""
 
     structure: str
     blocks: Sequence[Block]
@@ -210,7 +210,7 @@ def _parse_provenance(metadata: Mapping[str, str]) -> Provenance:
 
 
 def _migrate_exact(estimator: str) -> bool:
-    """A migration for older files without the key ``exact``: only their estimators' text records it."""
+    """Infer `Provenance.exact` from the estimators' names, for older files that lack the key ``exact``."""
     return all(name.startswith("Exact(") for name in estimator.split(" and "))
 
 
@@ -275,7 +275,7 @@ def _fits_parameters(block: Block, layout: Layout) -> bool:
 
 
 def _check_error_shapes(contents: MetricFile) -> None:
-    """Check that the standard errors and the replicates have the shapes of the values that they describe."""
+    """Check that the standard errors and the replicates (groups' means) fit the values that they describe."""
     measured_shapes = dict(contents.layout.shapes)
     for block in contents.blocks:
         if isinstance(block, MarginsBlock):

@@ -24,12 +24,13 @@ from infometric.metric.solvers import (
     with_symmetric_backward,
 )
 
-_ROWS_PER_SWEEP = 32  # each row keeps two copies of a batch's outputs in memory
+# How many vectors are multiplied in one pass over the data. Each keeps two copies of a batch's outputs.
+_ROWS_PER_SWEEP = 32
 _MIN_LANCZOS_PRODUCTS = 40  # Lanczos iteration takes about this many products at the least
 
 
 class Products(Protocol):
-    """The operations on a matrix ``G`` that is not stored. Each call is a sweep: one pass over the data set.
+    """The operations on a ``(P, P)`` matrix ``G`` that is not stored. Each one reads the data set again.
 
     Attributes:
         rtol: The relative residual that a solve can reach, given the rounding error of the products.
@@ -169,7 +170,7 @@ class Implicit(Metric):
         return type(self)(diagonal, self._products, self._scale * factor)
 
     def _restricted(self, layout: Layout) -> Self:
-        diagonal = self._diagonal_metric(self._diagonal, 1, layout)
+        diagonal = self._diagonal_metric(self._diagonal, factor=1, layout=layout)
         products = _SubmatrixProducts(self._products, self.layout, layout)
         return type(self)(diagonal, products, self._scale)
 

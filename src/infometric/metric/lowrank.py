@@ -1,4 +1,7 @@
-"""The block of the ``"sampled"`` structure: a matrix of rank at most n, whose algebra is done in n x n."""
+"""The block of the ``"sampled"`` structure: a matrix of rank at most n, whose algebra is done in n x n.
+
+It is built from n sampled gradients. ``size`` is the number of elements of the block's parameters.
+"""
 
 from dataclasses import dataclass
 

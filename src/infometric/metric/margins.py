@@ -41,8 +41,9 @@ def margins_of(name: str, diagonal: Tensor) -> RowsAndColumns:
 class MarginsBlock(Block):
     """A diagonal matrix over one parameter, of which only the row and column sums are known.
 
-    In the shape of each of the parameter's matrices, the diagonal is taken to be the rank-one table with
-    those sums: ``outer(rows, columns) / total``.
+    The diagonal has one element for each of the parameter's, and the sums are taken in the parameter's shape
+    (see `as_stack`). In that shape, each matrix of the diagonal is taken to be the rank-one table with those
+    sums: ``outer(rows, columns) / total``.
 
     Attributes:
         values: The row sums of all matrices, and then their column sums: ``(matrices * (rows + columns),)``.

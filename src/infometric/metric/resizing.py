@@ -2,6 +2,8 @@
 
 `Metric.select` takes submatrices. Padding lets two metrics be added although the model has gained parameters
 between them, or a parameter has gained rows, as a classifier's head does with new classes.
+
+A `Block` is the part of a stored matrix over some parameters, and a `Layout` lists their names and shapes.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -109,7 +111,7 @@ def pad_blocks(
         if members:
             padded.append(pad_to_one_block(members, old_layout, new_layout.only(names)))
         else:  # only the other term has these parameters, so take its block times zero
-            padded.append(other_block_of[names[0]].converted(0, new_layout))
+            padded.append(other_block_of[names[0]].converted(factor=0, layout=new_layout))
     return padded
 
 
@@ -184,7 +186,7 @@ def note_padding(provenance: Provenance, old_layout: Layout, new_layout: Layout)
     if not names:
         return provenance
     return provenance.noting(
-        f"A part of this sum lacks {abridge(names, 4)}, or their last rows, and counts as zero there."
+        f"A part of this sum lacks {abridge(names, most=4)}, or their last rows, and counts as zero there."
     )
 
 

@@ -77,7 +77,7 @@ def lanczos(apply: Operator, layout: Layout, k: int, scale: float) -> tuple[Tens
         if k == 1:
             break
 
-        largest_remaining = largest_orthogonal_to(eigenvectors, 1, math.sqrt(epsilon))[0]
+        largest_remaining = largest_orthogonal_to(eigenvectors, count=1, tolerance=math.sqrt(epsilon))[0]
         if largest_remaining <= eigenvalues[-1] + 100 * epsilon * eigenvalues[0]:
             break
-    return (eigenvalues - 1) * scale, eigenvectors
+    return (eigenvalues - 1) * scale, eigenvectors  # undo the shift and the scaling

@@ -1,4 +1,7 @@
-"""Conjugate gradients, for a matrix that is known only through its products with vectors."""
+"""Conjugate gradients, for a matrix that is known only through its products with vectors.
+
+The matrix ``G`` is ``(P, P)``, and n vectors are held as the rows of a tensor ``(n, P)``.
+"""
 
 import math
 from collections.abc import Callable
@@ -15,7 +18,7 @@ from infometric.metric.checks import as_nonnegative
 Operator = Callable[[Tensor], Tensor]
 Value = TypeVar("Value")
 
-_MIN_PROGRESS = 0.9  # a restart that does not bring the residual below this fraction of the last has stalled
+_MIN_PROGRESS = 0.9  # each restart must shrink the residual below this fraction, or the solve has stalled
 
 
 class SolveError(InfometricError, ArithmeticError):

@@ -24,8 +24,9 @@ from infometric.core.wording import paragraph, printable
 
 _COLUMNS = ("parameter", "shape", "trace", "+/-", "share", "rel. error", "path")
 _LEFT_ALIGNED = ("parameter", "path")
-_MAX_UNGROUPED_ROWS = 16  # a longer table has one row for each role in repeated blocks
+_MAX_UNGROUPED_ROWS = 16  # a longer table is shortened by `by_role`
 _ASCII_HEADER_RULE = box.Box(str(box.SIMPLE_HEAD).replace("─", "-"), ascii=True)
+# What the errors are distances from, for each value of `Provenance.error`.
 _ERROR_REFERENCE = {
     "dataset": "from the exact matrix of these inputs",
     "population": "from the population's matrix",

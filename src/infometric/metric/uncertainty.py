@@ -13,7 +13,7 @@ from infometric.core.numerics import cast_like
 from infometric.core.random import keyed_generator
 from infometric.core.wording import Phrase
 
-_MAX_MEDIAN_SIZE = 2**22  # of more elements than this, the median is taken over a random sample
+_MAX_MEDIAN_SIZE = 2**22  # with more elements than this, the median is taken over a random sample
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,8 @@ class Uncertainty:
     Attributes:
         trace_stderr: The standard error of each parameter's trace; empty if those are unknown.
         group_sizes: The number of examples in each group; empty without replicates.
-        group_means: For each parameter, every group's mean of the measured values, ``(G, *shape)``.
+        group_means: For each parameter, every group's mean of its diagonal, or of that diagonal's row and
+            column sums if only those are stored, ``(G, *shape)``.
     """
 
     trace_stderr: Mapping[str, float] = field(default_factory=dict)

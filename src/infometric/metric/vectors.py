@@ -1,4 +1,7 @@
-"""Convert vectors between the forms that users give and the rows ``(n, P)`` that the algebra works on."""
+"""Convert vectors between the forms that users give and the rows ``(n, P)`` that the algebra works on.
+
+Those are n vectors, each flat over all P elements of the parameters.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -39,7 +39,7 @@ def sum_of_blocks(blocks: Sequence[Block], weights: Sequence[float]) -> Block:
     if kronecker_blocks:
         return approximate_kronecker_sum(kronecker_blocks, weights)
 
-    field = blocks[0].linear_in
+    field = blocks[0].linear_in  # the name of the tensor that the matrix is linear in
     summed = torch.zeros_like(blocks[0].tensors[field])
     for weight, block in zip(weights, blocks, strict=True):
         summed.add_(block.tensors[field].view_as(summed), alpha=weight)
@@ -79,7 +79,7 @@ def _join_distinct(descriptions: Iterable[str]) -> str:
 
 
 def _merge_paths(records: Sequence[Provenance]) -> dict[str, str]:
-    """All the paths that each parameter took. It is ``unused`` only if no term used it."""
+    """Each parameter's `Metric.paths` in all terms, joined by ``+``; ``unused`` only if no term used it."""
     paths_taken: dict[str, set[str]] = defaultdict(set)
     for record in records:
         for name, path in record.paths.items():

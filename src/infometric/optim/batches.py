@@ -1,4 +1,8 @@
-"""The batches given to `NaturalGradient.observe`, and how far a step moves the predictions on them."""
+"""The batches given to `NaturalGradient.observe`, and how far a step moves the predictions on them.
+
+A *position* is one prediction of an example, such as a token. A *geometry* measures the divergence between
+two outputs at a position: the KL divergence, or the squared energy distance.
+"""
 
 import math
 from collections.abc import Callable, Sequence

@@ -79,7 +79,7 @@ def _pseudo_inverse_direction(metric: Metric, gradient: Vector) -> Vector:
 
 
 def _apply_pseudo_inverse(block: Block, rows: Tensor, examples: int) -> Tensor:
-    """Multiply ``rows (K, P)`` by the pseudo-inverse of a block that is a mean over some ``examples``."""
+    """Multiply each row by the pseudo-inverse of a block that is a mean over some ``examples``."""
     eigenvalues = block.eigenvalues
     threshold = 0 if block.kind == "diagonal" else _zero_threshold(block, examples)
     divisors = eigenvalues.where(eigenvalues.abs() > threshold, torch.inf)

@@ -1,7 +1,7 @@
 """Exact damped solves, in the space of the parameters or of the examples, whichever is smaller.
 
 The metric is ``J^T J``, where the N rows of ``J`` are the gradients of all examples' backward passes. With
-fewer rows than parameters it is cheaper to keep ``J``, and to factorise ``J J^T``, which is ``(N, N)``.
+fewer rows than the P parameters, it is cheaper to keep ``J`` and factorise ``J J^T``, which is ``(N, N)``.
 """
 
 import torch
@@ -19,7 +19,7 @@ from infometric.metric.checks import require_finite
 from infometric.metric.lowrank import LowRankBlock
 from infometric.metric.solvers import Operator
 
-_REFINEMENT_STEPS = 3
+_REFINEMENT_STEPS = 3  # how often `invert_low_rank` moves more of its remainder into J^T a
 
 
 class RowAccumulator(Accumulator):
@@ -42,10 +42,9 @@ class RowAccumulator(Accumulator):
             self._filled += len(rows)
 
     def finalize(self, provenance: Provenance) -> Metric:
-        rows = (
-            self._rows[: self._filled] * self.example_count**-0.5
-        )  # so that J^T J is a mean over the examples
-        block = LowRankBlock(tuple(self.layout.shapes), rows, rows)
+        # Scaled so that J^T J is a mean over the examples.
+        rows = self._rows[: self._filled] * self.example_count**-0.5
+        block = LowRankBlock(tuple(self.layout.shapes), left=rows, right=rows)
         require_finite(block.diagonal(), "The metric", "Rescale the inputs, or use float64.")
         return BlockDiagonal("sampled", [block], self.layout, provenance)
 

@@ -1,4 +1,8 @@
-"""The optimizer's hyperparameters: their defaults, and the checks of the user's values."""
+"""The optimizer's hyperparameters: their defaults, and the checks of the user's values.
+
+A *relative* damping is a multiple of the metric's mean eigenvalue. A *structure* is the form in which the
+metric is stored, such as ``"dense"`` or ``"kfac"``.
+"""
 
 import math
 from collections.abc import Mapping

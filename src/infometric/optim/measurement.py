@@ -1,4 +1,8 @@
-"""Choose how a step measures the metric: exactly on a full batch, and cheaply on minibatches."""
+"""Choose how a step measures the metric: exactly on a full batch, and cheaply on minibatches.
+
+The *structure* is the form in which the metric is stored, such as ``"dense"`` or ``"kfac"``. The *estimator*
+sets the backward passes, each of which gives one gradient for every example.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -8,8 +12,8 @@ from infometric.geometry.factors import Geometry
 from infometric.optim.batches import ObservedBatches
 from infometric.optim.hyperparameters import structure_defaults
 
-# The most parameters for which the default structure is dense. For the first number, the dense matrix costs
-# about as little as K-FAC. For the second it costs a few hundred gradients, however many examples there are.
+# The most parameters for which the default structure is dense. At the minibatch limit the dense matrix costs
+# about as little as K-FAC. At the full-batch limit it costs a few hundred gradients, for any batch size.
 _MAX_DENSE_ON_MINIBATCH = 100
 _MAX_DENSE_ON_FULL_BATCH = 1000
 
@@ -80,9 +84,9 @@ def _plan_exact_solve(
         estimator = Probe(passes)
     elif isinstance(estimator, Probe):
         passes = min(passes, estimator.passes)
-    rows = observed.examples * passes
+    rows = observed.examples * passes  # one gradient for each example and pass
 
-    # Averaging the metric, or using it for several steps, needs the (P, P) matrix itself.
+    # Averaging the metric, or using it for several steps, needs the matrix itself, and not just the rows.
     needs_matrix = group["averaging"] or (group["refresh"] or 1) > 1
     keeps_rows = rows < parameters and not needs_matrix
     system_size = rows if keeps_rows else parameters

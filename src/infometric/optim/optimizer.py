@@ -36,8 +36,8 @@ from infometric.optim.running_metric import RunningMetric
 from infometric.optim.trust_region import MINIBATCH_RADIUS, TrustRegion
 from infometric.optim.update import ParameterUpdate
 
-# A saved state without a true "chooses" has one structure for all steps. Unless the user gave that structure,
-# it is dense for up to this many parameters, and otherwise K-FAC.
+# If the key "chooses" of a saved state is false or missing, the optimizer that saved it used one structure
+# for all steps. Unless the user gave that structure, it is dense for up to this many parameters, else K-FAC.
 _MAX_DENSE_IN_FIXED_STATE = 1000
 
 
@@ -68,8 +68,9 @@ class NaturalGradient(torch.optim.Optimizer):
             and on the model's size.
         max_divergence: The trust region: the KL divergence, or the squared energy distance, that a step may
             cause per example, as measured on the observed batches. By default the KL divergence per position
-            is bounded instead: by 0.25 for classes, and otherwise by 0.05. On a full batch the latter is
-            0.25, or more once the line search has shown that the fit is far off.
+            (one prediction, such as a token) is bounded instead: by 0.25 for classes, and otherwise by 0.05.
+            On a full batch the latter is 0.25, or more once the line search has shown that the fit is far
+            off.
         reduction: Whether the loss takes the ``"sum"`` or the ``"mean"`` over each example's positions, such
             as tokens or pixels. By default the sum, with a warning if the first gradient looks like a mean's.
         weight_decay: Adds ``weight_decay / 2`` times the parameters' squared norm to the loss.
@@ -82,7 +83,7 @@ class NaturalGradient(torch.optim.Optimizer):
         params: Names or glob patterns of the parameters to train. By default all that require a gradient.
         forward: ``forward(model, batch)``, as in `infometric.fisher`.
         weights: A function from a batch to the weights that the loss gives its examples or positions.
-        seed: The seed of the probes.
+        seed: The seed of the random vectors (probes) with which the metric is measured.
 
     Example:
         >>> import torch, infometric as im
@@ -147,7 +148,7 @@ class NaturalGradient(torch.optim.Optimizer):
         self._engine = engine
         self._arguments = _FixedArguments(family, structure, estimator, reduction)
         self._running_metric = RunningMetric(engine, energetic or family, initial_structure)
-        self._chooses_structure = structure is None
+        self._chooses_structure = structure is None  # whether each step picks its own structure
         self._history = _StepHistory(int(seed))
         self._trust_region = TrustRegion()
         self._batches: list[Any] = []
@@ -302,7 +303,8 @@ class NaturalGradient(torch.optim.Optimizer):
             raise ArgumentError(
                 "There is no batch to measure the metric on.\nCall observe(batch) before step()."
             )
-        running_metric.measure(self._batches, plan, hyperparameters.averaging**age, history.probe_seed)
+        decay = hyperparameters.averaging**age
+        running_metric.measure(self._batches, plan, decay, history.probe_seed)
         history.measured = history.steps
 
     def _move(

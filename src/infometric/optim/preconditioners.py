@@ -1,4 +1,4 @@
-"""Inverses of a damped metric, for each structure, that are cheap enough to apply at every step."""
+"""Inverses of a damped metric, for each way of storing it, that are cheap enough to apply at every step."""
 
 import torch
 from torch import Tensor
@@ -18,13 +18,14 @@ _CG_TOLERANCE = 1e-3
 _CG_MAX_PRODUCTS = 50
 
 _MIN_SKETCHED_FEATURES = 256  # a smaller Kronecker factor is always inverted exactly
-_FEATURES_PER_EIGENVECTOR = 8  # a sketch keeps one eigenvector for this many features
+_FEATURES_PER_EIGENVECTOR = 8  # `_sketched_inverse` keeps one eigenvector for this many features
 
 
 def preconditioner(metric: Metric, damping: float) -> Operator:
-    """A positive definite approximation of ``(G + damping Id)^-1``, as a function of rows ``(1, P)``.
+    """A positive definite approximation of ``(metric + damping Id)^-1``, as a function of one row ``(1, P)``.
 
-    It is exact for a dense, low-rank or diagonal block. Any factorisation is done here, once.
+    P is the number of parameters. The result is exact for a dense, low-rank or diagonal block. Any
+    factorisation is done here, once.
     """
     if not isinstance(metric, BlockDiagonal):
         return lambda rows: _truncated_cg(metric, rows, damping)
@@ -62,7 +63,7 @@ def _invert_kronecker(block: KroneckerBlock, damping: float) -> Operator:
     solve_inputs = _invert_factor(block.inputs, damping**0.5 / pi)
 
     def solve(rows: Tensor) -> Tensor:
-        matrices = block.fold(rows)[0]  # the one row as weight matrices, (G, outputs, inputs)
+        matrices = block.fold(rows)[0]  # the one row as weight matrices, (groups, outputs, inputs)
         matrices = solve_outputs(matrices.mT).mT
         matrices = solve_inputs(matrices)
         return block.unfold(matrices[None])
@@ -73,7 +74,7 @@ def _invert_kronecker(block: KroneckerBlock, damping: float) -> Operator:
 def _invert_factor(factors: Tensor, dampings: Tensor) -> Operator:
     """Multiplication from the right by ``(factor + damping Id)^-1``.
 
-    There are ``factors (G, n, n)`` and ``dampings (G,)`` for the G groups of a layer.
+    There are ``factors (G, n, n)`` and ``dampings (G,)`` for a layer's G groups, as in a grouped convolution.
     """
     damped = factors.clone()
     diagonal = damped.diagonal(dim1=1, dim2=2)

@@ -1,4 +1,7 @@
-"""Warn about a loss that averages over each example's positions, when the metric sums over them."""
+"""Warn about a loss that averages over each example's positions, when the metric sums over them.
+
+A *position* is one prediction of an example, such as a token or a pixel.
+"""
 
 import warnings
 
@@ -15,7 +18,7 @@ from infometric.geometry.families.base import Family
 from infometric.optim.batches import ObservedBatches
 from infometric.optim.running_metric import RunningMetric
 
-_MIN_RATIO_TO_NOISE = 0.5  # of the squared norms; below it, the loss looks like a mean
+_MIN_RATIO_TO_NOISE = 0.5  # below this |gradient|^2 / |label noise|^2, the loss looks like a mean
 
 
 def warn_if_mean_reduction(
@@ -77,17 +80,18 @@ def _output_noise(
 ) -> Tensor:
     """A random gradient of the loss in a batch's outputs, for labels from the model itself.
 
-    A probe of the Fisher ``F`` has the covariance of the log loss's gradient. In the energetic metric ``E``,
-    an energy score's gradient is about ``E F^-1`` times that, so a probe of ``E`` is scaled by the ratio of
-    the two probes' norms.
+    A *probe* of a matrix is a random vector with that covariance. One of the ``family``'s Fisher ``F`` has
+    the covariance of the log loss's gradient. If the ``geometry`` is an energetic metric ``E``, an energy
+    score's gradient is about ``E F^-1`` times that, so a probe of ``E`` is scaled by the ratio of the two
+    probes' norms.
     """
     metric_factors = Factors(geometry, positions, generator, Tally())
     fisher_factors = Factors(family, positions, generator, Tally())
 
     row_vectors = []
     for rows in positions.chunks():
-        metric_probe = metric_factors.at(rows).probe(0, generator)
-        fisher_probe = fisher_factors.at(rows).probe(0, generator)
+        metric_probe = metric_factors.at(rows).probe(skip=0, generator=generator)
+        fisher_probe = fisher_factors.at(rows).probe(skip=0, generator=generator)
         scale = norm(metric_probe) / (norm(fisher_probe) or 1)
         row_vectors.append((rows, metric_probe * scale))
     return positions.assemble(row_vectors)

@@ -40,7 +40,7 @@ class RunningMetric:
 
     Attributes:
         engine: The model. All measurements share it, so that the model is checked only once.
-        geometry: Gives ``M``.
+        geometry: Gives ``M`` at any output of the model.
         kind: ``"Fisher"``, or ``"energetic"`` if ``M`` comes from a distance between outcomes.
         structure: How the latest measurement represents ``G``: a key of `STRUCTURES`, such as ``"kfac"``.
         metric: The average so far; None before the first measurement.
@@ -79,7 +79,6 @@ class RunningMetric:
             return
 
         layout = self.engine.layout
-        # Gradients that are kept as they are cannot be averaged with later ones.
         sums = (
             RowAccumulator(layout, plan.kept_gradients)
             if plan.kept_gradients
@@ -95,6 +94,7 @@ class RunningMetric:
             sums = self._sums
 
         metric = sums.finalize(provenance)
+        # A `RowAccumulator` cannot be averaged with later measurements, so it is not kept.
         self._set_average(
             structure, metric, trace_sum / sums.example_count, sums=None if plan.kept_gradients else sums
         )
@@ -155,14 +155,14 @@ class RunningMetric:
 
 
 def _estimate_output_trace(step: StepWithGraph, seed: int, batch_index: int) -> float:
-    """The trace of ``M``, summed over a batch, as ``|z|^2`` for a random probe with ``E[z z^T] = M``.
+    """The trace of ``M``, summed over a batch, as ``|z|^2`` for a *probe*: a random ``z`` of covariance M.
 
-    It only sets a scale, so one probe for each position is precise enough.
+    It only sets a scale, so one probe for each position (each prediction, such as a token) is precise enough.
     """
     generator = keyed_generator(step.generator.device, seed, batch_index)
     squared_norms = []
     for rows in step.positions.chunks():
-        probe = step.factor(rows).probe(0, generator)
+        probe = step.factor(rows).probe(skip=0, generator=generator)
         weighted_probe = step.positions.apply_weights(rows, probe)
         squared_norms.append(norm(weighted_probe) ** 2)
     return sum(squared_norms)

@@ -3,6 +3,9 @@
 Two limits keep a step safe. The *radius* sets its first length: how far the metric may predict that it moves
 the outputs, such as logits. The *divergence bound* is then checked by running the model: how far its output
 distribution has really moved.
+
+The *damping* is added to the metric's diagonal before it is inverted, here as a multiple of its mean
+eigenvalue. A step's *length* is a multiple of the direction that the solve gives (see update.py).
 """
 
 import math
@@ -15,9 +18,9 @@ from infometric.geometry.families.discrete import Bernoulli, Categorical
 
 MINIBATCH_RADIUS = 0.14
 
-# The default bounds on the KL divergence per position. Between classes, the divergence grows only in
-# proportion to a change in the logits. In other families it grows as the change's square or exponential, so
-# examples outside a minibatch can suffer far more than those inside it.
+# The default bounds on the KL divergence per prediction, such as a token. Between classes, the divergence
+# grows only in proportion to a change in the logits. For other distributions it grows as the change's square
+# or exponential, so examples outside a minibatch can suffer far more than those inside it.
 _CLASSIFICATION_BOUND = 0.25
 _MINIBATCH_BOUND = 0.05
 _FULL_BATCH_BOUND = 0.25

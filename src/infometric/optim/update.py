@@ -52,7 +52,7 @@ class ParameterUpdate:
         closure_result: What the closure returned at the start; None without a closure.
         loss: That result as a float, plus the penalty of weight decay; NaN without a closure.
         loss_rounding: The change in the loss that rounding can hide.
-        gradient: The flat gradient of the loss and the penalty, ``(P,)``.
+        gradient: The gradient of the loss and the penalty, as one flat vector over all parameters.
     """
 
     def __init__(self, engine: Engine, weight_decay: float, closure: Callable[[], Any] | None) -> None:
@@ -173,7 +173,7 @@ class ParameterUpdate:
             if improved and abs(factor - 1) <= _LENGTH_TOLERANCE:
                 break
 
-            max_factor = 4.0 if improved else 0.5
+            max_factor = 4.0 if improved else 0.5  # after a failed trial, at least halve the length
             length *= min(max(factor, 0.1), max_factor)
 
         return best_length, best_loss

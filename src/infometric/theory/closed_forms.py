@@ -2,6 +2,10 @@
 
 A ``pairing`` of None selects the diagonal, which is computed a batch at a time in memory linear in the
 parameters. With a `Pairing`, the dense matrix's components are computed one example at a time.
+
+A *step* is one batch after its forward pass, and a *position* is one prediction of an example. The Fisher of
+a position's outputs is a sum of outer products of *columns*. `Probe` gives some columns a backward pass each,
+and sums the others with random signs into a *probe* (see `infometric.estimators.probe`).
 """
 
 from collections.abc import Iterator
@@ -100,7 +104,7 @@ def _diagonal_probe_components(step: StepWithGraph, passes: int) -> VarianceComp
     fisher = units.zeros()
     variance = units.zeros()
 
-    for assignment in assign_passes(step, step.positions.counts > 0, columns=passes - 1, probes=1):
+    for assignment in assign_passes(step, examples=step.positions.counts > 0, columns=passes - 1, probes=1):
         earlier_squares = units.zeros()
         for rows, vectors, is_probed in _factor_columns(step, assignment):
             squares = units.squares(step.positions.assemble([(rows, vectors)]))
@@ -133,6 +137,7 @@ def _dense_probe_components(
     gradient_rows = []
     probed_flags = []
     for rows, vectors, is_probed in _factor_columns(step, assignment):
+        # A row's index is example * len(mask) + position.
         position_outputs = outputs[output_index[rows % len(mask)]]
         gradient_rows.append(to_float64(flat_gradient(position_outputs, parameters, vectors)))
         probed_flags.append(is_probed)
@@ -146,11 +151,11 @@ def _dense_probe_components(
 
 
 def _factor_columns(step: StepWithGraph, assignment: PassAssignment) -> Iterator[tuple[Tensor, Tensor, bool]]:
-    """The columns of the factor of the output-space Fisher, as `Probe` splits it for some examples.
+    """The columns of the examples in an ``assignment``, position by position.
 
     Yields:
-        The rows of one position in each example, the column at each of those rows, and whether `Probe`
-        gives the column a random sign rather than a backward pass of its own.
+        The rows (indices among all the batch's positions) of one position in each example, the column at
+        each of them, and whether `Probe` gives the column a random sign rather than a pass of its own.
     """
     rank = step.family.rank(step.positions.event)
     for rows in step.positions.one_per_example(assignment.examples):
@@ -165,7 +170,11 @@ def _factor_columns(step: StepWithGraph, assignment: PassAssignment) -> Iterator
 
 
 def _batch_components(units: UnitDiagonals, fisher: Tensor, variances: list[Tensor]) -> VarianceComponents:
-    """Sum per-example tables over a batch. ``variances`` are ``V1``, and ``V2`` and ``X`` if known."""
+    """Sum tables of ``units``, which have a row for each example, over a batch.
+
+    ``variances`` has a table for ``first_order_variance`` and, if they are known, for ``hessian_variance``
+    and ``cross_covariance``.
+    """
     fisher_sum = units.sum_over_examples(fisher)
     squares_sum = units.sum_over_examples(fisher.square(), power=2)
     variance_sums = [units.sum_over_examples(table, power=2) for table in variances]

@@ -1,4 +1,7 @@
-"""The components from which the variance of every estimator follows (Soen and Sun, appendix F)."""
+"""The components from which the variance of every estimator follows (Soen and Sun, appendix F).
+
+The docstring of `infometric.theory` has the notation.
+"""
 
 from dataclasses import dataclass
 from typing import Self
@@ -55,7 +58,7 @@ class VarianceComponents:
             return self.first_order_variance
 
         v1, v2, x = self._second_order_terms()
-        # Between two different entries, Cov(F1_ij, F2_kl) differs from Cov(F2_ij, F1_kl).
+        # With four axes, X holds Cov(Score_ij, NegativeHessian_kl), which is not symmetric in ij and kl.
         twice_x = x + x.permute(2, 3, 0, 1) if x.ndim == 4 else 2 * x
         return alpha**2 * v1 + (1 - alpha) ** 2 * v2 + alpha * (1 - alpha) * twice_x
 
@@ -96,7 +99,7 @@ class VarianceComponents:
 
 
 def alpha_and_samples(estimator: object) -> tuple[float, int]:
-    """The arguments of the `Mixed` estimator that equals an estimator which draws labels."""
+    """Express `Score`, `NegativeHessian` or `Mixed` as the ``alpha`` and ``samples`` of a `Mixed`."""
     if isinstance(estimator, Mixed):  # which NegativeHessian is too, with an alpha of 0
         return float(estimator.alpha), estimator.samples
     if isinstance(estimator, Score):

@@ -58,8 +58,9 @@ class Expansion:
     What is expanded is the natural parameter of the output distribution, such as a classifier's logits. From
     it follow the exact Fisher, any estimate of it, the estimates' variances and the `bounds`, all in float64.
 
-    In the shapes, the input has T independent positions (one, for a classifier), each with a sufficient
-    statistic of size C, and there are P parameters.
+    In the shapes, the input has T independent positions, or predictions: one for a classifier, and one for
+    each token of a language model. Each has an output of the shape ``event`` and a sufficient statistic of
+    size C. There are P parameters.
 
     Attributes:
         family: The output distribution.

@@ -1,4 +1,7 @@
-"""Hessian-vector products, and estimates from them for Hessians that are too large to materialise."""
+"""Hessian-vector products, and estimates from them for Hessians that are too large to materialise.
+
+P is the number of parameters. The *natural parameters* are those of the output distribution, such as logits.
+"""
 
 import math
 from collections.abc import Sequence
@@ -49,7 +52,8 @@ def sketch_hessians(natural: Tensor, parameters: Sequence[Tensor], probes: int, 
 def jackknife_largest_eigenvalue(grams: Tensor) -> Tensor:
     """The jackknife pseudo-values ``(probes,)`` of the largest eigenvalue of the mean of ``grams``.
 
-    Noise inflates the largest eigenvalue of a mean. The mean of the pseudo-values corrects for that bias.
+    ``grams`` is the result of `sketch_hessians`. Noise inflates the largest eigenvalue of a mean, and the
+    mean of the pseudo-values corrects for that bias.
     """
     total = grams.sum(0)
     with_all_probes: Tensor = torch.linalg.eigvalsh(total)[-1]

@@ -2,7 +2,7 @@
 
 Every formula for the covariance of the entries ``ij`` and ``kl`` of a symmetric ``(P, P)`` estimate is built
 from three kinds of product. A pairing evaluates them, so that one formula gives either each entry's variance
-or all the covariances.
+or all the covariances. P is the number of parameters.
 """
 
 from abc import ABC, abstractmethod

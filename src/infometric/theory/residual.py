@@ -1,4 +1,8 @@
-"""`residual`: test a family, or a model with it, by the identity of Soen and Sun's appendix I."""
+"""`residual`: test a family, or a model with it, by the identity of Soen and Sun's appendix I.
+
+That residual is the estimate of `Score` minus that of `NegativeHessian`. It is not a label's residual
+``t(y) - E[t]``, which `Expansion.residuals` gives. The docstring of `infometric.theory` has the notation.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -35,12 +39,12 @@ class Residual:
     """The result of `residual`. ``print`` says whether the test passed.
 
     Attributes:
-        value: The estimated residual at each of N positions with E outputs, ``(N, E, E)``. For a model, its
+        value: The estimated residual for each of N predictions of E outputs, ``(N, E, E)``. For a model, its
             mean over the examples along the K ``directions``, ``(K, K)``.
         stderr: The standard error of each entry of ``value`` if the family is right, in closed form.
         z: The largest absolute z-score, among the entries of ``value`` and of the drawn statistics' mean.
-        directions: For a model, orthonormal rows ``(K, P)``: the identity for up to 32 parameters, and
-            otherwise 16 random directions.
+        directions: For a model with P parameters, orthonormal rows ``(K, P)``: the identity if P is at most
+            32, and otherwise 16 random directions.
     """
 
     value: Tensor
@@ -92,7 +96,7 @@ def residual(
         family: The family to test.
         output: A few outputs, laid out as a model's. Avoid outputs at which an outcome that matters would be
             drawn fewer than about ten times. With a ``model``, give its inputs instead, as for `fisher`.
-        samples: The number of draws at each position.
+        samples: The number of draws for each prediction, such as each row of logits.
         seed: The seed of the draws.
         model: A model of any size, in whose parameters to take the Hessian.
         params: Names or glob patterns of the model's parameters to include.
@@ -148,7 +152,7 @@ class _ResidualEstimate(NamedTuple):
 
     def z_scores(self) -> Tensor:
         """Each entry's absolute value over its standard error."""
-        rounding = 1e-9 * self.fisher.abs().max()  # which even an entry without variance has
+        rounding = 1e-9 * self.fisher.abs().max()  # even an entry without variance has rounding error
         return self.value.abs() / (self.variance.sqrt() + rounding + _TINY)
 
 
@@ -157,7 +161,7 @@ def _family_residual(family: ExponentialFamily, output: Any, samples: int, seed:
     if not isinstance(output, Tensor):
         output = torch.as_tensor(output, device="cpu")
     arranged = family.arrange(to_float64(output.detach()))
-    event_shape = arranged.shape[arranged.ndim - family.event_ndim :]
+    event_shape = arranged.shape[arranged.ndim - family.event_ndim :]  # that of one position's output
     outputs = arranged.reshape(-1, *event_shape)
     family.cumulants(outputs)  # raises if an output is invalid
 
@@ -196,7 +200,7 @@ def _model_residual(sweep: ClosedFormSweep, samples: int, seed: int) -> Residual
     fields = zip(*estimates, strict=True)
     total = _ResidualEstimate(*(torch.stack(field).sum(0) for field in fields))
 
-    # A score's variance is the Fisher's diagonal, of which a zero is raised to the size of rounding.
+    # A score's variance is the Fisher's diagonal. The floor allows for rounding error where that is zero.
     score_variance = total.fisher.diagonal().clamp_min(1e-18 * float(total.fisher.max()))
     score_stderr = (score_variance / samples).sqrt()
     z = _largest([total.z_scores(), total.mean_score.abs() / (score_stderr + _TINY)])

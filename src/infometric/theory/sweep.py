@@ -1,4 +1,7 @@
-"""A sweep (one pass over the data) that evaluates closed forms on each batch, and draws no labels."""
+"""A sweep (one pass over the data) that evaluates closed forms on each batch, and draws no labels.
+
+A *step* is one batch after its forward pass. A *position* is one prediction of an example, such as a token.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -102,9 +105,15 @@ class ClosedFormSweep:
 
         differentiation = SecondOrder() if second_order else Differentiation()
         loop = Loop(
-            self.engine, self.source, self.family, self._progress, differentiation, visit, key=(self._seed,)
+            self.engine,
+            self.source,
+            geometry=self.family,
+            progress=self._progress,
+            differentiation=differentiation,
+            watch=visit,
+            key=(self._seed,),
         )
-        loop.run(Schedule())
+        loop.run(Schedule())  # the base class asks for no backward passes; `visit` does all the work
 
         if not has_positions:
             raise DataError(

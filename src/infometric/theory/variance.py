@@ -1,4 +1,8 @@
-"""Closed forms for a data set: `variance`, `covariance`, `cross_covariance` and `optimal_alpha`."""
+"""Closed forms for a data set: `variance`, `covariance`, `cross_covariance` and `optimal_alpha`.
+
+P is the number of parameters. A ``pairing`` says for which pairs of a matrix's entries the covariance is
+computed (see pairing.py); None stands for the variance of the diagonal alone.
+"""
 
 import sys
 from collections.abc import Sequence
@@ -54,8 +58,8 @@ def variance(
     ``delta`` is the label's sufficient statistic minus its mean, and ``X`` is the `cross_covariance`. With N
     samples on each of B inputs, the variance is the sum over the inputs, divided by ``B^2 N``.
 
-    Examples with several positions are covered too, and so is `Probe`. For a diagonal, the variance of
-    `Score` or `Probe` costs about as much as a run of `Exact`.
+    Examples with several positions (predictions, such as one for each token) are covered too, and so is
+    `Probe`. For a diagonal, the variance of `Score` or `Probe` costs about as much as a run of `Exact`.
 
     Args:
         model: The model, as for `fisher`.
@@ -210,7 +214,7 @@ def optimal_alpha(
 def _estimator_covariance(
     sweep: ClosedFormSweep, estimator: Estimator, pairing: Pairing | None, error: ErrorTarget
 ) -> Tensor:
-    """An estimate's covariance for the pairs of a ``pairing``; for None, its diagonal's flat variance."""
+    """An estimate's covariance, in the shape of the ``pairing``, or ``(P,)`` for the diagonal."""
     check_choice("error", error, ("dataset", "population"))
     if isinstance(estimator, Probe | Exact):
         passes = estimator.passes if isinstance(estimator, Probe) else sys.maxsize  # enough to be exact

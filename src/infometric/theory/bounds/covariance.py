@@ -1,4 +1,8 @@
-"""Bounds on the covariance of `Score` and `NegativeHessian` at one input: on its norm, and on each entry."""
+"""Bounds on the covariance of `Score` and `NegativeHessian` at one input: on its norm, and on each entry.
+
+`infometric.bounds` defines the letters. In a shape, as for `Expansion`, T instead counts the input's
+positions (predictions, such as tokens), C the natural parameters of each, and P the model's parameters.
+"""
 
 import math
 from numbers import Real
@@ -56,7 +60,8 @@ def hessian_covariance(at: Expansion, *, samples: int = 1, p: float = 2, sharp: 
     Sun's Theorem 8 at ``p=2``, and their Theorem A.6 at ``p=math.inf``. The norms and the arguments are those
     of `score_covariance`.
 
-    If the expansion has only probed the Hessian, the bound at ``p=2`` is an estimate, and has a ``stderr``.
+    If the expansion has only the Hessian's products with random vectors (the ``probes`` of `expand`), the
+    bound at ``p=2`` is an estimate, and has a ``stderr``.
     """
     check_expansion(at)
     check_count("samples", samples)

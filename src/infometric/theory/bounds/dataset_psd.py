@@ -1,6 +1,7 @@
 """The probability that `NegativeHessian` is positive semidefinite on a data set.
 
 This extends Soen and Sun's Theorem 10 from one input to a data set, whose Fisher has a far higher rank.
+`infometric.bounds` defines the letters. A *position* is one prediction of an example, such as a token.
 """
 
 from collections.abc import Iterator, Sequence
@@ -56,9 +57,9 @@ def dataset_psd_probability(
     Here ``D`` is the estimate's deviation from the Fisher ``F`` with one label for each position. The damped
     estimate can be indefinite only if ``W D W`` has an eigenvalue below -1, so this is Markov's inequality.
 
-    The bound is at least that of Soen and Sun's Theorem 10 (`psd_probability`), which takes the smallest
-    eigenvalue of ``F`` in every direction. What it subtracts from 1 falls with more examples. Directions in
-    which both ``F`` and ``D`` vanish, as when all of a softmax's logits shift together, are left out.
+    The bound rises towards 1 with more examples. It is at least that of Soen and Sun's Theorem 10
+    (`psd_probability`), which takes the smallest eigenvalue of ``F`` in every direction. Directions in which
+    both ``F`` and ``D`` vanish, as when all of a softmax's logits shift together, are left out.
 
     Args:
         model: The model, as for `fisher`. Its dense Fisher must fit in memory.
@@ -102,7 +103,7 @@ def dataset_psd_probability(
 class _WhitenedDeviation:
     """Sums ``E|W D W|_F^2`` over the examples, where an example's deviation ``D`` is ``-delta . H``.
 
-    Building it takes one sweep, for the exact Fisher from which ``W`` follows.
+    Building it takes one pass over the data, for the exact Fisher from which ``W`` follows.
 
     Attributes:
         squared_norms: Each probe's estimate of the sum, ``(probes,)``; or the exact sum, ``(1,)``.
@@ -142,16 +143,17 @@ class _WhitenedDeviation:
     def add_batch(self, step: StepWithGraph) -> None:
         """Add the examples of one batch.
 
-        A probe of the factor of ``I`` has the same covariance as a label's residual ``delta``, so it takes
-        its place. One probe serves all examples at once: their signs are independent, so the products of
-        different examples' terms have mean zero.
+        ``I`` is factored into columns whose outer products sum to it. A *probe*, their sum with random signs,
+        has the same covariance as a label's residual ``delta``, so it takes its place. One probe serves all
+        examples at once: their signs are independent, so the products of different examples' terms have mean
+        zero.
         """
         family = self._sweep.family
         whitening = self._whitening
         parameters = list(step.parameters.values())
         outputs = outputs_at(step.evaluation.output.values, step.positions.rows)
         natural = natural_parameters(family, outputs)
-        factor = ExplicitFactor.of_matrices(family.cumulants(outputs).tensor(2), natural)
+        factor = ExplicitFactor.of_matrices(family.cumulants(outputs).tensor(order=2), like=natural)
         generator = keyed_generator(natural.device, step.generator.initial_seed())
 
         passes = natural.numel() * (1 + len(whitening)) if self._probes is None else 2 * self._probes
@@ -166,7 +168,7 @@ class _WhitenedDeviation:
             return signs_like(natural.new_empty(1, count), generator).to(whitening)
 
         null_and_range_vectors = (random_signs(len(self._axes)) * self._null_and_range) @ self._axes
-        products = deviation_times(factor.probe(0, generator), null_and_range_vectors)
+        products = deviation_times(factor.probe(skip=0, generator=generator), null_and_range_vectors)
         self._null_and_range_norms += (products @ self._axes.T).square().sum(1)
         if len(whitening) == 0:
             return
@@ -177,7 +179,7 @@ class _WhitenedDeviation:
             return
 
         for probe in range(self._probes):
-            residual = factor.probe(0, generator)
+            residual = factor.probe(skip=0, generator=generator)
             products = deviation_times(residual, random_signs(len(whitening)) @ whitening)
             self.squared_norms[probe] += (products @ whitening.T).square().sum()
 

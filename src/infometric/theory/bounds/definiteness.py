@@ -1,4 +1,7 @@
-"""Bounds on how likely `NegativeHessian` is to be indefinite at one input, and by how much."""
+"""Bounds on how likely `NegativeHessian` is to be indefinite at one input, and by how much.
+
+`infometric.bounds` defines the letters. A *position* is one prediction of the input, such as a token.
+"""
 
 import torch
 from torch import Tensor
@@ -42,7 +45,7 @@ def psd_probability(at: Expansion, *, samples: int = 1, sharp: bool = False) -> 
         total_variance = at.variance(NegativeHessian()).sum()
         numerator = min(squared_radii * statistic_variances.sum(), total_variance)
     else:
-        largest_variance = torch.linalg.eigvalsh(at.cumulants.tensor(2)).max()
+        largest_variance = torch.linalg.eigvalsh(at.cumulants.tensor(order=2)).max()
         numerator = len(radii) * squared_radii * largest_variance
     return probability_bound(float(numerator / eigenvalues[0] ** 2), samples)
 
@@ -75,6 +78,6 @@ def eigenvalue_floor(at: Expansion, labels: Tensor, *, sharp: bool = False) -> B
 
 
 def _spectral_radii(at: Expansion) -> Tensor:
-    """The largest absolute eigenvalue of each natural parameter's Hessian, ``(T * C,)``."""
+    """The largest absolute eigenvalue of each natural parameter's Hessian, flat over all positions."""
     eigenvalues: Tensor = torch.linalg.eigvalsh(stacked_hessians(at))
     return eigenvalues.abs().amax(-1)

@@ -36,8 +36,9 @@ class Layer:
     Attributes:
         name: The linear layer's name in the model.
         inputs: ``hbar_l``: the layer's input, followed by a 1 if it has a bias.
-        to_outputs: ``B_{l+1} D_l``, the Jacobian in the layer's output ``W_l hbar_l``, ``(C, out_features)``.
-        to_inputs: ``B_l``, the Jacobian in the layer's input, ``(C, in_features)``.
+        to_outputs: ``B_{l+1} D_l``, the Jacobian of the network's outputs with respect to the layer's output
+            ``W_l hbar_l``, ``(C, out_features)``.
+        to_inputs: ``B_l``, their Jacobian with respect to the layer's input, ``(C, in_features)``.
         frobenius: The bound of Lemma 14 on the Frobenius norm of `jacobian`, with the ``actual`` norm.
         spectral: The bound of Lemma 15 on its tensor spectral norm, with the ``actual`` norm.
     """
@@ -105,7 +106,7 @@ def layer_jacobians(model: nn.Module, example: Tensor) -> dict[str, Layer]:
         10 (actual 10)
     """
     model = unwrap(model)
-    named_modules = list(_flatten_sequential(model, ""))
+    named_modules = list(_flatten_sequential(model, name=""))
     names = [name for name, _ in named_modules]
     modules = [module for _, module in named_modules]
 
@@ -118,7 +119,7 @@ def layer_jacobians(model: nn.Module, example: Tensor) -> dict[str, Layer]:
         )
     stops = [*starts[1:], len(modules)]
 
-    with eval_context(model, []):
+    with eval_context(model, selected=[]):
         before_first_layer = nn.Sequential(*modules[: starts[0]])
         hidden = before_first_layer(_copy_for_model(example, model))
         stages = []

@@ -1,6 +1,7 @@
 """The norms of the statistic's covariance ``I`` and excess fourth moment ``T``, and bounds on them.
 
-An input's positions are independent parts of one label, so these norms are over all positions together.
+An input's positions (its predictions, such as one for each token) are independent parts of one label, so
+these norms are over all positions together. They are entrywise. `infometric.bounds` defines the letters.
 """
 
 import math
@@ -13,7 +14,8 @@ from infometric.geometry.families.categorical_cumulants import CategoricalCumula
 from infometric.geometry.families.cumulants import Cumulants, entrywise_norm
 from infometric.theory.bounds.result import Bound, norm_bound
 
-_MAX_EXCESS_ELEMENTS = 2**22  # a larger T is not materialised: its norms, but for Frobenius's, are bounded
+# A larger T is not materialised. Its Frobenius norm is still exact, and its other norms are only bounded.
+_MAX_EXCESS_ELEMENTS = 2**22
 
 
 def excess_moment(cumulants: Cumulants, *, sharp: bool = False) -> Bound:
@@ -40,7 +42,7 @@ def excess_moment(cumulants: Cumulants, *, sharp: bool = False) -> Bound:
     else:
         value = math.sqrt(2) * (fourth_moments.sqrt() + variances).sum() ** 2
 
-    actual, _ = joint_excess_norm(cumulants, 2)
+    actual, _ = joint_excess_norm(cumulants, q=2)
     return norm_bound(float(value), actual=float(actual))
 
 
@@ -62,7 +64,7 @@ def information(cumulants: Cumulants) -> Bound:
     """
     _check_cumulants(cumulants)
     variances, _ = cumulants.marginals()
-    return norm_bound(float(variances.sum()), actual=float(joint_information_norm(cumulants, 2)))
+    return norm_bound(float(variances.sum()), actual=float(joint_information_norm(cumulants, q=2)))
 
 
 def joint_information_norm(cumulants: Cumulants, q: float) -> Tensor:
@@ -117,7 +119,7 @@ def _excess_norm_bound(cumulants: Cumulants, q: float) -> Tensor:
         moment_bound = 16 * (variances * (1 - cumulants.mean).clamp_min(1e-15) ** 3).sum(-1)
     else:
         moment_bound = fourth_moments.pow(0.25).sum(-1) ** 4  # Minkowski's inequality
-    one_norm_bound = moment_bound + cumulants.information_norm(1) ** 2
+    one_norm_bound = moment_bound + cumulants.information_norm(q=1) ** 2
     return one_norm_bound ** (2 / q - 1) * frobenius ** (2 - 2 / q)
 
 

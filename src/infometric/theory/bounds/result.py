@@ -13,7 +13,7 @@ class Bound:
         vacuous: Whether the bound says nothing, as "the probability is at least 0" does.
         note: Why it is vacuous, or a caveat about how it was computed.
         actual: The quantity that it bounds, where that is known.
-        stderr: The standard error of ``value``, if that is estimated from probes.
+        stderr: The standard error of ``value``, if that is estimated from random vectors (probes).
     """
 
     value: float

@@ -115,7 +115,8 @@ def tensor_version(tensor: Tensor) -> int:
 def preserve_versions(tensors: tuple[Tensor, ...]) -> AbstractContextManager[Any]:
     """A context that resets the tensors' version counters on exit, so that earlier graphs stay valid.
 
-    Without it, a model that writes to its weights gets autograd's own error, and others are unaffected.
+    If torch lacks this feature, the context does nothing. A model that writes to its weights then gets
+    autograd's own error, and others are unaffected.
     """
     preserve = getattr(torch.autograd.grad_mode, "_unsafe_preserve_version_counter", None)
     return nullcontext() if preserve is None else preserve(tensors)
@@ -201,6 +202,8 @@ CheckpointHandler = Callable[[partial[Any], Callable[[], Any] | None], AbstractC
 
 
 class _Interception(NamedTuple):
+    """One use of `intercept_checkpoints`: its handler, and the generators to close when it ends."""
+
     handler: CheckpointHandler
     generators: weakref.WeakSet[Generator[None, None, None]]
 

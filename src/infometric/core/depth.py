@@ -21,7 +21,8 @@ class ParameterLocation:
     Attributes:
         pattern: Its name with ``*`` for the number of its block. Parameters with the same role share this.
         stack: The name of its outermost block, without the number; empty if it is in no block.
-        depth: The numbers of its stage and its block. An expert has those of the block that holds it.
+        depth: The numbers of its stage and its block. In a mixture of experts, an expert has those of the
+            block that holds it.
     """
 
     pattern: str
@@ -46,7 +47,8 @@ def locate_parameters(names: Collection[str]) -> dict[str, ParameterLocation]:
 def _find_blocks(parameter_paths: Collection[_NamePath]) -> set[_NamePath]:
     """The numbered modules that are repeated blocks.
 
-    Those of one list are blocks if they hold further modules, and one has all the names that another has.
+    The members of a list, such as ``h.0`` and ``h.1``, are blocks if they hold further modules, and some
+    member has all the parameter names that another has, ignoring numbers.
     """
     # For each list of modules, and each of its members, the names of the parameters within that member.
     contents: dict[_NamePath, dict[str, set[_NamePath]]] = defaultdict(lambda: defaultdict(set))

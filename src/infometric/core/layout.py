@@ -1,4 +1,4 @@
-"""Select the parameters that a metric covers, and map them to and from one flat vector."""
+"""Select the parameters that a metric (an information matrix) covers, and map them to one flat vector."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -95,7 +95,7 @@ class Layout:
         Args:
             tensors: The user's mapping from names to tensors.
             what: The mapping's description, as the subject of an error message.
-            others: Whether to ignore further names, and not to refuse them.
+            others: Whether names outside the layout are ignored. By default they are an error.
         """
         picked = {}
         for name, value in tensors.items():

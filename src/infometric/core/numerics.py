@@ -11,6 +11,7 @@ from infometric.core.wording import Phrase
 RESCALE = Phrase("Rescale the inputs or the outputs, or use {float64}.")
 
 _MAX_EXPONENT_STEP = 100  # so that 2**step is a normal float32
+_MIN_UNSCALED_NORM = 1e-12  # a smaller norm is computed again from scaled values, in case squares underflowed
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -54,7 +55,7 @@ def cast_like(tensor: Tensor, like: Tensor) -> Tensor:
 
 
 def absmax(tensor: Tensor) -> Tensor:
-    """The largest magnitude, or NaN if there is one. It needs no temporary and no host synchronisation."""
+    """The largest magnitude, or NaN if any element is. It needs no temporary and no host synchronisation."""
     if tensor.numel() == 0:
         return tensor.new_zeros(())
     return torch.maximum(tensor.amax(), -tensor.amin())
@@ -80,7 +81,7 @@ def norm(tensor: Tensor) -> float:
     if tensor.ndim > 1:  # row by row, as one long float32 sum would lose digits
         row_norms = torch.linalg.vector_norm(tensor, dim=-1)
         unscaled = float(torch.linalg.vector_norm(to_float64(row_norms)))
-        if 1e-12 < unscaled < math.inf:
+        if _MIN_UNSCALED_NORM < unscaled < math.inf:
             return unscaled
 
     largest = float(absmax(tensor))

@@ -11,12 +11,12 @@ class Provenance:
     """The settings and counts of a run, all plain values that JSON can hold.
 
     Attributes:
-        kind: ``"Fisher"`` or ``"energetic"``.
+        kind: ``"Fisher"``, or ``"energetic"`` for a result of `infometric.energetic`.
         family: The output distribution, as its ``repr``.
         estimator: The estimator, as its ``repr``.
         seed: The seed of the random draws.
-        error: What the error bars measure: the estimator's noise on this data set, or also the sampling of
-            its examples from a population. None if there are no error bars.
+        error: What the error bars measure. ``"dataset"`` is the estimator's noise on this data set, and
+            ``"population"`` adds the sampling of its examples. None if there are no error bars.
         examples: How many examples the mean is over.
         passes: Backward passes per example, on average.
         paths: For each parameter, how its per-example gradients were found.

@@ -23,7 +23,7 @@ _BYTE_SIGNS = torch.tensor(
 def keyed_generator(device: torch.device, *key: int) -> torch.Generator:
     """A generator whose stream depends on ``key`` alone, and is independent of any other key's."""
     digest = hashlib.blake2b(repr([int(number) for number in key]).encode(), digest_size=8).digest()
-    return torch.Generator(device).manual_seed(int.from_bytes(digest) >> 1)
+    return torch.Generator(device).manual_seed(int.from_bytes(digest) >> 1)  # a 63-bit seed
 
 
 def global_states(devices: Iterable[torch.device]) -> dict[torch.device, Tensor]:
@@ -48,7 +48,7 @@ def as_global_rng(generator: torch.Generator) -> Iterator[None]:
     device = generator.device
     states = {}
 
-    # On a device without float64, such draws are made on the CPU, which then needs a derived stream.
+    # If the device lacks float64, draws in that dtype are made on the CPU, which then needs a stream too.
     host = float64_device(device)
     if host.type != device.type:
         key = torch.randint(2**24, (2,), generator=generator, device=device).tolist()
@@ -69,7 +69,7 @@ def signs_like(like: Tensor, generator: torch.Generator) -> Tensor:
 
     # A language model needs millions a batch, so on the CPU each random 64-bit word gives 64 signs.
     words = torch.empty(math.ceil(like.numel() / 64), dtype=torch.int64, device=like.device)
-    octets = words.random_(-(2**63), None, generator=generator).view(torch.uint8)
+    octets = words.random_(-(2**63), to=None, generator=generator).view(torch.uint8)  # int64's whole range
     signs = _BYTE_SIGNS.to(like).index_select(0, octets.int())
     return signs.view(-1)[: like.numel()].view(like.shape)
 

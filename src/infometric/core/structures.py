@@ -14,7 +14,7 @@ class OptimizerDefaults:
         damping: The optimizer damps by ``damping * sqrt(number of parameters) * mean eigenvalue``. The root
             is a rule of thumb: the larger a model, the further its mean eigenvalue lies below the eigenvalues
             that a batch can measure.
-        refresh: How many steps go by between two measurements of the metric.
+        refresh: How many steps go by between two estimates of the matrix.
         passes: How many backward passes the estimator takes on each batch.
     """
 
@@ -30,11 +30,11 @@ class Structure:
     Attributes:
         accumulator: The class that computes it, as ``module:class`` in `infometric.accumulate`. None if it
             is not computed from data.
-        blocks: The classes of block that it is stored as, each a ``module:class`` in `infometric.metric`.
-            Without any, it cannot be saved or averaged.
+        blocks: A result is stored as blocks on the matrix's diagonal. These are their possible classes, each
+            a ``module:class`` in `infometric.metric`. Without any, it cannot be saved or averaged.
         optimizer_defaults: The optimizer's defaults for it; None if the optimizer cannot use it.
         single_block: Whether it is one block over all parameters, including the entries that couple them.
-        additive: Whether a sum of such metrics has the same structure, so that results can be averaged.
+        additive: Whether a sum of such matrices has the same structure, so that results can be averaged.
         replicable: Whether it can also keep separate sums for groups of examples (replicates).
     """
 

@@ -18,7 +18,7 @@ from infometric.core.memory import tile_size
 from infometric.core.numerics import float64_device, ldexp, ldexp_, to_float64
 
 _BATCHES_PER_LEVEL = 128
-_UNDITHERED_TERMS = 128  # the rounding of this many adds up to 1e-5 at the worst
+_UNDITHERED_TERMS = 128  # the rounding errors of this many terms add up to 1e-5 at the worst
 _FLOAT32_EPS = 2.0**-23
 _INVERSE_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2  # its multiples, modulo 1, are evenly spread
 
@@ -114,7 +114,7 @@ class RunningSum:
         restored.exponent, restored._count = state["counts"].tolist()
 
         device = _device_for(state["0"].dtype, device)
-        level_count = len(state) - 1
+        level_count = len(state) - 1  # all entries but "counts"
         restored._levels = [state[str(index)].to(device, copy=True) for index in range(level_count)]
         return restored
 

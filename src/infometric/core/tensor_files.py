@@ -1,7 +1,7 @@
 """Safetensors files with checksums, written and read a tensor at a time.
 
 The safetensors package's writer holds all tensors on the CPU at once, and its reader maps the file, which
-then counts as the process's memory and must not change. So that package only validates the header here.
+then counts as the process's memory and must not change. So that package is used only to validate the header.
 """
 
 import json
@@ -115,7 +115,7 @@ class TensorFile(Mapping[str, Tensor]):
         if _CHECKSUM_KEYS & metadata.keys():
             if metadata["checksum"] != _header_checksum(metadata, self._header):
                 raise ValueError("its metadata is not what was saved, as its key checksum shows")
-            # The key "crc32" may be removed on purpose, but an unknown key in its place is its damaged name.
+            # "crc32" may be removed on purpose, but an unknown key is taken for a damaged spelling of it.
             if "crc32" not in metadata:
                 known_keys = _CHECKSUM_KEYS | set(json.loads(metadata["checked"]))
                 if metadata.keys() - known_keys:

@@ -2,6 +2,9 @@
 
 The checks in `independence` rely on this to tell whether an example's output depends on its batch. Only a
 sample of the positions and classes is compared, since a language model's logits are large.
+
+Outputs have the shape ``(B, T, *event)``: B examples, each with T positions (such as tokens), where ``event``
+is the shape of one position's output, such as ``(classes,)``.
 """
 
 from collections.abc import Sequence
@@ -65,7 +68,7 @@ def _sample_positions(mask: Tensor, limit: int) -> tuple[Tensor, Tensor]:
     """
     length = mask.shape[1]
     limit = min(limit, length)
-    ranks = mask.cumsum(1)
+    ranks = mask.cumsum(1)  # numbers the positions that count, from 1
     wanted_ranks = torch.arange(limit, device=mask.device) * ranks[:, -1:] // limit + 1
     return torch.searchsorted(ranks, wanted_ranks).clamp_max(length - 1), ranks[:, -1]
 
@@ -79,20 +82,21 @@ def _gather(outputs: Tensor, rows: Tensor, positions: Tensor, classes: Tensor) -
 def _within_tolerance(
     observed: Tensor, expected: Tensor, has_positions: Tensor, tolerance: float, shift_invariant: bool
 ) -> bool:
-    """Compare sampled outputs ``(B, T, C)``. Examples that lack positions that count always pass."""
+    """Compare the outputs that `_gather` sampled. An example in which no position counts always passes."""
     identical = (observed == expected) | (observed.isnan() & expected.isnan()) | ~has_positions
     difference = (observed - expected).where(~identical, 0)
 
     # Masked logits are huge, so they are kept out of the means that set the scale.
     if shift_invariant:
         unmasked = (expected > expected.amax(2, keepdim=True) - _MASKED_LOGIT) & has_positions
-        difference = difference - _masked_mean(difference, unmasked, 2)
-        magnitude = (expected - _masked_mean(expected, unmasked, 2)).abs()
+        difference = difference - _masked_mean(difference, unmasked, axes=2)
+        magnitude = (expected - _masked_mean(expected, unmasked, axes=2)).abs()
     else:
         unmasked = (expected.abs() < _MASKED_LOGIT) & has_positions
         magnitude = expected.abs()
 
-    allowed = tolerance * (magnitude + _masked_mean(magnitude, unmasked, (0, 1, 2)) + expected.abs() / 8)
+    mean_magnitude = _masked_mean(magnitude, unmasked, axes=(0, 1, 2))
+    allowed = tolerance * (magnitude + mean_magnitude + expected.abs() / 8)
     mean_squares = (difference / allowed).where(~identical, 0).square().mean((1, 2))
     return bool((mean_squares <= 1).all())
 

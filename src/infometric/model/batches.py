@@ -43,7 +43,7 @@ def select_examples(batch: Any, indices: Iterable[int], batch_size: int, axis: i
         batch: Tensors, arrays and lists of plain values, in any containers.
         indices: The examples to take, in order.
         batch_size: How many examples the batch has.
-        axis: The axis to index, 0 or 1, where both of a tensor's first two axes have that size.
+        axis: The axis to try first, 0 or 1. If its size is not ``batch_size``, the other one is tried.
     """
     index = np.fromiter(indices, np.int64)
     index_on = cache(torch.from_numpy(index).to)  # each copy to an accelerator is a host synchronisation
@@ -137,7 +137,7 @@ def _map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
         items = [_map_leaves(function, item) for item in tree]
         if isinstance(tree, PackedSequence):
             items[1] = tree.batch_sizes  # these must stay on the CPU
-        rebuild = getattr(type(tree), "_make", type(tree))  # a named tuple takes an iterable only there
+        rebuild = getattr(type(tree), "_make", type(tree))  # a named tuple takes an iterable in _make
         return rebuild(items)
 
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):

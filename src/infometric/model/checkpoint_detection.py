@@ -64,7 +64,7 @@ class CheckpointDetector:
                     if not _passed_through_checkpoint(error):
                         raise
                     self._detected = True
-                    self._in_worker_threads = True  # as far as is known, since this thread has seen none
+                    self._in_worker_threads = True  # presumably, since none was detected in this thread
             finally:
                 self._outermost_frame = None
                 self._cleanup.close()

@@ -1,10 +1,10 @@
 """Activation checkpointing that supports per-example gradients.
 
-None of the usual implementations works for the engine as it is. Torch's reentrant checkpoints hide their
-parameters from the autograd graph. Its non-reentrant ones let a saved tensor be read only once. Hugging
-Face's need training mode, and with it dropout. So each checkpointed call, or *block*, is run by
-`_CheckpointedCall` instead, which keeps the whole graph, drops only the tensors saved for the backward pass,
-and recomputes them on demand.
+The engine, which computes those gradients, can use none of the usual implementations. Torch's reentrant
+checkpoints hide their parameters from the autograd graph. Its non-reentrant ones let a saved tensor be read
+only once. Hugging Face's need training mode, and with it dropout. So each checkpointed call, or *block*, is
+run by `_CheckpointedCall` instead, which keeps the whole graph, drops only the tensors saved for the backward
+pass, and recomputes them on demand.
 """
 
 import weakref
@@ -33,8 +33,10 @@ _recompute_contexts = ContextVar[tuple[ContextFactory, ...]]("recompute_contexts
 # In the first few forward passes of a run, some elements of each saved tensor are compared when recomputed.
 _VERIFIED_PASSES = 3
 _SAMPLE_SIZE = 256
+_MAX_TOLERANCE = 1 / 16  # of that comparison, relative to the largest sampled magnitude
 
-# After a block drops this many bytes on the CPU, the heap is trimmed: its graph would keep it from shrinking.
+# After a block drops this many bytes on the CPU, the heap is trimmed, since the block's graph would keep the
+# heap from shrinking by itself.
 _TRIM_THRESHOLD = 2**25
 
 
@@ -297,7 +299,7 @@ class _CheckpointedCall:
 
         # A kernel may round differently each time, and the coarsest dtype's error reaches the other tensors.
         coarsest_eps = max(torch.finfo(sample.dtype).eps for sample in samples.values())
-        tolerance = min(coarsest_eps**0.5, 1 / 16)
+        tolerance = min(coarsest_eps**0.5, _MAX_TOLERANCE)
 
         mismatches = []
         for index, original in samples.items():

@@ -23,8 +23,8 @@ class ModelConventions:
     Attributes:
         is_hugging_face: Whether the model itself is one of Hugging Face's, with or without adapters.
         is_encoder_decoder: Whether its outputs are for a decoder's tokens, and not for its input's.
-        is_causal: Whether position t predicts token t + 1.
-        shifts_labels: Whether position t is scored by label t + 1.
+        is_causal: Whether the output at position t predicts token t + 1.
+        shifts_labels: Whether that output is scored by label t + 1, and not by label t.
         may_have_binary_labels: Whether it may give each token one of a few classes, as a tagger does.
         pad_token_id: The token that pads its inputs, if known.
         virtual_tokens: How many tokens prompt tuning puts before the input.
@@ -57,7 +57,8 @@ class ModelConventions:
         is_lone_decoder = any(
             hasattr(generator_config, name) for name in ("decoder_layers", "num_decoder_layers")
         )
-        is_no_tagger = generates or type(pretrained).__name__.endswith(("MaskedLM", "SequenceClassification"))
+        class_name = type(pretrained).__name__
+        cannot_be_tagger = generates or class_name.endswith(("MaskedLM", "SequenceClassification"))
         pretrained_config = getattr(pretrained, "config", None)
         peft_config = getattr(peft_model, "active_peft_config", None)
         return cls(
@@ -65,7 +66,7 @@ class ModelConventions:
             is_encoder_decoder=is_encoder_decoder,
             is_causal=is_causal,
             shifts_labels=is_causal and not is_lone_decoder,
-            may_have_binary_labels=not (is_hugging_face and is_no_tagger),
+            may_have_binary_labels=not (is_hugging_face and cannot_be_tagger),
             pad_token_id=getattr(pretrained_config, "pad_token_id", None),
             virtual_tokens=getattr(peft_config, "num_virtual_tokens", None) or 0,
         )

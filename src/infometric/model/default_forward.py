@@ -37,8 +37,8 @@ class DefaultForward:
     def __call__(self, batch: Any, roles: BatchRoles, has_extra_entries: bool) -> Any:
         """The model's result on a batch.
 
-        ``has_extra_entries`` says that a mapping may hold entries for the family or for the example weights.
-        Entries that the model does not accept are then left out, instead of causing its ``TypeError``.
+        ``has_extra_entries`` says that a mapping may hold entries for the output distribution or for the
+        example weights. Those that the model does not accept are then left out, to avoid its ``TypeError``.
         """
         if isinstance(batch, Mapping):
             positional = ()

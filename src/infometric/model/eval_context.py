@@ -141,7 +141,7 @@ def _restore_model_on_exit(undo: ExitStack, model: nn.Module) -> WriteTracker:
 def _enter_eval_mode(model: nn.Module) -> None:
     """Switch to eval mode, honouring overrides of ``train``.
 
-    An override that changes weights is undone, as that of a LoRA layer which merges its adapter in eval mode.
+    If an override changes weights, as when a LoRA layer merges its adapter in eval mode, that is undone.
     """
     overriding = [module for module in model.modules() if type(module).train is not nn.Module.train]
     if overriding:

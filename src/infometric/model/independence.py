@@ -115,7 +115,7 @@ class BatchSplitter:
         return min(self.tolerance, _STRICT_TOLERANCE)
 
     def _test_examples(self) -> list[int]:
-        """At most two examples, chosen so that their indices or neighbours differ from the batch's."""
+        """At most two examples to run as a batch, with other indices or neighbours than in the whole one."""
         last = self._batch_size - 1
         if self._batch_size > 2:
             return [last, 1]
@@ -136,7 +136,8 @@ class BatchSplitter:
             if self._matches(values, indices, self.tolerance):
                 return BatchSplit(axis, values), mismatched_axes
 
-            # That two examples run as two says nothing of the axis: a graph's edge list has two rows too.
+            # In a batch of two, an axis of size two may be something else, such as the rows of a graph's edge
+            # list. So the mismatch counts only if three examples run along that axis too.
             if self._batch_size != 2 or self._run([0, 1, 1], axis, with_graph=False) is not None:
                 mismatched_axes.append(axis)
         return None, mismatched_axes
@@ -176,7 +177,7 @@ class BatchSplitter:
         if not draws_random_numbers:
             return False
 
-        # An offset that rounds the noise away, or a layer of zeros, hides it from the outputs alone.
+        # The noise may show only in the gradients, if an offset rounds it away or a layer of zeros follows.
         if axis is None:
             indices = range(self._batch_size)
         first = self._gradient_sample(indices, axis)
@@ -184,7 +185,7 @@ class BatchSplitter:
         return first.shape != second.shape or bool((first - second).norm() > self.tolerance * first.norm())
 
     def _outputs_repeat(self, repeated: Tensor, tolerance: float) -> bool:
-        """Whether the batch's outputs are reproducible, given those of a ``repeated`` run without graph."""
+        """Whether the batch's outputs are reproducible. ``repeated`` are those of a rerun without a graph."""
         all_examples = range(self._batch_size)
         if self._matches(repeated, all_examples, tolerance):
             return True
@@ -208,7 +209,7 @@ class BatchSplitter:
             for gradient in torch.autograd.grad(values, parameters, signs, allow_unused=True):
                 if gradient is not None:
                     flat = gradient.to_dense().flatten()
-                    step = (len(flat) // _GRADIENT_SAMPLE_SIZE) | 1
+                    step = (len(flat) // _GRADIENT_SAMPLE_SIZE) | 1  # odd, and so at least 1
                     samples.append(upcast(flat[::step].cpu()).clone())
         return torch.cat(samples)
 
@@ -252,6 +253,7 @@ class BatchSplitter:
 
     @property
     def _shift_invariant(self) -> bool:
+        """Whether the outputs are a softmax's logits, to which adding a constant makes no difference."""
         return isinstance(self.runner.family, Categorical)
 
     def _random_states(self) -> object:

@@ -26,8 +26,8 @@ _BUILT_IN_NAMESPACES = ("aten.", "prim.", "prims.", "profiler.")
 def disable_hub_kernels(undo: ExitStack, model: nn.Module) -> None:
     """Until ``undo`` closes, have layers run their PyTorch code instead of kernels from Hugging Face's Hub.
 
-    Such a kernel may have no backward pass. Even if it has one, the engine has no rule for it, and would have
-    to compute its parameters' gradients slowly, one example at a time.
+    Such a kernel may have no backward pass. Even if it has one, this library has no fast rule for it, and
+    would have to compute its parameters' gradients slowly, one example at a time.
     """
     for module in model.modules():
         compat.disable_kernel_fetching(undo, module)

@@ -4,6 +4,8 @@ If the labels are aligned with the output, the positions that count are those wh
 `IGNORE_INDEX`. Otherwise the attention mask decides, by leaving out the padding. An answer mask narrows
 either down further. Where a batch is ambiguous, the user gets a warning or an error that says how to pass a
 mask explicitly.
+
+A *position* is one prediction within an example. A batch of B examples usually has T of them in each.
 """
 
 from collections.abc import Mapping
@@ -61,8 +63,9 @@ class MaskInference:
         conventions: How the model aligns its outputs with the tokens.
         batch: The batch as the user gave it.
         roles: The batch's items by their role.
-        output: The model's output, ``(*position_shape, *event)``.
-        position_shape: The output's shape without its event axes, usually ``(B, T)``.
+        output: The model's output, ``(*position_shape, *event)``, where ``event`` is the shape of one
+            position's output, such as ``(classes,)``.
+        position_shape: The leading axes of the output's shape, usually ``(B, T)``.
         notes: Receives the warnings.
     """
 
@@ -81,6 +84,7 @@ class MaskInference:
         self._output = output
         self._position_shape = position_shape
         self._notes = notes
+        # The position of the first token; None unless the output has a vector for each token.
         self._token_offset = conventions.token_offset(roles, output)
 
     def mask(self) -> Tensor | None:
@@ -88,14 +92,14 @@ class MaskInference:
         is_hugging_face_classifier = self._conventions.is_hugging_face and self._output.ndim == 2
         if len(self._position_shape) < 2 or is_hugging_face_classifier:
             return None
-        self._check_labels_are_no_mask()
+        self._check_for_mask_read_as_labels()
 
         labelled = self._mask_from_labels()
         if labelled is not None:
             return self._restrict_to_answers(labelled, from_labels=True)
         return self._restrict_to_answers(self._mask_from_attention(), from_labels=False)
 
-    def _check_labels_are_no_mask(self) -> None:
+    def _check_for_mask_read_as_labels(self) -> None:
         """Warn or raise if the item of a tuple that is read as the tokens' labels looks like a mask."""
         index = self._roles.labels_key
         tokens = self._roles.tokens
@@ -144,8 +148,10 @@ class MaskInference:
         if real_tokens is None:
             examples, positions = self._position_shape[:2]
             real_tokens = torch.ones(examples, positions - offset, dtype=torch.bool, device="cpu")
-        predicts_real_token = align_to_positions(real_tokens, False, offset, shift=is_causal)
-        is_not_padding = align_to_positions(real_tokens, True, offset, shift=False)
+        predicts_real_token = align_to_positions(
+            real_tokens, fill=False, virtual_tokens=offset, shift=is_causal
+        )
+        is_not_padding = align_to_positions(real_tokens, fill=True, virtual_tokens=offset, shift=False)
         return is_not_padding & predicts_real_token
 
     def _real_tokens(self) -> Tensor | None:
@@ -185,7 +191,8 @@ class MaskInference:
                 if from_labels and mask is not None and not mask.all():
                     return mask  # the labels already select the answer, and only they show the alignment
                 self._notes.warn_once(_ASSUMED_CAUSAL)
-            answers = align_to_positions(answers, False, offset, shift=conventions.is_causal or not is_known)
+            shift = conventions.is_causal or not is_known
+            answers = align_to_positions(answers, fill=False, virtual_tokens=offset, shift=shift)
         elif answers.shape != (examples, positions):
             self._warn_if_unused(answers)
             return mask

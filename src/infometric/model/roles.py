@@ -2,6 +2,8 @@
 
 A mapping is read by the names that Hugging Face's tools use. A tuple has no names, so its items are told
 apart by their shapes and values. `position_masks` uses the result to decide which output positions count.
+
+Shapes are for a batch of B examples of T tokens each. A *position* is an index along the output's axis 1.
 """
 
 from collections.abc import Mapping, Sequence
@@ -75,8 +77,9 @@ class BatchRoles:
             return cls(tokens, labels_key=default_labels_key)
         padding_masks = [index for index, mask in masks.items() if _looks_like_padding(mask, tokens)]
 
-        # Zeros and ones as the second item may be a mask or labels. They are a mask if the labels come later,
-        # or if the model has no such labels. A lone float item is how several labels per example are given.
+        # Zeros and ones as the second item may be a mask or labels. They are a mask if the labels come later.
+        # Otherwise they are labels if the model may have binary ones, or if they are floats and the only item
+        # after the input, which is how multi-label targets are given.
         has_later_labels = any(
             index not in padding_masks and _are_token_labels(batch[index], tokens) for index in indices[1:]
         )
@@ -124,14 +127,13 @@ class LabelAlignment:
     def align(self, labels: Tensor, batch: Any, positions: int) -> Tensor:
         """Move each token's label, ``(B, T)``, to the position that predicts it.
 
-        Labels that are not one for each token of an output with that many ``positions`` are left as they are.
+        ``positions`` is the length of the output. Labels whose shape does not fit it are left as they are.
         """
         if labels.ndim != 2 or labels.shape[1] + self.virtual_tokens != positions:
             return labels
         already_shifted = isinstance(batch, Mapping) and labels is batch.get(SHIFTED_LABELS_KEY)
-        return align_to_positions(
-            labels, IGNORE_INDEX, self.virtual_tokens, self.shifted and not already_shifted
-        )
+        shift = self.shifted and not already_shifted
+        return align_to_positions(labels, fill=IGNORE_INDEX, virtual_tokens=self.virtual_tokens, shift=shift)
 
 
 def align_to_positions(per_token: Tensor, fill: int, virtual_tokens: int, shift: bool) -> Tensor:

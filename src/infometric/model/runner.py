@@ -160,7 +160,7 @@ class ModelRunner:
             yield
 
     def _run(self, batch: Any, roles: BatchRoles | None = None) -> tuple[Tensor, Any]:
-        """The output as the family reads it, and the mask if the user's ``forward`` returns one."""
+        """The tensor that the family takes from the result, and the mask if ``forward`` returns one."""
         call_model = partial(self._call_model, batch, roles)
         if self._helpers is None:
             result = call_model()
@@ -199,7 +199,7 @@ class ModelRunner:
 
     def _accept_text_batch(self, batch: TextBatch, has_user_mask: bool) -> None:
         """Check that a batch from ``im.text_batches`` suits the model, and record the batch's notes."""
-        # Each label goes with the previous position, which only a causal language model is known to honour.
+        # Its labels assume that each position predicts the next token, as in a causal language model.
         if not has_user_mask and not self._conventions.shifts_labels:
             raise not_causal_error(self.model)
 

@@ -1,8 +1,8 @@
 """Warn about likely mistakes in a model's output, and about weights that changed during a run.
 
-A family expects natural parameters, such as logits. Giving it probabilities, or classes on another axis,
-raises no error but makes the result wrong. So the first batch's output is checked for signs of that, in both
-its values and its autograd graph.
+A family, which is the model's output distribution, expects natural parameters such as logits. Giving it
+probabilities, or classes on another axis, raises no error but makes the result wrong. So the first batch's
+output is checked for signs of that, in both its values and its autograd graph.
 """
 
 import warnings
@@ -65,8 +65,8 @@ def validate_output(
             )
         )
 
-    # Hugging Face's (B, T, C) outputs are not checked: the labels of a speech model have a length of their
-    # own, which may equal the number of classes by chance.
+    # Hugging Face's outputs (batch, time, classes) are not checked: the labels of a speech model have a
+    # length of their own, which may equal the number of classes by chance.
     min_ndim = 4 if is_hugging_face else 3
     if class_axis is None or output.ndim < min_ndim:
         return
@@ -97,7 +97,7 @@ def validate_weights(writes: WriteTracker, selected: Mapping[str, Tensor], notes
 
 
 def _describe_if_activated(output: Tensor, family: Family, class_axis: int | None) -> str | None:
-    """What an output seems to be if it is not the family's natural parameter, in words; otherwise None."""
+    """What an output seems to be, such as "rates"; None if it may be the family's natural parameter."""
     node = output.grad_fn
     values = output.detach()
     if isinstance(family, Poisson):

@@ -26,7 +26,7 @@ class _InitialState(NamedTuple):
     """A tracked tensor as it was when tracking began."""
 
     tensor: Tensor
-    data: Tensor  # an alias of its storage and shape, which assigning to ``.data`` or resizing replaces
+    data: Tensor  # an alias that keeps its storage and shape, if ``.data`` is assigned or it is resized
     version: int
 
 
@@ -37,8 +37,8 @@ class WriteTracker(TorchFunctionMode):
     through views.
 
     Attributes:
-        on_operation: Called before every torch operation. It saves other observers a mode of their own, which
-            would add its overhead to each operation.
+        on_operation: Called before every torch operation. Other observers use it in place of a second mode,
+            which would add its overhead to each operation.
     """
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
@@ -97,7 +97,7 @@ class WriteTracker(TorchFunctionMode):
         return not torch.equal(tensor.detach().to(original).nan_to_num(), original.nan_to_num())
 
     def missed_write(self, tensor: Tensor) -> bool:
-        """Whether a tensor was written to behind this mode, as by TorchScript, and cannot be restored."""
+        """Whether a write that this mode did not see, as by TorchScript, has left a tensor unrestorable."""
         initial = self._initial.get(id(tensor))
         if initial is None or id(tensor) in self._copies:
             return False

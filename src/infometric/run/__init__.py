@@ -1,1 +1,1 @@
-"""The loop that joins geometry, estimator, engine and structure."""
+"""Running a computation: the loop over the data, checkpoints, distributed ranks and offloaded weights."""

@@ -7,7 +7,7 @@ from infometric.estimators.tally import Tally
 
 
 def rank_notes(accumulator: Accumulator, tally: Tally) -> list[str]:
-    """A note if a dense matrix is a sum of fewer outer products than the exact one's rank could be.
+    """A note if a dense matrix sums too few outer products to reach the rank that the exact one may have.
 
     Without it, a user could conclude that the model is not identifiable.
     """

@@ -1,4 +1,7 @@
-"""The three ways in which a sweep differentiates the model. Each sweep uses one of them throughout."""
+"""The three ways to differentiate the model. A sweep, which is one pass over the data, uses only one.
+
+A `Task` is a batch's graph together with its *directions*: the output-space vectors to backpropagate.
+"""
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -29,7 +32,7 @@ class Differentiation:
 
     def accumulate(self, task: Task, accumulator: Accumulator) -> None:
         """Run a task's backward passes, and add what they give to the accumulator."""
-        # A population's error bars square each example's whole diagonal, which needs all its directions.
+        # Error bars for a population square each example's whole diagonal, which needs all its directions.
         prefer_one_chunk = accumulator.error == "population"
         directions = cast(Directions, task.directions)
         pull_back(task.step, directions, accumulator.update, prefer_one_chunk, accumulator.grouping)

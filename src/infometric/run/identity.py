@@ -30,7 +30,7 @@ Identity = dict[str, str]
 #: The entry for the fixed tensors that a sweep's sums are relative to, such as EKFAC's eigenvectors.
 FIXED_TENSORS = "eigenbases or vectors"
 
-_MAX_DEPTH = 12  # far beyond any batch, and an end to cycles
+_MAX_DEPTH = 12  # of the nesting that is hashed: far deeper than any batch, and it ends reference cycles
 
 # Each value is hashed after the first of these tags that fits it. Checkpoints store the digests.
 _TAGS: dict[type, str] = {

@@ -1,7 +1,8 @@
-"""The loop over the data that every computation shares: batch, outputs, directions, gradients, sums.
+"""The loop over the data that every computation shares: from each batch to its gradients' sums.
 
 The loop runs the forward passes. A `Schedule` decides which backward passes follow, a `Differentiation` runs
-them, and an accumulator sums what they give.
+them, and an accumulator sums what they give. A *step* is a batch after its forward pass, and a *sweep* is one
+pass over all the batches.
 """
 
 from collections.abc import Callable, Generator, Iterable
@@ -38,7 +39,7 @@ class Loop:
     Attributes:
         engine: The model and its selected parameters.
         source: The batches.
-        geometry: Gives the output-space matrix.
+        geometry: Gives the matrix over the model's outputs. For the Fisher, it is the output distribution.
         progress: Whether to show a progress bar; None shows one on a long run in a terminal.
         differentiation: How to run the forward and backward passes.
         watch: Is called with every step that has examples, before the schedule sees it.
@@ -102,8 +103,9 @@ class Loop:
 
     def _run_rounds(self, rounds: Iterable[Round]) -> None:
         for step, accumulator, tasks in rounds:
+            # If the matrix over the outputs is itself sampled, all backward passes share those draws.
             if self.geometry.is_sampled(step.output.values.shape[2:]):
-                accumulator.iid_directions = False  # all directions share the draws of a sampled factor
+                accumulator.iid_directions = False
 
             accumulator.open_batch(step)
             for task in tasks:
@@ -111,7 +113,7 @@ class Loop:
                 del task  # or its graph would stay alive while the next is made
             accumulator.close_batch(step.examples)
 
-            positions = int(step.positions.counts.sum())
+            positions = int(step.positions.counts.sum())  # the predictions that count, such as tokens
             self.tally.examples += step.examples
             self.tally.positions += positions
             self.tally.exact_passes += positions * step.rank

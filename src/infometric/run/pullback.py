@@ -1,4 +1,8 @@
-"""Backpropagate an estimator's directions, and deliver the per-example gradients in chunks."""
+"""Backpropagate an estimator's directions, and deliver the per-example gradients in chunks.
+
+A *direction* is a vector ``z`` in the space of an example's output. With ``J`` the Jacobian of that output by
+the parameters, one backward pass turns it into the gradient ``J^T z``.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +17,7 @@ from infometric.engine.gradients import Gradient
 from infometric.estimators.base import Directions, NoiseFactor
 from infometric.schedules.base import StepWithGraph
 
-_MAX_ELEMENTS_IN_ONE_CHUNK = 2**27  # to keep all of an example's directions together
+_MAX_ELEMENTS_IN_ONE_CHUNK = 2**27  # prefer_one_chunk raises a smaller memory budget to this
 
 
 def pull_back(
@@ -55,9 +59,9 @@ def pull_back(
 
 
 def _directions_at_once(step: StepWithGraph, prefer_one_chunk: bool) -> int:
-    """As many directions as are worth their memory: each keeps a gradient at every layer's output."""
+    """How many directions fit the memory budget. Each keeps a gradient at every layer's output."""
     device = step.generator.device
-    tiles = 32 if device.type == "cpu" else 8  # an accelerator's tiles are far larger
+    tiles = 32 if device.type == "cpu" else 8  # an accelerator's tile_size is far larger
     elements = tiles * tile_size(device)
     if prefer_one_chunk:
         elements = max(elements, _MAX_ELEMENTS_IN_ONE_CHUNK)

@@ -46,7 +46,7 @@ class _Heartbeat(NamedTuple):
 class _SumSpec(NamedTuple):
     """What a rank must know of another rank's running sum in order to add to it."""
 
-    exponent: int
+    exponent: int  # the sum is stored divided by 2**exponent
     shape: torch.Size
     dtype: torch.dtype
 
@@ -209,7 +209,7 @@ def check_data_is_sharded(first_batches: list[list[str]], error: ErrorMode) -> t
     """Detect data that was not sharded among the ranks. Return any notes for the result.
 
     Args:
-        first_batches: For each rank, a list with the digest of its first batch, or none if it had no data.
+        first_batches: For each rank, a list of the digest of its first batch; empty if it had no data.
         error: What the error bars measure. For a population, repeated examples are an error.
     """
     digests = list(chain.from_iterable(first_batches))

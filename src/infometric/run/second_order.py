@@ -7,7 +7,9 @@ The estimate is ``alpha * F1 + (1 - alpha) * (F - delta . H)``, as in ``estimato
 - ``delta`` is a label's residual, such as ``one_hot(label) - p``.
 - ``H`` holds the Hessians of the natural parameters, such as the logits, with respect to the weights.
 
-A *table* is a tensor ``(B, units)`` with one example's diagonal in each row, compressed by `UnitDiagonals`.
+A *table* is a tensor ``(examples, units)`` with one example's diagonal in each row, compressed by
+`UnitDiagonals`. A *position* is one prediction within an example, such as a token, and ``rows`` are indices
+of positions in the flattened batch. A *direction* is an output-space vector to backpropagate.
 """
 
 import math
@@ -32,6 +34,8 @@ from infometric.metric.block_diagonal import BlockDiagonal
 from infometric.metric.blocks import DenseBlock
 from infometric.run.pullback import pull_back
 from infometric.schedules.base import StepWithGraph
+
+_EIGENVALUE_ROUNDING = 64  # an eigenvalue within this many epsilons of zero, relative to the largest, is zero
 
 
 def add_sampled_labels(step: StepWithGraph, labels: SampledLabels, accumulator: MomentAccumulator) -> None:
@@ -80,13 +84,14 @@ def _diagonals(
 ) -> SignedDiagonals:
     """The batch's diagonal and its variance.
 
-    The exact diagonal is known, so each group of draws gives a sample of the error. These samples understate
-    the variance of ``F1`` if a rare label was not drawn. So ``missed_variance`` is added where positive: the
-    closed form of that variance, minus what the samples show of it.
+    The drawn labels come in groups, one for each of ``labels.residuals``. The exact diagonal is known, so
+    each group gives a sample of the error. These samples understate the variance of ``F1`` if a rare label
+    was not drawn. ``missed_variance`` is the closed form of that variance, minus what the samples show of
+    it, and is added where it is positive.
     """
     alpha = labels.alpha
     if alpha:
-        fisher, missed_variance = label_moments(step, units, None)
+        fisher, missed_variance = label_moments(step, units, derivatives=None)
         missed_variance.mul_(alpha**2 / labels.samples)
     else:
         fisher = units.zeros()
@@ -121,8 +126,8 @@ def label_moments(step: Step, units: UnitDiagonals, derivatives: SecondDerivativ
     of position ``t`` and ``F`` their sum, ``Var(score^2) = sum_t (E score_t^4 - 3 f_t^2) + 2 F^2``.
 
     Returns:
-        The Fisher diagonal, and the variance of one draw of `Score`. With ``derivatives``, the variance of
-        one draw of `NegativeHessian` and the covariance of the two estimators follow.
+        The Fisher diagonal, and the variance of one draw of `Score`. With ``derivatives`` there are two more
+        tables: the variance of one draw of `NegativeHessian`, and the covariance of the two estimators.
     """
     positions = step.positions
     family = as_exponential(step.family)
@@ -131,7 +136,7 @@ def label_moments(step: Step, units: UnitDiagonals, derivatives: SecondDerivativ
     hessian_tables = [] if derivatives is None else [units.zeros(), units.zeros()]
 
     def by_example(rows: Tensor, weights: Tensor) -> Tensor:
-        """The ``weights`` of the positions ``rows``, at most one in each example, as a column ``(B, 1)``."""
+        """The ``weights`` of the positions ``rows``, at most one per example, as ``(examples, 1)``."""
         examples = (rows // positions.mask.shape[1]).to(fisher.device)
         return fisher.new_zeros(len(fisher)).index_copy_(0, examples, weights.to(fisher))[:, None]
 
@@ -161,7 +166,7 @@ def definiteness_note(metric: BlockDiagonal) -> str:
     if matrices:
         subject = "eigenvalues"
         values = torch.cat([torch.linalg.eigvalsh(to_float64(matrix)) for matrix in matrices])
-        rounding = 64 * torch.finfo(metric.layout.dtype).eps * float(values.abs().max())
+        rounding = _EIGENVALUE_ROUNDING * torch.finfo(metric.layout.dtype).eps * float(values.abs().max())
     else:
         subject = "diagonal entries"
         values = torch.cat([diagonal.flatten() for diagonal in metric.diagonal().values()])

@@ -14,9 +14,9 @@ class SweepState:
 
     Attributes:
         accumulator: Holds the sums.
-        engine: Holds the gradient path that each parameter took, and the notes from this process.
-        tally: Counts of examples, positions, backward passes and so on.
-        notes: The notes from other ranks, or from before a checkpoint.
+        engine: Holds this process's notes, and ``paths``: the methods that gave each parameter's gradients.
+        tally: Counts of examples, backward passes and so on.
+        notes: The remarks for the result's reader that come from other ranks, or from before a checkpoint.
     """
 
     accumulator: Accumulator

@@ -1,7 +1,9 @@
 """From a run's settings to its result, by way of sweeps: passes over the data that feed an accumulator.
 
-Most structures take one sweep, EKFAC takes two, and an implicit metric takes one more for each product. This
-module sets each up, shares it among ranks, connects it to a checkpoint, and describes the outcome.
+The result is a *metric*: the information matrix in some *structure*, such as diagonal or K-FAC. Each
+structure has an *accumulator*, which sums the per-example gradients into it. Most structures take one sweep,
+EKFAC takes two, and the implicit one, which stores no matrix, takes one more for each matrix-vector product.
+This module sets each sweep up, shares it among ranks, connects it to a checkpoint, and describes the outcome.
 """
 
 import warnings
@@ -53,6 +55,9 @@ class Run:
     """Everything that a result needs but its structure. Most fields are arguments of `infometric.fisher`.
 
     Attributes:
+        engine: Runs the model, and computes per-example gradients.
+        source: The batches.
+        geometry: Gives the matrix over the model's outputs. For the Fisher, it is the output distribution.
         kind: What the result is called: "Fisher" or "energetic".
         replicates: How many groups of examples keep sums of their own; zero for none.
         remote: Loads the model's weights, if they are offloaded or sharded.
@@ -73,7 +78,7 @@ class Run:
     remote: WeightLoader | None = None
 
     def compute(self, structure: str, watch: Watch | None = None) -> Metric:
-        """The metric in a structure. ``watch`` is called with each step of the first sweep."""
+        """The metric in a structure. ``watch`` sees each batch of the first sweep after its forward pass."""
         accumulator_class = accumulator_of(structure)
         if accumulator_class.rereads and not self.source.replayable:
             raise DataError(
@@ -109,7 +114,10 @@ class Run:
         return self._provenance(state, schedule)
 
     def _replay(self, examples: int, accumulator: AccumulatorT) -> AccumulatorT:
-        """Sweep again with the same draws. It is saved and shown only as part of a checkpointed run."""
+        """Sweep again with the same random draws, and check that there are still that many ``examples``.
+
+        The sweep is saved, and may show a progress bar, only while a checkpoint is active.
+        """
         progress = self.progress if self._active_checkpoint else False
         self._accumulate(accumulator, progress)
         if accumulator.example_count != examples:
@@ -122,7 +130,7 @@ class Run:
     def _accumulate(
         self, accumulator: Accumulator, progress: bool | None, watch: Watch | None = None
     ) -> tuple[SweepState, Schedule]:
-        """Feed the batches of all ranks to ``accumulator``, but for those that a checkpoint covers."""
+        """Feed the batches of all ranks to ``accumulator``, except those that a checkpoint covers."""
         state = SweepState(accumulator, self.engine)
         ranks = self._make_ranks()
         rank = ranks.rank if ranks else 0
@@ -177,7 +185,7 @@ class Run:
         """Run this process's batches, resuming from the checkpoint and saving to it if there is one."""
         checkpoint = self._active_checkpoint
         if checkpoint is None:
-            loop.run(schedule, None, after_batch)
+            loop.run(schedule, resume=None, after=after_batch)
             return
 
         identity = self._identity(state.accumulator, ranks)
@@ -191,7 +199,7 @@ class Run:
             if loop.watch:
                 loop.watch(step)
 
-        replace(loop, watch=watch).run(schedule, cursor.pending, after_batch)
+        replace(loop, watch=watch).run(schedule, resume=cursor.pending, after=after_batch)
 
     def _make_accumulator(self, structure: str) -> Accumulator:
         accumulator_class = accumulator_of(structure)
@@ -250,7 +258,7 @@ class Run:
             error = None
             notes.append("One example says nothing of a population's spread, so there are no error bars.")
 
-        paths = self.engine.paths
+        paths = self.engine.paths  # by parameter, the methods that have given its gradients
         if unreached := [name for name in self.engine.parameters if not paths[name]]:
             notes.append(unreached_note(unreached))
 
@@ -286,7 +294,7 @@ class Run:
             )
 
     def _identity(self, accumulator: Accumulator, ranks: Ranks | None) -> Identity:
-        """What both checkpoints and ranks compare by value."""
+        """What must match between a run and its checkpoint, and also between the ranks of a run."""
         identity = self._model_identity | {
             FIXED_TENSORS: digest(accumulator.fixed_tensors()),
             "estimator": repr(self.estimator),
@@ -321,7 +329,7 @@ def accumulator_of(structure: str) -> type[Accumulator]:
 
 @contextmanager
 def _repeatable_if_needed(accumulator: Accumulator) -> Iterator[None]:
-    """Make sweeps agree with each other to all of their digits, as those for products must."""
+    """Fix the global random state and use full float32, if all of the accumulator's sweeps must agree."""
     if not accumulator.repeatable:
         yield
         return

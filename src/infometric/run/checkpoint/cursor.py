@@ -1,4 +1,8 @@
-"""One rank's position in one sweep: skip and verify the batches that are saved, then save as the rest go."""
+"""One rank's progress through a sweep, which is one pass over the data.
+
+The batches that a checkpoint covers are verified and skipped, and the sums are saved as the rest are run. One
+or two of the covered batches are run again, and compared with their *sketch*: a summary of their results.
+"""
 
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -24,7 +28,13 @@ from infometric.schedules.base import StepWithGraph
 
 @dataclass(frozen=True)
 class Progress:
-    """The first ``batches`` of a sweep, with a digest of their ``data`` and their ``example_values``."""
+    """How far a sweep has come.
+
+    Attributes:
+        batches: The number of batches so far.
+        data: A digest of those batches.
+        example_values: Checksums of what the user's functions, such as example weights, gave for them.
+    """
 
     batches: int = 0
     data: str = ""
@@ -38,7 +48,7 @@ class Cursor:
     Attributes:
         checkpoint: The user's options.
         path: The file.
-        header: The entries of the file's record that are compared by value.
+        header: The entries of the file's record that identify the run: its identity and settings.
         saved: The record to resume from, whose header has been found to match; None to start afresh.
         state: What is saved and restored.
         loop: Runs the batches that are repeated.
@@ -57,14 +67,14 @@ class Cursor:
 
     def __post_init__(self) -> None:
         self._example_values = ExampleValues(self.loop.engine, self.loop.geometry, self.estimator)
-        # The progress that is in the sums, and then that after each batch that is held back.
+        # The first entry is what the sums cover. One more follows for each batch that is held back.
         self._progress = [Progress()]
         self._sketches: list[BatchSketch] = []
         self._sketch_due = True
         self._last_save_failed = False
 
     def pending(self, batches: Iterable[Any]) -> Generator[tuple[Any, bool], None, None]:
-        """Each batch, with whether it is still to do. That must be done before the next is asked for."""
+        """Yield each batch, and whether to run it. The caller must run it before asking for the next."""
         stream = iter(batches)
         if self.saved:
             for batch in self._resume(self.saved, stream):
@@ -108,7 +118,7 @@ class Cursor:
             self._advance(batch)
             yield batch
 
-        # Not before now: a schedule may stop reading data once the sums are precise enough.
+        # The sums are loaded last, since a schedule may stop reading data once they are precise enough.
         self.state.restore(saved)
         with open_tensors(self.path) as sums:
             self.state.accumulator.load_state_dict(sums)

@@ -19,7 +19,7 @@ from infometric.geometry.factors import Geometry
 from infometric.run.checkpoint.projection import project
 from infometric.run.checkpoint.user_code import preserve_random_states, user_code_in
 
-_WIDTH = 2
+_WIDTH = 2  # a projection has _WIDTH x _WIDTH numbers
 _TOLERANCE = 1e-4  # the values may be computed, and then rounded differently on another machine
 
 
@@ -35,12 +35,12 @@ class ValueChecksum(TypedDict):
     tolerance: float
 
 
-#: A checksum for each function, by the name that a refusal gives and `Checkpoint.ignore` takes.
+#: A checksum for each function, by its name in error messages and in `Checkpoint.ignore`.
 ValueChecksums = dict[str, ValueChecksum]
 
 
 class ExampleValues:
-    """The functions of the batch that a run has, and the way to add a batch to their checksums."""
+    """Finds the user's functions of the batch in a run, and adds their results to the checksums."""
 
     def __init__(self, engine: Engine, geometry: Geometry, estimator: object) -> None:
         self._engine = engine
@@ -58,7 +58,7 @@ class ExampleValues:
             }
 
     def add(self, checksums: ValueChecksums, batch: Any, number: int) -> ValueChecksums:
-        """New checksums that cover the batch of this ``number`` too."""
+        """New checksums that also cover ``batch``, whose index in the data is ``number``."""
         if not self._functions or self._engine.runner.is_empty(batch):
             return checksums
 

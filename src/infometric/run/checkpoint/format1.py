@@ -47,7 +47,7 @@ _UNCHANGED_ENTRIES = (
     "seed",
     "kind of device",
 )
-# By structure and sweep.
+# The accumulator's class name, by the result's structure and the number of the pass over the data.
 _ACCUMULATORS = {
     ("diagonal", 1): "DiagonalAccumulator",
     ("margins", 1): "MarginsAccumulator",
@@ -58,6 +58,7 @@ _ACCUMULATORS = {
     ("ekfac", 2): "EigenvalueAccumulator",
     ("implicit", 1): "_FirstSweep",
 }
+# What each family's name stood for. The contents are the values of its _FAMILY_FIELDS.
 _NAMED_FAMILIES = {
     "categorical": _Frozen("Categorical", [-1]),
     "bernoulli": _Frozen("Bernoulli", []),
@@ -76,7 +77,7 @@ _FAMILY_FIELDS = {
     "NaturalGaussian": (),
     "Poisson": (),
 }
-# By their repr.
+# The distances with default arguments, by their repr.
 _PLAIN_DISTANCES = {
     "Ordinal()": _Frozen("Ordinal", [("values", None)]),
     "ZeroOne()": _Frozen("ZeroOne", []),
@@ -93,7 +94,7 @@ _GEOMETRIES = {
     "KnownSpread": "_Normal",
     "NaturalGaussian": "_Normal",
 }
-_MAX_DEPTH = 12
+_MAX_DEPTH = 12  # of the nesting that is hashed
 
 
 class Migration:
@@ -149,7 +150,8 @@ class Migration:
         if self._geometry() is not None:
             return entries
 
-        # Accept the saved digests, unless they are those of something else that can be recognised.
+        # This run's digests cannot be reconstructed. So accept the saved ones, unless they are recognisably
+        # those of another family or distance.
         if saved["family"] not in map(digest, _NAMED_FAMILIES.values()):
             entries["family"] = saved["family"]
         recognised = [digest(_freeze_geometry(family, distance)) for distance in _PLAIN_DISTANCES.values()]

@@ -1,4 +1,8 @@
-"""A checkpoint in use: lock its folder, number the sweeps, and compare what is stored by value."""
+"""A checkpoint in use: lock its folder, number the sweeps, and refuse the files of another run.
+
+A *sweep* is one pass over the data. The weights and options are compared here. The data and the behaviour of
+the user's code are compared by each sweep's `Cursor`.
+"""
 
 import os
 import tempfile
@@ -30,9 +34,9 @@ class CheckpointManager:
 
     Args:
         checkpoint: The user's options.
-        structure: The structure's public name.
-        family: The family as the user gave it, which only files of format 1 need.
-        distance: Likewise the distance; None for the Fisher.
+        structure: The form of the result, such as ``"diagonal"``.
+        family: The output distribution as the user gave it. Only files of format 1 need it.
+        distance: Likewise the distance between outputs; None for the Fisher.
 
     Attributes:
         active: Whether the result is still being built. Later sweeps, for products with it, are not saved.
@@ -61,7 +65,7 @@ class CheckpointManager:
         if self._sweep == 1:
             self._acquire_lock(path)
 
-        # The repr of the user's code holds its name. The sketch compares what that code does.
+        # A repr would hold the names in the user's code, so `sketch` compares what that code does instead.
         has_user_code = bool(list(user_code_in(loop.geometry)))
         family = "defined by the user" if has_user_code else repr(loop.geometry)
         identity = identity | {"structure": self._structure, "family or distance": family}
@@ -97,7 +101,7 @@ class CheckpointManager:
             raise another_run_error(self._checkpoint, refused)
         if saved["format"] == 1 and self._sweep == 1:
             warn(self._migration.caveat(self._checkpoint.folder))
-        # Another machine may pick other eigenvectors. The sweep is then done again.
+        # The fixed tensors, such as eigenvectors, may differ on another machine. The sweep is then redone.
         return FIXED_TENSORS not in changed
 
     def _acquire_lock(self, path: Path) -> None:

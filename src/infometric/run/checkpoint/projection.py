@@ -1,4 +1,4 @@
-"""Reduce a tensor of any size to a few numbers, which can be compared up to rounding as a hash cannot."""
+"""Reduce a tensor of any size to a few numbers, which unlike a hash can be compared up to rounding."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -51,7 +51,7 @@ def project_blocks(blocks: Iterable[Tensor], shape: Sequence[int], width: int, k
     with full_float32(convolutions=False):
         for block in blocks:
             block = upcast(block) if block.is_floating_point() else block.float()
-            block = block.nan_to_num(0, 0, 0)
+            block = block.nan_to_num(nan=0, posinf=0, neginf=0)
             if right is None:
                 right = random_coefficients((block.shape[1], width), generator).to(block)
             left = random_coefficients((len(block), width), generator).to(block)

@@ -1,13 +1,15 @@
 """A small summary of what the user's code does on one batch, for a resumed run to reproduce.
 
-It has these parts, whose names a refusal gives and `Checkpoint.ignore` takes:
+This *sketch* has four parts. An error names those that differ, and `Checkpoint.ignore` takes the same names:
 
-- ``mask``: Which positions count.
+- ``mask``: Which positions count. A position is one prediction within an example, such as a token.
 - ``outputs``: The model's outputs at those positions.
 - ``gradients``: Each parameter's gradient for a fixed random direction in output space. That is a random
   combination of per-example gradients, and shows edits to the backward pass alone, such as a ``detach``.
-- ``directions``: What a family or distance with the user's code in it makes of some outputs. One without
-  such code is compared by its ``repr``.
+- ``directions``: The vectors to backpropagate that the family (the output distribution) or the distance gives
+  for some outputs. Only for one with the user's code in it: any other is compared by its ``repr``.
+
+Tensors are stored as small random projections (see `projection`).
 
 A sketch costs one backward pass on the batch's existing graph. It uses plain autograd and random streams of
 its own, so the engine's checks, the draws and the sums stay as they would be without it.
@@ -39,32 +41,33 @@ from infometric.run.checkpoint.user_code import preserve_random_states, user_cod
 from infometric.run.identity import digest
 from infometric.schedules.base import StepWithGraph
 
-_WIDTH = 8  # of the projections, which have its square in numbers
+_WIDTH = 8  # a projection has _WIDTH x _WIDTH numbers
 _GRADIENT_WIDTH = 3  # smaller, as there is one projection for each parameter
-_MAX_SAMPLE_ROWS = 16
-_MAX_SAMPLE_ELEMENTS = 2048
-_MAX_COLUMNS = 1024  # of a factor
+_MAX_SAMPLE_ROWS = 16  # positions in `BatchSketch.sample`
+_MAX_SAMPLE_ELEMENTS = 2048  # numbers in it, unless a single position has more
+_MAX_COLUMNS = 1024  # of the factor in `_project_directions`
 _MASKED_LOGIT = -5e3  # a class is masked by a logit of -1e4 or less, which would drown the others
 _MIN_TOLERANCE = 1e-6  # a float64 model often has constants from float32, such as rotary embeddings
 _SAME_PLATFORM_TOLERANCE = 1.2e-4  # that of float32, in which code may be reordered without harm
-_FAMILY_TOLERANCE = 1e-3
-_ENOUGH_TO_AVERAGE = 256  # outputs
+_FAMILY_TOLERANCE = 1e-3  # relative, for `BatchSketch.directions`
+_ENOUGH_TO_AVERAGE = 256  # with this many output elements, their norms are compared too
 
 
 class BatchSketch(TypedDict):
     """The sketch of one batch, as values that JSON can hold.
 
     Attributes:
-        number: The batch's index in its sweep.
+        number: The batch's index in the data.
         data: The digest of the batch.
         tolerance: The relative difference in the outputs that rounding can explain.
         platform: The digest of what decides the rounding; None if that is not known.
         mask: The digest of the mask.
         outputs: The projection of the outputs.
         gradients: The projection of the gradient of each parameter that the outputs depend on.
-        sample: Some positions' outputs ``(N, *event)``, flattened, at which the family was evaluated.
+        sample: The outputs of a few positions, flattened, at which the family was evaluated.
         directions: The projections of what the family gave there.
-        label_scores: For `Empirical`, the projection of the scores at the batch's labels.
+        label_scores: For `Empirical`, the projection of the log-likelihood's gradient by the outputs, at the
+            batch's labels.
     """
 
     number: int
@@ -120,7 +123,8 @@ def _project_outputs(step: Step) -> Projection:
     def blocks() -> Iterator[Tensor]:
         for rows in step.positions.chunks():
             block = step.positions.at(rows).reshape(len(rows), -1)
-            # Any family may hold logits. A mean that is as low does not enter the information.
+            # Zero the masked logits, whatever the family. If such a value is a mean instead, it does not
+            # enter the information.
             yield block.where(block > _MASKED_LOGIT, 0)
 
     counted = int(step.positions.counts.sum())
@@ -193,7 +197,7 @@ def _fixed_direction(step: Step) -> Tensor:
 def _gradients_match(
     saved: Mapping[str, Projection], current: Mapping[str, Projection], tolerance: float
 ) -> bool:
-    """Gradients get the root of the outputs' tolerance, since rounding can switch ReLUs on or off."""
+    """Compare at the square root of the outputs' ``tolerance``, as rounding can switch ReLUs on or off."""
     if saved.keys() != current.keys():
         return False
 
@@ -221,8 +225,9 @@ def _project_directions(step: Step, sample: list[float], estimator: object) -> l
     """What the estimator would take from the family at the sampled outputs.
 
     Both runs use the stored sample, as the least rounding can change a drawn label or the order of a factor's
-    columns. The columns ``s`` enter as ``sum s (s . v)`` for a fixed ``v``, in which their signs and their
-    basis, which differ between linear algebra libraries, cancel.
+    columns. Those are vectors ``s`` whose outer products add up to the matrix over one position's outputs.
+    Their signs and basis differ between linear algebra libraries, so what is projected is ``sum s (s . v)``
+    for a fixed ``v``, which depends on neither.
     """
     if not sample or isinstance(estimator, Empirical):
         return []

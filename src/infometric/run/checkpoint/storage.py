@@ -1,10 +1,11 @@
-"""The file of one sweep: the sums as safetensors, and a JSON record under the metadata key "checkpoint".
+"""The checkpoint file of one sweep, which is one pass over the data.
 
-The record has these keys:
+It holds the sums as safetensors, and a JSON record under the metadata key "checkpoint", with these keys:
 
 - ``format``: 2. A file without this key has format 1.
 - ``version``: The version of infometric that wrote it, for information.
-- ``identity`` and ``settings``: What is compared by value, from the run and from `Checkpoint.settings`.
+- ``identity`` and ``settings``: What a resumed run must match: the run's `Identity`, and
+  `Checkpoint.settings`.
 - ``batches``, ``data`` and ``example values``: The fields of a `cursor.Progress`.
 - ``sketches``: Up to two of `sketch.BatchSketch`.
 - ``finished``: Whether the sums cover all the data.

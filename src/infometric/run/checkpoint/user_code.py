@@ -29,12 +29,12 @@ def user_code_in(component: object) -> Iterator[object]:
     """Yield the user's functions, and objects of the user's subclasses, at any depth of ``component``.
 
     A function of the batch, as in ``Gaussian(std=function)``, comes in its `BatchValue` wrapper. A
-    `Distribution` family always counts: even without a function of the user's, it is their model that chooses
-    which class of ``torch.distributions`` to return.
+    `Distribution` family always counts, because the user's function or else their model chooses its class of
+    ``torch.distributions``.
     """
     if isinstance(component, Distribution):
         yield component
-    elif isinstance(component, Mapping):
+    elif isinstance(component, Mapping):  # one for each of a model's output heads
         for head in component.values():
             yield from user_code_in(head)
     elif isinstance(component, Family | EnergeticGeometry | Distance) and is_library_code(component):

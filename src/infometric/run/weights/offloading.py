@@ -16,7 +16,7 @@ from infometric.run.weights.placeholders import Placeholders, TensorSlot, replac
 
 
 class OffloadedSlot(NamedTuple):
-    """A slot of the model whose tensor is offloaded.
+    """A parameter or buffer of one module, whose values are offloaded.
 
     Attributes:
         slot: The module and the name of the tensor.
@@ -59,7 +59,7 @@ class OffloadedWeights:
     def __init__(self, undo: ExitStack, model: nn.Module, weights: Sequence[Sequence[OffloadedSlot]]) -> None:
         self._sources: list[_WeightSource] = []
         self._placeholders = Placeholders(undo, self._fetch)
-        self._running: list[ExitStack] = []  # for each running module, what unloads its weights
+        self._running: list[ExitStack] = []  # one for each running module; closing it unloads its weights
 
         indices_by_hook = defaultdict(list)
         hooked_modules = set()

@@ -1,7 +1,7 @@
 """Placeholders: one fixed tensor for each offloaded or sharded weight, with values only while it is in use.
 
 Accelerate and FSDP put a new tensor in the model for every call, and the autograd graph then keeps all of
-them alive. With placeholders the engine sees an ordinary model, whose parameters never change identity. The
+them alive. With placeholders the library sees an ordinary model, whose parameters never change identity. The
 graph saves only a reference to each weight, and the backward pass fetches the values again.
 """
 
@@ -119,7 +119,8 @@ class Placeholders:
     @contextmanager
     def using(self, indices: Sequence[int]) -> Iterator[None]:
         """Load some weights for a ``with`` block, and again whenever the graph built in it needs them."""
-        # Of nested saved-tensor hooks only the innermost apply, and a checkpoint's drop the weights anyway.
+        # Only the innermost saved-tensor hooks apply, so these would displace those of an activation
+        # checkpoint, which drop the weights anyway.
         hooks = nullcontext() if in_checkpointed_block() else saved_tensors_hooks(self._pack, self._unpack)
         load = partial(self._loaded_temporarily, indices)
         with load(), also_when_recomputing(load), hooks:

@@ -1,6 +1,9 @@
 """Accumulate a diagonal for a sharded model, with each rank keeping only its shard of the sums.
 
 Whole sums on every rank would take several times the memory that sharding the weights has saved.
+
+Each parameter has up to two sums: of its squared gradients, and of their fourth powers for the error bars.
+A sum is stored divided by ``2**exponent``, and the ranks must agree on that exponent before they add.
 """
 
 import math
@@ -42,9 +45,9 @@ class ShardedDiagonalAccumulator(DiagonalAccumulator):
         super().__init__(layout, error)
         shards.register_sums(len(self._keys), self._reduce_scatter)
 
-    def update(self, term: GradientChunk) -> None:
-        for name, gradient in term.gradients.items():
-            super().update(replace(term, gradients={name: gradient}))
+    def update(self, chunk: GradientChunk) -> None:
+        for name, gradient in chunk.gradients.items():
+            super().update(replace(chunk, gradients={name: gradient}))
             self._scatter_finished_sums()
 
     def close_batch(self, examples: int) -> None:
@@ -70,7 +73,7 @@ class ShardedDiagonalAccumulator(DiagonalAccumulator):
         return layout
 
     def _scatter_finished_sums(self) -> None:
-        """Have this rank's full-size sums reduced, unless their examples are waiting for more directions."""
+        """Have this rank's full-size sums reduced, except where the same examples have gradients to come."""
         exponents = {
             self._index_of[key]: running.exponent
             for key, running in self.sums.items()

@@ -5,6 +5,9 @@ their numbers of batches, and in the backward passes and checks that each batch 
 removed, and the ranks meet in *rounds* instead. In a round, one all-reduce pools what each rank requests, and
 then all ranks take part in the collectives for all of it. Ranks that are in step request the same weights,
 and lose nothing.
+
+A *unit* is a module that ``fully_shard`` was applied to. Besides weights, a rank may request the reduction of
+a running sum, for `sharded_diagonal`. Such a sum is stored divided by ``2**exponent`` (see ``core/sums.py``).
 """
 
 from collections import defaultdict
@@ -26,7 +29,7 @@ from infometric.run.weights.placeholders import Placeholders, TensorSlot, replac
 
 _NOT_REQUESTED = -(2**30)  # below any value that a request carries
 
-# Called on every rank with the sums that any rank wants reduced: for each one's index, the largest exponent.
+# Called on every rank. It gets the index of each sum to reduce, mapped to the largest requested exponent.
 ReduceSums = Callable[[Mapping[int, int]], None]
 
 
@@ -98,9 +101,9 @@ class ShardedWeights(Ranks):
         self._reduce_sums = reduce_sums
 
     def request_reduction(self, exponents: Mapping[int, int]) -> None:
-        """Have all ranks reduce some of the registered sums, given by their indices, with their exponents."""
-        first_slot = len(self._weights)
-        self._round(Status.WORKING, {first_slot + index: exponent for index, exponent in exponents.items()})
+        """Have all ranks reduce some registered sums. ``exponents`` maps each one's index to its exponent."""
+        first_entry = len(self._weights)
+        self._round(Status.WORKING, {first_entry + index: exponent for index, exponent in exponents.items()})
 
     def reduce_scatter(self, full: Tensor) -> Tensor:
         """This rank's shard of the sum over the ranks of a flat tensor, which must split evenly."""
@@ -121,7 +124,8 @@ class ShardedWeights(Ranks):
     def working(self) -> Iterator[Callable[[], None]]:
         """The context for this rank's work. On exit, it serves the others' requests until all are done.
 
-        A failure on one rank ends the run on all. The rounds carry the status, so no heartbeat is needed.
+        A failure on one rank ends the run on all. The rounds carry the status, so the function that this
+        yields for the heartbeat of `Ranks` does nothing.
         """
         try:
             yield lambda: None
@@ -145,8 +149,8 @@ class ShardedWeights(Ranks):
 
         Args:
             status: This rank's status.
-            requests: A value for each slot that this rank requests. There is a slot for each weight, whose
-                value does not matter, and after those one for each registered sum, for its exponent.
+            requests: The entries of the all-reduced message that this rank sets, by index. The first entries
+                request the weights, with any value. The rest request the registered sums, with an exponent.
             local_failure: This rank's error message, if it has failed.
 
         Returns:
@@ -174,12 +178,13 @@ class ShardedWeights(Ranks):
     def _pool_requests(
         self, status: Status, requests: Mapping[int, int], local_failure: str | None
     ) -> tuple[Status, list[int]]:
-        """The maximum over the ranks of their status, and of each slot. Raises if any rank has failed."""
+        """The maximum over the ranks of their status, and of each entry. Raises if any rank has failed."""
         if self._pending_error:  # a check may have caught the error the first time, and the others have left
             raise self._pending_error
 
-        slot_count = len(self._weights) + self._sum_count
-        message = torch.full((slot_count + 1,), _NOT_REQUESTED, dtype=torch.int32, device="cpu")
+        # The message has an entry for each weight and for each sum, and then the status.
+        entry_count = len(self._weights) + self._sum_count
+        message = torch.full((entry_count + 1,), _NOT_REQUESTED, dtype=torch.int32, device="cpu")
         message[[*requests, -1]] = message.new_tensor([*requests.values(), int(status)])
         try:
             with self._communicating(), torch.no_grad():

@@ -1,7 +1,9 @@
 """Per-example gradients ``J^T z``, from a batch and vectors ``z`` in the model's output space.
 
+``J`` is the Jacobian of one example's output with respect to the parameters.
+
 The engine knows no statistics. It reads autograd's graph, because that holds every use of every parameter,
-while hooks on modules miss tied weights, ``F.linear`` and class tokens. To read it, follow one batch:
+while hooks on modules miss tied weights, ``F.linear`` and class tokens. The modules follow one batch:
 
 1. `engine` is the interface. An `Evaluation` is one batch after its forward pass.
 2. `ownership` finds which example each row of each activation belongs to.
@@ -14,6 +16,6 @@ while hooks on modules miss tied weights, ``F.linear`` and class tokens. To read
 `audit` checks the fast path against plain autograd once a run. `powers`, `norms` and `absmax` reduce the
 gradients for their consumers.
 
-The letters in shapes are B examples, K directions (the vectors ``z``), T positions, G groups, N rows, C
-outputs of one position, and P elements of a parameter.
+The letters in shapes are B examples, K directions (the vectors ``z``), T positions (such as tokens), G groups
+(as in a convolution), N rows, C outputs of one position, and P elements of a parameter.
 """

@@ -1,6 +1,6 @@
 """Find how large per-example gradients are, in one host synchronisation.
 
-The accumulators need these sizes on the host, to scale squares and fourth powers into float32's range.
+These sizes are needed on the host, to scale squares and fourth powers into float32's range (see `powers`).
 """
 
 import math

@@ -1,9 +1,9 @@
-"""Check the fast path against plain autograd, once a run.
+"""Check the per-example gradients of the fast path (see `backward`) against plain autograd, once a run.
 
-The plan should rule out any difference. The audit guards against what the plan cannot see: hooks that change
-gradients, and operations that behave differently in another release of torch. It pulls a random vector back
-both ways, and compares the gradients of the last example. In a large model, one parameter is checked for all
-those that are used in the same way.
+The analysis of the graph in `plan` should rule out any difference. The audit guards against what that cannot
+see: hooks that change gradients, and operations that behave differently in another release of torch. It
+backpropagates a random vector both ways, and compares the gradients of the last example. In a large model,
+one parameter stands for all those that are used in the same way.
 """
 
 from collections.abc import Hashable, Mapping
@@ -70,14 +70,15 @@ class _Comparison:
             self._run_autograd(vector)
             vector[:-1] = other_examples
             del other_examples
-            remaining = fast_path.pull_back([vector], consumer=GradientConsumer(self._compare_last, "module"))
-        self._compare(fast_path.collect(remaining, 1, self._last_example))
+            consumer = GradientConsumer(self._compare_last, grouping="module")
+            remaining = fast_path.pull_back([vector], consumer=consumer)
+        self._compare(fast_path.collect(remaining, directions=1, examples=self._last_example))
 
     def failures(self, tolerance: float) -> set[str]:
         """The parameters whose error is too large, found in one host synchronisation."""
         errors, sizes = torch.stack([self._results[name] for name in self._parameters]).T
         # A gradient that is truly zero, such as that of attention's key bias, is all rounding error.
-        floor = 1e-2 * sizes.nan_to_num(0, 0, 0).max()
+        floor = 1e-2 * sizes.nan_to_num(nan=0, posinf=0, neginf=0).max()
         is_wrong = (errors > tolerance * (sizes + floor)).tolist()
         return {name for name, wrong in zip(self._parameters, is_wrong, strict=True) if wrong}
 
@@ -133,8 +134,8 @@ def _choose_parameters(
 ) -> list[str]:
     """The parameters to check: those near the output, those with hooks, and one for each signature.
 
-    With a single example no gradient can go to the wrong owner, so the search for new signatures stops after
-    a sixteenth of the model.
+    With a single example no gradient can go to the wrong example, so the search for new signatures stops
+    after a sixteenth of the model.
     """
     total_elements = sum(parameters[name].numel() for name in signatures)
     search_depth = total_elements // 16 if single_example else total_elements

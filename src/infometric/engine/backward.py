@@ -1,13 +1,17 @@
 """The fast path: run autograd to the sites' outputs only, and apply each site's rule there.
 
+A *site* is an operation that applies a weight to the B examples, and its *rule* turns the operation's
+``grad_output`` into per-example gradients of that weight (see `sites` and `rules`).
+
 For ``y = x @ w``, an ordinary backward pass computes ``x.T @ grad_y``, which sums over the examples. Here
 autograd is asked only for ``grad_y``, so no weight gradient is computed at all. A pre-hook on the product's
 node receives ``grad_y``, and the rule pairs it with the saved ``x`` as a `LinearGradient`.
 
-K directions take K backward passes. The first K - 1 only copy each site's ``grad_output`` into a stack
-``(K, *shape)``. The last one completes the stacks and applies the rules. Holding every site's result until
-the pass ends would take as much memory as the activations, so the results are handed to a `GradientConsumer`
-a few at a time while the pass runs, and then freed.
+A *direction* is a vector to backpropagate from the model's output, and K directions take K backward passes.
+The first K - 1 only copy each site's ``grad_output`` into a stack ``(K, *shape)``. The last one completes the
+stacks and applies the rules. Holding every site's result until the pass ends would take as much memory as the
+activations, so the results are *flushed*: handed to a `GradientConsumer` a few at a time while the pass runs,
+and then freed.
 """
 
 from collections import Counter, defaultdict
@@ -56,7 +60,7 @@ class FastPath:
 
     Attributes:
         derived: The parameters that reach a site through other operations, as under weight normalisation.
-            Their gradients are materialised, so `collect` few examples at a time.
+            Their gradients are materialised, so call `collect` on only a few examples at a time.
         elements_per_direction: The total size of the sites' ``grad_output`` for one direction.
     """
 

@@ -5,8 +5,12 @@
         evaluation = Evaluation(engine, batch)     # the forward pass
         evaluation.pull_back(vectors, consume)     # per-example gradients J^T z for each vector z
 
-An evaluation plans its batch, checks the model if the run has not done so yet, and then combines the fast
-path of `backward` with the general path, which is plain autograd on one example at a time.
+``J`` is the Jacobian of one example's output with respect to the parameters. The K vectors ``z`` have the
+output's shape, and are also called *directions*.
+
+An evaluation decides how to differentiate each parameter (see `plan`), and checks the model if the run has
+not done so yet. It then combines the *fast path* of `backward`, in which each backward pass serves all the
+examples, with the *general path*, which is plain autograd on one example at a time.
 """
 
 from collections import defaultdict
@@ -54,7 +58,8 @@ class Engine:
         checked_batch_size: The largest batch size, up to 2, at which the model has passed its checks.
         split_axis: The dimension along which a batch's tensors can be split into examples, if any.
         failed_audit: The parameters whose fast path disagreed with plain autograd.
-        checked_unused: Whether a batch has left parameters unused, and they were found not to be swapped.
+        checked_unused: Whether a batch has left parameters unused, and `refuse_swapped` has found that the
+            model does not use other tensors in their place.
     """
 
     def __init__(
@@ -227,7 +232,7 @@ class Evaluation:
 
     @cached_property
     def _dtypes(self) -> set[torch.dtype]:
-        """The dtypes of the parameters, of the computations at the sites, and of the output."""
+        """The dtypes of the parameters, of the fast path's operations, and of the output."""
         return self.engine.dtypes | self._unchecked_plan.dtypes() | {self.output.values.dtype}
 
     @cached_property
@@ -283,7 +288,8 @@ class Evaluation:
         if torch.float16 not in self._dtypes:
             return [vector.to(dtype) for vector in vectors], None
 
-        scales = torch.stack([vector.flatten(1).norm(torch.inf, 1) for vector in vectors]).clamp_min(1e-30)
+        scales = torch.stack([vector.flatten(1).norm(p=torch.inf, dim=1) for vector in vectors])
+        scales = scales.clamp_min(1e-30)
         normalised = []
         for vector, example_scales in zip(vectors, scales, strict=True):
             divisor = example_scales.view(-1, *[1] * (vector.ndim - 1))
@@ -291,7 +297,7 @@ class Evaluation:
         return normalised, scales
 
     def _refuse_inner_backward(self) -> None:
-        """The engine never writes to ``.grad``, so a gradient there comes from a use that the graph hides."""
+        """Raise if a parameter has a ``.grad``. The engine writes none, so the graph must hide a use."""
         for name, parameter in self.engine.parameters.items():
             if parameter.grad is not None:
                 raise ModelError(

@@ -4,7 +4,7 @@ One backward pass for each value would cross the whole graph n times. That is th
 three methods whose work is linear in n:
 
 1. If the values were stacked from separate graphs, differentiate each of those.
-2. Treat the values as a batch's examples, and take the fast path.
+2. Treat the values as a batch's examples, and get all their gradients in one pass, with `FastPath`.
 3. If the parameters have fewer than n elements, compute the Jacobian column by column.
 
 The results of the last two are checked against autograd.
@@ -27,7 +27,7 @@ _FEW_PASSES = 16  # this many backward passes cost no more than a plan and its c
 
 
 def jacobian(values: Tensor, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """For each parameter, the gradients ``(n, P)`` of the sum of each of the n rows of ``values``."""
+    """For each parameter, the gradients ``(n, elements)`` of the n row sums of ``values``."""
     if row_edges := _stacked_rows(values):
         return _stack_gradients(_gradients(edge, _ones_like(edge), parameters) for edge in row_edges)
 
@@ -41,7 +41,7 @@ def jacobian(values: Tensor, parameters: Mapping[str, Tensor]) -> dict[str, Tens
             missing = {name: parameter for name, parameter in missing.items() if name not in jacobians}
 
     if missing:
-        jacobians |= _stack_gradients(_gradients(total, None, missing) for total in totals)
+        jacobians |= _stack_gradients(_gradients(total, grad_output=None, inputs=missing) for total in totals)
     return {name: jacobians[name] for name in parameters}
 
 
@@ -73,7 +73,9 @@ def _by_fast_path(totals: Tensor, parameters: Mapping[str, Tensor]) -> dict[str,
         plan.general |= derived.keys()  # they take a short pass for each row, so columns are quicker
 
     fast_path = FastPath(totals, plan, parameters)
-    gradients = fast_path.collect(fast_path.pull_back([torch.ones_like(totals)]), 1, slice(0, num_rows))
+    gradients = fast_path.collect(
+        fast_path.pull_back([torch.ones_like(totals)]), directions=1, examples=slice(0, num_rows)
+    )
 
     jacobians = {}
     for name, parameter in parameters.items():
@@ -97,7 +99,10 @@ def _by_columns(totals: Tensor, parameters: Mapping[str, Tensor]) -> dict[str, T
     jacobians = {}
     try:
         for name, product in _gradients(totals, weights, parameters, create_graph=True).items():
-            columns = [_gradients(element, None, {"weights": weights})["weights"] for element in product]
+            columns = [
+                _gradients(element, grad_output=None, inputs={"weights": weights})["weights"]
+                for element in product
+            ]
             jacobians[name] = torch.stack(columns, 1)
     except RuntimeError:  # an operation has no second derivative
         return {}

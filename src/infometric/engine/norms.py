@@ -1,8 +1,9 @@
 """Cheap statistics of per-example gradients, for the pilot pass of the adaptive estimator.
 
-The pilot pass needs to know how large each example's diagonal ``g**2`` is, and roughly where in the parameter
-it lies, at less cost than summing a diagonal. For a linear layer on vectors,
-``g = outer(grad_output, input)``, so
+The *pilot pass* is a trial backward pass that shows how much each example matters (see `schedules.pilot`).
+For each of the B examples, it needs to know how large the Fisher diagonal ``g**2`` is, and roughly where in
+the parameter it lies. That must cost less than summing the diagonals. For a linear layer on vectors, the
+gradient is ``g = outer(grad_output, input)``, so
 
     (g**4).sum() = (grad_output**4).sum() * (input**4).sum()
 
@@ -40,7 +41,7 @@ class RankOne(NamedTuple):
 
 
 class GradientNorms(NamedTuple):
-    """Statistics of one parameter's gradients ``g (B, P)`` for one direction.
+    """Statistics of one parameter's gradients ``g (B, elements)`` from one direction (backward pass).
 
     Attributes:
         exponent: The statistics are those of ``g / 2**exponent``.
@@ -56,7 +57,7 @@ class GradientNorms(NamedTuple):
 
 
 class NormMeter:
-    """Computes the `GradientNorms` of each parameter of one chunk, which must have one direction.
+    """Computes the `GradientNorms` of each parameter of one `GradientChunk`, which must have one direction.
 
     Args:
         weights: Each example's weight in the sum of squares, ``(B,)``.
@@ -87,14 +88,17 @@ class NormMeter:
     def _of_vectors(self, powers: "_VectorPowers") -> GradientNorms:
         squares = self._weights.to(powers.squares) @ powers.squares
         return GradientNorms(
-            powers.exponent, powers.fourths, RankOne(None, squares), RankOne(None, powers.shares)
+            exponent=powers.exponent,
+            fourths=powers.fourths,
+            squares=RankOne(rows=None, columns=squares),
+            shares=RankOne(rows=None, columns=powers.shares),
         )
 
     def _of_outer_products(self, rows: "_VectorPowers", columns: "_VectorPowers") -> GradientNorms:
         """The norm of an outer product is the product of its factors' norms."""
         weights = self._weights.to(rows.squares)
         if rows.squares.shape[1] * columns.squares.shape[1] <= _MAX_EXACT_SIZE:
-            squares = RankOne(None, ((rows.squares.T * weights) @ columns.squares).flatten())
+            squares = RankOne(rows=None, columns=((rows.squares.T * weights) @ columns.squares).flatten())
         else:
             row_sums = (weights * columns.squares.sum(1)) @ rows.squares
             column_sums = (weights * rows.squares.sum(1)) @ columns.squares
@@ -136,8 +140,7 @@ class _VectorPowers:
         exponent: The powers are those of ``values / 2**exponent``.
         squares: The squares, ``(B, n)``.
         fourths: Each example's sum of fourth powers, ``(B,)``.
-        shares: The sum over the examples of the fourth powers, each example scaled to a total of one,
-            ``(n,)``.
+        shares: The fourth powers, scaled to a total of one in each example and then summed, ``(n,)``.
     """
 
     def __init__(self, values: Tensor, absmax: float) -> None:

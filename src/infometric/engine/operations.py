@@ -1,8 +1,9 @@
 """The table of what the engine knows about each of autograd's operations.
 
-An entry says how the batch axis passes through the operation (see `ownership`), and which `rules` its shared
-operands have. An operation that is not listed still works: its batch axis is measured, and a parameter that
-it reads takes the general path.
+An entry says how the dimension of the examples passes through the operation (see `ownership`), and which of
+the `rules` gives the per-example gradients of an operand that all the examples share, such as a weight. An
+operation that is not listed still works: `measure` finds the examples' dimension by experiment, and a
+parameter that it reads takes the general path, which is plain autograd on one example at a time.
 """
 
 from collections.abc import Callable
@@ -21,7 +22,7 @@ class Operation:
     """One entry of `OPERATIONS`.
 
     Attributes:
-        propagate: Finds who owns an operand's elements. By default it cannot tell, so they are measured.
+        propagate: Finds which example each element of an operand belongs to. By default it cannot tell.
         rule: Selects the rule for a node's shared operand in a slot. By default there is none.
     """
 

@@ -1,16 +1,18 @@
 """Read one batch's autograd graph, and decide how each parameter's per-example gradients are computed.
 
-The planner walks the graph from the output to the parameters, and propagates the batch axis as it goes (see
-`ownership`). An operand that turns out to be shared by all the examples becomes a *site* if its operation has
-a rule (see `sites`). For example:
+The planner walks the graph from the output to the parameters, and propagates the *batch axis*, which says
+which example owns each row of a tensor (see `ownership`). An operand that turns out to be shared by all the
+examples becomes a *site* if its operation has a *rule*: a formula for that operand's per-example gradients
+(see `sites` and `rules`). For example:
 
     h = x @ w                  # w is shared, and a matrix product has a rule: a site
     y = torch.maximum(h, c)    # c is shared, but ``maximum`` has no rule: c takes the general path
     out = y @ w.T + b          # a second site of w, and one of b
 
-A parameter takes the fast path only if every route from it to the output leads through a site. One use
-without a rule sends that parameter, and no other, down the general path. A tensor whose elements have no
-single owner sends all the parameters that it depends on there.
+The *fast path* applies the rules during a backward pass over the whole batch. The *general path* is plain
+autograd on one example at a time. A parameter takes the fast path only if every route from it to the output
+leads through a site. One use without a rule sends that parameter, and no other, down the general path. A
+tensor whose elements have no single owner sends all the parameters that it depends on there.
 
 Call `plan_cache.get_plan`, which reuses the plan of an earlier batch where it can.
 """
@@ -92,7 +94,8 @@ class _Constraint(NamedTuple):
     Attributes:
         output_nr: Which of the node's outputs it reads.
         ownership: Who owns that output's elements.
-        routed: Whether the data decides how many rows each example has (see `moves.is_operand_routed`).
+        routed: Whether the data decides how many rows each example has (see `moves.is_operand_routed`). With
+            `NoAxis.SHARED`, whether every site on this route has an `IrregularAxis`.
     """
 
     output_nr: int
@@ -141,7 +144,7 @@ class Planner:
 
     def run(self) -> Plan:
         """Walk the graph. When a node is visited, all the operations that read it have left constraints."""
-        self._constrain(self.root, RegularAxis(0, 1), routed=False)
+        self._constrain(self.root, RegularAxis(dim=0, run_length=1), routed=False)
         for node, inputs in self.graph:
             constraints = self._constraints.pop(node, None)
             if not constraints:
@@ -162,7 +165,10 @@ class Planner:
         self._constraints[node].append(_Constraint(output_nr, ownership, routed))
 
     def _visit_parameter(self, name: str, constraints: Sequence[_Constraint]) -> None:
-        """Only a site passes on `NoAxis.SHARED`, so any other constraint is a route that misses the sites."""
+        """Mark a parameter as used, and send it down the general path if some route to it misses the sites.
+
+        Only a site starts a `NoAxis.SHARED` constraint, so any other constraint comes from such a route.
+        """
         self._plan.used.add(name)
         if any(constraint.ownership is not NoAxis.SHARED for constraint in constraints):
             self._plan.general.add(name)
@@ -256,9 +262,11 @@ class Planner:
         if self.batch_size == 1:
             ownerships = self._single_example_ownerships(node, inputs, first_axis, output_shapes[first_nr])
         else:
-            derived = self._derive(node, propagate, inputs, output_axes, output_shapes, operand_shapes)
-            if derived is not None:
-                return derived
+            answers = self._ask_propagator(
+                node, propagate, inputs, output_axes, output_shapes, operand_shapes
+            )
+            if answers is not None:
+                return answers
             self.depends_on_values = True
             ownerships = measure(node, inputs, output_axes, self.batch_size)
         return [(first_nr, first_axis, slot, ownership) for slot, ownership in ownerships.items()]
@@ -273,7 +281,7 @@ class Planner:
             ownerships[slot] = NoAxis.SHARED if is_weight else axis
         return ownerships
 
-    def _derive(
+    def _ask_propagator(
         self,
         node: Node,
         propagate: axes.Propagator,
@@ -293,7 +301,7 @@ class Planner:
                 return None
             output_axes = {first_nr: merged}
 
-        derived = []
+        answers = []
         for output_nr, axis in output_axes.items():
             output_shape = output_shapes[output_nr]
             for slot in inputs:
@@ -304,8 +312,8 @@ class Planner:
                 ownership = NoAxis.SHARED if is_weight else propagate(query)
                 if ownership is None:
                     return None
-                derived.append((output_nr, axis, slot, ownership))
-        return derived
+                answers.append((output_nr, axis, slot, ownership))
+        return answers
 
     def _visit_use(self, use: Use, output_nr: int, routed: bool) -> None:
         """Make a shared operand a site. If it has no rule, its parameters take the general path."""

@@ -1,9 +1,9 @@
 """Reuse an earlier batch's plan when the graph has the same structure.
 
-Most models build the same graph for every batch of one shape, and planning is slow beside a small model's
-backward pass. So plans are cached under the graph's *signature*: each node's type, shapes and settings, and
-how the nodes are connected. A cached plan holds the nodes' numbers in place of the nodes, so it keeps no
-graph alive.
+A `Plan` says how each parameter's per-example gradients are computed (see `plan`). Most models build the same
+autograd graph for every batch of one shape, and planning is slow beside a small model's backward pass. So
+plans are cached under the graph's *signature*: each node's type, shapes and settings, and how the nodes are
+connected. A cached plan holds the nodes' numbers in place of the nodes, so it keeps no graph alive.
 """
 
 from collections.abc import Hashable, Mapping, Sequence

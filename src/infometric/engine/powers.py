@@ -1,15 +1,17 @@
 """Squares and fourth powers of per-example gradients, scaled to stay within float32's range.
 
-A diagonal Fisher is the sum of ``g**2`` over directions and examples, and its error bars need the sum of
-``g**4``. A gradient of 1e-12 is nothing unusual, but its fourth power, 1e-48, is zero in float32. So each
-tensor is first multiplied by a power of two, which is exact, and the exponent is tracked on the host:
+A diagonal Fisher is the sum of ``g**2`` over K *directions* (backward passes) and B examples, and its error
+bars need the sum of ``g**4``. A gradient of 1e-12 is nothing unusual, but its fourth power, 1e-48, is zero in
+float32. So each tensor is first multiplied by a power of two, which is exact, and the exponent is tracked on
+the host:
 
     absmax(g) = 1e-12, about 2**-39       exponent = -39 - 14 = -53
     squares = (g * 2**53)**2              in units of 2**(2 * exponent), and at most 2**28
     fourths = squares**2                  in units of 2**(4 * exponent), and at most 2**56
 
-A `FlatSum` has an exponent too. The difference between the two becomes the ``alpha`` of the addition.
-`Gradient.add_powers` does the adding, and this module has what its implementations share.
+The running sums are `FlatSum` objects, whose units are a power of two as well. The ratio of the two units
+becomes the ``alpha`` of the addition. `Gradient.add_powers` does the adding, and this module has what its
+implementations share.
 """
 
 import math
@@ -34,25 +36,29 @@ FEW_DIRECTIONS = 4  # up to this many, one call for each direction is quicker th
 _GRAD_OUTPUT_EXPONENT = 14
 _INPUT_EXPONENT = 4
 
-_COMPUTE_BOUND_EXAMPLES = 64  # from this many on, a product's arithmetic outweighs its memory traffic
+_COMPUTE_BOUND_EXAMPLES = 64  # with at least this many, a product's arithmetic outweighs its memory traffic
+
+# The largest power of two, up or down, that is passed to a kernel as a scalar. float32 ends near 2**127.
+_MAX_SCALAR_EXPONENT = 100
 
 
 class PowerSums:
-    """The settings and the cache for adding the powers of one chunk's gradients ``g (K, B, P)`` to sums.
+    """The settings and the cache for adding the powers of one `GradientChunk`'s gradients to running sums.
 
-    The sum of squares gets ``g**2``. What the sum of fourth powers gets depends on the kind of error bars:
+    For a parameter of P elements with the gradients ``g (K, B, P)``, the sum of squares gets ``g**2``. What
+    the sum of fourth powers gets depends on the kind of error bars:
 
-    - For an estimator's own noise, ``noise[k] * g[k]**4`` for each direction ``k``.
-    - For the variance over the population, the square of each example's ``(g**2).sum(0)``.
+    - For the noise of random directions, ``noise[k] * g[k]**4`` for each direction ``k``. That estimates the
+      variance of ``g[k]**2``. A direction is *noisy* if its factor is not zero.
+    - For the variance over the population of examples, the square of each example's ``(g**2).sum(0)``.
 
     Args:
         noise: Each direction's noise factor: a float, or a tensor ``(B,)``. None means the population.
         absmax: Returns the largest magnitude in a tensor of the gradients.
 
     Attributes:
-        noise_by_direction: The factors that are not zero, by direction. For the population, all the
-            directions count as
-            one, so this is ``{0: 1.0}``.
+        noise_by_direction: The factor of each noisy direction. For the population, all the directions count
+            as one, so this is ``{0: 1.0}``.
     """
 
     def __init__(self, noise: Sequence[float | Tensor] | None, absmax: AbsMaxOf) -> None:
@@ -86,8 +92,8 @@ class PowerSums:
     def fourth_power_dtype(self, input: Tensor) -> torch.dtype:
         """The dtype in which to multiply the fourth powers of ``input (B, n)`` and of ``grad_output``.
 
-        An estimator's error bars need only two digits, so bfloat16 will do where it is faster. The
-        population's are a difference, and need all the digits.
+        Error bars for the noise of random directions need only two digits, so bfloat16 will do where it is
+        faster. The variance over the population is a difference of sums, and needs all the digits.
         """
         if self._is_population or input.dtype != torch.float32 or len(input) < _COMPUTE_BOUND_EXAMPLES:
             return input.dtype
@@ -207,7 +213,7 @@ class ScaledPowers:
                 fourths.append(square.square_())
 
         noises = list(self.noise_by_direction.values())
-        if len(noises) == 1 and isinstance(noises[0], float):  # which can wait for the ``alpha``
+        if len(noises) == 1 and isinstance(noises[0], float):  # a single number is left for the ``alpha``
             return _FourthPowers(fourths[0], noises[0], traces[0][None])
 
         for fourth, noise in zip(fourths, noises, strict=True):
@@ -217,7 +223,7 @@ class ScaledPowers:
 
 def _in_units(values: Tensor, factor: float, exponent: int) -> tuple[Tensor, float]:
     """``values * factor * 2**exponent``, as a tensor and an ``alpha`` that float32 can hold."""
-    if abs(exponent) > 100:
+    if abs(exponent) > _MAX_SCALAR_EXPONENT:
         return ldexp(values, exponent), factor
     return values, factor * 2.0**exponent
 
@@ -225,10 +231,10 @@ def _in_units(values: Tensor, factor: float, exponent: int) -> tuple[Tensor, flo
 def scaled_square(tensor: Tensor, exponent: int, add_to: Tensor | None = None) -> Tensor:
     """``(tensor * 2**exponent)**2`` in float32 or wider, as a new tensor or added to ``add_to`` in place.
 
-    This is one kernel, unless ``4**exponent`` is beyond float32.
+    This is one kernel, unless ``4**exponent`` is near or beyond the limits of float32.
     """
     tensor = upcast(tensor)
-    if abs(exponent) > 50:
+    if 2 * abs(exponent) > _MAX_SCALAR_EXPONENT:
         tensor = ldexp(tensor, exponent)
         exponent = 0
     base = _zero(tensor.dtype, tensor.device) if add_to is None else add_to

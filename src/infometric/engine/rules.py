@@ -1,12 +1,14 @@
 """The rules of the fast path, which turn ``grad_output`` into per-example gradients of a shared operand.
 
-A rule is autograd's own backward formula, without the sum over the examples. For ``y = x + bias``, autograd
-sums ``grad_output`` over all the rows, and the rule sums it over each example's rows.
+An operand is *shared* if every example uses all of it, as with a weight. A rule is autograd's own backward
+formula for it, without the sum over the examples. For ``y = x + bias``, autograd sums ``grad_output`` over
+all the rows, and the rule sums it over each example's rows.
 
-The first half of this file has the *selectors* that `OPERATIONS` lists. Each takes a node and the slot of a
-shared operand, and returns that operand's `Rule`, or None if it has none. They run while the batch is
-planned. The second half has the formulas, which run in the backward pass. Each takes a `Use` and a
-``grad_output`` of shape ``(K, B, ...)``, and returns a `Gradient`.
+The first half of this file has the *selectors* that `OPERATIONS` lists. Each takes a node and the *slot* of a
+shared operand, which is its index in ``node.next_functions``, and returns that operand's `Rule`, or None if
+it has none. They run while the batch is planned. The second half has the formulas, which run in the backward
+pass. Each takes a `Use` and a ``grad_output (K, B, ...)`` for K backward passes and B examples, and returns a
+`Gradient`.
 """
 
 import torch
@@ -48,7 +50,7 @@ def matrix_product(node: Node, slot: int) -> Rule | None:
 
 
 def grouped_product(node: Node, slot: int) -> Rule | None:
-    """The rule for the stack of matrices in ``grouped_mm``. Its sites always go through `Rule.rows`."""
+    """The rule for the stack of matrices in ``grouped_mm``. It is always applied through `Rule.rows`."""
     if slot == 1 and len(shape_of((node, 0))) == 2 and len(shape_of(node.next_functions[1])) == 3:
         return Rule("linear", matrix_operand, rows=_grouped_rows)
     return None
@@ -128,7 +130,7 @@ def batch_norm(node: Node, slot: int) -> Rule | None:
 
 
 def elementwise(node: Node, slot: int) -> Rule | None:
-    """The rule for any operand of an elementwise operation, but for a rounding division and PReLU's input."""
+    """The rule for an elementwise operation's operand, except in a rounding division or PReLU's input."""
     if saved(node, "rounding_mode", None) or (op_name(node) == "PreluKernel" and slot == 0):
         return None
     return Rule("elementwise", _broadcast_operand)

@@ -1,7 +1,7 @@
 """Sites: the operations that apply a shared tensor to the examples, and the parameters behind that tensor.
 
-A rule gives the gradients of an operation's *operand*, which is seldom the parameter itself. `SiteBuilder`
-looks behind the operand to see how the two are related:
+A *rule* (see `rules`) gives the per-example gradients of an operation's operand, which is seldom the
+parameter itself. `SiteBuilder` looks behind the operand to see how the two are related:
 
     x @ w                  direct
     F.linear(x, w)         direct and transposed: the operand is ``w.T``
@@ -9,8 +9,9 @@ looks behind the operand to see how the two are related:
     x[chosen] @ w[3]       direct and routed: matrix 3 of a stack of experts, applied to some of the rows
     x @ (w / w.norm())     not direct: autograd takes each example's gradient on from the operand to ``w``
 
-In a *routed* site each row has an owner and a matrix of its own, so the gradients are kept row by row, as a
-`RoutedGradient`. That covers experts in a loop, ``bmm(x, w[choices])``, ``grouped_mm``, and packed sequences.
+In a *routed* site, each row of the input has its own matrix and its own *owner*, the example that it belongs
+to. So the gradients are kept row by row, as a `RoutedGradient`. That covers experts in a loop,
+``bmm(x, w[choices])``, ``grouped_mm``, and packed sequences.
 """
 
 from collections import Counter
@@ -111,7 +112,7 @@ class SiteBuilder:
         return is_parameter and operation.rule(node, slot) is not None
 
     def is_ambiguous_weight(self, query: axes.OperandQuery) -> bool:
-        """Whether an operand is a weight, in a use where its propagator would take it for an activation."""
+        """Whether an operand is a weight, in a use where `axes` or `moves` would take it for activations."""
         node = query.node
         propagate = operation_of(node).propagate
 
@@ -195,7 +196,7 @@ class SiteBuilder:
     def _grouped_choice(self, use: Use, num_rows: int) -> _StackChoice:
         """The choice in ``grouped_mm``, whose saved offsets say where each group of rows ends."""
         group_ends = self._indices.only(use.node)
-        groups = np.searchsorted(group_ends, np.arange(num_rows), "right")
+        groups = np.searchsorted(group_ends, np.arange(num_rows), side="right")
         name, transposed = self._stack_behind(use.operand)
         return _StackChoice(name, transposed, groups, len(group_ends))
 
@@ -212,7 +213,7 @@ class SiteBuilder:
         base, transposed_shape = _strip_views(use.operand)
         choice = self._stack_entry(base) or _StackChoice(self._names.get(base[0]))
         if not choice.name or (transposed_shape and not _is_plain_transpose(transposed_shape, use)):
-            return _StackChoice(None)
+            return _StackChoice(name=None)
         return choice._replace(transposed=bool(transposed_shape))
 
     def _is_view(self, edge: Edge) -> bool:

@@ -1,8 +1,9 @@
-"""Products of the metric with parameter-space vectors ``v``, without any per-example gradient.
+"""Products of the Fisher matrix with parameter-space vectors ``v``, without any per-example gradient.
 
-The product is the sum of ``J^T z (z . J v)`` over the directions ``z``. Forward-mode autograd gives the
-tangent ``J v``. The directions are then combined in the output space, so each ``v`` takes one backward pass,
-however many directions there are.
+The matrix is a sum of ``(J^T z) (J^T z)^T``, where ``J`` is the Jacobian of one example's output, and the
+*directions* ``z`` are vectors of the output's shape. So the product is the sum of ``J^T z (z . J v)``.
+Forward-mode autograd gives the tangent ``J v``. The directions are then combined in the output space, so each
+``v`` takes one backward pass, however many directions there are.
 """
 
 import warnings
@@ -20,7 +21,10 @@ from infometric.model.runner import Output
 
 
 class TangentEvaluation(Evaluation):
-    """An evaluation that also holds the output's tangent ``J v`` for each ``v`` in ``rows (V, P)``."""
+    """An evaluation that also holds the output's tangent ``J v`` for each ``v`` in ``rows``.
+
+    ``rows`` is ``(V, P)``: V vectors, each over the P elements of all the selected parameters.
+    """
 
     def __init__(self, engine: Engine, batch: Any, rows: Tensor) -> None:
         output, tangent = _jvp(engine, batch, rows[0])

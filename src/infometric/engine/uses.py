@@ -1,4 +1,8 @@
-"""The types behind `rules`: a `Use` of a shared tensor, and the `Rule` that differentiates it."""
+"""The types behind `rules`: a `Use` of a shared tensor, and the `Rule` that differentiates it.
+
+A tensor is *shared* if every example uses all of it, as with a weight. In shapes, B is the number of
+examples, and K the number of directions: backward passes whose ``grad_output`` tensors are stacked.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,7 +26,7 @@ class Use:
             `Rule.added_to` names another.
         slot: Which of the operation's operands is the shared tensor.
         operand: The shared tensor.
-        axis: The batch axis of the node's output.
+        axis: The batch axis of the node's output, which says which example each row belongs to.
         batch_size: The number of examples.
         by_rows: Whether the rule takes ``grad_output`` unsplit, and sorts the rows by example itself.
     """
@@ -57,8 +61,8 @@ class Use:
     def split(self, tensor: Tensor) -> Tensor:
         """Group the rows of a tensor that has the output's batch axis by example, as ``(B, ...)``.
 
-        Any padding holds arbitrary rows. That is harmless in a factor of ``grad_output``, which is zero
-        there.
+        Examples with fewer rows are padded with arbitrary ones. That is harmless if the result is then
+        multiplied by ``grad_output``, whose padding is zero.
         """
         return self.axis.split(tensor, self.batch_size)
 
@@ -79,8 +83,9 @@ class Rule:
         path: The rule's name in ``Metric.paths``.
         apply: Computes the gradients from the use and ``grad_output (K, B, ...)``, which may be in half
             precision.
-        rows: Only for matrix products, whose rows can be routed. Takes the use and the unsplit
-            ``grad_output (K, *output_shape)``, and returns ``grad_output`` and the input, features last.
+        rows: Only for matrix products, to keep their gradients row by row as a `RoutedGradient`. Takes the
+            use and the unsplit ``grad_output (K, *output_shape)``, and returns ``grad_output`` and the input,
+            each with its features in the last dimension.
         added_to: Only for a bias that a fused operation adds to another of its operands: the slot of that
             operand. The rule then takes that operand's gradient as its ``grad_output``.
     """

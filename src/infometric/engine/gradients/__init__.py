@@ -1,13 +1,13 @@
 """Per-example gradients of one parameter, kept in the compact form in which they arise.
 
-Each form represents a tensor ``(K, B, P)``: K directions, B examples, and the P elements of the flattened
-parameter. That tensor is usually too large to hold, so a `Gradient` reduces itself, or is materialised one
-tile at a time.
+Each form represents a tensor ``(K, B, P)``: K directions (backward passes), B examples, and the P elements of
+the flattened parameter. That tensor is usually too large to hold, so a `Gradient` reduces itself, or is
+materialised one tile at a time.
 
-    DenseGradient        the tensor itself: biases, norms, and the general path
+    DenseGradient        the tensor itself: biases, norms, and whatever plain autograd computes
     LinearGradient       a linear map's ``grad_output`` and ``input``, whose product is the gradient
     ConvGradient         the same for a convolution
-    RoutedGradient       the same for rows that each have an owner and a matrix, as with experts
+    RoutedGradient       the same for rows that each have their own example and matrix, as with experts
     EmbeddingGradient    the rows of a table that were looked up, and their gradients
     GradientSum          a sum of those, for a parameter with several uses
 """

@@ -1,6 +1,11 @@
 """The interface of every form of per-example gradients, and the simplest form, `DenseGradient`.
 
-A form must be able to materialise a span of itself. The reductions here are written in terms of that, one
+A *form* is a subclass of `Gradient`. It represents a tensor ``(K, B, P)``, usually without holding it: K
+*directions*, which are the vectors that were backpropagated from the model's output, B examples, and the P
+elements of the flattened parameter. A *span* is a slice of the P elements, and a *tile* is a span of some
+examples' gradients as a real tensor.
+
+A form must be able to materialise any aligned span. The reductions here are written in terms of that, one
 tile at a time, and a form overrides those for which it has a cheaper way.
 """
 
@@ -67,11 +72,11 @@ class Gradient(ABC):
     def add_powers(self, powers: PowerSums, squares: FlatSum, fourths: FlatSum | None) -> Tensor | None:
         """Add the gradients' squares and fourth powers to running sums ``(P,)``, as `PowerSums` defines them.
 
-        The caller must have chosen the sums' exponents so that the powers fit.
+        Each sum is stored divided by ``2**exponent``. The caller must have set that so that the powers fit.
 
         Returns:
-            With ``fourths``, the sum of squares of each noisy direction and example, ``(noisy, B)``, in the
-            units of ``squares``. Otherwise None.
+            With ``fourths``, the *traces* ``(noisy, B)``: the sum of squares over the P elements, for each
+            entry of `PowerSums.noise_by_direction` and each example, scaled like ``squares``. Otherwise None.
         """
         template = self.tensors[0]
         device = template.device
@@ -151,8 +156,8 @@ class DenseGradient(Gradient):
 
     Attributes:
         values: The gradients, ``(K, B, P)``.
-        sum_of: For a bias, the `view_key` of the ``grad_output (K, B, T, P)`` that was summed over T.
-            Kronecker factors use it to match a bias with its weight.
+        sum_of: For a bias, the `view_key` of the ``grad_output (K, B, T, P)`` that was summed over each
+            example's T positions, such as tokens. Kronecker factors use it to match a bias with its weight.
     """
 
     values: Tensor

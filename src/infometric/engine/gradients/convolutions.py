@@ -13,16 +13,16 @@ from torch.nn.functional import pad
 
 from infometric.engine.gradients.products import FactoredGradient, LinearGradient
 
-_NATIVE_MIN_CHANNELS = 16  # input channels in a group, from which on torch's own kernel beats patches
+_NATIVE_MIN_CHANNELS = 16  # with at least this many input channels in a group, torch's kernel beats patches
 
 
 @dataclass(frozen=True)
 class ConvGradient(FactoredGradient):
     """The gradients of the kernel of a convolution in any number of spatial dimensions.
 
-    With N images for each example, the gradient at the output is ``(K, B, N, out_channels, *spatial)``, and
-    the input is ``(1, B, N, in_channels, *spatial)``. ``transposed`` marks a transposed convolution, and the
-    other fields are the convolution's arguments.
+    With K directions (backward passes) and B examples of N images each, the gradient at the output is
+    ``(K, B, N, out_channels, *spatial)``, and the input is ``(1, B, N, in_channels, *spatial)``.
+    ``transposed`` marks a transposed convolution, and the other fields are the convolution's arguments.
     """
 
     kernel_size: tuple[int, ...]
@@ -83,7 +83,7 @@ class ConvGradient(FactoredGradient):
             transposed=False,
             output_padding=[0],
             groups=batch_size * self.groups,
-            output_mask=(False, True, False),
+            output_mask=(False, True, False),  # compute only the weight's gradient
         )[1]
         return grad_weight.reshape(1, batch_size, -1)
 
@@ -102,5 +102,5 @@ class ConvGradient(FactoredGradient):
         return self._by_group(windows.flatten(3, 3 + len(self.kernel_size)))
 
     def _by_group(self, images: Tensor) -> Tensor:
-        """Rearrange ``(K, B, N, channels, *spatial)`` as ``(K, B, G, T, channels / G)``."""
+        """Rearrange ``(K, B, N, channels, *spatial)`` as ``(K, B, groups, N * pixels, group_channels)``."""
         return torch.unflatten(images.movedim(2, 3).flatten(3), 2, (self.groups, -1)).mT

@@ -16,6 +16,8 @@ from infometric.engine.powers import AbsMaxOf, PowerSums
 class EmbeddingGradient(Gradient):
     """The gradients of a table ``(num_rows, width)``, as the rows that each example adds to it.
 
+    There are K backward passes and B examples, and each example looks up a row at each of T positions.
+
     Attributes:
         values: The gradient at each position's looked-up row, ``(K, B, T, width)``.
         index: The row of the table at each position, ``(B, T)``. An example may repeat a row.

@@ -1,8 +1,9 @@
 """Per-example gradients of a linear map's weight, kept as the two factors of a matrix product.
 
 For ``y = x @ weight.T``, one example's gradient is ``grad_output.T @ input``: a sum of outer products over
-its T positions. The factors have ``T * (out + in)`` elements, and the product has ``out * in``. So the
-product is formed one tile at a time, or not at all where a reduction can be computed from the factors.
+its T positions, such as tokens. The factors have ``T * (out + in)`` elements, and the product has
+``out * in``. So the product is formed one tile at a time, or not at all where a reduction can be computed
+from the factors. There is a gradient for each of K directions (backward passes) and B examples; see `base`.
 """
 
 import math
@@ -22,7 +23,7 @@ from infometric.core.sums import FlatSum
 from infometric.engine.gradients.base import Gradient, StackShape, Tile
 from infometric.engine.powers import FEW_DIRECTIONS, AbsMaxOf, PowerSums
 
-_LARGE_MATRIX = 2**16  # elements, from which on a call's overhead is small beside its work
+_LARGE_MATRIX = 2**16  # with at least this many elements, a call's overhead is small beside its work
 _SAFE_EXPONENT = 24  # factors whose largest magnitude is within 2**-24 to 2**24 have Gram matrices in range
 
 
@@ -62,6 +63,8 @@ class FactoredGradient(Gradient):
 @dataclass(frozen=True)
 class LinearGradient(FactoredGradient):
     """The gradients of a stack of G matrices, each a sum of outer products over T positions.
+
+    G counts the *groups*: the matrices of a ``bmm``, or the groups of a convolution. For ``mm`` it is 1.
 
     The gradient at the output is ``(K, B, G, T, out)``, and the input is ``(1, B, G, T, in)``. They are
     multiplied in their own dtype, because on an accelerator float32 is many times slower than half precision.
@@ -187,8 +190,7 @@ def single_example_tiles(
     """Materialise one matrix's gradients for one example at a time, always into the same buffer.
 
     Args:
-        examples: Each example's number, and the factors ``(K or 1, T, features)`` of its rows and its
-            columns.
+        examples: Each example's number, and its two `LinearGradient.factors` as ``(K or 1, T, features)``.
         alignment: The spans end on multiples of this.
         offset: Where the matrix starts in the flattened parameter.
     """

@@ -111,7 +111,7 @@ class RoutedGradient(Gradient):
     def tensors(self) -> list[Tensor]:
         """Each example's largest magnitude in each factor.
 
-        These stand in for the factors, because `Gradient.tensors` needs an axis of examples, which they lack.
+        `Gradient.tensors` needs an axis of examples. The factors have none, so these maxima stand in.
         """
         return [maxima[:, self._example_slice] for maxima in self._example_maxima]
 
@@ -155,7 +155,7 @@ class RoutedGradient(Gradient):
                     yield examples, slice(start, start + tile.shape[2]), tile
 
     def margins(self, shape: StackShape, exponent: int, absmax: AbsMaxOf) -> tuple[Tensor, Tensor]:
-        """The squares' row and column sums, found matrix by matrix, since few input rows go through each."""
+        """See `Gradient.margins`. This works matrix by matrix, since few input rows go through each."""
         width = self.alignment
         height = self.matrix_size // width
         if shape != (self.matrices, height, width):

@@ -19,7 +19,7 @@ from infometric.engine.powers import AbsMaxOf
 
 @dataclass(frozen=True)
 class GradientSum(Gradient):
-    """The sum of gradients of different forms, which is taken only when a span is materialised."""
+    """The sum of gradients of different forms, which is computed only when `dense` is called."""
 
     parts: tuple[Gradient, ...]
 
@@ -63,10 +63,11 @@ def sum_gradients(uses: list[Gradient]) -> Gradient:
             return merged
 
     linear = [use for use in uses if isinstance(use, LinearGradient)]
-    if len(linear) == len(uses) and len(set(map(_layout, linear))) == 1:
-        # A linear map that is applied several times is one map over all those positions.
-        grad_output = torch.cat([use.grad_output for use in linear], 3)
-        input = torch.cat([use.input for use in linear], 3)
+    if len(linear) == len(uses) and len(set(map(_concatenation_key, linear))) == 1:
+        # A linear map that is applied several times is one map applied to all those inputs. Dimension 3 has
+        # the positions: the vectors that the map is applied to in one example.
+        grad_output = torch.cat([use.grad_output for use in linear], dim=3)
+        input = torch.cat([use.input for use in linear], dim=3)
         return replace(linear[0], grad_output=grad_output, input=input)
 
     if all(isinstance(use, DenseGradient) for use in uses):
@@ -74,7 +75,7 @@ def sum_gradients(uses: list[Gradient]) -> Gradient:
     return GradientSum(tuple(uses))
 
 
-def _layout(gradient: LinearGradient) -> Hashable:
+def _concatenation_key(gradient: LinearGradient) -> Hashable:
     """What must be equal in linear gradients for their positions to be concatenated."""
     _, _, groups, _, out_features = gradient.grad_output.shape
     _, _, input_groups, _, in_features = gradient.input.shape

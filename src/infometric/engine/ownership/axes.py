@@ -1,10 +1,12 @@
 """Propagate the batch axis from an operation's output to an operand, where the operation moves no rows.
 
-A *propagator* answers an `OperandQuery` for one family of operations. Take ``y = x.sum(0)``, with ``x`` of
-shape ``(T, B, C)``. The query says that ``y`` has the examples along dimension 0, and `reduction` answers
-that ``x`` has them along dimension 1. A propagator returns one of:
+A tensor's *batch axis* says along which dimension the examples lie, and in what pattern (see `owners`).
 
-- a batch axis, or an `OwnerMap`;
+A *propagator* answers an `OperandQuery` for one kind of operation. Take ``y = x.sum(0)``, with ``x`` of shape
+``(tokens, examples, features)``. The query says that ``y`` has the examples along dimension 0, and
+`reduction` answers that ``x`` has them along dimension 1. A propagator returns one of:
+
+- a batch axis, or an `OwnerMap`, which names the example that owns each element;
 - `NoAxis.SHARED`, for an operand such as a weight, which every example uses whole;
 - `NoAxis.MIXED`, if the operand's elements have no single owner;
 - None, if it cannot tell. Then `measure` finds out by experiment, which is slower but always possible.
@@ -46,7 +48,7 @@ class OperandQuery:
     Attributes:
         node: The operation.
         output_nr: Which of its outputs is known.
-        slot: Which of its operands is asked about.
+        slot: Which of its operands is asked about, as an index into ``node.next_functions``.
         axis: The batch axis of the output.
         output_shape: The shape of the output.
         operand_shapes: The shapes of the operands that require a gradient, by slot.

@@ -1,8 +1,8 @@
 """Read the index tensors that operations saved, as NumPy arrays on the host.
 
-To know who owns the rows of ``x`` in ``x[index]``, the planner needs the values of ``index``. Reading them is
-costly in two ways: it may recompute a checkpointed block, and it synchronises with an accelerator. So each
-node's indices are read once, and those of a whole graph in one copy.
+To know which example each row of ``x`` in ``x[index]`` belongs to, one needs the values of ``index``. Reading
+them is costly in two ways: it may recompute a checkpointed block, and it synchronises with an accelerator. So
+each node's indices are read once, and those of a whole graph in one copy.
 """
 
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Find the batch axis of an operation's operands by experiment, when no propagator can tell.
+"""Find by experiment which example owns each element of an operand, when `axes` and `moves` cannot tell.
 
 A backward step is linear in ``grad_output``. So run the step on random noise, and again with each example's
 noise multiplied by a *tag*, say 1, -1 and 2 for three examples. An element of ``grad_input`` that changes by
@@ -29,6 +29,7 @@ from infometric.engine.ownership.owners import (
 )
 
 _BASE = 16  # the digits 0, 1, 2, 3, ..., 15 have the tags 1, -1, 2, -2, ..., -128
+_FLOAT32_EPS = 2**-23
 
 
 def measure(
@@ -140,7 +141,7 @@ def _decode_axes(gradients: Sequence[Tensor], batch_size: int) -> Iterator[Irreg
             for gradient in (baseline, *tagged)
         )
         tags = torch.stack(after) / before
-        digits = (2 * tags.abs().log2().round() + (tags < 0)).nan_to_num(0, 0, 0).long()
+        digits = (2 * tags.abs().log2().round() + (tags < 0)).nan_to_num(nan=0, posinf=0, neginf=0).long()
 
         examples = digits[0]
         for power in range(1, len(digits)):
@@ -182,5 +183,5 @@ def _first_confirmed(
 def _is_close(expected: Tensor, actual: Tensor) -> Tensor:
     """Whether two tensors are equal, but for subnormals and an accelerator's order of summation."""
     limits = torch.finfo(actual.dtype)
-    atol = 8 * min(limits.eps, 2**-23) * absmax(actual.abs()) + limits.tiny
+    atol = 8 * min(limits.eps, _FLOAT32_EPS) * absmax(actual.abs()) + limits.tiny
     return torch.le((expected - actual).abs(), 4 * limits.eps * actual.abs() + atol).all()

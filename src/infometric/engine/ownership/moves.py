@@ -4,7 +4,8 @@ These are how tokens get routed, unpadded and packed. Take ``y = x[[4, 0, 1]]``,
 the rows of ``y`` belong to the examples ``1 0 0``. Then `take` gives ``x`` the owners ``0 0 -1 -1 1``, where
 -1 is `NO_OWNER`. Other operations may take the other rows, and `common_axis` merges what they all say.
 
-See `axes` for what a propagator is.
+A *propagator* takes the owners of an operation's output, which are the examples that its rows belong to, and
+returns those of an operand. See `axes` for its possible answers, and `owners` for their types.
 """
 
 import numpy as np
@@ -149,7 +150,10 @@ def _read_indexing(query: OperandQuery) -> tuple[int, tuple[IndexArray, ...]] | 
 
 
 def _unindexed_axis(query: OperandQuery, output_stop: int) -> BatchAxis:
-    """The operand's batch axis, where the output's is not indexed. ``output_stop`` ends the indexed dims."""
+    """The operand's batch axis, if the output's is not among the indexed dimensions.
+
+    In the output, the indexed dimensions end before ``output_stop``.
+    """
     dim = query.axis.dim
     if dim >= output_stop:
         dim += len(query.operand_shape) - len(query.output_shape)

@@ -1,7 +1,8 @@
 """The types that describe which example owns each element of a tensor.
 
 An example *owns* an element if the element affects that example's output and no other's. Usually the owner
-depends only on the index along one dimension, the tensor's *batch axis*. For two examples:
+depends only on the index along one dimension, the tensor's *batch axis*. Each such index is a *row*. These
+are the rows' owners for B = 2 examples of T = 3 tokens:
 
     0 1             RegularAxis(dim, run_length=1)    an ordinary batch dimension
     0 0 0 1 1 1     RegularAxis(dim, run_length=3)    (B, T) flattened
@@ -10,8 +11,8 @@ depends only on the index along one dimension, the tensor's *batch axis*. For tw
 
 Each operation that reads a tensor says something about its owners: an `Ownership`. `common_axis` merges these
 into one batch axis. The axis's ``split`` method then gives the examples a dimension of their own, which is
-all that a rule needs. Arrays of owners are NumPy arrays, so that working with them never waits for an
-accelerator.
+all that the per-example gradient formulas in `rules` need. Arrays of owners are NumPy arrays, so that working
+with them never waits for an accelerator.
 """
 
 from collections.abc import Sequence
@@ -56,7 +57,7 @@ class RegularAxis:
     def split(self, tensor: Tensor, batch_size: int, leading_dims: int = 0) -> Tensor:
         """Group a tensor's rows by example: ``(*before, N, *after)`` becomes ``(B, *before, N / B, *after)``.
 
-        The first ``leading_dims`` dimensions, such as K, stay in front, and ``dim`` does not count them.
+        The first ``leading_dims`` dimensions stay in front, and ``dim`` does not count them.
         """
         dim = leading_dims + self.dim
         if self.dim == 0 and tensor.shape[dim] == batch_size * self.run_length:  # the usual case, in one step
@@ -187,7 +188,7 @@ def common_axis(
 
 def _axis_from_owners(dim: int, owners: IndexArray, batch_size: int) -> BatchAxis:
     """A regular axis if the ``owners`` along ``dim`` follow its pattern, and otherwise an irregular one."""
-    # An example with no scored position owns nothing. The gap that it leaves here is harmless.
+    # An example in which no position counts owns nothing. The gap that it leaves here is harmless.
     if len(owners) == batch_size and _is_consistent(owners, np.arange(batch_size)):
         return RegularAxis(dim, 1)
 

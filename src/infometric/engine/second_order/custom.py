@@ -18,14 +18,15 @@ from infometric.engine.engine import Evaluation
 from infometric.engine.second_order.derivatives import flat_gradient, no_second_derivative
 from infometric.engine.second_order.units import outputs_at
 
-# Multiples of sqrt(eps). A long step may cross a ReLU's kink, and a short one is lost in rounding error.
+# The finite-difference steps to try, as multiples of sqrt(eps). A long step may cross a ReLU's kink, and a
+# short one is lost in rounding error.
 _STEP_FACTORS = (1, 1 / 8, 1 / 64)
 
 
 def check_custom_functions(evaluation: Evaluation, rows: Tensor) -> None:
     """Refuse a model with custom functions, unless a Hessian-vector product agrees with finite differences.
 
-    ``rows`` are the scored positions, as `outputs_at` takes them.
+    ``rows`` are the positions that count, such as tokens that are not padding, as `outputs_at` takes them.
     """
     values = evaluation.output.values
     if values.grad_fn is None:

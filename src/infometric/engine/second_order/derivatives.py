@@ -1,6 +1,9 @@
 """Second derivatives of ``z . h``, for the model's natural parameter ``h`` and a fixed vector ``z``.
 
-The Hessian of a log-likelihood differs from the negative Fisher by such a term, with the residual as ``z``.
+For a classifier, ``h`` is the logits. The Hessian of a log-likelihood differs from the negative Fisher by
+such a term, where ``z`` is the residual ``one_hot(label) - p``. See `units` for the tables that hold the
+results, and for the shapes.
+
 The derivatives come from ``torch.autograd.grad`` applied twice. Those of ``torch.func`` through LayerNorm are
 silently wrong in torch 2.13.
 """
@@ -26,13 +29,15 @@ from infometric.engine.engine import Evaluation
 from infometric.engine.second_order.units import UnitDiagonals, natural_parameters, outputs_at
 from infometric.geometry.families.discrete import Categorical
 
+_RESIDUAL_LEVELS = 1024  # a random test residual is drawn as whole numbers below this, and then divided by it
+
 
 class SecondDerivativeError(ModelError):
     """The model can be differentiated only once."""
 
 
 def no_second_derivative(cause: str, hint: str = "") -> SecondDerivativeError:
-    """Build the error from the first line of ``cause``. ``hint`` opens the template of the remedy."""
+    """Build the error from the first line of ``cause``. ``hint`` is put before the standard remedy."""
     return SecondDerivativeError(
         f"An operation of the model has no second derivative: {cause.splitlines()[0]}",
         remedy=Phrase(hint + "Replace the operation, or use {probe} or {score}, which need only the first."),
@@ -122,11 +127,12 @@ class SecondDerivatives:
 
     Args:
         units: The batch's units. The batch must have been run in `twice_differentiable`.
-        rows: The scored positions, as `outputs_at` takes them.
+        rows: The positions that count, such as the tokens that are not padding, as `outputs_at` takes them.
 
     Attributes:
-        costs: For each parameter with a second derivative, the passes over each example for one diagonal.
-        passes: The passes for all the parameters together. Those of one operation share theirs.
+        costs: For each parameter whose second derivative is not zero, the backward passes over each example
+            that one diagonal takes.
+        passes: The same for all the parameters together. Parameters of one operation share their passes.
     """
 
     def __init__(self, units: UnitDiagonals, rows: Tensor) -> None:
@@ -200,14 +206,16 @@ class SecondDerivatives:
     def _nonlinear_parameters(self, rows: Tensor) -> Iterator[str]:
         """The parameters whose own block of the Hessian does not map a random vector to zero."""
         natural = self._natural(rows)
-        residual = torch.empty_like(natural).random_(1, 1024, generator=keyed_generator(natural.device, 0))
+        generator = keyed_generator(natural.device, 0)
+        residual = torch.empty_like(natural).random_(1, _RESIDUAL_LEVELS, generator=generator)
         if isinstance(self._family, Categorical):
-            # Real residuals sum to zero, which hides a final log-softmax. Whole numbers do so exactly.
+            # Real residuals sum to zero, which cancels the curvature of a final log-softmax. With whole
+            # numbers, the sum is exactly zero.
             residual[:, 0] -= residual.sum(1)
 
         for name in self._units.layout.shapes:
             parameter = self._parameters[name]
-            gradient = flat_gradient(natural, [parameter], residual / 1024, create_graph=True)
+            gradient = flat_gradient(natural, [parameter], residual / _RESIDUAL_LEVELS, create_graph=True)
             vector = torch.empty_like(gradient).normal_(generator=keyed_generator(gradient.device, 1))
             if flat_gradient(gradient, [parameter], vector).any():
                 yield name

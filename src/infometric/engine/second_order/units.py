@@ -1,8 +1,13 @@
-"""One diagonal for each example, stored by output unit wherever a weight allows it.
+"""Store the diagonal of each example's Fisher or Hessian compactly, by output unit where a weight allows it.
 
-Take a linear map that is used once, on one vector ``a`` for each example. A squared gradient or a second
-derivative along the weight ``W[o, i]`` is then the one along the output ``o``, times ``a[i]**2``. So a table
-needs only one column for each output, and the inputs are multiplied in when the examples are summed.
+A *table* has one row for each of the B examples, and its columns are called *units*. In general, each element
+of a parameter needs a unit. But take a linear map that is used once, on one vector ``a`` for each example. A
+squared gradient or a second derivative along the weight ``W[o, i]`` is then the one along the output ``o``,
+times ``a[i]**2``. So one unit for each output is enough, and the inputs are multiplied in when the examples
+are summed.
+
+The model's output is ``(B, T, *event)``: each example has T *positions*, such as tokens, and ``event`` is the
+shape of the output at one of them.
 """
 
 from collections import Counter
@@ -25,6 +30,7 @@ from infometric.geometry.families.base import Family
 from infometric.geometry.families.lookup import as_exponential
 
 _MAX_TABLES = 8  # the most tables that any caller holds at once
+_FLOAT64_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -32,7 +38,7 @@ class PerOutputUse:
     """A parameter's only use, in which each of its elements acts linearly on one output of the operation.
 
     Attributes:
-        site: The operation.
+        site: The operation, with the rule that gives the parameter's per-example gradients.
         slopes: The derivative of that output by each element: the gradients for a ``grad_output`` of ones.
     """
 
@@ -66,7 +72,7 @@ class UnitDiagonals:
         shapes |= {name: torch.Size([linear.out_features]) for name, linear in self._linear_maps.items()}
         self.layout = Layout(shapes, torch.float64, float64_device(full_layout.device))
         require_memory(
-            8 * _MAX_TABLES * (evaluation.examples * self.layout.size + full_layout.size),
+            _FLOAT64_BYTES * _MAX_TABLES * (evaluation.examples * self.layout.size + full_layout.size),
             self.layout.device,
             f"a diagonal for each of {evaluation.examples} examples, over {self.layout.size:,} entries,",
             Phrase("Use smaller batches, or select fewer with {params}."),
@@ -89,7 +95,7 @@ class UnitDiagonals:
         return table.square_()
 
     def read(self, name: str, gradient: Gradient) -> Tensor:
-        """The values ``(B, units)`` of one parameter's units, from its gradients for one direction."""
+        """The values ``(B, units)`` of one parameter's units, from its gradients for one backward pass."""
         if name in self._linear_maps:
             assert isinstance(gradient, LinearGradient)
             return gradient.grad_output[0, :, 0, 0]
@@ -123,19 +129,22 @@ class UnitDiagonals:
         return flat
 
     def pull_back_link(self, rows: Tensor, vectors: Tensor) -> Tensor:
-        """Pull natural-parameter ``vectors (N, C)`` at the positions ``rows`` back to the output's shape."""
+        """Backpropagate ``vectors (N, C)`` from the `natural_parameters` at ``rows`` to the whole output."""
         output = upcast(self.evaluation.output.values.detach()).requires_grad_()
         natural = natural_parameters(self.evaluation.engine.runner.family, outputs_at(output, rows))
         return torch.autograd.grad(natural, output, vectors.to(natural.device))[0]
 
 
 def outputs_at(values: Tensor, rows: Tensor) -> Tensor:
-    """The outputs ``(N, *event)`` of ``values (B, T, *event)`` at the positions ``example * T + t``."""
+    """The outputs ``(N, *event)`` of ``values (B, T, *event)`` at N ``rows``, each ``example * T + t``."""
     return values.flatten(0, 1).index_select(0, rows.to(values.device))
 
 
 def natural_parameters(family: Family, outputs: Tensor) -> Tensor:
-    """The natural parameters ``(N, C)`` of outputs ``(N, *event)``, in float64 and on the same graph."""
+    """The natural parameters ``(N, C)``, such as logits, of the distributions that the N ``outputs`` define.
+
+    They are in float64, and on the outputs' graph.
+    """
     return as_exponential(family).natural(to_float64(outputs)).reshape(len(outputs), -1)
 
 

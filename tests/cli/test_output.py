@@ -5,6 +5,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
@@ -83,3 +84,9 @@ def test_repeated_blocks_share_a_row_unless_all_are_asked_for(command):
     assert printed["typical_error"] == info.typical_error
     traces = {name: (row["trace"], row["trace_stderr"]) for name, row in printed["parameters"].items()}
     assert traces == info.traces()
+
+
+def test_the_notes_in_json_name_flags(command, script):
+    np.savez("labelled.npz", x=np.load("x.npy"), y=np.zeros(len(np.load("x.npy")), int))
+    result = command("fisher net.py:build labelled.npz --family categorical --estimator empirical --json")
+    assert "Use --estimator probe for the Fisher itself." in json.loads(result.stdout)["notes"][0]

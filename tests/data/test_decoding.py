@@ -172,7 +172,7 @@ def test_names_mean_what_they_do_in_python(read):
     assert checked > 80
 
 
-@pytest.mark.parametrize("name", ["klingon", "hex", "rot13"])
+@pytest.mark.parametrize("name", ["klingon", "hex", "rot13", "a\0", 1252])
 def test_an_unknown_encoding_is_refused(read, name):
     with pytest.raises(ArgumentError, match="is not a text encoding"):
         read(b"plain", name)

@@ -196,6 +196,8 @@ def test_what_would_be_misread_is_refused_with_a_remedy():
         (dataset.to_pandas(), "to_dict"),
         (pa.Table.from_pylist(RECORDS["texts"]), "to_pylist"),
         ({"a b", "c d"}, "Pass a list"),
+        ([ASKED, ANSWER], r"pass \[data\]"),
+        ([__file__, __file__], "Pass one path"),
         (b"a b", "Give a path"),
         (None, "Give a path"),
     ]
@@ -206,6 +208,12 @@ def test_what_would_be_misread_is_refused_with_a_remedy():
     for table_format in ("pandas", "arrow"):
         with pytest.raises(DataError, match=r"with_format\(None\)"):
             open_data(dataset.with_format(table_format))
+
+
+def test_what_only_resembles_such_a_mistake_is_read():
+    assert open_data([ASKED, ANSWER], Wanted(texts=("content",))).count == 2
+    assert open_data([__file__, "a b"]).count == 2
+    assert open_data({"a b": 1, "c d": 2}.keys()).count == 2
 
 
 def test_options_that_do_not_apply_are_refused():

@@ -6,7 +6,7 @@ from infometric.cli.messages import prints_to_stderr
 from infometric.cli.scripts import load_script
 from infometric.data.opening import Data
 from infometric.hf.loading import load_workload
-from infometric.hf.options import DataOptions, ModelOptions, names_script
+from infometric.hf.options import DataOptions, ModelOptions
 from infometric.hf.placement import choose_device
 from infometric.hf.workload import Workload
 
@@ -21,6 +21,6 @@ def select_device(name: str) -> torch.device:
 
 def load_model(model_options: ModelOptions, data_options: DataOptions, data: Data) -> Workload:
     """Load MODEL, and prepare the opened DATA for it."""
-    load = load_script if names_script(model_options.model) else load_workload
+    load = load_script if model_options.is_script else load_workload
     with prints_to_stderr():
         return load(model_options, data_options, data)

@@ -8,8 +8,10 @@ from typing import Any
 
 import click
 
+from infometric.cli.messages import describe
 from infometric.core.errors import ArgumentError
 from infometric.core.provenance import ErrorMode
+from infometric.data.decoding import lookup_encoding
 from infometric.hf.options import (
     CHECKPOINTING_MODES,
     DTYPES,
@@ -17,8 +19,7 @@ from infometric.hf.options import (
     HEADS,
     DataOptions,
     ModelOptions,
-    check_encoding,
-    check_text_columns,
+    parse_text_columns,
 )
 
 COUNT = click.IntRange(min=1)
@@ -65,17 +66,21 @@ class FisherOptions:
     checkpoint_required: bool
 
 
-def _checked_by(check: Callable[[Any], None]) -> Callable[[click.Context, click.Parameter, Any], Any]:
-    """An option's callback, which reports a check of the library as a usage error."""
+def parsed_by(parse: Callable[[Any], Any]) -> Callable[[click.Context, click.Parameter, Any], Any]:
+    """An option's callback, which applies a parser of the library and reports its error as a usage error."""
 
     def callback(_context: click.Context, _option: click.Parameter, value: Any) -> Any:
         try:
-            check(value)
+            return parse(value)
         except ArgumentError as error:
-            raise click.BadParameter(str(error)) from None
-        return value
+            raise click.BadParameter(describe(error)) from None
 
     return callback
+
+
+def _checked_encoding(name: str | None) -> str | None:
+    lookup_encoding(name)
+    return name
 
 
 head_option = click.option(
@@ -99,7 +104,7 @@ _INPUT_OPTIONS = [
         "--text-column",
         multiple=True,
         metavar="NAME",
-        callback=_checked_by(check_text_columns),
+        callback=parsed_by(parse_text_columns),
         help="The column or JSON key of the text; twice for a pair.  [default: the one candidate]",
     ),
     click.option(
@@ -111,7 +116,7 @@ _INPUT_OPTIONS = [
     click.option(
         "--encoding",
         metavar="NAME",
-        callback=_checked_by(check_encoding),
+        callback=parsed_by(_checked_encoding),
         help="For a text file that is not UTF-8 and has no byte-order mark, such as cp1252.",
     ),
     click.option("--max-examples", type=COUNT, metavar="N", help="Read only the first N examples."),

@@ -2,7 +2,7 @@
 
 import signal
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -12,12 +12,11 @@ import click
 from click.core import ParameterSource
 
 from infometric.cli.messages import prints_to_stderr
-from infometric.cli.options import COUNT, Number, input_options, json_option, pop_input_options
+from infometric.cli.options import COUNT, Number, input_options, json_option, parsed_by, pop_input_options
 from infometric.cli.vocabulary import OPTIONS
 from infometric.core.errors import ArgumentError
 from infometric.core.wording import paragraph, printable
 from infometric.data.records import counted
-from infometric.hf.options import names_script
 from infometric.quantization.arguments import parse_overrides, parse_preset, parse_size, parse_types
 from infometric.quantization.formats.gguf.llama_quantize import PROGRAM_NAME
 from infometric.quantization.request import DEFAULT_TOKENS, MAX_BITS, TOKENS_PER_BATCH, QuantizeRequest
@@ -27,29 +26,17 @@ from infometric.quantization.result import Prediction, QuantizationResult, forma
 _UNUSED_OPTIONS = ("head", "family", "params", "mask_rate")
 
 
-def _parsed_by(parse: Callable[[Any], Any]) -> Callable[[click.Context, click.Parameter, Any], Any]:
-    """A click callback that applies one of the library's parsers."""
-
-    def callback(_context: click.Context, _option: click.Parameter, value: Any) -> Any:
-        try:
-            return parse(value)
-        except ArgumentError as error:
-            raise click.BadParameter(OPTIONS.spell(error.phrase)) from None
-
-    return callback
-
-
 @click.command()
 @click.option("--gguf", type=Path, required=True, metavar="FILE", help="The model as an F16 or BF16 GGUF.")
 @click.option(
     "--like",
-    callback=_parsed_by(parse_preset),
+    callback=parsed_by(parse_preset),
     metavar="PRESET",
     help="Be no larger than this preset, such as Q4_K_M.",
 )
 @click.option(
     "--size",
-    callback=_parsed_by(parse_size),
+    callback=parsed_by(parse_size),
     metavar="SIZE",
     help="Be no larger than this, such as 95MB or 4GiB.",
 )
@@ -74,7 +61,7 @@ def _parsed_by(parse: Callable[[Any], Any]) -> Callable[[click.Context, click.Pa
 )
 @click.option(
     "--types",
-    callback=_parsed_by(parse_types),
+    callback=parsed_by(parse_types),
     metavar="A,B,...",
     help="Choose only among these, as in Q4_K,Q6_K.",
 )
@@ -82,7 +69,7 @@ def _parsed_by(parse: Callable[[Any], Any]) -> Callable[[click.Context, click.Pa
     "--tensor-type",
     "overrides",
     multiple=True,
-    callback=_parsed_by(parse_overrides),
+    callback=parsed_by(parse_overrides),
     metavar="REGEX=TYPE",
     help="Fix some tensors' type, in the presets too; may be repeated.",
 )
@@ -103,7 +90,7 @@ def quantize(as_json: bool, **options: Any) -> None:
         request = _build_request(options)
     except ArgumentError as error:
         raise click.UsageError(OPTIONS.spell(error.phrase)) from None
-    if names_script(request.model.name):
+    if request.model.is_script:
         raise ArgumentError(f"{request.model.name} is a script.\nGive a Hugging Face model's name or folder.")
 
     # These import torch, which --help and a mistake in the options should not wait for.

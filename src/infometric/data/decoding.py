@@ -26,9 +26,9 @@ def decode_file(file: io.BufferedIOBase, path: Path, encoding: str | None) -> It
     start = file.read(4)
     if start in _UTF32_MARKS:
         # The web's standard has no UTF-32, and would take the start of its mark for that of UTF-16.
-        codec = _lookup(_UTF32_MARKS[start])
+        codec = lookup_encoding(_UTF32_MARKS[start])
     else:
-        codec = _lookup(encoding or "utf-8")
+        codec = lookup_encoding(encoding)
         file.seek(0)
 
     blocks = iter(partial(file.read1, _BLOCK_BYTES), b"")
@@ -52,12 +52,15 @@ def decode_file(file: io.BufferedIOBase, path: Path, encoding: str | None) -> It
         raise broken(path, row, Phrase("{cause} {remedy}", cause=cause, remedy=remedy)) from error
 
 
-def _lookup(name: str) -> webencodings.Encoding:
-    """The encoding that Python means by a name. The web's labels differ: there, latin-1 is cp1252."""
+def lookup_encoding(name: str | None) -> webencodings.Encoding:
+    """The encoding that Python means by a name, or UTF-8 for None.
+
+    The web's labels differ: there, latin-1 is cp1252.
+    """
     try:
         # Unlike codecs.lookup, this knows "locale", and refuses codecs that give no text, such as "hex".
-        name = io.TextIOWrapper(io.BytesIO(), name).encoding
-    except LookupError:
+        name = io.TextIOWrapper(io.BytesIO(), name or "utf-8").encoding
+    except (LookupError, TypeError, ValueError):
         raise ArgumentError(f"{name!r} is not a text encoding.\nTry one such as cp1251.") from None
     return webencodings.Encoding(name, codecs.lookup(name))
 
@@ -67,7 +70,9 @@ def _remedy(has_mark: bool, encoding: str | None) -> str:
     if has_mark:
         return "The file's byte-order mark names that encoding, so correct the row."
     if encoding:
-        return Phrase("Correct the row, or name another encoding with {option}.", option=Option("encoding"))
+        return Phrase(
+            "Correct the row, or name another encoding with the option {option}.", option=Option("encoding")
+        )
     return Phrase(
         "If the file is UTF-8, correct the row. If not, name the encoding it was saved in, such as {option}.",
         option=Option("encoding", "cp1252"),

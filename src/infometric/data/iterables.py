@@ -4,7 +4,8 @@ Strings are read like the lines of a .txt file. Chats and records are read like 
 Datasets, tensors and data frames are recognised without importing their libraries.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Set, Sized
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 from infometric.core.errors import ArgumentError
@@ -73,6 +74,12 @@ class IterableRows:
             if item is not None:
                 return isinstance(item, str)
         return True
+
+    def holds_messages(self) -> bool:
+        """Whether the first item is a single message, as it is if the iterable is one chat."""
+        for _, item in self:
+            return isinstance(item, dict) and item.keys() == {"role", "content"}
+        return False
 
     def _convert(self, item: Any) -> Any:
         # Arrow gives all the dicts of a column the same keys, and fills in None for those that were absent.
@@ -152,14 +159,23 @@ def _check_iterable(data: Any) -> None:
             f"data is a {type_name}, and iterating it gives columns, not rows.\nPass its rows: "
             'data.to_dict("records") in pandas, data.to_dicts() in Polars, data.to_pylist() in PyArrow.'
         )
-    if isinstance(data, Set):
+    if isinstance(data, set | frozenset):
         raise ArgumentError(f"data is a {type_name}, whose order can differ between runs.\nPass a list.")
     if isinstance(data, bytes | bytearray):
         raise ArgumentError(f"data is {type_name}.\n{_ACCEPTED}")
+    if isinstance(data, list | tuple) and data and all(map(_names_file, data)):
+        raise ArgumentError(
+            f"data is a {type_name} of files, whose names would be read as the texts.\n"
+            "Pass one path, or the files' contents, as from datasets.load_dataset(..., data_files=data)."
+        )
     try:
         iter(data)
     except TypeError as error:
         raise ArgumentError(f"data of the type {type_name} cannot be iterated.\n{_ACCEPTED}") from error
+
+
+def _names_file(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike) and os.path.isfile(value)
 
 
 def _is_data_frame(value: Any) -> bool:

@@ -78,7 +78,8 @@ class TextFile:
                 yield from decode_file(file, self.path, self._encoding)
         except UnicodeError as error:  # such as "utf-16" for a file whose byte order no mark gives
             message = Phrase(
-                "it cannot be decoded ({error}). Save it as UTF-8 text, or name its encoding with {option}.",
+                "it cannot be decoded ({error}). Save it as UTF-8 text, or name its encoding with the option "
+                "{option}.",
                 error=error,
                 option=Option("encoding"),
             )

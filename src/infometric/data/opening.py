@@ -127,6 +127,11 @@ def _iterable_reader(data: Iterable[Any], wanted: Wanted) -> Reader:
     rows = IterableRows(replayable(data))
     if rows.holds_strings():
         return _plain_text_reader(StringRows(rows), wanted)
+    if rows.holds_messages() and not wanted.texts:
+        raise ArgumentError(
+            "data is a list of messages, and not of chats.\n"
+            'For one chat, pass [data]. To read each message as a plain text, pass text_column="content".'
+        )
     return StructuredReader(RecordRows(rows), wanted)
 
 
@@ -136,7 +141,7 @@ def _path_reader(path: Path, wanted: Wanted, header: bool, encoding: str | None)
     if path.is_dir():
         return _folder_reader(path, wanted, encoding)
     if not path.is_file():
-        raise broken(path, None, "DATA is read more than once, so it cannot be a pipe. Save it to a file.")
+        raise broken(path, None, "it is read more than once, so it cannot be a pipe. Save it to a file.")
 
     suffix = path.suffix.lower()
     if suffix in (".npy", ".npz"):

@@ -15,7 +15,6 @@ from infometric.core.provenance import ErrorMode
 from infometric.core.wording import PYTHON, Option, Phrase, Vocabulary
 from infometric.estimators.base import Estimator
 from infometric.hf.batches import ExampleCounts
-from infometric.hf.options import names_script
 from infometric.hf.placement import place
 from infometric.hf.workload import Workload
 from infometric.metric.base import Metric
@@ -146,7 +145,7 @@ def _check_same_data(workload: Workload, ranks: Ranks) -> None:
 def _checkpoint_settings(workload: Workload) -> dict[str, str]:
     """What a resumed run must share with the first. Released checkpoints hold these keys and values."""
     # A config is compared by value. A script may be edited, as long as its model behaves the same.
-    definition_key = SCRIPT_DIGEST if names_script(workload.model_options.name) else "model definition"
+    definition_key = SCRIPT_DIGEST if workload.model_options.is_script else "model definition"
     return {
         "data file": workload.data.records.digest,
         definition_key: digest(workload.definition),

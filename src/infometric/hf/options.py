@@ -4,7 +4,6 @@ This module never imports torch, so that the command can check its arguments and
 the readers, which need NumPy, only when they are used, so that ``--help`` is quick too.
 """
 
-import io
 import logging
 import os
 import re
@@ -16,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from infometric.core.errors import ArgumentError, check_choice, check_count
 from infometric.core.wording import Option, Phrase
 from infometric.data.columns import Wanted
+from infometric.data.decoding import lookup_encoding
 from infometric.data.records import counted
 
 if TYPE_CHECKING:
@@ -80,10 +80,9 @@ class DataOptions:
         from infometric.data.opening import replayable
 
         object.__setattr__(self, "data", replayable(self.data))
-        object.__setattr__(self, "text_column", _as_names("text_column", self.text_column))
+        object.__setattr__(self, "text_column", parse_text_columns(self.text_column))
 
-        check_text_columns(self.text_column)
-        check_encoding(self.encoding)
+        lookup_encoding(self.encoding)
         for name in ("answer_column", "label_column"):
             _check_type(name, getattr(self, name), str | None, "a column's name")
         for name in ("labelled", "no_header", "pack", "all_tokens"):
@@ -207,6 +206,11 @@ class ModelOptions:
         return not isinstance(self.model, str)
 
     @property
+    def is_script(self) -> bool:
+        """Whether `model` is ``file.py`` or ``file.py:function``, which only the command runs."""
+        return not self.is_loaded and re.search(r"\.py(:[^:/\\]*)?$", self.model) is not None
+
+    @property
     def name(self) -> str:
         """The model's name, for messages and reports."""
         if self.is_loaded:
@@ -227,23 +231,12 @@ class ModelOptions:
                 )
 
 
-def names_script(model: str) -> bool:
-    """Whether a model's name is ``file.py`` or ``file.py:function``, which only the command runs."""
-    return re.search(r"\.py(:[^:/\\]*)?$", model) is not None
-
-
-def check_encoding(encoding: str | None) -> None:
-    """Refuse a name that Python does not know as a text encoding."""
-    try:
-        io.TextIOWrapper(io.BytesIO(), encoding or "utf-8")
-    except (LookupError, TypeError):
-        raise ArgumentError(f"{encoding!r} is not a text encoding. Try one such as cp1251.") from None
-
-
-def check_text_columns(names: Sequence[str]) -> None:
-    """Refuse more text columns than a tokenizer takes."""
-    if len(names) > 2:
+def parse_text_columns(names: object) -> tuple[str, ...]:
+    """The names of the text's columns, of which a tokenizer takes at most two."""
+    columns = _as_names("text_column", names)
+    if len(columns) > 2:
         raise ArgumentError("Give one column, or two for a pair of texts.")
+    return columns
 
 
 def log_examples(data: "Data") -> None:

@@ -43,9 +43,7 @@ class TextBatches:
             yield batch
 
     def __repr__(self) -> str:
-        return (
-            f"<TextBatches: {len(self):,} batches, {self.examples:,} examples, max_length={self.max_length}>"
-        )
+        return f"<TextBatches: batches={len(self)}, examples={self.examples}, max_length={self.max_length}>"
 
 
 def text_batches(

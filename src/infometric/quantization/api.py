@@ -164,7 +164,7 @@ def run_quantization(request: QuantizeRequest) -> QuantizationResult:
     """Check the program and the outputs, and then do the work. The command calls this too."""
     program = find_program(request.llama_quantize)
     request.check_outputs()
-    require("gguf", "quantize", "infometric quantize")
+    require("gguf", "quantize", "Quantizing to GGUF")
     from infometric.quantization.formats.gguf.pipeline import quantize_to_gguf  # which imports that package
 
     return quantize_to_gguf(request, program)

@@ -10,6 +10,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+import transformers
 
 import infometric as im
 from tests.quantization.conversion import convert
@@ -106,6 +107,9 @@ def test_a_loaded_adapter_is_merged_into_a_copy():
         ({"like": 4}, "not the name of a preset"),
         ({"bits": 4, "tokens": 0}, "tokens must be a whole number"),
         ({"bits": 4, "batch_size": 0}, "batch_size must be a whole number"),
+        ({"bits": 4, "report": True}, "report must be a str or a Path"),
+        ({"bits": 4, "llama_quantize": None}, "llama_quantize must be a str or a Path"),
+        ({"bits": 4, "files_only": "no"}, "files_only must be True or False"),
         ({"bits": 4, "types": [4]}, "not a string"),
         ({"bits": 4, "tensor_type": "Q8_0"}, "a pattern and a type"),
         ({"bits": 4, "tensor_type": {"(": "Q8_0"}}, "not a regular expression"),
@@ -118,3 +122,9 @@ def test_bad_arguments_are_refused_in_the_words_of_python(keywords, message):
     with pytest.raises(im.ArgumentError, match=message):
         im.quantize("model", "texts.txt", "out.gguf", gguf="f16.gguf", **keywords)
     assert not os.listdir()
+
+
+def test_ready_made_batches_are_refused():
+    batches = im.text_batches(["a b"], transformers.ByT5Tokenizer())
+    with pytest.raises(im.ArgumentError, match="makes its own batches"):
+        im.quantize("model", batches, "out.gguf", gguf="f16.gguf", bits=4)

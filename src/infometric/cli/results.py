@@ -89,7 +89,7 @@ def _summary(info: Metric, extra: Mapping[str, object]) -> dict[str, object]:
         "seed": provenance.seed,
         "structure": info.structure,
         "verdict": judge(info, layers).finding,
-        "notes": [OPTIONS.spell(note) for note in info.notes],
+        "notes": [OPTIONS.spell(note) for note in provenance.notes],
         **extra,
         "settings": provenance.settings,
         "parameters": parameters,

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from infometric.core.errors import ArgumentError
 from infometric.core.extras import require
-from infometric.core.files import PathLike, as_path
+from infometric.core.files import PathLike
 from infometric.hf.options import DataOptions, ModelOptions
+from infometric.hf.text_batches import TextBatches
 from infometric.metric.base import Metric
 from infometric.quantization.arguments import parse_overrides, parse_preset, parse_size, parse_types
 from infometric.quantization.formats.gguf.llama_quantize import PROGRAM_NAME, find_program
@@ -116,11 +118,17 @@ def quantize(
         ...     "distilbert/distilgpt2", "text.txt", "out.gguf", like="Q4_K_M", gguf="f16.gguf"
         ... )
     """
+    if isinstance(data, TextBatches):
+        raise ArgumentError(
+            "data is the result of im.text_batches, and im.quantize makes its own batches.\n"
+            "Pass the data and the options that you gave im.text_batches."
+        )
+
     model_options = ModelOptions(
         model,
         tokenizer=tokenizer,
         head="causal-lm",
-        base_model=None if base_model is None else os.fspath(base_model),
+        base_model=None if base_model is None else _path_string("base_model", base_model),
         dtype=None if dtype is None else str(dtype),
         device=str(device),
         checkpointing=checkpointing,
@@ -141,19 +149,19 @@ def quantize(
     request = QuantizeRequest(
         model=model_options,
         data=data_options,
-        output=as_path(output),
-        gguf=as_path(gguf),
+        output=Path(_path_string("output", output)),
+        gguf=Path(_path_string("gguf", gguf)),
         like=parse_preset(like),
         size=parse_size(size),
         bits=bits,
         files_only=files_only,
-        report=_optional_path(report),
-        fisher=fisher if isinstance(fisher, Metric) else _optional_path(fisher),
-        save_fisher=_optional_path(save_fisher),
+        report=_optional_path("report", report),
+        fisher=fisher if isinstance(fisher, Metric) else _optional_path("fisher", fisher),
+        save_fisher=_optional_path("save_fisher", save_fisher),
         tokens=tokens,
         types=parse_types(types),
         overrides=parse_overrides(tensor_type),
-        llama_quantize=os.fspath(llama_quantize),
+        llama_quantize=_path_string("llama_quantize", llama_quantize),
         batch_size=batch_size,
         progress=progress,
     )
@@ -170,5 +178,12 @@ def run_quantization(request: QuantizeRequest) -> QuantizationResult:
     return quantize_to_gguf(request, program)
 
 
-def _optional_path(path: PathLike | None) -> Path | None:
-    return None if path is None else as_path(path)
+def _path_string(keyword: str, path: PathLike) -> str:
+    """A path as it was written. A ``Path`` would turn "./llama-quantize" into a name to look up on PATH."""
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"{keyword} must be a str or a Path, not {path!r}.")
+    return os.fspath(path)
+
+
+def _optional_path(keyword: str, path: PathLike | None) -> Path | None:
+    return None if path is None else Path(_path_string(keyword, path))

@@ -80,6 +80,8 @@ class QuantizeRequest:
 
         if self.bits is not None and not is_number_between(self.bits, 0, MAX_BITS):
             raise ArgumentError(f"bits must be a number from 0 to {MAX_BITS}, not {self.bits!r}.")
+        if not isinstance(self.files_only, bool):
+            raise ArgumentError(f"files_only must be True or False, not {self.files_only!r}.")
         if self.tokens is not None:
             check_count("tokens", self.tokens)
         if self.batch_size is not None:

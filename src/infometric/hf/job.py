@@ -3,9 +3,11 @@
 This is the work of ``infometric fisher``, between loading the model and saving the result.
 """
 
+import json
 import logging
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -27,6 +29,7 @@ from infometric.schedules.adaptive import Adaptive
 logger = logging.getLogger(__name__)
 
 _FLOAT32_BYTES = 4
+_VERSION_KEYS = ("transformers_version", "peft_version")
 
 
 @dataclass(frozen=True)
@@ -144,11 +147,19 @@ def _check_same_data(workload: Workload, ranks: Ranks) -> None:
 
 def _checkpoint_settings(workload: Workload) -> dict[str, str]:
     """What a resumed run must share with the first. Released checkpoints hold these keys and values."""
-    # A config is compared by value. A script may be edited, as long as its model behaves the same.
-    definition_key = SCRIPT_DIGEST if workload.model_options.is_script else "model definition"
-    return {
+    settings = {
         "data file": workload.data.records.digest,
-        definition_key: digest(workload.definition),
+        SCRIPT_DIGEST: digest(workload.definition),
         "batch size": str(workload.data_options.batch_size),
         **workload.data.preprocessing.to_settings(),
     }
+    # A config is compared by value. A script may be edited, as long as its model behaves the same.
+    if not workload.model_options.is_script:
+        config = json.loads(workload.definition, object_hook=_without_versions)
+        settings["model definition"] = digest(json.dumps(config, sort_keys=True))
+    return settings
+
+
+def _without_versions(config: dict[str, Any]) -> dict[str, Any]:
+    """A config without the versions of the libraries, so that a run can be resumed after an upgrade."""
+    return {key: value for key, value in config.items() if key not in _VERSION_KEYS}

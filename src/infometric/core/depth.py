@@ -33,7 +33,7 @@ class ParameterLocation:
 def locate_parameters(names: Collection[str]) -> dict[str, ParameterLocation]:
     """Locate each of a model's parameters, given all their names.
 
-    >>> locations = places(["h.0.fc.weight", "h.1.fc.weight", "head.0.weight", "head.2.weight"])
+    >>> locations = locate_parameters(["h.0.fc.weight", "h.1.fc.weight", "head.0.weight", "head.2.weight"])
     >>> locations["h.1.fc.weight"]
     ParameterLocation(pattern='h.*.fc.weight', stack='h.', depth=('1',))
     >>> locations["head.2.weight"].pattern

@@ -161,6 +161,39 @@ def test_a_model_of_ones_own_must_say_which_positions_count(tokenizer):
     assert oracle.distance(oracle.flat(info.diagonal()), expected.diagonal()) < 1e-12
 
 
+# [CLS] a b [END] [CLS] c [END], whose answer is the last two tokens.
+IDS = [2, 5, 6, 4, 2, 7, 4]
+
+
+@pytest.mark.parametrize(
+    ("record", "ids", "positions"),
+    [
+        (CHAT_RECORDS[0], IDS, [4, 5]),
+        ({"text": "a b c"}, [5, 6, 7], [0, 1]),
+        ({"input_ids": IDS, "completion_mask": [0] * 5 + [1, 1]}, IDS, [4, 5]),
+        ({"input_ids": IDS, "labels": [-100] * 4 + [7, 4, -100]}, IDS, [4, 5]),  # as its own loss takes them
+    ],
+    ids=["chat", "text", "answer-mask", "saved-labels"],
+)
+def test_a_decoder_whose_loss_does_not_shift_labels(command, tokenizer, record, ids, positions):
+    sizes = {"d_model": 4, "decoder_layers": 1, "decoder_attention_heads": 1, "decoder_ffn_dim": 4}
+    bart = transformers.BartForCausalLM(transformers.BartConfig(vocab_size=8, init_std=0.5, **sizes)).eval()
+    bart.save_pretrained("bart")
+    tokenizer.save_pretrained("bart")
+    path = write_records([record])
+
+    name = "model.decoder.layers.0.fc1.weight"
+    log_probs = bart(torch.tensor([ids])).logits[0].log_softmax(-1)
+    log_likelihood = sum(log_probs[position, ids[position + 1]] for position in positions)
+    (gradient,) = torch.autograd.grad(log_likelihood, bart.get_parameter(name))
+
+    command(f"fisher bart {path} --device cpu --estimator empirical --params {name}")
+    batches = im.text_batches(path, tokenizer)
+    info = im.fisher(bart, batches, "categorical", estimator=im.Empirical(), params=name)
+    for result in (im.load("fisher.safetensors"), info):
+        torch.testing.assert_close(result.diagonal()[name], gradient.square(), rtol=1e-3, atol=1e-7)
+
+
 def test_an_adapter_and_the_empirical_fisher(model, tokenizer):
     config = peft.LoraConfig(r=1, target_modules=["c_attn"], fan_in_fan_out=True, init_lora_weights=False)
     adapted = peft.get_peft_model(model, config).double().eval()

@@ -25,6 +25,7 @@ from infometric.hf.preprocessing import (
 from infometric.hf.pretrained import Pretrained
 from infometric.hf.question_answering import answer_spans
 from infometric.hf.workload import Workload
+from infometric.model.conventions import ModelConventions
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +60,8 @@ def load_workload(model_options: ModelOptions, data_options: DataOptions, data: 
         prepared = _prepare_arrays(source, data)
     else:
         prepared = _prepare_text(source, data_options, data, read_labels)
+        if _needs_shifted_labels(source, prepared):
+            prepared = prepared.for_causal_model()
 
     forward = answer_spans if source.head == "question-answering" else None
     definition = json.dumps(source.definition(), default=str)
@@ -232,6 +235,17 @@ def _prepare_text(
     if are_token_ids:
         return preprocessor.prepare_token_ids(len(source.model.get_input_embeddings().weight))
     return preprocessor.prepare_texts(tokenizer)
+
+
+def _needs_shifted_labels(source: _ModelSource, prepared: PreparedData) -> bool:
+    """Whether the labels are ours, and the model's loss takes them shifted already, as BART's decoder does.
+
+    Only then are the batches of the class `TextBatch`, because released checkpoints hash a batch's class.
+    """
+    if source.head != "causal-lm" or prepared.has_saved_labels:
+        return False
+    conventions = ModelConventions.of(source.model)
+    return conventions.is_causal and not conventions.shifts_labels
 
 
 def _max_positions(model: Any) -> float:

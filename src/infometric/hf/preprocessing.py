@@ -6,8 +6,8 @@ The command and `infometric.text_batches` both go through `TextPreprocessor`, so
 import copy
 import logging
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any, Self
 
@@ -15,8 +15,9 @@ from infometric.core.errors import ArgumentError, ModelError
 from infometric.core.wording import Option, Phrase
 from infometric.data.chats import Chat
 from infometric.data.opening import Data, checked
+from infometric.data.records import Record
 from infometric.data.texts import RunningText
-from infometric.hf.batches import Collate
+from infometric.hf.batches import Collate, ExampleCounts
 from infometric.hf.labels import LabelReader
 from infometric.hf.options import LANGUAGE_MODEL_HEADS, DataOptions, log_examples
 from infometric.hf.templates import ChatEncoder
@@ -30,6 +31,7 @@ from infometric.hf.token_ids import (
     TokenIdsCollator,
 )
 from infometric.model.roles import IGNORE_INDEX
+from infometric.model.text_batch import TextBatch
 
 logger = logging.getLogger(__name__)
 
@@ -108,11 +110,22 @@ class PreparedData:
     Attributes:
         records: The examples as `collate` takes them, such as windows of token ids in place of texts.
         preprocessing: What is done to them.
+        has_saved_labels: Whether the tokens' labels are those that the data holds.
     """
 
     records: Data
     collate: Collate
     preprocessing: Preprocessing = Preprocessing()
+    has_saved_labels: bool = False
+
+    def for_causal_model(self) -> Self:
+        """The same data, in batches whose class tells a run how their labels are aligned."""
+        return replace(self, collate=self._collate_text_batch)
+
+    def _collate_text_batch(self, records: Sequence[Record], counts: ExampleCounts) -> TextBatch:
+        batch = TextBatch(self.collate(records, counts))
+        batch.has_saved_labels = self.has_saved_labels
+        return batch
 
 
 @dataclass(frozen=True)
@@ -148,7 +161,8 @@ class TextPreprocessor:
             _log_scored(scored)
 
         preprocessing = Preprocessing(self.head, max_length, scored=scored, packed=self.options.pack)
-        return PreparedData(records, collate, preprocessing)
+        has_saved_labels = "labels" in self._first_example() and not self.options.all_tokens
+        return PreparedData(records, collate, preprocessing, has_saved_labels)
 
     def prepare_texts(self, tokenizer: Any) -> PreparedData:
         """Prepare texts or chats, with a tokenizer that has been through `set_up_padding`."""

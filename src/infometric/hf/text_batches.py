@@ -24,7 +24,7 @@ class TextBatches:
     """
 
     def __init__(self, data: PreparedData, batch_size: int) -> None:
-        self._batches = Batches(data.records, data.collate, batch_size)
+        self._batches = Batches(data.records, data.for_causal_model().collate, batch_size)
         self.examples = data.records.count
         self.max_length = data.preprocessing.max_length
 
@@ -37,8 +37,7 @@ class TextBatches:
         return len(self._batches)
 
     def __iter__(self) -> Iterator[TextBatch]:
-        for tensors in self._batches:
-            batch = TextBatch(tensors)
+        for batch in self._batches:
             batch.notes = self.notes
             yield batch
 

@@ -79,21 +79,23 @@ class ModelRunner:
     _checkpoint_detector: CheckpointDetector = field(default_factory=CheckpointDetector, init=False)
 
     def __call__(self, batch: Any) -> Output:
-        roles = self._conventions.roles(batch)
+        conventions = self._conventions
+        roles = conventions.roles(batch)
         raw_output, mask = self._run(batch, roles)
         if isinstance(batch, TextBatch):
             self._accept_text_batch(batch, has_user_mask=mask is not None)
+            conventions = batch.conventions_for(conventions)
         raw_output = self._ensure_batch_axis(raw_output, batch)
         arranged = self.family.arrange(raw_output)  # (B, *positions, *event)
 
         if not self._output_validated and arranged.numel():
             labels = tensor_at(batch, roles.labels_key)
-            validate_output(raw_output, self.family, labels, self._conventions.is_hugging_face, self.notes)
+            validate_output(raw_output, self.family, labels, conventions.is_hugging_face, self.notes)
             self._output_validated = True
 
         position_shape = arranged.shape[: arranged.ndim - self.family.event_ndim]
         if mask is None:
-            mask = MaskInference(self._conventions, batch, roles, arranged, position_shape, self.notes).mask()
+            mask = MaskInference(conventions, batch, roles, arranged, position_shape, self.notes).mask()
         values = self._fix_graph_and_flatten(arranged)
         if mask is not None:
             mask = expand_mask(mask, position_shape).to(arranged.device).reshape(values.shape[:2])
@@ -103,7 +105,7 @@ class ModelRunner:
             weights = read_weights(self.weights, batch, position_shape, values, mask)
             if not weights.all():
                 mask = weights > 0
-        return Output(values, mask, self._conventions.label_alignment(roles, arranged), weights)
+        return Output(values, mask, conventions.label_alignment(roles, arranged), weights)
 
     def rerun(self, batch: Any) -> Tensor:
         """The `Output.values` for another batch, computed so that the graph of an earlier call stays valid.
@@ -200,7 +202,7 @@ class ModelRunner:
     def _accept_text_batch(self, batch: TextBatch, has_user_mask: bool) -> None:
         """Check that a batch from ``im.text_batches`` suits the model, and record the batch's notes."""
         # Its labels assume that each position predicts the next token, as in a causal language model.
-        if not has_user_mask and not self._conventions.shifts_labels:
+        if not has_user_mask and not self._conventions.is_causal:
             raise not_causal_error(self.model)
 
         for note in batch.notes:

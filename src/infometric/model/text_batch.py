@@ -1,12 +1,14 @@
 """Text on its way to a model: the batches of `infometric.text_batches`, and text that was never tokenized."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from infometric.core.errors import DataError, ModelError
+from infometric.model.conventions import ModelConventions
 
 TOKENIZE_FIRST = "For a causal language model, give im.text_batches(data, tokenizer) as the data."
 
@@ -19,9 +21,17 @@ class TextBatch(dict[str, Tensor]):
 
     Attributes:
         notes: What the result must say about the data that the batch is from, such as its truncation.
+        has_saved_labels: Whether the data came with the labels. They were then made for the model's own loss.
     """
 
     notes: tuple[str, ...] = ()
+    has_saved_labels: bool = False
+
+    def conventions_for(self, conventions: ModelConventions) -> ModelConventions:
+        """A model's conventions for this batch. Its labels are shifted even if the model's loss would not."""
+        if self.has_saved_labels:
+            return conventions
+        return replace(conventions, shifts_labels=conventions.is_causal)
 
 
 def not_causal_error(model: object) -> ModelError:

@@ -10,7 +10,7 @@ import torch
 
 import infometric as im
 from infometric.cli.messages import describe
-from infometric.cli.vocabulary import OPTIONS
+from infometric.cli.vocabulary import COMMAND_LINE
 from infometric.core.wording import PYTHON, Option, Phrase
 from tests.cases import compute, network
 from tests.processes import ROOT
@@ -28,7 +28,7 @@ def templates():
 
 
 def test_every_phrase_can_be_said_in_both_interfaces():
-    assert PYTHON.fixed.keys() == OPTIONS.fixed.keys()
+    assert PYTHON.fixed.keys() == COMMAND_LINE.fixed.keys()
     phrases = list(templates())
     assert len(phrases) > 20
     assert [location for location, used, filled in phrases if used - filled - PYTHON.fixed.keys()] == []
@@ -37,7 +37,7 @@ def test_every_phrase_can_be_said_in_both_interfaces():
 def test_users_text_stays_text():
     phrase = Phrase("Raise {max_passes} for {name}.", name="{probe} max_passes.csv")
     assert phrase == "Raise max_passes for {probe} max_passes.csv."
-    assert OPTIONS.spell(phrase) == "Raise --max-passes for {probe} max_passes.csv."
+    assert COMMAND_LINE.spell(phrase) == "Raise --max-passes for {probe} max_passes.csv."
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_an_option_is_spelled_for_each_interface_in_causes_and_remedies(option, 
 def test_an_error_survives_pickling_with_its_remedy():
     with pytest.raises(im.TooLargeError, match="max_passes=None") as caught:
         compute("diagonal", estimator=im.Exact(max_passes=1))
-    assert "--max-passes" in OPTIONS.spell(caught.value.remedy)
+    assert "--max-passes" in COMMAND_LINE.spell(caught.value.remedy)
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
 
 

@@ -7,7 +7,7 @@ from PIL import Image
 
 from infometric.core.errors import DataError
 from infometric.data import arrays, numpy_files, pixels
-from infometric.data.columns import Wanted
+from infometric.data.columns import ReadOptions
 from infometric.data.opening import open_data
 
 VALUES = np.arange(60.0).reshape(5, 3, 4)
@@ -33,10 +33,10 @@ def test_labels_are_told_from_inputs(tmp_path):
 
 def test_labels_by_the_users_name(tmp_path):
     np.savez(tmp_path / "a.npz", y=VALUES, digit=np.arange(5))
-    *_, last = open_data(tmp_path / "a.npz", Wanted(labelled=True, label="Digit"))
+    *_, last = open_data(tmp_path / "a.npz", ReadOptions(labelled=True, label_column="Digit"))
     assert (list(last.value), last.label) == (["y"], 4)
     with pytest.raises(DataError, match="no labels named 'class'"):
-        open_data(tmp_path / "a.npz", Wanted(labelled=True, label="class"))
+        open_data(tmp_path / "a.npz", ReadOptions(labelled=True, label_column="class"))
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from infometric.core.errors import ArgumentError, DataError
-from infometric.data.columns import Wanted
+from infometric.data.columns import ReadOptions
 from infometric.data.opening import open_data, replayable
 
 ASKED = {"role": "user", "content": "Who is it"}
@@ -85,7 +85,7 @@ def assert_same(data, expected):
 @pytest.mark.parametrize("name", RECORDS)
 def test_records_read_like_a_jsonl_file(tmp_path, name, container):
     records = RECORDS[name]
-    wanted = Wanted(labelled=name == "texts")
+    wanted = ReadOptions(labelled=name == "texts")
     assert_same(
         open_data(CONTAINERS[container](records), wanted), open_data(save_jsonl(tmp_path, records), wanted)
     )
@@ -108,7 +108,7 @@ def test_strings_read_like_a_txt_file(tmp_path, running):
     strings = ["\ufeff = Title = ", "", "Cafe\u0301 noir", *["some words, " * 900] * 15, "end"]
     path = tmp_path / "a.txt"
     path.write_text("\n".join(strings), encoding="utf-8")
-    wanted = Wanted(running=running)
+    wanted = ReadOptions(pack=running)
     expected = open_data(str(path), wanted)
     assert expected.count > 1
 
@@ -156,7 +156,9 @@ def test_an_endless_generator_that_reuses_its_record():
 def test_an_iterator_can_be_opened_twice_once_it_is_wrapped():
     data = replayable(iter([{"prompt": "Is it", "completion": "yes"}]))
     assert open_data(data).reader.kind == "chats"
-    assert [record.value for record in open_data(data, Wanted(answered=False))] == [("Is it",)]
+    assert [record.value for record in open_data(data, ReadOptions(infer_answer_column=False))] == [
+        ("Is it",)
+    ]
 
 
 def test_a_list_is_not_copied_and_is_noticed_to_shrink():
@@ -211,7 +213,7 @@ def test_what_would_be_misread_is_refused_with_a_remedy():
 
 
 def test_what_only_resembles_such_a_mistake_is_read():
-    assert open_data([ASKED, ANSWER], Wanted(texts=("content",))).count == 2
+    assert open_data([ASKED, ANSWER], ReadOptions(text_columns=("content",))).count == 2
     assert open_data([__file__, "a b"]).count == 2
     assert open_data({"a b": 1, "c d": 2}.keys()).count == 2
 
@@ -222,7 +224,7 @@ def test_options_that_do_not_apply_are_refused():
     with pytest.raises(ArgumentError, match="no_header is for files"):
         open_data(["a b"], header=False)
     with pytest.raises(DataError, match="plain text has no columns"):
-        open_data(["a b"], Wanted(texts=("text",)))
+        open_data(["a b"], ReadOptions(text_columns=("text",)))
 
 
 def test_reading_imports_neither_torch_nor_datasets():

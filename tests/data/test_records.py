@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from infometric.core.errors import DataError
 from infometric.data import json_files
-from infometric.data.columns import Wanted
+from infometric.data.columns import ReadOptions
 from infometric.data.opening import open_data
 
 TEXTS = [{"text": "Café [au] lait", "url": "x"}, {"text": 'He said "no", twice', "url": "y"}]
@@ -118,7 +118,7 @@ SAVINGS = {
 def read(tmp_path):
     def read(*records, name="a.jsonl", **wanted):
         (tmp_path / name).write_text(records[0] if isinstance(records[0], str) else lines(records))
-        return [record.value for record in open_data(tmp_path / name, Wanted(**wanted))]
+        return [record.value for record in open_data(tmp_path / name, ReadOptions(**wanted))]
 
     return read
 
@@ -190,7 +190,7 @@ def test_which_turns_are_answers(read):
     assert read({"messages": [ASKED, ANSWER | {"weight": 0}, ASKED, ANSWER]})[0].answers == [3]
     assert read({"prompt": [ASKED, ANSWER, ASKED], "completion": [ANSWER]})[0].answers == [3]
     assert read({"prompt": "It is", "completion": " me"})[0].form == "completion"
-    [named] = read({"a": "Who is it", "b": "It is me"}, texts=("a",), answer="B")
+    [named] = read({"a": "Who is it", "b": "It is me"}, text_columns=("a",), answer_column="B")
     assert named.messages == [ASKED, ANSWER]
 
 
@@ -226,13 +226,17 @@ def test_calls_of_tools(read):
     [
         ({"text": "a b", "conversations": SHARED, "input_ids": [1]}, {}, ("a b",)),
         ({"question": "Is it", "answer": "yes"}, {}, ("Is it",)),
-        ({"prompt": "Is it", "completion": "yes"}, {"answered": False}, ("Is it",)),
-        ({"prompt": "Is it", "completion": "yes"}, {"texts": ("prompt", "completion")}, ("Is it", "yes")),
+        ({"prompt": "Is it", "completion": "yes"}, {"infer_answer_column": False}, ("Is it",)),
+        (
+            {"prompt": "Is it", "completion": "yes"},
+            {"text_columns": ("prompt", "completion")},
+            ("Is it", "yes"),
+        ),
         ({"system": "Be kind", "text": "a b"}, {}, ("a b",)),
         ({"title": "A b", "context": "c d", "question": "e f", "answers": {}}, {}, ("e f", "c d")),
-        ({"translation": {"de": "a b", "en": "c d"}}, {"texts": ("en", "de")}, ("c d", "a b")),
+        ({"translation": {"de": "a b", "en": "c d"}}, {"text_columns": ("en", "de")}, ("c d", "a b")),
         ({"input_ids": [1, 2], "labels": [-100, 2], "n": 1}, {}, {"input_ids": [1, 2], "labels": [-100, 2]}),
-        ({"text": "a b", "encoded": [1, 2]}, {"texts": ("encoded",)}, {"input_ids": [1, 2]}),
+        ({"text": "a b", "encoded": [1, 2]}, {"text_columns": ("encoded",)}, {"input_ids": [1, 2]}),
         ([1, 2], {}, {"input_ids": [1, 2]}),
     ],
 )
@@ -247,7 +251,7 @@ def test_plain_text_under_other_names(read, name):
 
 def test_running_text_is_whole_and_cut_between_words(read):
     text = " = Title = \n\n" + "some words, " * 100_000 + "\nend"
-    pieces = [piece for (piece,) in read(text, name="a.txt", running=True)]
+    pieces = [piece for (piece,) in read(text, name="a.txt", pack=True)]
     assert "".join(pieces) == text
     assert len(pieces) > 1
     assert all(piece.startswith(" words") for piece in pieces[1:])
@@ -311,7 +315,7 @@ def test_a_system_prompt_beside_the_messages_joins_them(read, key):
 def test_the_messages_of_one_chat_are_not_taken_for_texts(read):
     with pytest.raises(DataError, match="each record is one message"):
         read(SYSTEM, ASKED, ANSWER)
-    assert read(SYSTEM, ASKED, texts=("content",)) == [("Be kind",), ("Who is it",)]
+    assert read(SYSTEM, ASKED, text_columns=("content",)) == [("Be kind",), ("Who is it",)]
 
 
 @pytest.mark.parametrize("early", [{}, {"input": None}])

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from infometric.core.errors import DataError
-from infometric.data.columns import Wanted
+from infometric.data.columns import ReadOptions
 from infometric.data.normalization import to_nfc
 from infometric.data.opening import open_data
 from infometric.data.records import MAX_CHARACTERS
@@ -50,7 +50,7 @@ SAVINGS = {
 def opened(tmp_path):
     def opened(name, content, *columns, **options):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return open_data(tmp_path / name, Wanted(columns), **options)
+        return open_data(tmp_path / name, ReadOptions(columns), **options)
 
     return opened
 

@@ -13,7 +13,7 @@ from infometric.cli.loading import load_model, select_device
 from infometric.cli.messages import prints_to_stderr, say
 from infometric.cli.options import FisherOptions
 from infometric.cli.results import print_result
-from infometric.cli.vocabulary import ESTIMATORS, OPTIONS
+from infometric.cli.vocabulary import COMMAND_LINE, ESTIMATORS
 from infometric.core.files import lock_output
 from infometric.data.opening import Data
 from infometric.hf.job import FisherJob
@@ -58,7 +58,7 @@ def compute(
             checkpoint=checkpoint,
             checkpoint_required=options.checkpoint_required,
             progress=True,
-            vocabulary=OPTIONS,
+            vocabulary=COMMAND_LINE,
         )
         try:
             with prints_to_stderr():

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from infometric.cli.vocabulary import OPTIONS
+from infometric.cli.vocabulary import COMMAND_LINE
 from infometric.core.errors import ErrorBarWarning, ErrorLocation, InfometricError
 from infometric.core.wording import Phrase, printable, printable_lines
 
@@ -23,13 +23,13 @@ def is_first_rank() -> bool:
 def say(message: str) -> None:
     """Write a status line, from the first rank only. The options in a `Phrase` are spelled as flags."""
     if is_first_rank():
-        click.echo(_one_line(OPTIONS.spell(message)), err=True)
+        click.echo(_one_line(COMMAND_LINE.spell(message)), err=True)
 
 
 def describe(error: Exception) -> str:
     """An error as one line, after its `ErrorLocation` notes. One from other code also gives its type."""
     if isinstance(error, InfometricError):
-        message = OPTIONS.spell(error.phrase)
+        message = COMMAND_LINE.spell(error.phrase)
     else:
         message = f"{type(error).__name__}: {error}"
     locations = [note for note in getattr(error, "__notes__", ()) if isinstance(note, ErrorLocation)]

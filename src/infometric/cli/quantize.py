@@ -13,10 +13,10 @@ from click.core import ParameterSource
 
 from infometric.cli.messages import prints_to_stderr
 from infometric.cli.options import COUNT, Number, input_options, json_option, parsed_by, pop_input_options
-from infometric.cli.vocabulary import OPTIONS
+from infometric.cli.vocabulary import COMMAND_LINE
 from infometric.core.errors import ArgumentError
 from infometric.core.wording import paragraph, printable
-from infometric.data.records import counted
+from infometric.data.records import format_count
 from infometric.quantization.arguments import parse_overrides, parse_preset, parse_size, parse_types
 from infometric.quantization.formats.gguf.llama_quantize import PROGRAM_NAME
 from infometric.quantization.request import DEFAULT_TOKENS, MAX_BITS, TOKENS_PER_BATCH, QuantizeRequest
@@ -89,7 +89,7 @@ def quantize(as_json: bool, **options: Any) -> None:
     try:
         request = _build_request(options)
     except ArgumentError as error:
-        raise click.UsageError(OPTIONS.spell(error.phrase)) from None
+        raise click.UsageError(COMMAND_LINE.spell(error.phrase)) from None
     if request.model.is_script:
         raise ArgumentError(f"{request.model.name} is a script.\nGive a Hugging Face model's name or folder.")
 
@@ -121,7 +121,7 @@ def _build_request(options: dict[str, Any]) -> QuantizeRequest:
     options["head"] = "causal-lm"
     model, data = pop_input_options(options)
     return QuantizeRequest(
-        model=model, data=data, batch_size=batch_size, progress=True, vocabulary=OPTIONS, **options
+        model=model, data=data, batch_size=batch_size, progress=True, vocabulary=COMMAND_LINE, **options
     )
 
 
@@ -144,7 +144,7 @@ def _as_json(result: QuantizationResult) -> dict[str, Any]:
         "limit": result.limit,
         "preset": {"name": result.preset.name, **_prediction_as_json(result.preset)},
         "stability": stability,
-        "verdict": OPTIONS.spell(result.verdict),
+        "verdict": COMMAND_LINE.spell(result.verdict),
         "examples": result.examples,
         "tokens": result.tokens,
         **result.files,
@@ -171,7 +171,7 @@ def _print_summary(result: QuantizationResult, file_name: str) -> None:
         click.echo(f"{name:{width}}  {format_size(row.size):>9}  {row.bits:11.2f}  {format_kl(row)}")
 
     click.echo()
-    for sentence in (result.comparison, OPTIONS.spell(result.verdict), _describe_types(result)):
+    for sentence in (result.comparison, COMMAND_LINE.spell(result.verdict), _describe_types(result)):
         click.echo(paragraph(sentence))
     if result.command:
         click.echo(f"\nTo write the model:\n{printable(result.command)}")
@@ -182,4 +182,4 @@ def _describe_types(result: QuantizationResult) -> str:
     choices = sorted(result.tensors.values(), key=lambda choice: choice.bits)
     counts = Counter(choice.type for choice in choices)
     listing = ", ".join(f"{count} {type_name}" for type_name, count in counts.items())
-    return f"{counted(len(choices), 'tensor')}: {listing}."
+    return f"{format_count(len(choices), 'tensor')}: {listing}."

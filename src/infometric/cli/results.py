@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from infometric.cli.vocabulary import OPTIONS, options_for
+from infometric.cli.vocabulary import COMMAND_LINE, flags_for
 from infometric.core.wording import paragraph
 from infometric.estimators.probe import Exact
 from infometric.metric.base import Metric, summary_rows
@@ -42,7 +42,7 @@ def print_advice(advice: Advice, as_json: bool) -> None:
     if isinstance(estimator, Exact) and estimator.max_passes is None:
         # --max-passes has no value for "no limit", so recommend the number that is needed.
         estimator = Exact(max(option.passes for option in advice.options if option.estimator == "Exact"))
-    click.echo(format_advice(advice, options_for(estimator), OPTIONS))
+    click.echo(format_advice(advice, flags_for(estimator), COMMAND_LINE))
 
 
 def print_json(value: Any) -> None:
@@ -53,11 +53,11 @@ def print_json(value: Any) -> None:
 
 def _table_and_verdict(info: Metric, all_rows: bool) -> str:
     verdict = judge(info, by_layer(summary_rows(info)))
-    sentences = [verdict.finding, *(OPTIONS.spell(advice) for advice in verdict.advice)]
+    sentences = [verdict.finding, *(COMMAND_LINE.spell(advice) for advice in verdict.advice)]
 
     # The table includes the notes, whose options must be spelled as flags.
     shown = copy.copy(info)
-    notes = tuple(OPTIONS.spell(note) for note in info.provenance.notes)
+    notes = tuple(COMMAND_LINE.spell(note) for note in info.provenance.notes)
     shown.provenance = replace(info.provenance, notes=notes)
     return "\n".join([shown.table(all_rows=all_rows), "", *map(paragraph, sentences)])
 
@@ -89,7 +89,7 @@ def _summary(info: Metric, extra: Mapping[str, object]) -> dict[str, object]:
         "seed": provenance.seed,
         "structure": info.structure,
         "verdict": judge(info, layers).finding,
-        "notes": [OPTIONS.spell(note) for note in provenance.notes],
+        "notes": [COMMAND_LINE.spell(note) for note in provenance.notes],
         **extra,
         "settings": provenance.settings,
         "parameters": parameters,

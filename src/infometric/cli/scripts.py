@@ -21,7 +21,7 @@ from infometric.cli.messages import say
 from infometric.core.errors import ArgumentError
 from infometric.data.opening import Data
 from infometric.data.pixels import open_image
-from infometric.data.records import Kind, Record, broken
+from infometric.data.records import Record, RecordKind, data_error
 from infometric.hf.arrays import input_dtype, stack_arrays
 from infometric.hf.batches import ExampleCounts
 from infometric.hf.options import DataOptions, ModelOptions
@@ -108,7 +108,7 @@ def _import_file(path: Path) -> ModuleType:
 class _ScriptCollator:
     """Makes batches with the script's own function. Without one, it stacks arrays or images."""
 
-    data_kind: Kind
+    data_kind: RecordKind
     make_batch: MakeBatch | None
     dtype: torch.dtype
 
@@ -146,6 +146,6 @@ class _ScriptCollator:
         for record, image in zip(records, images, strict=True):
             if image.shape != images[0].shape:
                 cause = f"its size differs from that of {records[0].value}. {_WHAT_TO_RETURN}"
-                raise broken(record.value, None, cause)
+                raise data_error(record.value, None, cause)
         pixels = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2)
         return (pixels / 255).to(self.dtype)

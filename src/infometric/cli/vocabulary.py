@@ -33,7 +33,7 @@ def flag(option: str) -> str:
     return f"--{option.replace('_', '-')}"
 
 
-def options_for(estimator: object) -> str:
+def flags_for(estimator: object) -> str:
     """The flags that give an estimator, as in ``--estimator probe --passes 2``."""
     name = next(name for name, choice in ESTIMATORS.items() if choice.class_name == type(estimator).__name__)
     flags = [f"--estimator {name}"]
@@ -53,7 +53,7 @@ def _as_flag(option: Option) -> str:
 
 
 #: Spells a `Phrase` for the command line.
-OPTIONS = Vocabulary(
+COMMAND_LINE = Vocabulary(
     {
         "probe": "--estimator probe",
         "exact": "--estimator exact",

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from infometric.core.wording import Option, Phrase
 from infometric.data.numpy_files import StoredArray, list_arrays
-from infometric.data.records import Kind, Record, broken
+from infometric.data.records import Record, RecordKind, data_error
 
 MAX_BYTES = 2**28  # of one example
 MAX_ROWS = 100_000_000  # unless the user sets a limit
@@ -35,7 +35,7 @@ class ArrayReader:
         label: The name of the array of labels. By default it is one such as ``labels``, ``y`` or ``target``.
     """
 
-    kind: Kind = "arrays"
+    kind: RecordKind = "arrays"
 
     def __init__(self, path: Path, label: str | None = None) -> None:
         self.path = path
@@ -57,7 +57,7 @@ class ArrayReader:
                 label = example.pop(self._label_name) if self._label_name else None
                 yield Record(block.first_row + index, example, label)
 
-    def contents(self, limit: int | None) -> Iterator[tuple[int, bytes]]:
+    def check_and_serialize(self, limit: int | None) -> Iterator[tuple[int, bytes]]:
         if limit is None and self._row_count > MAX_ROWS:
             message = Phrase(
                 "it has {rows} rows, and each would be an example; the limit is {max_rows}. "
@@ -67,7 +67,7 @@ class ArrayReader:
                 max_examples=Option("max_examples"),
                 pack=Option("pack", True),
             )
-            raise broken(self.path, None, message)
+            raise data_error(self.path, None, message)
 
         row_count = min(self._row_count, limit) if limit else self._row_count
         for block in self._blocks(row_count):
@@ -108,24 +108,26 @@ class ArrayReader:
             is_finite = np.isfinite(rows)
             if not is_finite.all():
                 index = int(is_finite.argmin()) // rows[0].size
-                raise broken(self.path, block.first_row + index, f"{name} holds NaN or infinity.")
+                raise data_error(self.path, block.first_row + index, f"{name} holds NaN or infinity.")
 
     def _check_array(self, name: str, array: StoredArray) -> None:
         if array.dtype.kind not in "biuf":  # boolean, signed, unsigned or floating point
             cause = f"{name} has the type {array.dtype}, not real numbers."
-            raise broken(self.path, None, f"{cause} Save one rectangular array of numbers, or texts as .txt.")
+            raise data_error(
+                self.path, None, f"{cause} Save one rectangular array of numbers, or texts as .txt."
+            )
         if not array.shape or not array.row_bytes:
             cause = f"{name} has the shape {array.shape}. It needs one row per example."
-            raise broken(self.path, None, cause)
+            raise data_error(self.path, None, cause)
         if array.row_bytes > MAX_BYTES:
             cause = f"an example of {name} has {array.row_bytes:,} bytes; the limit is {MAX_BYTES:,}."
-            raise broken(self.path, 1, cause)
+            raise data_error(self.path, 1, cause)
 
     def _common_row_count(self) -> int:
         row_counts = {array.shape[0] for array in self._arrays.values()}
         if len(row_counts) > 1:
             counts = ", ".join(f"{name} has {array.shape[0]:,}" for name, array in self._arrays.items())
-            raise broken(self.path, None, f"the arrays need one row per example each, but {counts}.")
+            raise data_error(self.path, None, f"the arrays need one row per example each, but {counts}.")
         return row_counts.pop()
 
     def _find_label_array(self, label: str | None) -> str | None:
@@ -134,7 +136,9 @@ class ArrayReader:
         if len(names) > 1:
             if "arr_0" in names:
                 cause = "the arrays have no names to tell inputs from labels."
-                raise broken(self.path, None, f"{cause} Save them as in np.savez(file, x=inputs, y=labels).")
+                raise data_error(
+                    self.path, None, f"{cause} Save them as in np.savez(file, x=inputs, y=labels)."
+                )
 
             label_names = _LABEL_NAMES if label is None else (label.lower(),)
             for name in names:
@@ -142,14 +146,14 @@ class ArrayReader:
                     return name
 
         if label:
-            raise broken(self.path, None, f"there are no labels named {label!r} beside the inputs.")
+            raise data_error(self.path, None, f"there are no labels named {label!r} beside the inputs.")
         return None
 
 
 class RunningIdsReader(ArrayReader):
     """Reads an array of integers as one sequence of token ids, for packing. Each record is a chunk of it."""
 
-    kind: Kind = "token ids"
+    kind: RecordKind = "token ids"
 
     def __iter__(self) -> Iterator[Record]:
         name, *other_names = self._arrays
@@ -157,11 +161,11 @@ class RunningIdsReader(ArrayReader):
             message = Phrase(
                 "{pack} takes one array of token ids, which are whole numbers.", pack=Option("pack", True)
             )
-            raise broken(self.path, None, message)
+            raise data_error(self.path, None, message)
 
         for block in self._blocks(self._row_count):
             yield Record(block.first_row, {"input_ids": block.arrays[name].ravel().tolist()})
 
-    def contents(self, limit: int | None) -> Iterator[tuple[int, bytes]]:
+    def check_and_serialize(self, limit: int | None) -> Iterator[tuple[int, bytes]]:
         for record in islice(self, limit):
             yield 1, repr(record.value).encode()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from infometric.core.extras import require
-from infometric.data.records import broken, counted
+from infometric.data.records import data_error, format_count
 
 ARROW_SUFFIXES = (".parquet", ".pq", ".arrow", ".feather")
 
@@ -54,14 +54,14 @@ class ArrowFiles:
         files = []
         if files_by_split:
             files = files_by_split[self._choose_split(list(files_by_split))]
-        self.remarks["files"] = f"They come from {counted(len(files), 'file')}."
+        self.remarks["files"] = f"They come from {format_count(len(files), 'file')}."
         return files
 
     def _choose_split(self, splits: list[str]) -> str:
         if len(splits) == 1:
             return splits[0]
         if "train" not in splits:
-            raise broken(self.path, None, f"it has the splits {splits}. Name the folder or file of one.")
+            raise data_error(self.path, None, f"it has the splits {splits}. Name the folder or file of one.")
 
         remark = f"Of its {len(splits)} splits, 'train' was read; name another's path for that."
         self.remarks["split"] = remark
@@ -87,7 +87,9 @@ def _read_index(index: Path, get_names: Callable[[Any], list[Any]]) -> list[str]
         contents = json.loads(index.read_bytes())
         return [Path(name).name for name in get_names(contents)]
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
-        raise broken(index, None, "it is not as save_to_disk() writes it. Save the data again.") from error
+        raise data_error(
+            index, None, "it is not as save_to_disk() writes it. Save the data again."
+        ) from error
 
 
 def _read_records(path: Path) -> Iterator[dict[str, Any]]:
@@ -102,7 +104,9 @@ def _read_records(path: Path) -> Iterator[dict[str, Any]]:
                     yield from batch.slice(start, _BATCH_ROWS).select(kept).to_pylist()
     except (OSError, ValueError, arrow.ArrowException) as error:
         cause = " ".join(str(error).split())[:200]
-        raise broken(path, None, f"cannot be read as Parquet or Arrow ({cause}). Copy it again.") from error
+        raise data_error(
+            path, None, f"cannot be read as Parquet or Arrow ({cause}). Copy it again."
+        ) from error
 
 
 def _record_batches(arrow: Any, file: Any) -> Any:

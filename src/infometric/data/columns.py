@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from infometric.core.wording import Option, Phrase
 from infometric.data.fields import canonical
-from infometric.data.records import Origin, broken
+from infometric.data.records import Origin, data_error
 
 SAMPLE_SIZE = 200  # the columns are chosen from this many first records
 
@@ -29,25 +29,26 @@ _NUMBER = re.compile(r"[-+(]?[\d.,' :/%-]*\d[\d.,' :/%)-]*(e[-+]?\d+)?", re.IGNO
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ReadOptions:
     """The user's options on what to read from the data.
 
     Attributes:
-        texts: The name of the text column, or the names of a pair. If empty, the column is inferred.
+        text_columns: The name of the text column, or the names of a pair. If empty, the column is inferred.
         labelled: Whether to read labels, if there are any.
-        label: The name of the label column. If None, it is inferred.
-        answer: The name of the column with the answers to the texts. If None, it is inferred.
-        answered: Whether to infer an answer column at all. A classifier, for example, has no use for one.
-        running: Whether the data will be packed into windows. Plain text and arrays are then read as one
+        label_column: The name of the label column. If None, it is inferred.
+        answer_column: The name of the column with the answers to the texts. If None, it is inferred.
+        infer_answer_column: Whether to infer an answer column at all. A classifier, for example, has no use
+            for one.
+        pack: Whether the data will be packed into windows. Plain text and arrays are then read as one
             continuous sequence, not as an example in each row.
     """
 
-    texts: tuple[str, ...] = ()
+    text_columns: tuple[str, ...] = ()
     labelled: bool = False
-    label: str | None = None
-    answer: str | None = None
-    answered: bool = True
-    running: bool = False
+    label_column: str | None = None
+    answer_column: str | None = None
+    infer_answer_column: bool = True
+    pack: bool = False
 
 
 class ColumnSample(NamedTuple):
@@ -60,14 +61,16 @@ class ColumnSample(NamedTuple):
         return ColumnSample(self.name, [value for value in self.values if isinstance(value, str)])
 
 
-def choose_text_columns(path: Origin, row: int, columns: Sequence[ColumnSample], wanted: Wanted) -> list[int]:
+def choose_text_columns(
+    path: Origin, row: int, columns: Sequence[ColumnSample], options: ReadOptions
+) -> list[int]:
     """The index of the text column, or the indices of a pair.
 
     The samples must hold strings only. Errors point at ``row``, where the columns' names are.
     """
     names = [column.name for column in columns]
-    if wanted.texts:
-        return [find_column(path, row, names, name) for name in wanted.texts]
+    if options.text_columns:
+        return [find_column(path, row, names, name) for name in options.text_columns]
 
     candidates = text_candidates(columns)
     if len(candidates) == 1:
@@ -78,7 +81,7 @@ def choose_text_columns(path: Origin, row: int, columns: Sequence[ColumnSample],
             names=_list_names(names),
             option=TEXT_COLUMN_OPTION,
         )
-        raise broken(path, row, message)
+        raise data_error(path, row, message)
 
     index_by_name = {canonical(names[index]): index for index in candidates}
     if "question" in index_by_name and "context" in index_by_name:
@@ -91,15 +94,15 @@ def choose_text_columns(path: Origin, row: int, columns: Sequence[ColumnSample],
         text=TEXT_COLUMN_OPTION,
         answer=Option("answer_column"),
     )
-    raise broken(path, row, message)
+    raise data_error(path, row, message)
 
 
-def choose_label_column(path: Origin, row: int, names: Sequence[str], wanted: Wanted) -> int | None:
-    """The index of the label column. None if labels are not wanted, or no single column has a usual name."""
-    if not wanted.labelled:
+def choose_label_column(path: Origin, row: int, names: Sequence[str], options: ReadOptions) -> int | None:
+    """The index of the label column. None if labels are not options, or no single column has a usual name."""
+    if not options.labelled:
         return None
-    if wanted.label is not None:
-        return find_column(path, row, names, wanted.label)
+    if options.label_column is not None:
+        return find_column(path, row, names, options.label_column)
 
     matches = [index for index, name in enumerate(names) if canonical(name) in _LABEL_NAMES]
     return matches[0] if len(matches) == 1 else None
@@ -112,9 +115,9 @@ def find_column(path: Origin, row: int, names: Sequence[str], wanted_name: str) 
         matches = [index for index, name in enumerate(names) if canonical(name) == canonical(wanted_name)]
 
     if not matches:
-        raise broken(path, row, f"no column is named {wanted_name!r}. There are {_list_names(names)}.")
+        raise data_error(path, row, f"no column is named {wanted_name!r}. There are {_list_names(names)}.")
     if len(matches) > 1:
-        raise broken(path, row, f"{len(matches)} columns are named {wanted_name!r}. Rename all but one.")
+        raise data_error(path, row, f"{len(matches)} columns are named {wanted_name!r}. Rename all but one.")
     return matches[0]
 
 

@@ -13,7 +13,7 @@ import webencodings
 
 from infometric.core.errors import ArgumentError
 from infometric.core.wording import Option, Phrase
-from infometric.data.records import broken
+from infometric.data.records import data_error
 
 _BLOCK_BYTES = 2**14
 
@@ -49,7 +49,7 @@ def decode_file(file: io.BufferedIOBase, path: Path, encoding: str | None) -> It
 
         cause = f"the byte {error.object[error.start]:#04x} is not valid in {name}."
         remedy = _remedy(start.startswith(_ALL_MARKS), encoding)
-        raise broken(path, row, Phrase("{cause} {remedy}", cause=cause, remedy=remedy)) from error
+        raise data_error(path, row, Phrase("{cause} {remedy}", cause=cause, remedy=remedy)) from error
 
 
 def lookup_encoding(name: str | None) -> webencodings.Encoding:

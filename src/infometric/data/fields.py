@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from infometric.core.errors import DataError
-from infometric.data.records import Origin, broken
+from infometric.data.records import Origin, data_error
 
 
 @lru_cache(256)
@@ -73,7 +73,7 @@ class Fields:
 
     def error(self, message: str) -> DataError:
         """Build an error that names this record's file and row."""
-        return broken(self.path, self.row, message)
+        return data_error(self.path, self.row, message)
 
     @cached_property
     def _keys_by_canonical_name(self) -> dict[str, list[str]]:

@@ -12,13 +12,13 @@ from infometric.data.columns import (
     PROMPT_NAMES,
     TEXT_COLUMN_OPTION,
     ColumnSample,
-    Wanted,
+    ReadOptions,
     find_column,
     is_text_name,
     text_candidates,
 )
 from infometric.data.fields import Fields, canonical
-from infometric.data.records import Kind, Origin, broken
+from infometric.data.records import Origin, RecordKind, data_error
 from infometric.data.token_ids import ID_NAMES, holds_token_ids, read_token_ids
 
 _CHAT_NAMES = ("messages", "conversations", "conversation", "prompt")
@@ -38,42 +38,44 @@ class RecordFormat:
         read: Converts a record's fields to a `Record.value`, or to None if the record is empty.
     """
 
-    kind: Kind
+    kind: RecordKind
     remark: str
     read: Callable[[Fields], Any]
 
 
 def find_format(
-    path: Origin, row: int, columns: Sequence[ColumnSample], wanted: Wanted
+    path: Origin, row: int, columns: Sequence[ColumnSample], options: ReadOptions
 ) -> RecordFormat | None:
     """The format of records with these columns, or None for plain texts. Errors point at ``row``."""
     with_segments = [name for name, values in columns if any(map(holds_segments, values))]
     segments = _first_named(with_segments, ["segments"])
-    wants_other_columns = wanted.answer or any(canonical(name) != "segments" for name in wanted.texts)
+    wants_other_columns = options.answer_column or any(
+        canonical(name) != "segments" for name in options.text_columns
+    )
     if segments and not wants_other_columns:
         remark = f"The text is in the pieces of {segments!r}."
         return RecordFormat("chats", remark, partial(read_segments, column=segments))
 
-    if wanted.texts or wanted.answer:
-        return _format_of_named_columns(path, row, columns, wanted)
+    if options.text_columns or options.answer_column:
+        return _format_of_named_columns(path, row, columns, options)
 
     _refuse_one_message_per_record(path, row, columns)
-    return _infer_format(path, row, columns, find_answers=wanted.answered)
+    return _infer_format(path, row, columns, find_answers=options.infer_answer_column)
 
 
 def _format_of_named_columns(
-    path: Origin, row: int, columns: Sequence[ColumnSample], wanted: Wanted
+    path: Origin, row: int, columns: Sequence[ColumnSample], options: ReadOptions
 ) -> RecordFormat | None:
     """The format when the user has named the text columns, the answer column or both."""
     names = [column.name for column in columns]
-    texts = [names[find_column(path, row, names, name)] for name in wanted.texts]
+    texts = [names[find_column(path, row, names, name)] for name in options.text_columns]
 
-    if wanted.answer:
-        answer = names[find_column(path, row, names, wanted.answer)]
+    if options.answer_column:
+        answer = names[find_column(path, row, names, options.answer_column)]
         prompts = texts or _prompt_columns([name for name in names if name != answer])
         if not prompts:
             message = Phrase("name the prompt's column with {option}.", option=TEXT_COLUMN_OPTION)
-            raise broken(path, row, message)
+            raise data_error(path, row, message)
         return _chat_format(prompts, answer)
 
     if len(texts) == 1:
@@ -144,7 +146,7 @@ def _format_of_chat_columns(
             names=candidates[:20],
             option=TEXT_COLUMN_OPTION,
         )
-        raise broken(path, row, message)
+        raise data_error(path, row, message)
     return None
 
 
@@ -159,7 +161,7 @@ def _refuse_one_message_per_record(path: Origin, row: int, columns: Sequence[Col
                 'Save each chat as {{"messages": [...]}}, or pass {option} for plain texts.',
                 option=Option("text_column", content_key),
             )
-            raise broken(path, row, message)
+            raise data_error(path, row, message)
 
 
 def _chat_columns(columns: Sequence[ColumnSample]) -> list[str]:

@@ -23,7 +23,7 @@ from infometric.data.columns import (
     is_text_name,
 )
 from infometric.data.fields import canonical
-from infometric.data.records import broken
+from infometric.data.records import data_error
 
 NO_DELIMITER = ""  # for a table of one column, whose rows are not split
 
@@ -196,7 +196,7 @@ def _refuse_if_ambiguous(path: Path, header: CsvHeader) -> None:
             text_column=TEXT_COLUMN_OPTION,
             no_header=Option("no_header", True),
         )
-        raise broken(path, header.line, message)
+        raise data_error(path, header.line, message)
 
     if header.delimiter != NO_DELIMITER or not header.rows_below:
         return
@@ -208,4 +208,4 @@ def _refuse_if_ambiguous(path: Path, header: CsvHeader) -> None:
             second=repr(next_cell[:40]),
             option=TEXT_COLUMN_OPTION,
         )
-        raise broken(path, header.line, message)
+        raise data_error(path, header.line, message)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from infometric.data.pixels import DARK, open_image
-from infometric.data.records import Kind, Record, broken, counted
+from infometric.data.pixels import NEARLY_BLACK, open_image
+from infometric.data.records import Record, RecordKind, data_error, format_count
 
 _MAX_VISITS = 100  # to one folder: links that fork again and again give exponentially many paths to it
 _IMAGE_SUFFIX = re.compile(r"\.(avif|bmp|gif|jfif|jpe?g|pgm|png|ppm|tiff?|webp)", re.IGNORECASE)
@@ -21,7 +21,7 @@ _SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini"}
 class ImageFolderReader:
     """Yields the path of each image in a folder. Its label is the name of the folder that it is in."""
 
-    kind: Kind = "images"
+    kind: RecordKind = "images"
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -33,26 +33,28 @@ class ImageFolderReader:
         other_count = 0
         for file in map(Path, self._files):
             if file.suffix.lower() in _HEIF_SUFFIXES:
-                raise broken(file, None, "HEIF images cannot be read. Convert them to JPEG or PNG.")
+                raise data_error(file, None, "HEIF images cannot be read. Convert them to JPEG or PNG.")
 
             if _IMAGE_SUFFIX.fullmatch(file.suffix):
                 image_count += 1
                 yield Record(image_count, file, label=file.parent.name)
             else:
                 other_count += 1
-                self.remarks["others"] = f"Left out for not being images: {counted(other_count, 'file')}."
+                self.remarks["others"] = (
+                    f"Left out for not being images: {format_count(other_count, 'file')}."
+                )
 
-    def contents(self, limit: int | None) -> Iterator[tuple[int, bytes]]:
+    def check_and_serialize(self, limit: int | None) -> Iterator[tuple[int, bytes]]:
         dark_count = 0
         for record in islice(self, limit):
             file = record.value
 
             # A nearly black image has often been read on a wrong scale, such as 12 bits saved in 16.
             brightest = np.max(open_image(file, draft=True).getextrema())
-            if brightest <= DARK:
+            if brightest <= NEARLY_BLACK:
                 dark_count += 1
                 self.remarks["dark"] = (
-                    f"Nearly black as read: {counted(dark_count, 'image')}, such as {file}."
+                    f"Nearly black as read: {format_count(dark_count, 'image')}, such as {file}."
                 )
             yield 1, file.read_bytes()
 
@@ -64,7 +66,9 @@ def _walk(root: Path) -> Iterator[str]:
         real_folder = Path(folder).resolve()
         visits[real_folder] += 1
         if visits[real_folder] > _MAX_VISITS:
-            raise broken(root, None, f"links lead to {real_folder} in over {_MAX_VISITS} ways. Remove them.")
+            raise data_error(
+                root, None, f"links lead to {real_folder} in over {_MAX_VISITS} ways. Remove them."
+            )
 
         # os.walk enters only the subfolders that are left in its list.
         lineage = [Path(folder), *Path(folder).parents]
@@ -77,7 +81,7 @@ def _walk(root: Path) -> Iterator[str]:
 
 
 def _raise_unreadable(error: OSError) -> None:
-    raise broken(Path(error.filename), None, f"cannot be read ({error.strerror}).") from error
+    raise data_error(Path(error.filename), None, f"cannot be read ({error.strerror}).") from error
 
 
 def _is_visible(name: str) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 from infometric.core.errors import ArgumentError
 from infometric.data.json_files import as_record
 from infometric.data.lines import split_lines
-from infometric.data.records import broken
+from infometric.data.records import data_error
 
 _NAME = "data"  # what messages call it, in place of a file's path
 
@@ -105,11 +105,11 @@ class StringRows:
             text = "" if item is None else item
             if not isinstance(text, str):
                 cause = f"this item is of the type {type(item).__name__}, but the first is a string."
-                raise broken(_NAME, row, f"{cause} Give strings only, or records only.")
+                raise data_error(_NAME, row, f"{cause} Give strings only, or records only.")
             try:
                 text.encode()
             except UnicodeEncodeError as error:
-                raise broken(_NAME, row, "the text holds half of a \\u surrogate pair.") from error
+                raise data_error(_NAME, row, "the text holds half of a \\u surrogate pair.") from error
             yield row, text.removeprefix("\ufeff")
 
     def pieces(self) -> Iterator[tuple[int, str]]:
@@ -134,12 +134,12 @@ class RecordRows:
         for row, item in self._rows:
             if _is_data_frame(item):
                 cause = f"this item is a {type(item).__name__}, not one record."
-                raise broken(_NAME, row, f"{cause} For a Dataset, pass data.with_format(None).")
+                raise data_error(_NAME, row, f"{cause} For a Dataset, pass data.with_format(None).")
 
             record = as_record(item)
             if record is None:
                 cause = f"{repr(item)[:40]} is not a string, a chat, a record or a list of token ids."
-                raise broken(_NAME, row, f'{cause} Name its parts, as in {{"text": ..., "label": ...}}.')
+                raise data_error(_NAME, row, f'{cause} Name its parts, as in {{"text": ..., "label": ...}}.')
             yield row, record
 
 

@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any
 
 from infometric.data.lines import TextFile
-from infometric.data.records import MAX_CHARACTERS, TOO_LONG, broken
+from infometric.data.records import MAX_CHARACTERS, TOO_LONG, data_error
 
 _DECODER = json.JSONDecoder(strict=False)  # allows tabs and line breaks inside strings
 _SEPARATORS = re.compile(r"[\s,]+")
@@ -32,7 +32,7 @@ class JsonFile:
         for row, value in values:
             record = as_record(value)
             if record is None:
-                raise broken(self.path, row, f"not a JSON object. {_LAYOUT_REMEDY}")
+                raise data_error(self.path, row, f"not a JSON object. {_LAYOUT_REMEDY}")
             yield row, record
 
     def _is_json_lines(self) -> bool:
@@ -60,7 +60,7 @@ class JsonFile:
                 cause = str(error)
                 if isinstance(error, json.JSONDecodeError):
                     cause = f"{error.msg}, at character {error.colno}"
-                raise broken(self.path, number, f"not valid JSON ({cause}). {_LAYOUT_REMEDY}") from error
+                raise data_error(self.path, number, f"not valid JSON ({cause}). {_LAYOUT_REMEDY}") from error
             yield number, value
 
     def _parse_stream(self) -> Iterator[tuple[int, Any]]:
@@ -79,7 +79,7 @@ class JsonFile:
 
         if in_array:
             message = "its array is never closed, so the file is cut short. Copy it again."
-            raise broken(self.path, None, message)
+            raise data_error(self.path, None, message)
 
     def _parse_value(self, buffer: "_TextBuffer", row: int) -> Any:
         """Parse the value at the buffer's position, and move past it."""
@@ -93,13 +93,13 @@ class JsonFile:
             is_near_end = error_position > len(buffer.text) - _MAX_TOKEN_LENGTH
             overruns_buffer = is_near_end or cause.startswith("Unterminated")
             if overruns_buffer and not buffer.at_end_of_file:
-                raise broken(self.path, row, f"{TOO_LONG} {_LAYOUT_REMEDY}") from error
+                raise data_error(self.path, row, f"{TOO_LONG} {_LAYOUT_REMEDY}") from error
 
             cause = f"{cause.removesuffix(' at')}, on line {buffer.line_number(error_position)}"
-            raise broken(self.path, row, f"not valid JSON ({cause}). {_LAYOUT_REMEDY}") from error
+            raise data_error(self.path, row, f"not valid JSON ({cause}). {_LAYOUT_REMEDY}") from error
 
         if end - buffer.position > MAX_CHARACTERS:
-            raise broken(self.path, row, f"{TOO_LONG} {_LAYOUT_REMEDY}")
+            raise data_error(self.path, row, f"{TOO_LONG} {_LAYOUT_REMEDY}")
         buffer.position = end
         return value
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from infometric.core.wording import Option, Phrase
 from infometric.data.decoding import decode_file
-from infometric.data.records import MAX_CHARACTERS, TOO_LONG, broken
+from infometric.data.records import MAX_CHARACTERS, TOO_LONG, data_error
 
 MAX_BLANK_LINES = 2**20  # one after another: as many as a spreadsheet has rows
 
@@ -57,13 +57,15 @@ class TextFile:
             else:
                 blank_lines += 1
                 if blank_lines > MAX_BLANK_LINES:
-                    raise broken(self.path, last_filled_number + 1, f"over {MAX_BLANK_LINES:,} blank lines.")
+                    raise data_error(
+                        self.path, last_filled_number + 1, f"over {MAX_BLANK_LINES:,} blank lines."
+                    )
 
             line = line.removeprefix("\ufeff")  # concatenated files have a byte-order mark on later lines
             if not allow_long_lines and len(line.removesuffix("\n")) > MAX_CHARACTERS:
-                raise broken(self.path, number, f"{TOO_LONG} Split it.")
+                raise data_error(self.path, number, f"{TOO_LONG} Split it.")
             if _BINARY_CHARACTER.search(line):
-                raise broken(self.path, number, _BINARY_DATA)
+                raise data_error(self.path, number, _BINARY_DATA)
 
             yield number, line.removesuffix(_DOS_END_OF_FILE)
             if line.endswith("\n"):
@@ -73,7 +75,9 @@ class TextFile:
         try:
             with self._open() as file:
                 if file.read(8).startswith(_DOCUMENT_SIGNATURES):
-                    raise broken(self.path, None, "this is a document, not plain text. Export it as text.")
+                    raise data_error(
+                        self.path, None, "this is a document, not plain text. Export it as text."
+                    )
                 file.seek(0)
                 yield from decode_file(file, self.path, self._encoding)
         except UnicodeError as error:  # such as "utf-16" for a file whose byte order no mark gives
@@ -83,10 +87,10 @@ class TextFile:
                 error=error,
                 option=Option("encoding"),
             )
-            raise broken(self.path, None, message) from error
+            raise data_error(self.path, None, message) from error
         except (OSError, EOFError, zlib.error) as error:
             cause = getattr(error, "strerror", None) or error
-            raise broken(self.path, None, f"cannot be read ({cause}).") from error
+            raise data_error(self.path, None, f"cannot be read ({cause}).") from error
 
     def _open(self) -> io.BufferedIOBase:
         if self.path.suffix.lower() == ".gz":

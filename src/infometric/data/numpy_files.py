@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from infometric.core.errors import DataError
 from infometric.core.memory import free_host_memory
-from infometric.data.records import broken
+from infometric.data.records import data_error
 
 MAX_ARRAYS = 100  # in one archive
 
@@ -89,9 +89,9 @@ def list_arrays(path: Path) -> dict[str, StoredArray]:
 
     if not 0 < len(members) <= MAX_ARRAYS:
         contents = f"{len(members):,} arrays; the limit is {MAX_ARRAYS}" if members else "no NumPy arrays"
-        raise broken(path, None, f"this archive holds {contents}. Save the examples as the rows of one.")
+        raise data_error(path, None, f"this archive holds {contents}. Save the examples as the rows of one.")
     if any(info.compress_type not in (ZIP_STORED, ZIP_DEFLATED) for info in members.values()):
-        raise broken(path, None, "it was not packed by NumPy. Save it with np.savez_compressed.")
+        raise data_error(path, None, "it was not packed by NumPy. Save it with np.savez_compressed.")
 
     arrays = {}
     for member in sorted(members):
@@ -109,7 +109,7 @@ def _check_unpacked_size(path: Path, arrays: list[StoredArray]) -> None:
             f"its arrays are in Fortran order, and would have to be unpacked whole, "
             f"to {unpacked_bytes:,} bytes. Save np.ascontiguousarray of them, or a .npy file."
         )
-        raise broken(path, None, message)
+        raise data_error(path, None, message)
 
 
 def _read_header(path: Path, member: str | None, file_size: int) -> StoredArray:
@@ -145,4 +145,4 @@ def _open_npy(path: Path, member: str | None) -> Iterator[IO[bytes]]:
         likely_cause = f"{name} ends too early, is of another kind, or holds objects, not real numbers"
         cause = getattr(error, "strerror", None) or likely_cause
         remedy = "Copy it again, or save rectangular arrays of numbers."
-        raise broken(path, None, f"cannot be read as a NumPy file ({cause}). {remedy}") from error
+        raise data_error(path, None, f"cannot be read as a NumPy file ({cause}). {remedy}") from error

@@ -15,14 +15,14 @@ from infometric.core.errors import ArgumentError
 from infometric.core.wording import Option, Phrase
 from infometric.data.arrays import ArrayReader, RunningIdsReader
 from infometric.data.arrow_files import ARROW_SUFFIXES, ArrowFiles, find_shards
-from infometric.data.columns import Wanted
+from infometric.data.columns import ReadOptions
 from infometric.data.images import ImageFolderReader
 from infometric.data.iterables import CachedIterator, IterableRows, RecordRows, StringRows
 from infometric.data.json_files import JsonFile, starts_like_json
 from infometric.data.lines import TextFile
-from infometric.data.records import Reader, Record, broken
+from infometric.data.records import Reader, Record, data_error
 from infometric.data.tables import CsvReader
-from infometric.data.texts import LineReader, LineSource, RunningText, StructuredReader
+from infometric.data.texts import LineReader, LineSource, RunningTextReader, StructuredReader
 
 # A file with one of these suffixes is read as JSON if it starts like JSON, and otherwise as plain text.
 _GENERIC_TEXT_SUFFIXES = (
@@ -65,12 +65,12 @@ class Data:
             yielded += 1
             yield record
         if yielded < self.count:
-            raise broken(self.reader.path, None, "it has changed since the run began. Start again.")
+            raise data_error(self.reader.path, None, "it has changed since the run began. Start again.")
 
 
 def open_data(
     data: str | os.PathLike[str] | Iterable[Any],
-    wanted: Wanted | None = None,
+    options: ReadOptions | None = None,
     *,
     header: bool = True,
     encoding: str | None = None,
@@ -81,25 +81,25 @@ def open_data(
     Args:
         data: The path of a file or folder, or an iterable. Strings are read like the lines of a .txt file.
             Chats (lists of messages) and records (mappings) are read like the lines of a .jsonl file.
-        wanted: The options on columns and packing.
+        options: The options on columns and packing.
         header: Whether a CSV or TSV file has a header.
         encoding: Python's name for the encoding of a text file that has no byte-order mark. None is UTF-8.
         limit: Use only this many first records.
     """
-    wanted = wanted or Wanted()
+    options = options or ReadOptions()
     if isinstance(data, str) and not os.path.exists(data):
-        raise broken(data[:200], None, "there is no such file or folder. Put a single text in a list.")
+        raise data_error(data[:200], None, "there is no such file or folder. Put a single text in a list.")
 
     if isinstance(data, str | os.PathLike):
-        reader = _path_reader(Path(data), wanted, header, encoding)
+        reader = _path_reader(Path(data), options, header, encoding)
     elif encoding or not header:
         option = Option("encoding") if encoding else Option("no_header")
         raise ArgumentError(
             Phrase("{option} is for files, and data is not a path.\nLeave it out.", option=option)
         )
     else:
-        reader = _iterable_reader(data, wanted)
-    return checked(reader, limit)
+        reader = _iterable_reader(data, options)
+    return check_records(reader, limit)
 
 
 def replayable(data: Any) -> Any:
@@ -109,85 +109,85 @@ def replayable(data: Any) -> Any:
     return data
 
 
-def checked(reader: Reader, limit: int | None) -> Data:
+def check_records(reader: Reader, limit: int | None) -> Data:
     """Read the first ``limit`` records once, to check, count and hash them."""
     hasher = hashlib.sha256()
     count = 0
-    for record_count, content in reader.contents(limit):
+    for record_count, content in reader.check_and_serialize(limit):
         count += record_count
         hasher.update(content)
 
     if count == 0:
         noun = "images" if reader.kind == "images" else "examples"
-        raise broken(reader.path, None, f"there are no {noun} in it.")
+        raise data_error(reader.path, None, f"there are no {noun} in it.")
     return Data(reader, count, hasher.hexdigest()[:16])
 
 
-def _iterable_reader(data: Iterable[Any], wanted: Wanted) -> Reader:
+def _iterable_reader(data: Iterable[Any], options: ReadOptions) -> Reader:
     rows = IterableRows(replayable(data))
     if rows.holds_strings():
-        return _plain_text_reader(StringRows(rows), wanted)
-    if rows.holds_messages() and not wanted.texts:
+        return _plain_text_reader(StringRows(rows), options)
+    if rows.holds_messages() and not options.text_columns:
         raise ArgumentError(
             "data is a list of messages, and not of chats.\n"
             'For one chat, pass [data]. To read each message as a plain text, pass text_column="content".'
         )
-    return StructuredReader(RecordRows(rows), wanted)
+    return StructuredReader(RecordRows(rows), options)
 
 
-def _path_reader(path: Path, wanted: Wanted, header: bool, encoding: str | None) -> Reader:
+def _path_reader(path: Path, options: ReadOptions, header: bool, encoding: str | None) -> Reader:
     if not path.exists():
-        raise broken(path, None, "there is no such file or folder.")
+        raise data_error(path, None, "there is no such file or folder.")
     if path.is_dir():
-        return _folder_reader(path, wanted, encoding)
+        return _folder_reader(path, options, encoding)
     if not path.is_file():
-        raise broken(path, None, "it is read more than once, so it cannot be a pipe. Save it to a file.")
+        raise data_error(path, None, "it is read more than once, so it cannot be a pipe. Save it to a file.")
 
     suffix = path.suffix.lower()
     if suffix in (".npy", ".npz"):
-        _refuse_text_options(path, wanted, encoding)
-        if wanted.running:
-            return RunningIdsReader(path, wanted.label)
-        return ArrayReader(path, wanted.label)
+        _refuse_text_options(path, options, encoding)
+        if options.pack:
+            return RunningIdsReader(path, options.label_column)
+        return ArrayReader(path, options.label_column)
     if suffix in ARROW_SUFFIXES:
-        return StructuredReader(ArrowFiles(path), wanted)
-    return _text_file_reader(TextFile(path, encoding), wanted, header)
+        return StructuredReader(ArrowFiles(path), options)
+    return _text_file_reader(TextFile(path, encoding), options, header)
 
 
-def _folder_reader(folder: Path, wanted: Wanted, encoding: str | None) -> Reader:
+def _folder_reader(folder: Path, options: ReadOptions, encoding: str | None) -> Reader:
     """A folder is read as images, unless it is a DatasetDict, or has Parquet or Arrow files and no image."""
     if not (folder / "dataset_dict.json").is_file():
         images = ImageFolderReader(folder)
         has_image = next(iter(images), None) is not None
         if has_image or not find_shards(folder):
-            _refuse_text_options(folder, wanted, encoding)
+            _refuse_text_options(folder, options, encoding)
             return images
-    return StructuredReader(ArrowFiles(folder), wanted)
+    return StructuredReader(ArrowFiles(folder), options)
 
 
-def _text_file_reader(file: TextFile, wanted: Wanted, header: bool) -> Reader:
+def _text_file_reader(file: TextFile, options: ReadOptions, header: bool) -> Reader:
     uncompressed_name = file.path.name.lower().removesuffix(".gz")
     suffix = Path(uncompressed_name).suffix
 
     if suffix in (".csv", ".tsv"):
-        return CsvReader(file, wanted, header)
+        return CsvReader(file, options, header)
     if suffix in (".json", ".jsonl", ".ndjson"):
-        return StructuredReader(JsonFile(file), wanted)
+        return StructuredReader(JsonFile(file), options)
     if suffix in _GENERIC_TEXT_SUFFIXES and starts_like_json(file):
-        return StructuredReader(JsonFile(file), wanted)
+        return StructuredReader(JsonFile(file), options)
     if suffix == ".txt" or suffix in _GENERIC_TEXT_SUFFIXES:
-        return _plain_text_reader(file, wanted)
-    raise broken(file.path, None, f"this kind of file cannot be read. {_SUPPORTED_FILES}")
+        return _plain_text_reader(file, options)
+    raise data_error(file.path, None, f"this kind of file cannot be read. {_SUPPORTED_FILES}")
 
 
-def _plain_text_reader(lines: LineSource, wanted: Wanted) -> Reader:
-    if wanted.running:
-        return RunningText(lines, wanted)
-    return LineReader(lines, wanted)
+def _plain_text_reader(lines: LineSource, options: ReadOptions) -> Reader:
+    if options.pack:
+        return RunningTextReader(lines, options)
+    return LineReader(lines, options)
 
 
-def _refuse_text_options(path: Path, wanted: Wanted, encoding: str | None) -> None:
-    if wanted.texts or wanted.answer or encoding:
+def _refuse_text_options(path: Path, options: ReadOptions, encoding: str | None) -> None:
+    if options.text_columns or options.answer_column or encoding:
         message = Phrase(
             "{path} holds no texts, so options on columns and {option} do not apply.",
             path=path,

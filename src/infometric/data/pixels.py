@@ -9,16 +9,16 @@ from numpy.typing import NDArray
 
 from infometric.core.errors import DataError
 from infometric.core.extras import require
-from infometric.data.records import Origin, broken
+from infometric.data.records import Origin, data_error
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 MAX_PIXELS = 80_000_000  # in one image
-DARK = 16  # out of 255: an image with no brighter pixel is nearly black
+NEARLY_BLACK = 16  # out of 255: an image with no brighter pixel is nearly black
 
 # The possible white levels, each with the least value that the brightest pixel must have to suggest it.
-_FLOAT_WHITE_LEVELS = {1: 0, 255: DARK, 65535: 256 * DARK}
+_FLOAT_WHITE_LEVELS = {1: 0, 255: NEARLY_BLACK, 65535: 256 * NEARLY_BLACK}
 _INTEGER_WHITE_LEVELS = {255: 0, 65535: 256}
 
 _TIFF_BITS_PER_SAMPLE = 258  # the number of that tag
@@ -43,14 +43,16 @@ def open_image(path: Path, draft: bool = False) -> "Image":
             return _to_opaque_rgb(image)
     except pillow.DecompressionBombError as error:
         cause = f"the image has more than the limit of {MAX_PIXELS:,} pixels."
-        raise broken(path, None, f"{cause} Scale it down.") from error
+        raise data_error(path, None, f"{cause} Scale it down.") from error
     except DataError:
         raise
     except (OSError, SyntaxError, ValueError) as error:
-        raise broken(path, None, f"cannot be read as an image ({error}). Replace or remove it.") from error
+        raise data_error(
+            path, None, f"cannot be read as an image ({error}). Replace or remove it."
+        ) from error
 
 
-def array_image(values: NDArray[Any], white: float) -> "Image":
+def image_from_array(values: NDArray[Any], white: float) -> "Image":
     """Convert pixels from 0 to ``white`` to an 8-bit RGB image.
 
     The array is ``(height, width)``, or has a first or last axis of one to four channels as well.
@@ -62,7 +64,7 @@ def array_image(values: NDArray[Any], white: float) -> "Image":
     return _to_opaque_rgb(_import_pillow("Image").fromarray(_to_uint8(values, white)))
 
 
-def white_in(path: Origin, values: NDArray[Any]) -> float:
+def infer_white_level(path: Origin, values: NDArray[Any]) -> float:
     """Infer the white level, 1, 255 or 65,535, from the range of pixels whose type does not tell it."""
     darkest = float(values.min())
     brightest = float(values.max())
@@ -75,7 +77,7 @@ def white_in(path: Origin, values: NDArray[Any]) -> float:
             return white
 
     cause = f"its pixels go from {darkest:.6g} to {brightest:.6g}, so it is unclear what is black and white."
-    raise broken(path, None, f"{cause} Save 8-bit images, or floats from 0 to 1.")
+    raise data_error(path, None, f"{cause} Save 8-bit images, or floats from 0 to 1.")
 
 
 def _reduce_bit_depth(path: Path, file: Any, image: "Image") -> "Image":
@@ -96,13 +98,13 @@ def _white_level_of_file(path: Path, file: Any, values: NDArray[Any]) -> float:
     if file.format == "TIFF":
         bits = file.tag_v2.get(_TIFF_BITS_PER_SAMPLE, [16])[0]
     if file.mode == "F" or bits > 16:
-        return white_in(path, values)
+        return infer_white_level(path, values)
 
     darkest = values.min()
     brightest = values.max()
     if darkest < 0 or 0 < brightest < 2 ** (bits - 8):
         cause = f"its {bits}-bit pixels go from {darkest} to {brightest}, which would be read as black."
-        raise broken(path, None, f"{cause} Save it with 8 bits, or use the whole range from 0 up.")
+        raise data_error(path, None, f"{cause} Save it with 8 bits, or use the whole range from 0 up.")
     return float(2**bits - 1)
 
 

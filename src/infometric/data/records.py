@@ -11,7 +11,7 @@ from infometric.core.wording import Phrase
 MAX_CHARACTERS = 1_000_000  # in one record
 TOO_LONG = f"the record is longer than the limit of {MAX_CHARACTERS:,} characters."
 
-Kind = Literal["texts", "chats", "token ids", "arrays", "images"]
+RecordKind = Literal["texts", "chats", "token ids", "arrays", "images"]
 Origin = Path | str  # what messages name: a file or folder, or "data" for an iterable
 
 
@@ -45,25 +45,25 @@ class Reader(Protocol):
     def path(self) -> Origin: ...
 
     @property
-    def kind(self) -> Kind: ...
+    def kind(self) -> RecordKind: ...
 
     def __iter__(self) -> Iterator[Record]: ...
 
-    def contents(self, limit: int | None) -> Iterator[tuple[int, bytes]]:
+    def check_and_serialize(self, limit: int | None) -> Iterator[tuple[int, bytes]]:
         """Check the first ``limit`` records, and yield ``(number of further records, bytes to hash)``."""
 
 
-def broken(path: Origin, row: int | None, message: str) -> DataError:
+def data_error(path: Origin, row: int | None, message: str) -> DataError:
     """Build an error of one line that names the file and the row. The message may be a `Phrase`."""
     if row is None:
         return DataError(Phrase("{path}: {message}", path=path, message=message))
     return DataError(Phrase("{path}, row {row}: {message}", path=path, row=row, message=message))
 
 
-def counted(count: int, noun: str) -> str:
+def format_count(count: int, noun: str) -> str:
     """Write a number with its noun in the singular or the plural.
 
-    >>> counted(1, "row"), counted(1200, "row")
+    >>> format_count(1, "row"), format_count(1200, "row")
     ('1 row', '1,200 rows')
     """
     if count == 1:

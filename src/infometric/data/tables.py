@@ -7,12 +7,12 @@ from functools import cached_property
 from itertools import islice
 
 from infometric.core.errors import DataError
-from infometric.data.columns import SAMPLE_SIZE, Wanted, choose_label_column, choose_text_columns
+from infometric.data.columns import SAMPLE_SIZE, ReadOptions, choose_label_column, choose_text_columns
 from infometric.data.fields import Fields
 from infometric.data.formats import RecordFormat, find_format
 from infometric.data.headers import NO_DELIMITER, CsvHeader, CsvRow, find_header, numbered_header
 from infometric.data.lines import TextFile
-from infometric.data.records import MAX_CHARACTERS, TOO_LONG, Record, broken, counted
+from infometric.data.records import MAX_CHARACTERS, TOO_LONG, Record, data_error, format_count
 from infometric.data.texts import TextReader
 
 _DELIMITERS = (NO_DELIMITER, "\t", ";", ",", "|")  # a tie goes to the earlier one
@@ -30,8 +30,8 @@ class _QuoteError(DataError):
 class CsvReader(TextReader):
     """Reads each row of a table as an example. If it has no header, the columns are named 1, 2 and so on."""
 
-    def __init__(self, file: TextFile, wanted: Wanted, has_header: bool = True) -> None:
-        super().__init__(file, wanted)
+    def __init__(self, file: TextFile, options: ReadOptions, has_header: bool = True) -> None:
+        super().__init__(file, options)
         self._file = file
         self._has_header = has_header
         self._uses_quotes = True
@@ -40,9 +40,9 @@ class CsvReader(TextReader):
         header = self._header
         names = header.names
         if not header.rows_below:
-            raise broken(self.path, header.line, "there is a header, but no rows below it.")
+            raise data_error(self.path, header.line, "there is a header, but no rows below it.")
         if header.title_rows:
-            titles = counted(header.title_rows, "row")
+            titles = format_count(header.title_rows, "row")
             self.remarks["title"] = f"The header is row {header.line}; left out above it: {titles}."
 
         rows = self._data_rows(header)
@@ -51,8 +51,8 @@ class CsvReader(TextReader):
             yield from self._read_formatted(self._format, fields, header.line, names)
             return
 
-        text_indices = choose_text_columns(self.path, header.line, header.columns(), self._wanted)
-        label_index = choose_label_column(self.path, header.line, names, self._wanted)
+        text_indices = choose_text_columns(self.path, header.line, header.columns(), self._options)
+        label_index = choose_label_column(self.path, header.line, names, self._options)
         self._remark_on_text_columns([names[index] for index in text_indices])
 
         for line, cells in rows:
@@ -62,7 +62,7 @@ class CsvReader(TextReader):
 
     @cached_property
     def _format(self) -> RecordFormat | None:
-        return find_format(self.path, self._header.line, self._header.columns(), self._wanted)
+        return find_format(self.path, self._header.line, self._header.columns(), self._options)
 
     def _data_rows(self, header: CsvHeader) -> Iterator[CsvRow]:
         """Yield the rows below the header, which must fit it. Concatenated files repeat the header."""
@@ -73,9 +73,9 @@ class CsvReader(TextReader):
         repeats = 0
         for row in islice(self._parse(header.delimiter), rows_to_skip, None):
             if not header.fits(row.cells):
-                cause = f"{counted(len(row.cells), 'cell')} for {counted(width, 'column')}."
+                cause = f"{format_count(len(row.cells), 'cell')} for {format_count(width, 'column')}."
                 remedy = f"Quote texts that hold {header.delimiter!r} or a line break, and name each column."
-                raise broken(self.path, row.line, f"{cause} {remedy}")
+                raise data_error(self.path, row.line, f"{cause} {remedy}")
 
             # In a TSV file, such a cell most likely comes from two quotes that were meant as text.
             if header.delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in row.cells):
@@ -85,7 +85,9 @@ class CsvReader(TextReader):
 
             if self._has_header and [cell.casefold() for cell in row.cells[:width]] == folded_names:
                 repeats += 1
-                self.remarks["repeats"] = f"Left out for repeating the header: {counted(repeats, 'row')}."
+                self.remarks["repeats"] = (
+                    f"Left out for repeating the header: {format_count(repeats, 'row')}."
+                )
             else:
                 yield row
 
@@ -110,11 +112,11 @@ class CsvReader(TextReader):
             if rows := list(islice(self._parse(delimiter, sampling=True), SAMPLE_SIZE)):
                 samples[delimiter] = rows
         if not samples:
-            raise broken(self.path, None, "there are no examples in it.")
+            raise data_error(self.path, None, "there are no examples in it.")
 
         if not self._has_header:
             return numbered_header(samples)
-        text_column = self._wanted.texts[0] if self._wanted.texts else None
+        text_column = self._options.text_columns[0] if self._options.text_columns else None
         return find_header(self._file.path, samples, text_column)
 
     def _quotes_pair_up(self, delimiter: str) -> bool:
@@ -154,7 +156,7 @@ class CsvReader(TextReader):
                     return
         except csv.Error as error:
             cause = 'a quoted cell is never closed, or text follows its end. Write a quote in a cell as "".'
-            raise _QuoteError(broken(self.path, lines.row_start, cause).phrase) from error
+            raise _QuoteError(data_error(self.path, lines.row_start, cause).phrase) from error
 
 
 class _CsvLines:
@@ -183,5 +185,5 @@ class _CsvLines:
                 if self._sampling:
                     return
                 cause = f"{TOO_LONG} Split it, or close a quote that was left open."
-                raise _QuoteError(broken(self._file.path, self.row_start, cause).phrase)
+                raise _QuoteError(data_error(self._file.path, self.row_start, cause).phrase)
             yield line

@@ -15,14 +15,22 @@ from typing import Any, Protocol
 from infometric.data.columns import (
     SAMPLE_SIZE,
     ColumnSample,
-    Wanted,
+    ReadOptions,
     choose_label_column,
     choose_text_columns,
 )
 from infometric.data.fields import Fields, canonical
 from infometric.data.formats import RecordFormat, find_format
 from infometric.data.normalization import to_nfc
-from infometric.data.records import MAX_CHARACTERS, TOO_LONG, Kind, Origin, Record, broken, counted
+from infometric.data.records import (
+    MAX_CHARACTERS,
+    TOO_LONG,
+    Origin,
+    Record,
+    RecordKind,
+    data_error,
+    format_count,
+)
 
 _CHUNK_CHARACTERS = 2**16  # running text is tokenized in chunks of about this length
 _SAMPLED_CHARACTERS = 1000  # of each value, when the columns are chosen
@@ -59,13 +67,13 @@ class RecordSource(Protocol):
 class TextReader(ABC):
     """The base of the readers of text. It normalizes texts to NFC, and skips and counts empty records."""
 
-    def __init__(self, source: LineSource | RecordSource, wanted: Wanted) -> None:
+    def __init__(self, source: LineSource | RecordSource, options: ReadOptions) -> None:
         self.path = source.path
         self.remarks = source.remarks
-        self._wanted = wanted
+        self._options = options
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> RecordKind:
         return self._format.kind if self._format else "texts"
 
     def __iter__(self) -> Iterator[Record]:
@@ -73,15 +81,15 @@ class TextReader(ABC):
         for record in self._raw_records():
             if self._is_empty(record):
                 empty_rows += 1
-                self.remarks["empty"] = f"Left out for having no text: {counted(empty_rows, 'row')}."
+                self.remarks["empty"] = f"Left out for having no text: {format_count(empty_rows, 'row')}."
             elif self._format:
                 yield record  # its format has already checked and normalized it
             else:
                 if sum(map(len, record.value)) > MAX_CHARACTERS:
-                    raise broken(self.path, record.row, f"{TOO_LONG} Split it.")
+                    raise data_error(self.path, record.row, f"{TOO_LONG} Split it.")
                 yield Record(record.row, tuple(map(to_nfc, record.value)), record.label)
 
-    def contents(self, limit: int | None) -> Iterator[tuple[int, bytes]]:
+    def check_and_serialize(self, limit: int | None) -> Iterator[tuple[int, bytes]]:
         for record in islice(self, limit):
             yield 1, repr(record.value).encode()
 
@@ -104,7 +112,7 @@ class TextReader(ABC):
     ) -> Iterator[Record]:
         """Read chats or token ids from rows with the columns ``names``."""
         self.remarks["column"] = record_format.remark
-        label_index = choose_label_column(self.path, header_row, names, self._wanted)
+        label_index = choose_label_column(self.path, header_row, names, self._options)
         for fields in rows:
             value = record_format.read(fields)
             label = None if label_index is None else fields.get(names[label_index])
@@ -112,7 +120,7 @@ class TextReader(ABC):
 
     def _remark_on_text_columns(self, names: list[str]) -> None:
         """Tell the user which columns were inferred."""
-        if self._wanted.texts:
+        if self._options.text_columns:
             return
         noun = "columns" if len(names) > 1 else "column"
         self.remarks["column"] = f"The text is in the {noun} {' and '.join(map(repr, names))}."
@@ -121,11 +129,11 @@ class TextReader(ABC):
 class LineReader(TextReader):
     """Reads each line that is not blank as an example, without the white space around it."""
 
-    def __init__(self, lines: LineSource, wanted: Wanted) -> None:
-        if wanted.texts or wanted.label or wanted.answer:
+    def __init__(self, lines: LineSource, options: ReadOptions) -> None:
+        if options.text_columns or options.label_column or options.answer_column:
             remedy = "Use .csv, .tsv or .jsonl." if isinstance(lines.path, Path) else "Give records instead."
-            raise broken(lines.path, None, f"plain text has no columns. {remedy}")
-        super().__init__(lines, wanted)
+            raise data_error(lines.path, None, f"plain text has no columns. {remedy}")
+        super().__init__(lines, options)
         self._lines = lines
 
     def _raw_records(self) -> Iterator[Record]:
@@ -134,7 +142,7 @@ class LineReader(TextReader):
                 yield Record(number, (text,))
 
 
-class RunningText(LineReader):
+class RunningTextReader(LineReader):
     """Reads all lines as one text with its line feeds, for packing.
 
     Each record is a chunk of that text, cut between two words where possible.
@@ -166,8 +174,8 @@ class RunningText(LineReader):
 class StructuredReader(TextReader):
     """Reads records with named fields. A sample of the first records decides which fields are read."""
 
-    def __init__(self, source: RecordSource, wanted: Wanted) -> None:
-        super().__init__(source, wanted)
+    def __init__(self, source: RecordSource, options: ReadOptions) -> None:
+        super().__init__(source, options)
         self._source = source
 
     def _raw_records(self) -> Iterator[Record]:
@@ -178,11 +186,11 @@ class StructuredReader(TextReader):
             return
 
         string_columns = [column.only_strings() for column in columns]
-        text_indices = choose_text_columns(self.path, first_row, string_columns, self._wanted)
-        label_index = choose_label_column(self.path, first_row, names, self._wanted)
+        text_indices = choose_text_columns(self.path, first_row, string_columns, self._options)
+        label_index = choose_label_column(self.path, first_row, names, self._options)
 
         # The user's spelling comes first, because it can tell apart keys such as "text" and "Text".
-        text_names = list(self._wanted.texts) or [names[index] for index in text_indices]
+        text_names = list(self._options.text_columns) or [names[index] for index in text_indices]
         self._remark_on_text_columns(text_names)
 
         for fields in self._rows():
@@ -193,7 +201,7 @@ class StructuredReader(TextReader):
     @cached_property
     def _format(self) -> RecordFormat | None:
         first_row, columns = self._sample
-        return find_format(self.path, first_row, columns, self._wanted)
+        return find_format(self.path, first_row, columns, self._options)
 
     @cached_property
     def _sample(self) -> tuple[int, list[ColumnSample]]:
@@ -211,7 +219,7 @@ class StructuredReader(TextReader):
                 values.setdefault(canonical(key), []).append(value)
 
         if first_row is None:
-            raise broken(self.path, None, "there are no examples in it.")
+            raise data_error(self.path, None, "there are no examples in it.")
         return first_row, [ColumnSample(spellings[name], values[name]) for name in spellings]
 
     def _rows(self) -> Iterator[Fields]:

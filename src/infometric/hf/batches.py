@@ -9,7 +9,7 @@ from typing import Any
 from infometric.core.errors import ErrorLocation, InfometricError, NonFiniteError
 from infometric.core.wording import Option, Phrase
 from infometric.data.opening import Data
-from infometric.data.records import Record, counted
+from infometric.data.records import Record, format_count
 
 
 @dataclass
@@ -40,16 +40,16 @@ class ExampleCounts:
             notes.append(
                 Phrase(
                     "{texts} truncated to {length} tokens; {option} sets that.",
-                    texts=counted(self.truncated, "text"),
+                    texts=format_count(self.truncated, "text"),
                     length=max_length,
                     option=Option("max_length"),
                 )
             )
         if self.single_token:
-            texts = counted(self.single_token, "text")
+            texts = format_count(self.single_token, "text")
             notes.append(f"{texts} of one token counted as zero: nothing is predicted.")
         if self.unanswered:
-            examples = counted(self.unanswered, "example")
+            examples = format_count(self.unanswered, "example")
             notes.append(f"{examples} counted as zero: no answer lies within {max_length} tokens.")
         return notes
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from infometric.data.opening import Data
-from infometric.data.pixels import DARK, array_image, open_image, white_in
+from infometric.data.pixels import NEARLY_BLACK, image_from_array, infer_white_level, open_image
 from infometric.data.records import Record
 from infometric.hf.batches import ExampleCounts
 from infometric.hf.labels import LabelReader
@@ -44,7 +44,7 @@ class ImageCollator:
             image = open_image(record.value)
         else:
             (array,) = record.value.values()
-            image = array_image(array, self.white)
+            image = image_from_array(array, self.white)
         return self.processor(image, return_tensors="pt")["pixel_values"]
 
 
@@ -59,9 +59,9 @@ def white_of_raw_images(data: Data, config: Any) -> float | None:
 
     first = first_arrays[0]
     channels_first = first.ndim == 3 and len(first) == getattr(config, "num_channels", 3)
-    if first.dtype.kind == "f" and channels_first and (extremes.min() < 0 or extremes.max() < DARK):
+    if first.dtype.kind == "f" and channels_first and (extremes.min() < 0 or extremes.max() < NEARLY_BLACK):
         return None
-    return white_in(data.reader.path, extremes)
+    return infer_white_level(data.reader.path, extremes)
 
 
 def _has_image_shape(array: Any) -> bool:

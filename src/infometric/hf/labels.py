@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from infometric.core.wording import Option, Phrase
-from infometric.data.records import Origin, Record, broken
+from infometric.data.records import Origin, Record, data_error
 
 _NO_LABEL = Phrase("there is no label. Name their column with {option}.", option=Option("label_column"))
 
@@ -34,7 +34,7 @@ class LabelReader:
 
     def _read(self, record: Record) -> int | float:
         if record.label is None:
-            raise broken(self.path, record.row, _NO_LABEL)
+            raise data_error(self.path, record.row, _NO_LABEL)
 
         label = str(record.label).strip().casefold()
         if self.family == "categorical":
@@ -49,8 +49,8 @@ class LabelReader:
 
         cause = f"the label {record.label!r} is not {expected}."
         if isinstance(record.value, Path):  # an image, whose file says more than its row
-            raise broken(record.value, None, cause)
-        raise broken(self.path, record.row, cause)
+            raise data_error(record.value, None, cause)
+        raise data_error(self.path, record.row, cause)
 
     @cached_property
     def _class_indices(self) -> dict[str, int]:

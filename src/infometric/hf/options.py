@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 
 from infometric.core.errors import ArgumentError, check_choice, check_count
 from infometric.core.wording import Option, Phrase
-from infometric.data.columns import Wanted
+from infometric.data.columns import ReadOptions
 from infometric.data.decoding import lookup_encoding
-from infometric.data.records import counted
+from infometric.data.records import format_count
 
 if TYPE_CHECKING:
     from infometric.data.opening import Data
@@ -105,16 +105,18 @@ class DataOptions:
         """
         from infometric.data.opening import open_data
 
-        wanted = Wanted(
-            texts=tuple(self.text_column),
+        read_options = ReadOptions(
+            text_columns=tuple(self.text_column),
             labelled=self.labelled,
-            label=self.label_column,
-            answer=self.answer_column,
-            answered=find_answers,
-            running=self.pack,
+            label_column=self.label_column,
+            answer_column=self.answer_column,
+            infer_answer_column=find_answers,
+            pack=self.pack,
         )
         limit = 1 if self.pack else self.max_examples
-        data = open_data(self.data, wanted, header=not self.no_header, encoding=self.encoding, limit=limit)
+        data = open_data(
+            self.data, read_options, header=not self.no_header, encoding=self.encoding, limit=limit
+        )
         if not self.pack:
             log_examples(data)
         return data
@@ -241,7 +243,7 @@ def parse_text_columns(names: object) -> tuple[str, ...]:
 
 def log_examples(data: "Data") -> None:
     """Log how many examples there are, and how they were read."""
-    count = f"{data.reader.path}: {counted(data.count, 'example')}."
+    count = f"{data.reader.path}: {format_count(data.count, 'example')}."
     logger.info(" ".join([count, *data.reader.remarks.values()]))
 
 

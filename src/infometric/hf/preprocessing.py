@@ -14,9 +14,9 @@ from typing import Any, Self
 from infometric.core.errors import ArgumentError, ModelError
 from infometric.core.wording import Option, Phrase
 from infometric.data.chats import Chat
-from infometric.data.opening import Data, checked
+from infometric.data.opening import Data, check_records
 from infometric.data.records import Record
-from infometric.data.texts import RunningText
+from infometric.data.texts import RunningTextReader
 from infometric.hf.batches import Collate, ExampleCounts
 from infometric.hf.labels import LabelReader
 from infometric.hf.options import LANGUAGE_MODEL_HEADS, DataOptions, log_examples
@@ -216,7 +216,7 @@ class TextPreprocessor:
     def _prepare_packed_texts(self, tokenizer: Any, max_length: int) -> PreparedData:
         """End each document with EOS, and start each window with BOS if the tokenizer adds that."""
         # The records of running text are pieces of one document.
-        are_documents = not isinstance(self.data.reader, RunningText)
+        are_documents = not isinstance(self.data.reader, RunningTextReader)
         suffix = []
         if are_documents and tokenizer.eos_token_id is not None:
             suffix = [tokenizer.eos_token_id]
@@ -242,10 +242,10 @@ class TextPreprocessor:
         reader = self.data.reader
         if self.options.pack:
             windows = PackedReader(reader, encode, max_length, window_prefix or [])
-            records = checked(windows, self.options.max_examples)
+            records = check_records(windows, self.options.max_examples)
             log_examples(records)
         else:
-            records = checked(EncodedReader(reader, encode), self.data.count)
+            records = check_records(EncodedReader(reader, encode), self.data.count)
 
         collator = TokenIdsCollator(self.head, max_length, self.pad_token_id, self.read_labels)
         if self.head == "causal-lm" and not any(collator.has_scored_token(record) for record in records):

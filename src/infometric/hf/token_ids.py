@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from infometric.core.errors import DataError
 from infometric.core.wording import Option, Phrase
-from infometric.data.records import Kind, Reader, Record, broken, counted
+from infometric.data.records import Reader, Record, RecordKind, data_error, format_count
 from infometric.hf.batches import ExampleCounts
 from infometric.hf.labels import LabelReader
 from infometric.hf.options import LANGUAGE_MODEL_HEADS
@@ -88,7 +88,7 @@ def ignore_unscored(labels: Sequence[int], scored: Sequence[int]) -> list[int]:
 class EncodedReader:
     """A `Reader` that gives another reader's records as token ids."""
 
-    kind: Kind = "token ids"
+    kind: RecordKind = "token ids"
 
     def __init__(self, reader: Reader, encode: Encode) -> None:
         self._reader = reader
@@ -101,9 +101,9 @@ class EncodedReader:
             try:
                 yield Record(record.row, self._encode(record.value), record.label)
             except DataError as error:
-                raise broken(self.path, record.row, error.phrase) from error
+                raise data_error(self.path, record.row, error.phrase) from error
 
-    def contents(self, limit: int | None) -> Iterator[tuple[int, bytes]]:
+    def check_and_serialize(self, limit: int | None) -> Iterator[tuple[int, bytes]]:
         for record in islice(self, limit):
             yield 1, repr(record.value).encode()
 
@@ -140,7 +140,7 @@ class PackedReader(EncodedReader):
             del pending_ids[:used]
             del pending_labels[:used]
 
-        leftover = counted(len(pending_ids), "token")
+        leftover = format_count(len(pending_ids), "token")
         if not windows:
             cause = Phrase(
                 "its {tokens} fill no window of {length}. Give more text, or a smaller {option}.",
@@ -148,7 +148,7 @@ class PackedReader(EncodedReader):
                 length=f"{self._length:,}",
                 option=Option("max_length"),
             )
-            raise broken(self.path, None, cause)
+            raise data_error(self.path, None, cause)
         if pending_ids:
             self.remarks["rest"] = f"Left out for filling no window: the last {leftover}."
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from infometric.api import fisher
 from infometric.core.errors import ModelError
 from infometric.core.wording import Option, Phrase
-from infometric.data.records import counted
+from infometric.data.records import format_count
 from infometric.estimators.probe import Probe
 from infometric.hf.loading import load_workload
 from infometric.hf.options import DataOptions
@@ -175,7 +175,8 @@ class Calibrator:
 
     def _log_sample(self) -> None:
         batches = self._batches
-        line = f"Computing the Fisher on {batches.tokens:,} tokens of {counted(batches.examples, 'example')}"
+        examples = format_count(batches.examples, "example")
+        line = f"Computing the Fisher on {batches.tokens:,} tokens of {examples}"
         if batches.has_all_examples:
             logger.info(f"{line}.")
         else:

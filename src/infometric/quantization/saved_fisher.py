@@ -15,7 +15,7 @@ from torch import nn
 
 from infometric.core.errors import ArgumentError, DataError
 from infometric.core.wording import Option, Phrase, printable
-from infometric.data.records import counted
+from infometric.data.records import format_count
 from infometric.geometry.families.discrete import Categorical
 from infometric.hf.options import DataOptions
 from infometric.hf.preprocessing import Preprocessing, ScoredTokens
@@ -92,9 +92,9 @@ class SavedFisher:
             return recorded_tokens
 
         if batches.examples != self.info.examples:
+            examples = format_count(self.info.examples, "example")
             raise DataError(
-                f"{self.name} is a mean over {counted(self.info.examples, 'example')}, and {data_name} has "
-                f"{batches.examples:,}.",
+                f"{self.name} is a mean over {examples}, and {data_name} has {batches.examples:,}.",
                 remedy="Give the data that it was computed on, whose tokens are to be counted.",
             )
         recorded_data = self.info.provenance.settings.get("data", data_name)

@@ -9,7 +9,7 @@ from torch import nn
 
 from infometric.core.errors import ModelError
 from infometric.core.wording import Option, Phrase
-from infometric.data.records import counted
+from infometric.data.records import format_count
 from infometric.quantization.calibration import Calibrator
 from infometric.quantization.formats.gguf.candidates import Candidates
 from infometric.quantization.formats.gguf.matching import TensorMatch, TensorMatcher
@@ -76,10 +76,12 @@ def match_tensors(
 
     layers = _layer_count(calibrator.model)
     if file.block_count < layers:
-        raise ModelError(f"{mismatch}: it has {counted(file.block_count, 'layer')}, not {layers}.\n{_REMEDY}")
+        raise ModelError(
+            f"{mismatch}: it has {format_count(file.block_count, 'layer')}, not {layers}.\n{_REMEDY}"
+        )
 
     if missing:
-        logger.info(f"The predictions leave out {counted(len(missing), 'tensor')} that the model lacks.")
+        logger.info(f"The predictions leave out {format_count(len(missing), 'tensor')} that the model lacks.")
     return matches
 
 

@@ -58,6 +58,7 @@ class ArrayReader:
                 yield Record(block.first_row + index, example, label)
 
     def check_and_serialize(self, limit: int | None) -> Iterator[tuple[int, bytes]]:
+        """For each block of rows, yield their number with no bytes, and then their bytes with the count 0."""
         if limit is None and self._row_count > MAX_ROWS:
             message = Phrase(
                 "it has {rows} rows, and each would be an example; the limit is {max_rows}. "
@@ -151,7 +152,7 @@ class ArrayReader:
 
 
 class RunningIdsReader(ArrayReader):
-    """Reads an array of integers as one sequence of token ids, for packing. Each record is a chunk of it."""
+    """Reads an array of integers as one sequence of token ids, for ``pack``. Each record is a chunk of it."""
 
     kind: RecordKind = "token ids"
 
@@ -168,4 +169,4 @@ class RunningIdsReader(ArrayReader):
 
     def check_and_serialize(self, limit: int | None) -> Iterator[tuple[int, bytes]]:
         for record in islice(self, limit):
-            yield 1, repr(record.value).encode()
+            yield 1, repr(record.value).encode()  # one more record, and its bytes to hash

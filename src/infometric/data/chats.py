@@ -1,6 +1,10 @@
 """Convert chats, instructions and completions to the one form of messages that chat templates take.
 
-The formats of OpenAI, ShareGPT and Alpaca are read, and the chosen side of preference pairs.
+The formats of OpenAI, ShareGPT and Alpaca are read. Of preference data, which has a "chosen" and a "rejected"
+answer to each prompt, the chosen one is read.
+
+A message is scored if the model's predictions of its tokens count towards the result; the others are only
+context. Keys, roles and types are compared as `canonical` gives them: "Tool_Calls" is "tool calls".
 """
 
 import json
@@ -294,7 +298,7 @@ def _read_functions(fields: Fields, value: Any) -> list[Any]:
 
 
 def _is_scored(fields: Fields, weight: Any) -> bool:
-    """Read a boolean or a number, or a string of one. Any weight other than zero counts as one."""
+    """Read a boolean or a number, or a string of one. Only whether it is zero matters, not its size."""
     value = _parse_if_json(fields, weight.lower()) if isinstance(weight, str) else weight
     if not isinstance(value, int | float):
         raise fields.error(

@@ -14,7 +14,7 @@ from infometric.data.records import Origin, data_error
 
 SAMPLE_SIZE = 200  # the columns are chosen from this many first records
 
-# The usual names of columns, in canonical spelling. In a tuple, earlier names are preferred.
+# The usual names of columns, as `canonical` writes them (lower case). In a tuple, earlier ones are preferred.
 TEXT_NAMES = {"body", "comment", "content", "message", "prompt", "review", "sentence", "text", "tweet"}
 PROMPT_NAMES = ("instruction", "prompt", "question", "query", "problem")
 ANSWER_NAMES = ("completion", "output", "response", "chosen", "chosen messages", "answer", "solution")
@@ -39,7 +39,7 @@ class ReadOptions:
         answer_column: The name of the column with the answers to the texts. If None, it is inferred.
         infer_answer_column: Whether to infer an answer column at all. A classifier, for example, has no use
             for one.
-        pack: Whether the data will be packed into windows. Plain text and arrays are then read as one
+        pack: Whether the data will be cut into windows of tokens. Plain text and arrays are then read as one
             continuous sequence, not as an example in each row.
     """
 
@@ -98,7 +98,7 @@ def choose_text_columns(
 
 
 def choose_label_column(path: Origin, row: int, names: Sequence[str], options: ReadOptions) -> int | None:
-    """The index of the label column. None if labels are not options, or no single column has a usual name."""
+    """The index of the label column. None if labels are not wanted, or no single column has a usual name."""
     if not options.labelled:
         return None
     if options.label_column is not None:

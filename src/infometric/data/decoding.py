@@ -25,7 +25,7 @@ def decode_file(file: io.BufferedIOBase, path: Path, encoding: str | None) -> It
     """Yield the text of a seekable file in chunks, with every kind of line ending turned into a line feed."""
     start = file.read(4)
     if start in _UTF32_MARKS:
-        # The web's standard has no UTF-32, and would take the start of its mark for that of UTF-16.
+        # webencodings knows no UTF-32, and would take the start of its mark for that of UTF-16.
         codec = lookup_encoding(_UTF32_MARKS[start])
     else:
         codec = lookup_encoding(encoding)
@@ -55,7 +55,7 @@ def decode_file(file: io.BufferedIOBase, path: Path, encoding: str | None) -> It
 def lookup_encoding(name: str | None) -> webencodings.Encoding:
     """The encoding that Python means by a name, or UTF-8 for None.
 
-    The web's labels differ: there, latin-1 is cp1252.
+    ``webencodings.lookup`` would follow the web's standard, in which latin-1 means cp1252.
     """
     try:
         # Unlike codecs.lookup, this knows "locale", and refuses codecs that give no text, such as "hex".

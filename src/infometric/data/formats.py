@@ -1,4 +1,7 @@
-"""Tell from a sample of records whether they hold chats, prompts with answers, token ids or plain texts."""
+"""Tell from a sample of records whether they hold chats, prompts with answers, token ids or plain texts.
+
+Columns are recognised by their `canonical` names: in lower case, with spaces for underscores and hyphens.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -47,6 +50,7 @@ def find_format(
     path: Origin, row: int, columns: Sequence[ColumnSample], options: ReadOptions
 ) -> RecordFormat | None:
     """The format of records with these columns, or None for plain texts. Errors point at ``row``."""
+    # Segments are consecutive pieces of one text, each labelled with whether it is to be predicted.
     with_segments = [name for name, values in columns if any(map(holds_segments, values))]
     segments = _first_named(with_segments, ["segments"])
     wants_other_columns = options.answer_column or any(
@@ -124,7 +128,7 @@ def _infer_format(
 def _format_of_chat_columns(
     path: Origin, row: int, chat_columns: list[str], prompts: list[str], answer: str | None
 ) -> RecordFormat | None:
-    """Choose among the columns that hold messages. The rejected side of a preference pair is never read."""
+    """Choose among the columns that hold messages, except the "rejected" answers of preference data."""
     candidates = [
         name for name in chat_columns if name != answer and not canonical(name).startswith("rejected")
     ]
@@ -196,7 +200,7 @@ def _unsampled_inputs(columns: Sequence[ColumnSample], prompt_column: str) -> li
 
 
 def _first_named(names: Sequence[str], usual_names: Sequence[str]) -> str | None:
-    """The column, as the data spells it, that has the earliest of the canonical ``usual_names``."""
+    """The one of ``names`` whose canonical form comes earliest in ``usual_names``, if any is there."""
     spellings = {canonical(name): name for name in names}
     return next((spellings[name] for name in usual_names if name in spellings), None)
 

@@ -28,6 +28,8 @@ from infometric.data.records import data_error
 NO_DELIMITER = ""  # for a table of one column, whose rows are not split
 
 _MAX_HEADER_CANDIDATES = 30  # the header must be among this many first rows
+_MAX_NAME_CHARACTERS = 64
+_MAX_NAME_WORDS = 5
 
 
 class CsvRow(NamedTuple):
@@ -80,7 +82,8 @@ class CsvHeader:
     def has_plausible_names(self) -> bool:
         """Whether the cells could be names: all are short, and none is a number or an exclamation."""
         for name in self.names:
-            if len(name) > 64 or len(name.split()) > 5 or is_numeric([name]) or name.endswith("!"):
+            is_long = len(name) > _MAX_NAME_CHARACTERS or len(name.split()) > _MAX_NAME_WORDS
+            if is_long or is_numeric([name]) or name.endswith("!"):
                 return False
         return True
 
@@ -108,7 +111,10 @@ class CsvHeader:
         return any(name and is_numeric(cells) for name, cells in columns)
 
     def _heads_texts(self, columns_named_as_texts: Sequence[ColumnSample]) -> bool:
-        """Whether such a name is to be believed. Below the first row, a cell "text" may well be a value."""
+        """Whether any of these columns, which have names such as "text", can be taken to hold texts.
+
+        Below the first row, a cell "text" may well be a value, so there it must have prose under it.
+        """
         if self.title_rows == 0:
             return bool(columns_named_as_texts)
         return any(is_prose(column.values) for column in columns_named_as_texts)
@@ -149,7 +155,7 @@ def find_header(path: Path, samples: dict[str, list[CsvRow]], text_column: str |
         elif not text_column and unsplit_rows[0].looks_like_header():
             header = unsplit_rows[0]
 
-    if not text_column and not header.names_text_column(None):
+    if not text_column and not header.names_text_column(text_column=None):
         _refuse_if_ambiguous(path, header)
     return header
 

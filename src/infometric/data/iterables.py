@@ -88,7 +88,7 @@ class IterableRows:
         if not isinstance(item, Mapping):
             return _to_builtin(item, drop_none)
 
-        # The record keeps its own columns, so that a row without a text is left out and is no error.
+        # A column that is None stays: a row without a text is then left out, where a missing key is an error.
         return {str(column): _to_builtin(value, drop_none) for column, value in item.items()}
 
 

@@ -142,11 +142,11 @@ class _TextBuffer:
 
 def starts_like_json(file: TextFile) -> bool:
     """Whether a file begins with a JSON object or an array of them. For files whose name does not tell."""
-    return bool(_START_OF_RECORDS.match(_read_at_least(file.pieces(), 100)))
+    return bool(_START_OF_RECORDS.match(_read_at_least(file.pieces(), length=100)))
 
 
 def as_record(value: Any) -> dict[str, Any] | None:
-    """A JSON value as a record, or None if it can be none. A bare text, chat or list of ids gets a key."""
+    """A JSON value as a record, or None if it cannot be one. A bare text, chat or list of ids gets a key."""
     if isinstance(value, dict):
         return value
     if isinstance(value, str):

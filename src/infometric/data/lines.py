@@ -36,14 +36,14 @@ class TextFile:
 
     def __init__(self, path: Path, encoding: str | None = None) -> None:
         self.path = path
-        self.remarks: dict[str, str] = {}
+        self.remarks: dict[str, str] = {}  # see `records.Reader`
         self._encoding = encoding
 
     def __iter__(self) -> Iterator[tuple[int, str]]:
         return self._read(allow_long_lines=False)
 
     def pieces(self) -> Iterator[tuple[int, str]]:
-        """Like iterating, but a line over the limit on a record comes in pieces instead of being refused."""
+        """Like iterating, but a line longer than `MAX_CHARACTERS` comes in pieces and is not refused."""
         return self._read(allow_long_lines=True)
 
     def _read(self, allow_long_lines: bool) -> Iterator[tuple[int, str]]:
@@ -99,7 +99,7 @@ class TextFile:
 
 
 def split_lines(chunks: Iterable[str]) -> Iterator[str]:
-    """Cut a stream of text after each line feed. A line over the limit on a record is cut into pieces."""
+    """Cut a stream of text after each line feed. A line longer than `MAX_CHARACTERS` is cut into pieces."""
     max_length = MAX_CHARACTERS + 2  # room for a byte-order mark and a line feed
     line = ""
     for chunk in chunks:

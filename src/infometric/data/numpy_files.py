@@ -80,10 +80,10 @@ class StoredArray:
 
 def list_arrays(path: Path) -> dict[str, StoredArray]:
     """A file's arrays by name. Only their headers are read."""
-    with _open_npy(path, None) as file:
-        is_archive = file.read(2) == b"PK"
+    with _open_npy(path, member=None) as file:
+        is_archive = file.read(2) == b"PK"  # how a ZIP file starts
         if not is_archive:
-            return {"the array": _read_header(path, None, path.stat().st_size)}
+            return {"the array": _read_header(path, member=None, file_size=path.stat().st_size)}
         with ZipFile(file) as archive:
             members = {info.filename: info for info in archive.infolist() if info.filename.endswith(".npy")}
 

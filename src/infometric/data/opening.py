@@ -81,10 +81,10 @@ def open_data(
     Args:
         data: The path of a file or folder, or an iterable. Strings are read like the lines of a .txt file.
             Chats (lists of messages) and records (mappings) are read like the lines of a .jsonl file.
-        options: The options on columns and packing.
+        options: Which columns to read, and whether the data will be cut into windows of tokens.
         header: Whether a CSV or TSV file has a header.
         encoding: Python's name for the encoding of a text file that has no byte-order mark. None is UTF-8.
-        limit: Use only this many first records.
+        limit: How many records to use, from the start. By default, all.
     """
     options = options or ReadOptions()
     if isinstance(data, str) and not os.path.exists(data):

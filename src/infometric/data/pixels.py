@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 MAX_PIXELS = 80_000_000  # in one image
 NEARLY_BLACK = 16  # out of 255: an image with no brighter pixel is nearly black
 
-# The possible white levels, each with the least value that the brightest pixel must have to suggest it.
+# The possible values of white, each with the least value that the brightest pixel must have to suggest it.
 _FLOAT_WHITE_LEVELS = {1: 0, 255: NEARLY_BLACK, 65535: 256 * NEARLY_BLACK}
 _INTEGER_WHITE_LEVELS = {255: 0, 65535: 256}
 
@@ -57,7 +57,7 @@ def image_from_array(values: NDArray[Any], white: float) -> "Image":
 
     The array is ``(height, width)``, or has a first or last axis of one to four channels as well.
     """
-    if values.ndim == 3 and values.shape[2] > 4:
+    if values.ndim == 3 and values.shape[2] > 4:  # the channels are first
         values = np.moveaxis(values, 0, 2)
     if values.ndim == 3 and values.shape[2] == 1:
         values = values[..., 0]
@@ -72,7 +72,7 @@ def infer_white_level(path: Origin, values: NDArray[Any]) -> float:
 
     white_levels = _FLOAT_WHITE_LEVELS if is_float else _INTEGER_WHITE_LEVELS
     for white, min_brightest in white_levels.items():
-        tolerance = white / 510 if is_float else 0  # half an 8-bit step, which rounding removes
+        tolerance = white / (2 * 255) if is_float else 0  # half an 8-bit step, which rounding removes
         if darkest >= -tolerance and min_brightest <= brightest <= white + tolerance:
             return white
 

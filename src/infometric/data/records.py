@@ -50,7 +50,10 @@ class Reader(Protocol):
     def __iter__(self) -> Iterator[Record]: ...
 
     def check_and_serialize(self, limit: int | None) -> Iterator[tuple[int, bytes]]:
-        """Check the first ``limit`` records, and yield ``(number of further records, bytes to hash)``."""
+        """Check the first ``limit`` records, and yield ``(count, bytes)`` for `opening.check_records`.
+
+        That adds up the counts to get the number of records, and hashes the bytes.
+        """
 
 
 def data_error(path: Origin, row: int | None, message: str) -> DataError:

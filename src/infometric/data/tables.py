@@ -1,4 +1,7 @@
-"""Read CSV and TSV files as people and spreadsheets save them: with any usual delimiter, or with titles."""
+"""Read CSV and TSV files as people and spreadsheets save them.
+
+Any usual delimiter will do. Rows above the header, such as a title, are left out.
+"""
 
 import csv
 import re
@@ -42,8 +45,8 @@ class CsvReader(TextReader):
         if not header.rows_below:
             raise data_error(self.path, header.line, "there is a header, but no rows below it.")
         if header.title_rows:
-            titles = format_count(header.title_rows, "row")
-            self.remarks["title"] = f"The header is row {header.line}; left out above it: {titles}."
+            rows_above = format_count(header.title_rows, "row")
+            self.remarks["title"] = f"The header is row {header.line}; left out above it: {rows_above}."
 
         rows = self._data_rows(header)
         if self._format:
@@ -62,10 +65,11 @@ class CsvReader(TextReader):
 
     @cached_property
     def _format(self) -> RecordFormat | None:
+        """How to read the rows if they hold chats or token ids. None if they are plain texts."""
         return find_format(self.path, self._header.line, self._header.columns(), self._options)
 
     def _data_rows(self, header: CsvHeader) -> Iterator[CsvRow]:
-        """Yield the rows below the header, which must fit it. Concatenated files repeat the header."""
+        """Yield the rows below the header, which must fit it. Skip its repeats, as in concatenated files."""
         rows_to_skip = header.title_rows + 1 if self._has_header else 0
         folded_names = [name.casefold() for name in header.names]
         width = len(header.names)
@@ -77,7 +81,8 @@ class CsvReader(TextReader):
                 remedy = f"Quote texts that hold {header.delimiter!r} or a line break, and name each column."
                 raise data_error(self.path, row.line, f"{cause} {remedy}")
 
-            # In a TSV file, such a cell most likely comes from two quotes that were meant as text.
+            # A TSV cell with both a tab and a line break is most likely two rows, joined by a quote in each
+            # that was meant as text.
             if header.delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in row.cells):
                 self.remarks.setdefault(
                     "joined", f"Quotes join row {row.line} with the next, as one example."
@@ -169,7 +174,7 @@ class _CsvLines:
 
     def start_row(self) -> None:
         """Take the next line as the start of a row."""
-        self.row_start: int = 0
+        self.row_start: int = 0  # the number of the row's first line, from 1; 0 until that line is read
         self._row_length = 0
 
     def __iter__(self) -> Iterator[str]:

@@ -1,7 +1,8 @@
 """Readers of text: an example on each line, one running text, or structured records.
 
 A reader takes its rows from a source, which is a file or an iterable. Structured records may also hold chats
-or token ids.
+or token ids; a `RecordFormat` then says which columns those are in, and reads them. ``remarks`` are sentences
+for the user on how the data was read, keyed by topic. A reader adds its own to those of its source.
 """
 
 import re
@@ -83,13 +84,14 @@ class TextReader(ABC):
                 empty_rows += 1
                 self.remarks["empty"] = f"Left out for having no text: {format_count(empty_rows, 'row')}."
             elif self._format:
-                yield record  # its format has already checked and normalized it
+                yield record  # `RecordFormat.read` has already checked and normalized it
             else:
                 if sum(map(len, record.value)) > MAX_CHARACTERS:
                     raise data_error(self.path, record.row, f"{TOO_LONG} Split it.")
                 yield Record(record.row, tuple(map(to_nfc, record.value)), record.label)
 
     def check_and_serialize(self, limit: int | None) -> Iterator[tuple[int, bytes]]:
+        """For each of the first ``limit`` records, yield 1, to count it, and its bytes, to hash it."""
         for record in islice(self, limit):
             yield 1, repr(record.value).encode()
 
@@ -99,7 +101,7 @@ class TextReader(ABC):
 
     @cached_property
     def _format(self) -> RecordFormat | None:
-        """The format of the records, or None if they are plain texts."""
+        """How to read the records if they hold chats or token ids. None if they are plain texts."""
         return None
 
     def _is_empty(self, record: Record) -> bool:
@@ -143,7 +145,7 @@ class LineReader(TextReader):
 
 
 class RunningTextReader(LineReader):
-    """Reads all lines as one text with its line feeds, for packing.
+    """Reads all lines as one text with its line feeds, to be cut into windows of tokens (``pack``).
 
     Each record is a chunk of that text, cut between two words where possible.
     """
@@ -189,7 +191,7 @@ class StructuredReader(TextReader):
         text_indices = choose_text_columns(self.path, first_row, string_columns, self._options)
         label_index = choose_label_column(self.path, first_row, names, self._options)
 
-        # The user's spelling comes first, because it can tell apart keys such as "text" and "Text".
+        # Prefer the names as the user wrote them, which can tell apart keys such as "text" and "Text".
         text_names = list(self._options.text_columns) or [names[index] for index in text_indices]
         self._remark_on_text_columns(text_names)
 
@@ -205,9 +207,12 @@ class StructuredReader(TextReader):
 
     @cached_property
     def _sample(self) -> tuple[int, list[ColumnSample]]:
-        """The row of the first record, and the columns. Keys that differ only in spelling are one column."""
+        """The row of the first record, and the columns with their first values.
+
+        Keys that differ only in letter case or in their spaces, underscores and hyphens are one column.
+        """
         first_row = None
-        spellings: dict[str, str] = {}
+        keys_as_written: dict[str, str] = {}
         values: dict[str, list[Any]] = {}
         for fields in islice(self._rows(), SAMPLE_SIZE):
             if first_row is None:
@@ -215,12 +220,12 @@ class StructuredReader(TextReader):
             for key, value in fields.values.items():
                 if isinstance(value, str | bytes):
                     value = value[:_SAMPLED_CHARACTERS]
-                spellings[canonical(key)] = key
+                keys_as_written[canonical(key)] = key
                 values.setdefault(canonical(key), []).append(value)
 
         if first_row is None:
             raise data_error(self.path, None, "there are no examples in it.")
-        return first_row, [ColumnSample(spellings[name], values[name]) for name in spellings]
+        return first_row, [ColumnSample(keys_as_written[name], values[name]) for name in keys_as_written]
 
     def _rows(self) -> Iterator[Fields]:
         for row, values in self._source:

@@ -4,5 +4,6 @@
     loading.load_workload -> Workload: the model, with the collator that `preprocessing` chose for its head
     placement.place -> Workload.run(im.fisher, workload.batches())
 
-`text_batches` is the same preprocessing for a tokenizer alone. Status lines go to the logger "infometric".
+A head is the model's task, one of `options.HEADS`. `text_batches` is the same preprocessing for a tokenizer
+alone. Status lines go to the logger "infometric".
 """

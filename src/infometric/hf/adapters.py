@@ -25,7 +25,7 @@ class Adapter:
     Attributes:
         config: Its ``PeftConfig``.
         definition: That config as a dict which is the same in every process.
-        head: The head that it was trained with, if its config says.
+        head: The task that it was trained for, one of `options.HEADS`, if its config says.
         architecture: The name of the class that it was attached to, if its config says.
         num_labels: The number of classes, if its weights include a classifier.
     """
@@ -44,12 +44,12 @@ class Adapter:
 
         # The shapes of its weights, under the base model's names.
         weights = self._peft.load_peft_weights(name, device="cpu")
-        self._shapes = {_PEFT_PREFIX.sub("", key, 1): weight.shape for key, weight in weights.items()}
+        self._shapes = {_PEFT_PREFIX.sub("", key, count=1): weight.shape for key, weight in weights.items()}
         classifiers = [shape for key, shape in self._shapes.items() if _CLASSIFIER_WEIGHT.fullmatch(key)]
         self.num_labels = classifiers[0][0] if classifiers else None
 
     def missing_weights(self, names: Iterable[str]) -> list[str]:
-        """The names, among these of the base model's weights, that the adapter has no weight for."""
+        """Those of the base model's weights ``names`` that the adapter does not supply."""
         return [name for name in names if name not in self._shapes]
 
     def attach_to(self, base: Any) -> Any:

@@ -25,6 +25,7 @@ class ArrayCollator:
     dtype: torch.dtype
 
     def __call__(self, records: Sequence[Record], counts: ExampleCounts) -> dict[str, Tensor]:
+        # Every collator is given `counts`. Arrays are never truncated, so this one has nothing to add.
         batch, labels = stack_arrays(records, self.dtype)
         if len(batch) == 1:
             (only_input,) = batch.values()
@@ -59,6 +60,7 @@ def input_dtype(model: nn.Module) -> torch.dtype:
 def _stack(rows: list[Any], dtype: torch.dtype) -> Tensor:
     array = np.stack(rows)
     if array.dtype.kind == "f":
+        # Torch has no longdouble. It takes float64, which holds the smaller floats exactly.
         return torch.from_numpy(array.astype(np.float64)).to(dtype)
     if array.dtype.kind == "b":
         return torch.from_numpy(array)

@@ -1,4 +1,7 @@
-"""Group records into batches, and count the examples that were truncated or have nothing to score."""
+"""Group records into batches, and count the examples that were truncated or add nothing to the result.
+
+A record's row is its place in the user's data, counted from 1, such as its line in a file.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,7 +22,8 @@ class ExampleCounts:
     Attributes:
         truncated: Examples that were longer than the maximum length.
         single_token: Texts of one token, in which a causal language model has nothing to predict.
-        unanswered: Chats or token ids without a scored token within the maximum length.
+        unanswered: Chats or token ids with no token to predict within the maximum length, such as a chat
+            that is cut off before its answer.
     """
 
     truncated: int = 0
@@ -59,9 +63,9 @@ Collate = Callable[[Sequence[Record], ExampleCounts], Any]
 
 
 class Batches:
-    """One rank's share of the batches. Each iteration reads and collates the records again.
+    """One process's share of the batches. Each iteration reads and collates the records again.
 
-    The ranks take consecutive batches in turn.
+    The ``ranks`` processes take the batches in turn: this one gets number ``rank``, ``rank + ranks``, ...
 
     Attributes:
         counts: The counts of the current or latest iteration.
@@ -73,7 +77,7 @@ class Batches:
         self._batch_size = batch_size
         self._rank = rank
         self._ranks = ranks
-        self._current_rows: tuple[int, int] | None = None  # the first and last of the batch in use
+        self._current_rows: tuple[int, int] | None = None  # of the first and last record of the batch in use
         self.counts = ExampleCounts()
 
     def __len__(self) -> int:
@@ -89,7 +93,7 @@ class Batches:
 
     @contextmanager
     def locating_errors(self) -> Iterator[None]:
-        """Add the rows of the batch in use to an error that those rows may have caused."""
+        """If the batch in use may have caused an error, add a note to it such as "data.csv, rows 9 to 16"."""
         self._current_rows = None
         try:
             yield

@@ -1,4 +1,4 @@
-"""Find which head a Hugging Face model has, from transformers' tables of its Auto classes."""
+"""Find a Hugging Face model's head (its task, such as "causal-lm") in the tables of the Auto classes."""
 
 from collections.abc import Collection
 from typing import Any

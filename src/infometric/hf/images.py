@@ -57,6 +57,7 @@ def white_of_raw_images(data: Data, config: Any) -> float | None:
     rows = (row for record in data for row in record.value.values())
     extremes = np.concatenate([(row.min(), row.max()) for row in rows])
 
+    # A processor gives floats with the channels first, which are negative in places or far below 255.
     first = first_arrays[0]
     channels_first = first.ndim == 3 and len(first) == getattr(config, "num_channels", 3)
     if first.dtype.kind == "f" and channels_first and (extremes.min() < 0 or extremes.max() < NEARLY_BLACK):

@@ -1,6 +1,7 @@
 """Compute a workload's Fisher information in one process or on several ranks, and record how.
 
-This is the work of ``infometric fisher``, between loading the model and saving the result.
+This is the work of ``infometric fisher``, between loading the model and saving the result. "The sums" are the
+running totals over examples from which the result is made.
 """
 
 import json
@@ -38,7 +39,7 @@ class JobResult:
 
     Attributes:
         info: The Fisher information, with the settings and notes on the data in its provenance.
-        counts: The counts of all ranks.
+        counts: How many examples were truncated or counted as zero, over all ranks.
         checkpointed: Whether the job used its checkpoint.
     """
 
@@ -53,7 +54,7 @@ class FisherJob:
 
     Attributes:
         checkpoint_required: Whether to keep the checkpoint even if that prevents sharding the sums.
-        vocabulary: How the result's notes spell options.
+        vocabulary: Whether the result's notes write options as in Python or as on the command line.
     """
 
     structure: str
@@ -119,10 +120,10 @@ class FisherJob:
         return not (self.checkpoint_required or self.sums_device or self.replicates)
 
     def _sum_bytes(self) -> int:
-        """Roughly what unsharded sums take on the model's device, for each parameter element."""
+        """Roughly the bytes that unsharded sums take on the model's device, for each parameter element."""
         if self.structure == "margins" or self.sums_device:
             return 0
-        copies = 1 if self.error is None else 2
+        copies = 1 if self.error is None else 2  # the second is for the error bars
         return _FLOAT32_BYTES * (copies + (self.replicates or 0))
 
     def _record(self, info: Metric, workload: Workload, placement: str, counts: ExampleCounts) -> None:
@@ -146,10 +147,10 @@ def _check_same_data(workload: Workload, ranks: Ranks) -> None:
 
 
 def _checkpoint_settings(workload: Workload) -> dict[str, str]:
-    """What a resumed run must share with the first. Released checkpoints hold these keys and values."""
+    """What a resumed run must share with the first. Saved checkpoints hold these, so they must not change."""
     settings = {
         "data file": workload.data.records.digest,
-        SCRIPT_DIGEST: digest(workload.definition),
+        SCRIPT_DIGEST: digest(workload.definition),  # compared only with a checkpoint in the older format 1
         "batch size": str(workload.data_options.batch_size),
         **workload.data.preprocessing.to_settings(),
     }

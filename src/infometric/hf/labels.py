@@ -1,4 +1,4 @@
-"""Read a classifier's labels from records, for the empirical Fisher."""
+"""Read a classifier's labels from records. The empirical Fisher takes its gradients at those labels."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _NO_LABEL = Phrase("there is no label. Name their column with {option}.", option
 
 @dataclass(frozen=True)
 class LabelReader:
-    """Turns labels into a tensor ``(B,)``. Each is a class's name or index, or a regression target.
+    """Turns the records' labels into a vector. Each is a class's name or index, or a regression target.
 
     Attributes:
         path: Where the records are from, for messages.
@@ -48,7 +48,7 @@ class LabelReader:
                 expected = "a number"
 
         cause = f"the label {record.label!r} is not {expected}."
-        if isinstance(record.value, Path):  # an image, whose file says more than its row
+        if isinstance(record.value, Path):  # an image: name its file, since its row is only a running number
             raise data_error(record.value, None, cause)
         raise data_error(self.path, record.row, cause)
 

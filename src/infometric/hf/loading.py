@@ -1,4 +1,7 @@
-"""Make a `Workload`: load a Hugging Face model, and choose the preprocessing for its head and the data."""
+"""Make a `Workload`: load a Hugging Face model, and choose the preprocessing for its head and the data.
+
+A head is the model's task, one of `options.HEADS`.
+"""
 
 import json
 import logging
@@ -38,7 +41,7 @@ def load_workload(model_options: ModelOptions, data_options: DataOptions, data: 
     Args:
         model_options: The model, and how to load it.
         data_options: How to batch the data.
-        data: What ``data_options.open()`` gave. That comes first, because it finds most mistakes quickly.
+        data: What ``data_options.open()`` gave. Calling that first finds most mistakes before the loading.
     """
     if not model_options.is_loaded:
         logger.info(f"Loading {model_options.name} ...")
@@ -238,9 +241,11 @@ def _prepare_text(
 
 
 def _needs_shifted_labels(source: _ModelSource, prepared: PreparedData) -> bool:
-    """Whether the labels are ours, and the model's loss takes them shifted already, as BART's decoder does.
+    """Whether the model's loss expects labels that are shifted already, and ours are not.
 
-    Only then are the batches of the class `TextBatch`, because released checkpoints hash a batch's class.
+    BART's decoder is such a model. Labels that came with the data are taken to suit the model. The class
+    `TextBatch` gets the labels shifted. Other batches stay plain dicts, because the checkpoints of released
+    versions hash a batch's class.
     """
     if source.head != "causal-lm" or prepared.has_saved_labels:
         return False

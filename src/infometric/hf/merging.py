@@ -33,7 +33,11 @@ _ADDITIVE_ADAPTERS = ("LORA", "ADALORA", "LOHA", "LOKR", "VERA")  # which add th
 
 @dataclass(frozen=True)
 class _FisherFile:
-    """An open file of Fisher information. ``header`` has its structure, layout and provenance."""
+    """An open file of Fisher information.
+
+    ``header`` has its structure (which part of the matrix is kept, such as the diagonal), its layout (the
+    parameters' names and shapes) and its provenance (how it was computed).
+    """
 
     path: str
     tensors: TensorFile
@@ -85,7 +89,7 @@ def merge_into(
         fisher_paths: For each model, the file of its Fisher information.
         weights: Each model's weight; None for equal weights.
         damping: Added to the information, which pulls towards the plain average.
-        head: The models' head. By default it comes from each config.
+        head: The models' task, one of `options.HEADS`. By default it comes from each config.
         trust_remote_code: Whether to run the Python code that comes with a model.
         params: Glob patterns of the parameters whose Fisher is used. By default, all that the files cover.
     """
@@ -98,7 +102,7 @@ def merge_into(
         all_diagonal = all(file.header.structure in ENTRYWISE for file in fisher_files)
 
         sources = [Pretrained(name, trust_remote_code) for name in model_names]
-        models, heads = zip(*(source.model(head, "auto") for source in sources), strict=True)
+        models, heads = zip(*(source.model(head, dtype="auto") for source in sources), strict=True)
         inputs = [
             _prepare_input(model, name, file, params, all_diagonal)
             for model, name, file in zip(models, model_names, fisher_files, strict=True)
@@ -153,7 +157,7 @@ def _fold_adapter(
     Where an adapter adds to a weight, the sum has the same gradient as that weight, and so the same Fisher.
 
     Returns:
-        The plain model, and for each of its parameters that the file covers, the name that the file has.
+        The plain model, and a map from the names of its parameters to their names in the file.
     """
     stored_names = list(file.header.layout.shapes)
     parameters_before = dict(model.named_parameters())

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-#: Each head, and how the name of its ``AutoModelFor...`` class ends. They are detected in this order.
+#: Each head (a model's task), and how the name of its ``AutoModelFor...`` class ends. If several heads fit a
+#: model, the first is taken.
 HEADS = {
     "masked-lm": "MaskedLM",
     "causal-lm": "CausalLM",
@@ -47,15 +48,16 @@ class DataOptions:
         data: A path, or an iterable of strings, chats or records.
         text_column: The name of the text's column, or two names for a pair. By default it is detected.
         answer_column: The name of the column that answers the text. By default it is detected.
-        labelled: Whether to read class labels, which only the empirical Fisher needs.
+        labelled: Whether to read class labels, which only the empirical Fisher needs. The true Fisher uses
+            the model's own predictions.
         label_column: The name of the labels' column. By default it is detected.
         no_header: Whether a table's first row is data. Its columns are then named 1, 2, ...
         encoding: The encoding of a text file that is not UTF-8 and has no byte-order mark.
         max_examples: How many examples to read, or with ``pack`` how many windows. By default, all.
         max_length: The number of tokens to truncate to. By default 512, or the model's limit if lower.
         pack: Whether to concatenate the examples and cut them into windows of ``max_length`` tokens.
-        all_tokens: Whether to score the prompts of chats too, and not only the answers.
-        mask_rate: The share of tokens that a masked language model predicts; 0 masks none and scores all.
+        all_tokens: Whether the prompts of chats count towards the result too, and not only the answers.
+        mask_rate: The share of tokens that a masked language model predicts; 0 masks none and counts all.
         batch_size: Examples per batch.
         seed: The seed of the masking.
     """
@@ -154,13 +156,14 @@ class ModelOptions:
         tokenizer: The tokenizer of a loaded model. It is copied, and never changed.
         base_model: The model that an adapter goes on. By default, the one that its config names.
         head: One of `HEADS`. By default it comes from the config.
-        family: One of `FAMILIES`: what the output means. By default it comes from the config.
+        family: One of `FAMILIES`: the distribution that the output describes. By default it comes from the
+            config.
         params: Names or glob patterns of the parameters. By default, all that require a gradient.
         dtype: One of `DTYPES`, by name or as a ``torch.dtype``. By default float32, or as saved for a large
             model in half precision.
         device: A device. ``"auto"`` takes a GPU if there is one, and spreads a model that does not fit it.
         checkpointing: Whether to use activation checkpointing. ``"auto"`` does if memory would run out.
-        shard: Whether to split the weights among the ranks, with FSDP2.
+        shard: Whether to split the weights among the processes of a distributed run, with FSDP2.
         trust_remote_code: Whether to run the Python code that comes with a model.
     """
 
@@ -226,7 +229,7 @@ class ModelOptions:
                 "Give a Hugging Face model, or its name or folder."
             )
         for name in ("base_model", "dtype", "device", "checkpointing", "shard"):
-            if getattr(self, name) != getattr(ModelOptions, name):
+            if getattr(self, name) != getattr(ModelOptions, name):  # which is the default
                 raise ArgumentError(
                     f"A model that is already loaded is used as it is, so {name} does not apply.\n"
                     "Leave that out and set the model up yourself, or give its name or folder."

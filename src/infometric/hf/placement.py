@@ -1,4 +1,7 @@
-"""Fit a model into the available memory: choose devices for its weights, and activation checkpointing."""
+"""Fit a model into the available memory: choose devices for its weights, and activation checkpointing.
+
+"The sums" are the running totals over examples from which the result is made. They need memory too.
+"""
 
 import logging
 import os
@@ -59,7 +62,7 @@ def place(
         batches: The batches that it will get, to estimate the size of its activations.
         device: What `choose_device` gave.
         ranks: The number of processes that share the work.
-        sum_bytes: What the result's sums take on the device, for each element of the selected parameters.
+        sum_bytes: The bytes that the sums take on the device, for each element of the selected parameters.
     """
     model = workload.model
     options = workload.model_options
@@ -75,7 +78,7 @@ def place(
     weights = sum(parameter.nbytes for parameter in model.parameters())
     needed = weights + sums
     free = free_memory(device)
-    if device.type == "cuda":
+    if device.type == "cuda":  # weights that are there already are counted in `needed`
         free += sum(parameter.nbytes for parameter in model.parameters() if parameter.device == device)
 
     placement = device.type if ranks == 1 else f"{device.type}, {ranks} ranks"
@@ -85,7 +88,7 @@ def place(
         placement += ", sharded"
         remaining = free - weights / ranks - sums
     elif may_spread and needed > _WEIGHTS_SHARE * free:
-        placement = _spread_over_gpus(model, _WEIGHTS_SHARE * weights / needed)
+        placement = _spread_over_gpus(model, share=_WEIGHTS_SHARE * weights / needed)
         remaining = (1 - _WEIGHTS_SHARE) * free
         subject = "The model with its sums" if sums else "The model"
         logger.info(f"{subject} needs {format_bytes(needed)}, so it goes to {placement}.")
@@ -139,10 +142,10 @@ def _count_uses(module: nn.Module) -> Counter[nn.Parameter]:
 def _blocks(module: nn.Module, block_classes: Iterable[str] = ()) -> Iterator[nn.Module]:
     """The layers that a Hugging Face model declares as unsplittable, or else those of the outermost lists."""
     block_classes = block_classes or compat.no_split_class_names(module)
-    lists_blocks = not block_classes and isinstance(module, nn.ModuleList | nn.Sequential)
+    children_are_blocks = not block_classes and isinstance(module, nn.ModuleList | nn.Sequential)
     for child in module.children():
         has_forward = type(child).forward is not nn.Module.forward  # unlike a container
-        if type(child).__name__ in block_classes or (lists_blocks and has_forward):
+        if type(child).__name__ in block_classes or (children_are_blocks and has_forward):
             yield child
         else:
             yield from _blocks(child, block_classes)
@@ -165,7 +168,7 @@ def _set_checkpointing(workload: Workload, batches: Iterable[Any], budget: float
         )
 
     if mode == "auto":
-        sizes = _activation_bytes(workload, batches, len(layers))
+        sizes = _activation_bytes(workload, batches, layers=len(layers))
         excessive = next((size for size in sizes if size > budget), 0)
         if not excessive:
             return

@@ -1,6 +1,7 @@
 """Choose how texts, chats and token ids become batches, from the model's head and the kind of records.
 
-The command and `infometric.text_batches` both go through `TextPreprocessor`, so their batches agree.
+A head is the model's task, one of `options.HEADS`. The command ``infometric fisher`` and
+`infometric.text_batches` both go through `TextPreprocessor`, so their batches agree.
 """
 
 import copy
@@ -42,7 +43,7 @@ _TEXT_PAIRS = {"seq2seq": "a source and its target", "question-answering": "a qu
 
 
 class ScoredTokens(Enum):
-    """Which tokens a language model is scored on. The values are stored in results' settings."""
+    """The tokens whose prediction counts towards a result. The values are stored in its settings."""
 
     ALL = "all tokens"
     ANSWERS = "the answers only"
@@ -77,7 +78,8 @@ class Preprocessing:
             settings["head"] = self.head
         if self.max_length is not None:
             settings["max length"] = str(self.max_length)
-        if self.packed and self.chat_template is None:  # "packed" precedes "scored", except for chats
+        # "packed" precedes "scored", except for chats. Assigning it again below does not move it.
+        if self.packed and self.chat_template is None:
             settings["packed"] = "yes"
         if self.chat_template is not None:
             settings["chat template"] = "the tokenizer's" if self.chat_template else "none"
@@ -119,7 +121,7 @@ class PreparedData:
     has_saved_labels: bool = False
 
     def for_causal_model(self) -> Self:
-        """The same data, in batches whose class tells a run how their labels are aligned."""
+        """The same data in `TextBatch` batches, whose class says that each label is at its own token."""
         return replace(self, collate=self._collate_text_batch)
 
     def _collate_text_batch(self, records: Sequence[Record], counts: ExampleCounts) -> TextBatch:
@@ -191,7 +193,7 @@ class TextPreprocessor:
     def _prepare_chats(self, tokenizer: Any, max_length: int) -> PreparedData:
         pack = self.options.pack
         all_tokens = self.options.all_tokens or self.head != "causal-lm"
-        encoder = ChatEncoder(tokenizer, all_tokens, None if pack else max_length)
+        encoder = ChatEncoder(tokenizer, all_tokens, max_length=None if pack else max_length)
 
         chat_template = encoder.takes_template(self._first_example())
         logger.info("Chat template: the tokenizer's." if chat_template else "Chat template: none.")
@@ -209,9 +211,8 @@ class TextPreprocessor:
             return {key: [*values, eos] for key, values in example.items()}
 
         records, collate = self._encode_all(encode_with_eos if pack else encoder, max_length)
-        return PreparedData(
-            records, collate, Preprocessing(self.head, max_length, chat_template, scored, pack)
-        )
+        preprocessing = Preprocessing(self.head, max_length, chat_template, scored, packed=pack)
+        return PreparedData(records, collate, preprocessing)
 
     def _prepare_packed_texts(self, tokenizer: Any, max_length: int) -> PreparedData:
         """End each document with EOS, and start each window with BOS if the tokenizer adds that."""
@@ -229,7 +230,7 @@ class TextPreprocessor:
             input_ids = tokenizer(*texts, add_special_tokens=False, verbose=False)["input_ids"]
             return {"input_ids": input_ids + suffix}
 
-        records, collate = self._encode_all(encode, max_length, prefix)
+        records, collate = self._encode_all(encode, max_length, window_prefix=prefix)
         return PreparedData(records, collate, Preprocessing(self.head, max_length, packed=True))
 
     def _encode_all(

@@ -22,6 +22,7 @@ DType = torch.dtype | str | None
 
 LARGE = 10**9  # parameters, above which a model that was saved in half precision stays in it
 
+_STDERR = 2  # its file descriptor
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 
 
@@ -54,8 +55,8 @@ class Pretrained:
         """Load the model, and return it with its head. A model that would have random weights is refused.
 
         Args:
-            head: One of `HEADS`. By default it comes from the config.
-            dtype: By default float32, unless the model is `LARGE` and was saved in half precision.
+            head: The model's task, one of `HEADS`. By default it comes from the config.
+            dtype: By default float32, but a half-precision model of over `LARGE` parameters stays as saved.
         """
         if self.adapter:
             return self._adapted_model(self.adapter, head, dtype)
@@ -113,10 +114,10 @@ class Pretrained:
         )
 
     def _config(self) -> Any:
-        return self._load("AutoConfig", "model")
+        return self._load("AutoConfig", component="model")
 
     def _default_dtype(self, head: str) -> torch.dtype:
-        """Choose by size and not by free memory, so that every rank and every resumed run chooses alike."""
+        """Choose by size and not by free memory, so that all processes and resumed runs choose alike."""
         config = self._config()
         saved_dtype: torch.dtype = config.dtype
         if saved_dtype not in (torch.bfloat16, torch.float16):
@@ -131,7 +132,7 @@ class Pretrained:
         """The model, and the names of the weights that its files lack or have in another shape."""
         model, loading_info = self._load(
             f"AutoModelFor{HEADS[head]}",
-            "model",
+            component="model",
             dtype=dtype or self._default_dtype(head),
             use_kernels=False,  # kernels from the Hub are remote code, and some have no backward pass
             output_loading_info=True,
@@ -152,16 +153,17 @@ class Pretrained:
         )
 
     def _load_tokenizer(self) -> Any:
-        tokenizer = self._load("AutoTokenizer", "tokenizer")
+        tokenizer = self._load("AutoTokenizer", component="tokenizer")
         # Without a tokenizer's files, transformers builds one that has next to no vocabulary.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise ModelError(f"{self.name} has no tokenizer.\nSave it there with save_pretrained().")
         return tokenizer
 
     def _load_image_processor(self) -> Any:
-        return self._load("AutoImageProcessor", "image processor")
+        return self._load("AutoImageProcessor", component="image processor")
 
     def _load_or_use_base(self, load: Callable[["Pretrained"], Any]) -> Any:
+        """Call ``load`` on these files. If they are an adapter's and that fails, on its base model's."""
         if self.adapter is None:
             return load(self)
         with suppress(ModelError):
@@ -219,7 +221,7 @@ def quiet_transformers() -> Iterator[Any]:
     with ExitStack() as undo:
         undo.callback(hf_logging.set_verbosity, hf_logging.get_verbosity())
         hf_logging.set_verbosity_error()
-        if hf_logging.is_progress_bar_enabled() and not os.isatty(2):
+        if hf_logging.is_progress_bar_enabled() and not os.isatty(_STDERR):
             undo.callback(hf_logging.enable_progress_bar)
             hf_logging.disable_progress_bar()
         yield transformers

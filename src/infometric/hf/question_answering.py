@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 
 def answer_spans(model: nn.Module, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-    """Logits ``(B, 2, T)`` of the tokens at which the answer starts and ends, and a mask that scores both.
+    """Logits ``(examples, 2, tokens)`` of where the answer starts and ends, and a mask ``(examples, 2)``.
 
-    Padding cannot be chosen, so that an example's result does not depend on its batch.
+    The mask is all true, because both predictions count. Padding gets the logit -inf, so that an example's
+    result does not depend on its batch.
     """
     output = model(**batch)
     logits = torch.stack([output.start_logits, output.end_logits], 1)

@@ -26,7 +26,8 @@ class ChatEncoder:
     """Turns a chat into ``input_ids``, and ``labels`` that ignore all tokens but those of its answers.
 
     Attributes:
-        all_tokens: Whether the prompts are scored too. There are then no labels.
+        all_tokens: Whether the prompts' tokens are scored too: whether predicting them counts towards the
+            result. There are then no labels.
         max_length: Where the example will be truncated, so that later answers need not be found.
     """
 
@@ -73,7 +74,7 @@ class ChatEncoder:
         if self.all_tokens:
             return {"input_ids": input_ids}
 
-        # A template with generation tags marks the answers itself, but cannot leave any of them out.
+        # A template with {% generation %} tags marks every reply itself. That serves if all are to be scored.
         replies = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
         if _GENERATION_TAG.search(template) and chat.answers == replies:
             marked = self._render(chat, messages, tokenize=True)
@@ -115,7 +116,7 @@ class ChatEncoder:
         An answer is the part of the text that changes when a placeholder takes its place. Rendering the chat
         up to each turn would not do, because some templates rewrite the turns before the last.
         """
-        inserted_messages = len(messages) - len(chat.messages)
+        inserted_messages = len(messages) - len(chat.messages)  # _inline_tools may add a system message
         spans = []
         for answer in chat.answers:
             altered_messages = list(messages)
@@ -171,6 +172,7 @@ class ChatEncoder:
 
 def _common_prefix_length(text: str, other: str) -> int:
     """The number of characters that two texts both start with, by binary search."""
+    # The key is False up to the first character that differs, and True from there on.
     return bisect(range(len(text)), False, key=lambda last: not other.startswith(text[: last + 1]))
 
 

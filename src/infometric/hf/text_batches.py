@@ -28,7 +28,7 @@ class TextBatches:
         self.examples = data.records.count
         self.max_length = data.preprocessing.max_length
 
-        # One pass now, so that the notes are known before a long run, and whichever batches it gets.
+        # Read all the batches now, so that the notes are complete before a run, even one on a few of them.
         for _ in self._batches:
             pass
         self.notes = tuple(self._batches.counts.notes(self.max_length))
@@ -61,12 +61,13 @@ def text_batches(
 ) -> TextBatches:
     """Batches of text for a causal language model, read as the command ``infometric fisher`` reads them.
 
-    Texts are scored on every token. Chats go through the tokenizer's chat template, and are scored on the
-    assistant's answers. Each batch is a dict of ``input_ids``, ``attention_mask`` and ``labels``, of shape
-    ``(B, T)`` and padded on the right. The label is -100 where a token is not scored.
+    A token is scored if the model's prediction of it counts towards the result. Texts are scored on every
+    token. Chats go through the tokenizer's chat template, and are scored on the assistant's answers. Each
+    batch is a dict of ``input_ids``, ``attention_mask`` and ``labels``, of shape ``(examples, tokens)`` and
+    padded on the right. The label is -100 where a token is not scored.
 
     Examples that are truncated, or that have nothing to score and so count as zero, give an `InputWarning`
-    here and a note in the result of `fisher`. That refuses the batches for any other kind of model.
+    here and a note in the result of `fisher`. For any other kind of model, `fisher` refuses these batches.
 
     Args:
         data: The path of a file or folder that the command reads; or an iterable of strings, chats (lists of
@@ -110,7 +111,7 @@ def text_batches(
     records = options.open()
     reader = records.reader
     preprocessor = TextPreprocessor(
-        options, records, "causal-lm", "The model", pad_token_id=tokenizer.pad_token_id
+        options, records, head="causal-lm", model_name="The model", pad_token_id=tokenizer.pad_token_id
     )
     if reader.kind == "token ids":
         prepared = preprocessor.prepare_token_ids(len(tokenizer))

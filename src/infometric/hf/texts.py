@@ -18,9 +18,10 @@ from infometric.model.roles import IGNORE_INDEX
 
 @dataclass(frozen=True)
 class TextCollator:
-    """Tokenizes, truncates and pads to ``(B, T)``. For a masked language model it also masks.
+    """Tokenizes, truncates and pads to ``(examples, tokens)``. For a masked language model it also masks.
 
     Attributes:
+        head: The model's task, one of `options.HEADS`.
         read_labels: Reads a classifier's labels, if they are wanted.
         mask_rate: The share of a text's tokens that a masked language model is to predict.
         seed: The seed of the masking.
@@ -60,12 +61,12 @@ class TextCollator:
         return batch
 
     def _choose_masked(self, input_ids: Tensor, maskable: Tensor) -> Tensor:
-        """A mask ``(B, T)`` of `mask_rate` of each row's maskable positions, and at least one."""
+        """Choose at random the share `mask_rate` of each text's maskable tokens, and at least one."""
         masked = torch.zeros_like(maskable)
         for row in range(len(input_ids)):
             positions = maskable[row].nonzero()[:, 0]
             count = max(1, round(self.mask_rate * len(positions)))
-            # Keyed by the text's tokens, so that the choice does not depend on the batching.
+            # Seeded with the text's tokens, so that the choice does not depend on the batching.
             generator = keyed_generator(input_ids.device, self.seed, *input_ids[row, positions].tolist())
             order = torch.randperm(len(positions), generator=generator, device=input_ids.device)
             masked[row, positions[order[:count]]] = True

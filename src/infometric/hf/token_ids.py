@@ -1,4 +1,7 @@
-"""Examples as lists of token ids: cleaning saved ones, packing into windows, and padding into batches."""
+"""Examples as lists of token ids: cleaning saved ones, packing into windows, and padding into batches.
+
+A token is scored if the model's prediction of it counts towards the result. Others have the label -100.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -28,6 +31,7 @@ class SavedIdsEncoder:
     """Checks token ids that the data holds, removes their padding, and turns a trainer's masks into labels.
 
     Attributes:
+        head: The model's task, one of `options.HEADS`.
         all_tokens: Whether to score every token, whatever the saved labels and masks say.
     """
 
@@ -74,7 +78,7 @@ class SavedIdsEncoder:
         labels = saved.get("labels") or input_ids
         if len(labels) != len(input_ids):
             raise DataError(f"there are {len(input_ids):,} token ids, but {len(labels):,} labels.")
-        for key in ANSWER_KEYS:
+        for key in ANSWER_KEYS:  # a trainer's masks of the answer's tokens
             if key in saved:
                 labels = ignore_unscored(labels, saved[key])
         return labels
@@ -105,7 +109,7 @@ class EncodedReader:
 
     def check_and_serialize(self, limit: int | None) -> Iterator[tuple[int, bytes]]:
         for record in islice(self, limit):
-            yield 1, repr(record.value).encode()
+            yield 1, repr(record.value).encode()  # one more record, and its bytes to hash
 
 
 class PackedReader(EncodedReader):
@@ -155,7 +159,7 @@ class PackedReader(EncodedReader):
 
 @dataclass(frozen=True)
 class TokenIdsCollator:
-    """Truncates token ids, and pads them on the right to ``(B, T)``.
+    """Truncates token ids, and pads them on the right to ``(examples, tokens)``.
 
     Attributes:
         read_labels: Reads a classifier's labels, if they are wanted.
@@ -188,6 +192,7 @@ class TokenIdsCollator:
 
     def has_scored_token(self, record: Record) -> bool:
         """Whether a causal language model has a token to predict in a record, after truncation."""
+        # Nothing precedes the first token, so it is never predicted.
         return any(label != IGNORE_INDEX for label in labels_of(record.value)[1 : self.max_length])
 
     def _pad(self, key: str, rows: list[list[int]]) -> Tensor:

@@ -21,8 +21,9 @@ class Workload:
     """A model with all that is needed to run it on the data.
 
     Attributes:
-        family: What the model's output means.
-        definition: What defines the model besides its weights, such as its config. Checkpoints compare it.
+        family: The distribution that the model's output describes, such as ``"categorical"`` for logits.
+        definition: What defines the model besides its weights, such as its config. A run that resumes
+            from a checkpoint compares it.
         forward: How to call the model on a batch, if not in the usual way.
     """
 
@@ -35,13 +36,13 @@ class Workload:
     forward: Forward | None = None
 
     def batches(self, rank: int = 0, ranks: int = 1) -> Batches:
-        """One rank's share of the data, in its order."""
+        """The batches of process number ``rank`` out of ``ranks``, in the order of the data."""
         return Batches(self.data.records, self.data.collate, self.data_options.batch_size, rank, ranks)
 
     def run(self, function: Callable[..., Result], batches: Iterable[Any], **options: Any) -> Result:
         """Call ``function(model, batches, family, params=..., **options)``.
 
-        An error on one of `Batches` gets a note with that batch's rows.
+        If ``batches`` is a `Batches`, an error that one of them may have caused gets a note with its rows.
         """
         if self.forward is not None:
             options["forward"] = self.forward
@@ -53,7 +54,7 @@ class Workload:
         """How the model and the data were read, in words, for a result's provenance.
 
         Args:
-            placement: Where the model is, as `place` returned it.
+            placement: Where the model is, as `placement.place` returned it.
         """
         settings = {"model": self.model_options.name}
         if self.model_options.base_model:

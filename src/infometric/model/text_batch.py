@@ -14,10 +14,11 @@ TOKENIZE_FIRST = "For a causal language model, give im.text_batches(data, tokeni
 
 
 class TextBatch(dict[str, Tensor]):
-    """A batch for a causal language model: ``input_ids``, ``attention_mask`` and ``labels``, each ``(B, T)``.
+    """A batch for a causal language model: ``input_ids``, ``attention_mask`` and ``labels``.
 
-    A label is at its own token's position, and the model's previous position is scored on it. Having a class
-    of its own lets a run refuse any other model, even if the user has put the batches in a list.
+    Each is ``(examples, tokens)``. Label t is token t, and is predicted by the model's output at t - 1.
+    Having a class of its own lets a run refuse any other model, even if the user has put the batches in a
+    list.
 
     Attributes:
         notes: What the result must say about the data that the batch is from, such as its truncation.
@@ -28,7 +29,11 @@ class TextBatch(dict[str, Tensor]):
     has_saved_labels: bool = False
 
     def conventions_for(self, conventions: ModelConventions) -> ModelConventions:
-        """A model's conventions for this batch. Its labels are shifted even if the model's loss would not."""
+        """How a model's outputs align with this batch's labels.
+
+        Output t of a causal model goes with label t + 1, even if the model's own loss does not shift labels.
+        Labels that came with the data keep the model's own convention.
+        """
         if self.has_saved_labels:
             return conventions
         return replace(conventions, shifts_labels=conventions.is_causal)

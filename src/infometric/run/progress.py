@@ -21,7 +21,8 @@ def progress_bar(total: int | None, show: bool | None, unit: str = "batches") ->
 
     Args:
         total: The number of steps, if it is known.
-        show: Whether to show progress. With None it appears in a terminal, after two seconds.
+        show: Whether to show progress. With None it appears only in a terminal, after two seconds, and is
+            erased at the end.
         unit: What the steps are.
     """
     wanted = show

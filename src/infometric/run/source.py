@@ -142,6 +142,7 @@ def _looks_like_inputs_and_labels(data: Iterable[Any]) -> bool:
         if not isinstance(item, Tensor | np.ndarray) or item.shape[:1] != data[0].shape[:1]:
             return False
 
+    # All have equally many rows. Batches would also agree in dtype and in their number of axes.
     if len({(item.ndim, item.dtype) for item in data}) > 1:
         return True
     return isinstance(data, tuple) and len(data) == 2 and not _are_consecutive_views(data)

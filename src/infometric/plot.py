@@ -1,4 +1,4 @@
-"""Charts of a result. `report` writes an HTML page and needs no extra; the others need matplotlib."""
+"""Charts of a result. `report` writes an HTML page. The other functions need matplotlib."""
 
 import math
 from typing import TYPE_CHECKING
@@ -18,7 +18,7 @@ __all__ = ["entries", "errors", "layers", "report"]
 
 
 def layers(info: Metric, ax: "Axes | None" = None) -> "Axes":
-    """Plot each layer's trace on a log scale, on ``ax`` or a new figure.
+    """Plot each layer's trace (the sum of its diagonal) on a log scale, on ``ax`` or a new figure.
 
     An error bar spans two of the trace's standard errors each way, where `Metric.traces` knows those.
     A layer whose trace is not positive has no dot.

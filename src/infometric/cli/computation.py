@@ -76,11 +76,11 @@ def compute(
 
     if is_writer:
         extra = {"truncated": result.counts.truncated, "output": options.output, "report": options.report}
-        print_result(result.info, options.as_json, extra, options.all_rows)
+        print_result(result.info, options.as_json, extra=extra, all_rows=options.all_rows)
 
 
 def _open_checkpoint(options: FisherOptions) -> im.Checkpoint:
-    """The checkpoint, after acting on --resume or --restart. One that exists needs either."""
+    """The checkpoint, after acting on --resume or --restart. If one exists, either flag is required."""
     checkpoint = im.Checkpoint(options.checkpoint, every=options.checkpoint_every, keep=True)
     if options.resume is False:
         checkpoint.clear()
@@ -105,7 +105,8 @@ def _process_group(device: torch.device) -> Iterator["dist.ProcessGroup | None"]
         yield None
         return
 
-    # Some releases of gloo write a greeting to standard output, which would spoil --json.
+    # Some releases of gloo write a greeting to standard output, which would spoil --json. So point file
+    # descriptor 1 (standard output) at 2 (standard error) meanwhile.
     saved_stdout = os.dup(1)
     os.dup2(2, 1)
     try:

@@ -22,7 +22,8 @@ from infometric.cli.vocabulary import ESTIMATORS, flag
 from infometric.core.structures import structures_with
 from infometric.core.writable import check_writable
 
-STRUCTURES = structures_with("accumulator", "blocks")  # those whose results can be saved
+# The forms of the matrix that can be computed from data (have an accumulator) and saved (have blocks).
+STRUCTURES = structures_with("accumulator", "blocks")
 
 _ESTIMATOR_OPTIONS = ("passes", "rtol", "per", "max_passes", "alpha")
 

@@ -20,7 +20,7 @@ def select_device(name: str) -> torch.device:
 
 
 def load_model(model_options: ModelOptions, data_options: DataOptions, data: Data) -> Workload:
-    """Load MODEL, and prepare the opened DATA for it."""
+    """Load MODEL, and prepare the opened DATA for it. The `Workload` holds both."""
     load = load_script if model_options.is_script else load_workload
     with prints_to_stderr():
         return load(model_options, data_options, data)

@@ -44,10 +44,10 @@ class FisherOptions:
     """The options of ``infometric fisher`` that are about neither MODEL nor DATA.
 
     Attributes:
-        estimator: A key of `ESTIMATORS`.
+        estimator: A key of `infometric.cli.vocabulary.ESTIMATORS`.
         estimator_arguments: The keyword arguments of its class.
         resume: True for --resume, False for --restart, and None for neither.
-        checkpoint_required: Whether the user has given any option about the checkpoint.
+        checkpoint_required: Whether the user has given --checkpoint, --checkpoint-every or --resume.
     """
 
     output: Path

@@ -105,6 +105,7 @@ def quantize(as_json: bool, **options: Any) -> None:
         _print_summary(result, request.output.name)
 
 
+# Adapt the shared `input_options` to this command: drop those that it lacks, and show its own batch size.
 quantize.params = [option for option in quantize.params if option.name not in _UNUSED_OPTIONS]
 for _option in quantize.params:
     if isinstance(_option, click.Option) and _option.name == "batch_size":
@@ -113,7 +114,7 @@ for _option in quantize.params:
 
 def _build_request(options: dict[str, Any]) -> QuantizeRequest:
     """Sort the options into those of the model, of the data and of the quantization, by their names."""
-    # The option is shared with other commands, whose default does not apply here.
+    # --batch-size is shared with other commands, and their default for it does not apply here.
     batch_size = options.pop("batch_size")
     if click.get_current_context().get_parameter_source("batch_size") is ParameterSource.DEFAULT:
         batch_size = None

@@ -1,4 +1,9 @@
-"""What the commands print on standard output."""
+"""What the commands print on standard output.
+
+The *verdict* is a few sentences on how accurate a result is, and on what would improve it. The library words
+such text for Python, and ``COMMAND_LINE.spell`` rewrites it to name flags: ``--max-length`` for
+``max_length``.
+"""
 
 import copy
 import json
@@ -33,7 +38,7 @@ def print_result(info: Metric, as_json: bool, extra: Mapping[str, object], all_r
 
 
 def print_advice(advice: Advice, as_json: bool) -> None:
-    """Print the estimators' predicted errors and costs, with the flags for the recommended one."""
+    """Print what ``infometric advise`` found: each estimator's error and cost, and the best one's flags."""
     if as_json:
         print_json(asdict(advice))
         return
@@ -41,7 +46,9 @@ def print_advice(advice: Advice, as_json: bool) -> None:
     estimator = advice.estimator
     if isinstance(estimator, Exact) and estimator.max_passes is None:
         # --max-passes has no value for "no limit", so recommend the number that is needed.
-        estimator = Exact(max(option.passes for option in advice.options if option.estimator == "Exact"))
+        forecasts = advice.options  # one for each estimator and parameter
+        needed_passes = max(forecast.passes for forecast in forecasts if forecast.estimator == "Exact")
+        estimator = Exact(max_passes=needed_passes)
     click.echo(format_advice(advice, flags_for(estimator), COMMAND_LINE))
 
 
@@ -53,9 +60,9 @@ def print_json(value: Any) -> None:
 
 def _table_and_verdict(info: Metric, all_rows: bool) -> str:
     verdict = judge(info, by_layer(summary_rows(info)))
-    sentences = [verdict.finding, *(COMMAND_LINE.spell(advice) for advice in verdict.advice)]
+    sentences = [verdict.finding, *(COMMAND_LINE.spell(sentence) for sentence in verdict.advice)]
 
-    # The table includes the notes, whose options must be spelled as flags.
+    # The table ends with the result's notes, so print it from a copy whose notes name flags.
     shown = copy.copy(info)
     notes = tuple(COMMAND_LINE.spell(note) for note in info.provenance.notes)
     shown.provenance = replace(info.provenance, notes=notes)

@@ -70,6 +70,7 @@ def load_script(model_options: ModelOptions, data_options: DataOptions, data: Da
         model.to(getattr(torch, model_options.dtype))
 
     prepared = PreparedData(data, _ScriptCollator(data_kind, make_batch, input_dtype(model)))
+    # A checkpoint compares this, to notice that the script has changed.
     definition = hashlib.sha256(path.read_bytes() + function_name.encode()).hexdigest()
     return Workload(model_options, data_options, model, model_options.family, prepared, definition)
 
@@ -141,11 +142,11 @@ class _ScriptCollator:
         return next(iter(arrays.values())) if len(arrays) == 1 else arrays
 
     def _stack_images(self, records: Sequence[Record]) -> Tensor:
-        """Pixels ``(B, 3, H, W)`` from 0 to 1."""
+        """Pixels ``(images, 3, height, width)`` from 0 to 1."""
         images = [np.asarray(open_image(record.value)) for record in records]
         for record, image in zip(records, images, strict=True):
             if image.shape != images[0].shape:
                 cause = f"its size differs from that of {records[0].value}. {_WHAT_TO_RETURN}"
-                raise data_error(record.value, None, cause)
+                raise data_error(record.value, row=None, message=cause)
         pixels = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2)
         return (pixels / 255).to(self.dtype)

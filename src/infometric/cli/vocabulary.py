@@ -10,7 +10,7 @@ class EstimatorChoice(NamedTuple):
 
     Attributes:
         class_name: The estimator's class in `infometric`, by name so that torch need not be imported.
-        argument_names: For each option that applies to it, the argument of the class that it sets.
+        argument_names: Maps each of the command's options that apply to it to the class's keyword argument.
     """
 
     class_name: str
@@ -52,9 +52,9 @@ def _as_flag(option: Option) -> str:
     return f"{flag(option.name)} {option.value}"
 
 
-#: Spells a `Phrase` for the command line.
+#: Rewrites a library message (a `Phrase`; see `infometric.core.wording`) to name flags, not Python keywords.
 COMMAND_LINE = Vocabulary(
-    {
+    fixed={
         "probe": "--estimator probe",
         "exact": "--estimator exact",
         "score": "--estimator score",
@@ -75,5 +75,5 @@ COMMAND_LINE = Vocabulary(
         "dataset_bars": "--error dataset",
         "population_bars": "--error population",
     },
-    _as_flag,
+    spell_option=_as_flag,
 )

@@ -39,8 +39,9 @@ class Vocabulary:
     """How one interface, Python or the command line, spells the options in a `Phrase`.
 
     Attributes:
-        fixed: The text for each placeholder that a template may use without filling it. These are for
-            advice that differs between the interfaces by more than the spelling of one option.
+        fixed: The text of the placeholders that any template may use with no keyword argument, such as
+            ``{probe}``. They are for wording that differs between the interfaces by more than the spelling of
+            one option.
         spell_option: Writes an `Option` as the user would type it.
     """
 
@@ -69,8 +70,9 @@ class Phrase(str):
     """A message spelled for Python, which keeps its template so that the command can spell it again.
 
     Each placeholder is a key of `Vocabulary.fixed`, or is filled by a keyword argument: an `Option`, another
-    phrase, or any value. A tuple is short for an `Option` that has the placeholder's name. Users' text
-    belongs in the fills and never in the template, where its braces would be read as placeholders.
+    phrase, or any value. Such an argument is a *fill*. A tuple is short for an `Option` that has the
+    placeholder's name. Users' text belongs in the fills and never in the template, where its braces would be
+    read as placeholders.
 
     String operations, such as ``+`` and f-strings, give a plain string. To extend a phrase, make it a fill of
     another.
@@ -111,7 +113,7 @@ def printable_lines(text: str) -> str:
 
 def paragraph(text: str) -> str:
     """Make a text `printable` and wrap it, only at spaces so that no name is split."""
-    return textwrap.fill(printable(text), 100, break_long_words=False, break_on_hyphens=False)
+    return textwrap.fill(printable(text), width=100, break_long_words=False, break_on_hyphens=False)
 
 
 def either(values: Sequence[str]) -> str:
@@ -135,8 +137,9 @@ def _as_keyword(option: Option) -> str:
     return f"{option.name}={quoted}"
 
 
+#: Spells a `Phrase` for Python. Its counterpart is ``COMMAND_LINE`` in `infometric.cli.vocabulary`.
 PYTHON = Vocabulary(
-    {
+    fixed={
         "probe": "im.Probe()",
         "exact": "im.Exact()",
         "score": "im.Score()",
@@ -159,5 +162,5 @@ PYTHON = Vocabulary(
         "dataset_bars": 'error="dataset" (--error dataset)',
         "population_bars": 'error="population" (--error population)',
     },
-    _as_keyword,
+    spell_option=_as_keyword,
 )

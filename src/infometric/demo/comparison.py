@@ -1,4 +1,8 @@
-"""Measure how far each estimator's diagonal is from the exact one, layer by layer."""
+"""Measure how far each estimator's diagonal Fisher is from the exact one, layer by layer.
+
+`Probe` backpropagates random signs, `Score` draws labels from the model, and `Empirical` uses the true
+labels. A layer's *trace* is the sum of its diagonal.
+"""
 
 import math
 import warnings
@@ -53,7 +57,7 @@ def compare_estimators(classifier: TrainedClassifier) -> tuple[list[LayerCompari
     )
 
     def estimate(estimator: Estimator, seed: int = 0) -> Metric:
-        return fisher(classifier.model, batches, "categorical", estimator=estimator, seed=seed)
+        return fisher(classifier.model, batches, family="categorical", estimator=estimator, seed=seed)
 
     exact = estimate(Exact())
     empirical = estimate(Empirical())

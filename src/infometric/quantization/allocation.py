@@ -1,7 +1,8 @@
 """Choose the type of each tensor, for the least predicted KL within a size. This knows no file format.
 
-The choice is a multiple-choice knapsack, which `infometric.allocate` solves. Each cost is also known on
-bootstrap samples of the data. Those give the prediction its standard error, and show whether other data
+A *type* is a way to store a tensor, such as Q4_K, and its *cost* is the KL that this rounding is predicted to
+cause. The choice is a multiple-choice knapsack, which `infometric.allocate` solves. Each cost is also known
+on bootstrap samples of the data. Those give the prediction its standard error, and show whether other data
 would lead to other types.
 """
 
@@ -37,7 +38,7 @@ class Allocator:
         overhead: The bytes of the file outside these tensors.
         weight_count: The number of weights in the whole file.
         calibration: The Fisher that the costs come from.
-        parameters: For each tensor that has costs, the name of a parameter that it has values from.
+        parameters: For each tensor that has costs, the name of a PyTorch parameter that its values come from.
     """
 
     sizes: Mapping[str, Mapping[str, int]]
@@ -73,7 +74,7 @@ class Allocator:
         """The prediction for a file of ``size`` bytes, given the cost of each tensor that is rounded."""
         total = sum(costs.values(), np.zeros(1 + self.calibration.bootstrap_samples))
         if self.calibration.bootstrap_samples:
-            # The bootstrap underestimates the variance of a mean over n groups by (n - 1) / n.
+            # The bootstrap's variance of a mean over n groups of examples is too low by a factor (n - 1) / n.
             groups = self.calibration.groups
             stderr: float | None = float(total[1:].std(ddof=1)) * math.sqrt(groups / (groups - 1))
         else:
@@ -106,8 +107,8 @@ class Allocator:
     def _stderr_from_traces(self, costs: Mapping[str, KLSamples]) -> float | None:
         """A cautious standard error without the bootstrap, or None if the traces have none.
 
-        Each tensor's cost is taken to have the relative error of its parameter's trace, and the errors of all
-        tensors to be perfectly correlated.
+        Each tensor's cost is taken to have the same relative error as its parameter's trace (the sum of the
+        Fisher's diagonal there), and the errors of all tensors to be perfectly correlated.
         """
         traces = self.calibration.info.traces()
         stderr = 0.0

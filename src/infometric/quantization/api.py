@@ -57,9 +57,10 @@ def quantize(
 ) -> QuantizationResult:
     """Quantize a causal language model for llama.cpp, choosing each tensor's type by its Fisher information.
 
-    The types give the least predicted KL divergence from the unquantized model, for a limit on the file's
-    size. Give that limit as one of ``like``, ``size`` and ``bits``. The result is an ordinary GGUF file,
-    written by llama.cpp's ``llama-quantize``, and it appears whole or not at all.
+    A *type* is the format that a tensor is stored in, such as Q4_K. The chosen types give the least predicted
+    KL divergence from the unquantized model, for a limit on the file's size. Give that limit as one of
+    ``like``, ``size`` and ``bits``. The result is an ordinary GGUF file, written by llama.cpp's
+    ``llama-quantize``, and it appears whole or not at all.
 
     The keywords are the options of the command ``infometric quantize``. Status lines go to the logger
     ``"infometric"``, at the level INFO.
@@ -73,7 +74,7 @@ def quantize(
         output: The GGUF file to write.
         gguf: The same model as an F16, BF16 or F32 GGUF, from llama.cpp's ``convert_hf_to_gguf.py``. Of a
             split file, name the first part.
-        like: Be no larger than this preset of llama.cpp, such as ``"Q4_K_M"``.
+        like: Be no larger than this preset (one of llama.cpp's own mixtures of types), such as ``"Q4_K_M"``.
         size: Be no larger than this: a number of bytes, or a text such as ``"95MB"`` or ``"4GiB"``.
         bits: Take at most this many bits a weight, over the whole file.
         tokenizer: The tokenizer of a loaded model. It is copied, and never changed.
@@ -85,8 +86,8 @@ def quantize(
         fisher: Use this Fisher, a file or a `Metric`, and compute none. Unless it comes from
             ``save_fisher``, ``data`` must be what it was computed on, so that its tokens can be counted.
         save_fisher: Save the Fisher to this file, to reuse it for other sizes.
-        files_only: Write no model, but the importance matrix and the list of types, beside ``output``. The
-            result's ``command`` then writes the model from them.
+        files_only: Write no model, but two inputs for ``llama-quantize`` beside ``output``: the importance
+            matrix and the list of types. The result's ``command`` then writes the model from them.
         report: Also write an HTML report to this file.
         llama_quantize: llama.cpp's quantizer, or the folder that holds it. By default it is found on PATH.
         text_column: As for `text_batches`.
@@ -173,7 +174,7 @@ def run_quantization(request: QuantizeRequest) -> QuantizationResult:
     program = find_program(request.llama_quantize)
     request.check_outputs()
     require("gguf", "quantize", "Quantizing to GGUF")
-    from infometric.quantization.formats.gguf.pipeline import quantize_to_gguf  # which imports that package
+    from infometric.quantization.formats.gguf.pipeline import quantize_to_gguf  # needs the package gguf
 
     return quantize_to_gguf(request, program)
 

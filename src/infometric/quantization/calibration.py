@@ -35,7 +35,8 @@ _REPLICATES = 16
 _MIN_GROUPS = 8  # of examples; with fewer, the bootstrap says little
 _BOOTSTRAP_SAMPLES = 32
 
-# The calibration sample is drawn from the first examples: 4,096, or one for every 8 tokens that are wanted.
+# Only the start of the data is read, and the calibration sample is drawn from that: 4,096 examples, or one
+# for every 8 tokens that are wanted if that is more.
 _MIN_EXAMPLES_READ = 4096
 _TOKENS_PER_EXAMPLE_READ = 8
 
@@ -46,7 +47,7 @@ class Calibration:
 
     Attributes:
         info: The Fisher, which is a mean over examples.
-        tokens: The number of tokens that were scored for it.
+        tokens: The number of tokens that were scored for it, that is, whose prediction it covers.
         data_name: The data's path, or a word for data in memory.
     """
 
@@ -69,6 +70,7 @@ class Calibration:
 
         Sample 0 is the Fisher itself. With ``bootstrap``, the `bootstrap_samples` follow. Each of those draws
         the same groups for every parameter, so memory can be saved by asking for a few parameters at a time.
+        ``matrices`` is 1, except for a parameter that stacks the experts of a mixture.
         """
         info = self.info.select(parameters)
         samples = [info.margins()]
@@ -80,15 +82,17 @@ class Calibration:
             sums = [sample[name][axis].view(matrices, -1) for sample in samples]
             return torch.stack(sums).double().clamp_min(0)
 
-        return {name: (stack(name, 0), stack(name, 1)) for name in parameters}
+        return {name: (stack(name, axis=0), stack(name, axis=1)) for name in parameters}
 
 
 class Calibrator:
     """Holds the model and the calibration data, until it is known which parameters need a Fisher.
 
     Attributes:
-        model: The model, with any adapter merged in. A named model is on the CPU until `calibrate` is called.
-        rounded_to: The coarsest dtype that the same weights may have had when the user exported them.
+        model: The model, with any adapter merged in. If it was loaded here, by name, it is on the CPU until
+            `calibrate` is called.
+        rounded_to: The coarsest dtype that the weights may have passed through on their way into the GGUF
+            file. It sets the tolerance for comparing that file with the model.
     """
 
     def __init__(self, request: QuantizeRequest) -> None:
@@ -109,7 +113,9 @@ class Calibrator:
         self.model = workload.model
 
         token_budget = request.token_budget if self._saved is None else None
-        self._batches = CalibrationBatches(workload.data, token_budget, _REPLICATES, request.batch_size)
+        self._batches = CalibrationBatches(
+            workload.data, token_budget, min_examples=_REPLICATES, batch_size=request.batch_size
+        )
 
     def calibrate(self, parameters: Sequence[str]) -> Calibration:
         """Compute the Fisher of these parameters, or check that the saved one has them."""
@@ -136,7 +142,7 @@ class Calibrator:
         return replace(request.data, max_examples=max_examples)
 
     def _current_device(self) -> AbstractContextManager[Any]:
-        """A context in which the GPU that a named model goes to is CUDA's current device."""
+        """A context that makes the model's GPU CUDA's current device, unless the caller loaded the model."""
         if self._device.type == "cuda" and not self._request.model.is_loaded:
             return torch.cuda.device(self._device)
         return nullcontext()
@@ -153,7 +159,7 @@ class Calibrator:
             batches,
             structure="margins",
             estimator=Probe(passes=1),
-            error="population",
+            error="population",  # the error bars include the noise from having only these examples
             replicates=_REPLICATES,
             seed=request.seed,
             progress=request.progress,

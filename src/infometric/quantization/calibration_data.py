@@ -24,8 +24,9 @@ class _TokenizedExample(NamedTuple):
 class CalibrationBatches:
     """An evenly spaced sample of the examples, in batches that can be read again.
 
-    The examples are sorted by length. That leaves little padding. It also gives each of the Fisher's
-    replicates about as many tokens, as they take the examples in turn.
+    The examples are sorted by length, which leaves little padding. It also balances the Fisher's replicates
+    (the groups of examples that the bootstrap resamples): examples are dealt to them in turn, so each gets
+    about the same number of tokens.
 
     Args:
         data: All examples that have been read.
@@ -35,7 +36,7 @@ class CalibrationBatches:
 
     Attributes:
         examples: The number of examples in the sample.
-        tokens: The number of their tokens that are scored.
+        tokens: The number of their tokens that are scored, that is, whose prediction the Fisher covers.
         has_all_examples: Whether the sample is the whole of ``data``.
         counts: What the latest iteration has done to the examples, such as truncating them.
     """

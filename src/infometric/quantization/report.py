@@ -19,16 +19,17 @@ from infometric.quantization.result import (
 )
 from infometric.report.page import write_page
 
-# The plot area, which the template's grid lines share: in percent of the width, and in pixels.
-_LEFT = 7
-_WIDTH = 90
-_TOP = 10
-_HEIGHT = 300
+# The plot area. The grid lines in report/templates/quantization.html must agree with it.
+_LEFT = 7  # percent of the chart's width
+_WIDTH = 90  # percent
+_TOP = 10  # pixels
+_HEIGHT = 300  # pixels
 
 _SIZE_MARGIN = 0.04  # of the range of sizes, on each side
 _MAX_TICK_INTERVALS = 8
-_MAX_DECADES = 6
+_MAX_DECADES = 6  # on the axis of the KL
 
+# A tensor of a transformer block. In "blk.3.attn_q.weight", the block is 3 and the role is "attn_q".
 _BLOCK_TENSOR = re.compile(r"blk\.(?P<block>\d+)\.(?P<role>.*?)(\.weight)?")
 
 
@@ -66,7 +67,7 @@ class _KLChart:
         return f"{_LEFT + _WIDTH * (size - self.min_size) / (self.max_size - self.min_size):.2f}%"
 
     def y(self, kl: float) -> float:
-        """The vertical position of a KL, in pixels from the top. One below the axis is at the bottom."""
+        """The vertical position of a KL, in pixels from the top, clamped at the bottom of the axis."""
         exponent = max(math.log10(kl), self.low) if kl > 0 else self.low
         return round(_TOP + _HEIGHT * (self.high - exponent) / (self.high - self.low), 1)
 

@@ -36,7 +36,7 @@ class QuantizeRequest:
         data: The calibration data, and how to read it. Its batch size is not used; see ``batch_size``.
         overrides: The parsed ``tensor_type``.
         batch_size: Examples per batch, or None for batches of about `TOKENS_PER_BATCH` tokens.
-        vocabulary: How to spell options in the text that goes into files: the report, and the Fisher's notes.
+        vocabulary: Whether the report and the Fisher's notes name options as Python keywords or as flags.
     """
 
     model: ModelOptions
@@ -106,7 +106,7 @@ class QuantizeRequest:
 
     @property
     def progress_if_slow(self) -> bool | None:
-        """``progress`` for a step that is usually brief: its bar appears only if it turns out to be slow."""
+        """``progress`` for a step that is usually brief. True becomes None: a bar only if it is slow."""
         return None if self.progress else self.progress
 
     @property
@@ -130,7 +130,7 @@ class QuantizeRequest:
         protected += [path for path in model_folder.glob("*") if path.suffix in _MODEL_FILE_SUFFIXES]
 
         outputs = list(self.files.values())
-        if self.files_only:  # the command that the user gets will write there
+        if self.files_only:  # we do not write the model, but the shell command that we return will
             outputs.insert(0, self.output)
         for path in outputs:
             check_writable(path, protected)

@@ -1,11 +1,15 @@
-"""What `infometric.quantize` returns: the chosen types and their predicted KL, beside those of a preset."""
+"""What `infometric.quantize` returns: the chosen types and their predicted KL, beside those of a preset.
+
+A *type* is the format that one tensor is stored in, such as Q4_K. A *preset* is one of llama.cpp's own
+mixtures of types, such as Q4_K_M.
+"""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from infometric.core.wording import Option, Phrase
 
-_SETTLED_EXCESS_KL = 0.02
+_SETTLED_EXCESS_KL = 0.02  # see `Stability.settled`
 _SAME_SIZE = 0.005  # files that differ by less than this share are described as equal in size
 
 
@@ -83,12 +87,13 @@ class QuantizationResult(Prediction):
         predicted_kl: The KL divergence per token from the unquantized model, on text like the data.
         predicted_kl_stderr: The standard error from having only this data, if it is known.
         limit: The most bytes that the file was allowed.
-        preset: The same four values, and the ``name``, of the preset that was named or is nearest in size.
-        stability: How many tensors other data would give another type (``changed`` of ``tensors``), the
+        preset: The first four values above, and the ``name``, for the preset of llama.cpp that ``like``
+            named, or else for the one nearest in size.
+        stability: How many tensors would get another type with other data (``changed`` of ``tensors``), the
             share of KL that this costs (``excess_kl``), and whether that is negligible (``settled``). It is
             None if the Fisher has too few groups of examples to tell.
         examples: The number of examples that the Fisher is a mean over.
-        tokens: The number of their tokens that were scored.
+        tokens: The number of their tokens that were scored, that is, whose prediction the Fisher covers.
         notes: The Fisher's notes, such as on how many texts were truncated.
         files: The paths that were written, under the keys ``"output"`` (or with ``files_only``,
             ``"imatrix"`` and ``"types_file"``), ``"report"`` and ``"fisher"``.

@@ -22,9 +22,12 @@ class RowSample(NamedTuple):
 def sample_rows(sizes: Tensor, count: int, rng: np.random.Generator) -> RowSample:
     """Draw ``count`` rows of each matrix, with probabilities that grow with ``sizes``, ``(matrices, rows)``.
 
-    This is priority sampling (Duffield, Lund and Thorup, 2007). A row whose size reaches the threshold is
-    certain to be drawn, and has weight 1. The other drawn rows share the remaining size equally, so the
-    estimate is exact for any quantity that is proportional to ``sizes``.
+    A row's size is a guess, up to a common factor, at its term in the sum that is to be estimated.
+
+    This is priority sampling (Duffield, Lund and Thorup, 2007). A row's priority is its size divided by a
+    uniform random number. The ``count`` highest priorities are drawn, and the next is the threshold. A row
+    whose size reaches the threshold is certain to be drawn, and has weight 1. The other drawn rows share the
+    remaining size equally, so the estimate is exact for any quantity that is proportional to ``sizes``.
     """
     uniform = torch.from_numpy(1 - rng.random(tuple(sizes.shape)))  # in (0, 1]
     priorities = F.pad(sizes / uniform, (0, 1))  # the zero is the threshold if all rows are drawn

@@ -1,8 +1,9 @@
 """Use a Fisher that was computed earlier, in place of computing one.
 
 A Fisher is a mean over examples, and the KL is reported per token. So besides checking that the Fisher fits
-the model, we need the number of tokens that it scored. One that ``save_fisher`` wrote has recorded that
-number. For any other, the data is read again as it was read then, and its tokens are counted.
+the model, we need the number of its *scored* tokens: those whose prediction it covers. A file from the option
+``save_fisher`` records that number. For any other Fisher, the data is read again with the same preprocessing,
+and its tokens are counted.
 """
 
 import logging
@@ -26,7 +27,7 @@ from infometric.quantization.calibration_data import CalibrationBatches
 
 logger = logging.getLogger(__name__)
 
-# Keys of the provenance's settings. They are stored in files.
+# Keys in ``Metric.provenance.settings``, the record of how a Fisher was computed. They are stored in files.
 _TOKENS_KEY = "scored tokens"
 _EXAMPLES_KEY = "examples"
 
@@ -58,7 +59,7 @@ class SavedFisher:
 
     def data_options(self, options: DataOptions) -> DataOptions:
         """Change the options so that they read the examples that the Fisher was computed on."""
-        # If there are no tokens to count, read as little as possible.
+        # If the number of tokens was recorded, the data is not needed, so read as little as possible.
         max_examples = 1 if self._recorded_tokens() else self.info.examples
         options = replace(options, max_examples=max_examples)
 

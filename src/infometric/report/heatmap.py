@@ -1,4 +1,4 @@
-"""The data of the report's heat map: the trace of each layer in a model's repeated blocks.
+"""The data of the report's heat map: the trace (sum of the diagonal) of each layer in repeated blocks.
 
 The map has a column for each block (its *depth*) and a row for each *role*, which is a layer's name within
 its block, such as ``mlp.fc``.
@@ -52,6 +52,7 @@ class Heatmap:
     def from_metric(cls, info: Metric) -> Self | None:
         """The heat map of a result, or None if no layer of a repeated block has a positive trace."""
         locations = locate_parameters(info.layout.shapes)
+        # A stack is one list of blocks, such as an encoder's.
         cells_by_stack: dict[str, _Cells] = defaultdict(lambda: defaultdict(list))
         for row in summary_rows(info):
             location = locations[row.name]

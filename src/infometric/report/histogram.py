@@ -1,7 +1,8 @@
 """A histogram of the entries of a result's diagonal, on a log scale, for the report and for `im.plot`.
 
-A diagonal may have billions of entries, so it is counted in chunks. The diagonal of the "margins" structure
-is an outer product for each matrix, and is counted from the two factors without being materialised.
+A diagonal may have billions of entries, so it is counted in chunks. A result with the structure "margins"
+stores only the row sums and the column sums of each weight's diagonal. Its entries are the outer product of
+the two, divided by the total, and are counted from those factors without being materialised.
 """
 
 import math
@@ -71,7 +72,7 @@ class Histogram:
 
 
 def _outer_product_chunks(info: Metric) -> Iterator[tuple[Tensor, Tensor]]:
-    """The diagonal in chunks of ``rows`` ``(n, r)`` and ``columns`` ``(n, c)``.
+    """The diagonal in chunks: ``rows`` ``(n, r)`` and ``columns`` ``(n, c)``, for ``n`` matrices of r x c.
 
     The entries of a chunk are all ``rows[k, i] * columns[k, j]``. A diagonal that is stored in full is given
     as ``rows``, with a single column of 1.
@@ -95,7 +96,8 @@ def _bin_products(rows: Tensor, columns: Tensor, lower_bounds: Tensor) -> Tensor
     if columns.shape[1] == 1:
         return _bin_values(rows * columns, lower_bounds)
 
-    # Search the longer side, once for each element of the shorter.
+    # The products are never formed. Sort the longer factor, which becomes ``columns``, and search it for each
+    # element of the shorter.
     if rows.shape[1] >= columns.shape[1]:
         rows, columns = columns, rows
     columns = columns.sort(1).values

@@ -1,4 +1,7 @@
-"""The per-layer figures that the HTML report and the matplotlib charts both show."""
+"""The per-layer figures that the HTML report and the matplotlib charts both show.
+
+A `Row` summarises part of a result's diagonal: its sum (the *trace*), its norm, and their errors.
+"""
 
 from infometric.metric.base import Metric, summary_rows
 from infometric.metric.summary import Row, by_layer, by_role, sum_rows

@@ -74,9 +74,10 @@ class LogAxis:
 def report(info: Metric, path: PathLike, *, title: str | None = None) -> None:
     """Write a result as one HTML file that works offline.
 
-    The page has a verdict in plain words, a heat map of depth against role if the model has repeated blocks,
-    each layer's trace with its error, the distribution of the diagonal's entries, and the settings.
-    ``title`` is its heading.
+    The page says in plain words how accurate the result is. It shows each layer's trace (the sum of its
+    diagonal) with its error, the distribution of the diagonal's entries, and the settings. If the model has
+    repeated blocks, it also has a heat map of the traces, by block and by layer within the block. ``title``
+    is its heading.
     """
     layers = layer_rows(info)
     write_page(
@@ -125,6 +126,7 @@ def write_page(
 def _settings_table(info: Metric) -> dict[str, object]:
     """How the result was computed, as labelled values."""
     provenance = info.provenance
+    # A parameter's "path" names the way that its per-example gradients were computed; see `Metric.paths`.
     path_counts = Counter(provenance.paths.values()).most_common()
     gradient_paths = ", ".join(f"{path} ({count})" for path, count in path_counts)
 

@@ -1,6 +1,10 @@
 """Say in plain words how accurate a result is, and what would improve it.
 
 The command prints this verdict below its table, and the HTML report opens with it.
+
+An *entry* is an element of the matrix's diagonal, and a layer's *trace* is the sum of its entries. Error bars
+are of two kinds: a "dataset" error is the estimator's noise on the given examples, which more backward
+*passes* reduce, and a "population" error adds the noise from having only those examples.
 """
 
 from dataclasses import dataclass
@@ -20,6 +24,7 @@ _ADJECTIVES = {"good": "precise", "fair": "somewhat noisy", "poor": "noisy"}
 
 _OUTLIER_FACTOR = 1.5  # the noisiest layer is named if its error is this many times the median
 
+# `Phrase` itself fills {population_bars} and {dataset_bars}, with the option for that kind of error.
 _ASK_FOR_POPULATION_ERROR = Phrase(
     "The error leaves out the noise from having only these examples; {population_bars} includes it."
 )
@@ -72,7 +77,7 @@ def layer_error(layers: list[Row]) -> float | None:
             continue
         if layer.trace_rel_error is None:
             return None
-        errors.append(layer.trace_rel_error or 0)  # an exact result's JSON has 0, not 0.0
+        errors.append(layer.trace_rel_error or 0)  # turns 0.0 into 0, for the JSON of an exact result
     return median(errors) if errors else None
 
 

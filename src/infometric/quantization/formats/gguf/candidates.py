@@ -1,7 +1,11 @@
 """The types that each tensor may take, and the size to stay within.
 
-A *preset* is one of llama.cpp's own mixtures of types, such as Q4_K_M. All of this comes from the GGUF file
-and from dry runs of ``llama-quantize``, so an impossible request is refused before the model is loaded.
+A *type* is the format of one tensor, such as Q4_K, and a *preset* is one of llama.cpp's own mixtures of
+types, such as Q4_K_M. The *importance matrix* is an optional input of ``llama-quantize``, which says how much
+the rounding error in each column counts.
+
+Everything here comes from the GGUF file and from dry runs of ``llama-quantize``, so an impossible request is
+refused before the PyTorch model is loaded.
 """
 
 from collections.abc import Mapping, Sequence
@@ -97,6 +101,7 @@ def find_candidates(request: QuantizeRequest, quantizer: LlamaQuantize) -> Candi
     tensors = {name: tensor for name, tensor in model.tensors.items() if is_quantized(typical_types[name])}
     if not tensors:
         raise FileError(f"No tensor of {model.path} can be quantized: rows need a multiple of 32 weights.")
+    # Q8_0 stands for all types with blocks of 32 weights here, and Q4_K below for those with blocks of 256.
     fallbacks = {
         name: typical_types[name]
         for name, tensor in model.tensors.items()

@@ -1,4 +1,4 @@
-"""Check that a GGUF file was converted from the model, and find each of its tensors there."""
+"""Check that a GGUF file was converted from the model, and find its tensors among the parameters."""
 
 import logging
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ _REMEDY = "Convert this very model, or give the one that the file was made of."
 
 @contextmanager
 def untie_head_as_in(file: GGUFModel, model: Any) -> Iterator[None]:
-    """If the file stores a tied head apart from the embedding, give the head a separate weight meanwhile.
+    """If the file stores a tied head apart from the embedding, untie the model's head within the context.
 
     The two copies are rounded separately, so each needs its own Fisher.
     """

@@ -12,8 +12,9 @@ from infometric.core.wording import Option, Phrase
 
 PROGRAM_NAME = "llama-quantize"
 
-# The program needs a preset even if it is told every tensor's type. This one gives all tensors the same type.
-# With a mixed preset, some builds ignore a requested type that equals the preset's default.
+# The program needs a preset (a named mixture of types) even if it is told every tensor's type. This one gives
+# all tensors the same type. With a mixed preset, some builds ignore a requested type that equals the preset's
+# default.
 BASE_PRESET = "Q8_0"
 
 UPGRADE_ADVICE = "Use llama.cpp build 8606 or later."
@@ -23,6 +24,7 @@ _TENSOR_LINE = re.compile(
     r"\[ *\d+/ *\d+\] +(?P<name>\S+) +- \[.*?\], type = +(?P<old_type>\w+),.*?(?:\((?P<new_type>\w+)\))?$"
 )
 _ERROR_WORDS = re.compile(r"fail|error|invalid|abort|assert", re.IGNORECASE)
+_MAX_QUOTED_CHARACTERS = 400  # of the log, in an error message
 
 
 class LlamaQuantizeError(InfometricError):
@@ -115,4 +117,4 @@ class LlamaQuantize:
         # Lines with "- kv" list the model's metadata, which may hold any word.
         error_lines = [line for line in log if _ERROR_WORDS.search(line) and "- kv" not in line]
         cause = " ".join(error_lines[:2] or log[-1:])
-        return f"llama-quantize ended with status {status}: {cause[:400]}"
+        return f"llama-quantize ended with status {status}: {cause[:_MAX_QUOTED_CHARACTERS]}"

@@ -29,7 +29,7 @@ from infometric.quantization.formats.gguf.reading import GGUFTensor
 
 _SKETCH_SIZE = 16
 _TREE_DIMENSIONS = 4  # the tree over all of the model's lines uses only the first few of a sketch
-_CHUNK_ELEMENTS = 2**22
+_CHUNK_ELEMENTS = 2**22  # of a matrix, converted to float32 at a time
 _UNDERFLOW = 1e-7  # the absolute error of float16 on the smallest numbers
 
 
@@ -70,7 +70,7 @@ class TensorMatch:
     """Where a tensor in the file comes from.
 
     Attributes:
-        shape: The tensor's ``(matrices, rows, columns)``.
+        shape: The tensor's ``(matrices, rows, columns)``. Only stacked experts have more than one matrix.
         matrices: The match of each of its matrices.
         row_norms: The Euclidean norm of each of its rows, ``(matrices, rows)``.
     """
@@ -108,8 +108,9 @@ class TensorMatch:
 
                 selected = source_line_sums[:, mapping.model_lines]
                 line_sums[:, mapping.file_lines] = selected
-                # The diagonal is taken to have rank one. So some of its lines add to the sums along the
-                # other axis in proportion to their share of the total.
+                # The sums along the other axis are known only over all lines of the source. Assume that the
+                # diagonal, as a matrix, has rank one: the selected lines then hold the same share of each of
+                # those sums as of the total.
                 share = (selected.sum(1) / source_line_sums.sum(1)).nan_to_num_(0)
                 cross_sums += source_cross_sums * share[:, None]
         return result
@@ -234,7 +235,7 @@ class TensorMatcher:
                 LineMapping(source.parameter, source.matrix, source.axis, file_lines, model_lines)
             )
 
-        # Only a complete match counts.
+        # Flag the model's lines only now that every line has been found.
         for source, mapping in zip(sources, mappings, strict=True):
             source.matched[mapping.model_lines] = True
         return mappings

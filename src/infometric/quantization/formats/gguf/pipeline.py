@@ -1,4 +1,9 @@
-"""The steps of quantizing to GGUF, in order. Whatever can be refused is refused before the long steps."""
+"""The steps of quantizing to GGUF, in order. Whatever can be refused is refused before the long steps.
+
+Each tensor has several *candidate* types, such as Q4_K. A *trial* rounds a sample of its rows to one of them,
+to predict the KL that this would cause: its *cost*. The chosen types are compared with a *preset*, which is
+one of llama.cpp's own mixtures of types.
+"""
 
 import logging
 import shutil
@@ -96,7 +101,7 @@ def _check_disk_space(request: QuantizeRequest, candidates: Candidates, scratch:
 
     needed = scratch
     if not request.files_only:  # the trials' files are gone by the time that the model is written
-        unquantized_size = candidates.max_file_size({})
+        unquantized_size = candidates.max_file_size(types={})
         needed = max(scratch, min(candidates.limit, unquantized_size))
     free = shutil.disk_usage(folder).free
     if needed > free:
@@ -109,7 +114,7 @@ def _check_disk_space(request: QuantizeRequest, candidates: Candidates, scratch:
 def _calibrate(
     request: QuantizeRequest, candidates: Candidates
 ) -> tuple[Calibration, dict[str, TensorMatch]]:
-    """The Fisher, and where each tensor is in it. A model that is loaded here is freed on return."""
+    """The Fisher, and each tensor's place among the parameters. A model loaded here is freed on return."""
     calibrator = Calibrator(request)
     with untie_head_as_in(candidates.model, calibrator.model):
         matches = match_tensors(request, candidates, calibrator)
@@ -145,8 +150,9 @@ def _build_allocator(
 def _plain_q8_0_is_better(types: Assignment, candidates: Candidates, allocator: Allocator) -> bool:
     """Whether Q8_0 for every tensor is within the limit, and has less KL than ``types``.
 
-    Q8_0 uses no importance matrix, so such a file can do without the bytes that record one. The allocator
-    reserves those bytes, and so just misses this choice when the limit is the size of the preset Q8_0.
+    Q8_0 uses no importance matrix, so the header of such a file needs no metadata about one. The allocator
+    always reserves room for that metadata, so it narrowly rules this choice out when the limit is the size of
+    the preset Q8_0.
     """
     if not all("Q8_0" in sizes for sizes in candidates.sizes.values()):
         return False

@@ -26,6 +26,7 @@ class GGUFTensor:
     """A tensor in a GGUF file, viewed as a stack of matrices. Only stacked experts have more than one.
 
     Attributes:
+        ggml_type: The format that it is stored in, such as ``"F16"``.
         shape: ``(matrices, rows, columns)``. A vector is a single row.
         data: Its bytes, ``(matrices, rows, bytes per row)``. They are memory-mapped, and so stay on the disk
             until they are indexed.
@@ -62,12 +63,12 @@ class GGUFTensor:
         return _aligned(math.prod(self.shape) // block_weights * block_bytes)
 
     def fits(self, ggml_type: str) -> bool:
-        """Whether the tensor can have a type: a row must be a whole number of its blocks."""
+        """Whether the tensor can have a type: a row must be a whole number of that type's blocks."""
         block_weights, _ = block_layout(ggml_type)
         return self.columns % block_weights == 0
 
     def gather_rows(self, indices: NDArray[np.intp]) -> NDArray[np.uint8]:
-        """The bytes of some rows of each matrix. ``indices`` is ``(matrices, N)``."""
+        """The bytes of some rows of each matrix. ``indices`` is ``(matrices, rows to take)``."""
         return self.data[np.arange(self.matrices)[:, None], indices]
 
 

@@ -1,7 +1,8 @@
 """Make ``llama-quantize`` follow our choice of types, now or later.
 
-The *recipe* is two small files: the importance matrix, and the list of each tensor's type. They are written
-into the quantizer's folder. From there they are either used to write the model, or exported for the user.
+The *recipe* is two small files: the importance matrix (how much the rounding error in each column counts),
+and the list of each tensor's type. They are *staged*, that is, written into the scratch folder that the
+quantizer runs in. From there they are either used to write the model, or exported for the user.
 """
 
 import shlex
@@ -78,7 +79,7 @@ def _quantizer_options(candidates: Candidates, imatrix: str | Path, types_file: 
         options += ["--imatrix", str(imatrix)]
     options += ["--tensor-type-file", str(types_file)]
 
-    # Label the model as the baseline preset, or it would be labelled as BASE_PRESET.
+    # Label the model as the preset that it is compared with. Otherwise its metadata would name BASE_PRESET.
     file_type = gguf.LlamaFileType[f"MOSTLY_{candidates.baseline}"]
     options += ["--override-kv", f"general.file_type=int:{file_type.value}"]
     return options

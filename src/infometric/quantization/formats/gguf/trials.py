@@ -8,6 +8,9 @@ A rounding error ``D`` of the matrix then costs a KL of about
 (Thomas et al., 2016, appendix A, for rounding errors that are uncorrelated). ``D`` comes from the real
 ``llama-quantize``. As it rounds each row independently, a sample that favours the costly rows gives that
 sum for a small part of the time and of the disk space.
+
+The *importance matrix* (imatrix) tells the quantizer how much the error in each column counts. In shapes,
+``matrices`` is the number of experts that a tensor stacks, and 1 for any other tensor.
 """
 
 import math
@@ -35,12 +38,14 @@ from infometric.quantization.request import QuantizeRequest
 from infometric.quantization.row_sampling import RowSample, sample_rows
 from infometric.run.progress import progress_bar
 
-# One row in 32 is tried, but at least so many rows of each matrix, and so many weights of each tensor.
+# One row in 32 is tried, but at least _MIN_ROWS of each matrix, and about _MIN_WEIGHTS of each tensor.
 _ROWS_PER_SAMPLED_ROW = 32
 _MIN_ROWS = 8
 _MIN_WEIGHTS = 2**18
 
-_MIN_IMPORTANCE = 0.01  # times the median, so that a column that the data misses is still rounded with care
+# The floor on a column's importance, as a share of the median. With it, a column that the data never uses is
+# still rounded with care.
+_MIN_IMPORTANCE = 0.01
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,7 @@ class Trial:
 
 
 def preset_trials(candidates: Candidates, preset: str) -> list[Trial]:
-    """How a preset rounds each tensor, given an importance matrix from ``llama-imatrix``.
+    """How a preset, such as Q4_K_M, rounds each tensor, given an importance matrix from ``llama-imatrix``.
 
     That program covers the blocks, but not the embedding or the head. A tensor whose type the user has fixed
     is rounded as it is in our file.
@@ -117,7 +122,7 @@ class TrialRunner:
         rng = np.random.default_rng(request.seed)
         for name in candidates.sizes:
             tensor = self._tensors[name]
-            if name not in matches:
+            if name not in matches:  # the PyTorch model lacks it, or it is all zeros, so it has no Fisher
                 self.importance[name] = torch.ones(tensor.matrices, tensor.columns, device="cpu")
                 continue
 
@@ -160,7 +165,7 @@ class TrialRunner:
             for ggml_type, trials_by_name in dummy_models.items():
                 self._write_dummy_model(source, imatrix, trials_by_name)
                 output = quantizer.folder / f"{ggml_type}.gguf"
-                options = ("--imatrix", imatrix.name, "--tensor-type", f".={ggml_type}")
+                options = ("--imatrix", imatrix.name, "--tensor-type", f".={ggml_type}")  # "." matches all
                 quantizer.quantize(source, output, *options, on_tensor=advance)
                 for tensor in gguf.GGUFReader(output).tensors:
                     rounded[trials_by_name[tensor.name]] = tensor.data.view(np.uint8)

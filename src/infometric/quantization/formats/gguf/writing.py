@@ -1,4 +1,8 @@
-"""Write the input files of ``llama-quantize``: importance matrices, lists of types, and samples of rows."""
+"""Write the input files of ``llama-quantize``: importance matrices, lists of types, and samples of rows.
+
+In shapes, a tensor is a stack of ``matrices``: one for each expert if it holds the experts of a mixture, and
+otherwise just one.
+"""
 
 import math
 import re
@@ -14,7 +18,9 @@ from torch import Tensor
 
 from infometric.quantization.formats.gguf.reading import GGUFTensor
 
-_MAX_DATASET_NAME = 120  # bytes; the quantizer copies the name into the model, whose size is limited
+# The quantizer copies the data's name into the model's header. To stay within the size that the user asked
+# for, `candidates` reserves a fixed number of bytes for such metadata, so the name's length is capped.
+_MAX_DATASET_NAME_BYTES = 120
 
 
 def write_imatrix(
@@ -31,7 +37,7 @@ def write_imatrix(
     """
     if not importance:  # the quantizer refuses a file without entries
         importance = {"none": torch.ones(1, 1, device="cpu")}
-    dataset = dataset.encode(errors="replace")[:_MAX_DATASET_NAME].decode(errors="ignore")
+    dataset = dataset.encode(errors="replace")[:_MAX_DATASET_NAME_BYTES].decode(errors="ignore")
 
     writer = gguf.GGUFWriter(path, "imatrix")
     writer.add_type("imatrix")
@@ -39,6 +45,8 @@ def write_imatrix(
     writer.add_uint32("imatrix.chunk_count", examples)
     writer.add_uint32("imatrix.chunk_size", 1)
 
+    # The format holds sums over tokens, which the quantizer divides by a count for each matrix. Our values
+    # are to be used as they are, so the counts are ones.
     arrays = {}
     for name, columns in importance.items():
         arrays[f"{name}.in_sum2"] = columns.float().numpy()
@@ -61,7 +69,8 @@ def write_types(path: Path, types: Mapping[str, str]) -> None:
 def write_row_samples(path: Path, samples: Mapping[str, tuple[GGUFTensor, NDArray[np.intp]]]) -> None:
     """Write some rows of several tensors as a dummy model that the quantizer accepts.
 
-    ``samples`` maps each new tensor's name to the original tensor and its row indices, ``(matrices, N)``.
+    ``samples`` maps each new tensor's name to the original tensor and the indices of the rows to copy from
+    it, ``(matrices, sampled rows)``.
     """
     # The quantizer checks only that the architecture's settings are present.
     writer = gguf.GGUFWriter(path, "gpt2")

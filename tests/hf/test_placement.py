@@ -54,7 +54,7 @@ def test_margins_are_saved_and_printed_without_their_diagonal(command, monkeypat
     model = save("m", "GPT2LMHeadModel")
     with monkeypatch.context() as patch:
         patch.setattr(MarginsBlock, "eigenvalues", property(lambda block: pytest.fail("written out")))
-        patch.setattr(MarginsBlock, "stderr", lambda block, errors: pytest.fail("written out"))
+        patch.setattr(MarginsBlock, "diagonal_stderr", lambda block, errors: pytest.fail("written out"))
         options = "--structure margins --replicates 2 --sums-device cpu --report r.html"
         command(f"fisher m texts.txt {EXACT} {options}")
     info, name = im.load("fisher.safetensors"), "transformer.wte.weight"

@@ -12,8 +12,8 @@ from tests.processes import ENVIRONMENT
 
 KILLED = """
 import os, sys
-from infometric.core.files import claimed, replacing
-with claimed(sys.argv[1]), replacing(sys.argv[1], folder=sys.argv[2] == "True") as partial:
+from infometric.core.files import atomic_write, lock_output
+with lock_output(sys.argv[1]), atomic_write(sys.argv[1], folder=sys.argv[2] == "True") as partial:
     (partial / "part" if partial.is_dir() else partial).write_text("half")
     os._exit(9)
 """

@@ -21,7 +21,7 @@ def install():
     cuda.is_current_stream_capturing = lambda: False
     torch.backends.cudnn.is_acceptable = lambda tensor: False  # without its warning
     cuda.get_device_properties = lambda device=None: SimpleNamespace(
-        name="Simulated CUDA", major=8, minor=0, total_memory=MEMORY
+        name="Simulated CUDA", major=8, minor=0, total_memory=MEMORY, multi_processor_count=108
     )
     cuda.mem_get_info = lambda device=None: (MEMORY - cuda.memory_allocated(device), MEMORY)
     cuda._exchange_device = lambda index: _exchange_device(index)  # dynamo wants a function for each name

@@ -1,3 +1,4 @@
+import gc
 from fnmatch import fnmatchcase
 
 import pytest
@@ -48,6 +49,10 @@ def pytest_collection_modifyitems(session, config, items):
 
     if unmatched and collected_every_test(session):
         raise pytest.UsageError(f"No test matches {sorted(unmatched)} of quick_tests in pyproject.toml.")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all that torch and transformers have defined
 
 
 def collected_every_test(session):

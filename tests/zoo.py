@@ -2,12 +2,15 @@
 
 import warnings
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
+
+from tests import oracle
 
 EXAMPLES = 9  # batches of 4, 4 and 1; sequences have 4 tokens too, so that sizes give nothing away
 VECTORS, SEQUENCES, IMAGES, TOKENS = (4,), (4, 4), (2, 5, 5), "tokens"
@@ -430,3 +433,9 @@ ZOO = {
         lambda: Net(lambda m, x: m.fc(x).masked_fill(F.pad(x[:, :2] > 0, (0, 2)), -torch.inf), fc=lin())
     ),
 }
+
+
+@cache
+def contributions(name):
+    """The oracle's matrix for each of a case's examples. Several test files share it: do not write to it."""
+    return oracle.contributions(*ZOO[name].make())

@@ -39,4 +39,4 @@ jobs:
 
       # conda-forge keeps the headers of torch, which the simulation needs, outside the Python package.
       - name: Run the checks
-        run: CPLUS_INCLUDE_PATH="$CONDA_PREFIX/include" VENV_OPTIONS=--system-site-packages .ci/run
+        run: PYTHON=python CPLUS_INCLUDE_PATH="$CONDA_PREFIX/include" VENV_OPTIONS=--system-site-packages .ci/run

@@ -7,7 +7,7 @@ seconds and ``infometric --help`` should not.
 import importlib as _importlib
 import typing as _typing
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if _typing.TYPE_CHECKING:
     from infometric._public import *  # noqa: F403

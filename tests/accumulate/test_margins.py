@@ -9,7 +9,7 @@ from infometric.engine.gradients.products import LinearGradient
 from infometric.metric import block_diagonal
 from tests import oracle
 from tests.cases import compute, network
-from tests.zoo import ZOO
+from tests.zoo import ZOO, contributions
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
@@ -22,13 +22,9 @@ def sums(name, diagonals):
     return torch.cat([table.sum(3).flatten(1), table.sum(2).flatten(1)], 1)
 
 
-def true_margins(model, inputs):
+def true_margins(model, matrices):
     named = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    parts = (
-        oracle.contributions(model, inputs)
-        .diagonal(dim1=1, dim2=2)
-        .split([p.numel() for p in named.values()], 1)
-    )
+    parts = matrices.diagonal(dim1=1, dim2=2).split([p.numel() for p in named.values()], 1)
     return torch.cat(
         [
             sums(name, part.view(len(part), *named[name].shape))
@@ -46,7 +42,7 @@ def flat(margins):
 @pytest.mark.parametrize("name", ZOO)
 def test_margins_are_the_sums_of_the_oracles_diagonal(name, device):
     model, inputs = ZOO[name].make()
-    each = true_margins(model, inputs)
+    each = true_margins(model, contributions(name))
     options = {"structure": "margins", "estimator": im.Exact(), "error": "population"}
     info = im.fisher(model.to(device), inputs.split(4), "categorical", **options)
     assert oracle.distance(flat(info.margins()), each.mean(0)) < 1e-9
@@ -73,7 +69,8 @@ def test_wide_layers_over_few_places(structure, dtype, tolerance):
     torch.manual_seed(0)
     model, tokens = Wide().to(dtype), torch.randint(5, (6, 3))
     info = im.fisher(model, tokens, "categorical", structure=structure, estimator=im.Exact())
-    assert oracle.distance(flat(info.margins()).double(), true_margins(model, tokens).mean(0)) < tolerance
+    expected = true_margins(model, oracle.contributions(model, tokens)).mean(0)
+    assert oracle.distance(flat(info.margins()).double(), expected) < tolerance
 
 
 @pytest.mark.parametrize("transposed", [False, True])

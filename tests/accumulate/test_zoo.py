@@ -1,20 +1,17 @@
 """Every structure on every awkward model, against the oracle."""
 
-from functools import cache
-
 import pytest
 import torch
 
 import infometric as im
 from tests import oracle
-from tests.zoo import ZOO
+from tests.zoo import ZOO, contributions
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
 
-@cache
 def truth(name):
-    return oracle.fisher(*ZOO[name].make())
+    return contributions(name).mean(0)
 
 
 def compute(name, structure, size=4):

@@ -3,7 +3,7 @@ import torch
 
 import infometric as im
 from tests import oracle
-from tests.zoo import ZOO
+from tests.zoo import ZOO, contributions
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -13,7 +13,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 @pytest.mark.parametrize("name", ZOO)
 def test_exact_equals_the_oracle(name, device):
     model, inputs = ZOO[name].make()
-    each = oracle.contributions(model, inputs)
+    each = contributions(name)
     model.to(device)
 
     dense = im.fisher(model, inputs.split(4), "categorical", structure="dense", estimator=im.Exact())

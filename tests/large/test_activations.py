@@ -15,7 +15,7 @@ import infometric as im
 from infometric.engine import audit, backward
 from tests import oracle
 from tests.large.models import assert_same, fisher, llama, texts
-from tests.zoo import ZOO
+from tests.zoo import ZOO, contributions
 
 
 class Blocks(nn.Module):
@@ -227,7 +227,7 @@ def test_the_zoo_is_right_when_every_site_is_handed_over_at_once(monkeypatch, na
     monkeypatch.setattr(backward.FastPath, "_buffer_capacity", lambda self: 0)
     model, inputs = ZOO[name].make()
     info = im.fisher(model, inputs[:4], "categorical", estimator=im.Exact())
-    assert oracle.distance(oracle.flat(info.diagonal()), oracle.fisher(model, inputs[:4]).diagonal()) < 1e-9
+    assert oracle.distance(oracle.flat(info.diagonal()), contributions(name)[:4].mean(0).diagonal()) < 1e-9
 
 
 @pytest.mark.cuda

@@ -2,7 +2,10 @@
 
 import json
 import shutil
+import tempfile
 import warnings
+from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,6 +21,12 @@ def watched(name, checkpoint):
     with cases.watching(seen.append):
         info = cases.run(name, checkpoint)
     return info, seen
+
+
+@cache
+def unbroken_run(name):
+    with tempfile.TemporaryDirectory() as folder:
+        return watched(name, Path(folder, "empty"))
 
 
 def has_the_released_eigenvectors(info, fixture, tmp_path):
@@ -37,7 +46,7 @@ def require_its_environment(fixture):
 def check_resumes(fixture, checkpoint):
     require_its_environment(fixture)
     name, scratch = fixture.name, checkpoint.parent
-    unbroken, whole = watched(name, scratch / "empty")
+    unbroken, whole = unbroken_run(name)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* is from infometric 0.2 or earlier")
         info, seen = watched(name, checkpoint)

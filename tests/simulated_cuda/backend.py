@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 
 SOURCE = Path(__file__).with_suffix(".cpp")
 # These pick a backend by themselves, and so have no kernel under the CPU's name.
@@ -19,8 +20,10 @@ def load():
     """The compiled backend. It is built once, into ``build/``, for each source and version of torch."""
     digest = hashlib.sha256(SOURCE.read_bytes() + torch.__version__.encode()).hexdigest()[:16]
     path = SOURCE.parents[2] / "build" / f"simulated_cuda-{digest}.so"
-    if not path.exists():
-        _compile(path)
+    path.parent.mkdir(exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):  # one worker compiles, and the others wait
+        if not path.exists():
+            _compile(path)
     library = ctypes.CDLL(str(path))
     for function in (library.kernels_launched, library.allocated_bytes, library.peak_bytes):
         function.restype = ctypes.c_int64
@@ -28,8 +31,8 @@ def load():
 
 
 def _compile(path):
-    path.parent.mkdir(exist_ok=True)
-    partial, home = path.with_suffix(f".{os.getpid()}"), Path(torch.__file__).parent  # workers may race
+    partial = path.with_suffix(".partial")
+    home = Path(torch.__file__).parent
     flags = ["-O2", "-std=c++20", "-shared", "-fPIC", "-isystem", home / "include", "-L", home / "lib"]
     compiler = os.environ.get("CXX", "c++")
     subprocess.run([compiler, *flags, SOURCE, "-o", partial, "-lc10", "-ltorch_cpu"], check=True)

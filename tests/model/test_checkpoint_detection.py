@@ -1,5 +1,6 @@
 """``torch.utils.checkpoint`` is patched only for a model that calls it, and only for that model's thread."""
 
+import importlib
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -38,6 +39,7 @@ def assert_right(model, data, forward=None):
 
 
 def delete_private_names(monkeypatch):
+    importlib.import_module("torch._dynamo")  # a checkpoint imports it, and it imports these names
     for name in list(vars(torch_checkpoint)):
         if name.startswith(("_checkpoint_without_reentrant", "_CachingTorchDispatchMode")):
             monkeypatch.delattr(torch_checkpoint, name)

@@ -178,11 +178,12 @@ COMMANDS = {
     "command-causal": "models/causal texts.txt --dtype float64",
     "command-answers": "models/answers questions.json --dtype float64",
 }
-# A release resumes these only under the Python or transformers that wrote them, as it compares the
-# bytecode of their functions, or a config that holds the version.
+# A release resumes these only under the Python, transformers or torch that wrote them, as it compares the
+# bytecode of their functions, a config that holds the version, or the text that describes a LayerNorm.
 TIED_TO = {
     "python": {"forward", "weights", "known-spread", "distribution", "heads", "distance-function"},
     "transformers": {"command-causal", "command-answers"},
+    "torch": {"command-causal", "command-answers"},
 }
 MODELS = FIXTURES / "version2" / "models"
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[END]", "a", "b", "c"]
@@ -193,7 +194,11 @@ TWO_FORMS = [*BATCHES[:3], *((batch,) for batch in BATCHES[3:])]
 
 def environment():
     """The versions that `TIED_TO` refers to."""
-    return {"python": "{}.{}".format(*sys.version_info), "transformers": version("transformers")}
+    return {
+        "python": "{}.{}".format(*sys.version_info),
+        "transformers": version("transformers"),
+        "torch": ".".join(torch.__version__.split(".")[:2]),
+    }
 
 
 def run(name, checkpoint, data=TWO_FORMS, **changes):

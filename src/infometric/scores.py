@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.autograd import grad
 
 from infometric.core.errors import ArgumentError, DataError, ModelError, ShapeError
+from infometric.core.graph import reverse_topological
 from infometric.core.layout import Layout, select_parameters
 from infometric.core.memory import require_memory
 from infometric.core.numerics import to_float64
@@ -28,6 +29,7 @@ from infometric.metric.base import Metric
 from infometric.metric.block_diagonal import BlockDiagonal
 from infometric.metric.checks import require_finite
 from infometric.metric.lowrank import LowRankBlock
+from infometric.model.checkpoint_detection import refuse_reentrant_node
 
 
 def from_scores(
@@ -137,6 +139,10 @@ def per_sample_scores(
     count = len(log_probs)
     nbytes = 3 * count * layout.size * layout.dtype.itemsize
     require_memory(nbytes, layout.device, f"holding {count:,} scores", "Use fewer samples or parameters.")
+
+    if log_probs.grad_fn is not None:
+        nodes = [node for node, _ in reverse_topological(log_probs.grad_fn)]
+        refuse_reentrant_node(nodes, named_parameters.values())
 
     with torch.enable_grad():
         if not _depends_on_any(log_probs, list(named_parameters.values())):

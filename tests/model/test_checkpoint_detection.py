@@ -146,3 +146,56 @@ def test_another_thread_keeps_torchs_checkpoints(reentrant):
     unpatched, outcomes = checkpoint_state(), []
     assert_right(network(), batches(3), forward)
     assert outcomes == [True]
+
+
+def checkpointing_in_a_worker(layer, reentrant, from_size, as_module=True, caller_too=False):
+    """A forward function that hands one layer to a worker thread, in batches of at least ``from_size``."""
+
+    def forward(model, hidden):
+        for index, module in enumerate(model):
+            if index == layer and len(hidden) >= from_size:
+                function = module if as_module else module.forward
+                with ThreadPoolExecutor(1) as pool:
+                    task = pool.submit(imported_under_another_name, function, hidden, use_reentrant=reentrant)
+                hidden = task.result()
+            elif index == 1 and caller_too:
+                hidden = imported_under_another_name(module, hidden, use_reentrant=False)
+            else:
+                hidden = module(hidden)
+        return hidden
+
+    return forward
+
+
+@pytest.mark.parametrize("on_warning", ["ignore", "error"])
+@pytest.mark.parametrize("caller_too", [False, True])
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("layer", [0, 2])
+def test_a_worker_may_start_to_checkpoint_in_a_later_batch(layer, reentrant, caller_too, on_warning):
+    forward = checkpointing_in_a_worker(layer, reentrant, from_size=5, caller_too=caller_too)
+    model, unpatched = network(), checkpoint_state()
+    with warnings.catch_warnings(action=on_warning, category=UserWarning):
+        assert_right(model, batches(3, 4, 5, 4), forward)
+    assert checkpoint_state() == unpatched
+    assert not any(module._forward_pre_hooks for module in model.modules())
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize("from_size", [0, 5])
+@pytest.mark.parametrize("layer", [0, 2])
+def test_a_workers_checkpoint_that_hides_parameters_is_refused(layer, from_size):
+    forward = checkpointing_in_a_worker(layer, reentrant=True, from_size=from_size, as_module=False)
+    with pytest.raises(im.ModelError, match="reentrant checkpoint hides"):
+        im.fisher(network(), list(batches(3, 4, 5)), "categorical", forward=forward)
+
+
+@pytest.mark.parametrize("count", [3, 40])
+def test_scores_are_refused_unless_their_parameters_follow_the_reentrant_checkpoint(count):
+    model, (inputs,) = network(), batches(count)
+    hidden = imported_under_another_name(model[:2], inputs.requires_grad_(), use_reentrant=True)
+    log_probs = model[2](hidden).log_softmax(1)[:, 0]
+    with pytest.raises(im.ModelError, match="reentrant checkpoint hides"):
+        im.per_sample_scores(log_probs, model)
+
+    expected = torch.eye(3)[0] - model(inputs).softmax(1)
+    torch.testing.assert_close(im.per_sample_scores(log_probs, model[2].bias), expected)

@@ -17,6 +17,7 @@ from infometric.engine.operations import operation_of
 from infometric.engine.plan import Plan, Planner
 from infometric.engine.sites import Site
 from infometric.engine.uses import Use
+from infometric.model.checkpoint_detection import refuse_reentrant_node
 
 
 def get_plan(output: Tensor, parameters: Mapping[str, Tensor]) -> Plan:
@@ -25,6 +26,7 @@ def get_plan(output: Tensor, parameters: Mapping[str, Tensor]) -> Plan:
         return Plan()
 
     planner = Planner(output, parameters)
+    refuse_reentrant_node([node for node, _ in planner.graph], parameters.values())
     if planner.depends_on_values:
         return planner.run()
 

@@ -1,11 +1,13 @@
 """Find out why a selected parameter is missing from the autograd graph.
 
 It may be unused, and then zeros are the right answer. Or the model may have swapped it for another tensor, as
-FSDP1, ``functional_call`` and a copy of the model do. Then zeros would be wrong, and the model is refused.
+FSDP1, ``functional_call`` and a copy of the model do, or used it within a reentrant checkpoint. Then zeros
+would be wrong, and the model is refused.
 """
 
-from collections.abc import Collection, Mapping
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from infometric.core.errors import ModelError
 from infometric.core.graph import reverse_topological
 from infometric.core.layout import abridge
 from infometric.core.wording import Phrase
+from infometric.model.checkpoint_detection import refuse_reentrant_call
 from infometric.model.runner import ModelRunner
 
 
@@ -27,10 +30,14 @@ def unreached_note(names: Collection[str]) -> str:
     )
 
 
-def refuse_swapped(runner: ModelRunner, batch: Any, output: Tensor, unreached: Mapping[str, Tensor]) -> None:
-    """Raise if the model uses another tensor in place of a parameter that the graph of ``output`` lacks."""
+def check_really_unused(
+    runner: ModelRunner, batch: Any, output: Tensor, unreached: Mapping[str, Tensor]
+) -> None:
+    """Run the model once more, and raise if it hides its use of a parameter from the graph of ``output``."""
+    with _recording_replacements(runner.model, unreached.values()) as replaced_ids:
+        refuse_reentrant_call(partial(runner.forward_no_grad, batch))
+
     foreign_leaves = _foreign_leaves(output, runner.model)
-    replaced_ids = _replaced_ids(runner, batch, unreached.values())
     swapped = [
         name
         for name, parameter in unreached.items()
@@ -40,7 +47,7 @@ def refuse_swapped(runner: ModelRunner, batch: Any, output: Tensor, unreached: M
         raise ModelError(
             f"While it runs, the model uses other tensors in place of {abridge(swapped)}, so their gradients "
             "cannot be seen. That happens with FSDP1, torch.func.functional_call, and copies of a model.",
-            remedy=Phrase(
+            remedy=Phrase(  # which spells {params} as a keyword in Python, and as a flag in the command
                 "Call the model that was given, with its own parameters; shard it with fully_shard; or leave "
                 "these out with {params}."
             ),
@@ -68,7 +75,7 @@ def _is_substitute(leaf: Tensor, parameter: Tensor) -> bool:
     return has_distinct_values and torch.equal(leaf, parameter.to(leaf))
 
 
-class _RecordingTable(dict[str, Any]):
+class _RecordingParameterDict(dict[str, Any]):
     """A module's dict of parameters, which adds the id of each one that is replaced or deleted to a set."""
 
     def __init__(self, table: Mapping[str, Any], replaced_ids: set[int]) -> None:
@@ -86,14 +93,14 @@ class _RecordingTable(dict[str, Any]):
         super().__delitem__(name)
 
 
-def _replaced_ids(runner: ModelRunner, batch: Any, parameters: Collection[Tensor]) -> set[int]:
-    """The ids of the parameters that have left the model, or that leave it during one more forward pass."""
+@contextmanager
+def _recording_replacements(model: nn.Module, parameters: Collection[Tensor]) -> Iterator[set[int]]:
+    """Yield the ids of the parameters that have left the model, and add those that leave it meanwhile."""
     watched_ids = set(map(id, parameters))
-    replaced_ids = watched_ids - set(map(id, runner.model.parameters()))
+    replaced_ids = watched_ids - set(map(id, model.parameters()))
     with ExitStack() as undo:
-        for module in runner.model.modules():
+        for module in model.modules():
             table = parameter_table(module)  # module._parameters, which under TorchScript is not a dict
             if isinstance(table, dict) and not watched_ids.isdisjoint(map(id, table.values())):
-                replace_parameter_table(undo, module, _RecordingTable(table, replaced_ids))
-        runner.forward_no_grad(batch)
-    return replaced_ids
+                replace_parameter_table(undo, module, _RecordingParameterDict(table, replaced_ids))
+        yield replaced_ids

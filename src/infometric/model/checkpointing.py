@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
+from enum import IntEnum
 from functools import partial, wraps
 from typing import Any
 
@@ -40,6 +41,14 @@ _MAX_TOLERANCE = 1 / 16  # of that comparison, relative to the largest sampled m
 _TRIM_THRESHOLD = 2**25
 
 
+class PatchScope(IntEnum):
+    """The threads whose calls of ``torch.utils.checkpoint`` are taken over, from the fewest to the most."""
+
+    NO_THREAD = 0
+    CALLING_THREAD = 1
+    ALL_THREADS = 2
+
+
 def in_checkpointed_block() -> bool:
     """Whether a checkpointed block is running in this thread."""
     return _nesting_depth.get() > 0
@@ -63,7 +72,7 @@ class ActivationCheckpointing:
     def __init__(self, undo: ExitStack, model: nn.Module) -> None:
         self.model = model
         self._undo = undo
-        self._is_intercepting = False
+        self._scope = PatchScope.NO_THREAD
         self._parameters = [
             (module, name, parameter)
             for module in model.modules()
@@ -72,17 +81,17 @@ class ActivationCheckpointing:
         self._history = _RecomputeHistory()
         self._wrap_marked_layers(undo, model)
 
-    def intercept(self, all_threads: bool) -> None:
-        """Take over the calls of ``torch.utils.checkpoint`` in this thread or in all, until ``undo`` closes.
+    def intercept(self, scope: PatchScope) -> None:
+        """Take over the calls of ``torch.utils.checkpoint`` in those threads, until ``undo`` closes.
 
         That outlasts the forward pass, since a custom autograd function may checkpoint in its backward pass.
         """
-        if self._is_intercepting:
+        if scope <= self._scope:
             return
         patch = partial(compat.intercept_checkpoints, self._torch_checkpoint)
-        self._undo.enter_context(patch(all_threads))
+        self._undo.enter_context(patch(all_threads=scope == PatchScope.ALL_THREADS))
         self._undo.enter_context(also_when_recomputing(patch))  # a GPU's backward pass has its own thread
-        self._is_intercepting = True
+        self._scope = scope
 
     def _wrap_marked_layers(self, undo: ExitStack, model: nn.Module) -> None:
         layers = compat.disable_composable_checkpoints(undo, model)

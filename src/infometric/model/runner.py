@@ -147,6 +147,7 @@ class ModelRunner:
             helpers = stack.enter_context(eval_context(self.model, selected.values()))
             stack.enter_context(self.autocast_only_in_forward())
             helpers.writes.on_operation = self._checkpoint_detector.inspect_stack
+            self._checkpoint_detector.watch_worker_threads(stack, self.model)
             set_temporarily(stack, self, "_helpers", helpers)
             yield
             validate_weights(helpers.writes, selected, self.notes)

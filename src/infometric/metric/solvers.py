@@ -18,7 +18,7 @@ from infometric.metric.checks import as_nonnegative
 Operator = Callable[[Tensor], Tensor]
 Value = TypeVar("Value")
 
-_MIN_PROGRESS = 0.9  # each restart must shrink the residual below this fraction, or the solve has stalled
+_MAX_RESIDUAL_RATIO = 0.9  # of the residuals after and before a restart; beyond it, the solve has stalled
 
 
 class SolveError(InfometricError, ArithmeticError):
@@ -73,7 +73,7 @@ class ConjugateGradients:
         """
         rtol = self.rtol or default_rtol(rows.dtype)
         norms = _row_norms(rows)
-        target = rows.detach() / norms  # of unit length, so that squares neither overflow nor underflow
+        unit_rows = rows.detach() / norms  # so that squares neither overflow nor underflow
 
         def apply_damped(vectors: Tensor) -> Tensor:
             return apply(vectors).add(vectors, alpha=damping)
@@ -81,8 +81,8 @@ class ConjugateGradients:
         def apply_inverse(vectors: Tensor) -> Tensor:
             return self.solve(apply, vectors, damping).value
 
-        solution = torch.zeros_like(target)
-        residual = target
+        solution = torch.zeros_like(unit_rows)
+        residual = unit_rows
         residual_norm = float(residual.norm(dim=1).max())
         previous_norm = math.inf
         iterations = 0
@@ -90,36 +90,41 @@ class ConjugateGradients:
         # The recurrence's residual drifts from the true one, so measure the true one, and restart from it.
         # The comparisons are negated so that a NaN counts as a failure.
         while not residual_norm <= rtol:
-            if iterations >= self.max_iterations or not residual_norm < _MIN_PROGRESS * previous_norm:
+            has_progressed = residual_norm < _MAX_RESIDUAL_RATIO * previous_norm
+            if iterations >= self.max_iterations or not has_progressed:
                 outcome = "stalled at" if iterations < self.max_iterations else "only reached"
                 raise SolveError(
                     f"Conjugate gradients {outcome} a relative residual of {residual_norm:.2g} after "
                     f"{iterations:,} iterations; rtol is {rtol:.2g}.\n"
                     "Use more damping, a larger rtol, more iterations or float64."
                 )
+
+            # Aim at half of rtol, which leaves the other half for the drift.
             remaining = self.max_iterations - iterations
             iterations += self.descend(apply_damped, solution, residual.clone(), rtol / 2, remaining)
 
-            residual = target - apply_damped(solution)
+            residual = unit_rows - apply_damped(solution)
             previous_norm = residual_norm
             residual_norm = float(residual.norm(dim=1).max())
 
         value = with_symmetric_backward(rows, solution * norms, apply_inverse)
         return Solution(value, iterations, residual_norm)
 
-    def descend(self, damped: Operator, value: Tensor, residual: Tensor, rtol: float, budget: int) -> int:
+    def descend(
+        self, apply_damped: Operator, solution: Tensor, residual: Tensor, rtol: float, max_steps: int
+    ) -> int:
         """Run the conjugate gradient recurrence in place, and return the number of steps taken.
 
         Args:
-            damped: Multiplies rows by the damped matrix.
-            value: The approximate solutions ``(n, P)``, which are improved in place.
+            apply_damped: Multiplies rows by ``G + damping Id``.
+            solution: The approximate solutions ``(n, P)``, which are improved in place.
             residual: Their residuals ``(n, P)``, for right-hand sides of unit length; updated in place.
             rtol: A row takes no more steps once its residual's norm is at most this.
-            budget: The largest number of steps. Reaching it is not an error.
+            max_steps: The largest number of steps. Reaching it is not an error.
         """
-        directions = torch.zeros_like(value)
-        previous_rho = torch.ones_like(value[:, :1])
-        for step in range(budget):
+        directions = torch.zeros_like(solution)
+        previous_rho = torch.ones_like(solution[:, :1])
+        for step in range(max_steps):
             residual_norms = residual.norm(dim=1)
             if not residual_norms.max() < 1 / torch.finfo(residual_norms.dtype).eps:
                 raise SolveError(
@@ -137,7 +142,7 @@ class ConjugateGradients:
             rho = _row_dots(active_residual, preconditioned)
             direction = preconditioned + rho / previous_rho[active] * directions[active]
 
-            product = damped(direction)
+            product = apply_damped(direction)
             curvature = _row_dots(direction, product)
             if not (curvature > 0).all():
                 sign = "negative" if (curvature < 0).any() else "no"
@@ -147,11 +152,11 @@ class ConjugateGradients:
                 )
 
             step_size = rho / curvature
-            value.index_add_(0, active, step_size * direction)
+            solution.index_add_(0, active, step_size * direction)
             residual.index_add_(0, active, step_size * product, alpha=-1)
             directions[active] = direction
             previous_rho[active] = rho
-        return budget
+        return max_steps
 
 
 class _SymmetricBackward(torch.autograd.Function):
@@ -174,9 +179,9 @@ def with_symmetric_backward(rows: Tensor, result: Tensor, operator: Operator) ->
     return result
 
 
-def relative_residual(actual: Tensor, target: Tensor) -> float:
-    """The largest of ``|actual - target| / |target|`` over the rows of two tensors ``(n, P)``."""
-    residual = (actual - target).detach() / _row_norms(target)
+def relative_residual(actual: Tensor, expected: Tensor) -> float:
+    """The largest of ``|actual - expected| / |expected|`` over the rows of two tensors ``(n, P)``."""
+    residual = (actual - expected).detach() / _row_norms(expected)
     return float(residual.norm(dim=1).max())
 
 

@@ -1,8 +1,13 @@
-"""The counts that a run keeps beside its sums."""
+"""`Tally`, the counts that a run keeps while it sums squared per-example gradients into a Fisher matrix.
+
+They say what the run cost, and whether its error bars can be trusted. A *pass* is a backward pass of one
+example. A *position* is one prediction: a classifier has one for each example, and a language model one for
+each token.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 # The key of each field in a checkpoint. These are part of the file format, and must not change.
 _SCALAR_KEYS = {
@@ -28,25 +33,38 @@ def _counts() -> defaultdict[str, float]:
 
 @dataclass
 class Tally:
-    """Counts over one pass through the data. Every field is a sum, so tallies of disjoint examples add up.
+    """Counts over the examples read so far. Every field is a sum, so tallies of disjoint examples add up.
+
+    The second group of fields is for estimators that draw labels from the model, such as `Score`. A label's
+    *score* is the gradient of its log-likelihood with respect to the model's output.
+
+    The third group is for `Adaptive`, the estimator that spends passes until the error is small enough. It
+    plans them for one *pool* of consecutive batches at a time, from a *pilot*: a trial pass of each example,
+    whose gradient is measured and then discarded.
 
     Attributes:
-        examples: The examples that are in the sums.
-        positions: Their predictions that a loss would score, such as a text's tokens.
-        passes: Backward passes, summed over the examples.
-        exact_passes: The backward passes that an exact result would take, summed over the examples.
-        sampled_factors: How often output-space matrices had no closed form, and were estimated from draws.
-        noisy_diagonals: The batches whose diagonal from second derivatives was not exact.
-        expected_score_squared: Over the drawn labels, the expected squared norm of the score, which is the
-            log-likelihood's gradient with respect to the output.
-        score_squared: The squared norms of the scores that were drawn.
+        examples: The examples whose gradients have been summed.
+        positions: Their positions, without those that are masked or padding.
+        passes: The passes, summed over the examples.
+        exact_passes: The passes that an exact result would take, summed over the examples.
+        sampled_factors: The chunks of positions at which the information matrix over the model's output had
+            no closed form, and was estimated from drawn outcomes. If there are any, the result gets a note.
+        noisy_diagonals: The batches for which `NegativeHessian` or `Mixed` gave a diagonal that depends on
+            the drawn labels. These estimators use the log-likelihood's second derivatives.
+
+        expected_score_squared: The expectation of ``score_squared``, from a closed form.
+        score_squared: The squared norms of the drawn labels' scores.
         score_fourth: The fourth powers of those norms.
         score_eighth: The eighth powers of those norms.
-        surprises: For each monitored class, the drawn labels that went against its predicted probability.
-        pools: The pools of batches that `Adaptive` has finished.
-        pilot_examples: The examples that have had `Adaptive`'s pilot pass.
-        pilot_fourths: The pilot gradients' fourth powers, by parameter, or under ``""`` for the whole model.
-        predicted_variance: The variance that `Adaptive` predicted for its passes, by the same keys.
+        surprises: For each class, the draws that chose it although its probability was at most a half, or
+            missed it although that was at least a half. Of many classes, only an evenly spaced few are
+            counted, and the keys number those. The counts are whole, but typed like the other mappings.
+
+        pools: The finished pools.
+        pilot_examples: The examples that have had a pilot.
+        pilot_fourths: The fourth powers of the pilot gradients' elements, by the parameter's name, or under
+            ``""`` for the whole model.
+        predicted_variance: The variance that the planned passes were predicted to add, by the same keys.
     """
 
     examples: int = 0
@@ -78,8 +96,8 @@ class Tally:
     def load_records(self, *records: Mapping[str, float]) -> None:
         """Replace the counts by the sum of some results of `to_record`. Unknown keys are ignored."""
         for name, key in _SCALAR_KEYS.items():
-            number_type = type(getattr(Tally, name))
-            setattr(self, name, number_type(sum(record.get(key, 0) for record in records)))
+            total = sum(record.get(key, 0) for record in records)
+            setattr(self, name, int(total) if name in _INTEGER_FIELDS else float(total))
 
         for name, prefix in _MAPPING_KEYS.items():
             counts = _counts()
@@ -89,3 +107,6 @@ class Tally:
                     if key_prefix == prefix:
                         counts[item] += count
             setattr(self, name, counts)
+
+
+_INTEGER_FIELDS = {entry.name for entry in fields(Tally) if isinstance(entry.default, int)}

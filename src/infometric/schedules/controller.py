@@ -1,7 +1,8 @@
 """Choose and run the backward passes of one pool of batches, so that `Adaptive` stays within its target.
 
-The pilot pass gives each example's *size*, the norm of its diagonal. Its *effort*, roughly the passes that it
-gets, is its size divided by a threshold (see `allocation`). A bisection finds the largest threshold whose
+A *pool* is a few consecutive batches. The *pilot pass*, a trial backward pass whose gradient is discarded,
+gives each example's *size*: the norm of its Fisher diagonal. An example's *effort*, roughly the passes that
+it gets, is its size divided by a threshold (see `allocation`). A bisection finds the largest threshold whose
 predicted variance fits the budget of every *part*: the whole model, or each parameter (see `budget`).
 
 The prediction can be wrong, so the variance is measured after the passes have run. If it is too large, the
@@ -30,8 +31,8 @@ from infometric.schedules.tails import tail_shares
 _MIN_PROBABILITY = 0.02  # the pilot pass can understate an example, so none is weighted more than fiftyfold
 _MIN_KEPT_EXAMPLES = 32  # expected in a run, or the variance of subsampling could go unseen
 _MAX_PROBE_SIZE = 1 / 4  # of the allowed error, so that the error is a sum of many terms
-_MARGIN = 0.95  # the share of the allowed variance that is planned for
-_MARGIN_WITH_MAX_PASSES = 0.6  # a second attempt would then have few passes left
+_PLANNED_SHARE = 0.95  # of the allowed variance; the rest is a reserve
+_PLANNED_SHARE_WITH_MAX_PASSES = 0.6  # a second attempt would then have few passes left
 _STANDARD_DEVIATIONS = 3  # the measured variance is itself random, and this many deviations of it must fit
 _RETRY_FACTOR = 1.5  # a retry multiplies the efforts by this many times the overshoot
 _MAX_EFFORT_GROWTH = 16  # from one attempt to the next
@@ -134,8 +135,8 @@ class PoolController:
 
     def _available_variance(self) -> FloatArray:
         new_signal = self._budget.by_part(self._pilot.signals()) if self._pilot else np.zeros(1)
-        margin = _MARGIN_WITH_MAX_PASSES if self._max_passes else _MARGIN
-        return self._budget.available(self._before, new_signal, self._step.tally, margin)
+        planned_share = _PLANNED_SHARE_WITH_MAX_PASSES if self._max_passes else _PLANNED_SHARE
+        return self._budget.available(self._before, new_signal, self._step.tally, planned_share)
 
     def _min_efforts(self) -> FloatArray:
         """The lowest effort that each example may get, however small it looked."""
@@ -204,9 +205,9 @@ class PoolController:
         """Add the finished pool to the tally, from which later pools are planned."""
         tally = self._step.tally
         tally.pools += 1
-        self._budget.add_counts(tally.predicted_variance, predicted_variance)
+        self._budget.add_to(tally.predicted_variance, predicted_variance)
         if self._pilot:
-            self._budget.add_counts(tally.pilot_fourths, self._fourths.sum(0))
+            self._budget.add_to(tally.pilot_fourths, self._fourths.sum(0))
             tally.pilot_examples += self._step.examples
             tally.passes += self._pilot.passes
 
@@ -216,11 +217,13 @@ def one_probe_suffices(budget: VarianceBudget, step: StepWithGraph) -> bool:
     if not step.tally.pilot_examples:
         return False
     so_far = budget.signals_and_variances()
-    available = budget.available(so_far, new_signal=np.zeros(1), tally=step.tally, margin=_MARGIN)
+    available = budget.available_variance(
+        so_far, new_signal=np.zeros(1), tally=step.tally, planned_share=_PLANNED_SHARE
+    )
     loads = safe_divide(_mean_fourths(budget, step.tally), available)
     return bool(loads.max() <= min(1 / (2 * step.examples), _MAX_PROBE_SIZE**2))
 
 
 def _mean_fourths(budget: VarianceBudget, tally: Tally) -> FloatArray:
     """An example's squared size in each part, averaged over the pilot passes so far."""
-    return budget.read_counts(tally.pilot_fourths) / tally.pilot_examples
+    return budget.to_array(tally.pilot_fourths) / tally.pilot_examples

@@ -1,7 +1,13 @@
-"""The optimizer's hyperparameters: their defaults, and the checks of the user's values.
+"""The hyperparameters of `NaturalGradient`: their defaults, and the checks of the user's values.
 
-A *relative* damping is a multiple of the metric's mean eigenvalue. A *structure* is the form in which the
-metric is stored, such as ``"dense"`` or ``"kfac"``.
+A step subtracts a multiple of the *direction* ``(G + damping Id)^-1 gradient``. The *metric* ``G``, such as
+the Fisher matrix, is measured on batches of data. Its *structure* is the form in which it is stored, such as
+``"dense"`` or ``"kfac"``; an ``"implicit"`` one is not stored at all. A *relative* damping is a multiple of
+the metric's mean eigenvalue.
+
+Without a closure, a step has a fixed damping. With one, it does a line search, and adapts the damping to how
+that went. It is on a *full batch* only if the closure's loss is also the same function as in the last step.
+Every other step, with or without a closure, is on a *minibatch*.
 """
 
 import math
@@ -34,12 +40,13 @@ class Hyperparameters:
     Attributes:
         lr: The longest step on a minibatch, as a multiple of the direction.
         full_batch_lr: The longest step of a line search on a full batch; infinite unless the user set a rate.
-        minibatch_damping: The relative damping on a minibatch; with a closure, its least value.
-        initial_damping: The relative damping from which the adaptation starts.
-        max_divergence: The bound of the trust region; None for the default, which depends on the family.
+        minibatch_damping: The relative damping on a minibatch; with a closure, a floor under the adapted one.
+        initial_damping: The relative damping with a closure, before it has adapted.
+        max_divergence: How far a step may change the model's predictions, as a KL divergence or a squared
+            energy distance. None for the default, which depends on the kind of distribution predicted.
         weight_decay: The weight of the penalty on the parameters' squared norm.
         averaging: The factor by which each step decays the metric's running average.
-        refresh: The number of steps between two measurements of the metric.
+        refresh: The most steps for which a measurement of the metric is used; 1 measures it at every step.
     """
 
     lr: float
@@ -52,17 +59,19 @@ class Hyperparameters:
     refresh: int
 
     @classmethod
-    def from_group(cls, group: Mapping[str, Any], structure: str, parameters: int, has_closure: bool) -> Self:
+    def from_group(
+        cls, group: Mapping[str, Any], structure: str, parameter_count: int, has_closure: bool
+    ) -> Self:
         """Read a parameter group, which schedulers and users may change between steps.
 
-        The defaults depend on the metric's ``structure``, the number of ``parameters``, and whether the step
-        has a closure.
+        The defaults depend on the metric's ``structure``, on whether the step has a closure, and on
+        ``parameter_count``, the number of elements of all trained parameters.
         """
         defaults = structure_defaults(structure)
 
         lr = as_nonnegative("lr", group["lr"])
         is_scheduled = "initial_lr" in group or lr != DEFAULT_LR  # a torch scheduler adds that key
-        has_default_lr = group["default_lr"] and not is_scheduled
+        has_default_lr = group["default_lr"] and not is_scheduled  # the key is True if no lr was given
 
         damping = group["relative_damping"]
         if damping is not None and as_nonnegative("relative_damping", damping) == 0:
@@ -74,11 +83,15 @@ class Hyperparameters:
         if divergence is not None and not (isinstance(divergence, Real) and float(divergence) > 0):
             raise ArgumentError(f"max_divergence must be positive, or inf for no limit, not {divergence!r}.")
 
+        # A rule of thumb: the larger a model, the further its mean eigenvalue lies below the eigenvalues
+        # that a minibatch can measure.
+        default_damping = defaults.damping * math.sqrt(parameter_count)
+
         averaging, refresh = _averaging_and_refresh(group, structure, has_closure)
         return cls(
             lr=lr,
             full_batch_lr=math.inf if has_default_lr else lr,
-            minibatch_damping=float(damping or defaults.damping * math.sqrt(parameters)),
+            minibatch_damping=float(damping or default_damping),
             initial_damping=float(damping or _DEFAULT_INITIAL_DAMPING),
             max_divergence=None if divergence is None else float(divergence),
             weight_decay=as_nonnegative("weight_decay", group["weight_decay"]),
@@ -88,7 +101,7 @@ class Hyperparameters:
 
 
 def _averaging_and_refresh(group: Mapping[str, Any], structure: str, has_closure: bool) -> tuple[float, int]:
-    """The two hyperparameters that carry a measurement over to later steps, which needs a stored matrix."""
+    """The two hyperparameters that let later steps reuse a measured metric. Both need it to be stored."""
     stores_matrix = bool(STRUCTURES[structure].blocks)
 
     refresh = group["refresh"]

@@ -26,8 +26,9 @@ from infometric.metric.blocks import Block, DenseBlock, DiagonalBlock, SingularE
 from infometric.metric.checks import require_dense_fits
 from infometric.metric.error_propagation import stderr_of_sum, unpack_stderr
 from infometric.metric.file_format import MetricFile, block_classes
+from infometric.metric.lazy_tensors import LazyTensors
 from infometric.metric.lowrank import LowRankBlock
-from infometric.metric.margins import MarginsBlock, OnDemand, RowsAndColumns
+from infometric.metric.margins import MarginsBlock, RowsAndColumns
 from infometric.metric.resizing import (
     note_padding,
     pad_blocks,
@@ -99,7 +100,7 @@ class BlockDiagonal(Metric):
     def diagonal(self) -> Mapping[str, Tensor]:
         shapes = self.layout.shapes
         if blocks := self._margins_blocks:
-            return OnDemand(blocks, lambda name: blocks[name].diagonal().view(shapes[name]))
+            return LazyTensors(blocks, lambda name: blocks[name].diagonal().view(shapes[name]))
 
         diagonals: dict[str, Tensor] = {}
         with self._full_precision():
@@ -116,7 +117,7 @@ class BlockDiagonal(Metric):
         def diagonal_stderr(name: str) -> Tensor:
             return blocks[name].diagonal_stderr(margin_stderr[name]).view(self.layout.shapes[name])
 
-        return OnDemand(blocks, diagonal_stderr)
+        return LazyTensors(blocks, diagonal_stderr)
 
     def margins(self) -> dict[str, RowsAndColumns]:
         if not self._margins_blocks:

@@ -1,8 +1,19 @@
-"""The block of the ``"margins"`` structure: a weight's diagonal, stored as its row sums and column sums."""
+"""The ``"margins"`` structure: a Fisher matrix of which only some sums over the diagonal are stored.
+
+A *structure* is a form in which the matrix is stored, and a *block* is the part of it for some parameters.
+
+The diagonal has one number for each element of a weight, so it can be laid out as a table in the weight's
+shape. Its *margins* are that table's row sums and column sums. Where the table itself is needed, it is
+approximated by the one of rank one with the same margins, ``outer(row sums, column sums) / total``:
+
+    true table    row sums    column sums    approximation
+      1  3           4           4  4            2  2
+      3  1           4                           2  2
+"""
 
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -20,7 +31,8 @@ _STACKED_EXPERTS = re.compile(r"expert[^.]*(\.[^.\d][^.]*)*$", re.IGNORECASE)
 def as_stack(name: str, shape: Sequence[int]) -> tuple[int, int, int]:
     """A parameter's shape as a stack of matrices: ``(matrices, rows, columns)``.
 
-    Experts that are stacked in one tensor are a matrix each. Any other parameter is one matrix, with axis 0
+    A mixture-of-experts layer may keep the weights of all its experts in one tensor, which is recognised by
+    its name and its three axes. Each expert is then a matrix. Any other parameter is one matrix, with axis 0
     as its rows, and all further axes as its columns.
 
     >>> as_stack("conv.weight", (8, 3, 5)), as_stack("mlp.experts.down", (8, 3, 5)), as_stack("bias", (8,))
@@ -33,17 +45,16 @@ def as_stack(name: str, shape: Sequence[int]) -> tuple[int, int, int]:
 
 def margins_of(name: str, diagonal: Tensor) -> RowsAndColumns:
     """The row sums and the column sums of one parameter's diagonal, as `Metric.margins` returns them."""
-    stack = diagonal.reshape(as_stack(name, diagonal.shape))
-    return stack.sum(2).squeeze(0), stack.sum(1).squeeze(0)
+    tables = diagonal.reshape(as_stack(name, diagonal.shape))
+    return tables.sum(2).squeeze(0), tables.sum(1).squeeze(0)
 
 
 @dataclass(frozen=True, eq=False)
 class MarginsBlock(Block):
     """A diagonal matrix over one parameter, of which only the row and column sums are known.
 
-    The diagonal has one element for each of the parameter's, and the sums are taken in the parameter's shape
-    (see `as_stack`). In that shape, each matrix of the diagonal is taken to be the rank-one table with those
-    sums: ``outer(rows, columns) / total``.
+    If the parameter is a stack of several matrices (see `as_stack`), each has its own sums, and its own
+    approximation of rank one.
 
     Attributes:
         values: The row sums of all matrices, and then their column sums: ``(matrices * (rows + columns),)``.
@@ -52,8 +63,8 @@ class MarginsBlock(Block):
 
     values: Tensor
     stack: Sequence[int]
-    kind = "margins"
-    linear_in = "values"
+    kind = "margins"  # the name of this class in a file
+    linear_in = "values"  # the field to scale, in order to scale the block
 
     def __post_init__(self) -> None:
         matrices, rows, columns = self.stack
@@ -67,6 +78,7 @@ class MarginsBlock(Block):
 
     @property
     def eigenvalues(self) -> Tensor:
+        """The approximated diagonal ``(size,)``. A diagonal matrix's elements are its eigenvalues."""
         row_sums, column_sums = self._split_by_matrix(self.values)
         totals = column_sums.sum(1, keepdim=True)
         column_shares = column_sums / totals.where(totals > 0, 1)
@@ -76,9 +88,11 @@ class MarginsBlock(Block):
         return self.eigenvalues
 
     def rotate(self, rows: Tensor) -> Tensor:
+        """Take vectors ``(n, size)``, one in each row, to the eigenbasis. Here they are in it already."""
         return rows
 
     def unrotate(self, rows: Tensor) -> Tensor:
+        """The inverse of `rotate`."""
         return rows
 
     def split(self, values: Tensor) -> RowsAndColumns:
@@ -89,8 +103,9 @@ class MarginsBlock(Block):
     def diagonal_stderr(self, margin_stderr: Tensor) -> Tensor:
         """The standard errors ``(size,)`` of `diagonal`, from those of `values`.
 
-        An element is the product of its row's sum and its column's, so their relative errors are added in
-        quadrature. That is the noise of the rank-one approximation, not its distance from the true diagonal.
+        An element is ``row sum * column sum / total``. The two sums' relative errors are added in quadrature,
+        as if they were independent and the total were exact. That estimates the noise of the rank-one
+        approximation, not its distance from the true diagonal.
         """
         _, _, columns = self.stack
         if columns == 1:  # a vector's row sums are its elements
@@ -109,26 +124,3 @@ class MarginsBlock(Block):
         matrices, rows, columns = self.stack
         for_rows, for_columns = values.split([matrices * rows, matrices * columns])
         return for_rows.view(matrices, rows), for_columns.view(matrices, columns)
-
-
-class OnDemand(Mapping[str, Tensor]):
-    """A mapping that computes a tensor at each look-up, for tensors that are too large to hold together."""
-
-    def __init__(self, names: Collection[str], compute: Callable[[str], Tensor]) -> None:
-        self._names = names
-        self._compute = compute
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self._compute(name)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names  # the default would compute the tensor
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def __repr__(self) -> str:
-        return f"<{len(self):,} tensors, each made when it is asked for>"

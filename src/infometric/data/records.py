@@ -21,8 +21,13 @@ class Record:
 
     Attributes:
         row: Where the example is, counted from 1: its line in a text file, or else its position.
-        value: By the reader's kind, a tuple of one or two texts, a `Chat`, a dict of lists of token ids,
-            a dict of arrays, or the path of an image.
+        value: The example itself. Its type depends on the reader's ``kind``:
+
+            - ``"texts"``: a tuple of one or two strings.
+            - ``"chats"``: a `Chat`.
+            - ``"token ids"``: a dict of lists of integers, such as ``"input_ids"``.
+            - ``"arrays"``: a dict of NumPy arrays.
+            - ``"images"``: the path of the image's file.
         label: The example's label as it was saved, or None.
     """
 
@@ -50,14 +55,23 @@ class Reader(Protocol):
     def __iter__(self) -> Iterator[Record]: ...
 
     def check_and_serialize(self, limit: int | None) -> Iterator[tuple[int, bytes]]:
-        """Check the first ``limit`` records, and yield ``(count, bytes)`` for `opening.check_records`.
+        """Read the first ``limit`` records, or all for None, so that they can be counted and hashed.
 
-        That adds up the counts to get the number of records, and hashes the bytes.
+        Yields:
+            Pairs ``(count, bytes)``. The counts add up to the number of records, and the bytes, in order,
+            identify their content. A pair may stand for one record, for many, or for none.
+
+        Raises:
+            DataError: A record is malformed.
         """
 
 
 def data_error(path: Origin, row: int | None, message: str) -> DataError:
-    """Build an error of one line that names the file and the row. The message may be a `Phrase`."""
+    """Build an error of one line that names the file and the row.
+
+    The message may be a `Phrase`: a string whose options can be respelled, as ``--max-length`` for the
+    command and ``max_length`` for Python. An f-string would lose that, so the whole line is a `Phrase` too.
+    """
     if row is None:
         return DataError(Phrase("{path}: {message}", path=path, message=message))
     return DataError(Phrase("{path}, row {row}: {message}", path=path, row=row, message=message))

@@ -1,5 +1,11 @@
 """The interface to the cumulants of a sufficient statistic, on which the variance theory is built.
 
+An exponential family has ``log p(y) = natural . t(y) - A(natural)``, up to a term in ``y`` alone. For a
+classifier with C classes, the *natural parameter* is the logits, and the *sufficient statistic* ``t(y)`` is
+the one-hot label, whose mean is the probabilities. The first three *cumulants* of ``t`` are its mean, its
+covariance and its third central moment. The fourth is the fourth central moment less that of a Gaussian with
+the same covariance.
+
 `Cumulants` has three implementations: `CategoricalCumulants` for the categorical family, `ExplicitCumulants`
 for the other closed forms, and `AutodiffCumulants` for a user's family.
 """
@@ -20,10 +26,13 @@ from infometric.core.numerics import cast_like
 
 @dataclass(frozen=True)
 class QuadratureNode:
-    """One node of a quadrature rule that is exact for the central moments of orders 2, 3 and 4.
+    """One term of a weighted sum that gives the statistic's central moments of orders 2, 3 and 4 exactly.
 
-    The central moment of order m is the sum, over the nodes, of the weight for that order times the m-fold
-    outer product of ``vector``. Weights may be negative.
+    A moment of order 4 has ``C^4`` entries, but a backward pass takes one vector. So the moment of order m is
+    written as a sum over nodes: the weight for that order, times the m-fold outer product of ``vector``.
+
+    A classifier has a node for each label. Its vector is the one-hot label less the probabilities, and all
+    three weights are the label's probability. For other families the weights differ, and may be negative.
 
     Attributes:
         vector: The node, ``(..., C)``.
@@ -44,6 +53,8 @@ class Cumulants(ABC):
     Get them from `ExponentialFamily.cumulants`. They determine the variance of the Fisher estimators that
     sample labels (Soen and Sun, 2021, Theorems 4 and 6).
 
+    For a classifier, ``t(y)`` is the one-hot label, and the natural parameter is the logits.
+
     The leading axes ``...`` of every shape index the positions, such as examples or tokens, each with its own
     distribution. The statistic is flattened to size C, which is 1 for a scalar family. With
     ``delta = t - mean``, the methods use these tensors:
@@ -51,7 +62,8 @@ class Cumulants(ABC):
     - ``I_ab = E[delta_a delta_b]``, the covariance. It is the Fisher information with respect to the
       natural parameter (Lemma 2).
     - ``K_abcd = E[delta_a delta_b delta_c delta_d]``, the fourth central moment.
-    - ``T_abcd = K_abcd - I_ab I_cd``, the *excess*. It is the covariance of ``delta delta^T``.
+    - ``T_abcd = K_abcd - I_ab I_cd``, the *excess*. It is the covariance of ``delta delta^T``. It is not the
+      fourth cumulant, as in "excess kurtosis": for a scalar, ``T = K - I^2`` and that is ``K - 3 I^2``.
 
     Attributes:
         mean: The first cumulant, ``(..., C)``.
@@ -93,7 +105,8 @@ class Cumulants(ABC):
     def moment(self, u: Tensor, v: Tensor, w: Tensor, x: Tensor) -> Tensor:
         """Contract the fourth central moment ``K`` with four vectors ``(..., C)``.
 
-        With ``k4`` the fourth cumulant (Soen and Sun, Lemma 5),
+        The result is ``E[(u . delta) (v . delta) (w . delta) (x . delta)]``, one number per position. With
+        ``k4`` the fourth cumulant (Soen and Sun, Lemma 5),
 
             K(u, v, w, x) = k4(u, v, w, x) + I(u, v) I(w, x) + I(u, w) I(v, x) + I(u, x) I(v, w).
         """
@@ -113,14 +126,21 @@ class Cumulants(ABC):
         return self._materialise(self.moment, 4)
 
     def marginals(self) -> tuple[Tensor, Tensor]:
-        """The variance ``I_aa`` and the fourth central moment ``K_aaaa`` of each entry, ``(..., C)`` each."""
+        """The moments of each entry of the statistic by itself, that is, of its marginal distribution.
+
+        Returns:
+            The variances ``I_aa`` and the fourth central moments ``K_aaaa``, ``(..., C)`` each.
+        """
         basis = self._standard_basis()
         variances = self.contract(basis, basis)
         fourth_moments = self.moment(basis, basis, basis, basis)
         return variances.movedim(0, -1), fourth_moments.movedim(0, -1)
 
     def information_norm(self, q: float = 2) -> Tensor:
-        """The entrywise ``q``-norm of the covariance ``I`` at each position: Frobenius by default."""
+        """The entrywise ``q``-norm of the covariance ``I`` at each position: Frobenius by default.
+
+        It is ``q`` because `infometric.bounds` pairs it with a ``p``-norm, where ``1/p + 1/q = 1``.
+        """
         return entrywise_norm(self.tensor(2), q, (-2, -1))
 
     def excess_norm(self, q: float = 2) -> Tensor:
@@ -134,7 +154,8 @@ class Cumulants(ABC):
     @property
     def node_count(self) -> int:
         """The number of `nodes`."""
-        # The number of distinct entries of a symmetric tensor of order 4.
+        # The nodes' weights are the unknowns of a linear system, which has an equation for each distinct
+        # entry of a symmetric tensor of order 4.
         return math.comb(self.mean.shape[-1] + 3, 4)
 
     @abstractmethod
@@ -198,7 +219,10 @@ def dot(u: Tensor, v: Tensor) -> Tensor:
 
 
 def entrywise_norm(tensor: Tensor, p: float, dim: int | tuple[int, ...] | None = None) -> Tensor:
-    """The ``p``-norm of the elements along ``dim``, scaled first so that their powers stay in range."""
+    """The ``p``-norm of the elements along ``dim``, scaled first so that their powers stay in range.
+
+    The tensor must be in float64: in float32 the floor under the scale is 0, and zeros would give NaN.
+    """
     largest: Tensor = torch.linalg.vector_norm(tensor, math.inf, dim, keepdim=True).clamp_min(1e-300)
     norms: Tensor = torch.linalg.vector_norm(tensor / largest, p, dim)
     return norms * largest.view(norms.shape)

@@ -2,6 +2,7 @@
 
 This extends Soen and Sun's Theorem 10 from one input to a data set, whose Fisher has a far higher rank.
 `infometric.bounds` defines the letters. A *position* is one prediction of an example, such as a token.
+A *sweep* reads the whole data set once.
 """
 
 from collections.abc import Iterator, Sequence
@@ -96,8 +97,8 @@ def dataset_psd_probability(
         return Bound(0.0, vacuous=True, note=_SINGULAR_NOTE)
     if probes is None:
         return probability_bound(float(deviation.squared_norms) / sweep.examples**2, samples)
-    numerator, stderr = mean_and_stderr(deviation.squared_norms / sweep.examples**2)
-    return probability_bound(numerator, samples, stderr)
+    failure_bound, stderr = mean_and_stderr(deviation.squared_norms / sweep.examples**2)
+    return probability_bound(failure_bound, samples, stderr)
 
 
 class _WhitenedDeviation:

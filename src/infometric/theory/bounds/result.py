@@ -8,6 +8,9 @@ from dataclasses import dataclass
 class Bound:
     """The value of a bound, and whether it says anything. ``float(bound)`` is the value.
 
+    The function that returns it says which side it bounds. Norms and distances are bounded from above, and
+    probabilities and eigenvalues from below.
+
     Attributes:
         value: The bound.
         vacuous: Whether the bound says nothing, as "the probability is at least 0" does.
@@ -41,20 +44,23 @@ class Bound:
 def norm_bound(
     value: float, note: str = "", *, actual: float | None = None, stderr: float | None = None
 ) -> Bound:
-    """An upper bound on a norm. It is infinite, and vacuous, if ``value`` has overflowed."""
+    """An upper bound on a norm. It is infinite, and vacuous, if ``value`` has overflowed or is NaN."""
     if math.isfinite(value):
         return Bound(value, note=note, actual=actual, stderr=stderr)
     return Bound(math.inf, vacuous=True, note=note, actual=actual, stderr=stderr)
 
 
-def probability_bound(numerator: float, samples: int, stderr: float | None = None) -> Bound:
-    """The lower bound ``1 - numerator / samples`` on a probability, as Markov's inequality gives it.
+def probability_bound(failure_bound: float, samples: int, stderr: float | None = None) -> Bound:
+    """The lower bound ``1 - failure_bound / samples`` on the probability that an estimate succeeds.
 
-    ``stderr`` is the standard error of the ``numerator``, if that is an estimate.
+    Args:
+        failure_bound: Markov's upper bound on the probability of failure with one sample. It may exceed 1.
+        samples: The number of independent samples that the estimate averages.
+        stderr: The standard error of ``failure_bound``, if that is itself estimated.
     """
-    if numerator >= samples:
+    if failure_bound >= samples:
         qualifier = "more than" if stderr is None else "about"
         return Bound(
-            0.0, vacuous=True, note=f"It takes {qualifier} {numerator:,.4g} samples to say anything."
+            0.0, vacuous=True, note=f"It takes {qualifier} {failure_bound:,.4g} samples to say anything."
         )
-    return Bound(1 - numerator / samples, stderr=None if stderr is None else stderr / samples)
+    return Bound(1 - failure_bound / samples, stderr=None if stderr is None else stderr / samples)

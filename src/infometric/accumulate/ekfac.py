@@ -1,5 +1,8 @@
 """EKFAC: KFAC's eigenvectors, with corrected eigenvalues (George et al., 2018).
 
+KFAC keeps one *block* of the Fisher for each linear map: the matrix over that map's weight and bias, as a
+Kronecker product. A *sweep* is one reading of the whole data set.
+
 The best eigenvalues for a basis are the mean squares of the per-example gradients in that basis. So a first
 sweep over the data computes KFAC, and a second one rotates the gradients into its eigenbasis and sums their
 squares. The axes ``kbgt`` are the backward passes, the examples, a map's groups, and its tokens or pixels.

@@ -1,6 +1,8 @@
 """The margins structure: each weight's Fisher diagonal, summed along its rows and along its columns.
 
-An ``m x n`` weight then needs ``m + n`` sums instead of ``m * n``, which is what lets a large model fit.
+The diagonal has a number for each element of a weight, so it can be laid out in the weight's shape. Its
+*margins* are the row sums and column sums in that shape. An ``m x n`` weight then needs ``m + n`` sums
+instead of ``m * n``, which is what lets a large model fit.
 """
 
 import math

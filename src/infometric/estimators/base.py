@@ -6,6 +6,7 @@ backward pass. An estimator never runs the model itself.
 
 A batch's output has B examples of T *positions*: one for a classifier, and one for each token for a language
 model. Each position has a matrix over its outputs, and a *factor* of that (see `geometry.factors`).
+The *family* is the kind of distribution that the output describes, such as categorical for logits.
 """
 
 from abc import ABC, abstractmethod

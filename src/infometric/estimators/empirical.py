@@ -1,4 +1,8 @@
-"""`Empirical`: squared gradients at the data's own labels."""
+"""`Empirical`: squared gradients at the data's own labels.
+
+The gradients are of the log-likelihood under the *family*, the kind of distribution that the model's output
+describes, such as categorical for logits. A *position* is one prediction, such as a token's.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass

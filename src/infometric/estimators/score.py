@@ -1,7 +1,11 @@
 """`Score`: the Monte Carlo estimate of the Fisher, from labels that are drawn from the model.
 
 A label's *score* is the gradient of its log-likelihood with respect to the model's output. A *row* is one
-prediction, such as a token's, and ``event`` is the shape of its output (see `positions`).
+prediction, such as a token's, and ``event`` is the shape of its output (see `positions`). The *family* is the
+kind of distribution that the output describes, such as categorical for logits.
+
+A *surprise* is a draw that goes against the odds: of an unlikely class, or not of a likely one. Those carry
+most of a classifier's information, so the error bars need enough of them.
 """
 
 import math

@@ -2,6 +2,9 @@
 
 This file has the interface that all structures share. The public methods check their arguments, convert
 vectors to rows ``(n, P)``, and call the private methods that `BlockDiagonal` and `Implicit` implement.
+
+A *structure* is the form in which the matrix is kept, such as its diagonal. A *block* is the part of it over
+some of the parameters. A weight's *margins* are the row and column sums of its diagonal, in its own shape.
 """
 
 from abc import ABC, abstractmethod

@@ -1,5 +1,8 @@
 """`Block`, the unit that stored metrics are made of, and the diagonal and dense kinds of it.
 
+A *metric* is a symmetric matrix over a model's parameters, such as the Fisher. A *block* is a square on its
+diagonal that covers some of them, such as one layer's. Outside its blocks, a stored metric is zero.
+
 A block supplies its eigenvalues and the rotations to and from its eigenbasis. Products, solves, determinants
 and samples follow from those. The other kinds are in kronecker.py, lowrank.py and margins.py.
 """

@@ -1,5 +1,7 @@
 """Write a stored metric to a safetensors file, and read and validate one. docs/file-format.md is the spec.
 
+A stored metric is block-diagonal. Each *block*, the matrix over some of the parameters, is saved by itself.
+
 While a file is parsed, anything malformed raises a built-in error, such as `ValueError` or `KeyError`. One
 place turns those into a `FileError` that names the file.
 """

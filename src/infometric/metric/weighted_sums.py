@@ -1,6 +1,9 @@
 """The steps that all weighted sums of metrics share: check the terms, add blocks, and merge provenance.
 
 ``first + second``, `combine` and model merging are built from them. error_propagation.py has the error bars.
+
+A *block* is the part of a stored matrix over some of the parameters, and *provenance* is the record of the
+run that computed it.
 """
 
 from collections import defaultdict

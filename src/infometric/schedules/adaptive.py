@@ -1,8 +1,9 @@
-"""`Adaptive`: accuracy on demand.
+"""`Adaptive`: an estimator that runs backward passes until the Fisher's diagonal is accurate enough.
 
-With ``error="dataset"``, it works on one pool of consecutive batches at a time (`pool`):
+With ``error="dataset"``, it works on one *pool*, a few consecutive batches, at a time (`pool`):
 
-1. A pilot pass estimates how much variance each example would add (`pilot`).
+1. A *pilot pass* estimates how much variance each example would add (`pilot`). It is a trial with a *probe*,
+   a backward pass of a random vector, whose gradient is then discarded.
 2. The variance that the target still allows (`budget`) is shared out, which gives each example its number of
    backward passes (`allocation`).
 3. Those passes are run. If the measured variance is too large after all, they are undone and run again

@@ -3,6 +3,8 @@
 A *probe* is one backward pass of a random vector (see `estimators.probe`). Its gradient ``g`` gives the
 example's diagonal ``g**2``, whose norm is the example's *size*. The passes that follow are chosen from these
 gradients, so keeping them in the result would bias it. They are discarded.
+
+The passes are chosen for one *pool*, a few consecutive batches, at a time.
 """
 
 from collections.abc import Iterator
@@ -56,7 +58,8 @@ class PilotPass(Accumulator):
     """Collects the norms of the pilot gradients of one `Pool` of batches, without forming a diagonal.
 
     Args:
-        accumulator: The run's own accumulator. The norms are those of what it sums, such as margins.
+        accumulator: The run's own accumulator. The norms are those of what it sums, such as a weight's
+            row and column sums.
         probes: The number of probes for each example.
 
     Attributes:

@@ -1,5 +1,8 @@
 """Hold batches back after their forward pass, so that examples from any of them can be run together.
 
+The batches that are held are a *pool*. `Adaptive` gives each of its examples as many backward passes as the
+target for the error calls for.
+
 Most examples of a batch need few backward passes, and a few need many. Regrouping the examples of several
 batches by their need avoids running a whole batch for its hardest example.
 """

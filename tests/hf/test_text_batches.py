@@ -146,6 +146,14 @@ def test_another_kind_of_model_is_refused(tokenizer, architecture):
         im.fisher(other, list(im.text_batches(TEXTS, tokenizer)), "categorical")
 
 
+@pytest.mark.parametrize("too_small", [{"vocab_size": 3}, {"n_positions": 2}], ids=str)
+def test_another_models_tokenizer_or_too_many_tokens_are_explained(tokenizer, too_small):
+    sizes = {"vocab_size": len(tokenizer), "n_embd": 4, "n_layer": 1, "n_head": 1} | too_small
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
+    with pytest.raises(im.DataError, match="own tokenizer, and a max_length"):
+        im.fisher(model, im.text_batches(TEXTS, tokenizer), "categorical")
+
+
 def test_a_model_of_ones_own_must_say_which_positions_count(tokenizer):
     bigram = nn.Embedding(len(WORDS), len(WORDS)).double()
     batches = im.text_batches(CHATS[:2], tokenizer)

@@ -347,6 +347,18 @@ def test_masked_classes_do_not_hide_an_edit(tmp_path, family):
         run(tmp_path, **masking(0.01))
 
 
+@pytest.mark.skipif(not hasattr(torch.cpu, "get_capabilities"), reason="torch does not describe the CPU")
+def test_an_offset_of_all_logits_hides_no_edit_and_may_round_differently(tmp_path):
+    offset = torch.tensor([-1000, -1000, -1000, -torch.inf])
+    first = run(tmp_path, forward=lambda model, batch: model(batch[0]) + offset)
+    reordered = run(tmp_path, forward=lambda model, batch: (3 * model(batch[0]) + 3 * offset) / 3)
+    assert reordered.trace() == first.trace()
+
+    edit = torch.tensor([0.02, 0, 0, 0])
+    with pytest.raises(im.CheckpointError, match="What differs: outputs"):
+        run(tmp_path, forward=lambda model, batch: model(batch[0]) + offset + edit)
+
+
 class SplitLinear(nn.Linear):
     """Adds up its products in ``pieces`` parts, and so rounds as another kernel or thread count would."""
 

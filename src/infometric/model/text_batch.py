@@ -16,9 +16,9 @@ TOKENIZE_FIRST = "For a causal language model, give im.text_batches(data, tokeni
 class TextBatch(dict[str, Tensor]):
     """A batch for a causal language model: ``input_ids``, ``attention_mask`` and ``labels``.
 
-    Each is ``(examples, tokens)``. Label t is token t, and is predicted by the model's output at t - 1.
-    Having a class of its own lets a run refuse any other model, even if the user has put the batches in a
-    list.
+    Each is ``(examples, tokens)``. Label t is token t, and is predicted by the model's output at t - 1,
+    unless the batch `has_saved_labels`. Having a class of its own lets a run refuse any other model, even if
+    the user has put the batches in a list.
 
     Attributes:
         notes: What the result must say about the data that the batch is from, such as its truncation.
@@ -50,6 +50,16 @@ def not_causal_error(model: object) -> ModelError:
     )
 
 
+def out_of_range_error(batch: TextBatch) -> DataError:
+    """The error for a `TextBatch` on which the model raised an `IndexError`, as an embedding does."""
+    input_ids = batch["input_ids"]
+    return DataError(
+        f"The model has an index out of range on a batch of {input_ids.shape[1]:,} tokens per example, with "
+        f"ids up to {int(input_ids.max()):,}.\n"
+        "Give im.text_batches the model's own tokenizer, and a max_length within the model's context."
+    )
+
+
 def untokenized_error() -> DataError:
     """The error for data that could not be run, and for which `is_untokenized` holds."""
     return DataError(
@@ -59,7 +69,7 @@ def untokenized_error() -> DataError:
 
 
 def is_untokenized(batch: Any) -> bool:
-    """Whether a batch or an example has strings, and no tensor or list that could hold their token ids."""
+    """Whether a batch or an example has strings, but no ``input_ids`` and no matrix that could be those."""
     leaves = _leaves(batch)
     has_text = any(isinstance(leaf, str) for leaf in leaves)
     has_matrix = any(isinstance(leaf, Tensor | np.ndarray) and leaf.ndim > 1 for leaf in leaves)

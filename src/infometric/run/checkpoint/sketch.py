@@ -24,6 +24,7 @@ from typing import TypedDict
 import torch
 from torch import Tensor
 
+from infometric.core.numerics import upcast
 from infometric.core.random import as_global_rng, keyed_generator
 from infometric.estimators.base import Step
 from infometric.estimators.empirical import Empirical
@@ -49,6 +50,7 @@ _MAX_COLUMNS = 1024  # of the factor in `_project_directions`
 _MASKED_LOGIT = -5e3  # a class is masked by a logit of -1e4 or less, which would drown the others
 _MIN_TOLERANCE = 1e-6  # a float64 model often has constants from float32, such as rotary embeddings
 _SAME_PLATFORM_TOLERANCE = 1.2e-4  # that of float32, in which code may be reordered without harm
+_OFFSET_ROUNDING = 2e-6  # 16 units of float32: what an offset's rounding may add to the centred outputs
 _FAMILY_TOLERANCE = 1e-3  # relative, for `BatchSketch.directions`
 _ENOUGH_TO_AVERAGE = 256  # with this many output elements, their norms are compared too
 
@@ -63,6 +65,8 @@ class BatchSketch(TypedDict):
         platform: The digest of what decides the rounding; None if that is not known.
         mask: The digest of the mask.
         outputs: The projection of the outputs.
+        centred_outputs: The same, less each position's mean. Logits may share a large offset, which changes
+            no probability, and beside which an edit would look like rounding.
         gradients: The projection of the gradient of each parameter that the outputs depend on.
         sample: The outputs of a few positions, flattened, at which the family was evaluated.
         directions: The projections of what the family gave there.
@@ -76,6 +80,7 @@ class BatchSketch(TypedDict):
     platform: str | None
     mask: str
     outputs: Projection
+    centred_outputs: Projection
     gradients: dict[str, Projection]
     sample: list[float]
     directions: list[Projection]
@@ -93,6 +98,7 @@ def take_sketch(step: StepWithGraph, number: int, estimator: object) -> BatchSke
             platform=_platform_of(step),
             mask=digest(step.positions.mask),
             outputs=_project_outputs(step),
+            centred_outputs=_project_outputs(step, centred=True),
             gradients=_project_gradients(step),
             sample=sample,
             directions=_project_directions(step, sample, estimator),
@@ -119,13 +125,14 @@ def _platform_of(step: StepWithGraph) -> str | None:
     return platform_digest(step.evaluation.engine.runner.model, step.output.values.device)
 
 
-def _project_outputs(step: Step) -> Projection:
+def _project_outputs(step: Step, centred: bool = False) -> Projection:
     def blocks() -> Iterator[Tensor]:
         for rows in step.positions.chunks():
             block = step.positions.at(rows).reshape(len(rows), -1)
-            # Zero the masked logits, whatever the family. If such a value is a mean instead, it does not
-            # enter the information.
-            yield block.where(block > _MASKED_LOGIT, 0)
+            # Leave out the masked logits, whatever the family. If such a value is a mean instead, it does not
+            # enter the information. In a projection, NaN counts as zero.
+            block = upcast(block).where(block > _MASKED_LOGIT, torch.nan)
+            yield block - block.nanmean(1, keepdim=True) if centred else block
 
     counted = int(step.positions.counts.sum())
     return project_blocks(blocks(), (counted, *step.positions.event), _WIDTH)
@@ -136,7 +143,7 @@ def _outputs_match(saved: BatchSketch, step: StepWithGraph) -> bool:
     current = _project_outputs(step)
     if not _are_close(saved["outputs"], current, saved["tolerance"]):
         return False
-    if _are_close(saved["outputs"], current, _SAME_PLATFORM_TOLERANCE):
+    if _are_close(saved["outputs"], current, _SAME_PLATFORM_TOLERANCE) and _centred_are_close(saved, step):
         return True
     if saved["platform"] is None or saved["platform"] != _platform_of(step):
         return True
@@ -154,6 +161,12 @@ def _are_close(saved: Projection, current: Projection, tolerance: float) -> bool
     if math.prod(saved["shape"]) >= _ENOUGH_TO_AVERAGE:
         return abs(saved["norm"] - current["norm"]) <= allowed / 4
     return True
+
+
+def _centred_are_close(saved: BatchSketch, step: Step) -> bool:
+    centred = saved["centred_outputs"]
+    allowed = _SAME_PLATFORM_TOLERANCE * centred["norm"] + _OFFSET_ROUNDING * saved["outputs"]["norm"]
+    return distance(centred, _project_outputs(step, centred=True)) <= allowed
 
 
 def _project_gradients(step: Step) -> dict[str, Projection]:

@@ -29,7 +29,7 @@ from infometric.metric.base import Metric
 from infometric.metric.block_diagonal import BlockDiagonal
 from infometric.metric.checks import require_finite
 from infometric.metric.lowrank import LowRankBlock
-from infometric.model.checkpoint_detection import refuse_reentrant_node
+from infometric.model.checkpoint_detection import refuse_reentrant_checkpoint_node
 
 
 def from_scores(
@@ -142,7 +142,7 @@ def per_sample_scores(
 
     if log_probs.grad_fn is not None:
         nodes = [node for node, _ in reverse_topological(log_probs.grad_fn)]
-        refuse_reentrant_node(nodes, named_parameters.values())
+        refuse_reentrant_checkpoint_node(nodes, named_parameters.values())
 
     with torch.enable_grad():
         if not _depends_on_any(log_probs, list(named_parameters.values())):

@@ -113,6 +113,7 @@ def test_a_loaded_adapter_is_merged_into_a_copy():
         ({"bits": 4, "types": [4]}, "not a string"),
         ({"bits": 4, "tensor_type": "Q8_0"}, "a pattern and a type"),
         ({"bits": 4, "tensor_type": {"(": "Q8_0"}}, "not a regular expression"),
+        ({"bits": 4, "tensor_type": {"ffn": None}}, "is not a string such as"),
         ({"bits": 4, "llama_quantize": "nowhere"}, "name it with llama_quantize"),
         pytest.param({"bits": 4, "report": "f16.gguf"}, "named twice", marks=needs_llama_cpp),
         pytest.param({"bits": 4, "save_fisher": "texts.txt"}, "named twice", marks=needs_llama_cpp),

@@ -81,7 +81,8 @@ def open_data(
     Args:
         data: The path of a file or folder, or an iterable. Strings are read like the lines of a .txt file.
             Chats (lists of messages) and records (mappings) are read like the lines of a .jsonl file.
-        options: Which columns to read, and whether the data will be cut into windows of tokens.
+        options: Which columns to read, and whether to ``pack``: to read the data as one running text,
+            which will be cut into windows of tokens.
         header: Whether a CSV or TSV file has a header.
         encoding: Python's name for the encoding of a text file that has no byte-order mark. None is UTF-8.
         limit: How many records to use, from the start. By default, all.
@@ -93,6 +94,7 @@ def open_data(
     if isinstance(data, str | os.PathLike):
         reader = _path_reader(Path(data), options, header, encoding)
     elif encoding or not header:
+        # An Option is printed as the user would write it: as a keyword, or as the command's flag.
         option = Option("encoding") if encoding else Option("no_header")
         raise ArgumentError(
             Phrase("{option} is for files, and data is not a path.\nLeave it out.", option=option)
@@ -104,6 +106,7 @@ def open_data(
 
 def replayable(data: Any) -> Any:
     """Wrap a one-shot iterator so that it can be opened more than once. Other data is returned as it is."""
+    # Not `iter(data) is data`, which misses an object that hands out the same iterator every time.
     if isinstance(data, Iterable) and iter(data) is iter(data):
         return CachedIterator(iter(data))
     return data

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 MAX_PIXELS = 80_000_000  # in one image
 NEARLY_BLACK = 16  # out of 255: an image with no brighter pixel is nearly black
 
-# The possible values of white, each with the least value that the brightest pixel must have to suggest it.
+# {a value of white: the least brightest pixel that suggests it}. Floats up to 200 suggest that white is 255.
+# Floats up to 5 fall in a gap, on purpose: they may be standardized, or just dark.
 _FLOAT_WHITE_LEVELS = {1: 0, 255: NEARLY_BLACK, 65535: 256 * NEARLY_BLACK}
 _INTEGER_WHITE_LEVELS = {255: 0, 65535: 256}
 
@@ -102,7 +103,8 @@ def _white_level_of_file(path: Path, file: Any, values: NDArray[Any]) -> float:
 
     darkest = values.min()
     brightest = values.max()
-    if darkest < 0 or 0 < brightest < 2 ** (bits - 8):
+    one_step_in_8_bits = 2 ** (bits - 8)
+    if darkest < 0 or 0 < brightest < one_step_in_8_bits:
         cause = f"its {bits}-bit pixels go from {darkest} to {brightest}, which would be read as black."
         raise data_error(path, None, f"{cause} Save it with 8 bits, or use the whole range from 0 up.")
     return float(2**bits - 1)
@@ -136,4 +138,4 @@ def _paste_on(image: "Image", colour: str) -> "Image":
 
 
 def _import_pillow(module: str) -> Any:
-    return require(f"PIL.{module}", "hf", "Reading images")
+    return require(f"PIL.{module}", extra="hf", purpose="Reading images")

@@ -1,13 +1,17 @@
 """Reuse an earlier batch's plan when the graph has the same structure.
 
-A `Plan` says how each parameter's per-example gradients are computed (see `plan`). Most models build the same
-autograd graph for every batch of one shape, and planning is slow beside a small model's backward pass. So
-plans are cached under the graph's *signature*: each node's type, shapes and settings, and how the nodes are
-connected. A cached plan holds the nodes' numbers in place of the nodes, so it keeps no graph alive.
+A `Plan` says how each parameter's per-example gradients are computed. It is mostly a list of *sites*. A site
+has a *use*, such as the autograd node of ``x @ weight``, and a *rule*: the formula that gives the weight's
+per-example gradients there. A parameter with a use that has no rule takes the slow *general path*.
+
+Most models build the same autograd graph for every batch of one shape, and planning is slow beside a small
+model's backward pass. So plans are cached under the graph's *signature*: each node's type, shapes and
+settings, and how the nodes are connected. A cached plan holds the nodes' numbers in place of the nodes, so it
+keeps no graph alive.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from torch import Tensor
@@ -15,9 +19,7 @@ from torch import Tensor
 from infometric.core.graph import Node, node_signature
 from infometric.engine.operations import operation_of
 from infometric.engine.plan import Plan, Planner
-from infometric.engine.sites import Site
-from infometric.engine.uses import Use
-from infometric.model.checkpoint_detection import refuse_reentrant_node
+from infometric.model.checkpoint_detection import refuse_reentrant_checkpoint_node
 
 
 def get_plan(output: Tensor, parameters: Mapping[str, Tensor]) -> Plan:
@@ -26,8 +28,8 @@ def get_plan(output: Tensor, parameters: Mapping[str, Tensor]) -> Plan:
         return Plan()
 
     planner = Planner(output, parameters)
-    refuse_reentrant_node([node for node, _ in planner.graph], parameters.values())
-    if planner.depends_on_values:
+    refuse_reentrant_checkpoint_node([node for node, _ in planner.graph], parameters.values())
+    if planner.depends_on_values:  # such as the indices that route tokens to experts
         return planner.run()
 
     node_numbers = {node: number for number, (node, _) in enumerate(planner.graph)}
@@ -37,7 +39,7 @@ def get_plan(output: Tensor, parameters: Mapping[str, Tensor]) -> Plan:
         if _rules_still_apply(plan):
             return plan
 
-    plan = planner.run()
+    plan = planner.run()  # which may find that it depends on values after all
     if not planner.depends_on_values and _is_reusable(plan):
         entry.plan = _replace_nodes(plan, node_numbers)
     return plan
@@ -66,7 +68,11 @@ def _graph_signature(planner: Planner, node_numbers: Mapping[Node, int]) -> Hash
 
 
 def _is_reusable(plan: Plan) -> bool:
-    """Whether a plan is the plain kind: every parameter on the fast path, and every site regular."""
+    """Whether a plan is of the common, simple kind that `_replace_nodes` can copy whole.
+
+    No parameter takes the general path, and no operation mixes the examples. At each site, a reshape splits
+    the examples, and the rule needs no other node than its own.
+    """
     if plan.general or plan.reduces_over_batch:
         return False
     return all(site.use.is_regular and site.rule.added_to is None for site in plan.sites)
@@ -85,10 +91,7 @@ def _replace_nodes(plan: Plan, replacements: Mapping[Node, int] | Sequence[Node]
     """Copy a reusable plan, with its nodes replaced by their numbers, or its numbers by nodes."""
     sites = []
     for site in plan.sites:
-        use = site.use
-        source, output_nr = use.operand
-        use = Use(
-            replacements[use.node], use.slot, (replacements[source], output_nr), use.axis, use.batch_size
-        )
-        sites.append(Site(use, site.rule, site.sources, site.direct, site.transposed))
-    return Plan(sites, set(plan.used))
+        source, output_nr = site.use.operand
+        use = replace(site.use, node=replacements[site.use.node], operand=(replacements[source], output_nr))
+        sites.append(replace(site, use=use))
+    return Plan(sites=sites, used=set(plan.used))

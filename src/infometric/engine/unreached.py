@@ -18,7 +18,7 @@ from infometric.core.errors import ModelError
 from infometric.core.graph import reverse_topological
 from infometric.core.layout import abridge
 from infometric.core.wording import Phrase
-from infometric.model.checkpoint_detection import refuse_reentrant_call
+from infometric.model.checkpoint_detection import refuse_reentrant_checkpoint_call
 from infometric.model.runner import ModelRunner
 
 
@@ -35,7 +35,7 @@ def check_really_unused(
 ) -> None:
     """Run the model once more, and raise if it hides its use of a parameter from the graph of ``output``."""
     with _recording_replacements(runner.model, unreached.values()) as replaced_ids:
-        refuse_reentrant_call(partial(runner.forward_no_grad, batch))
+        refuse_reentrant_checkpoint_call(partial(runner.forward_no_grad, batch))
 
     foreign_leaves = _foreign_leaves(output, runner.model)
     swapped = [

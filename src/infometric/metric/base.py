@@ -101,8 +101,8 @@ class Metric(ABC):
     def stderr(self) -> Mapping[str, Tensor] | None:
         """The standard error of each element of `diagonal`, with the same names and shapes.
 
-        With ``error="dataset"`` it measures the distance from the exact matrix of these inputs, and with
-        ``error="population"`` from the matrix of the population that they were drawn from.
+        If `fisher` was called with ``error="dataset"``, it measures the distance from the exact matrix of
+        these inputs. With ``error="population"``, it is from that of the population that they came from.
 
         Returns:
             The standard errors, or None where there is no estimate of them, as with ``error=None`` or KFAC.
@@ -192,7 +192,9 @@ class Metric(ABC):
 
     @property
     def relative_error(self) -> float | None:
-        """The root mean square of ``|estimate - truth| / |truth|``, in the Euclidean norm of the diagonal.
+        """The diagonal's ``|estimate - truth| / |truth|`` in the Euclidean norm, as its error bars predict.
+
+        It is the root mean square over the results that other random draws would give.
 
         The largest elements dominate it; `typical_error` describes the others. For the structure
         ``"margins"`` it is taken over the row and column sums. None without error bars.
@@ -326,7 +328,8 @@ class Metric(ABC):
                 and 1e-4 in float32, or more for a model that runs in half precision.
             max_iterations: The number of iterations after which conjugate gradients give up.
             preconditioner: A metric over the same parameters that is close to this one and solves quickly,
-                such as its KFAC approximation. By default, the fourth root of the damped diagonal.
+                such as its KFAC approximation. By default, the fourth root of the damped diagonal, which
+                takes fewer iterations than the diagonal itself.
 
         Returns:
             An object with the solution as ``value``, the number of ``iterations`` (0 for a direct solve), and
@@ -463,9 +466,11 @@ class Metric(ABC):
         Raises:
             ArgumentError: The structure is ``"implicit"``, which stores no matrix.
         """
+        # The structures that store their matrix override this method.
+        can_be_saved = structures_with("accumulator", "blocks")
         raise ArgumentError(
             f"A metric of the structure {self.structure!r} holds no matrix to save.",
-            remedy=Phrase("Compute it with {structure}.", structure=structures_with("accumulator", "blocks")),
+            remedy=Phrase("Compute it with {structure}.", structure=can_be_saved),
         )
 
     def __mul__(self, factor: float) -> Self:

@@ -8,7 +8,7 @@ its call stack. Once it is, that one pass is discarded, and it and all later one
 Operations in a model's worker threads are not seen that way. So each layer with parameters makes the same
 check when another thread calls it. If one is in a checkpoint, all threads are patched. That leaves a worker's
 checkpoint around a plain function, which runs unpatched. A reentrant one would hide its parameters, so
-`refuse_reentrant_node` and `refuse_reentrant_call` look for the traces that it leaves.
+the two ``refuse_reentrant_checkpoint`` functions look for the traces that it leaves.
 """
 
 import inspect
@@ -104,7 +104,7 @@ class CheckpointDetector:
                 undo.enter_context(module.register_forward_pre_hook(inspect_worker_stack))
 
 
-def refuse_reentrant_node(nodes: Sequence[Node], parameters: Iterable[Tensor]) -> None:
+def refuse_reentrant_checkpoint_node(nodes: Sequence[Node], parameters: Iterable[Tensor]) -> None:
     """Raise if a graph has torch's reentrant checkpoint in it, unless all the parameters come after that."""
     checkpoints = [node for node in nodes if type(node).__name__ == _REENTRANT_NODE]
     if not checkpoints:
@@ -116,7 +116,7 @@ def refuse_reentrant_node(nodes: Sequence[Node], parameters: Iterable[Tensor]) -
         raise _hidden_parameters_error()
 
 
-def refuse_reentrant_call(forward: Callable[[], object]) -> None:
+def refuse_reentrant_checkpoint_call(forward: Callable[[], object]) -> None:
     """Make a forward pass without gradients, and raise if any thread runs torch's reentrant checkpoint."""
     with warnings.catch_warnings(record=True, action="always") as caught:
         forward()

@@ -1,4 +1,8 @@
-"""Parse the arguments that can be written in several ways. Python and the command share these parsers."""
+"""Parse the arguments of ``im.quantize`` and of ``infometric quantize`` that can be written in several ways.
+
+A *type* is the format of one tensor in a GGUF file, such as Q4_K. A *preset* is one of llama.cpp's recipes,
+such as Q4_K_M, which gives each tensor a type.
+"""
 
 import math
 import re
@@ -65,7 +69,9 @@ def parse_types(types: str | Iterable[str] | None) -> tuple[str, ...]:
 def parse_overrides(overrides: str | Iterable[str] | Mapping[str, str] | None) -> tuple[TypeOverride, ...]:
     """The types that the user has fixed, from texts ``"REGEX=TYPE"`` or a mapping ``{REGEX: TYPE}``."""
     if isinstance(overrides, Mapping):
-        overrides = [f"{pattern}={type_name}" for pattern, type_name in overrides.items()]
+        patterns = _as_strings(overrides.keys(), example="token_embd")
+        type_names = _as_strings(overrides.values(), example="Q8_0")
+        overrides = [f"{pattern}={name}" for pattern, name in zip(patterns, type_names, strict=True)]
 
     parsed = []
     for text in _as_strings(overrides, example="token_embd=Q8_0"):

@@ -1,6 +1,8 @@
 """The three ways to differentiate the model. A sweep, which is one pass over the data, uses only one.
 
-A `Task` is a batch's graph together with its *directions*: the output-space vectors to backpropagate.
+A `Task` is the work on one batch. Its ``step`` has the batch, the model's output and the autograd graph. Its
+``directions`` come from the estimator: the output-space vectors ``z`` to backpropagate, or for second
+derivatives, labels that were drawn from the model. An *accumulator* holds the sums that become the result.
 """
 
 from contextlib import AbstractContextManager, nullcontext
@@ -32,27 +34,30 @@ class Differentiation:
 
     def accumulate(self, task: Task, accumulator: Accumulator) -> None:
         """Run a task's backward passes, and add what they give to the accumulator."""
-        # Error bars for a population square each example's whole diagonal, which needs all its directions.
+        # The variance across examples squares each one's whole diagonal, which needs all its directions.
         prefer_one_chunk = accumulator.error == "population"
         directions = cast(Directions, task.directions)
         pull_back(task.step, directions, accumulator.update, prefer_one_chunk, accumulator.grouping)
 
 
 class SecondOrder(Differentiation):
-    """Second derivatives, for `NegativeHessian` and `Mixed`."""
+    """For the estimators that take the log-likelihood's second derivatives: `NegativeHessian`, `Mixed`."""
 
     def context(self) -> AbstractContextManager[None]:
         return twice_differentiable()
 
     def accumulate(self, task: Task, accumulator: Accumulator) -> None:
-        if task.step.positions.counts.any():  # otherwise no label was drawn
+        if task.step.positions.counts.any():  # otherwise every prediction is masked, and has no label
             labels = cast(SampledLabels, task.directions)
             add_sampled_labels(task.step, labels, cast(MomentAccumulator, accumulator))
 
 
 @dataclass(frozen=True)
 class ForwardMode(Differentiation):
-    """Matrix-vector ``products`` by forward-mode autodiff, which forms no per-example gradient."""
+    """The matrix times some vectors ``v``, by forward-mode autodiff, which forms no per-example gradient.
+
+    With ``J`` the Jacobian of the output, each direction adds ``J^T z (z . J v)`` to ``products``.
+    """
 
     products: TangentProducts
 
@@ -61,7 +66,9 @@ class ForwardMode(Differentiation):
 
     def accumulate(self, task: Task, accumulator: Accumulator) -> None:
         vectors = (direction.vector for direction in cast(Directions, task.directions).iterator)
-        cast(TangentEvaluation, task.step.evaluation).add_products(vectors, *self.products.totals())
+        evaluation = cast(TangentEvaluation, task.step.evaluation)
+        product_sums, quadratic_form_sums = self.products.totals()
+        evaluation.add_products(vectors, product_sums, quadratic_form_sums)  # adds to both in place
 
 
 def differentiation_for(accumulator: Accumulator, second_order: bool) -> Differentiation:

@@ -1,7 +1,11 @@
 """Backpropagate an estimator's directions, and deliver the per-example gradients in chunks.
 
 A *direction* is a vector ``z`` in the space of an example's output. With ``J`` the Jacobian of that output by
-the parameters, one backward pass turns it into the gradient ``J^T z``.
+the parameters, one backward pass turns it into the gradient ``g = J^T z``. A *chunk* has those gradients for
+some of a batch's examples, and some of the directions.
+
+A random direction also has a ``noise`` factor, which is passed on for the error bars: ``noise * g**4``
+estimates the variance of ``g**2``.
 """
 
 from collections.abc import Callable
@@ -30,11 +34,12 @@ def pull_back(
     """Have the engine compute ``J^T z`` for each direction ``z``, several directions at a time.
 
     Args:
-        step: The batch, with its graph.
+        step: One batch of the run, with the model's output and its autograd graph.
         directions: The vectors ``z``.
         consume: Takes each chunk of gradients, and must not keep it.
         prefer_one_chunk: Use more memory, so that all of an example's directions can arrive together.
-        grouping: Which parameters' gradients must arrive together.
+        grouping: Which gradients must be in the same chunk: those of each ``"parameter"``, of each
+            ``"module"``, or ``"all"``.
     """
     if not directions.count:
         return
@@ -61,7 +66,8 @@ def pull_back(
 def _directions_at_once(step: StepWithGraph, prefer_one_chunk: bool) -> int:
     """How many directions fit the memory budget. Each keeps a gradient at every layer's output."""
     device = step.generator.device
-    tiles = 32 if device.type == "cpu" else 8  # an accelerator's tile_size is far larger
+    # A tile is what the device works on well at once. The budget is 2**25 elements, or 2**29 off the CPU.
+    tiles = 32 if device.type == "cpu" else 8
     elements = tiles * tile_size(device)
     if prefer_one_chunk:
         elements = max(elements, _MAX_ELEMENTS_IN_ONE_CHUNK)

@@ -71,7 +71,7 @@ class ExponentialFamily(Family):
     def factor(self, output: Tensor) -> Factor:
         """A factor of the Fisher information with respect to outputs ``(N, *event)``.
 
-        That information is ``L^T Cov(t) L``, where ``L`` is the Jacobian of `natural`. A factor is a list of
+        That information is ``J^T Cov(t) J``, where ``J`` is the Jacobian of `natural`. A factor is a list of
         vectors, its *columns*, whose outer products sum to that matrix. The default builds the matrix by
         autodiff at each position, and takes its eigendecomposition.
         """
@@ -83,8 +83,8 @@ class ExponentialFamily(Family):
             "Use smaller batches, or give the family a closed-form factor().",
         )
 
-        # With the mean eta held fixed, A(h) - eta . h has the gradient zero in h. So its Hessian in the
-        # output is L^T Cov(t) L, however curved the map from the output to h is.
+        # As a function of h, mean - mean.detach() has the value zero and the derivative Cov(t). So J^T times
+        # it has the derivative J^T Cov(t) J in the output, however curved the map from the output to h is.
         with float64_variable(output) as point:
             natural = self.natural(point)
             mean = self._mean_statistic(natural, len(output))

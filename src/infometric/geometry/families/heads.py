@@ -2,6 +2,9 @@
 
 A `Family` reads an output ``(examples, *positions, *event)`` as one distribution at each position, such as a
 token. ``event`` is the shape of one distribution's parameters. The base class documents the methods.
+
+The arithmetic is done by a `ProductGeometry`, which joins independent distributions. It has a `Marginal` for
+each head, whose ``geometry`` is that head's family.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -44,10 +47,11 @@ class Heads(Family):
         return any(family.reads_batch for family in self.families.values())
 
     def reads_pair(self, pair: Any) -> bool:
-        # A pair is the heads 0 and 1, unless its first item is a container: then it is (heads, mask).
+        """Whether a pair that the user's ``forward`` returned is two heads, and not ``(heads, mask)``."""
         return self.families.keys() == {0, 1} and not isinstance(pair[0], tuple | list | Mapping)
 
     def subfamilies(self, result: Any) -> Iterator[tuple[Family, Any]]:
+        """Yield the heads whose raw values the caller can validate, such as logits, each with its family."""
         for key, family in self.families.items():
             head = _select_head(result, key)
             yield from family.subfamilies(head)
@@ -58,7 +62,7 @@ class Heads(Family):
         outputs = {}
         batch_shapes = {}  # (examples, *positions)
         for key, family in self.families.items():
-            output = read_arranged(family, _select_head(result, key), batch)
+            output = read_arranged(family, _select_head(result, key), batch)  # (examples, *positions, *event)
             outputs[key] = output
             batch_shapes[key] = output.shape[: output.ndim - family.event_ndim]
         shared_ndim = _common_prefix_length(batch_shapes.values())
@@ -89,6 +93,7 @@ class Heads(Family):
         return self.product(event).rank(event)
 
     def is_sampled(self, event: torch.Size) -> bool:
+        """Whether some head's information may be a Monte Carlo estimate, for want of a closed form."""
         return self.product(event).is_sampled(event)
 
     def factor(self, output: Tensor) -> Factor:

@@ -1,12 +1,16 @@
 """A matrix-free factor for a normal vector of k coordinates with any covariance ``L L^T``.
 
 The factor is a list of vectors, its *columns*, whose outer products sum to an information matrix (see
-`infometric.geometry.factors`). The Fisher and the energetic information are both simple in whitened
-coordinates, so they share the code. A linear combination of the columns costs O(k^3), where factoring a
-matrix over the elements of ``L`` would cost O(k^6).
+`infometric.geometry.factors`). A linear combination of the columns costs O(k^3), where factoring a matrix
+over the elements of ``L`` would cost O(k^6).
+
+Two matrices share this code, as both are a `WhitenedForm`. The Fisher information is the Hessian of the KL
+divergence, and its form is `fisher_form`. The *energetic information* comes in the same way from the energy
+distance between two distributions. Its form needs the general weights (see `infometric.geometry.energetic`).
 
 Each of N distributions has a *row* of parameters: the mean, followed by the k x k elements of the Cholesky
-factor ``L``. The mask ``free`` over a row is True for the parameters that depend on the model.
+factor ``L``. The mask ``free`` over a row is True for the parameters that depend on the model. The mean is
+free or constant as a whole, and so is ``L``, so only the first entry of each is read.
 """
 
 import math
@@ -94,9 +98,10 @@ class MultivariateNormalFactor(MatrixFreeFactor):
         self._padding = (missing_mean, missing_covariance)
 
     def _combine(self, coefficients: Tensor) -> Tensor:
+        """The sum of the columns, weighted by ``coefficients`` ``(N, rank)``, as ``(N, k + k^2)``."""
         form = self._form
         size = self._scale_tril.shape[-1]
-        coefficients = pad(to_float64(coefficients), self._padding)
+        coefficients = pad(to_float64(coefficients), self._padding)  # zeros for the absent columns
         for_mean, for_diagonal, for_off_diagonal = coefficients.tensor_split([size, 2 * size], 1)
 
         # The combination is a linear function of the changes: (a * for_mean) . u + <lower, U>.

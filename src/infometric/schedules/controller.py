@@ -136,7 +136,7 @@ class PoolController:
     def _available_variance(self) -> FloatArray:
         new_signal = self._budget.by_part(self._pilot.signals()) if self._pilot else np.zeros(1)
         planned_share = _PLANNED_SHARE_WITH_MAX_PASSES if self._max_passes else _PLANNED_SHARE
-        return self._budget.available(self._before, new_signal, self._step.tally, planned_share)
+        return self._budget.available_variance(self._before, new_signal, self._step.tally, planned_share)
 
     def _min_efforts(self) -> FloatArray:
         """The lowest effort that each example may get, however small it looked."""

@@ -83,8 +83,7 @@ class Hyperparameters:
         if divergence is not None and not (isinstance(divergence, Real) and float(divergence) > 0):
             raise ArgumentError(f"max_divergence must be positive, or inf for no limit, not {divergence!r}.")
 
-        # A rule of thumb: the larger a model, the further its mean eigenvalue lies below the eigenvalues
-        # that a minibatch can measure.
+        # The square root is a rule of thumb, and not derived.
         default_damping = defaults.damping * math.sqrt(parameter_count)
 
         averaging, refresh = _averaging_and_refresh(group, structure, has_closure)

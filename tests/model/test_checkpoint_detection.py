@@ -180,12 +180,11 @@ def test_a_worker_may_start_to_checkpoint_in_a_later_batch(layer, reentrant, cal
     assert not any(module._forward_pre_hooks for module in model.modules())
 
 
-@pytest.mark.filterwarnings("ignore:None of the inputs")
 @pytest.mark.parametrize("from_size", [0, 5])
 @pytest.mark.parametrize("layer", [0, 2])
 def test_a_workers_checkpoint_that_hides_parameters_is_refused(layer, from_size):
     forward = checkpointing_in_a_worker(layer, reentrant=True, from_size=from_size, as_module=False)
-    with pytest.raises(im.ModelError, match="reentrant checkpoint hides"):
+    with warnings.catch_warnings(action="ignore"), pytest.raises(im.ModelError, match="checkpoint hides"):
         im.fisher(network(), list(batches(3, 4, 5)), "categorical", forward=forward)
 
 

@@ -65,8 +65,8 @@ class CheckpointDetector:
                     return result
                 del result
             except Exception as error:
-                if self._scope == PatchScope.NO_THREAD and _passed_through_checkpoint(error):
-                    self._scope = PatchScope.ALL_THREADS  # presumably, since none was seen in this thread
+                if self._scope == patched and _passed_through_checkpoint(error):
+                    self._scope = PatchScope.ALL_THREADS  # it may be a worker's, which went unseen
                 # If a checkpoint ran without the patch, torch's implementation may be what failed.
                 if self._scope == patched:
                     raise

@@ -141,8 +141,7 @@ def per_sample_scores(
     require_memory(nbytes, layout.device, f"holding {count:,} scores", "Use fewer samples or parameters.")
 
     if log_probs.grad_fn is not None:
-        nodes = [node for node, _ in reverse_topological(log_probs.grad_fn)]
-        refuse_reentrant_checkpoint_node(nodes, named_parameters.values())
+        refuse_reentrant_checkpoint_node(node for node, _ in reverse_topological(log_probs.grad_fn))
 
     with torch.enable_grad():
         if not _depends_on_any(log_probs, list(named_parameters.values())):

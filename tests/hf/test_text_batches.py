@@ -146,11 +146,21 @@ def test_another_kind_of_model_is_refused(tokenizer, architecture):
         im.fisher(other, list(im.text_batches(TEXTS, tokenizer)), "categorical")
 
 
-@pytest.mark.parametrize("too_small", [{"vocab_size": 3}, {"n_positions": 2}], ids=str)
-def test_another_models_tokenizer_or_too_many_tokens_are_explained(tokenizer, too_small):
+@pytest.mark.parametrize(
+    ("too_small", "remedy"), [({"vocab_size": 3}, "own tokenizer"), ({"n_positions": 2}, "max_length=2")]
+)
+def test_another_models_tokenizer_or_too_many_tokens_are_explained(tokenizer, too_small, remedy):
     sizes = {"vocab_size": len(tokenizer), "n_embd": 4, "n_layer": 1, "n_head": 1} | too_small
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
-    with pytest.raises(im.DataError, match="own tokenizer, and a max_length"):
+    with pytest.raises(im.DataError, match=remedy):
+        im.fisher(model, im.text_batches(TEXTS, tokenizer), "categorical")
+
+
+def test_another_error_of_the_model_is_not_blamed_on_the_text(tokenizer):
+    config = transformers.GPT2Config(vocab_size=len(tokenizer), n_embd=4, n_layer=1, n_head=1)
+    model = transformers.GPT2LMHeadModel(config)
+    model.lm_head.register_forward_hook(lambda module, inputs, output: inputs[1])
+    with pytest.raises(IndexError, match="tuple index"):
         im.fisher(model, im.text_batches(TEXTS, tokenizer), "categorical")
 
 

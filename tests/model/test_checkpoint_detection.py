@@ -1,6 +1,7 @@
 """``torch.utils.checkpoint`` is patched only for a model that calls it, and only for that model's thread."""
 
 import importlib
+import pickle
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -188,13 +189,39 @@ def test_a_workers_checkpoint_that_hides_parameters_is_refused(layer, from_size)
         im.fisher(network(), list(batches(3, 4, 5)), "categorical", forward=forward)
 
 
+def test_a_workers_checkpoint_is_refused_although_its_parameters_are_also_used_outside():
+    def forward(model, inputs):
+        with ThreadPoolExecutor(1) as pool:
+            leaf = inputs.clone().requires_grad_()
+            task = pool.submit(imported_under_another_name, model[0].forward, leaf, use_reentrant=True)
+        return model[2](model[0](inputs) + task.result())
+
+    with pytest.raises(im.ModelError, match="checkpoint hides"):
+        im.fisher(network(), list(batches(3)), "categorical", forward=forward)
+
+
+def test_torchs_error_for_a_workers_checkpoint_of_a_function_gets_the_remedy():
+    forward = checkpointing_in_a_worker(0, reentrant=False, from_size=0, as_module=False)
+    with pytest.raises(torch_checkpoint.CheckpointError, match="call its layers as modules"):
+        im.fisher(network(), list(batches(3)), "categorical", forward=forward)
+
+
+def test_the_model_can_be_pickled_between_batches():
+    model, copies = network(), []
+
+    def data():
+        for batch in batches(3, 4, 5):
+            copies.append(pickle.loads(pickle.dumps(model)))
+            yield batch
+
+    im.fisher(model, data(), "categorical")
+    assert len(copies) == 3
+    assert not any(module._forward_pre_hooks for copy in copies for module in copy.modules())
+
+
 @pytest.mark.parametrize("count", [3, 40])
-def test_scores_are_refused_unless_their_parameters_follow_the_reentrant_checkpoint(count):
+def test_scores_are_refused_for_a_graph_with_a_reentrant_checkpoint(count):
     model, (inputs,) = network(), batches(count)
     hidden = imported_under_another_name(model[:2], inputs.requires_grad_(), use_reentrant=True)
-    log_probs = model[2](hidden).log_softmax(1)[:, 0]
     with pytest.raises(im.ModelError, match="reentrant checkpoint hides"):
-        im.per_sample_scores(log_probs, model)
-
-    expected = torch.eye(3)[0] - model(inputs).softmax(1)
-    torch.testing.assert_close(im.per_sample_scores(log_probs, model[2].bias), expected)
+        im.per_sample_scores(model[2](hidden).log_softmax(1)[:, 0], model)

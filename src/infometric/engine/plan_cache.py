@@ -28,7 +28,7 @@ def get_plan(output: Tensor, parameters: Mapping[str, Tensor]) -> Plan:
         return Plan()
 
     planner = Planner(output, parameters)
-    refuse_reentrant_checkpoint_node([node for node, _ in planner.graph], parameters.values())
+    refuse_reentrant_checkpoint_node(node for node, _ in planner.graph)
     if planner.depends_on_values:  # such as the indices that route tokens to experts
         return planner.run()
 

@@ -328,8 +328,8 @@ class Metric(ABC):
                 and 1e-4 in float32, or more for a model that runs in half precision.
             max_iterations: The number of iterations after which conjugate gradients give up.
             preconditioner: A metric over the same parameters that is close to this one and solves quickly,
-                such as its KFAC approximation. By default, the fourth root of the damped diagonal, which
-                takes fewer iterations than the diagonal itself.
+                such as its KFAC approximation. By default, the fourth root of the damped diagonal. On MLPs,
+                the diagonal itself took more iterations.
 
         Returns:
             An object with the solution as ``value``, the number of ``iterations`` (0 for a direct solve), and

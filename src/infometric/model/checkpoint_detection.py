@@ -15,18 +15,18 @@ import inspect
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch import nn
+from torch.utils.checkpoint import CheckpointError, checkpoint
 
 from infometric.core.compat import may_have_saved_tensors_hooks, parameter_table
 from infometric.core.errors import ModelError
-from infometric.core.graph import Node, reverse_topological
+from infometric.core.graph import Node
 from infometric.model.checkpointing import ActivationCheckpointing, PatchScope
 
 T = TypeVar("T")
@@ -38,13 +38,18 @@ _CHECKPOINT_GLOBALS = inspect.unwrap(checkpoint).__globals__
 _REENTRANT_NODE = "CheckpointFunctionBackward"
 _REENTRANT_WARNING = "None of the inputs have requires_grad"
 
+_REMEDY = (
+    "Switch activation checkpointing off. If the model checkpoints in a worker thread, it is enough to call "
+    "its layers as modules within the checkpoint."
+)
+
 
 class CheckpointDetector:
     """Runs a model's forward passes, and remembers in which threads they have used a checkpoint."""
 
     def __init__(self) -> None:
         self._scope = PatchScope.NO_THREAD
-        self._calling_thread = threading.get_ident()
+        self._layers: list[nn.Module] | None = None  # the model's modules that have parameters
         self._outermost_frame: FrameType | None = None  # set while a forward pass is being watched
         self._after_pass = ExitStack()
 
@@ -56,17 +61,19 @@ class CheckpointDetector:
         while True:
             patched = self._scope
             checkpointing.intercept(patched)
-            self._calling_thread = threading.get_ident()
             self._outermost_frame = inspect.currentframe()
             try:
+                self._watch_worker_threads(checkpointing.model)
                 # The pass runs to its end, since aborting it could leave the model's state half updated.
                 result = forward()
                 if self._scope == patched:
                     return result
                 del result
             except Exception as error:
-                if self._scope == patched and _passed_through_checkpoint(error):
-                    self._scope = PatchScope.ALL_THREADS  # it may be a worker's, which went unseen
+                # The patch gives no warning, so one that was raised as an error is from torch's own code.
+                may_be_from_a_worker = self._scope == PatchScope.NO_THREAD or isinstance(error, Warning)
+                if may_be_from_a_worker and _passed_through_checkpoint(error):
+                    self._scope = PatchScope.ALL_THREADS
                 # If a checkpoint ran without the patch, torch's implementation may be what failed.
                 if self._scope == patched:
                     raise
@@ -90,29 +97,24 @@ class CheckpointDetector:
             self._after_pass.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", message=_REENTRANT_WARNING)
 
-    def watch_worker_threads(self, undo: ExitStack, model: nn.Module) -> None:
-        """Until ``undo`` closes, layers with parameters look for a checkpoint if a worker calls them."""
+    def _watch_worker_threads(self, model: nn.Module) -> None:
+        """For this pass, layers with parameters look for a checkpoint if another thread calls them."""
+        calling_thread = threading.get_ident()
 
         def inspect_worker_stack(*_: object) -> None:
-            if self._outermost_frame is None or threading.get_ident() == self._calling_thread:
-                return
-            if _is_within_checkpoint(outermost=None):
+            if threading.get_ident() != calling_thread and _is_within_checkpoint(outermost=None):
                 self._scope = PatchScope.ALL_THREADS
 
-        for module in model.modules():
-            if parameter_table(module) and not isinstance(module, torch.jit.ScriptModule):  # it takes no hook
-                undo.enter_context(module.register_forward_pre_hook(inspect_worker_stack))
+        if self._layers is None:  # TorchScript takes no hook
+            modules = (module for module in model.modules() if not isinstance(module, torch.jit.ScriptModule))
+            self._layers = [module for module in modules if parameter_table(module)]
+        for layer in self._layers:
+            self._after_pass.enter_context(layer.register_forward_pre_hook(inspect_worker_stack))
 
 
-def refuse_reentrant_checkpoint_node(nodes: Sequence[Node], parameters: Iterable[Tensor]) -> None:
-    """Raise if a graph has torch's reentrant checkpoint in it, unless all the parameters come after that."""
-    checkpoints = [node for node in nodes if type(node).__name__ == _REENTRANT_NODE]
-    if not checkpoints:
-        return
-
-    earlier = {source for node in checkpoints for source, _ in reverse_topological(node)}
-    later_leaf_ids = {id(getattr(node, "variable", None)) for node in nodes if node not in earlier}
-    if not later_leaf_ids.issuperset(map(id, parameters)):
+def refuse_reentrant_checkpoint_node(nodes: Iterable[Node]) -> None:
+    """Raise if a graph has torch's reentrant checkpoint, within which any parameter may have been used."""
+    if any(type(node).__name__ == _REENTRANT_NODE for node in nodes):
         raise _hidden_parameters_error()
 
 
@@ -124,11 +126,20 @@ def refuse_reentrant_checkpoint_call(forward: Callable[[], object]) -> None:
         raise _hidden_parameters_error()
 
 
+@contextmanager
+def explaining_checkpoint_errors() -> Iterator[None]:
+    """Add the remedy to the error of an unpatched non-reentrant checkpoint, which cannot be read twice."""
+    try:
+        yield
+    except CheckpointError as error:
+        error.add_note(_REMEDY)
+        raise
+
+
 def _hidden_parameters_error() -> ModelError:
     return ModelError(
         "A reentrant checkpoint hides the parameters that it uses from autograd's graph, so their "
-        "per-example gradients cannot be computed.\nSwitch activation checkpointing off. If the model "
-        "checkpoints in a worker thread, it is enough to call its layers as modules within the checkpoint."
+        f"per-example gradients cannot be computed.\n{_REMEDY}"
     )
 
 

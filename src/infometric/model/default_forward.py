@@ -16,7 +16,7 @@ from infometric.model.batches import copy_to, inputs_of
 from infometric.model.conventions import ModelConventions
 from infometric.model.position_masks import unexplained_mask_error
 from infometric.model.roles import ANSWER_KEYS, LABEL_KEYS, SHIFTED_LABELS_KEY, BatchRoles
-from infometric.model.text_batch import TextBatch, is_untokenized, out_of_range_error, untokenized_error
+from infometric.model.text_batch import TextBatch, check_fits, is_untokenized, untokenized_error
 
 
 class DefaultForward:
@@ -61,8 +61,8 @@ class DefaultForward:
         except Exception as error:
             if is_untokenized(batch):  # checked only now, since some models do take strings
                 raise untokenized_error() from error
-            if isinstance(batch, TextBatch) and isinstance(error, IndexError):
-                raise out_of_range_error(batch) from error
+            if isinstance(batch, TextBatch) and not isinstance(error, torch.OutOfMemoryError):
+                check_fits(batch, self._model)
             error.add_note(
                 "infometric called the model on a batch, a tuple's first item, or a mapping's entries. "
                 "For any other way, pass forward=lambda model, batch: ..."

@@ -22,7 +22,7 @@ from infometric.geometry.batch_values import BatchValue, read_weights
 from infometric.geometry.families.base import Family, output_tensor
 from infometric.model.batch_norm_fix import fix_batch_norm_gradients
 from infometric.model.batches import copy_to, inputs_of, lengths_in, select_examples, tensors_in
-from infometric.model.checkpoint_detection import CheckpointDetector
+from infometric.model.checkpoint_detection import CheckpointDetector, explaining_checkpoint_errors
 from infometric.model.conventions import ModelConventions
 from infometric.model.default_forward import DefaultForward
 from infometric.model.eval_context import ForwardHelpers, eval_context, unfused_recurrence
@@ -147,7 +147,7 @@ class ModelRunner:
             helpers = stack.enter_context(eval_context(self.model, selected.values()))
             stack.enter_context(self.autocast_only_in_forward())
             helpers.writes.on_operation = self._checkpoint_detector.inspect_stack
-            self._checkpoint_detector.watch_worker_threads(stack, self.model)
+            stack.enter_context(explaining_checkpoint_errors())
             set_temporarily(stack, self, "_helpers", helpers)
             yield
             validate_weights(helpers.writes, selected, self.notes)

@@ -50,14 +50,28 @@ def not_causal_error(model: object) -> ModelError:
     )
 
 
-def out_of_range_error(batch: TextBatch) -> DataError:
-    """The error for a `TextBatch` on which the model raised an `IndexError`, as an embedding does."""
+def check_fits(batch: TextBatch, model: object) -> None:
+    """Raise if a batch has ids or lengths beyond the limits in a model's config, to explain why it failed.
+
+    This is not checked in advance, since many models do run beyond their ``max_position_embeddings``.
+    """
+    config = getattr(model, "config", None)
     input_ids = batch["input_ids"]
-    return DataError(
-        f"The model has an index out of range on a batch of {input_ids.shape[1]:,} tokens per example, with "
-        f"ids up to {int(input_ids.max()):,}.\n"
-        "Give im.text_batches the model's own tokenizer, and a max_length within the model's context."
-    )
+
+    largest_id = int(input_ids.max())
+    vocabulary_size = getattr(config, "vocab_size", None)
+    if vocabulary_size and largest_id >= vocabulary_size:
+        raise DataError(
+            f"The model failed on the token id {largest_id:,}, which is not among its {vocabulary_size:,}.\n"
+            "Use the model's own tokenizer."
+        )
+
+    context = getattr(config, "max_position_embeddings", None)
+    if context and input_ids.shape[1] > context:
+        raise DataError(
+            f"The model failed on {input_ids.shape[1]:,} tokens, and its context is {context:,}.\n"
+            f"Give im.text_batches max_length={context} or less."
+        )
 
 
 def untokenized_error() -> DataError:

@@ -29,7 +29,7 @@ from infometric.metric.base import Metric
 from infometric.metric.block_diagonal import BlockDiagonal
 from infometric.metric.checks import require_finite
 from infometric.metric.lowrank import LowRankBlock
-from infometric.model.checkpoint_detection import refuse_reentrant_checkpoint_node
+from infometric.model.checkpoint_detection import refuse_reentrant_checkpoint
 
 
 def from_scores(
@@ -141,7 +141,7 @@ def per_sample_scores(
     require_memory(nbytes, layout.device, f"holding {count:,} scores", "Use fewer samples or parameters.")
 
     if log_probs.grad_fn is not None:
-        refuse_reentrant_checkpoint_node(node for node, _ in reverse_topological(log_probs.grad_fn))
+        refuse_reentrant_checkpoint(node for node, _ in reverse_topological(log_probs.grad_fn))
 
     with torch.enable_grad():
         if not _depends_on_any(log_probs, list(named_parameters.values())):

@@ -181,11 +181,30 @@ def test_a_worker_may_start_to_checkpoint_in_a_later_batch(layer, reentrant, cal
     assert not any(module._forward_pre_hooks for module in model.modules())
 
 
+@pytest.mark.parametrize("on_warning", ["ignore", "default", "error"])
+@pytest.mark.parametrize("caller_too", [False, True])
 @pytest.mark.parametrize("from_size", [0, 5])
-@pytest.mark.parametrize("layer", [0, 2])
-def test_a_workers_checkpoint_that_hides_parameters_is_refused(layer, from_size):
-    forward = checkpointing_in_a_worker(layer, reentrant=True, from_size=from_size, as_module=False)
-    with warnings.catch_warnings(action="ignore"), pytest.raises(im.ModelError, match="checkpoint hides"):
+def test_a_workers_checkpoint_that_leaves_no_node_is_found(from_size, caller_too, on_warning):
+    forward = checkpointing_in_a_worker(0, True, from_size, as_module=False, caller_too=caller_too)
+    with warnings.catch_warnings(record=True, action=on_warning, category=UserWarning):
+        for _ in range(2):  # by default, Python shows a warning only once
+            assert_right(network(), batches(3, 4, 5), forward)
+
+
+def test_such_a_checkpoint_is_found_although_its_parameters_are_also_used_outside():
+    def forward(model, inputs):
+        with ThreadPoolExecutor(1) as pool:
+            task = pool.submit(imported_under_another_name, model[0].forward, inputs, use_reentrant=True)
+        return model[1:]((model[0](inputs) + task.result()) / 2)
+
+    with warnings.catch_warnings(action="ignore"):
+        assert_right(network(), batches(3), forward)
+
+
+@pytest.mark.parametrize("from_size", [0, 5])
+def test_a_workers_checkpoint_that_hides_parameters_is_refused(from_size):
+    forward = checkpointing_in_a_worker(2, reentrant=True, from_size=from_size, as_module=False)
+    with pytest.raises(im.ModelError, match="checkpoint hides"):
         im.fisher(network(), list(batches(3, 4, 5)), "categorical", forward=forward)
 
 

@@ -35,7 +35,7 @@ from infometric.engine.backward import (
 from infometric.engine.gradients import DenseGradient, Gradient
 from infometric.engine.plan import Plan
 from infometric.engine.plan_cache import get_plan
-from infometric.engine.unreached import check_really_unused
+from infometric.engine.unreached import refuse_swapped
 from infometric.geometry.batch_values import BatchFunction, BatchValue
 from infometric.geometry.families.base import Family
 from infometric.model.eval_context import unwrap
@@ -58,7 +58,8 @@ class Engine:
         checked_batch_size: The largest batch size, up to 2, at which the model has passed its checks.
         split_axis: The dimension along which a batch's tensors can be split into examples, if any.
         failed_audit: The parameters whose fast path disagreed with plain autograd.
-        checked_unused: Whether a batch has left parameters unused, and `check_really_unused` has passed.
+        checked_unused: Whether a batch has left parameters unused, and `refuse_swapped` has found that the
+            model does not use other tensors in their place.
     """
 
     def __init__(
@@ -222,7 +223,7 @@ class Evaluation:
     def _check_unused(self, plan: Plan) -> None:
         engine = self.engine
         unreached = {name: tensor for name, tensor in engine.parameters.items() if name not in plan.used}
-        check_really_unused(engine.runner, self.batch, self.output.values, unreached)
+        refuse_swapped(engine.runner, self.batch, self.output.values, unreached)
         engine.checked_unused = True
 
     @cached_property

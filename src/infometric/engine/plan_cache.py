@@ -19,7 +19,7 @@ from torch import Tensor
 from infometric.core.graph import Node, node_signature
 from infometric.engine.operations import operation_of
 from infometric.engine.plan import Plan, Planner
-from infometric.model.checkpoint_detection import refuse_reentrant_checkpoint_node
+from infometric.model.checkpoint_detection import refuse_reentrant_checkpoint
 
 
 def get_plan(output: Tensor, parameters: Mapping[str, Tensor]) -> Plan:
@@ -28,7 +28,7 @@ def get_plan(output: Tensor, parameters: Mapping[str, Tensor]) -> Plan:
         return Plan()
 
     planner = Planner(output, parameters)
-    refuse_reentrant_checkpoint_node(node for node, _ in planner.graph)
+    refuse_reentrant_checkpoint(node for node, _ in planner.graph)
     if planner.depends_on_values:  # such as the indices that route tokens to experts
         return planner.run()
 

@@ -1,13 +1,11 @@
 """Find out why a selected parameter is missing from the autograd graph.
 
 It may be unused, and then zeros are the right answer. Or the model may have swapped it for another tensor, as
-FSDP1, ``functional_call`` and a copy of the model do, or used it within a reentrant checkpoint. Then zeros
-would be wrong, and the model is refused.
+FSDP1, ``functional_call`` and a copy of the model do. Then zeros would be wrong, and the model is refused.
 """
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +16,6 @@ from infometric.core.errors import ModelError
 from infometric.core.graph import reverse_topological
 from infometric.core.layout import abridge
 from infometric.core.wording import Phrase
-from infometric.model.checkpoint_detection import refuse_reentrant_checkpoint_call
 from infometric.model.runner import ModelRunner
 
 
@@ -30,12 +27,10 @@ def unreached_note(names: Collection[str]) -> str:
     )
 
 
-def check_really_unused(
-    runner: ModelRunner, batch: Any, output: Tensor, unreached: Mapping[str, Tensor]
-) -> None:
-    """Run the model once more, and raise if it hides its use of a parameter from the graph of ``output``."""
+def refuse_swapped(runner: ModelRunner, batch: Any, output: Tensor, unreached: Mapping[str, Tensor]) -> None:
+    """Raise if the model uses another tensor in place of a parameter that the graph of ``output`` lacks."""
     with _recording_replacements(runner.model, unreached.values()) as replaced_ids:
-        refuse_reentrant_checkpoint_call(partial(runner.forward_no_grad, batch))
+        runner.forward_no_grad(batch)
 
     foreign_leaves = _foreign_leaves(output, runner.model)
     swapped = [

@@ -6,9 +6,13 @@ its call stack. Once it is, that one pass is discarded, and it and all later one
 `checkpointing` needs. A model that never checkpoints sees neither a patch nor an extra pass.
 
 Operations in a model's worker threads are not seen that way. So each layer with parameters makes the same
-check when another thread calls it. If one is in a checkpoint, all threads are patched. That leaves a worker's
-checkpoint around a plain function, which runs unpatched. A reentrant one would hide its parameters, so
-the two ``refuse_reentrant_checkpoint`` functions look for the traces that it leaves.
+check when another thread calls it. If one is in a checkpoint, all threads are patched.
+
+That leaves a worker's checkpoint around a plain function, which always leaves one of three traces:
+
+- A reentrant one with no input that requires a gradient gives a warning. Then all threads are patched too.
+- Any other reentrant one adds a node to the graph, which `refuse_reentrant_checkpoint` finds.
+- A non-reentrant one fails when its saved tensors are read twice (see `explaining_checkpoint_errors`).
 """
 
 import inspect
@@ -64,15 +68,18 @@ class CheckpointDetector:
             self._outermost_frame = inspect.currentframe()
             try:
                 self._watch_worker_threads(checkpointing.model)
+                _take_warning_trace()
+
                 # The pass runs to its end, since aborting it could leave the model's state half updated.
                 result = forward()
+                if self._scope == patched and _take_warning_trace():
+                    self._scope = PatchScope.ALL_THREADS
                 if self._scope == patched:
                     return result
                 del result
             except Exception as error:
-                # The patch gives no warning, so one that was raised as an error is from torch's own code.
-                may_be_from_a_worker = self._scope == PatchScope.NO_THREAD or isinstance(error, Warning)
-                if may_be_from_a_worker and _passed_through_checkpoint(error):
+                unseen = self._scope == PatchScope.NO_THREAD and _passed_through_checkpoint(error)
+                if unseen or (self._scope == patched and _take_warning_trace()):
                     self._scope = PatchScope.ALL_THREADS
                 # If a checkpoint ran without the patch, torch's implementation may be what failed.
                 if self._scope == patched:
@@ -112,18 +119,13 @@ class CheckpointDetector:
             self._after_pass.enter_context(layer.register_forward_pre_hook(inspect_worker_stack))
 
 
-def refuse_reentrant_checkpoint_node(nodes: Iterable[Node]) -> None:
+def refuse_reentrant_checkpoint(nodes: Iterable[Node]) -> None:
     """Raise if a graph has torch's reentrant checkpoint, within which any parameter may have been used."""
     if any(type(node).__name__ == _REENTRANT_NODE for node in nodes):
-        raise _hidden_parameters_error()
-
-
-def refuse_reentrant_checkpoint_call(forward: Callable[[], object]) -> None:
-    """Make a forward pass without gradients, and raise if any thread runs torch's reentrant checkpoint."""
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        forward()
-    if any(str(warning.message).startswith(_REENTRANT_WARNING) for warning in caught):
-        raise _hidden_parameters_error()
+        raise ModelError(
+            "A reentrant checkpoint hides the parameters that it uses from autograd's graph, so their "
+            f"per-example gradients cannot be computed.\n{_REMEDY}"
+        )
 
 
 @contextmanager
@@ -136,11 +138,13 @@ def explaining_checkpoint_errors() -> Iterator[None]:
         raise
 
 
-def _hidden_parameters_error() -> ModelError:
-    return ModelError(
-        "A reentrant checkpoint hides the parameters that it uses from autograd's graph, so their "
-        f"per-example gradients cannot be computed.\n{_REMEDY}"
-    )
+def _take_warning_trace() -> bool:
+    """Whether torch's checkpointing code has warned, in any thread, since the last call.
+
+    Python gives a module a registry when it first warns, whatever the filters are, and makes a new one if it
+    is gone. Catching the warnings instead would change the filters of the whole process.
+    """
+    return _CHECKPOINT_GLOBALS.pop("__warningregistry__", None) is not None
 
 
 def _is_within_checkpoint(outermost: FrameType | None) -> bool:

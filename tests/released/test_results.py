@@ -1,5 +1,7 @@
 """Exact results, and the files that hold them, are what a release wrote."""
 
+import json
+
 import pytest
 import torch
 from safetensors import safe_open
@@ -21,15 +23,21 @@ def contents(path):
     return tensors, metadata
 
 
-def check_writes(info, fixture, path):
+def check_writes(info, fixture, path, recomputed=False):
     info.save(path)
     (tensors, metadata), (released, released_metadata) = contents(path), contents(fixture)
+    if recomputed and "trace_errors" in released_metadata:
+        # Like the tensors, these round differently on another processor, and the checksum covers their text.
+        errors = json.loads(released_metadata.pop("trace_errors"))
+        assert json.loads(metadata["trace_errors"]) == pytest.approx(errors, rel=1e-9, abs=1e-12)
+        del released_metadata["checksum"]
+        im.load(path)  # which verifies the new one
     assert {key: metadata.get(key) for key in released_metadata} == released_metadata
     torch.testing.assert_close({key: tensors[key] for key in released}, released, rtol=1e-9, atol=1e-12)
 
 
 def test_todays_code_writes_what_the_release_wrote(fixture, tmp_path):
-    check_writes(cases.result(fixture.stem), fixture, tmp_path / "info.safetensors")
+    check_writes(cases.result(fixture.stem), fixture, tmp_path / "info.safetensors", recomputed=True)
 
 
 def test_a_released_file_loses_nothing_when_it_is_loaded(fixture, tmp_path):

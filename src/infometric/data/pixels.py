@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 MAX_PIXELS = 80_000_000  # in one image
 NEARLY_BLACK = 16  # out of 255: an image with no brighter pixel is nearly black
 
-# {a value of white: the least brightest pixel that suggests it}. Floats up to 200 suggest that white is 255.
-# Floats up to 5 fall in a gap, on purpose: they may be standardized, or just dark.
+# {a value of white: the least brightest pixel that suggests it}. A brightest float of 200 suggests 255.
+# One of 5 falls in a gap, on purpose: the pixels may be standardized, or just dark.
 _FLOAT_WHITE_LEVELS = {1: 0, 255: NEARLY_BLACK, 65535: 256 * NEARLY_BLACK}
 _INTEGER_WHITE_LEVELS = {255: 0, 65535: 256}
 

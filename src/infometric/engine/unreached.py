@@ -4,8 +4,8 @@ It may be unused, and then zeros are the right answer. Or the model may have swa
 FSDP1, ``functional_call`` and a copy of the model do. Then zeros would be wrong, and the model is refused.
 """
 
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -29,10 +29,8 @@ def unreached_note(names: Collection[str]) -> str:
 
 def refuse_swapped(runner: ModelRunner, batch: Any, output: Tensor, unreached: Mapping[str, Tensor]) -> None:
     """Raise if the model uses another tensor in place of a parameter that the graph of ``output`` lacks."""
-    with _recording_replacements(runner.model, unreached.values()) as replaced_ids:
-        runner.forward_no_grad(batch)
-
     foreign_leaves = _foreign_leaves(output, runner.model)
+    replaced_ids = _replaced_ids(runner, batch, unreached.values())
     swapped = [
         name
         for name, parameter in unreached.items()
@@ -88,14 +86,14 @@ class _RecordingParameterDict(dict[str, Any]):
         super().__delitem__(name)
 
 
-@contextmanager
-def _recording_replacements(model: nn.Module, parameters: Collection[Tensor]) -> Iterator[set[int]]:
-    """Yield the ids of the parameters that have left the model, and add those that leave it meanwhile."""
+def _replaced_ids(runner: ModelRunner, batch: Any, parameters: Collection[Tensor]) -> set[int]:
+    """The ids of the parameters that have left the model, or that leave it during one more forward pass."""
     watched_ids = set(map(id, parameters))
-    replaced_ids = watched_ids - set(map(id, model.parameters()))
+    replaced_ids = watched_ids - set(map(id, runner.model.parameters()))
     with ExitStack() as undo:
-        for module in model.modules():
+        for module in runner.model.modules():
             table = parameter_table(module)  # module._parameters, which under TorchScript is not a dict
             if isinstance(table, dict) and not watched_ids.isdisjoint(map(id, table.values())):
                 replace_parameter_table(undo, module, _RecordingParameterDict(table, replaced_ids))
-        yield replaced_ids
+        runner.forward_no_grad(batch)
+    return replaced_ids

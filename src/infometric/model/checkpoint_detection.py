@@ -11,6 +11,7 @@ check when another thread calls it. If one is in a checkpoint, all threads are p
 That leaves a worker's checkpoint around a plain function, which always leaves one of three traces:
 
 - A reentrant one with no input that requires a gradient gives a warning. Then all threads are patched too.
+  The warning's thread is not known, so one from an unrelated thread during a pass has the same effect.
 - Any other reentrant one adds a node to the graph, which `refuse_reentrant_checkpoint` finds.
 - A non-reentrant one fails when its saved tensors are read twice (see `explaining_checkpoint_errors`).
 """
@@ -28,7 +29,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointError, checkpoint
 
-from infometric.core.compat import may_have_saved_tensors_hooks, parameter_table
+from infometric.core.compat import may_have_saved_tensors_hooks
 from infometric.core.errors import ModelError
 from infometric.core.graph import Node
 from infometric.model.checkpointing import ActivationCheckpointing, PatchScope
@@ -53,7 +54,6 @@ class CheckpointDetector:
 
     def __init__(self) -> None:
         self._scope = PatchScope.NO_THREAD
-        self._layers: list[nn.Module] | None = None  # the model's modules that have parameters
         self._outermost_frame: FrameType | None = None  # set while a forward pass is being watched
         self._after_pass = ExitStack()
 
@@ -67,7 +67,7 @@ class CheckpointDetector:
             checkpointing.intercept(patched)
             self._outermost_frame = inspect.currentframe()
             try:
-                self._watch_worker_threads(checkpointing.model)
+                self._watch_worker_threads(checkpointing.layers)
                 _take_warning_trace()
 
                 # The pass runs to its end, since aborting it could leave the model's state half updated.
@@ -104,7 +104,7 @@ class CheckpointDetector:
             self._after_pass.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", message=_REENTRANT_WARNING)
 
-    def _watch_worker_threads(self, model: nn.Module) -> None:
+    def _watch_worker_threads(self, layers: Iterable[nn.Module]) -> None:
         """For this pass, layers with parameters look for a checkpoint if another thread calls them."""
         calling_thread = threading.get_ident()
 
@@ -112,11 +112,9 @@ class CheckpointDetector:
             if threading.get_ident() != calling_thread and _is_within_checkpoint(outermost=None):
                 self._scope = PatchScope.ALL_THREADS
 
-        if self._layers is None:  # TorchScript takes no hook
-            modules = (module for module in model.modules() if not isinstance(module, torch.jit.ScriptModule))
-            self._layers = [module for module in modules if parameter_table(module)]
-        for layer in self._layers:
-            self._after_pass.enter_context(layer.register_forward_pre_hook(inspect_worker_stack))
+        for layer in layers:
+            if not isinstance(layer, torch.jit.ScriptModule):  # which takes no hook
+                self._after_pass.enter_context(layer.register_forward_pre_hook(inspect_worker_stack))
 
 
 def refuse_reentrant_checkpoint(nodes: Iterable[Node]) -> None:

@@ -66,16 +66,16 @@ class ActivationCheckpointing:
     until ``undo`` closes. Calls of ``torch.utils.checkpoint`` are taken over only after `intercept`.
 
     Attributes:
-        model: The model whose blocks these are.
+        layers: The model's modules that have parameters of their own.
     """
 
     def __init__(self, undo: ExitStack, model: nn.Module) -> None:
-        self.model = model
+        self.layers = [module for module in model.modules() if compat.parameter_table(module)]
         self._undo = undo
         self._scope = PatchScope.NO_THREAD
         self._parameters = [
             (module, name, parameter)
-            for module in model.modules()
+            for module in self.layers
             for name, parameter in compat.parameter_table(module).items()
         ]
         self._history = _RecomputeHistory()

@@ -26,6 +26,9 @@ class Provenance:
         settings: What else a command recorded, such as the names of the model and the data.
         other_seeds: The seeds of the other runs, if the result was pooled or summed from several.
         exact: Whether the estimator is `Exact` in all those runs, so that nothing was sampled.
+        positions: How many predictions were scored in all the examples, such as a language model's tokens.
+            None if that is not known, as for a weighted sum or a file of an earlier release.
+        kernels: For each kernel that the run used, what ran: ``"triton"`` or ``"reference"``.
     """
 
     kind: str
@@ -42,6 +45,8 @@ class Provenance:
     settings: dict[str, str] = field(default_factory=dict)
     other_seeds: tuple[int, ...] = ()
     exact: bool = False
+    positions: int | None = None
+    kernels: dict[str, str] = field(default_factory=dict)
 
     @property
     def seeds(self) -> tuple[int, ...]:

@@ -45,7 +45,11 @@ def combine(infos: Iterable[Metric]) -> Metric:
     pooled = weighted_sum(shards, weights)
     passes = sum(weight * shard.provenance.passes for weight, shard in zip(weights, shards, strict=True))
     provenance = replace(
-        pooled.provenance, examples=examples, passes=passes, scale=shards[0].provenance.scale
+        pooled.provenance,
+        examples=examples,
+        positions=_total_positions(shards),
+        passes=passes,
+        scale=shards[0].provenance.scale,
     )
 
     stderr = None
@@ -74,6 +78,11 @@ def _require_same_quantity(shards: Sequence[Metric]) -> None:
                 f"The metrics differ in their {field} ({', '.join(map(str, distinct))}), so they are not "
                 "parts of one mean.\nFor a weighted sum, write a * first + b * second."
             )
+
+
+def _total_positions(shards: Sequence[Metric]) -> int | None:
+    counts = [shard.provenance.positions for shard in shards if shard.provenance.positions]
+    return sum(counts) if len(counts) == len(shards) else None
 
 
 def _noise_sources(shards: Sequence[Metric]) -> list[int]:

@@ -46,7 +46,10 @@ _JSON_FIELDS: dict[str, Callable[[Any], bool]] = {
     "settings": lambda value: _is_container_of(value, dict, str),
     "other_seeds": lambda value: _is_container_of(value, list, int),
     "exact": lambda value: type(value) is bool,
+    "positions": lambda value: type(value) is int and value > 0,
+    "kernels": lambda value: _is_container_of(value, dict, str),
 }
+_OMITTED_IF_EMPTY = ("positions", "kernels")
 
 
 @dataclass(frozen=True)
@@ -97,7 +100,9 @@ class MetricFile:
         for field in _TEXT_FIELDS:
             metadata[field] = getattr(self.provenance, field)
         for field in _JSON_FIELDS:
-            metadata[field] = json.dumps(getattr(self.provenance, field))
+            value = getattr(self.provenance, field)
+            if value or field not in _OMITTED_IF_EMPTY:
+                metadata[field] = json.dumps(value)
 
         if self.uncertainty.trace_stderr:
             metadata["trace_errors"] = json.dumps(self.uncertainty.trace_stderr)

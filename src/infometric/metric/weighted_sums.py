@@ -7,7 +7,7 @@ run that computed it.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -68,12 +68,14 @@ def merge_provenance(records: Sequence[Provenance]) -> Provenance:
         estimator=_join_distinct(record.estimator for record in records),
         error=error,
         examples=max(record.examples for record in records),
-        paths=_merge_paths(records),
+        paths=_merge_methods(record.paths for record in records),
         notes=tuple(dict.fromkeys(notes)),
         converged=all(converged) if converged else None,
         scale=1.0,
         exact=all(record.exact for record in records),
         other_seeds=tuple(sorted(seeds - {first.seed})),
+        positions=None,
+        kernels=_merge_methods(record.kernels for record in records),
     )
 
 
@@ -81,10 +83,10 @@ def _join_distinct(descriptions: Iterable[str]) -> str:
     return " and ".join(dict.fromkeys(descriptions))
 
 
-def _merge_paths(records: Sequence[Provenance]) -> dict[str, str]:
-    """Each parameter's `Metric.paths` in all terms, joined by ``+``; ``unused`` only if no term used it."""
-    paths_taken: dict[str, set[str]] = defaultdict(set)
-    for record in records:
-        for name, path in record.paths.items():
-            paths_taken[name] |= set(path.split("+")) - {"unused"}
-    return {name: "+".join(sorted(paths)) or "unused" for name, paths in paths_taken.items()}
+def _merge_methods(tables: Iterable[Mapping[str, str]]) -> dict[str, str]:
+    """Each parameter's paths, or each kernel's versions, joined by ``+``; ``unused`` if no term used it."""
+    methods: dict[str, set[str]] = defaultdict(set)
+    for table in tables:
+        for name, method in table.items():
+            methods[name] |= set(method.split("+")) - {"unused"}
+    return {name: "+".join(sorted(used)) or "unused" for name, used in methods.items()}

@@ -273,6 +273,7 @@ class Run:
             paths={name: "+".join(sorted(paths[name])) or "unused" for name in self.engine.parameters},
             converged=assessment.converged,
             exact=isinstance(self.estimator, Exact) and not notes_on_sampling,
+            positions=tally.positions,
         )
         return provenance.noting(*notes, *sorted(state.notes))
 

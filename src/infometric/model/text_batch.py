@@ -1,5 +1,6 @@
 """Text on its way to a model: the batches of `infometric.text_batches`, and text that was never tokenized."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -50,24 +51,38 @@ def not_causal_error(model: object) -> ModelError:
     )
 
 
+def max_positions(model: Any) -> float:
+    """The most tokens that a model's config allows, or infinity. A learnt prompt uses up some positions."""
+    positions: int = getattr(_text_config(model), "max_position_embeddings", None) or 0
+    if positions <= 0:
+        return math.inf
+    peft_config = getattr(model, "active_peft_config", None)
+    prompt_length: int = getattr(peft_config, "num_virtual_tokens", None) or 0
+    return positions - prompt_length
+
+
+def _text_config(model: Any) -> Any:
+    config = getattr(model, "config", None)
+    return config.get_text_config() if config is not None and hasattr(config, "get_text_config") else config
+
+
 def check_fits(batch: TextBatch, model: object) -> None:
     """Raise if a batch has ids or lengths beyond the limits in a model's config, to explain why it failed.
 
     This is not checked in advance, since many models do run beyond their ``max_position_embeddings``.
     """
-    config = getattr(model, "config", None)
     input_ids = batch["input_ids"]
 
     largest_id = int(input_ids.max())
-    vocabulary_size = getattr(config, "vocab_size", None)
+    vocabulary_size = getattr(_text_config(model), "vocab_size", None)
     if vocabulary_size and largest_id >= vocabulary_size:
         raise DataError(
             f"The model failed on the token id {largest_id:,}, which is not among its {vocabulary_size:,}.\n"
             "Use the model's own tokenizer."
         )
 
-    context = getattr(config, "max_position_embeddings", None)
-    if context and input_ids.shape[1] > context:
+    context = max_positions(model)
+    if input_ids.shape[1] > context:
         raise DataError(
             f"The model failed on {input_ids.shape[1]:,} tokens, and its context is {context:,}.\n"
             f"Give im.text_batches max_length={context} or less."

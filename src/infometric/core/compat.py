@@ -6,6 +6,7 @@ affected: they get a safe fallback where there is one, and otherwise an error th
 """
 
 import inspect
+import math
 import sys
 import threading
 import weakref
@@ -136,6 +137,21 @@ def cpu_has_bfloat16() -> bool:
     """Whether the CPU multiplies bfloat16 in hardware. Where torch does not tell, assume that it does not."""
     is_supported = getattr(torch.cpu, "_is_avx512_bf16_supported", None)
     return is_supported is not None and bool(is_supported())
+
+
+def foreach_absmax(tensors: list[Tensor]) -> list[Tensor]:
+    """The largest magnitude in each tensor, or NaN. On CUDA, tensors of one dtype share their launches."""
+    return list(torch._foreach_norm(tensors, math.inf))
+
+
+def foreach_add_(targets: list[Tensor], terms: Sequence[Tensor]) -> None:
+    """Add each term to its target in place. On CUDA, that is one launch for about a hundred of them."""
+    torch._foreach_add_(targets, list(terms))
+
+
+def foreach_mul(tensors: list[Tensor], factors: list[float]) -> list[Tensor]:
+    """Each tensor times its own factor, with launches shared as in `foreach_add_`."""
+    return list(torch._foreach_mul(tensors, factors))
 
 
 def is_fused_weight_norm(func: object) -> bool:

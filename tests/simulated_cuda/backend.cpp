@@ -7,6 +7,10 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/ops/addmm.h>
+#include <ATen/ops/baddbmm.h>
+#include <ATen/ops/bmm.h>
+#include <ATen/ops/mm.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/FakeGuardImpl.h>
 #include <torch/library.h>
@@ -30,6 +34,8 @@ Names kWaiting = {"_linalg_eigh", "_linalg_svd", "_local_scalar_dense", "_unique
                   "masked_select", "nonzero", "repeat_interleave", "unique_consecutive", "unique_dim"};
 // Operators that, like the pointwise ones, take a CPU tensor of no dimensions as a number.
 Names kTakingNumbers = {"_index_put_impl_", "fill_", "floor_divide", "index_fill_", "masked_fill_", "where"};
+// Matrix products.
+Names kProducts = {"addmm", "addmm_", "baddbmm", "baddbmm_", "bmm", "mm"};
 
 impl::FakeGuardImpl<kCUDA> current;  // keeps each thread's current device
 std::atomic<int64_t> launches;
@@ -110,6 +116,52 @@ struct DrawingOn {
 
 // Operators
 
+// A matrix product of host tensors as cuBLAS has it: half precision is summed in float32, and then rounded to
+// the operands' type or to `out_dtype`. The CPU has no kernel for the latter, and often a slow one for the former.
+class Product {
+ public:
+  Product(const FunctionSchema& schema, ArrayRef<IValue> arguments)
+      : schema_(schema), arguments_(arguments), adds_(has("beta")) {}
+
+  bool runs_on_cpu_kernel() const { return !is_half() && !has("out_dtype"); }
+
+  Tensor run() const {
+    const auto own = left().scalar_type(), type = has("out_dtype") ? get("out_dtype").toScalarType() : own;
+    TORCH_CHECK(right().scalar_type() == own, "mat1 and mat2 must have the same dtype");
+    TORCH_CHECK(type == own || (type == kFloat && is_half()),
+                "out_dtype must be the same as input dtype or fp32 for fp16/bf16 inputs");
+    TORCH_CHECK(!adds_ || self().scalar_type() == type || self().scalar_type() == own,
+                "self dtype must match either out_dtype or mat1 dtype");
+
+    const Tensor total = sum(is_half() ? kFloat : own);
+    if (!schema_.is_mutable()) return total.to(type);
+    const Tensor target = has("out") ? get("out").toTensor() : self();
+    TORCH_CHECK(target.scalar_type() == type, "Expected out tensor to have dtype ", type);
+    if (target.sizes() != total.sizes()) target.resize_(total.sizes());
+    return target.copy_(total);
+  }
+
+ private:
+  Tensor sum(ScalarType wide) const {
+    const Tensor a = left().to(wide), b = right().to(wide);
+    const bool batched = schema_.name().find("bmm") != std::string::npos;
+    if (!adds_) return batched ? at::bmm(a, b) : at::mm(a, b);
+    const Scalar beta = get("beta").toScalar(), alpha = get("alpha").toScalar();
+    return batched ? at::baddbmm(self().to(wide), a, b, beta, alpha) : at::addmm(self().to(wide), a, b, beta, alpha);
+  }
+
+  bool has(const char* name) const { return schema_.argumentIndexWithName(name).has_value(); }
+  const IValue& get(const char* name) const { return arguments_[*schema_.argumentIndexWithName(name)]; }
+  const Tensor& self() const { return arguments_[0].toTensor(); }
+  const Tensor& left() const { return arguments_[adds_].toTensor(); }
+  const Tensor& right() const { return arguments_[adds_ + 1].toTensor(); }
+  bool is_half() const { return left().scalar_type() == kHalf || left().scalar_type() == kBFloat16; }
+
+  const FunctionSchema& schema_;
+  const ArrayRef<IValue> arguments_;
+  const bool adds_;
+};
+
 // One call of an operator, from its arguments to its results.
 class Call {
  public:
@@ -129,7 +181,7 @@ class Call {
       impl::ExcludeDispatchKeyGuard below(autograd_dispatch_keyset_with_ADInplaceOrView | autocast_dispatch_keyset);
       std::optional<DrawingOn> drawing;
       if (op_.hasTag(at::Tag::nondeterministic_seeded)) drawing.emplace(device_->index());
-      op_.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), &stack);
+      compute(stack, first);
     }
     for (auto& operand : operands_) {
       if (operand.written) follow(operand);
@@ -142,6 +194,17 @@ class Call {
     Tensor given, host;
     bool written;
   };
+
+  void compute(Stack& stack, size_t first) {
+    if (kProducts.count(name_)) {
+      const Product product(op_.schema(), ArrayRef<IValue>(stack).slice(first));
+      if (!product.runs_on_cpu_kernel()) {
+        stack[first] = product.run();
+        return stack.resize(first + 1);
+      }
+    }
+    op_.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), &stack);
+  }
 
   void use(Device device) {
     TORCH_CHECK(device.index() < kDevices, "CUDA error: invalid device ordinal");

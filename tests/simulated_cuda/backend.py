@@ -13,6 +13,10 @@ from filelock import FileLock
 SOURCE = Path(__file__).with_suffix(".cpp")
 # These pick a backend by themselves, and so have no kernel under the CPU's name.
 UNLISTED = {"aten::copy_", "aten::convolution", "aten::convolution_backward"}
+# The CPU lacks the products with an ``out_dtype``, which ``backend.cpp`` computes itself.
+WIDENING = {
+    f"aten::{op}.{form}" for op in ("mm", "bmm", "addmm", "baddbmm") for form in ("dtype", "dtype_out")
+}
 
 
 @cache
@@ -43,6 +47,6 @@ def serve_operators():
     """Give CUDA each operator that has a CPU kernel. Composite ones reach those by themselves."""
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     for name in torch._C._dispatch_get_all_op_names():
-        wanted = name in UNLISTED or (name.startswith("aten::") and has_kernel(name, "CPU"))
+        wanted = name in UNLISTED | WIDENING or (name.startswith("aten::") and has_kernel(name, "CPU"))
         if wanted and not has_kernel(name, "CUDA"):
             load().serve(name.encode())

@@ -46,6 +46,24 @@ def test_a_histogram_takes_integers():
     assert values.cuda().histc(8, 0, 7).tolist() == values.float().histc(8, 0, 7).tolist()
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_is_summed_in_float32(dtype):
+    x = torch.randint(-128, 128, (2, 50, 6))  # whose products' sums fit float32 exactly, and no narrower type
+    expected, x = (x.mT @ x).float().cuda(), x.to("cuda", dtype)
+    assert torch.equal(torch.bmm(x.mT, x, out_dtype=torch.float32), expected)
+    assert torch.equal(x.mT @ x, expected.to(dtype))
+
+    total = torch.ones(7, 7, device="cuda")
+    corner = total[:6, :6]
+    torch.addmm(corner, x[0].T, x[0], out_dtype=torch.float32, alpha=2, out=corner)
+    assert torch.equal(total, 1 + 2 * nn.functional.pad(expected[0], (0, 1, 0, 1)))
+
+    with pytest.raises(RuntimeError, match="dtype"):
+        corner.addmm_(x[0].T, x[0])
+    with pytest.raises(RuntimeError, match="out_dtype"):
+        torch.mm(corner, corner, out_dtype=dtype)
+
+
 def test_memory_is_counted():
     torch.cuda.reset_peak_memory_stats(1)
     before = torch.cuda.memory_allocated(1)

@@ -80,7 +80,7 @@ def test_a_large_mean_of_the_inputs_cancels_in_bfloat16(transposed):
     backward, forward = (backward - backward.mean(3, keepdim=True)).bfloat16(), forward.bfloat16()
     squares = (backward.double().mT @ forward.double()).square()
     squares = squares.mT if transposed else squares
-    found = LinearGradient(backward, forward, transposed).margins(squares.shape[2:], 0, lambda side: 64.0)
+    found = LinearGradient(backward, forward, transposed).margins(squares.shape[2:], lambda side: 64.0)
     for margin, true in zip(found, (squares.sum(4), squares.sum(3)), strict=True):
         torch.testing.assert_close(margin.double(), true, rtol=0.02, atol=0)
 

@@ -26,7 +26,7 @@ def stream(monkeypatch):
     pull_back = differentiation.pull_back
 
     def start(together=None):
-        def in_parts(step, directions, update, keep_whole, _):
+        def in_parts(step, directions, update, keep_whole, _, **options):
             def consume(term):
                 groups = defaultdict(dict)
                 for name in reversed(step.parameters):

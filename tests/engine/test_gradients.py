@@ -48,7 +48,7 @@ def test_powers_and_margins(form, noise, transposed):
     assert oracle.distance(sums[0].buffer, parts.sum((0, 1))) < 1e-5
     assert oracle.distance(sums[1].buffer, (factors[..., None] * parts.square()).sum((0, 1))) < 1e-5
     assert oracle.distance(traces, parts.sum(2)[factors.any(1)]) < 1e-5
-    rows, columns = gradient.margins(tuple(dense.shape[2:]), 0, absmax)
+    rows, columns = gradient.margins(tuple(dense.shape[2:]), absmax)
     assert oracle.distance(rows, squares.sum(4)) < 1e-5
     assert oracle.distance(columns, squares.sum(3)) < 1e-5
 

@@ -56,6 +56,9 @@ class Accumulator(ABC):
     #: Whether every sweep must see the same order of batches and the same random draws.
     repeatable: ClassVar[bool] = False
 
+    #: Whether it refuses NaN and infinite gradients itself, so that no chunk need be checked on the host.
+    checks_finite: ClassVar[bool] = False
+
     def __init__(self, layout: Layout, error: ErrorMode = None) -> None:
         self.layout = layout
         self.error = error

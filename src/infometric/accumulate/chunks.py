@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from copy import copy
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +14,14 @@ from infometric.engine.gradients import Gradient
 from infometric.estimators.base import NoiseFactor
 
 _MAX_DENSE_ROWS = 1024  # gradients to materialise at once
+
+
+class Part(NamedTuple):
+    """A part of a batch. The attributes are those of `GradientChunk`."""
+
+    examples: slice
+    batch_size: int
+    has_all_directions: bool
 
 
 @dataclass
@@ -28,7 +37,7 @@ class GradientChunk:
         has_all_directions: Whether no further chunk will bring other directions of these examples.
         gradients: Each parameter's gradients, in a compact form of the shape ``(K, B, size)``.
         noise: Each direction's `Direction.noise`, for these examples.
-        absmax: The largest magnitudes in the gradients. Finding them synchronises with the host once.
+        absmax: The largest magnitudes in the gradients. The first use synchronises with the host.
     """
 
     examples: slice
@@ -47,6 +56,11 @@ class GradientChunk:
         return int(self.examples.stop - self.examples.start)
 
     @property
+    def part(self) -> Part:
+        """The part of the batch that the chunk covers."""
+        return Part(self.examples, self.batch_size, self.has_all_directions)
+
+    @property
     def directions(self) -> int:
         """The number of directions, K."""
         return len(self.noise)
@@ -60,8 +74,9 @@ class GradientChunk:
         """The chunk of some of the parameters. It reuses `absmax`, and so needs no host synchronisation."""
         subset = copy(self)
         subset.gradients = {name: self.gradients[name] for name in names}
+        bounds = self.absmax.bounds
         subset.absmax = copy(self.absmax)
-        subset.absmax.bounds = {name: self.absmax.bounds[name] for name in names}
+        subset.absmax.bounds = {name: bounds[name] for name in names}
         return subset
 
     def add_to(self, matrix: Tensor, layout: Layout) -> None:

@@ -1,6 +1,5 @@
 """The diagonal structure: one value for each parameter element."""
 
-import zlib
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,6 +11,8 @@ from torch import Tensor
 from infometric.accumulate.base import Replay
 from infometric.accumulate.chunks import GradientChunk
 from infometric.accumulate.moments import MomentAccumulator
+from infometric.accumulate.replicates import ReplicateGroups
+from infometric.accumulate.stacking import PowerTerm, add_powers
 from infometric.core.layout import Layout
 from infometric.core.memory import free_memory, require_memory
 from infometric.core.provenance import ErrorMode, Provenance
@@ -38,67 +39,49 @@ class DiagonalAccumulator(MomentAccumulator):
     def __init__(self, layout: Layout, error: ErrorMode = None, replicates: int = 0) -> None:
         moments = 2 if error else 1
         super().__init__(self._check_memory(layout, copies=moments + replicates), error)
-        self._replicates = replicates
+        self._groups = ReplicateGroups(self, replicates) if replicates else None
 
     def update(self, chunk: GradientChunk) -> None:
-        self._add_reduced(self.reduce(chunk))
+        super().update(chunk)
+        if self._groups:
+            for first in range(min(self._groups.count, chunk.count)):
+                group = self._groups.group_of(chunk.examples.start + first)
+                self._add_to_group(chunk, group, members=slice(first, None, self._groups.count))
 
     def close_batch(self, examples: int) -> None:
-        for first in range(min(self._replicates, examples)):
-            group_sizes = self.sum("groups", [self._replicates], torch.float64).buffer
-            group_sizes[self._group_of(first)] += len(range(first, examples, self._replicates))
+        if self._groups:
+            self._groups.close_batch(examples)
         super().close_batch(examples)
 
     def finalize(self, provenance: Provenance, *, in_place: bool = False) -> Metric:
         # The error bars read the sums of squares, so they come before the diagonal overwrites those.
         stderr = self.stderr(in_place=in_place) if provenance.error else None
         trace_errors = self.trace_errors() if provenance.error else {}
-        group_sizes, group_means = self._group_means(in_place)
-        diagonal = self.diagonal(in_place=in_place)
-        return self._to_metric(
-            diagonal, stderr, Uncertainty(trace_errors, group_sizes, group_means), provenance
-        )
+        spread = Uncertainty(trace_errors, *self._group_means(in_place))
+        return BlockDiagonal.of_diagonal(self.diagonal(in_place=in_place), provenance, stderr, spread)
 
     def conclude(self, provenance: Provenance, replay: Replay | None) -> Metric:
         return self.finalize(provenance, in_place=True)
 
-    def _add_reduced(self, chunk: GradientChunk) -> None:
-        """Add a chunk that `reduce` returned to the overall sums, and to those of the replicate groups."""
-        super().update(chunk)
-        for first in range(min(self._replicates, chunk.count)):
-            self._add_to_group(chunk, first)
-
-    def _add_to_group(self, chunk: GradientChunk, first: int) -> None:
-        """Add the squares of the chunk's example ``first``, and of the later ones of the same group."""
-        group = self._group_of(chunk.examples.start + first)
-        members = slice(first, None, self._replicates)
-        powers = PowerSums(noise=None, absmax=chunk.absmax)
+    def _add_to_group(self, chunk: GradientChunk, group: int, members: slice) -> None:
+        """Add the squares of some of the chunk's examples to the sums of their replicate group."""
+        terms = {}
         for name, gradient in chunk.gradients.items():
             if not chunk.absmax.bounds[name]:
                 continue
             squares = self.sums[f"squares/{name}"]
             group_squares = cast(FlatSum, self.sum(f"group {group}/{name}", squares.buffer.shape))
             group_squares.rescale(squares.exponent)
-            group_squares.open_term()
-            gradient.select(members).add_powers(powers, group_squares, fourths=None)
-
-    def _group_of(self, example: int) -> int:
-        """The replicate group of an example of the current batch.
-
-        Examples go to the groups round-robin. The start is hashed, so that no period in the data can line
-        up with the groups.
-        """
-        examples_before = int(self.example_count)
-        offset = zlib.crc32(b"%d" % (examples_before // self._replicates))
-        return (examples_before + example + offset) % self._replicates
+            terms[name] = PowerTerm(gradient.select(members), group_squares, fourths=None)
+        add_powers(PowerSums(noise=None, absmax=chunk.absmax), terms)
 
     def _group_means(self, in_place: bool) -> tuple[tuple[int, ...], dict[str, Tensor]]:
         """The size of each replicate group, and each parameter's mean diagonals ``(groups, *shape)``."""
-        if not self._replicates:
+        if not self._groups:
             return (), {}
 
         layout = self.layout
-        sizes = tuple(self.sums["groups"].total().long().tolist())
+        sizes = self._groups.sizes()
         means = {}
         for name, shape in layout.shapes.items():
             means[name] = torch.zeros(len(sizes), *shape, dtype=layout.dtype, device=layout.device)
@@ -107,15 +90,6 @@ class DiagonalAccumulator(MomentAccumulator):
                 if squares is not None:
                     means[name][group] = squares.total(1 / size).view(shape)
         return sizes, means
-
-    def _to_metric(
-        self,
-        diagonal: dict[str, Tensor],
-        stderr: dict[str, Tensor] | None,
-        spread: Uncertainty,
-        provenance: Provenance,
-    ) -> BlockDiagonal:
-        return BlockDiagonal.of_diagonal(diagonal, provenance, stderr, spread)
 
     def _check_memory(self, layout: Layout, copies: int) -> Layout:
         """Check that ``copies`` sums for each parameter fit in memory, and return the layout to use.

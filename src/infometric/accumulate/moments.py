@@ -14,7 +14,9 @@ import torch
 from torch import Tensor
 
 from infometric.accumulate.base import Accumulator
-from infometric.accumulate.chunks import GradientChunk, SignedDiagonals
+from infometric.accumulate.chunks import GradientChunk, Part, SignedDiagonals
+from infometric.accumulate.replicates import GROUP_SIZES
+from infometric.accumulate.stacking import PowerTerm, add_powers
 from infometric.accumulate.totals import TotalErrors
 from infometric.core.errors import NonFiniteError
 from infometric.core.layout import Layout
@@ -63,25 +65,19 @@ class MomentAccumulator(Accumulator):
         needs_fourths = population or (self.error == "dataset" and bool(chunk.random_directions))
         powers = PowerSums(noise=None if population else chunk.noise, absmax=chunk.absmax)
 
-        traces = {}
+        terms = {}
         for name, bound in chunk.absmax.bounds.items():
             if not bound:
                 continue
             exponent = self._rescale_for(name, bound)
             if population and not chunk.has_all_directions:
                 self._add_partial(name, chunk, exponent)
-                continue
+            else:
+                fourths = self._fourths(name) if needs_fourths else None
+                terms[name] = PowerTerm(chunk.gradients[name], self._squares(name), fourths)
 
-            squares = self._squares(name)
-            squares.open_term()
-            fourths = None
-            if needs_fourths:
-                fourths = self._fourths(name)
-                fourths.open_term()
-            trace = chunk.gradients[name].add_powers(powers, squares, fourths)
-            if trace is not None:
-                traces[name] = trace
-        self._add_traces(traces, list(powers.noise_by_direction.values()), chunk.examples, chunk.batch_size)
+        traces = add_powers(powers, terms)
+        self._add_traces(traces, list(powers.noise_by_direction.values()), chunk.part)
 
     def add_diagonals(self, diagonals: SignedDiagonals) -> None:
         """Add a batch's diagonals from second derivatives, which may be negative.
@@ -118,7 +114,8 @@ class MomentAccumulator(Accumulator):
         while self._partial_diagonals:
             name, diagonals = self._partial_diagonals.popitem()
             traces = diagonals.sum(1)[None]
-            self._add_traces({name: traces}, noise=[1.0], examples=slice(None), batch_size=len(diagonals))
+            whole_batch = Part(slice(0, len(diagonals)), len(diagonals), has_all_directions=True)
+            self._add_traces({name: traces}, noise=[1.0], part=whole_batch)
             self._squares(name).add(diagonals.sum(0))
             self._fourths(name).add(diagonals.square_().sum(0))
         if self.error:
@@ -172,14 +169,7 @@ class MomentAccumulator(Accumulator):
                 statistics[0, index] = squares.power_sum(2)
             if fourths := self.sums.get(f"fourths/{name}"):
                 statistics[1, index] = fourths.power_sum(1)
-        squared_norm, variance = statistics.cpu()
-
-        count = self.example_count
-        if self.error == "population" and count > 1:
-            variance = (variance - squared_norm / count).clamp_min(0) * count / (count - 1)
-        elif self.error == "population":
-            variance = torch.full_like(squared_norm, math.inf)
-        return torch.stack([squared_norm - variance, variance])
+        return with_sample_variance(statistics.cpu(), self.example_count, self.error)
 
     def _flat_stderr(self, name: str, in_place: bool) -> Tensor:
         fourths = self._read_sum(f"fourths/{name}", remove=in_place)
@@ -195,9 +185,7 @@ class MomentAccumulator(Accumulator):
         for tile, total in zip(stderr.split(tile_length), squares.buffer.split(tile_length), strict=True):
             if self.error == "population":
                 tile.addcmul_(total, total, value=-1 / count).clamp_min_(0).mul_(count / (count - 1))
-            # Where even the scaled fourth powers underflow, report an error of 100% rather than of zero.
-            floor = total.clamp_max(2**10 * math.sqrt(torch.finfo(total.dtype).tiny))
-            torch.maximum(tile.sqrt_(), floor, out=tile)
+            torch.maximum(tile.sqrt_(), underflow_floor(total), out=tile)
             ldexp_(tile.div_(count), squares.exponent)
         return stderr
 
@@ -216,9 +204,7 @@ class MomentAccumulator(Accumulator):
         for examples, span, tile in chunk.gradients[name].times_power_of_two(-exponent).tiles(diagonals[0]):
             diagonals[examples, span] += tile.square_().sum(0).to(diagonals)
 
-    def _add_traces(
-        self, traces: dict[str, Tensor], noise: list[NoiseFactor], examples: slice, batch_size: int
-    ) -> None:
+    def _add_traces(self, traces: dict[str, Tensor], noise: list[NoiseFactor], part: Part) -> None:
         """Record some parameters' per-example traces ``(K, B)``, each given in the scale of its sum."""
         if not traces:
             return
@@ -228,7 +214,7 @@ class MomentAccumulator(Accumulator):
         pairs = np.array([(self._indices[name], self._squares(name).exponent) for name in traces], np.int64)
         columns, exponents = self._uploads.upload(pairs, scaled.device).T
         values = scaled * exponents.to(scaled).exp2()
-        self._trace_errors.add(values.unbind(), noise, examples, batch_size, columns)
+        self._trace_errors.add(values, noise, columns, part)
 
     def _rescale_for(self, name: str, bound: float) -> int:
         """Create or rescale a parameter's sum of squares, so that gradients up to ``bound`` fit.
@@ -264,7 +250,8 @@ class MomentAccumulator(Accumulator):
         if key not in self.sums:
             self.sum(key, squares.buffer.shape).exponent = exponent
         fourths = cast(FlatSum, self.sums[key])
-        fourths.rescale(exponent)
+        if fourths.exponent != exponent:
+            fourths.rescale(exponent)
         return fourths
 
     def _read_sum(self, key: str, *, remove: bool) -> RunningSum | None:
@@ -275,9 +262,26 @@ class MomentAccumulator(Accumulator):
         sum_class, device = super()._class_and_device_of(key)
         if key.startswith(("squares/", "fourths/", "group ")):  # "group " is for the diagonal's replicates
             return FlatSum, device
+        if key == GROUP_SIZES:
+            return sum_class, torch.device("cpu")
         return sum_class, device
 
     def _zeros(self, name: str, *leading: int) -> Tensor:
         """Zeros of the shape ``(*leading, size)`` for a parameter, on the device of its sums."""
         size = self.layout.shapes[name].numel()
         return torch.zeros(*leading, size, dtype=self.layout.dtype, device=self.layout.sum_device(name))
+
+
+def with_sample_variance(sums: Tensor, count: float, error: ErrorMode) -> Tensor:
+    """`signals_and_variances`, from each parameter's squared norm and sum of fourth powers ``(2, n)``."""
+    squared_norm, variance = sums
+    if error == "population" and count > 1:
+        variance = (variance - squared_norm / count).clamp_min(0) * count / (count - 1)
+    elif error == "population":
+        variance = torch.full_like(squared_norm, math.inf)
+    return torch.stack([squared_norm - variance, variance])
+
+
+def underflow_floor(values: Tensor) -> Tensor:
+    """A floor for standard errors. A value whose square underflows gets an error of 100%, and not of zero."""
+    return values.clamp_max(2**10 * math.sqrt(torch.finfo(values.dtype).tiny))

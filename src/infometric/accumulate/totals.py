@@ -6,15 +6,27 @@ exact or random), and its variance is estimated directly.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from infometric.accumulate.base import Accumulator
+from infometric.accumulate.chunks import Part
+from infometric.core.numerics import sum_dim_0
 from infometric.core.sums import RunningSum
 from infometric.estimators.base import NoiseFactor
 
 _MIN_EXAMPLES = 8  # for the variance between examples to be trusted as an upper bound
+
+
+class _Moments(NamedTuple):
+    """Sums over an example's random directions, each ``(examples, columns)`` or broadcast to that."""
+
+    total: Tensor
+    squares: Tensor
+    variance_bound: Tensor
+    directions: Tensor | int
 
 
 class TotalErrors:
@@ -37,38 +49,31 @@ class TotalErrors:
         self._count_key = f"counted {key}"
         self._size = size
         self._incomplete = False
-        # Over the current batch's directions: the sum, the sum of squares, the variance bound and the count.
-        self._batch_moments: Tensor | None = None  # (4, batch size, size)
+        # The `_Moments` so far of examples whose directions come in several parts, (4, batch size, size).
+        self._unfinished: Tensor | None = None
 
-    def add(
-        self,
-        totals: Sequence[Tensor],
-        noise: Sequence[NoiseFactor],
-        examples: slice,
-        batch_size: int,
-        columns: Tensor | None = None,
-    ) -> None:
+    def add(self, totals: Tensor, noise: Sequence[NoiseFactor], columns: Tensor, part: Part) -> None:
         """Add the totals that some directions gave.
 
         Args:
-            totals: For each direction, ``(examples, columns)``. For a dataset's error, give only the random
+            totals: ``(directions, examples, columns)``. For a dataset's error, give only the random
                 directions.
             noise: Each direction's `Direction.noise`.
-            examples: The range of the batch that the rows belong to.
-            batch_size: The number of examples in the batch.
-            columns: The indices of the totals that are given; None for all.
+            columns: The indices of the totals that are given.
+            part: The examples that they belong to.
         """
-        # Adaptive runs subsets of a batch again, each as a batch of another size.
-        if self._batch_moments is None or self._batch_moments.shape[1] != batch_size:
-            self._flush()
-            self._batch_moments = totals[0].new_zeros(4, batch_size, self._size)
+        moments = self._moments_of(totals, noise)
+        if part.has_all_directions:
+            self._sums().add_columns(columns, self._sum_over_examples(moments))
+            return
 
-        for values, noise_factor in zip(totals, noise, strict=True):
-            moments = self._moments_of(values, noise_factor)
-            if columns is None:
-                self._batch_moments[:, examples] += moments
-            else:
-                self._batch_moments[:, examples].index_add_(2, columns, moments)
+        # Adaptive runs subsets of a batch again, each as a batch of another size.
+        if self._unfinished is None or self._unfinished.shape[1] != part.batch_size:
+            self._finish()
+            self._unfinished = totals.new_zeros(len(moments), part.batch_size, self._size)
+        directions = torch.zeros_like(moments.total).add_(moments.directions)
+        terms = torch.stack([moments.total, moments.squares, moments.variance_bound, directions])
+        self._unfinished[:, part.examples].scatter_add_(2, columns.expand_as(terms), terms)
 
     def mark_incomplete(self) -> None:
         """Record that the current batch has no totals, so that `stderr` will be unknown."""
@@ -76,7 +81,7 @@ class TotalErrors:
 
     def close_batch(self, examples: int) -> None:
         """End the current batch."""
-        self._flush()
+        self._finish()
         if not self._incomplete:
             self._accumulator.sum(self._count_key, (), torch.float64).buffer.add_(examples)
 
@@ -95,33 +100,51 @@ class TotalErrors:
             variance = torch.minimum(variance, between_examples)
         return torch.sqrt(variance.nan_to_num(nan=torch.inf, posinf=torch.inf).clamp_min_(0)) / count
 
-    def _moments_of(self, values: Tensor, noise: NoiseFactor) -> Tensor:
-        """What one direction adds to `_batch_moments`. An example for which it is exact adds nothing."""
-        if isinstance(noise, Tensor):
-            noise = noise.to(values.device).to(values.dtype)[:, None]
-            is_random = (noise > 0).expand_as(values).to(values.dtype)
-            values = values * is_random
-            if not self._accumulator.iid_directions:
-                # An example that was subsampled may be wrong by its whole value, whatever its factor says.
-                noise = noise.clamp_min(1)
-        else:
-            is_random = torch.ones_like(values)
-        squares = values.square()
-        return torch.stack([values, squares, squares * noise, is_random])
+    def _moments_of(self, totals: Tensor, noise: Sequence[NoiseFactor]) -> _Moments:
+        """Sum over the directions. An example gets nothing from a direction that is exact for it."""
+        if all(isinstance(factor, float) and factor == noise[0] for factor in noise):
+            squares = sum_dim_0(totals.square())
+            return _Moments(sum_dim_0(totals), squares, squares * noise[0], len(noise))
 
-    def _flush(self) -> None:
-        """Reduce the current batch's moments over its examples, and add them to the running sums."""
-        if self._batch_moments is None:
-            return
-        total, squares, variance, count = self._batch_moments
-        self._batch_moments = None
+        factors = noise_table(noise, totals)
+        is_random = factors > 0
+        if not self._accumulator.iid_directions:
+            # An example that was subsampled may be wrong by its whole value, whatever its factor says.
+            factors = factors.clamp_min(1)
+        totals = totals * is_random
+        squares = totals.square()
+        return _Moments(sum_dim_0(totals), sum_dim_0(squares), sum_dim_0(squares * factors), is_random.sum(0))
+
+    def _sum_over_examples(self, moments: _Moments) -> Tensor:
+        """What examples with all their directions add to `_sums`, ``(3, columns)``."""
+        total, squares, variance, directions = moments
+        if isinstance(directions, int) and directions == 1:
+            return torch.stack([total, squares, variance]).sum(1)
 
         squared_total = total.square()
         if self._accumulator.iid_directions:
-            sample_variance = (count * squares - squared_total) / (count - 1)
-            variance = torch.where(count > 1, sample_variance, variance)
-        self._sums().buffer.add_(torch.stack([total, squared_total, variance]).sum(1))
+            sample_variance = (directions * squares - squared_total) / (directions - 1)
+            if isinstance(directions, Tensor):
+                sample_variance = sample_variance.where(directions > 1, variance)
+            variance = sample_variance
+        return torch.stack([total, squared_total, variance]).sum(1)
+
+    def _finish(self) -> None:
+        if self._unfinished is not None:
+            self._sums().buffer.add_(self._sum_over_examples(_Moments(*self._unfinished)))
+            self._unfinished = None
 
     def _sums(self) -> RunningSum:
         """Over all examples, the sums of the totals, of their squares and of their variances."""
         return self._accumulator.sum(self._key, (3, self._size), torch.float64)
+
+
+def noise_table(noise: Sequence[NoiseFactor], like: Tensor) -> Tensor:
+    """The noise factors as ``(directions, examples, 1)``, to multiply ``like (directions, examples, n)``."""
+    rows = [
+        factor.to(like.device).to(like.dtype)
+        if isinstance(factor, Tensor)
+        else like.new_full(like.shape[1:2], factor)
+        for factor in noise
+    ]
+    return torch.stack(rows)[..., None]

@@ -61,6 +61,11 @@ def absmax(tensor: Tensor) -> Tensor:
     return torch.maximum(tensor.amax(), -tensor.amin())
 
 
+def sum_dim_0(tensor: Tensor) -> Tensor:
+    """``tensor.sum(0)``, or a view if there is only one entry."""
+    return tensor[0] if len(tensor) == 1 else tensor.sum(0)
+
+
 def ldexp_(tensor: Tensor, exponent: int) -> Tensor:
     """Multiply in place by ``2**exponent``, exactly. That factor itself may be outside float32's range."""
     while exponent:

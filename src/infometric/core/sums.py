@@ -14,6 +14,7 @@ from typing import Literal, Self
 import torch
 from torch import Tensor
 
+from infometric.core.compat import foreach_add_, foreach_mul
 from infometric.core.memory import tile_size
 from infometric.core.numerics import float64_device, ldexp, ldexp_, to_float64
 
@@ -26,8 +27,8 @@ _INVERSE_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2  # its multiples, modulo 1, are e
 class RunningSum:
     """A sum of tensors, kept as ``2**exponent`` times a cascade of partial sums.
 
-    Batches are added to `buffer`. Every 128 batches it is emptied into a second level, and so on up, so that
-    the rounding error grows with the logarithm of the number of batches.
+    Batches are added to `buffer`. In float32 it is emptied into a second level every 128 batches, and so on
+    up, so that the rounding error grows with the logarithm of the number of batches.
 
     Attributes:
         exponent: The sum's scale. A value "in the sum's units" has been divided by ``2**exponent``.
@@ -46,6 +47,8 @@ class RunningSum:
     def close_batch(self) -> None:
         """Mark the end of a batch, and empty each level that is full into the next."""
         self._count += 1
+        if self.buffer.dtype == torch.float64:  # which has digits to spare
+            return
         level = 1
         while self._count % _BATCHES_PER_LEVEL**level == 0:
             if level == len(self._levels):
@@ -53,6 +56,10 @@ class RunningSum:
             self._levels[level] += self._levels[level - 1]
             self._levels[level - 1].zero_()
             level += 1
+
+    def add_columns(self, columns: Tensor, values: Tensor, rows: slice = slice(None)) -> None:
+        """Add ``values (..., n)`` at n distinct indices of the last dimension, in the sum's units."""
+        self.buffer[rows].scatter_add_(-1, columns.expand_as(values), values)
 
     def rescale(self, exponent: int) -> None:
         """Change the sum's units to ``2**exponent``, and keep its value."""
@@ -142,6 +149,19 @@ class FlatSum(RunningSum):
         self.open_term()
         with self.adding(slice(None), term.device) as total:
             total += term.to(total.dtype)
+
+    @staticmethod
+    def add_each(sums: Sequence["FlatSum"], terms: Tensor) -> None:
+        """`add` each row of ``terms`` to its own sum, in shared launches. The sums are on one device."""
+        for total in sums:
+            total.open_term()
+        buffers = [total.buffer for total in sums]
+        rows = list(terms.to(buffers[0]).unbind())
+
+        dithers = [total._dither for total in sums]
+        if any(dithers):
+            foreach_add_(rows, foreach_mul(buffers, dithers))
+        foreach_add_(buffers, rows)
 
     def spans(self, alignment: int, device: torch.device) -> list[slice]:
         """Split the sum into spans for `adding`, each a multiple of ``alignment`` elements long.

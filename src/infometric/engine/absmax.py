@@ -6,72 +6,85 @@ These sizes are needed on the host, to scale squares and fourth powers into floa
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from infometric.core.compat import foreach_absmax
 from infometric.core.errors import NonFiniteError
 from infometric.core.transfer import to_host
 from infometric.engine.gradients import Gradient
 from infometric.engine.powers import memory_key
 
+NON_FINITE_REMEDY = (
+    "Look for a root, logarithm or division at zero, attention over nothing but padding, or float16 overflow."
+)
+
 
 class AbsMaxima:
     """The largest magnitude in each of the tensors that some gradients are made of. Call it with a tensor.
 
-    Attributes:
-        bounds: For each parameter, an upper bound on the magnitude of its gradients' elements.
-
-    Raises:
-        NonFiniteError: If a gradient holds NaN or infinity.
+    Nothing is computed until the first question, so work that needs no scaling never waits for the host.
     """
 
     def __init__(self, gradients: Mapping[str, Gradient]) -> None:
-        self._tensors = {}
-        for gradient in gradients.values():
-            for tensor in gradient.tensors:
-                if tensor.numel():
-                    self._tensors[memory_key(tensor)] = tensor
-        self._maxima = _fetch_maxima(self._tensors)
-
-        self.bounds = {name: gradient.bound(self) for name, gradient in gradients.items()}
-        for name, bound in self.bounds.items():
-            if not math.isfinite(bound):
-                raise NonFiniteError(
-                    f"The gradient of {name} is NaN or infinite, although the outputs are not.\nLook for a "
-                    "root, logarithm or division at zero, attention over nothing but padding, or float16 "
-                    "overflow."
-                )
+        self._gradients = gradients
 
     def __call__(self, tensor: Tensor) -> float:
         """The largest magnitude in one of the tensors. For a slice of one, an upper bound on it."""
         maximum = self._maxima.get(memory_key(tensor))
         if maximum is not None:
             return maximum
-        if not tensor.numel():
-            return 0.0
+        return self._maxima_by_storage[_storage_address(tensor)] if tensor.numel() else 0.0
 
-        storage = _storage_address(tensor)
-        return max(
-            self._maxima[key] for key, base in self._tensors.items() if _storage_address(base) == storage
-        )
+    @cached_property
+    def bounds(self) -> dict[str, float]:
+        """For each parameter, an upper bound on the magnitude of its gradients' elements."""
+        return {name: gradient.bound(self) for name, gradient in self._gradients.items()}
+
+    def require_finite(self) -> None:
+        """Raise `NonFiniteError` if a gradient holds NaN or infinity."""
+        for name, bound in self.bounds.items():
+            if not math.isfinite(bound):
+                raise NonFiniteError(
+                    f"The gradient of {name} is NaN or infinite, although the outputs are not.",
+                    remedy=NON_FINITE_REMEDY,
+                )
+
+    @cached_property
+    def _tensors(self) -> dict[Hashable, Tensor]:
+        tensors = (tensor for gradient in self._gradients.values() for tensor in gradient.tensors)
+        return {memory_key(tensor): tensor for tensor in tensors if tensor.numel()}
+
+    @cached_property
+    def _maxima(self) -> dict[Hashable, float]:
+        groups = defaultdict(list)
+        for key, tensor in self._tensors.items():
+            groups[tensor.device, tensor.dtype].append(key)
+        stacks = to_host([_absmax_of_each([self._tensors[key] for key in keys]) for keys in groups.values()])
+
+        maxima: dict[Hashable, float] = {}
+        for keys, stack in zip(groups.values(), stacks, strict=True):
+            maxima.update(zip(keys, stack.tolist(), strict=True))
+        return maxima
+
+    @cached_property
+    def _maxima_by_storage(self) -> dict[int, float]:
+        maxima: dict[int, float] = defaultdict(float)
+        for key, tensor in self._tensors.items():
+            storage = _storage_address(tensor)
+            maxima[storage] = max(maxima[storage], self._maxima[key])
+        return dict(maxima)
 
 
-def _fetch_maxima(tensors: Mapping[Hashable, Tensor]) -> dict[Hashable, float]:
-    """Each tensor's largest magnitude. Stacking first saves `to_host` its work for each scalar."""
-    keys_by_device = defaultdict(list)
-    extremes_by_device: dict[torch.device, list[Tensor]] = defaultdict(list)
-    for key, tensor in tensors.items():
-        device = tensor.device
-        keys_by_device[device].append(key)
-        extremes_by_device[device].extend(tensor.aminmax())
-    stacks = to_host([torch.stack(extremes) for extremes in extremes_by_device.values()])
-
-    maxima = {}
-    for keys, stack in zip(keys_by_device.values(), stacks, strict=True):
-        for key, (lowest, highest) in zip(keys, stack.view(-1, 2).tolist(), strict=True):
-            maxima[key] = max(-lowest, highest)
-    return maxima
+def _absmax_of_each(tensors: list[Tensor]) -> Tensor:
+    """The largest magnitude in each of some tensors of one device and dtype, ``(len(tensors),)``."""
+    if tensors[0].is_cuda:
+        return torch.stack(foreach_absmax(tensors))
+    # The CPU's infinity norm is not vectorised.
+    extremes = torch.stack([extreme for tensor in tensors for extreme in tensor.aminmax()])
+    return extremes.view(-1, 2).abs().amax(1)
 
 
 def _storage_address(tensor: Tensor) -> int:

@@ -25,7 +25,7 @@ import torch
 from torch import Tensor
 
 from infometric.core.compat import cpu_has_bfloat16
-from infometric.core.numerics import ldexp, upcast
+from infometric.core.numerics import ldexp, sum_dim_0, upcast
 from infometric.core.sums import FlatSum
 
 AbsMaxOf = Callable[[Tensor], float]  # returns the largest magnitude in one of a gradient's tensors
@@ -100,8 +100,8 @@ class PowerSums:
         return torch.bfloat16 if _has_bfloat16_hardware(input.device) else input.dtype
 
     def add_tile(
-        self, tile: Tensor, examples: slice, squares: Tensor, fourths: Tensor | None, traces: Tensor | None
-    ) -> None:
+        self, tile: Tensor, examples: slice, squares: Tensor, fourths: Tensor | None, parameters: int = 1
+    ) -> Tensor | None:
         """Add the powers of materialised gradients, which are in the units of the sums already.
 
         Args:
@@ -109,46 +109,35 @@ class PowerSums:
             examples: Which of the chunk's examples those are.
             squares: The sum of squares ``(n,)``.
             fourths: The sum of fourth powers ``(n,)``, if there are error bars.
-            traces: With ``fourths``, the sum of squares of each noisy direction and example, ``(noisy, B)``.
+            parameters: How many parameters of equal size lie side by side in the n elements.
+
+        Returns:
+            With ``fourths``, the sum of squares of each noisy direction, example and parameter,
+            ``(noisy, b, parameters)``.
         """
-        max_directions = 1 if self._is_population else FEW_DIRECTIONS
-        if tile.shape[1] == 1 and len(tile) <= max_directions:
-            self._add_single_example(tile, examples, squares, fourths, traces)
-            return
+        if fourths is None and tile.shape[1] == 1 and len(tile) <= FEW_DIRECTIONS:
+            for gradient in tile[:, 0]:
+                squares.addcmul_(gradient, gradient)
+            return None
 
         tile.square_()
         if self._is_population:
-            tile = _sum_dim_0(tile)[None]
-        squares.add_(_sum_dim_0(tile.flatten(0, 1)))
-        if fourths is None or traces is None:
-            return
+            tile = sum_dim_0(tile)[None]
+        _add_rows(squares, tile.flatten(0, 1))
+        if fourths is None:
+            return None
 
-        for trace, (direction, noise) in zip(traces, self.noise_by_direction.items(), strict=True):
+        traces = []
+        for direction, noise in self.noise_by_direction.items():
             square = tile[direction]
-            trace[examples] += square.sum(1)
+            traces.append(square.view(len(square), parameters, -1).sum(2))
             if isinstance(noise, Tensor):
                 fourths.addmv_(square.square_().T, noise[examples].to(square))
+            elif len(square) == 1:
+                fourths.addcmul_(square[0], square[0], value=noise)
             else:
-                fourths.add_(square.square_().sum(0), alpha=noise)
-
-    def _add_single_example(
-        self, tile: Tensor, example: slice, squares: Tensor, fourths: Tensor | None, traces: Tensor | None
-    ) -> None:
-        """`add_tile` for one example, which needs no sum over the examples and so no temporary."""
-        for direction in range(len(tile)):
-            gradient = tile[direction, 0]
-            noise = self.noise_by_direction.get(direction)
-            if fourths is None or traces is None or noise is None:
-                squares.addcmul_(gradient, gradient)
-                continue
-
-            square = gradient.mul_(gradient)
-            squares.add_(square)
-            traces[list(self.noise_by_direction).index(direction), example].add_(square.sum())
-            if isinstance(noise, Tensor):
-                fourths.addcmul_(square.mul_(square), noise[example].to(square))
-            else:
-                fourths.addcmul_(square, square, value=noise)
+                _add_rows(fourths, square.square_(), noise)
+        return traces[0][None] if len(traces) == 1 else torch.stack(traces)
 
 
 class _FourthPowers(NamedTuple):
@@ -270,6 +259,14 @@ def _zero(dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.zeros((), dtype=dtype, device=device)
 
 
-def _sum_dim_0(tensor: Tensor) -> Tensor:
-    """``tensor.sum(0)``, without a copy if there is only one entry."""
-    return tensor[0] if len(tensor) == 1 else tensor.sum(0)
+@cache
+def _ones(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.ones(length, dtype=dtype, device=device)
+
+
+def _add_rows(total: Tensor, rows: Tensor, alpha: float = 1) -> None:
+    """Add ``alpha`` times the sum of ``rows (N, n)`` to ``total (n,)``."""
+    if len(rows) == 1 or rows.is_cpu:
+        total.add_(sum_dim_0(rows), alpha=alpha)
+    else:  # one launch, and no temporary
+        total.addmv_(rows.T, _ones(len(rows), rows.dtype, rows.device), alpha=alpha)

@@ -37,7 +37,14 @@ class Differentiation:
         # The variance across examples squares each one's whole diagonal, which needs all its directions.
         prefer_one_chunk = accumulator.error == "population"
         directions = cast(Directions, task.directions)
-        pull_back(task.step, directions, accumulator.update, prefer_one_chunk, accumulator.grouping)
+        pull_back(
+            task.step,
+            directions,
+            accumulator.update,
+            prefer_one_chunk,
+            accumulator.grouping,
+            check_finite=not accumulator.checks_finite,
+        )
 
 
 class SecondOrder(Differentiation):

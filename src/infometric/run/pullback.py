@@ -30,6 +30,8 @@ def pull_back(
     consume: Callable[[GradientChunk], None],
     prefer_one_chunk: bool = False,
     grouping: Grouping = "all",
+    *,
+    check_finite: bool = True,
 ) -> None:
     """Have the engine compute ``J^T z`` for each direction ``z``, several directions at a time.
 
@@ -40,6 +42,7 @@ def pull_back(
         prefer_one_chunk: Use more memory, so that all of an example's directions can arrive together.
         grouping: Which gradients must be in the same chunk: those of each ``"parameter"``, of each
             ``"module"``, or ``"all"``.
+        check_finite: Refuse NaN and infinite gradients, which takes a host synchronisation for each chunk.
     """
     if not directions.count:
         return
@@ -54,6 +57,8 @@ def pull_back(
             gradients=gradients,
             noise=tuple(factor[examples] if isinstance(factor, Tensor) else factor for factor in noise),
         )
+        if check_finite:
+            chunk.absmax.require_finite()
         consume(chunk)
 
     while group := list(islice(directions.iterator, group_size)):

@@ -81,9 +81,7 @@ class Gradient(ABC):
         template = self.tensors[0]
         device = template.device
         dtype = squares.buffer.dtype
-        traces = None
-        if fourths is not None:
-            traces = template.new_zeros(len(powers.noise_by_direction), template.shape[1], dtype=dtype)
+        traces = _Traces(template.shape[1])
 
         scaled = self.times_power_of_two(-squares.exponent // 2)
         tiles = scaled.tiles(template.new_empty(()).expand(len(squares.buffer)))
@@ -93,11 +91,16 @@ class Gradient(ABC):
                 nullcontext() if fourths is None else fourths.adding(span, device) as span_fourths,
             ):
                 for examples, _, tile in tiles_of_span:
-                    powers.add_tile(tile.to(dtype), examples, span_squares, span_fourths, traces)
-        return traces
+                    tile_traces = powers.add_tile(tile.to(dtype), examples, span_squares, span_fourths)
+                    if tile_traces is not None:
+                        traces.add(examples, tile_traces[..., 0])
+        return traces.total
 
-    def margins(self, shape: StackShape, exponent: int, absmax: AbsMaxOf) -> tuple[Tensor, Tensor]:
-        """The row and column sums of ``(gradients * 2**exponent)**2``, viewed as a stack of this ``shape``.
+    def margins(self, shape: StackShape, absmax: AbsMaxOf) -> tuple[Tensor, Tensor]:
+        """The row and column sums of the squared gradients, viewed as a stack of this ``shape``.
+
+        They need no scaling, since a square that float32 cannot hold has no place in the result either. Only
+        a form that squares its factors separately must ask ``absmax``, and so wait for the host.
 
         Returns:
             Tensors ``(K, B, matrices, rows)`` and ``(K, B, matrices, columns)``.
@@ -105,19 +108,22 @@ class Gradient(ABC):
         matrices, height, width = shape
         template = self.tensors[0]
         directions, batch_size = template.shape[:2]
+        if directions * batch_size * (math.prod(shape) + self.patch_size) <= tile_size(template.device):
+            return _margins_of(self.dense().square_(), shape)
+
         dtype = accumulation_dtype(template.dtype)
         row_sums = template.new_zeros(directions, batch_size, matrices * height, dtype=dtype)
         column_sums = template.new_zeros(directions, batch_size, matrices, width, dtype=dtype)
 
         flat = template.new_empty(()).expand(math.prod(shape))
-        for examples, span, tile in self.times_power_of_two(exponent).tiles(flat, width):
+        for examples, span, tile in self.tiles(flat, width):
             tile = tile.square_().unflatten(2, (-1, width))
             start = span.start // width  # the tile's rows, counted through the whole stack
             stop = start + tile.shape[2]
             row_sums[:, examples, start:stop] = tile.sum(3)
             for matrix in range(start // height, (stop - 1) // height + 1):
                 rows_in_tile = slice(max(0, matrix * height - start), (matrix + 1) * height - start)
-                column_sums[:, examples, matrix] += tile[:, :, rows_in_tile].sum(2)
+                column_sums[:, examples, matrix].add_(tile[:, :, rows_in_tile].sum(2))
         return row_sums.unflatten(2, (matrices, height)), column_sums
 
     def tiles(self, like: Tensor, alignment: int = 1) -> Iterator[Tile]:
@@ -184,6 +190,36 @@ class DenseGradient(Gradient):
 
         _add_examples(fourths, *scaled.fourths(fourths))
         return scaled.traces(squares)
+
+    def margins(self, shape: StackShape, absmax: AbsMaxOf) -> tuple[Tensor, Tensor]:
+        return _margins_of(self.values.square(), shape)
+
+
+class _Traces:
+    """Adds up the traces ``(noisy, b)`` of tiles, for all the B examples.
+
+    Attributes:
+        total: The sum ``(noisy, B)``; None before the first tile.
+    """
+
+    def __init__(self, batch_size: int) -> None:
+        self.total: Tensor | None = None
+        self._batch_size = batch_size
+
+    def add(self, examples: slice, traces: Tensor) -> None:
+        if self.total is None and traces.shape[1] == self._batch_size:
+            self.total = traces
+            return
+        if self.total is None:
+            self.total = traces.new_zeros(len(traces), self._batch_size)
+        self.total[:, examples].add_(traces)
+
+
+def _margins_of(squares: Tensor, shape: StackShape) -> tuple[Tensor, Tensor]:
+    """`Gradient.margins`, from materialised ``squares (K, B, P)``."""
+    stack = squares.unflatten(2, shape)
+    row_sums = stack[..., 0] if shape[2] == 1 else stack.sum(4)
+    return row_sums, stack.sum(3)
 
 
 def _add_examples(target: FlatSum, values: Tensor, alpha: float) -> None:

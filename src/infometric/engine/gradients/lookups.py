@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from infometric.core.numerics import ldexp, ldexp_, upcast
+from infometric.core.numerics import ldexp, upcast
 from infometric.core.sums import FlatSum, duplicate_representatives
 from infometric.engine.gradients.base import Gradient, StackShape
 from infometric.engine.powers import AbsMaxOf, PowerSums
@@ -64,11 +64,11 @@ class EmbeddingGradient(Gradient):
         self._add_rows(fourths, *scaled.fourths(fourths))
         return scaled.traces(squares)
 
-    def margins(self, shape: StackShape, exponent: int, absmax: AbsMaxOf) -> tuple[Tensor, Tensor]:
+    def margins(self, shape: StackShape, absmax: AbsMaxOf) -> tuple[Tensor, Tensor]:
         if shape != (1, self.num_rows, self.alignment):
-            return super().margins(shape, exponent, absmax)
+            return super().margins(shape, absmax)
 
-        squares = ldexp_(self.coalesced().values, exponent).square_()
+        squares = self.coalesced().values.square_()
         position_sums = squares.sum(3)
         row_sums = position_sums.new_zeros(*position_sums.shape[:2], self.num_rows)
         row_sums.scatter_add_(2, self.index.expand_as(position_sums), position_sums)

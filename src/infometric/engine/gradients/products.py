@@ -136,21 +136,22 @@ class LinearGradient(FactoredGradient):
         self._add_outer_products(fourths, input_powers, *scaled.fourths(fourths, exponent))
         return traces
 
-    def margins(self, shape: StackShape, exponent: int, absmax: AbsMaxOf) -> tuple[Tensor, Tensor]:
+    def margins(self, shape: StackShape, absmax: AbsMaxOf) -> tuple[Tensor, Tensor]:
         """See `Gradient.margins`. With few positions, ``(T, T)`` Gram matrices beat the product."""
         rows, columns = self.factors
         groups, positions, height = rows.shape[2:]
         width = columns.shape[4]
         gram_is_cheaper = 2 * positions * (height + width) <= height * width
         if shape != (groups, height, width) or self.in_float16 or not gram_is_cheaper:
-            return super().margins(shape, exponent, absmax)
+            return super().margins(shape, absmax)
 
         _, row_exponent = math.frexp(absmax(rows))
         _, column_exponent = math.frexp(absmax(columns))
+        exponent = 0
         if max(abs(row_exponent), abs(column_exponent)) > _SAFE_EXPONENT:
             rows = ldexp(rows, -row_exponent)
             columns = ldexp(columns, -column_exponent)
-            exponent += row_exponent + column_exponent
+            exponent = row_exponent + column_exponent
 
         if rows.dtype == torch.bfloat16 and positions > 1:
             if self.transposed:

@@ -15,7 +15,7 @@ The rows of one matrix and example are then adjacent, and a binary search on the
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Self
 
@@ -154,12 +154,12 @@ class RoutedGradient(Gradient):
                     start = offset + span.start
                     yield examples, slice(start, start + tile.shape[2]), tile
 
-    def margins(self, shape: StackShape, exponent: int, absmax: AbsMaxOf) -> tuple[Tensor, Tensor]:
+    def margins(self, shape: StackShape, absmax: AbsMaxOf) -> tuple[Tensor, Tensor]:
         """See `Gradient.margins`. This works matrix by matrix, since few input rows go through each."""
         width = self.alignment
         height = self.matrix_size // width
         if shape != (self.matrices, height, width):
-            return super().margins(shape, exponent, absmax)
+            return super().margins(shape, absmax)
 
         leading_shape = (len(self.grad_output), len(self.examples), self.matrices)
         dtype = accumulation_dtype(self.grad_output.dtype)
@@ -167,11 +167,9 @@ class RoutedGradient(Gradient):
         column_sums = self.grad_output.new_zeros(*leading_shape, width, dtype=dtype)
         for matrix, _ in self.rows_by_matrix():
             padded = self._padded(matrix)
-            # ``absmax`` has no entry for the padded factors, so bound them by the maxima over all matrices.
-            bounds = dict(zip(padded.tensors, map(absmax, self.tensors), strict=True))
             in_stack = slice(matrix, matrix + 1)
             row_sums[:, :, in_stack], column_sums[:, :, in_stack] = padded.margins(
-                (1, height, width), exponent, bounds.__getitem__
+                (1, height, width), partial(self._bound_of_factor, absmax, padded)
             )
         return row_sums, column_sums
 
@@ -235,6 +233,11 @@ class RoutedGradient(Gradient):
             maxima.scatter_reduce_(1, owners.expand_as(row_maxima), row_maxima, "amax")
             results.append(maxima[..., None])
         return results
+
+    def _bound_of_factor(self, absmax: AbsMaxOf, padded: LinearGradient, factor: Tensor) -> float:
+        """A bound on a factor of one `_padded` matrix, which ``absmax`` does not know: that of all rows."""
+        grad_output_maxima, input_maxima = self.tensors
+        return absmax(grad_output_maxima if factor is padded.grad_output else input_maxima)
 
     def _row_offsets(self, matrix: int) -> IndexArray:
         """Where each example's rows for a matrix start, followed by where the last example's rows end."""

@@ -115,8 +115,8 @@ def test_a_loaded_adapter_is_merged_into_a_copy():
         ({"bits": 4, "tensor_type": {"(": "Q8_0"}}, "not a regular expression"),
         ({"bits": 4, "tensor_type": {"ffn": None}}, "is not a string such as"),
         ({"bits": 4, "llama_quantize": "nowhere"}, "name it with llama_quantize"),
-        pytest.param({"bits": 4, "report": "f16.gguf"}, "named twice", marks=needs_llama_cpp),
-        pytest.param({"bits": 4, "save_fisher": "texts.txt"}, "named twice", marks=needs_llama_cpp),
+        pytest.param({"bits": 4, "report": "f16.gguf"}, "would be overwritten", marks=needs_llama_cpp),
+        pytest.param({"bits": 4, "save_fisher": "texts.txt"}, "would be overwritten", marks=needs_llama_cpp),
     ],
 )
 def test_bad_arguments_are_refused_in_the_words_of_python(keywords, message):

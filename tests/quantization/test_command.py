@@ -191,7 +191,7 @@ def test_what_cannot_work_is_refused_before_the_model_is_loaded(command, monkeyp
         "--bits 8 --tensor-type lm_head=Q8_0": "matches no tensor",
         "--bits 8 --tensor-type embd=Q6_K": "Q6_K does not fit",
         "--bits 8 --llama-quantize nowhere": "no program nowhere",
-        "--bits 8 -o f16.gguf": "named twice",
+        "--bits 8 -o f16.gguf": "among this run's inputs",
         "--bits 8 --gguf none.gguf": "no file none.gguf",
         "--bits 8 --gguf texts.txt": "not a GGUF file",
         "--bits 8 --gguf small.gguf": "quantized already",
@@ -212,7 +212,7 @@ def test_a_quantizer_that_fails_while_writing_leaves_the_old_output(command, fau
     )
     Path("faulty").write_text(f"#!/bin/sh\n{script}\n")
     Path("faulty").chmod(0o755)
-    assert message in command.error(f"{QUICK} --llama-quantize ./faulty")
+    assert message in command.error(f"{QUICK} --llama-quantize ./faulty --overwrite")
     assert Path("out.gguf").read_text() == "old"
     assert sorted(os.listdir()) == ["f16.gguf", "faulty", "model", "out.gguf", "texts.txt"]
 
@@ -236,13 +236,13 @@ def test_a_saved_fisher_that_was_pooled_or_is_of_other_data_or_another_family(co
     result = command(f"{QUICK} --fisher fisher.safetensors".replace("texts", "twice"))
     assert f" {once['predicted_kl']:.3g} +- " in result.stdout
     assert "was computed on texts.txt" in result.stderr
-    command("fisher model texts.txt --structure margins --family gaussian --passes 1")
+    command("fisher model texts.txt --structure margins --family gaussian --passes 1 --overwrite")
     assert "the Fisher of Gaussian" in command.error(f"{QUICK} --fisher fisher.safetensors")
 
 
 def test_inputs_are_kept_and_a_long_line_is_pointed_to_pack(command):
     save(build("qwen"))
     for options in ("--files-only -o f16.gguf", "-o model/tokenizer.json"):
-        assert "named twice" in command.error(f"{QUICK} {options}")
+        assert "among this run's inputs" in command.error(f"{QUICK} {options} --overwrite")
     Path("texts.txt").write_text("one long line " * 50)
     assert "--pack would use all" in command(QUICK).stderr

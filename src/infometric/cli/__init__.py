@@ -18,13 +18,18 @@ from infometric.cli.options import (
     Number,
     head_option,
     input_options,
+    is_given,
     json_option,
+    overwrite_option,
     pop_input_options,
     rows_option,
     trust_option,
 )
 from infometric.cli.quantize import quantize
-from infometric.core.writable import check_writable
+from infometric.core.file_kinds import MODEL_FOLDER, REPORT
+from infometric.core.outputs import Output, Outputs
+from infometric.core.short_names import short_name
+from infometric.hf.input_files import model_files
 
 
 @click.group(
@@ -44,31 +49,35 @@ main.add_command(quantize)
 @main.command()
 @click.option("--report", type=Path, default="infometric-demo.html", help="Where to write the report.")
 @click.option("--seed", type=SEED, default=0, metavar="N", help="The seed of the training.")
-def demo(report: Path, seed: int) -> None:
+@overwrite_option
+def demo(report: Path, seed: int, overwrite: bool) -> None:
     """Train a small CNN on digits, and compare estimators with the truth."""
-    check_writable(report)
+    outputs = Outputs([Output(report, REPORT, named=is_given("report"))], overwrite=overwrite)
+    with outputs.claim():
+        from infometric.cli.demonstration import demonstrate
 
-    from infometric.cli.demonstration import demonstrate
-
-    demonstrate(report, seed)
+        with outputs.write(report) as page:
+            demonstrate(page, seed)
+    click.echo(f"\nReport: {click.format_filename(report)}")
 
 
 @main.command()
 @click.argument("file", type=Path)
 @click.option("-o", "--output", type=Path, help="The HTML file to write.  [default: FILE, ending in .html]")
+@overwrite_option
 @json_option
 @rows_option
-def report(file: Path, output: Path | None, as_json: bool, all_rows: bool) -> None:
+def report(file: Path, output: Path | None, overwrite: bool, as_json: bool, all_rows: bool) -> None:
     """Write the HTML report of a saved result, and print its summary."""
     output = output or file.parent / f"{file.stem}.html"
-    check_writable(output, [file])
+    outputs = Outputs([Output(output, REPORT, named=is_given("output"))], [file], overwrite=overwrite)
+    with outputs.claim():
+        import infometric as im
+        from infometric.cli.results import print_result
 
-    import infometric as im
-    from infometric.cli.results import print_result
-    from infometric.report.page import report as write_report
-
-    info = im.load(file)
-    write_report(info, output, title=info.provenance.settings.get("model", file.name))
+        info = im.load(file)
+        with outputs.write(output) as page:
+            im.plot.report(info, page, title=short_name(info.provenance.settings.get("model", file.name)))
     say(f"Wrote {output}.")
     print_result(info, as_json, {"report": output}, all_rows)
 
@@ -112,7 +121,8 @@ def advise(rtol: float, max_passes: int, as_json: bool, **options: Any) -> None:
 
 @main.command()
 @click.argument("pairs", nargs=-1, required=True, metavar="MODEL FISHER MODEL FISHER...")
-@click.option("-o", "--output", type=Path, required=True, metavar="FOLDER", help="A new or empty folder.")
+@click.option("-o", "--output", type=Path, required=True, metavar="FOLDER", help="The folder to write.")
+@overwrite_option
 @click.option(
     "--weight",
     "weights",
@@ -136,7 +146,9 @@ def advise(rtol: float, max_passes: int, as_json: bool, **options: Any) -> None:
 )
 @head_option
 @trust_option
-def merge(pairs: tuple[str, ...], output: Path, weights: tuple[float, ...], **options: Any) -> None:
+def merge(
+    pairs: tuple[str, ...], output: Path, overwrite: bool, weights: tuple[float, ...], **options: Any
+) -> None:
     """Merge Hugging Face models, each weight by its Fisher information.
 
     Each MODEL is followed by the file that the command fisher wrote for it. The folder gets the first
@@ -148,9 +160,11 @@ def merge(pairs: tuple[str, ...], output: Path, weights: tuple[float, ...], **op
     fisher_files = pairs[1::2]
     if weights and len(weights) != len(models):
         raise click.UsageError(f"Give --weight once for each of the {len(models)} models, or not at all.")
-    check_writable(output, folder=True)
 
-    from infometric.hf.merging import merge_into
+    inputs = [*model_files(*models), *map(Path, fisher_files)]
+    outputs = Outputs([Output(output, MODEL_FOLDER)], inputs, overwrite=overwrite)
+    with outputs.claim(), outputs.write(output) as folder:
+        from infometric.hf.merging import merge_into
 
-    merge_into(output, models, fisher_files, weights or None, **options)
+        merge_into(folder, models, fisher_files, weights or None, **options)
     say(f"Wrote {output}.")

@@ -9,17 +9,20 @@ import torch
 import torch.distributed as dist
 
 import infometric as im
+from infometric.cli.file_watch import watching_reads
 from infometric.cli.loading import load_model, select_device
 from infometric.cli.messages import prints_to_stderr, say
 from infometric.cli.options import FisherOptions
 from infometric.cli.results import print_result
 from infometric.cli.vocabulary import COMMAND_LINE, ESTIMATORS
-from infometric.core.files import lock_output
+from infometric.core.files import FileError, lock_output
+from infometric.core.outputs import Outputs
 from infometric.data.opening import Data
+from infometric.hf.input_files import loaded_files
 from infometric.hf.job import FisherJob
 from infometric.hf.options import DataOptions, ModelOptions
 from infometric.report.page import report
-from infometric.run.checkpoint.options import discard
+from infometric.run.checkpoint.options import discard, is_users_folder, remove_files
 from infometric.run.ranks import Ranks
 
 # Ranks wait while another reads the data, loads the model or writes, which can outlast NCCL's default of ten
@@ -28,7 +31,11 @@ _TIMEOUT = timedelta(hours=12)
 
 
 def compute(
-    options: FisherOptions, model_options: ModelOptions, data_options: DataOptions, data: Data
+    options: FisherOptions,
+    model_options: ModelOptions,
+    data_options: DataOptions,
+    data: Data,
+    outputs: Outputs,
 ) -> None:
     """Compute, write and print the result. The checkpoint is removed only once the result is saved."""
     estimator_class = getattr(im, ESTIMATORS[options.estimator].class_name)
@@ -42,11 +49,16 @@ def compute(
 
         with synchronised():
             if is_writer:
-                for path in filter(None, [options.output, options.report, options.checkpoint]):
-                    locks.enter_context(lock_output(path))
+                locks.enter_context(outputs.claim())
+                locks.enter_context(lock_output(options.checkpoint))
         with synchronised():
-            checkpoint = _open_checkpoint(options)
-            workload = load_model(model_options, data_options, data)
+            keep_folder = is_users_folder(options.checkpoint)
+            checkpoint = _open_checkpoint(options, keep_folder)
+            is_watched = is_writer and model_options.is_script
+            with watching_reads([options.output, options.report] if is_watched else []) as read:
+                workload = load_model(model_options, data_options, data)
+            if is_writer:
+                outputs.add_inputs([*read, *loaded_files(workload.model)])
 
         job = FisherJob(
             structure=options.structure,
@@ -70,20 +82,21 @@ def compute(
 
         with synchronised():
             if is_writer:
-                _write(result.info, options, title=model_options.name)
+                _write(result.info, options, outputs, checkpoint)
         if result.checkpointed:
-            discard(checkpoint)
+            discard(checkpoint, keep_folder=keep_folder)
 
     if is_writer:
+        say(f"Wrote {' and '.join(map(str, filter(None, [options.output, options.report])))}.")
         extra = {"truncated": result.counts.truncated, "output": options.output, "report": options.report}
         print_result(result.info, options.as_json, extra=extra, all_rows=options.all_rows)
 
 
-def _open_checkpoint(options: FisherOptions) -> im.Checkpoint:
+def _open_checkpoint(options: FisherOptions, keep_folder: bool) -> im.Checkpoint:
     """The checkpoint, after acting on --resume or --restart. If one exists, either flag is required."""
     checkpoint = im.Checkpoint(options.checkpoint, every=options.checkpoint_every, keep=True)
     if options.resume is False:
-        checkpoint.clear()
+        remove_files(checkpoint, keep_folder=keep_folder)
     elif options.resume:
         say(
             f"Resuming from {options.checkpoint}."
@@ -119,10 +132,14 @@ def _process_group(device: torch.device) -> Iterator["dist.ProcessGroup | None"]
     dist.destroy_process_group()  # not after an error, when it could wait for a rank that is gone
 
 
-def _write(info: im.Metric, options: FisherOptions, title: str) -> None:
-    info.save(options.output)
-    if options.report:
-        report(info, options.report, title=title)
-        say(f"Wrote {options.output} and {options.report}.")
-    else:
-        say(f"Wrote {options.output}.")
+def _write(info: im.Metric, options: FisherOptions, outputs: Outputs, checkpoint: im.Checkpoint) -> None:
+    try:
+        with outputs.write(options.output) as file:
+            info.save(file)
+        if options.report:
+            with outputs.write(options.report) as page:
+                report(info, page, title=info.provenance.settings["model"])
+    except FileError:
+        if checkpoint.exists():
+            say(f"The finished work is in {options.checkpoint}. Add --resume to write it.")
+        raise

@@ -46,7 +46,6 @@ def demonstrate(report_path: Path, seed: int) -> None:
     settings = {"model": "two convolutions and two linear layers", "data": CREDIT}
     info.provenance = replace(info.provenance, settings=settings)
     report(info, report_path, title="A small CNN on handwritten digits")
-    click.echo(f"\nReport: {click.format_filename(report_path)}")
 
 
 def _cells(layer: LayerComparison) -> tuple[str, ...]:

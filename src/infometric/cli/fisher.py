@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
 from infometric.cli.messages import is_first_rank
 from infometric.cli.options import (
@@ -14,13 +13,20 @@ from infometric.cli.options import (
     FisherOptions,
     Number,
     input_options,
+    is_given,
     json_option,
+    overwrite_option,
     pop_input_options,
     rows_option,
 )
 from infometric.cli.vocabulary import ESTIMATORS, flag
+from infometric.core.errors import ArgumentError
+from infometric.core.file_kinds import REPORT, RESULT
+from infometric.core.files import real_path
+from infometric.core.outputs import Output, Outputs
 from infometric.core.structures import structures_with
-from infometric.core.writable import check_writable
+from infometric.hf.input_files import data_files, model_files
+from infometric.hf.options import DataOptions, ModelOptions
 
 # The forms of the matrix that can be computed from data (have an accumulator) and saved (have blocks).
 STRUCTURES = structures_with("accumulator", "blocks")
@@ -31,6 +37,7 @@ _ESTIMATOR_OPTIONS = ("passes", "rtol", "per", "max_passes", "alpha")
 @click.command()
 @click.option("-o", "--output", type=Path, default="fisher.safetensors", help="The file to write.")
 @click.option("--report", type=Path, help="Also write an HTML report.")
+@overwrite_option
 @json_option
 @rows_option
 @click.option(
@@ -123,13 +130,14 @@ def fisher(**values: Any) -> None:
         )
     if model_options.shard and "WORLD_SIZE" not in os.environ:
         raise click.UsageError("--shard needs ranks, as from torchrun --nproc-per-node 4 -m infometric ...")
+    outputs = _outputs(options, model_options, data_options)
     if is_first_rank():
-        _check_outputs(options, model_options.name, data_options.data)
+        outputs.check()
     data = data_options.open()
 
     from infometric.cli.computation import compute
 
-    compute(options, model_options, data_options, data)
+    compute(options, model_options, data_options, data, outputs)
 
 
 def _resolve_estimator(values: dict[str, Any]) -> None:
@@ -157,20 +165,25 @@ def _resolve_estimator(values: dict[str, Any]) -> None:
 
 def _resolve_checkpoint(values: dict[str, Any]) -> None:
     """Note in ``values`` whether the user has asked for a checkpoint, and give it its default folder."""
-    context = click.get_current_context()
-    interval_given = context.get_parameter_source("checkpoint_every") != ParameterSource.DEFAULT
+    interval_given = is_given("checkpoint_every")
     values["checkpoint_required"] = bool(values["checkpoint"] or values["resume"] or interval_given)
     if values["checkpoint"] is None:
         values["checkpoint"] = Path(f"{values['output']}.checkpoint")
 
 
-def _check_outputs(options: FisherOptions, model_name: str, data_path: Path) -> None:
-    """Refuse an output that cannot be written, or that is one of the command's other files."""
-    model_path = Path(model_name.rpartition(":")[0] or model_name)  # a script's file, or a model's folder
-    protected = [data_path, model_path, options.checkpoint]
-    for pattern in ("model*.safetensors", "config.json", "adapter_*"):
-        protected += model_path.glob(pattern)
-
-    check_writable(options.output, protected)
+def _outputs(options: FisherOptions, model_options: ModelOptions, data_options: DataOptions) -> Outputs:
+    """The files to write, and the inputs that are known before the model is loaded."""
+    outputs = [Output(options.output, RESULT, named=is_given("output"))]
     if options.report:
-        check_writable(options.report, [*protected, options.output])
+        outputs.append(Output(options.report, REPORT))
+    if any(real_path(output.path) == real_path(options.checkpoint) for output in outputs):
+        raise ArgumentError(
+            f"{options.checkpoint} is named twice, and would be overwritten.\nChoose another name."
+        )
+
+    inputs = data_files(data_options.data)
+    if model_options.is_script:
+        inputs.append(Path(model_options.name.rpartition(":")[0] or model_options.name))
+    else:
+        inputs += model_files(model_options.name, model_options.base_model)
+    return Outputs(outputs, inputs, overwrite=options.overwrite)

@@ -12,6 +12,7 @@ import click
 
 from infometric.cli.vocabulary import COMMAND_LINE
 from infometric.core.errors import ErrorBarWarning, ErrorLocation, InfometricError
+from infometric.core.files import lack_of_room
 from infometric.core.wording import Phrase, printable, printable_lines
 
 
@@ -64,7 +65,12 @@ class Commands(click.Group):
                 raise
             message = describe(error)
             if not isinstance(error, InfometricError):
-                message += " (infometric --traceback ... shows where)"
+                if lack_of_room(error):  # as for a download, or for standard output
+                    message = (
+                        f"A disk is full, or a quota is used up. Make room, and run this again. ({message})"
+                    )
+                else:
+                    message += " (infometric --traceback ... shows where)"
             raise click.ClickException(message) from error
 
 
@@ -102,7 +108,9 @@ def _showing_warnings() -> Iterator[None]:
 
 def _show_warning(message: Warning | str, *_: object) -> None:
     # From every rank, because a warning may arise on one rank only.
-    click.echo(_one_line(f"Warning: {message}"), err=True)
+    arguments = message.args if isinstance(message, Warning) else ()
+    text = arguments[0] if len(arguments) == 1 else message  # which keeps a Phrase's template
+    click.echo(_one_line(f"Warning: {COMMAND_LINE.spell(text)}"), err=True)
 
 
 def _one_line(message: str) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from infometric.cli.messages import describe
 from infometric.core.errors import ArgumentError
@@ -52,6 +53,7 @@ class FisherOptions:
 
     output: Path
     report: Path | None
+    overwrite: bool
     as_json: bool
     all_rows: bool
     structure: str
@@ -78,6 +80,11 @@ def parsed_by(parse: Callable[[Any], Any]) -> Callable[[click.Context, click.Par
     return callback
 
 
+def is_given(name: str) -> bool:
+    """Whether the user has given an option of the current command, and not left it at its default."""
+    return click.get_current_context().get_parameter_source(name) is not ParameterSource.DEFAULT
+
+
 def _checked_encoding(name: str | None) -> str | None:
     lookup_encoding(name)
     return name
@@ -93,6 +100,9 @@ trust_option = click.option(
     "--trust-remote-code", is_flag=True, help="Run the Python code that comes with a model."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
+overwrite_option = click.option(
+    "--overwrite", is_flag=True, help="Replace whatever is at an output's path, unless the run reads it."
+)
 rows_option = click.option(
     "--all-rows", is_flag=True, help="Print a row for each parameter of repeated blocks."
 )

@@ -9,14 +9,23 @@ from pathlib import Path
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
 from infometric.cli.messages import prints_to_stderr
-from infometric.cli.options import COUNT, Number, input_options, json_option, parsed_by, pop_input_options
+from infometric.cli.options import (
+    COUNT,
+    Number,
+    input_options,
+    is_given,
+    json_option,
+    overwrite_option,
+    parsed_by,
+    pop_input_options,
+)
 from infometric.cli.vocabulary import COMMAND_LINE
 from infometric.core.errors import ArgumentError
 from infometric.core.wording import paragraph, printable
 from infometric.data.records import format_count
+from infometric.hf.input_files import data_files
 from infometric.quantization.arguments import parse_overrides, parse_preset, parse_size, parse_types
 from infometric.quantization.formats.gguf.llama_quantize import PROGRAM_NAME
 from infometric.quantization.request import DEFAULT_TOKENS, MAX_BITS, TOKENS_PER_BATCH, QuantizeRequest
@@ -50,6 +59,7 @@ _UNUSED_OPTIONS = ("head", "family", "params", "mask_rate")
     help="Write no model, but the importance matrix and the types, and print the command that uses them.",
 )
 @click.option("--report", type=Path, metavar="FILE", help="Also write an HTML report.")
+@overwrite_option
 @json_option
 @click.option("--fisher", type=Path, metavar="FILE", help="Take the Fisher from this file.")
 @click.option("--save-fisher", type=Path, metavar="FILE", help="Keep the Fisher, for other sizes.")
@@ -116,13 +126,19 @@ def _build_request(options: dict[str, Any]) -> QuantizeRequest:
     """Sort the options into those of the model, of the data and of the quantization, by their names."""
     # --batch-size is shared with other commands, and their default for it does not apply here.
     batch_size = options.pop("batch_size")
-    if click.get_current_context().get_parameter_source("batch_size") is ParameterSource.DEFAULT:
+    if not is_given("batch_size"):
         batch_size = None
 
     options["head"] = "causal-lm"
     model, data = pop_input_options(options)
     return QuantizeRequest(
-        model=model, data=data, batch_size=batch_size, progress=True, vocabulary=COMMAND_LINE, **options
+        model=model,
+        data=data,
+        data_files=tuple(data_files(data.data)),
+        batch_size=batch_size,
+        progress=True,
+        vocabulary=COMMAND_LINE,
+        **options,
     )
 
 

@@ -103,6 +103,8 @@ def printable(text: str) -> str:
     >>> print(printable("\x1b[2J[bold]größe\n"))
     \x1b[2J[bold]größe\n
     """
+    if not _CONTROLS.search(text):
+        return text  # a Phrase stays one
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 

@@ -53,9 +53,8 @@ class ImageFolderReader:
             brightest = np.max(open_image(file, draft=True).getextrema())
             if brightest <= NEARLY_BLACK:
                 dark_count += 1
-                self.remarks["dark"] = (
-                    f"Nearly black as read: {format_count(dark_count, 'image')}, such as {file}."
-                )
+                images = format_count(dark_count, "image")
+                self.remarks["dark"] = f"Nearly black as read: {images}, such as number {record.row}."
             yield 1, file.read_bytes()
 
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from infometric.core.short_names import short_name
 from infometric.hf.arrays import input_dtype
 from infometric.hf.batches import Batches
 from infometric.hf.options import DataOptions, ModelOptions
@@ -56,10 +57,10 @@ class Workload:
         Args:
             placement: Where the model is, as `placement.place` returned it.
         """
-        settings = {"model": self.model_options.name}
+        settings = {"model": short_name(self.model_options.name)}
         if self.model_options.base_model:
-            settings["base model"] = self.model_options.base_model
-        settings["data"] = str(self.data.records.reader.path)
+            settings["base model"] = short_name(self.model_options.base_model)
+        settings["data"] = short_name(self.data.records.reader.path)
         settings |= self.data.preprocessing.to_settings()
 
         default_parameters = "the adapter's" if hasattr(self.model, "peft_config") else "all"

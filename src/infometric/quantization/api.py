@@ -11,6 +11,7 @@ from torch import nn
 from infometric.core.errors import ArgumentError
 from infometric.core.extras import require
 from infometric.core.files import PathLike
+from infometric.hf.input_files import data_files
 from infometric.hf.options import DataOptions, ModelOptions
 from infometric.hf.text_batches import TextBatches
 from infometric.metric.base import Metric
@@ -37,6 +38,7 @@ def quantize(
     save_fisher: PathLike | None = None,
     files_only: bool = False,
     report: PathLike | None = None,
+    overwrite: bool = False,
     llama_quantize: PathLike = PROGRAM_NAME,
     text_column: str | Sequence[str] = (),
     answer_column: str | None = None,
@@ -89,6 +91,8 @@ def quantize(
         files_only: Write no model, but two inputs for ``llama-quantize`` beside ``output``: the importance
             matrix and the list of types. The result's ``command`` then writes the model from them.
         report: Also write an HTML report to this file.
+        overwrite: Whether to replace whatever is at an output's path. By default only an earlier output of
+            the same kind is replaced. A file that the call reads never is.
         llama_quantize: llama.cpp's quantizer, or the folder that holds it. By default it is found on PATH.
         text_column: As for `text_batches`.
         answer_column: As for `text_batches`.
@@ -157,6 +161,7 @@ def quantize(
         bits=bits,
         files_only=files_only,
         report=_optional_path("report", report),
+        overwrite=overwrite,
         fisher=fisher if isinstance(fisher, Metric) else _optional_path("fisher", fisher),
         save_fisher=_optional_path("save_fisher", save_fisher),
         tokens=tokens,
@@ -164,15 +169,15 @@ def quantize(
         overrides=parse_overrides(tensor_type),
         llama_quantize=_path_string("llama_quantize", llama_quantize),
         batch_size=batch_size,
+        data_files=tuple(data_files(data)),
         progress=progress,
     )
     return run_quantization(request)
 
 
 def run_quantization(request: QuantizeRequest) -> QuantizationResult:
-    """Check the program and the outputs, and then do the work. The command calls this too."""
+    """Find the program, and then do the work. The command calls this too."""
     program = find_program(request.llama_quantize)
-    request.check_outputs()
     require("gguf", "quantize", "Quantizing to GGUF")
     from infometric.quantization.formats.gguf.pipeline import quantize_to_gguf  # needs the package gguf
 

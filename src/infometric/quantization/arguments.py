@@ -7,6 +7,7 @@ such as Q4_K_M, which gives each tensor a type.
 import math
 import re
 from collections.abc import Iterable, Mapping
+from decimal import Decimal
 from numbers import Real
 from typing import NamedTuple
 
@@ -29,15 +30,15 @@ class TypeOverride(NamedTuple):
 def parse_size(size: str | float | None) -> int | None:
     """A size in bytes, from a number of bytes or a text with a unit.
 
-    >>> parse_size("95MB"), parse_size("1.5 KiB"), parse_size(4e9)
-    (95000000, 1536, 4000000000)
+    >>> parse_size("4.1GB"), parse_size("1.5 KiB"), parse_size(4e9)
+    (4100000000, 1536, 4000000000)
     """
     if size is None:
         return None
     if isinstance(size, str):
         if match := _SIZE.fullmatch(size.strip().lower()):
             prefixes = _DECIMAL_PREFIXES | _BINARY_PREFIXES
-            return int(float(match["number"]) * prefixes[match["prefix"]])
+            return int(Decimal(match["number"]) * prefixes[match["prefix"]])
     elif is_number_between(size, 0, math.inf):
         return int(size)
     raise ArgumentError(f"{size!r} is not a size such as 95MB, 4.2GB or 4GiB.")

@@ -127,8 +127,6 @@ class Calibrator:
 
         with self._current_device():
             info = self._compute_fisher(parameters)
-        if self._request.save_fisher:
-            info.save(self._request.save_fisher)
         return Calibration(info, self._batches.tokens, data_name)
 
     def _data_options(self) -> DataOptions:

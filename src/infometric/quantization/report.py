@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from infometric.core.short_names import short_name
 from infometric.quantization.calibration import Calibration
 from infometric.quantization.request import QuantizeRequest
 from infometric.quantization.result import (
@@ -89,7 +90,7 @@ def write_report(
     write_page(
         "quantization.html",
         path,
-        title=request.model.name,
+        title=short_name(request.model.name),
         headline=headline,
         settings=_settings_table(request, calibration, result),
         result=result,

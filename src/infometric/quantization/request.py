@@ -4,14 +4,13 @@
 does not import torch, so that the command reports a mistake at once.
 """
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from infometric.core.errors import ArgumentError, check_count
 from infometric.core.wording import PYTHON, Option, Phrase, Vocabulary
-from infometric.core.writable import check_writable
+from infometric.hf.input_files import loaded_files, model_files
 from infometric.hf.options import DataOptions, ModelOptions
 from infometric.quantization.arguments import TypeOverride, is_number_between
 
@@ -21,8 +20,6 @@ if TYPE_CHECKING:
 DEFAULT_TOKENS = 2**13
 TOKENS_PER_BATCH = 512  # unless the user gives a batch size
 MAX_BITS = 64
-
-_MODEL_FILE_SUFFIXES = (".safetensors", ".bin", ".json", ".model")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +31,7 @@ class QuantizeRequest:
     Attributes:
         model: The model, and how to load it.
         data: The calibration data, and how to read it. Its batch size is not used; see ``batch_size``.
+        data_files: The files or folders that the data is read from.
         overrides: The parsed ``tensor_type``.
         batch_size: Examples per batch, or None for batches of about `TOKENS_PER_BATCH` tokens.
         vocabulary: Whether the report and the Fisher's notes name options as Python keywords or as flags.
@@ -41,7 +39,9 @@ class QuantizeRequest:
 
     model: ModelOptions
     data: DataOptions
+    data_files: tuple[Path, ...]
     output: Path
+    overwrite: bool
     gguf: Path
     like: str | None
     size: int | None
@@ -80,8 +80,9 @@ class QuantizeRequest:
 
         if self.bits is not None and not is_number_between(self.bits, 0, MAX_BITS):
             raise ArgumentError(f"bits must be a number from 0 to {MAX_BITS}, not {self.bits!r}.")
-        if not isinstance(self.files_only, bool):
-            raise ArgumentError(f"files_only must be True or False, not {self.files_only!r}.")
+        for name in ("files_only", "overwrite"):
+            if not isinstance(getattr(self, name), bool):
+                raise ArgumentError(f"{name} must be True or False, not {getattr(self, name)!r}.")
         if self.tokens is not None:
             check_count("tokens", self.tokens)
         if self.batch_size is not None:
@@ -90,12 +91,6 @@ class QuantizeRequest:
     @property
     def seed(self) -> int:
         return self.data.seed
-
-    @property
-    def data_path(self) -> Path | None:
-        """The data's file or folder, or None for data in memory."""
-        data = self.data.data
-        return Path(data) if isinstance(data, str | os.PathLike) else None
 
     @property
     def token_budget(self) -> int | None:
@@ -123,15 +118,12 @@ class QuantizeRequest:
             files["fisher"] = self.save_fisher
         return files
 
-    def check_outputs(self) -> None:
-        """Refuse an output that cannot be written, or that would replace an input or another output."""
-        protected = [path for path in (self.data_path, self.gguf, self.fisher) if isinstance(path, Path)]
-        model_folder = Path(self.model.name)
-        protected += [path for path in model_folder.glob("*") if path.suffix in _MODEL_FILE_SUFFIXES]
-
-        outputs = list(self.files.values())
-        if self.files_only:  # we do not write the model, but the shell command that we return will
-            outputs.insert(0, self.output)
-        for path in outputs:
-            check_writable(path, protected)
-            protected.append(path)
+    @property
+    def inputs(self) -> list[Path]:
+        """The files and folders of the model, the data and the Fisher."""
+        model = self.model
+        inputs = [*self.data_files, *model_files(model.name, model.base_model)]
+        inputs += loaded_files(model.model, model.tokenizer)
+        if isinstance(self.fisher, Path):
+            inputs.append(self.fisher)
+        return inputs

@@ -12,7 +12,10 @@ from typing import Self
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from infometric import __version__
-from infometric.core.files import PathLike, atomic_write
+from infometric.core.file_kinds import REPORT
+from infometric.core.files import PathLike
+from infometric.core.outputs import write_output
+from infometric.core.short_names import short_name
 from infometric.metric.base import Metric
 from infometric.metric.summary import Row, format_percent, headline, sum_rows
 from infometric.report.heatmap import Heatmap
@@ -24,6 +27,8 @@ _TEMPLATES = Environment(
     loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True
 )
 _TEMPLATES.filters.update(spec=format, percent=format_percent, error_bar_half_width=error_bar_half_width)
+
+_FILE_SETTINGS = {"model", "base model", "data", "weights", "Fisher"}
 
 _MAX_DECADES = 12  # on the axis of the traces
 _MAX_TICK_INTERVALS = 8
@@ -71,18 +76,21 @@ class LogAxis:
         return self.exponent_position(math.log10(value) if value > 0 else self.low)
 
 
-def report(info: Metric, path: PathLike, *, title: str | None = None) -> None:
+def report(info: Metric, path: PathLike, *, title: str | None = None, overwrite: bool = False) -> None:
     """Write a result as one HTML file that works offline.
 
     The page says in plain words how accurate the result is. It shows each layer's trace (the sum of its
     diagonal) with its error, the distribution of the diagonal's entries, and the settings. If the model has
     repeated blocks, it also has a heat map of the traces, by block and by layer within the block. ``title``
     is its heading.
+
+    An earlier report at ``path`` is replaced. Any other file is refused, unless ``overwrite`` is set.
     """
     layers = layer_rows(info)
     write_page(
         "page.html",
         path,
+        overwrite=overwrite,
         title=title or "infometric report",
         headline=headline(info.structure, info.provenance),
         settings=_settings_table(info),
@@ -103,6 +111,7 @@ def write_page(
     title: str,
     headline: str,
     settings: Mapping[str, object],
+    overwrite: bool = False,
     **variables: object,
 ) -> None:
     """Render a template with all text escaped, and write the page atomically.
@@ -113,13 +122,16 @@ def write_page(
         title: The page's heading.
         headline: A line below the heading.
         settings: The table at the end of the page.
+        overwrite: Whether to replace a file that is not a report.
         **variables: Whatever else the template uses.
     """
     settings = {**settings, "report by": f"infometric {__version__}"}
+    for key in settings.keys() & _FILE_SETTINGS:  # in which older results have absolute paths
+        settings[key] = short_name(str(settings[key]))
     page = _TEMPLATES.get_template(template).render(
         variables, title=title, headline=headline, settings=settings, LogAxis=LogAxis
     )
-    with atomic_write(path) as temporary:
+    with write_output(path, REPORT, overwrite=overwrite) as temporary:
         temporary.write_bytes(page.encode(errors="replace"))
 
 

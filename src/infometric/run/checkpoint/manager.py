@@ -19,6 +19,7 @@ from infometric.run.checkpoint.options import (
     CheckpointError,
     another_run_error,
     discard,
+    is_users_folder,
     sweep_path,
     warn,
 )
@@ -40,10 +41,12 @@ class CheckpointManager:
 
     Attributes:
         active: Whether the result is still being built. Later sweeps, for products with it, are not saved.
+        keep_folder: Whether the folder is the user's, and not one that a run has made.
     """
 
     def __init__(self, checkpoint: Checkpoint, structure: str, family: object, distance: object) -> None:
         self.active = True
+        self.keep_folder = is_users_folder(checkpoint.folder)
         self._checkpoint = checkpoint
         self._structure = structure
         self._migration = format1.Migration(structure, family, distance, checkpoint.settings)
@@ -82,8 +85,9 @@ class CheckpointManager:
         """Stop saving, and release the folder."""
         self.active = False
         self._lock.close()
-        with suppress(OSError):
-            os.rmdir(self._checkpoint.folder)  # if nothing was saved
+        if not self.keep_folder:
+            with suppress(OSError):
+                os.rmdir(self._checkpoint.folder)  # if nothing was saved
 
     def _can_resume(
         self, saved: dict[str, Any], header: dict[str, Any], loop: Loop, state: SweepState
@@ -136,6 +140,6 @@ def open_checkpoint(
     try:
         yield manager
         if not checkpoint.keep:
-            discard(checkpoint)
+            discard(checkpoint, keep_folder=manager.keep_folder)
     finally:
         manager.close()

@@ -1,6 +1,7 @@
 """The public `Checkpoint`, which says where and how often to save, and the errors of checkpointing."""
 
 import os
+import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -9,11 +10,11 @@ from numbers import Real
 from pathlib import Path
 
 from infometric.core.errors import ArgumentError, InfometricError
-from infometric.core.files import PathLike
+from infometric.core.file_kinds import safetensors_header
+from infometric.core.files import PathLike, clear_leftovers
 from infometric.core.wording import printable
 
-_SWEEP_FILES = "sweep*-rank*.safetensors"
-_TEMPORARY_FILES = ".*.partial", ".infometric-*.lock"
+_SWEEP_FILE = re.compile(r"sweep\d+-rank\d+\.safetensors")
 
 
 class CheckpointError(InfometricError):
@@ -55,21 +56,11 @@ class Checkpoint:
 
     def exists(self) -> bool:
         """Whether there is anything to resume from."""
-        return any(Path(self.folder).glob(_SWEEP_FILES))
+        return bool(_sweep_files(self.folder))
 
     def clear(self) -> None:
         """Delete the checkpoint's files, and the folder if that leaves it empty."""
-        folder = Path(self.folder)
-        for path in folder.glob(_SWEEP_FILES):
-            path.unlink(missing_ok=True)
-
-        for pattern in _TEMPORARY_FILES:
-            for path in folder.glob(pattern):
-                with suppress(OSError):
-                    path.unlink()
-
-        with suppress(OSError):
-            folder.rmdir()
+        remove_files(self, keep_folder=False)
 
 
 def sweep_path(checkpoint: Checkpoint, sweep: int, rank: int) -> Path:
@@ -77,10 +68,28 @@ def sweep_path(checkpoint: Checkpoint, sweep: int, rank: int) -> Path:
     return Path(checkpoint.folder, f"sweep{sweep}-rank{rank}.safetensors")
 
 
-def discard(checkpoint: Checkpoint) -> None:
+def is_users_folder(folder: PathLike) -> bool:
+    """Whether a checkpoint's folder was there before any run, and so is to stay even if it ends up empty."""
+    return os.path.isdir(folder) and not _sweep_files(folder) and not any(Path(folder).glob(".infometric-*"))
+
+
+def remove_files(checkpoint: Checkpoint, *, keep_folder: bool) -> None:
+    """Delete what runs have written in a checkpoint's folder. A name alone does not show that."""
+    folder = Path(checkpoint.folder)
+    for path in _sweep_files(folder):
+        with suppress(FileNotFoundError):  # as another rank may be quicker
+            if b'"checkpoint":"{' in safetensors_header(path) or path.stat().st_size == 0:
+                path.unlink()
+    clear_leftovers(folder)
+    if not keep_folder:
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def discard(checkpoint: Checkpoint, *, keep_folder: bool) -> None:
     """Clear the checkpoint of a finished run. A failure only warns, since the result matters more."""
     try:
-        checkpoint.clear()
+        remove_files(checkpoint, keep_folder=keep_folder)
     except OSError as error:
         warn(f"The checkpoint in {checkpoint.folder} could not be removed ({error.strerror}).")
 
@@ -96,3 +105,7 @@ def another_run_error(checkpoint: Checkpoint, changed: Iterable[str], advice: st
 def warn(message: str) -> None:
     """Warn of a problem with a checkpoint that does not stop the run."""
     warnings.warn(printable(message), RuntimeWarning, stacklevel=2)
+
+
+def _sweep_files(folder: PathLike) -> list[Path]:
+    return [path for path in Path(folder).glob("sweep*") if _SWEEP_FILE.fullmatch(path.name)]

@@ -26,7 +26,8 @@ from infometric.quantization.formats.gguf.writing import write_imatrix
 from infometric.quantization.request import QuantizeRequest
 from infometric.quantization.result import format_size
 
-IMATRIX_FILE = "imatrix.gguf"  # in the quantizer's folder
+# In the quantizer's folder. The model's header records this name, by which a later run knows it as ours.
+IMATRIX_FILE = "infometric.gguf"
 
 _PRESETS = ("Q2_K", "Q3_K_S", "Q3_K_M", "IQ4_XS", "Q4_K_S", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0")
 

@@ -1,5 +1,7 @@
 """Run llama.cpp's program ``llama-quantize``, and read its log."""
 
+import errno
+import os
 import re
 import shutil
 import subprocess
@@ -24,6 +26,7 @@ _TENSOR_LINE = re.compile(
     r"\[ *\d+/ *\d+\] +(?P<name>\S+) +- \[.*?\], type = +(?P<old_type>\w+),.*?(?:\((?P<new_type>\w+)\))?$"
 )
 _ERROR_WORDS = re.compile(r"fail|error|invalid|abort|assert", re.IGNORECASE)
+_FILE_SIZE_SIGNAL = 25  # SIGXFSZ, which Windows lacks
 _MAX_QUOTED_CHARACTERS = 400  # of the log, in an error message
 
 
@@ -107,6 +110,8 @@ class LlamaQuantize:
                 process.kill()
                 raise
 
+        if process.returncode == -_FILE_SIZE_SIGNAL:
+            raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
         if process.returncode:
             raise LlamaQuantizeError(self._explain_failure(process.returncode, log))
         return log
@@ -117,4 +122,7 @@ class LlamaQuantize:
         # Lines with "- kv" list the model's metadata, which may hold any word.
         error_lines = [line for line in log if _ERROR_WORDS.search(line) and "- kv" not in line]
         cause = " ".join(error_lines[:2] or log[-1:])
-        return f"llama-quantize ended with status {status}: {cause[:_MAX_QUOTED_CHARACTERS]}"
+        message = f"llama-quantize ended with status {status}: {cause[:_MAX_QUOTED_CHARACTERS]}"
+        if "iostream error" in cause:  # all that C++ says of a failed write
+            message += "\nIt could not write its output. Check that the disk has room."
+        return message

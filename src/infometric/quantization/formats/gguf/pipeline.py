@@ -9,12 +9,13 @@ import logging
 import shutil
 import warnings
 from collections.abc import Mapping
-from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from infometric.core.files import FileError, lock_output
+from infometric.core.files import FileError, explaining_write_errors, temporary_beside
+from infometric.core.outputs import Outputs
+from infometric.hf.input_files import loaded_files
 from infometric.model.validation import InputWarning
 from infometric.quantization.allocation import Allocator, Assignment, KLSamples
 from infometric.quantization.calibration import Calibration, Calibrator
@@ -23,6 +24,7 @@ from infometric.quantization.formats.gguf.conversion_check import match_tensors,
 from infometric.quantization.formats.gguf.ggml_types import bits_per_weight
 from infometric.quantization.formats.gguf.llama_quantize import LlamaQuantize
 from infometric.quantization.formats.gguf.matching import TensorMatch
+from infometric.quantization.formats.gguf.outputs import plan_outputs
 from infometric.quantization.formats.gguf.recipe import export_recipe, stage_types, write_model
 from infometric.quantization.formats.gguf.trials import (
     Trial,
@@ -41,30 +43,32 @@ logger = logging.getLogger(__name__)
 
 def quantize_to_gguf(request: QuantizeRequest, program: str) -> QuantizationResult:
     """Carry out a request with ``program``, the path of ``llama-quantize``."""
-    with ExitStack() as stack:
-        for path in request.files.values():
-            stack.enter_context(lock_output(path))
-        # Scratch files go beside the output, where there is likely to be room.
-        scratch = TemporaryDirectory(prefix=".infometric-", dir=request.output.resolve().parent)
-        quantizer = LlamaQuantize(program, Path(stack.enter_context(scratch)))
-        result = _quantize(request, quantizer)
+    outputs = plan_outputs(request, program)
+    # Scratch files go beside the output, where there is likely to be room.
+    with outputs.claim(), temporary_beside(request.output, folder=True) as scratch:
+        result = _quantize(request, outputs, LlamaQuantize(program, scratch))
 
     logger.info(f"Wrote {', '.join(map(str, result.files.values()))}.")
     return result
 
 
-def _quantize(request: QuantizeRequest, quantizer: LlamaQuantize) -> QuantizationResult:
+def _quantize(request: QuantizeRequest, outputs: Outputs, quantizer: LlamaQuantize) -> QuantizationResult:
     # 1. List the candidate types, and check the quantizer's version and the disk space.
-    candidates = find_candidates(request, quantizer)
-    stage_types(candidates.smallest, candidates, quantizer)
+    with explaining_write_errors(request.output):
+        candidates = find_candidates(request, quantizer)
+        stage_types(candidates.smallest, candidates, quantizer)
     preset_names = list(candidates.presets) if request.report else [candidates.baseline]
     trials = list_trials(candidates, preset_names)
     _check_disk_space(request, candidates, scratch_size(candidates, trials))
 
     # 2. Get the Fisher, and from it the cost of each candidate.
-    calibration, matches = _calibrate(request, candidates)
+    calibration, matches = _calibrate(request, outputs, candidates)
+    if request.save_fisher:
+        with outputs.write(request.save_fisher) as file:
+            calibration.info.save(file)
     runner = TrialRunner(request, candidates, calibration, matches)
-    costs = _run_trials(runner, trials, quantizer)
+    with explaining_write_errors(request.output):
+        costs = _run_trials(runner, trials, quantizer)
 
     # 3. Choose the types.
     allocator = _build_allocator(candidates, costs, calibration, matches)
@@ -78,17 +82,19 @@ def _quantize(request: QuantizeRequest, quantizer: LlamaQuantize) -> Quantizatio
 
     # 4. Write the files.
     dataset = Path(calibration.data_name).name
-    write_imatrix(quantizer.folder / IMATRIX_FILE, runner.importance, dataset, calibration.info.examples)
-    stage_types(types, candidates, quantizer)
+    with explaining_write_errors(request.output):
+        write_imatrix(quantizer.folder / IMATRIX_FILE, runner.importance, dataset, calibration.info.examples)
+        stage_types(types, candidates, quantizer)
     if request.files_only:
-        result = replace(result, command=export_recipe(request, candidates, quantizer))
+        result = replace(result, command=export_recipe(request, outputs, candidates, quantizer))
     else:
         logger.info(f"Writing {request.output} ...")
-        size = write_model(request, types, candidates, quantizer)
+        size = write_model(request, outputs, types, candidates, quantizer)
         result = replace(result, size=size, bits=8 * size / candidates.model.weight_count)
     if request.report:
         curve = allocator.tradeoff_curve(*_size_range(candidates))
-        write_report(request.report, request, calibration, result, curve, list(presets.values()))
+        with outputs.write(request.report) as page:
+            write_report(page, request, calibration, result, curve, list(presets.values()))
     return result
 
 
@@ -112,10 +118,11 @@ def _check_disk_space(request: QuantizeRequest, candidates: Candidates, scratch:
 
 
 def _calibrate(
-    request: QuantizeRequest, candidates: Candidates
+    request: QuantizeRequest, outputs: Outputs, candidates: Candidates
 ) -> tuple[Calibration, dict[str, TensorMatch]]:
     """The Fisher, and each tensor's place among the parameters. A model loaded here is freed on return."""
     calibrator = Calibrator(request)
+    outputs.add_inputs(loaded_files(calibrator.model))
     with untie_head_as_in(candidates.model, calibrator.model):
         matches = match_tensors(request, candidates, calibrator)
         parameters = dict.fromkeys(name for match in matches.values() for name in match.parameters)

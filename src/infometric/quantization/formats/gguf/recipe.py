@@ -11,7 +11,7 @@ from pathlib import Path
 
 import gguf
 
-from infometric.core.files import atomic_write
+from infometric.core.outputs import Outputs
 from infometric.quantization.allocation import Assignment
 from infometric.quantization.formats.gguf.candidates import IMATRIX_FILE, Candidates
 from infometric.quantization.formats.gguf.llama_quantize import (
@@ -41,13 +41,17 @@ def stage_types(types: Assignment, candidates: Candidates, quantizer: LlamaQuant
 
 
 def write_model(
-    request: QuantizeRequest, types: Assignment, candidates: Candidates, quantizer: LlamaQuantize
+    request: QuantizeRequest,
+    outputs: Outputs,
+    types: Assignment,
+    candidates: Candidates,
+    quantizer: LlamaQuantize,
 ) -> int:
     """Write the model with the staged recipe, and return its size. A failure leaves an older file alone."""
     model = candidates.model
     options = _quantizer_options(candidates, IMATRIX_FILE, _TYPES_FILE)
     with (
-        atomic_write(request.output) as temporary,
+        outputs.write(request.output) as temporary,
         progress_bar(len(model.tensors), request.progress, "tensors") as advance,
     ):
         quantizer.quantize(model.path, temporary, *options, on_tensor=advance)
@@ -61,11 +65,13 @@ def write_model(
     return size
 
 
-def export_recipe(request: QuantizeRequest, candidates: Candidates, quantizer: LlamaQuantize) -> str:
+def export_recipe(
+    request: QuantizeRequest, outputs: Outputs, candidates: Candidates, quantizer: LlamaQuantize
+) -> str:
     """Copy the staged recipe to the user's folder, and return the shell command that writes the model."""
     imatrix = request.files["imatrix"]
     types_file = request.files["types_file"]
-    with atomic_write(imatrix) as new_imatrix, atomic_write(types_file) as new_types_file:
+    with outputs.write(imatrix) as new_imatrix, outputs.write(types_file) as new_types_file:
         shutil.copyfile(quantizer.folder / IMATRIX_FILE, new_imatrix)
         shutil.copyfile(quantizer.folder / _TYPES_FILE, new_types_file)
 

@@ -47,10 +47,18 @@ def for_images():
 
 
 class Command:
-    """Runs ``infometric`` in this process."""
+    """Runs ``infometric`` in this process. It names fisher's default output, for the sake of reruns."""
+
+    name_default_output = True
+
+    def arguments(self, line):
+        words = line.split()
+        if self.name_default_output and words[0] == "fisher":
+            return ["fisher", "-o", "fisher.safetensors", *words[1:]]  # a later -o wins
+        return words
 
     def __call__(self, line):
-        result = CliRunner().invoke(main, ["--traceback", *line.split()], catch_exceptions=False)
+        result = CliRunner().invoke(main, ["--traceback", *self.arguments(line)], catch_exceptions=False)
         assert result.exit_code == 0, result.output
         return result
 
@@ -59,7 +67,7 @@ class Command:
 
     def error(self, line):
         """The message of a command that must fail in one line."""
-        result = CliRunner().invoke(main, line.split(), catch_exceptions=False)
+        result = CliRunner().invoke(main, self.arguments(line), catch_exceptions=False)
         assert result.exit_code in (1, 2)
         assert not result.stdout
         assert result.stderr.splitlines()[-1].startswith("Error: ")

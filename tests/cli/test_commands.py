@@ -67,7 +67,7 @@ def test_estimators_with_second_derivatives_or_labels(command, script):
         "mixed --alpha 0.3": im.Mixed(0.3),
     }
     for option, estimator in estimators.items():
-        command(f"fisher net.py:build xy.npz --family categorical --estimator {option} --report r.html --overwrite")
+        command(f"fisher net.py:build xy.npz --family categorical --estimator {option} --report r.html")
         assert torch.equal(
             saved(), oracle.flat(im.fisher(model, data, "categorical", estimator=estimator).diagonal())
         )
@@ -88,7 +88,7 @@ def test_a_script_with_texts_and_with_images(command, script):
     assert "texts need a tokenizer" in command.error("fisher net.py:build t.txt --family categorical")
     Path("images").mkdir()
     Image.new("RGB", (2, 2), (255, 0, 51)).save("images/a.png")
-    command("fisher net.py:for_images images --family gaussian --params 1.weight --overwrite")
+    command("fisher net.py:for_images images --family gaussian --params 1.weight")
     assert saved().tolist() == pytest.approx(([1] * 4 + [0] * 4 + [0.04] * 4) * 2)
 
 

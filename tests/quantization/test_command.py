@@ -15,6 +15,7 @@ import torch
 import transformers
 
 import infometric as im
+from infometric.core.files import temporary_beside
 from tests.quantization.conversion import convert, laid_out
 from tests.quantization.models import FAMILIES, build, save, tokenizer
 
@@ -236,7 +237,7 @@ def test_a_saved_fisher_that_was_pooled_or_is_of_other_data_or_another_family(co
     result = command(f"{QUICK} --fisher fisher.safetensors".replace("texts", "twice"))
     assert f" {once['predicted_kl']:.3g} +- " in result.stdout
     assert "was computed on texts.txt" in result.stderr
-    command("fisher model texts.txt --structure margins --family gaussian --passes 1 --overwrite")
+    command("fisher model texts.txt --structure margins --family gaussian --passes 1")
     assert "the Fisher of Gaussian" in command.error(f"{QUICK} --fisher fisher.safetensors")
 
 
@@ -246,3 +247,24 @@ def test_inputs_are_kept_and_a_long_line_is_pointed_to_pack(command):
         assert "among this run's inputs" in command.error(f"{QUICK} {options} --overwrite")
     Path("texts.txt").write_text("one long line " * 50)
     assert "--pack would use all" in command(QUICK).stderr
+
+
+def test_only_our_own_model_is_replaced_and_a_killed_runs_scratch_goes(command):
+    save(model := build("qwen"))
+    convert(model, tokenizer(), "part.gguf", split_max_tensors=20)
+    llama("llama-quantize f16.gguf preset.gguf Q8_0")
+    split = QUICK.replace("f16", "part-00001-of-00002")
+    assert "among this run's inputs" in command.error(f"{split} -o part-00002-of-00002.gguf --overwrite")
+    for options in ("-o preset.gguf", "-o preset.gguf --files-only", "--save-fisher preset.gguf"):
+        assert "pass --overwrite" in command.error(f"{QUICK} {options}")
+
+    with temporary_beside("other.gguf", folder=True) as scratch:
+        pass
+    scratch.mkdir()  # as a kill leaves it: without a lock
+    (scratch / "sample.gguf").write_text("half")
+    command(f"{QUICK} --save-fisher f.st --report r.html")
+    assert not list(Path().glob(".*"))
+
+    line = QUICK.replace("model", os.path.abspath("model")).replace("f16", os.path.abspath("f16"))
+    command(f"{line} --fisher {os.path.abspath('f.st')} --report r.html")
+    assert os.getcwd() not in Path("r.html").read_text()

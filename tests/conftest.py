@@ -7,7 +7,7 @@ from hypothesis import settings
 
 from tests import simulated_cuda
 
-pytest_plugins = ["tests.commands"]
+pytest_plugins = ["tests.commands", "tests.kernels.plugin"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -53,6 +53,10 @@ def pytest_collection_modifyitems(session, config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection would walk all that torch and transformers have defined
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings would report the frozen objects as leaks
 
 
 def collected_every_test(session):

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from infometric.core.dispatch import dispatcher_for
 from infometric.core.memory import tile_size
 from infometric.core.numerics import to_float64
 from infometric.core.random import signs_like
@@ -28,6 +29,9 @@ from infometric.core.random import signs_like
 _SIGNED_COLUMNS = 10  # sorted columns in a probe, after the skipped ones; more remove next to no variance
 _LOG_ZERO = -1e30  # replaces -inf, whose differences are NaN
 _TINY = torch.finfo(torch.float64).tiny
+
+_KERNEL_MIN_CLASSES = 1024  # with fewer, most of a program's threads would idle
+_KERNEL_MAX_SORTED = 31  # a program holds a square matrix over the sorted classes in its registers
 
 
 def softmax_product(probs: Tensor, vectors: Tensor) -> Tensor:
@@ -54,23 +58,29 @@ class SoftmaxFactor:
             yield from classes.unsort(classes.combine(one_hot))
 
     def probe(self, skip: int, generator: torch.Generator) -> Tensor:
-        classes = self._sort_for_probe(skip)
-        signs = signs_like(self.logits.new_empty(classes.column_scales.shape), generator)
+        logits = self.logits
+        column_signs = signs_like(logits.new_empty(len(logits), self._sorted_in_probe(skip)), generator)
         if skip:
-            signs[:, :skip] = 0
-        sorted_probe = classes.combine(signs)
+            column_signs[:, :skip] = 0
 
-        merged = classes.merged
-        if merged is None:
-            return classes.unsort(sorted_probe)
+        count = column_signs.shape[1]
+        if count + 1 == logits.shape[1]:
+            classes = _SortedClasses(logits, count)
+            return classes.unsort(classes.combine(column_signs))
 
-        # The merged classes have a total probability r, and conditional probabilities t. The sorted columns
-        # leave out the covariance among them, which this probe with signs xi supplies:
-        #     sqrt(r) (sqrt(t) xi - t (sqrt(t) . xi)).
-        # Its second term is proportional to t, so it is added to the merged class's entry for `unsort`.
-        first_term = signs_like(merged.roots, generator).mul_(merged.roots).mul_(classes.root_scale(merged))
-        sorted_probe[:, -1:] -= first_term.sum(-1, keepdim=True)
-        return classes.unsort(sorted_probe, add_to=first_term)
+        dispatcher = dispatcher_for(logits.device) if _suits_kernel(logits, count) else None
+        if dispatcher is None:
+            return _merged_probe(logits, column_signs, signs_like(logits, generator))
+
+        class_signs = signs_like(logits.new_empty(logits.shape, dtype=torch.int8), generator)
+        return dispatcher.run(
+            "probe",
+            f"{logits.shape[1]:,} classes, {count} sorted",
+            logits.device,
+            lambda: _fused_probe(logits, column_signs, class_signs),
+            lambda: _merged_probe(logits, column_signs, class_signs.float()),
+            tolerance=1e-3,
+        )
 
     def remaining_traces(self, count: int) -> Tensor:
         """The trace that remains after the first 0, 1, ..., ``count`` columns, ``(N, count + 1)``."""
@@ -78,8 +88,8 @@ class SoftmaxFactor:
 
     def probe_terms(self, skip: int) -> Iterator[Tensor]:
         """Yield the vectors that `probe` sums, each with an independent sign."""
-        classes = self._sort_for_probe(skip)
-        sorted_count = classes.column_scales.shape[1]
+        sorted_count = self._sorted_in_probe(skip)
+        classes = _SortedClasses(self.logits, sorted_count)
         yield from islice(self.columns(sorted_count), skip, None)
 
         merged = classes.merged
@@ -87,13 +97,41 @@ class SoftmaxFactor:
             return
         merged_classes = merged.roots.topk(self.logits.shape[1] - sorted_count).indices
         for index in torch.split(merged_classes, 1, -1):
-            # sqrt(p_c) (e_c - t) for the class c, with t as in `probe`.
+            # sqrt(p_c) (e_c - t) for the class c, with t as in `_merged_probe`.
             root_prob = classes.root_scale(merged) * merged.roots.gather(-1, index)
             yield (-root_prob * merged.ratios / merged.total).scatter_add_(-1, index, root_prob)
 
-    def _sort_for_probe(self, skip: int) -> "_SortedClasses":
+    def _sorted_in_probe(self, skip: int) -> int:
         rank = self.logits.shape[-1] - 1
-        return _SortedClasses(self.logits, min(skip + _SIGNED_COLUMNS, rank))
+        return min(skip + _SIGNED_COLUMNS, rank)
+
+
+def _merged_probe(logits: Tensor, column_signs: Tensor, class_signs: Tensor) -> Tensor:
+    """The probe with signs for the sorted columns and the merged classes. It overwrites ``class_signs``."""
+    classes = _SortedClasses(logits, column_signs.shape[1])
+    sorted_probe = classes.combine(column_signs)
+    merged = classes.merged
+    assert merged is not None
+
+    # The merged classes have a total probability r, and conditional probabilities t. The sorted columns
+    # leave out the covariance among them, which this probe with signs xi supplies:
+    #     sqrt(r) (sqrt(t) xi - t (sqrt(t) . xi)).
+    # Its second term is proportional to t, so it is added to the merged class's entry for `unsort`.
+    first_term = class_signs.mul_(merged.roots).mul_(classes.root_scale(merged))
+    sorted_probe[:, -1:] -= first_term.sum(-1, keepdim=True)
+    return classes.unsort(sorted_probe, add_to=first_term)
+
+
+def _fused_probe(logits: Tensor, column_signs: Tensor, class_signs: Tensor) -> Tensor:
+    """`_merged_probe` in Triton."""
+    from infometric.geometry import softmax_kernel
+
+    return softmax_kernel.probe(logits, column_signs, class_signs, _LOG_ZERO)
+
+
+def _suits_kernel(logits: Tensor, count: int) -> bool:
+    is_plain_float32 = logits.dtype == torch.float32 and not logits.requires_grad
+    return is_plain_float32 and logits.shape[1] >= _KERNEL_MIN_CLASSES and count <= _KERNEL_MAX_SORTED
 
 
 class _MergedClasses:

@@ -72,13 +72,13 @@ def add_powers(
         partial_sums = squares.new_zeros(len(sums), shares, matrices * height, _padded(width))
     targets = sums if partial_sums is None else partial_sums.unbind()
 
-    if fourths is None:
-        traces = None
-        arguments = (targets[0], None, None, None)
-    else:
+    traces = None
+    error_arguments: list[Tensor | None] = [None, None, None]
+    if fourths is not None:
         traces = squares.new_empty(directions, examples, tiles)
-        arguments = (*targets, traces, None if noise is None else noise.contiguous())
-    _launch(programs.powers, (tiles, shares), tiling, operands, scale, *arguments, directions)
+        error_arguments = [targets[1], traces, None if noise is None else noise.contiguous()]
+    arguments = (scale, targets[0], *error_arguments, directions)
+    _launch(programs.powers, (tiles, shares), tiling, operands, *arguments)
 
     if partial_sums is not None:
         for total, term in zip(sums, partial_sums.sum(1), strict=True):

@@ -88,6 +88,11 @@ class OffloadedWeights:
         """A digest of the weights' values."""
         return digest([digest(source.origin.stored_values()) for source in self._sources])
 
+    def stored_weights(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each weight's placeholder and its values, which are left where they are offloaded."""
+        for source in self._sources:
+            yield source.origin.slot.tensor, source.origin.stored_values()
+
     def _unloading_on_return(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap a forward function so that the weights that are loaded during it are unloaded afterwards."""
 

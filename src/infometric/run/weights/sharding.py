@@ -95,6 +95,11 @@ class ShardedWeights(Ranks):
         local_digest = digest([weight.dtensor.to_local() for weight in self._weights])
         return digest(self.gather(local_digest))
 
+    def stored_weights(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each weight's placeholder and its values, one at a time. All ranks must call this together."""
+        for weight in self._weights:
+            yield weight.slots[0].tensor, self._gather_weight(weight)
+
     def register_sums(self, count: int, reduce_sums: ReduceSums) -> None:
         """Let the rounds carry requests to reduce any of ``count`` sums, which ``reduce_sums`` serves."""
         self._sum_count = count

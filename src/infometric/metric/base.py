@@ -455,16 +455,18 @@ class Metric(ABC):
         submatrix.provenance = replace(self.provenance, paths=paths, converged=converged)
         return submatrix
 
-    def save(self, path: PathLike) -> None:
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write the metric, with its error bars and provenance, to one safetensors file that `load` reads.
 
         The write is atomic, so an interrupted one leaves no partial file.
 
         Args:
-            path: The file to write. An existing one is replaced.
+            path: The file to write. A saved metric there is replaced.
+            overwrite: Whether to replace any other file too.
 
         Raises:
-            ArgumentError: The structure is ``"implicit"``, which stores no matrix.
+            ArgumentError: The structure is ``"implicit"``, which stores no matrix; or another file is at
+                ``path``.
         """
         # The structures that store their matrix override this method.
         can_be_saved = structures_with("accumulator", "blocks")

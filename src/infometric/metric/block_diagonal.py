@@ -16,8 +16,10 @@ import torch
 from torch import Tensor
 
 from infometric.core.errors import ArgumentError
+from infometric.core.file_kinds import RESULT
 from infometric.core.files import PathLike
 from infometric.core.layout import Layout
+from infometric.core.outputs import write_output
 from infometric.core.provenance import Provenance
 from infometric.core.structures import STRUCTURES, structures_with
 from infometric.core.wording import Phrase
@@ -143,11 +145,12 @@ class BlockDiagonal(Metric):
                 matrix[index[:, None], index] = block.to_dense()
         return matrix
 
-    def save(self, path: PathLike) -> None:
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         file = MetricFile(
             self.structure, self.blocks, self.layout, self.provenance, self._stderr, self._uncertainty
         )
-        file.write(path)
+        with write_output(path, RESULT, overwrite=overwrite) as temporary:
+            file.write(temporary)
 
     def blockwise(self, rows: Tensor, function: Callable[[Block, Tensor], Tensor]) -> Tensor:
         """Apply a function to each block's columns of ``rows (n, P)``, and join the results likewise.

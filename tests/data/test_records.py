@@ -299,6 +299,41 @@ def test_a_file_cut_anywhere_is_refused(tmp_path, name):
             open_data(path)
 
 
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["train-00000-of-00003", "train-00002-of-00003"], "2 of 3 shards, and number 1 is missing"),
+        (["train-00000-of-00002-3fa9"], "number 1 is missing"),
+        (["data-00001-of-00002"], "number 0 is missing"),
+        (["en-train-0-of-1", "de-train-1-of-3", "de-train-3-of-3"], "number 2 is missing"),
+        (["0000", "0002"], "number 1 is missing"),
+        (["train-00000-of-00001", "train-00000-of-00002", "train-00001-of-00002"], "several versions"),
+        (["train-1-of-2", "train-2-of-2"], None),
+        (["train-0-of-2", "train-1-of-2", "test-0-of-9"], None),
+        (["news-2019", "news-2021"], None),
+    ],
+)
+def test_a_missing_shard_is_refused(tmp_path, names, message):
+    for name in names:
+        parquet(tmp_path / f"{name}.parquet", TEXTS)
+    if message is None:
+        assert open_data(tmp_path).count == 4
+    else:
+        with pytest.raises(DataError, match=message):
+            open_data(tmp_path, limit=1)
+    assert open_data(tmp_path / f"{names[0]}.parquet").count == 2
+
+
+def test_a_listed_shard_must_be_there_and_a_folder_of_texts_is_explained(tmp_path):
+    dataset(tmp_path / "saved", TEXTS)
+    (tmp_path / "saved/data-00001-of-00002.arrow").unlink()
+    with pytest.raises(DataError, match=r"00001-of-00002\.arrow is missing"):
+        open_data(tmp_path / "saved", limit=1)
+    (tmp_path / "a.txt").write_text("a b")
+    with pytest.raises(DataError, match="For text files, name one of them"):
+        open_data(tmp_path)
+
+
 def test_the_split_is_named_or_asked_for(tmp_path):
     splits(tmp_path, TEXTS)
     assert "'train' was read" in open_data(tmp_path).reader.remarks["split"]

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from infometric.core.errors import DataError
+from infometric.core.errors import ArgumentError, DataError
 from infometric.data.columns import ReadOptions
 from infometric.data.normalization import to_nfc
 from infometric.data.opening import open_data
@@ -144,9 +144,35 @@ def test_an_open_quote_in_a_long_table(opened):
     assert "read as part of the texts" in data.reader.remarks["quotes"]
 
 
-def test_quotes_that_swallow_rows_of_a_tsv_are_pointed_out(opened):
-    data = opened("a.tsv", 'id\ttext\n1\t"Stop there\n2\tshe said"\n3\tthe end\n')
-    assert "join row 2" in data.reader.remarks["joined"]
+def test_quotes_that_may_swallow_rows_of_a_tsv_are_refused(opened):
+    with pytest.raises(DataError, match="row 2: quotes join it with the next row"):
+        opened("a.tsv", 'id\ttext\n1\t"Stop there\n2\tshe said"\n3\tthe end\n')
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "ada@example.org,Confidential\nbob@example.org,see you at five\neve@example.org,it came late\n",
+        "ham,Ok\nspam,win a prize now\nham,see you at five\n",
+        "Hello\nsee you at five\nit came late\n",
+        "good review,pos\nbad film,neg\nfine film,pos\n",
+        "Thanks,n/a\nsee you at five,3\nit came late,4\n",
+        "text,Thanks\ntext,see you at five\nimage,a red car\n",
+        "pos,a good film\nneg,comment\npos,a fine film\n",
+        "谢谢你的帮助,好\n这部电影很好看,好\n",
+    ],
+)
+def test_a_first_row_that_may_be_data_is_refused_until_the_user_says(opened, content):
+    with pytest.raises(DataError, match=r"may be data.* text_column.* no_header=True"):
+        opened("a.csv", content)
+    rows = content.count("\n")
+    assert opened("a.csv", content, "1", header=False).count == rows
+    assert opened("a.csv", content, content.splitlines()[0].split(",")[0]).count == rows - 1
+
+
+def test_only_a_table_has_a_header(opened):
+    with pytest.raises(ArgumentError, match=r"no_header is for \.csv and \.tsv"):
+        opened("a.txt", "a b\n", header=False)
 
 
 @given(

@@ -112,8 +112,9 @@ def fisher(**values: Any) -> None:
     MODEL is a Hugging Face name or folder, a PEFT adapter's, or file.py:function with --family.
 
     DATA holds texts, chats, prompts with answers, or token ids: as .txt (an example a line), .json, .jsonl,
-    .csv, .tsv, .parquet, .arrow, or a folder from save_to_disk(). Or it is a .npy or .npz file, or a folder
-    of images. A record may have 1,000,000 characters, an array's row 256 MiB, and an image 80 megapixels.
+    .csv, .tsv, .parquet, .arrow, a folder from save_to_disk(), or owner/name[:config[:split]] on the Hub.
+    Or it is a .npy or .npz file, or a folder of images. A record may have 1,000,000 characters, an array's
+    row 256 MiB, and an image 80 megapixels.
 
     For a large model, use --structure margins. Under torchrun, the ranks share the data, and rank 0 writes.
     """

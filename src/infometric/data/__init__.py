@@ -3,7 +3,7 @@
 `opening.open_data` is the entry point, and chooses a reader:
 
 - `texts` reads lines of text and structured records, which come from `lines` (text files), `json_files`,
-  `arrow_files` or `iterables`. `tables` reads CSV and TSV, once `headers` has found the header.
+  `arrow_files`, `hub` or `iterables`. `tables` reads CSV and TSV, once `headers` has found the header.
 - `arrays` reads NumPy files, through `numpy_files`, and `images` reads folders of images, through `pixels`.
 
 For data with columns, `formats` and `columns` decide which of them hold the text, the chat or the token ids.

@@ -9,6 +9,7 @@ from typing import Any
 
 from infometric.core.extras import require
 from infometric.data.records import data_error, format_count
+from infometric.data.shards import check_complete
 
 ARROW_SUFFIXES = (".parquet", ".pq", ".arrow", ".feather")
 
@@ -23,6 +24,8 @@ class ArrowFiles:
         self.path = path
         self.remarks: dict[str, str] = {}
         self._files = self._files_of_split(path) if path.is_dir() else [path]
+        if path.is_dir():
+            check_complete(path, self._files)
 
     def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
         records = chain.from_iterable(map(_read_records, self._files))

@@ -19,7 +19,7 @@ TEXT_NAMES = {"body", "comment", "content", "message", "prompt", "review", "sent
 PROMPT_NAMES = ("instruction", "prompt", "question", "query", "problem")
 ANSWER_NAMES = ("completion", "output", "response", "chosen", "chosen messages", "answer", "solution")
 SYSTEM_NAMES = ("system", "system prompt", "system message", "system instruction", "sys prompt")
-_LABEL_NAMES = ("label", "labels", "target", "class")
+LABEL_NAMES = ("label", "labels", "target", "class")
 
 TEXT_COLUMN_OPTION = Option("text_column")
 
@@ -104,7 +104,7 @@ def choose_label_column(path: Origin, row: int, names: Sequence[str], options: R
     if options.label_column is not None:
         return find_column(path, row, names, options.label_column)
 
-    matches = [index for index, name in enumerate(names) if canonical(name) in _LABEL_NAMES]
+    matches = [index for index, name in enumerate(names) if canonical(name) in LABEL_NAMES]
     return matches[0] if len(matches) == 1 else None
 
 
@@ -129,7 +129,7 @@ def text_candidates(columns: Sequence[ColumnSample]) -> list[int]:
     """
     candidates = []
     for index, (name, cells) in enumerate(columns):
-        if is_numeric(cells) or canonical(name) in _LABEL_NAMES + SYSTEM_NAMES:
+        if is_numeric(cells) or canonical(name) in LABEL_NAMES + SYSTEM_NAMES:
             continue
         if is_text_name(name) or is_prose(cells) or len(columns) == 1:
             candidates.append(index)

@@ -5,7 +5,6 @@ has the name of the text column and fits the rows below it, or else the row with
 ``csv.Sniffer`` is of no use here: prose is full of commas and quotes, and it does not expect title rows.
 """
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import mode
@@ -14,6 +13,7 @@ from typing import NamedTuple
 from infometric.core.wording import Option, Phrase
 from infometric.data.columns import (
     ANSWER_NAMES,
+    LABEL_NAMES,
     PROMPT_NAMES,
     TEXT_COLUMN_OPTION,
     TEXT_NAMES,
@@ -24,12 +24,21 @@ from infometric.data.columns import (
 )
 from infometric.data.fields import canonical
 from infometric.data.records import data_error
+from infometric.data.token_ids import ID_NAMES
 
 NO_DELIMITER = ""  # for a table of one column, whose rows are not split
 
 _MAX_HEADER_CANDIDATES = 30  # the header must be among this many first rows
 _MAX_NAME_CHARACTERS = 64
 _MAX_NAME_WORDS = 5
+_MAX_TITLE_ROWS = 5  # above a single column, where a title looks like any text
+
+# Names that show a row to be a header, besides those of texts. The last are the cells of missing numbers.
+_USUAL_NAMES = {
+    *("id", "idx", "index", "category", "sentiment", "messages", "conversation", "conversations", "segments"),
+    *(*LABEL_NAMES, *PROMPT_NAMES, *ANSWER_NAMES, *ID_NAMES),
+}
+_NO_NAMES = {"n/a", "na", "nan", "nil", "none", "null", "missing", "unknown", "inf", "tbd", "x"}
 
 
 class CsvRow(NamedTuple):
@@ -48,6 +57,7 @@ class CsvHeader:
         line: The line that the header is on.
         cells: All cells of the header.
         names: The names of the columns, which are the cells up to the last that is not empty.
+        rows_above: The cells of the rows above the header.
         rows_below: The cells of the sampled rows below the header.
     """
 
@@ -57,6 +67,7 @@ class CsvHeader:
         self.line, self.cells = rows[title_rows]
         last_named = max(index for index, cell in enumerate(self.cells) if cell)
         self.names = self.cells[: last_named + 1]
+        self.rows_above = [row.cells for row in rows[:title_rows]]
         self.rows_below = [row.cells for row in rows[title_rows + 1 :]]
 
     def columns(self) -> list[ColumnSample]:
@@ -90,6 +101,8 @@ class CsvHeader:
     def names_text_column(self, text_column: str | None) -> bool:
         """Whether the header has the user's ``text_column``, or without one, a name such as "text"."""
         if text_column:
+            if is_numeric([text_column]) and not is_numeric(self.names):  # a value, such as a label
+                return False
             return any(canonical(name) == canonical(text_column) for name in self.names)
         if not self.has_plausible_names():
             return False
@@ -110,6 +123,46 @@ class CsvHeader:
             return True
         return any(name and is_numeric(cells) for name, cells in columns)
 
+    def may_be_data(self) -> bool:
+        """Whether nothing shows this row to be a header. Short words alone do not: data has those too."""
+        if not self.has_plausible_names():
+            return True
+        names = [column.name for column in self.columns() if self._shows_header(column)]
+        if len(names) != 1:
+            return not names
+
+        # One such name may be chance. So the rest must not look like data, and neither must the rows above.
+        if any("@" in name or "://" in name or name.endswith(".") for name in self.names):
+            return True
+        if len(self.names) == 1:
+            return self.title_rows > _MAX_TITLE_ROWS
+        index = self.names.index(names[0])
+        return any(self.fits(row) and all(row) and is_prose([row[index]]) for row in self.rows_above)
+
+    def _shows_header(self, column: ColumnSample) -> bool:
+        """Whether a column's first cell is a usual name or a word above numbers, and none of its values."""
+        name = canonical(column.name)
+        if not name:  # pandas' index
+            return column.values[:2] in (["0"], ["0", "1"])
+
+        index = self.names.index(column.name)
+        other_rows = [row for row in self.rows_below if not self.is_repeated_in(row)]
+        values = [canonical(row[index]) for row in other_rows if index < len(row)]
+        if values and 2 * values.count(name) >= len(values):
+            return False
+
+        if is_numeric(column.values):
+            return name not in _NO_NAMES and any(map(str.isalpha, name))
+        if " " in column.name and is_text_name(name):  # "Review Text" is a name, but "good review" is a text
+            return name.endswith(" text") or column.name.istitle()
+        return name in _USUAL_NAMES or is_text_name(name)
+
+    def is_repeated_in(self, cells: list[str]) -> bool:
+        """Whether a row is this header again, as in files that were joined."""
+        return [cell.casefold() for cell in cells[: len(self.names)]] == [
+            name.casefold() for name in self.names
+        ]
+
     def _heads_texts(self, columns_named_as_texts: Sequence[ColumnSample]) -> bool:
         """Whether any of these columns, which have names such as "text", can be taken to hold texts.
 
@@ -128,6 +181,24 @@ def find_header(path: Path, samples: dict[str, list[CsvRow]], text_column: str |
         samples: For each possible delimiter and for `NO_DELIMITER`, the first rows as split by it.
         text_column: The user's name for the text column, if any.
     """
+    header = _likeliest_header(samples, text_column)
+    if text_column:  # so there is a header. If it lacks that name, a later error lists its names.
+        return header
+
+    if not header.names_text_column(text_column=None):
+        _refuse_if_title(path, header)
+    if header.may_be_data():
+        message = Phrase(
+            "this does not look like a header, and may be data. "
+            "If it is a header, name the text's column with {text_column}. If not, pass {no_header}.",
+            text_column=TEXT_COLUMN_OPTION,
+            no_header=Option("no_header", True),
+        )
+        raise data_error(path, header.line, message)
+    return header
+
+
+def _likeliest_header(samples: dict[str, list[CsvRow]], text_column: str | None) -> CsvHeader:
     delimiter = max(samples, key=lambda delimiter: _regularity(samples[delimiter]))
     split_rows = _candidates(delimiter, samples[delimiter])
     unsplit_rows = _candidates(NO_DELIMITER, samples[NO_DELIMITER])
@@ -155,8 +226,6 @@ def find_header(path: Path, samples: dict[str, list[CsvRow]], text_column: str |
         elif not text_column and unsplit_rows[0].looks_like_header():
             header = unsplit_rows[0]
 
-    if not text_column and not header.names_text_column(text_column=None):
-        _refuse_if_ambiguous(path, header)
     return header
 
 
@@ -191,19 +260,8 @@ def _regularity(rows: list[CsvRow]) -> tuple[int, int]:
     return widths.count(width), width
 
 
-def _refuse_if_ambiguous(path: Path, header: CsvHeader) -> None:
-    """Check a header without a name such as "text". It could be data, or the title above a single column."""
-    names_are_single_words = not re.search(r"[\s,;|]", "".join(header.names))
-    is_first_row_of_words = header.title_rows == 0 and header.has_plausible_names() and names_are_single_words
-    if not is_first_row_of_words and not header.looks_like_header():
-        message = Phrase(
-            "this does not look like a header. "
-            "Name the text's column with {text_column}, or pass {no_header} if there is none.",
-            text_column=TEXT_COLUMN_OPTION,
-            no_header=Option("no_header", True),
-        )
-        raise data_error(path, header.line, message)
-
+def _refuse_if_title(path: Path, header: CsvHeader) -> None:
+    """Check a header without a name such as "text". It could be the title above a single column."""
     if header.delimiter != NO_DELIMITER or not header.rows_below:
         return
     next_cell, *later_cells = header.columns()[0].values

@@ -16,6 +16,7 @@ from infometric.core.wording import Option, Phrase
 from infometric.data.arrays import ArrayReader, RunningIdsReader
 from infometric.data.arrow_files import ARROW_SUFFIXES, ArrowFiles, find_shards
 from infometric.data.columns import ReadOptions
+from infometric.data.hub import HubRows, is_hub_name
 from infometric.data.images import ImageFolderReader
 from infometric.data.iterables import CachedIterator, IterableRows, RecordRows, StringRows
 from infometric.data.json_files import JsonFile, starts_like_json
@@ -39,9 +40,14 @@ _GENERIC_TEXT_SUFFIXES = (
     ".dev",
     ".test",
 )
+_TABLE_SUFFIXES = (".csv", ".tsv")
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_ARRAY_SUFFIXES = (".npy", ".npz")
+_TEXT_SUFFIXES = (".txt", *_GENERIC_TEXT_SUFFIXES, *_TABLE_SUFFIXES, *_JSON_SUFFIXES)
+
 _SUPPORTED_FILES = (
     "Use .txt, .json, .jsonl, .csv, .tsv (each may be gzipped), .parquet, .arrow, .npy, .npz, "
-    "or a folder of images or from save_to_disk()."
+    "a folder of images or from save_to_disk(), or the name of a data set on the Hub."
 )
 
 
@@ -75,23 +81,27 @@ def open_data(
     header: bool = True,
     encoding: str | None = None,
     limit: int | None = None,
+    whole: bool = True,
 ) -> Data:
     """Open the user's data and check its records.
 
     Args:
-        data: The path of a file or folder, or an iterable. Strings are read like the lines of a .txt file.
-            Chats (lists of messages) and records (mappings) are read like the lines of a .jsonl file.
+        data: The path of a file or folder, the name of a data set on the Hub, or an iterable. Strings are
+            read like the lines of a .txt file. Chats (lists of messages) and records (mappings) are read like
+            the lines of a .jsonl file.
         options: Which columns to read, and whether to ``pack``: to read the data as one running text,
             which will be cut into windows of tokens.
         header: Whether a CSV or TSV file has a header.
         encoding: Python's name for the encoding of a text file that has no byte-order mark. None is UTF-8.
         limit: How many records to use, from the start. By default, all.
+        whole: Whether the run will read all of the data. If not, a data set on the Hub is not downloaded.
     """
     options = options or ReadOptions()
-    if isinstance(data, str) and not os.path.exists(data):
+    is_on_hub = _names_hub_data(data)
+    if isinstance(data, str) and not is_on_hub and not os.path.exists(data):
         raise data_error(data[:200], None, "there is no such file or folder. Put a single text in a list.")
 
-    if isinstance(data, str | os.PathLike):
+    if isinstance(data, str | os.PathLike) and not is_on_hub:
         reader = _path_reader(Path(data), options, header, encoding)
     elif encoding or not header:
         # An Option is printed as the user would write it: as a keyword, or as the command's flag.
@@ -99,6 +109,8 @@ def open_data(
         raise ArgumentError(
             Phrase("{option} is for files, and data is not a path.\nLeave it out.", option=option)
         )
+    elif isinstance(data, str | os.PathLike):
+        reader = StructuredReader(HubRows(Path(data).as_posix(), whole), options)
     else:
         reader = _iterable_reader(data, options)
     return check_records(reader, limit)
@@ -121,8 +133,7 @@ def check_records(reader: Reader, limit: int | None) -> Data:
         hasher.update(content)
 
     if count == 0:
-        noun = "images" if reader.kind == "images" else "examples"
-        raise data_error(reader.path, None, f"there are no {noun} in it.")
+        raise data_error(reader.path, None, "there are no examples in it.")
     return Data(reader, count, hasher.hexdigest()[:16])
 
 
@@ -141,13 +152,21 @@ def _iterable_reader(data: Iterable[Any], options: ReadOptions) -> Reader:
 def _path_reader(path: Path, options: ReadOptions, header: bool, encoding: str | None) -> Reader:
     if not path.exists():
         raise data_error(path, None, "there is no such file or folder.")
+    if not header and _suffix(path) not in _TABLE_SUFFIXES:
+        raise ArgumentError(
+            Phrase(
+                "{option} is for .csv and .tsv files, and {path} is neither.\nLeave it out.",
+                option=Option("no_header"),
+                path=path,
+            )
+        )
     if path.is_dir():
         return _folder_reader(path, options, encoding)
     if not path.is_file():
         raise data_error(path, None, "it is read more than once, so it cannot be a pipe. Save it to a file.")
 
     suffix = path.suffix.lower()
-    if suffix in (".npy", ".npz"):
+    if suffix in _ARRAY_SUFFIXES:
         _refuse_text_options(path, options, encoding)
         if options.pack:
             return RunningIdsReader(path, options.label_column)
@@ -161,26 +180,40 @@ def _folder_reader(folder: Path, options: ReadOptions, encoding: str | None) -> 
     """A folder is read as images, unless it is a DatasetDict, or has Parquet or Arrow files and no image."""
     if not (folder / "dataset_dict.json").is_file():
         images = ImageFolderReader(folder)
-        has_image = next(iter(images), None) is not None
-        if has_image or not find_shards(folder):
+        if next(iter(images), None) is not None:
             _refuse_text_options(folder, options, encoding)
             return images
+        if not find_shards(folder) and not (folder / "state.json").is_file():
+            cause = "this folder has no images, and no Parquet or Arrow files."
+            remedy = "For text files, name one of them, or join them into one."
+            raise data_error(folder, None, f"{cause} {remedy}")
     return StructuredReader(ArrowFiles(folder), options)
 
 
 def _text_file_reader(file: TextFile, options: ReadOptions, header: bool) -> Reader:
-    uncompressed_name = file.path.name.lower().removesuffix(".gz")
-    suffix = Path(uncompressed_name).suffix
-
-    if suffix in (".csv", ".tsv"):
+    suffix = _suffix(file.path)
+    if suffix in _TABLE_SUFFIXES:
         return CsvReader(file, options, header)
-    if suffix in (".json", ".jsonl", ".ndjson"):
+    if suffix in _JSON_SUFFIXES:
         return StructuredReader(JsonFile(file), options)
     if suffix in _GENERIC_TEXT_SUFFIXES and starts_like_json(file):
         return StructuredReader(JsonFile(file), options)
     if suffix == ".txt" or suffix in _GENERIC_TEXT_SUFFIXES:
         return _plain_text_reader(file, options)
     raise data_error(file.path, None, f"this kind of file cannot be read. {_SUPPORTED_FILES}")
+
+
+def _suffix(path: Path) -> str:
+    """A file's suffix in lower case, before any .gz."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _names_hub_data(data: object) -> bool:
+    """Whether data is a name on the Hub. One with a file's suffix is a wrong path instead."""
+    if not isinstance(data, str | os.PathLike) or not is_hub_name(Path(data).as_posix()):
+        return False
+    suffix = _suffix(Path(data))
+    return not suffix or suffix not in (*_TEXT_SUFFIXES, *_ARRAY_SUFFIXES, *ARROW_SUFFIXES)
 
 
 def _plain_text_reader(lines: LineSource, options: ReadOptions) -> Reader:

@@ -71,7 +71,6 @@ class CsvReader(TextReader):
     def _data_rows(self, header: CsvHeader) -> Iterator[CsvRow]:
         """Yield the rows below the header, which must fit it. Skip its repeats, as in concatenated files."""
         rows_to_skip = header.title_rows + 1 if self._has_header else 0
-        folded_names = [name.casefold() for name in header.names]
         width = len(header.names)
 
         repeats = 0
@@ -81,14 +80,12 @@ class CsvReader(TextReader):
                 remedy = f"Quote texts that hold {header.delimiter!r} or a line break, and name each column."
                 raise data_error(self.path, row.line, f"{cause} {remedy}")
 
-            # A TSV cell with both a tab and a line break is most likely two rows, joined by a quote in each
-            # that was meant as text.
-            if header.delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in row.cells):
-                self.remarks.setdefault(
-                    "joined", f"Quotes join row {row.line} with the next, as one example."
-                )
+            if header.delimiter == "\t" and _may_be_several_rows(row.cells):
+                cause = "quotes join it with the next row, but both may be rows, with a quote in their text."
+                remedy = 'Quote such texts, with "" for a quote in them, or save the data as .jsonl.'
+                raise data_error(self.path, row.line, f"{cause} {remedy}")
 
-            if self._has_header and [cell.casefold() for cell in row.cells[:width]] == folded_names:
+            if self._has_header and header.is_repeated_in(row.cells):
                 repeats += 1
                 self.remarks["repeats"] = (
                     f"Left out for repeating the header: {format_count(repeats, 'row')}."
@@ -162,6 +159,12 @@ class CsvReader(TextReader):
         except csv.Error as error:
             cause = 'a quoted cell is never closed, or text follows its end. Write a quote in a cell as "".'
             raise _QuoteError(data_error(self.path, lines.row_start, cause).phrase) from error
+
+
+def _may_be_several_rows(cells: list[str]) -> bool:
+    """Whether each line of a TSV row would fill the table by itself, if its quotes were text."""
+    lines = "\t".join(cells).split("\n")
+    return len(lines) > 1 and len(cells) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines)
 
 
 class _CsvLines:

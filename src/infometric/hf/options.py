@@ -45,7 +45,7 @@ class DataOptions:
     """Where the examples are, and how to read and batch them.
 
     Attributes:
-        data: A path, or an iterable of strings, chats or records.
+        data: A path, the name of a data set on the Hub, or an iterable of strings, chats or records.
         text_column: The name of the text's column, or two names for a pair. By default it is detected.
         answer_column: The name of the column that answers the text. By default it is detected.
         labelled: Whether to read class labels, which only the empirical Fisher needs. The true Fisher uses
@@ -117,7 +117,12 @@ class DataOptions:
         )
         limit = 1 if self.pack else self.max_examples
         data = open_data(
-            self.data, read_options, header=not self.no_header, encoding=self.encoding, limit=limit
+            self.data,
+            read_options,
+            header=not self.no_header,
+            encoding=self.encoding,
+            limit=limit,
+            whole=self.max_examples is None,
         )
         if not self.pack:
             log_examples(data)

@@ -71,8 +71,8 @@ def quantize(
         model: A Hugging Face model or a PEFT adapter, by its name or folder; or a loaded model. A loaded
             model runs on its own device and in its own dtype, and is left as it was. An adapter is merged
             into a copy of its base.
-        data: Text like that which the model will see, in any form that `text_batches` takes: a path, or an
-            iterable of strings, chats or records.
+        data: Text like that which the model will see, in any form that `text_batches` takes: a path, the name
+            of a data set on the Hub, or an iterable of strings, chats or records.
         output: The GGUF file to write.
         gguf: The same model as an F16, BF16 or F32 GGUF, from llama.cpp's ``convert_hf_to_gguf.py``. Of a
             split file, name the first part.

@@ -268,3 +268,9 @@ def test_only_our_own_model_is_replaced_and_a_killed_runs_scratch_goes(command):
     line = QUICK.replace("model", os.path.abspath("model")).replace("f16", os.path.abspath("f16"))
     command(f"{line} --fisher {os.path.abspath('f.st')} --report r.html")
     assert os.getcwd() not in Path("r.html").read_text()
+
+
+def test_a_tensor_that_the_data_says_nothing_of_gets_no_type_by_chance(command):
+    save(build("qwen"))
+    line = f"{QUICK} --max-length 2"  # one position is scored, and it attends only to itself
+    assert re.search(r"depends on blk.0.attn_[qk].weight.* --tensor-type", command.error(line))

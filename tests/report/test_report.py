@@ -71,7 +71,7 @@ def test_a_notebook_gets_an_escaped_table(run):
     [
         ({"estimator": im.Exact()}, "good", "More passes would change nothing"),
         ({"estimator": im.Probe(1), "examples": 4}, "poor", "More passes or more data would help"),
-        ({"estimator": im.Probe(1), "examples": 4}, "poor", "traces are upper bounds"),
+        ({"estimator": im.Probe(1), "examples": 4}, "poor", "errors are upper bounds"),
         ({"estimator": im.Probe(4), "examples": 2000}, "good", "More passes would gain little"),
         ({"estimator": im.Exact(), "error": "population"}, "fair", "More data would help"),
         ({"error": None}, "unknown", "no error bars"),
@@ -90,9 +90,9 @@ def test_the_verdict_tells_layers_from_entries_and_from_the_norm():
     verdict = judge(info, layer_rows(info))
     layer = sorted(error / trace for trace, error in info.traces().values())[1]
     assert verdict.finding == (
-        f"Against the exact result for these 48 examples, the typical layer is precise ({layer:.1%}), the "
-        f"typical entry is somewhat noisy ({info.typical_error:.1%}) and the whole, in norm, is "
-        f"somewhat noisy ({info.relative_error:.1%})."
+        "This result is good enough for comparing layers, but a rough guide for comparing single weights. "
+        f"It differs from the exact result for these 48 examples by about {layer:.1%} for a typical layer's "
+        f"total, {info.typical_error:.1%} for a typical weight and {info.relative_error:.1%} overall."
     )
     assert verdict.grade == "fair"
 
@@ -101,9 +101,9 @@ def test_a_file_without_errors_of_traces_gets_no_bars(tmp_path):
     info = im.load(Path(__file__).parents[1] / "fixtures/version1/results/population.safetensors")
     im.plot.report(info, tmp_path / "a.html")
     html = (tmp_path / "a.html").read_text(encoding="utf-8")
-    assert "traces are unknown" in html
+    assert "totals are unknown" in html
     assert not any(part in html for part in ('class="bar"', "typical layer", " ± "))
-    assert "typical entry" in html
+    assert "typical weight" in html
     assert not im.plot.layers(info, Figure().subplots()).collections
 
 

@@ -1,5 +1,8 @@
+from types import SimpleNamespace
+
 import pytest
 
+from infometric.run import progress
 from infometric.run.progress import progress_bar
 
 
@@ -12,13 +15,29 @@ def shown(capsys, batches, show):
     return captured.err
 
 
-@pytest.mark.parametrize(
-    ("batches", "show", "expected"),
-    [(5, True, "batches: 1/5\nbatches: 5/5\n"), (None, True, "batches: 1\n"), (5, None, ""), (5, False, "")],
-)
-def test_a_log_gets_a_few_plain_lines_if_asked(capsys, monkeypatch, batches, show, expected):
+@pytest.mark.parametrize("show", [None, False])
+def test_a_log_gets_nothing_unasked(capsys, monkeypatch, show):
     monkeypatch.setenv("TTY_COMPATIBLE", "0")
-    assert shown(capsys, batches, show) == expected
+    assert shown(capsys, 5, show) == ""
+
+
+@pytest.mark.parametrize(
+    ("total", "seconds", "expected"),
+    [
+        (3, 1, ["1/3, about 0:00:02 left", "3/3"]),
+        (3, 600, ["1/3, about 0:20:00 left", "2/3, about 0:10:00 left", "3/3"]),
+        (None, 20, ["1, 20 s each", "3, 20 s each"]),
+    ],
+)
+def test_a_log_gets_a_few_lines_with_the_time_left(capsys, monkeypatch, total, seconds, expected):
+    monkeypatch.setenv("TTY_COMPATIBLE", "0")
+    now = 0
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: now))
+    with progress_bar(total, True) as advance:
+        for _ in range(3):
+            now += seconds
+            advance()
+    assert capsys.readouterr().err.splitlines() == [f"batches: {line}" for line in expected]
 
 
 def test_a_terminal_gets_a_bar(capsys, monkeypatch):

@@ -242,10 +242,11 @@ def _free_name(target: Path) -> Path:
 
 def _replace_parts(new: Path, folder: Path, kind: FileKind) -> None:
     """Move a new output's files into a folder, in place of an older one's. Unrelated files stay."""
-    for old in filter(kind.has_part, list(folder.iterdir())):
-        if not old.is_dir():
-            old.unlink()
+    stale = [file for file in folder.iterdir() if kind.has_part(file) and not (new / file.name).exists()]
     for file in list(_files_in(new)):
         destination = folder / file.relative_to(new)
         destination.parent.mkdir(parents=True, exist_ok=True)
         file.replace(destination)
+    for file in stale:
+        if not file.is_dir():
+            file.unlink()

@@ -20,27 +20,25 @@ Grade = Literal["good", "fair", "poor", "unknown"]
 # The largest relative errors that get these grades.
 _GOOD_ERROR = 0.05
 _FAIR_ERROR = 0.25
-_ADJECTIVES = {"good": "precise", "fair": "somewhat noisy", "poor": "noisy"}
+_GRADES = ("good", "fair", "poor")
+_FITNESS = {"good": "good enough", "fair": "a rough guide", "poor": "too noisy"}
 
 _OUTLIER_FACTOR = 1.5  # the noisiest layer is named if its error is this many times the median
 
 # `Phrase` itself fills {population_bars} and {dataset_bars}, with the option for that kind of error.
 _ASK_FOR_POPULATION_ERROR = Phrase(
-    "The error leaves out the noise from having only these examples; {population_bars} includes it."
+    "Other examples would give a somewhat different result. To include that in the error, use "
+    "{population_bars}."
 )
 _TRACE_ERRORS_UNKNOWN = (
-    "The errors of the layers' traces are unknown: files of release 0.1 and estimators from second "
-    "derivatives have none, and the entries' errors do not give them."
-)
-_WHICH_ERROR_MATTERS = (
-    "A choice between layers, such as of bit widths, rests on their traces. One between single weights, "
-    "such as a pruning mask, rests on the entries. The norm speaks for the largest entries alone."
+    "The errors of the layers' totals are unknown: files of release 0.1 and estimators from second "
+    "derivatives have none."
 )
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """A result's accuracy as a grade and as one sentence (``finding``), with sentences of advice."""
+    """A result's accuracy as a grade and as what it is good for (``finding``), with sentences of advice."""
 
     grade: Grade
     finding: str
@@ -86,31 +84,36 @@ def _judge_noisy(info: Metric, layers: list[Row], norm_error: float) -> Verdict:
     trace_error = layer_error(layers)
     entry_error = info.typical_error
 
-    errors = {}  # by how the finding names them
-    if trace_error is not None:
-        errors["the typical layer"] = trace_error
-    if entry_error is not None:
-        entry = "row or column" if info.structure == "margins" else "entry"
-        errors[f"the typical {entry}"] = entry_error
-    errors["the whole, in norm,"] = norm_error
+    part = "row or column" if info.structure == "margins" else "weight"
+    parts = "rows or columns" if info.structure == "margins" else "weights"
 
-    grades = [_grade(error) for error in errors.values()]
-    grades_agree = len(set(grades)) == 1
-    grade = grades[0] if grades_agree else "fair"
+    uses = {}  # the grade for each use
+    figures = []
+    if trace_error is not None:
+        uses["comparing layers"] = _grade(trace_error)
+        figures.append(f"{format_percent(trace_error)} for a typical layer's total")
+    if entry_error is not None:
+        uses[f"comparing single {parts}"] = _grade(entry_error)
+        figures.append(f"{format_percent(entry_error)} for a typical {part}")
+    figures.append(f"{format_percent(norm_error)} overall")
+
+    # The overall error is that of the largest entries. It is mentioned if it is the worst.
+    if not uses or _GRADES.index(_grade(norm_error)) > max(map(_GRADES.index, uses.values())):
+        uses["the largest values"] = _grade(norm_error)
+    grades = set(uses.values())
+    grade = grades.pop() if len(grades) == 1 else "fair"
 
     advice = []
     if trace_error is None:
         advice.append(_TRACE_ERRORS_UNKNOWN)
-    elif not grades_agree:
-        advice.append(_WHICH_ERROR_MATTERS)
     if trace_error and not _has_population_error(info) and info.provenance.passes == 1:
-        advice.append("With one pass, the errors of traces are upper bounds.")
+        advice.append("With one pass, the layers' errors are upper bounds.")
     if outlier := _outlier_layer(layers, trace_error):
         advice.append(
-            f"The noisiest trace is that of {outlier.name}, at {format_percent(outlier.trace_rel_error)}."
+            f"The least certain layer is {outlier.name}, at {format_percent(outlier.trace_rel_error)}."
         )
     advice += _how_to_improve(info, grade)
-    return Verdict(grade, _describe_errors(info, errors), advice)
+    return Verdict(grade, f"{_describe_uses(uses)} {_describe_errors(info, figures)}", advice)
 
 
 def _grade(error: float) -> Grade:
@@ -121,20 +124,25 @@ def _grade(error: float) -> Grade:
     return "poor"
 
 
-def _describe_errors(info: Metric, errors: dict[str, float]) -> str:
-    """One sentence that gives each error with its adjective, and what they are measured against."""
+def _describe_uses(uses: dict[str, Grade]) -> str:
+    """One sentence on what the result is good for, with the best use first."""
+    clauses = []
+    for grade, fitness in _FITNESS.items():
+        if alike := [f"for {use}" for use in uses if uses[use] == grade]:
+            clauses.append(f"{fitness} {' and '.join(alike)}")
+    joint = ", but " if len(clauses) == 2 else ", "
+    return f"This result is {joint.join(clauses)}."
+
+
+def _describe_errors(info: Metric, figures: list[str]) -> str:
+    """One sentence with the errors, and what they are measured against."""
     if _has_population_error(info):
         reference = "what unlimited data would give"
     else:
         reference = f"the exact result for {_these_examples(info)}"
-
-    clauses = [
-        f"{subject} is {_ADJECTIVES[_grade(error)]} ({format_percent(error)})"
-        for subject, error in errors.items()
-    ]
-    if len(clauses) == 1:
-        return f"Against {reference}, {clauses[0]}."
-    return f"Against {reference}, {', '.join(clauses[:-1])} and {clauses[-1]}."
+    *others, last = figures
+    listing = f"{', '.join(others)} and {last}" if others else last
+    return f"It differs from {reference} by about {listing}."
 
 
 def _outlier_layer(layers: list[Row], median_error: float | None) -> Row | None:
@@ -153,7 +161,7 @@ def _how_to_improve(info: Metric, grade: Grade) -> list[str]:
         if grade == "good":
             remedy = "More passes would gain little."
         elif info.converged:
-            remedy = "Its norm meets its rtol. A smaller one would spend more passes."
+            remedy = "It is as accurate overall as was asked. A smaller rtol would spend more passes."
         else:
             remedy = (
                 "More passes or more data would help: four times as much of either about halves the error."

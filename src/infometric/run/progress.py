@@ -1,16 +1,22 @@
 """Show the progress of a long run on standard error."""
 
+import math
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, Task
+from rich.progress import MofNCompleteColumn, Progress
 
 _SECONDS_BEFORE_BAR = 2.0
 _SECONDS_BETWEEN_LINES = 30.0
+
+# The speed is that of the recent past, as a resumed run skips its first batches. One batch may take minutes.
+_RECENT_LINES = 10
+_RECENT_SECONDS = 1800.0
 
 
 @contextmanager
@@ -35,9 +41,16 @@ def progress_bar(total: int | None, show: bool | None, unit: str = "batches") ->
     console = Console(stderr=True)
     can_animate = console.is_interactive or console.is_jupyter
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    bar = Progress(*columns, console=console, transient=not show, redirect_stdout=False)
+    bar = Progress(
+        *columns,
+        console=console,
+        transient=not show,
+        redirect_stdout=False,
+        speed_estimate_period=_RECENT_SECONDS,
+    )
     task = bar.add_task(unit, total=total)
     next_output = time.monotonic() + (0 if show else _SECONDS_BEFORE_BAR)
+    history = deque([(time.monotonic(), 0.0)], maxlen=_RECENT_LINES)
 
     with ExitStack() as stack:
 
@@ -53,7 +66,8 @@ def progress_bar(total: int | None, show: bool | None, unit: str = "batches") ->
             if can_animate:
                 stack.enter_context(bar)
             else:
-                print(_format_line(bar.tasks[0]), file=sys.stderr, flush=True)
+                history.append((time.monotonic(), bar.tasks[0].completed))
+                print(_format_line(unit, total, history), file=sys.stderr, flush=True)
                 next_output = time.monotonic() + _SECONDS_BETWEEN_LINES
 
         if show and can_animate:
@@ -61,11 +75,15 @@ def progress_bar(total: int | None, show: bool | None, unit: str = "batches") ->
         yield advance
 
 
-def _format_line(task: Task) -> str:
-    """A line such as ``batches: 3/11, about 0:01:20 left``."""
-    line = f"{task.description}: {task.completed:,.0f}"
-    if task.total is not None:
-        line += f"/{task.total:,.0f}"
-    if task.time_remaining:
-        line += f", about {timedelta(seconds=task.time_remaining)} left"
+def _format_line(unit: str, total: int | None, history: deque[tuple[float, float]]) -> str:
+    """A line such as ``batches: 3/11, about 0:01:20 left``. ``history`` has times, and the steps by then."""
+    start, done_at_start = history[0]
+    now, done = history[-1]
+    seconds_per_step = (now - start) / (done - done_at_start)
+    if total is None:
+        return f"{unit}: {done:,.0f}, {seconds_per_step:.3g} s each"
+
+    line = f"{unit}: {done:,.0f}/{total:,}"
+    if done < total:
+        line += f", about {timedelta(seconds=math.ceil(seconds_per_step * (total - done)))} left"
     return line

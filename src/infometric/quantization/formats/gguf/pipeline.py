@@ -7,16 +7,16 @@ one of llama.cpp's own mixtures of types.
 
 import logging
 import shutil
-import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from infometric.core.errors import DataError
 from infometric.core.files import FileError, explaining_write_errors, temporary_beside
 from infometric.core.outputs import Outputs
+from infometric.core.wording import Option, Phrase
 from infometric.hf.input_files import loaded_files
-from infometric.model.validation import InputWarning
 from infometric.quantization.allocation import Allocator, Assignment, KLSamples
 from infometric.quantization.calibration import Calibration, Calibrator
 from infometric.quantization.formats.gguf.candidates import IMATRIX_FILE, Candidates, find_candidates
@@ -67,6 +67,7 @@ def _quantize(request: QuantizeRequest, outputs: Outputs, quantizer: LlamaQuanti
         with outputs.write(request.save_fisher) as file:
             calibration.info.save(file)
     runner = TrialRunner(request, candidates, calibration, matches)
+    _check_reached(runner.unreached, candidates)
     with explaining_write_errors(request.output):
         costs = _run_trials(runner, trials, quantizer)
 
@@ -129,10 +130,24 @@ def _calibrate(
         return calibrator.calibrate(list(parameters)), matches
 
 
+def _check_reached(unreached: Mapping[str, int], candidates: Candidates) -> None:
+    """Refuse to choose a type for a tensor of which the data says nothing: it would get the coarsest."""
+    for name, count in unreached.items():
+        if count == candidates.model.tensors[name].matrices and len(candidates.sizes[name]) > 1:
+            raise DataError(
+                f"No prediction on this data depends on {name}, so its type cannot be chosen.",
+                remedy=Phrase(
+                    "Give more or longer texts, or fix its type with {option}.", option=Option("tensor_type")
+                ),
+            )
+    if unreached:
+        logger.info(
+            f"No token reaches {sum(unreached.values()):,} of the matrices, such as experts of "
+            f"{next(iter(unreached))}. They are rounded without an importance matrix, in their tensor's type."
+        )
+
+
 def _run_trials(runner: TrialRunner, trials: list[Trial], quantizer: LlamaQuantize) -> dict[Trial, KLSamples]:
-    if runner.unreached_matrices:
-        message = f"the data never reaches {runner.unreached_matrices:,} experts or other matrices. Use more."
-        warnings.warn(message, InputWarning, stacklevel=2)
     logger.info("Trying each type on a sample of each tensor's rows ...")
     with TemporaryDirectory(dir=quantizer.folder) as folder:
         return runner.run(trials, replace(quantizer, folder=Path(folder)))

@@ -101,7 +101,8 @@ class TrialRunner:
     Attributes:
         importance: The importance matrix: for each tensor, its column margins scaled to a mean of 1, as
             ``(matrices, columns)``.
-        unreached_matrices: How many matrices have a Fisher of zero, such as experts that no token reaches.
+        unreached: For each tensor that has any, how many of its matrices have a Fisher of zero, such as
+            experts that no token reaches.
     """
 
     def __init__(
@@ -117,7 +118,7 @@ class TrialRunner:
         self._matches = matches
         self._samples: dict[str, RowSample] = {}
         self.importance: dict[str, Tensor] = {}
-        self.unreached_matrices = 0
+        self.unreached: dict[str, int] = {}
 
         rng = np.random.default_rng(request.seed)
         for name in candidates.sizes:
@@ -128,7 +129,8 @@ class TrialRunner:
 
             (row_sums,), (column_sums,) = self._margins(name, bootstrap=False)
             self.importance[name] = _importance(column_sums)
-            self.unreached_matrices += int((row_sums.sum(1) == 0).sum())
+            if count := int((row_sums.sum(1) == 0).sum()):
+                self.unreached[name] = count
             # A row's rounding error is roughly proportional to its norm.
             expected_costs = row_sums * matches[name].row_norms.square()
             self._samples[name] = sample_rows(expected_costs, _rows_to_sample(tensor), rng)

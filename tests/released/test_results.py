@@ -13,7 +13,7 @@ import infometric as im
 from tests.released import cases
 
 pytestmark = pytest.mark.parametrize("fixture", **cases.recorded("results/*.safetensors"))
-ADDED_LATER = ("positions", "kernels")  # keys that some releases did not write
+ADDED_LATER = ("positions", "fingerprint", "kernels")  # keys that some releases did not write
 
 
 def contents(path):

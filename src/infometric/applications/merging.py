@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from infometric.applications.pairing import length_remarks, length_scales, require_own_weights
 from infometric.applications.states import AlignedStateDicts, StateDict
 from infometric.core.errors import ArgumentError
 from infometric.core.numerics import cast_like, to_float64
+from infometric.core.provenance import Provenance
 from infometric.core.wording import Phrase, printable
 from infometric.metric.base import Metric, require_same_parameters
 from infometric.metric.block_diagonal import approximate_weighted_sum
@@ -29,6 +31,7 @@ def merge(
     weights: Sequence[float] | None = None,
     damping: float = 0.0,
     rtol: float | None = None,
+    check_fingerprints: bool = True,
 ) -> dict[str, Any]:
     """The parameters that are closest to all the models, each measured in its own metric.
 
@@ -37,6 +40,9 @@ def merge(
     With diagonal metrics that is the average weighted by ``w_i G_i``, element by element. Where all those
     weights vanish, and for buffers and parameters that the metrics do not cover, it is the plain average.
     Tied weights stay tied.
+
+    A metric sums over an example's positions, such as its tokens. So that longer examples give a model no
+    more say, each ``G_i`` is first scaled to the mean number of positions per example over all the models.
 
     Entries that are not floating-point are taken from the first model. So are, with a warning, uncovered
     tensors that some model lacks or has in another shape, such as a task's head.
@@ -50,15 +56,19 @@ def merge(
         damping: Pulls towards the plain average. Metrics that are not diagonal need some, and are merged
             by conjugate gradients.
         rtol: The relative residual at which conjugate gradients stop, as in `Metric.solve_with_report`.
+        check_fingerprints: Whether to refuse a metric that was computed for other weights than its state
+            dict's. One metric that is given for all the models cannot favour any, and is not checked.
 
     Returns:
         A new state dict, with the first one's names, dtypes and devices.
 
     Example:
         >>> import torch, infometric as im
-        >>> model = torch.nn.Linear(2, 1, bias=False)
-        >>> infos = [im.fisher(model, torch.tensor([[x, 0.0]]), "gaussian") for x in (1.0, 2.0)]
-        >>> im.merge([{"weight": torch.zeros(1, 2)}, {"weight": torch.ones(1, 2)}], infos)
+        >>> models = [torch.nn.Linear(2, 1, bias=False) for _ in range(2)]
+        >>> _ = models[0].weight.data.fill_(0), models[1].weight.data.fill_(1)
+        >>> inputs = torch.tensor([[1.0, 0.0]])
+        >>> infos = [im.fisher(models[0], inputs, "gaussian"), im.fisher(models[1], 2 * inputs, "gaussian")]
+        >>> im.merge([model.state_dict() for model in models], infos)
         {'weight': tensor([[0.8000, 0.5000]])}
     """
     metrics = list(infos) if isinstance(infos, Iterable) else []
@@ -70,15 +80,21 @@ def merge(
         require_same_parameters(info, info, f"Metric {index}").layout for index, info in enumerate(metrics)
     ]
     states = AlignedStateDicts(state_dicts, layouts)
-    for remark in states.remarks():
+    records = [metric.provenance for metric in metrics]
+    if check_fingerprints and any(metric is not metrics[0] for metric in metrics):
+        for index, fingerprint in enumerate(states.fingerprints):
+            require_own_weights(records[index], fingerprint, f"Metric {index}", f"state dict {index}")
+
+    merged = dict(merged_entries(states, metrics, records, weights, damping, rtol))
+    for remark in [*states.remarks(), *length_remarks(records)]:
         warnings.warn(printable(remark), stacklevel=2)
-    merged = dict(merged_entries(states, metrics, weights, damping, rtol))
     return {states.prefix + name: merged[name] for name in states.state_dicts[0]}
 
 
 def merged_entries(
     states: AlignedStateDicts,
     infos: Sequence[Metric | Mapping[str, Tensor]],
+    records: Sequence[Provenance],
     weights: Sequence[float] | None,
     damping: float,
     rtol: float | None = None,
@@ -86,10 +102,11 @@ def merged_entries(
     """Yield each name with its merged value. The models' tensors of that name are not read again afterwards.
 
     If all the metrics are diagonal, each may be given as a mapping from names to diagonals. Each of its
-    tensors is read once, so it can be a file that loads them on demand.
+    tensors is read once, so it can be a file that loads them on demand. ``records`` has their provenance.
     """
     shares = _normalise_weights(weights, len(infos))
     damping = as_nonnegative("damping", damping)
+    scales = length_scales(records, shares)
 
     metrics = [info for info in infos if isinstance(info, Metric)]
     solution = None
@@ -97,7 +114,7 @@ def merged_entries(
     if all(metric.structure in ENTRYWISE for metric in metrics):
         diagonals = [info.diagonal() if isinstance(info, Metric) else info for info in infos]
     else:
-        solution = _merge_by_solving(states.state_dicts, metrics, shares, damping, rtol)
+        solution = _merge_by_solving(states.state_dicts, metrics, scales, shares, damping, rtol)
 
     for name, aliases in states.tied_names().items():
         values: list[Any] = [state.get(name) for state in states.state_dicts]
@@ -107,21 +124,28 @@ def merged_entries(
         elif name in states.mismatched or not first.is_floating_point():
             merged = first.detach().clone()
         elif name in states.covered:
-            merged = (
-                solution[name] if solution else _merge_by_diagonals(name, values, diagonals, shares, damping)
-            )
+            if solution:
+                merged = solution[name]
+            else:
+                merged = _merge_by_diagonals(name, values, diagonals, scales, shares, damping)
             merged = require_finite(merged, f"The merged {name}", "Check the models' weights.").to(first)
         else:
-            merged = _map_in_chunks(partial(_average, shares=shares), values)
+            merged = plain_average(values, shares)
 
         for alias in aliases:
             yield alias, merged
+
+
+def plain_average(tensors: Sequence[Tensor], weights: Sequence[float] | None) -> Tensor:
+    """The mean of one tensor of each model, by the models' weights, in the dtype of the first."""
+    return _map_in_chunks(partial(_average, shares=_normalise_weights(weights, len(tensors))), tensors)
 
 
 def _merge_by_diagonals(
     name: str,
     values: Sequence[Tensor],
     diagonals: Sequence[Mapping[str, Tensor]],
+    scales: Sequence[float],
     shares: Sequence[float],
     damping: float,
 ) -> Tensor:
@@ -141,8 +165,8 @@ def _merge_by_diagonals(
         mean = _average(value_chunks, shares)
         offset = torch.zeros_like(mean)
         total_weight = torch.zeros_like(mean)
-        for value, fisher, share in zip(value_chunks, fisher_chunks, shares, strict=True):
-            weight = share * (cast_like(fisher, mean) + damping)
+        for value, fisher, scale, share in zip(value_chunks, fisher_chunks, scales, shares, strict=True):
+            weight = share * (scale * cast_like(fisher, mean) + damping)
             offset.addcmul_(weight, cast_like(value, mean) - mean)
             total_weight += weight
         return mean + offset / total_weight.where(total_weight > 0, 1)
@@ -165,6 +189,7 @@ def _map_in_chunks(function: Callable[[Sequence[Tensor]], Tensor], tensors: Sequ
 def _merge_by_solving(
     states: Sequence[StateDict],
     infos: Sequence[Metric],
+    scales: Sequence[float],
     shares: Sequence[float],
     damping: float,
     rtol: float | None,
@@ -176,7 +201,8 @@ def _merge_by_solving(
     """
     metrics = as_compatible_metrics(infos)
     layout = metrics[0].layout
-    approximate_sum = approximate_weighted_sum(metrics, shares)
+    factors = [scale * share for scale, share in zip(scales, shares, strict=True)]
+    approximate_sum = approximate_weighted_sum(metrics, factors)
     if not damping:
         raise ArgumentError(
             "Metrics that are not diagonal are singular as a rule, so merging needs damping.",
@@ -189,16 +215,19 @@ def _merge_by_solving(
     def flatten(state: StateDict) -> Tensor:
         return layout.flatten({name: layout.cast(state[name].detach()) for name in layout.shapes})
 
+    def mean_product(vectors: Sequence[Tensor]) -> Tensor:
+        products = [scale * (metric @ v) for scale, metric, v in zip(scales, metrics, vectors, strict=True)]
+        return layout.cast(_average(products, shares))
+
     def multiply(rows: Tensor) -> Tensor:
-        return layout.cast(_average([metric @ rows.T for metric in metrics], shares)).T
+        return mean_product([rows.T] * len(metrics)).T
 
     def precondition(rows: Tensor) -> Tensor:
         return approximate_sum.solve(rows.T, damping=damping).T
 
     points = [flatten(state) for state in states]
     mean = layout.cast(_average(points, shares))
-    products = [metric @ (point - mean) for metric, point in zip(metrics, points, strict=True)]
-    right_side = layout.cast(_average(products, shares))
+    right_side = mean_product([point - mean for point in points])
     require_finite(right_side, "A model's weight", "Check the models.")
 
     solver = ConjugateGradients(rtol, max_iterations=10_000, precondition=precondition)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from infometric.core.errors import ArgumentError, ShapeError
+from infometric.core.fingerprint import fingerprint_of
 from infometric.core.layout import Layout, abridge
 from infometric.core.wording import Phrase
 from infometric.model.eval_context import strip_wrapper_prefix
@@ -16,7 +17,7 @@ from infometric.model.eval_context import strip_wrapper_prefix
 StateDict = Mapping[str, Any]
 
 # How PEFT, loralib, torchtune and kohya name the tensors that are multiplied to give one weight's change.
-_ADAPTER_FACTOR = re.compile(
+ADAPTER_FACTOR = re.compile(
     r"(?P<layer>(?:.*\.)?)(?:lora_(?:[abe]|embedding_[ab]|down|mid|up|magnitude_vector)|lora\.(?:down|up)"
     r"|(?:hada|lokr)_[wt][12]\w*|(?:vera|randlora|vblora|boft|delora|gralora)_\w+)(?:\..*)?",
     re.IGNORECASE,
@@ -29,6 +30,7 @@ class AlignedStateDicts:
     Attributes:
         state_dicts: The state dicts, without any prefix that a wrapper such as ``torch.compile`` has added.
         prefix: The prefix that was removed from the first one.
+        fingerprints: The fingerprint of each.
         covered: The names that the metrics cover, as an ordered set.
         mismatched: The uncovered names that some model lacks or has in another shape, as an ordered set.
     """
@@ -45,6 +47,7 @@ class AlignedStateDicts:
         ]
         self.state_dicts = [state for state, _ in states_and_prefixes]
         _, self.prefix = states_and_prefixes[0]
+        self.fingerprints = [fingerprint_of(state) for state in self.state_dicts]
         self.covered = dict.fromkeys(name for layout in layouts for name in layout.shapes)
         self.mismatched: dict[str, None] = {}
 
@@ -62,39 +65,47 @@ class AlignedStateDicts:
 
     def tied_names(self) -> dict[str, list[str]]:
         """Group the first model's names by tied weights: ``{the name to merge: all names that get it}``."""
+        names_by_memory = {self._memory(name): name for name in reversed(self.covered)}
+        covered_by_samples = defaultdict(list)
+        for name in self.covered:
+            covered_by_samples[self._samples(name)].append(name)
+
         groups = defaultdict(list)
-        names_by_memory: dict[object, str] = {}
         for name in self.state_dicts[0]:
-            values = [state.get(name) for state in self.state_dicts]
             source = name
-            if name not in self.covered and all(isinstance(value, Tensor) for value in values):
-                memory = tuple(_memory_key(value) for value in values)
-                source = self._covered_twin(name) or names_by_memory.setdefault(memory, name)
+            are_tensors = all(isinstance(state.get(name), Tensor) for state in self.state_dicts)
+            if name not in self.covered and are_tensors:
+                memory = self._memory(name)
+                if memory not in names_by_memory:
+                    candidates = covered_by_samples[self._samples(name)]
+                    names_by_memory[memory] = self._equal_among(name, candidates) or name
+                source = names_by_memory[memory]
             groups[source].append(name)
         return groups
 
-    def _covered_twin(self, name: str) -> str | None:
-        """The covered parameter that the tensor ``name`` is tied to, if any.
+    def _memory(self, name: str) -> tuple[object, ...]:
+        return tuple(_memory_key(state[name]) for state in self.state_dicts)
 
-        Copying a state dict may untie memory, so equal values count too. The exception is a tensor that is
-        one constant in all the models: a fresh norm's weight and its running variance are both ones.
+    def _samples(self, name: str) -> tuple[object, ...]:
+        return tuple(fingerprint.get(name) for fingerprint in self.fingerprints)
+
+    def _equal_among(self, name: str, candidates: Sequence[str]) -> str | None:
+        """The candidate that ``name`` equals in every model, as tied weights do in a copy of a state dict.
+
+        That does not count for a tensor that is one constant in all the models: a fresh norm's weight and its
+        running variance are both ones.
         """
-        equal = [
-            other
-            for other in self.covered
-            if all(_equal(state[name], state[other]) for state in self.state_dicts)
-        ]
-        if not equal:
+        if not candidates:
+            return None
+        tensors = [state[name] for state in self.state_dicts]
+        first_element = tensors[0].flatten()[:1]
+        if all((tensor == first_element.to(tensor)).all() for tensor in tensors):
             return None
 
-        first = self.state_dicts[0]
-        for other in equal:
-            if first[other].data_ptr() == first[name].data_ptr():
+        for other in candidates:
+            if all(_equal(state[name], state[other]) for state in self.state_dicts):
                 return other
-
-        first_element = first[name].flatten()[:1]
-        is_constant = all((state[name] == first_element.to(state[name])).all() for state in self.state_dicts)
-        return None if is_constant else equal[0]
+        return None
 
     def _compare_with_first(self, index: int) -> None:
         """Record the names in which a state dict differs from the first, and refuse any that are covered."""
@@ -137,7 +148,7 @@ class AlignedStateDicts:
         all_names = dict.fromkeys(name for state in self.state_dicts for name in state)
         differing_by_layer = defaultdict(list)
         for name in all_names:
-            if match := _ADAPTER_FACTOR.fullmatch(name):
+            if match := ADAPTER_FACTOR.fullmatch(name):
                 first, *others = (state.get(name) for state in self.state_dicts)
                 if not all(_equal(other, first) for other in others):
                     differing_by_layer[match["layer"]].append(name)

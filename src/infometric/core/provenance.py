@@ -27,7 +27,9 @@ class Provenance:
         other_seeds: The seeds of the other runs, if the result was pooled or summed from several.
         exact: Whether the estimator is `Exact` in all those runs, so that nothing was sampled.
         positions: How many predictions were scored in all the examples, such as a language model's tokens.
-            None if that is not known, as for a weighted sum or a file of an earlier release.
+            None if they had weights, for a sum of results, and for a file of an earlier release.
+        fingerprint: A few values of each of the model's parameters, which tell its weights from others.
+            Empty for a file of an earlier release.
         kernels: For each kernel that the run used, what ran: ``"triton"`` or ``"reference"``.
     """
 
@@ -46,6 +48,7 @@ class Provenance:
     other_seeds: tuple[int, ...] = ()
     exact: bool = False
     positions: int | None = None
+    fingerprint: dict[str, str] = field(default_factory=dict, repr=False)
     kernels: dict[str, str] = field(default_factory=dict)
 
     @property

@@ -19,6 +19,7 @@ from infometric.applications.states import AlignedStateDicts
 from infometric.core.errors import ArgumentError, ErrorLocation, ModelError, ShapeError
 from infometric.core.files import atomic_write, lock_output
 from infometric.core.layout import Layout, matching_names
+from infometric.core.provenance import Provenance
 from infometric.core.tensor_files import TensorFile, open_tensors
 from infometric.core.wording import Phrase
 from infometric.hf.pretrained import Pretrained, quiet_transformers
@@ -51,6 +52,7 @@ class _MergeInput:
     model: Any
     layout: Layout
     fisher: Metric | Mapping[str, Tensor]
+    provenance: Provenance
 
 
 @dataclass(frozen=True)
@@ -144,9 +146,9 @@ def _prepare_input(
     layout = replace(file.header.layout, shapes=shapes)
 
     if not all_diagonal:
-        return _MergeInput(model, layout, load(file.path).select(list(stored_names)))
+        return _MergeInput(model, layout, load(file.path).select(list(stored_names)), file.header.provenance)
     diagonal = file.tensors if file.header.structure == "diagonal" else load(file.path).diagonal()
-    return _MergeInput(model, layout, _RenamedTensors(diagonal, stored_names))
+    return _MergeInput(model, layout, _RenamedTensors(diagonal, stored_names), file.header.provenance)
 
 
 def _fold_adapter(
@@ -221,8 +223,10 @@ def _merge_into_first(
     states: AlignedStateDicts, inputs: Sequence[_MergeInput], weights: Sequence[float] | None, damping: float
 ) -> None:
     first_state = states.state_dicts[0]
+    fishers = [entry.fisher for entry in inputs]
+    records = [entry.provenance for entry in inputs]
     with torch.no_grad():
-        for name, merged in merged_entries(states, [entry.fisher for entry in inputs], weights, damping):
+        for name, merged in merged_entries(states, fishers, records, weights, damping):
             if isinstance(merged, Tensor):
                 first_state[name].copy_(merged)
             del merged  # before the next one is computed

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from infometric.core.errors import ArgumentError
+from infometric.core.fingerprint import differing_weights
+from infometric.core.layout import abridge
 from infometric.metric.base import Metric, uncertainty_of
 from infometric.metric.block_diagonal import BlockDiagonal, weighted_sum
 from infometric.metric.error_propagation import pooled_population_stderr, stderr_of_sum, unpack_stderr
@@ -39,6 +41,7 @@ def combine(infos: Iterable[Metric]) -> Metric:
     """
     shards = as_compatible_metrics(infos)
     _require_same_quantity(shards)
+    _require_same_weights(shards)
 
     examples = sum(shard.examples for shard in shards)
     weights = [shard.examples / examples for shard in shards]
@@ -78,6 +81,18 @@ def _require_same_quantity(shards: Sequence[Metric]) -> None:
                 f"The metrics differ in their {field} ({', '.join(map(str, distinct))}), so they are not "
                 "parts of one mean.\nFor a weighted sum, write a * first + b * second."
             )
+
+
+def _require_same_weights(shards: Sequence[Metric]) -> None:
+    known: dict[str, str] = {}
+    for index, shard in enumerate(shards):
+        if differing := differing_weights(known, shard.provenance.fingerprint):
+            raise ArgumentError(
+                f"Metric {index} was computed for other weights than those before it: they differ in "
+                f"{abridge(differing)}.\nCompute all parts on one model. For a weighted sum, write "
+                "a * first + b * second."
+            )
+        known = shard.provenance.fingerprint | known
 
 
 def _total_positions(shards: Sequence[Metric]) -> int | None:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from infometric.core.files import FileError, PathLike
+from infometric.core.fingerprint import decode_sample
 from infometric.core.layout import Layout
 from infometric.core.numerics import absmax
 from infometric.core.provenance import Provenance
@@ -47,9 +48,10 @@ _JSON_FIELDS: dict[str, Callable[[Any], bool]] = {
     "other_seeds": lambda value: _is_container_of(value, list, int),
     "exact": lambda value: type(value) is bool,
     "positions": lambda value: type(value) is int and value > 0,
+    "fingerprint": lambda value: _is_container_of(value, dict, str) and _are_samples(value.values()),
     "kernels": lambda value: _is_container_of(value, dict, str),
 }
-_OMITTED_IF_EMPTY = ("positions", "kernels")
+_OMITTED_IF_EMPTY = ("positions", "fingerprint", "kernels")
 
 
 @dataclass(frozen=True)
@@ -243,6 +245,10 @@ def _is_container_of(value: Any, container_type: type, item_type: type) -> bool:
     """Whether a JSON value is a list, or a dict, whose items or values all have exactly this type."""
     items = value.values() if isinstance(value, dict) else value
     return type(value) is container_type and all(type(item) is item_type for item in items)
+
+
+def _are_samples(texts: Collection[str]) -> bool:
+    return all(decode_sample(text).numel() for text in texts)
 
 
 def _widest_dtype(tensors: Sequence[Tensor]) -> torch.dtype:

@@ -13,6 +13,7 @@ from dataclasses import replace
 import torch
 
 from infometric.core.errors import ArgumentError
+from infometric.core.fingerprint import common_fingerprint
 from infometric.core.provenance import Provenance
 from infometric.metric.base import Metric, require_same_parameters
 from infometric.metric.blocks import Block
@@ -75,6 +76,7 @@ def merge_provenance(records: Sequence[Provenance]) -> Provenance:
         exact=all(record.exact for record in records),
         other_seeds=tuple(sorted(seeds - {first.seed})),
         positions=None,
+        fingerprint=common_fingerprint([record.fingerprint for record in records]),
         kernels=_merge_methods(record.kernels for record in records),
     )
 

@@ -1,9 +1,9 @@
 """Use a Fisher that was computed earlier, in place of computing one.
 
 A Fisher is a mean over examples, and the KL is reported per token. So besides checking that the Fisher fits
-the model, we need the number of its *scored* tokens: those whose prediction it covers. A file from the option
-``save_fisher`` records that number. For any other Fisher, the data is read again with the same preprocessing,
-and its tokens are counted.
+the model, we need the number of its *scored* tokens: those whose prediction it covers. A result records that
+number. For a file of an earlier release, the data is read again with the same preprocessing, and its tokens
+are counted.
 """
 
 import logging
@@ -15,6 +15,8 @@ from pathlib import Path
 from torch import nn
 
 from infometric.core.errors import ArgumentError, DataError
+from infometric.core.fingerprint import differing_weights, fingerprint_of
+from infometric.core.layout import abridge
 from infometric.core.wording import Option, Phrase, printable
 from infometric.data.records import format_count
 from infometric.geometry.families.discrete import Categorical
@@ -30,6 +32,12 @@ logger = logging.getLogger(__name__)
 # Keys in ``Metric.provenance.settings``, the record of how a Fisher was computed. They are stored in files.
 _TOKENS_KEY = "scored tokens"
 _EXAMPLES_KEY = "examples"
+
+_COMPUTE_AGAIN = Phrase(
+    "Leave out {fisher}; {save_fisher} writes a file that fits.",
+    fisher=Option("fisher"),
+    save_fisher=Option("save_fisher"),
+)
 
 
 def token_count_settings(batches: CalibrationBatches) -> dict[str, str]:
@@ -70,37 +78,48 @@ class SavedFisher:
         return replace(options, max_length=recorded.max_length, pack=recorded.packed, all_tokens=all_tokens)
 
     def check_covers(self, model: nn.Module, model_name: str, parameters: Iterable[str]) -> None:
-        """Refuse a Fisher that lacks one of ``parameters``, and warn if it names another model."""
+        """Refuse a Fisher that lacks one of ``parameters``, or that was computed for other weights."""
         for name in parameters:
             if self.info.layout.shapes.get(name) != model.get_parameter(name).shape:
                 raise ArgumentError(
                     f"{self.name} has no Fisher for {name}: it is another model's, or covers only some "
                     "parameters, or treats as tied a head that the GGUF stores apart.",
-                    remedy=Phrase(
-                        "Leave out {fisher}; {save_fisher} writes a file that fits.",
-                        fisher=Option("fisher"),
-                        save_fisher=Option("save_fisher"),
-                    ),
+                    remedy=_COMPUTE_AGAIN,
                 )
 
-        recorded_model = self.info.provenance.settings.get("model", model_name)
-        if not _same_path(recorded_model, model_name):
-            _warn(f"{self.name} was computed for {recorded_model}. Is that {model_name}?")
+        provenance = self.info.provenance
+        if differing := differing_weights(
+            provenance.fingerprint, fingerprint_of(dict(model.named_parameters()))
+        ):
+            raise ArgumentError(
+                f"{self.name} was computed for other weights than those of {model_name}: they differ in "
+                f"{abridge(differing, most=2)}.",
+                remedy=_COMPUTE_AGAIN,
+            )
+
+        recorded_model = provenance.settings.get("model", model_name)
+        if not provenance.fingerprint and Path(recorded_model).resolve() != Path(model_name).resolve():
+            message = (
+                f"{self.name} was computed for {recorded_model}, and is too old to have a fingerprint of "
+                f"its weights. Is that {model_name}?"
+            )
+            warnings.warn(printable(message), InputWarning, stacklevel=2)
 
     def count_tokens(self, batches: CalibrationBatches, data_name: str) -> int:
         """The number of tokens that the Fisher scored. ``batches`` were read with `data_options`."""
         if recorded_tokens := self._recorded_tokens():
             return recorded_tokens
 
+        remedy = "Give the data that it was computed on, whose tokens are to be counted."
         if batches.examples != self.info.examples:
             examples = format_count(self.info.examples, "example")
             raise DataError(
                 f"{self.name} is a mean over {examples}, and {data_name} has {batches.examples:,}.",
-                remedy="Give the data that it was computed on, whose tokens are to be counted.",
+                remedy=remedy,
             )
         recorded_data = self.info.provenance.settings.get("data", data_name)
-        if not _same_path(recorded_data, data_name):
-            _warn(f"{self.name} was computed on {recorded_data}. If {data_name} differs, the KL is wrong.")
+        if Path(recorded_data).name != Path(data_name).name:  # the folder may have moved
+            raise DataError(f"{self.name} was computed on {recorded_data}, not {data_name}.", remedy=remedy)
         logger.info(
             f"{self.name} is taken to be over the {batches.tokens:,} scored tokens of these examples."
         )
@@ -115,12 +134,20 @@ class SavedFisher:
             cause = f"{self.name} holds the empirical Fisher, which does not predict a KL."
         elif provenance.family != categorical:
             cause = f"{self.name} is the Fisher of {provenance.family}, not {categorical}."
+        elif provenance.fingerprint and not provenance.positions:
+            cause = (
+                f"{self.name} is no plain mean over a known number of tokens: it is a sum, has weighted "
+                "examples, or has a part from an earlier release. Results are pooled with im.combine."
+            )
         else:
             return
         raise ArgumentError(cause, remedy=Phrase("Leave out {fisher}.", fisher=Option("fisher")))
 
     def _recorded_tokens(self) -> int | None:
-        """The count that `token_count_settings` stored, if there is one and it covers all examples."""
+        """The Fisher's own count of its tokens, if it has one that covers all examples."""
+        if self.info.provenance.positions:
+            return self.info.provenance.positions
+
         settings = self.info.provenance.settings
         if _TOKENS_KEY not in settings:
             return None
@@ -128,11 +155,3 @@ class SavedFisher:
         if int(settings.get(_EXAMPLES_KEY, self.info.examples)) != self.info.examples:
             return None
         return int(settings[_TOKENS_KEY])
-
-
-def _same_path(first: str, second: str) -> bool:
-    return Path(first).resolve() == Path(second).resolve()
-
-
-def _warn(message: str) -> None:
-    warnings.warn(printable(message), InputWarning, stacklevel=2)

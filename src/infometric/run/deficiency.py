@@ -1,9 +1,16 @@
-"""Notice a dense matrix that is singular only because too few gradients were summed."""
+"""Notice where a result is singular: a matrix of too few gradients, or a tensor without information."""
 
 from infometric.accumulate.base import Accumulator
 from infometric.accumulate.moments import MomentAccumulator
+from infometric.core.fingerprint import host_samples
+from infometric.core.layout import abridge
+from infometric.core.transfer import to_host
 from infometric.core.wording import Phrase
 from infometric.estimators.tally import Tally
+from infometric.metric.base import Metric
+from infometric.metric.block_diagonal import BlockDiagonal
+from infometric.metric.blocks import DiagonalBlock
+from infometric.metric.margins import MarginsBlock
 
 
 def rank_notes(accumulator: Accumulator, tally: Tally) -> list[str]:
@@ -26,3 +33,33 @@ def rank_notes(accumulator: Accumulator, tally: Tally) -> list[str]:
         possible=f"{possible_rank:,}",
     )
     return [note]
+
+
+def zero_notes(metric: Metric) -> list[str]:
+    """A note that names the parameters which the model uses, and whose information is zero throughout."""
+    if not isinstance(metric, BlockDiagonal):
+        return []
+    paths = metric.provenance.paths
+    names = [name for name in _zero_parameters(metric) if paths.get(name) != "unused"]
+    if not names:
+        return []
+    return [
+        f"There is no information at all on {abridge(names)}: every gradient was zero, so a penalty or a "
+        "merge by this result ignores them. That happens behind a factor of zero, as to a fresh LoRA's "
+        "lora_A. For an adapter, compute the Fisher of the base model."
+    ]
+
+
+def _zero_parameters(metric: BlockDiagonal) -> list[str]:
+    # A sample clears nearly every tensor of a large result, which then need not be read.
+    entrywise = [block for block in metric.blocks if isinstance(block, DiagonalBlock | MarginsBlock)]
+    samples = host_samples({block.names[0]: block.values for block in entrywise})
+    cleared = {name for name, sample in samples.items() if sample.any()}
+
+    is_informative = {}
+    for block in metric.blocks:
+        if block.names[0] not in cleared:
+            diagonals = metric.layout.only(block.names).unflatten(block.diagonal())
+            is_informative |= {name: values.any() for name, values in diagonals.items() if values.numel()}
+    flags = to_host(list(is_informative.values()))
+    return [name for name, flag in zip(is_informative, flags, strict=True) if not flag]

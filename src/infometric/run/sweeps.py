@@ -35,8 +35,9 @@ from infometric.geometry.factors import Geometry
 from infometric.metric.base import Metric
 from infometric.metric.block_diagonal import BlockDiagonal
 from infometric.run.checkpoint.manager import CheckpointManager
-from infometric.run.deficiency import rank_notes
+from infometric.run.deficiency import rank_notes, zero_notes
 from infometric.run.differentiation import differentiation_for
+from infometric.run.fingerprint import model_fingerprint
 from infometric.run.identity import FIXED_TENSORS, Identity, code_identity, digest, model_identity
 from infometric.run.loop import Loop, Watch
 from infometric.run.ranks import Ranks, check_data_is_sharded, check_same_job
@@ -61,6 +62,8 @@ class Run:
         kind: What the result is called: "Fisher" or "energetic".
         replicates: How many groups of examples keep sums of their own; zero for none.
         remote: Loads the model's weights, if they are offloaded or sharded.
+        for_user: Whether the result is handed out. It then gets the weights' fingerprint, and a note on
+            parameters without information, which an optimizer's step has no use for.
     """
 
     engine: Engine
@@ -76,6 +79,7 @@ class Run:
     sums_device: torch.device | None = None
     replicates: int = 0
     remote: WeightLoader | None = None
+    for_user: bool = True
 
     def compute(self, structure: str, watch: Watch | None = None) -> Metric:
         """The metric in a structure. ``watch`` sees each batch of the first sweep after its forward pass."""
@@ -99,6 +103,9 @@ class Run:
         if self._second_order:
             assert isinstance(metric, BlockDiagonal)
             metric.provenance = metric.provenance.noting(definiteness_note(metric))
+        if self.for_user:
+            provenance = metric.provenance.noting(*zero_notes(metric))
+            metric.provenance = replace(provenance, fingerprint=model_fingerprint(self.engine, self.remote))
         return metric
 
     def sweep(self, accumulator: Accumulator, watch: Watch | None = None) -> Provenance:
@@ -273,7 +280,7 @@ class Run:
             paths={name: "+".join(sorted(paths[name])) or "unused" for name in self.engine.parameters},
             converged=assessment.converged,
             exact=isinstance(self.estimator, Exact) and not notes_on_sampling,
-            positions=tally.positions,
+            positions=None if self.engine.runner.weights else tally.positions,
         )
         return provenance.noting(*notes, *sorted(state.notes))
 

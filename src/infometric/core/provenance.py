@@ -30,7 +30,8 @@ class Provenance:
             None if they had weights, for a sum of results, and for a file of an earlier release.
         fingerprint: A few values of each of the model's parameters, which tell its weights from others.
             Empty for a file of an earlier release.
-        kernels: For each kernel that the run used, what ran: ``"triton"`` or ``"reference"``.
+        kernels: For each fused kernel that had work, what did it: ``"triton"``, its ``"interpreter"``, or the
+            ``"reference"``, joined by ``+`` if several did. Empty if PyTorch did everything, as on a CPU.
     """
 
     kind: str

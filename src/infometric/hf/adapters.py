@@ -52,6 +52,10 @@ class Adapter:
         """Those of the base model's weights ``names`` that the adapter does not supply."""
         return [name for name in names if name not in self._shapes]
 
+    def has_weights_in(self, module_name: str) -> bool:
+        """Whether it has weights beneath a module of this name, such as "language_model"."""
+        return any(module_name in key.split(".") for key in self._shapes)
+
     def attach_to(self, base: Any) -> Any:
         """The adapted model. The parameters that were trained are the ones that require a gradient."""
         self._resize_embeddings(base)

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
+from infometric.applications.anchoring import AnchoredWeights
 from infometric.core.errors import ArgumentError
 from infometric.core.layout import Layout
 from infometric.core.precision import full_float32
@@ -13,8 +15,6 @@ from infometric.metric.base import Metric, require_same_parameters
 from infometric.metric.block_diagonal import BlockDiagonal
 from infometric.metric.blocks import Block, DiagonalBlock
 from infometric.metric.margins import MarginsBlock
-from infometric.metric.resizing import has_gained_rows
-from infometric.model.eval_context import strip_wrapper_prefix, unwrap
 
 _DIAGONAL_BLOCKS = (DiagonalBlock, MarginsBlock)
 
@@ -25,6 +25,9 @@ def ewc_penalty(model: nn.Module, anchor: Mapping[str, Tensor] | nn.Module, info
         penalty = (theta - anchor)^T G (theta - anchor) / 2
 
     For the Fisher this is, to second order, the mean KL divergence from the anchor's predictions.
+
+    The update of a PEFT adapter, such as LoRA or DoRA, is priced as a change of the weights that it adapts.
+    So ``info`` and ``anchor`` can be the base model's, and the gradient reaches the adapter.
 
     Args:
         model: The model that is being trained. Parameters that ``info`` does not cover are free, and
@@ -43,34 +46,28 @@ def ewc_penalty(model: nn.Module, anchor: Mapping[str, Tensor] | nn.Module, info
     layout = require_same_parameters(info, info, "info").layout  # only checks that info is a Metric
     if not isinstance(anchor, Mapping | nn.Module):
         raise ArgumentError(f"The anchor is a {type(anchor).__name__}.\nGive a model or its state_dict().")
-    if isinstance(anchor, Mapping):
-        anchor_state, _ = strip_wrapper_prefix(anchor, layout)
-    else:
-        anchor_state = _named_parameters(anchor)
-
-    current = _covered_by(layout, _named_parameters(model), "The model")
-    anchors = _covered_by(layout, anchor_state, "The anchor")
-    _refuse_shared_memory(current, anchors)
-    anchors = {name: tensor.detach() for name, tensor in anchors.items()}
+    weights = AnchoredWeights(model, anchor, layout)
 
     # Under vmap and jvp, which `_BlockPenalty` has no rules for, no parameter requires a gradient.
-    needs_backward = any(parameter.requires_grad for parameter in current.values())
-    if isinstance(info, BlockDiagonal) and needs_backward:
-        penalties = [_block_penalty(block, layout, current, anchors) for block in info.blocks]
-        penalty = torch.stack(penalties).sum()
+    if isinstance(info, BlockDiagonal) and weights.is_trainable:
+        penalty = torch.stack([_block_penalty(block, layout, weights) for block in info.blocks]).sum()
     else:
-        change = {name: layout.cast(current[name]) - layout.cast(anchors[name]) for name in current}
+        pairs = {name: weights.pair(name) for name in layout.shapes}
+        change = {name: layout.cast(now) - layout.cast(before) for name, (now, before) in pairs.items()}
         penalty = info.quadratic(change) / 2
-
-    first_parameter = next(iter(current.values()))
-    return penalty.to(first_parameter.device)
+    return penalty.to(weights.device)
 
 
-def _block_penalty(
-    block: Block, layout: Layout, current: Mapping[str, Tensor], anchors: Mapping[str, Tensor]
-) -> Tensor:
-    tensors = [current[name] for name in block.names] + [anchors[name] for name in block.names]
-    penalty: Tensor = _BlockPenalty.apply(block, layout, *tensors)  # type: ignore[no-untyped-call]
+def _block_penalty(block: Block, layout: Layout, weights: AnchoredWeights) -> Tensor:
+    def compute() -> Tensor:
+        current, anchors = zip(*map(weights.pair, block.names), strict=True)
+        penalty: Tensor = _BlockPenalty.apply(block, layout, *current, *anchors)  # type: ignore[no-untyped-call]
+        return penalty
+
+    if not weights.needs_folding(block.names):
+        return compute()
+    # Folded weights would add up to a copy of the model, so the backward pass folds them again.
+    penalty: Tensor = checkpoint(compute, use_reentrant=False, preserve_rng_state=False)
     return penalty
 
 
@@ -121,26 +118,3 @@ def _multiply(block: Block, vector: Tensor) -> Tensor:
         return vector.mul_(block.diagonal())
     with torch.autocast(vector.device.type, enabled=False), full_float32(convolutions=False):
         return block.apply(vector[None])[0]
-
-
-def _covered_by(layout: Layout, tensors: Mapping[str, Tensor], subject: str) -> dict[str, Tensor]:
-    """The tensors that the metric covers, without any rows that they have gained since it was computed."""
-    trimmed = dict(tensors)
-    for name, shape in layout.shapes.items():
-        if has_gained_rows(shape, getattr(tensors.get(name), "shape", shape)):
-            trimmed[name] = tensors[name][: shape[0]]
-    return layout.pick(trimmed, subject, others=True)
-
-
-def _refuse_shared_memory(current: Mapping[str, Tensor], anchors: Mapping[str, Tensor]) -> None:
-    for name, parameter in current.items():
-        if parameter.requires_grad and parameter.numel() and parameter.data_ptr() == anchors[name].data_ptr():
-            raise ArgumentError(
-                f"The anchor's {name} shares its memory with the model, so it would follow the training and "
-                "the penalty would stay zero.\nTake the anchor with copy.deepcopy(model.state_dict())."
-            )
-
-
-def _named_parameters(model: nn.Module) -> dict[str, Tensor]:
-    """The parameters under all their names, so a tied one appears more than once."""
-    return dict(unwrap(model).named_parameters(remove_duplicate=False))

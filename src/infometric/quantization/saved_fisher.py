@@ -17,6 +17,7 @@ from torch import nn
 from infometric.core.errors import ArgumentError, DataError
 from infometric.core.fingerprint import differing_weights, fingerprint_of
 from infometric.core.layout import abridge
+from infometric.core.short_names import short_name
 from infometric.core.wording import Option, Phrase, printable
 from infometric.data.records import format_count
 from infometric.geometry.families.discrete import Categorical
@@ -98,7 +99,7 @@ class SavedFisher:
             )
 
         recorded_model = provenance.settings.get("model", model_name)
-        if not provenance.fingerprint and Path(recorded_model).resolve() != Path(model_name).resolve():
+        if not provenance.fingerprint and Path(recorded_model).name != Path(short_name(model_name)).name:
             message = (
                 f"{self.name} was computed for {recorded_model}, and is too old to have a fingerprint of "
                 f"its weights. Is that {model_name}?"

@@ -35,6 +35,7 @@ def fisher(model, data, **options):
 def assert_same(found, expected, rtol=1e-6):
     """The norms of a Llama work in float32."""
     assert found.paths == expected.paths
+    assert found.provenance.fingerprint == expected.provenance.fingerprint
     for actual, true in (
         (found.diagonal(), expected.diagonal()),
         (found.stderr() or {}, expected.stderr() or {}),

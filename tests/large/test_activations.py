@@ -62,7 +62,7 @@ def test_the_users_checkpoints_change_nothing(reentrant, nested, structure):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_each_block_runs_twice_a_batch(reentrant):
     counts = []
-    for batches in (1, 3):
+    for batches in (4, 6):  # of which neither of the last two is checked
         im.fisher(
             model := Blocks(reentrant),
             torch.randn(batches, 5, 4).unbind(),
@@ -214,9 +214,12 @@ def test_hugging_faces_flag_is_honoured_without_dropout():
     model.activation_checkpointing_enable()
     model.model.layers[1].self_attn.register_forward_pre_hook(lambda *_: runs.append(1))
     assert_same(fisher(model, texts()), expected)
-    before = len(runs)
-    fisher(model, texts() + texts()[:1])
-    assert len(runs) - 2 * before == 2
+    counts = []
+    for batches in (4, 5):  # of which the last is not checked
+        runs.clear()
+        fisher(model, texts()[:1] * batches)
+        counts.append(len(runs))
+    assert counts[1] - counts[0] == 2
     assert model.training
     assert model.config.use_cache
     assert "forward" not in vars(model.model.layers[0])

@@ -113,7 +113,8 @@ def test_a_model_may_start_to_checkpoint_in_a_later_batch(reentrant):
 
     unpatched, passes = checkpoint_state(), []
     assert_right(network(), batches(3, 4, 5, 4, 5), forward)
-    assert passes[-5:] == [(4, False), (5, False), (5, True), (4, True), (5, True)]
+    whole_batches = [(size, patched) for size, patched in passes if size > 2]
+    assert whole_batches[-5:] == [(4, False), (5, False), (5, True), (4, True), (5, True)]
     assert checkpoint_state() == unpatched
 
 

@@ -83,7 +83,7 @@ def test_kernels_that_round_by_shape_and_mask(lengths, offset):
     assert not im.fisher(model, [batch], "categorical", forward=forward).notes
 
 
-@pytest.mark.parametrize(("examples", "graphs"), [(1, [1]), (2, [2]), (6, [6, 2])])
+@pytest.mark.parametrize(("examples", "graphs"), [(1, [1]), (2, [2, 1]), (6, [6, 2])])
 def test_reruns_build_a_graph_only_for_a_small_part(examples, graphs):
     def watch(h):
         sizes.extend([len(h)] * h.requires_grad)

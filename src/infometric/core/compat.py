@@ -133,6 +133,12 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(getattr(tensor, "_backward_hooks", True))
 
 
+def has_node_hooks(node: Any) -> bool:
+    """Whether a hook may change an operation's gradients, as a module's ``register_backward_hook`` does."""
+    with node.register_hook(lambda *_: None) as handle:
+        return len(handle.hooks_dict_ref()) > 1
+
+
 def cpu_has_bfloat16() -> bool:
     """Whether the CPU multiplies bfloat16 in hardware. Where torch does not tell, assume that it does not."""
     is_supported = getattr(torch.cpu, "_is_avx512_bf16_supported", None)

@@ -8,9 +8,9 @@
 ``J`` is the Jacobian of one example's output with respect to the parameters. The K vectors ``z`` have the
 output's shape, and are also called *directions*.
 
-An evaluation decides how to differentiate each parameter (see `plan`), and checks the model if the run has
-not done so yet. It then combines the *fast path* of `backward`, in which each backward pass serves all the
-examples, with the *general path*, which is plain autograd on one example at a time.
+An evaluation decides how to differentiate each parameter (see `plan`), and checks the model at the batches
+1, 2, 4, 8 and so on. It then combines the *fast path* of `backward`, in which each backward pass serves all
+the examples, with the *general path*, which is plain autograd on one example at a time.
 """
 
 from collections import defaultdict
@@ -22,6 +22,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from infometric.core.dispatch import Dispatcher
 from infometric.core.errors import ArgumentError, ModelError
 from infometric.core.layout import Layout, select_parameters
 from infometric.engine.audit import audit
@@ -32,14 +33,16 @@ from infometric.engine.backward import (
     allocate_gradients,
     write_gradients,
 )
+from infometric.engine.gradient_check import GradientCheck, parameters_to_compare
 from infometric.engine.gradients import DenseGradient, Gradient
 from infometric.engine.plan import Plan
 from infometric.engine.plan_cache import get_plan
 from infometric.engine.unreached import refuse_swapped
 from infometric.geometry.batch_values import BatchFunction, BatchValue
 from infometric.geometry.families.base import Family
+from infometric.model.checkpointing import verifying_recomputation
 from infometric.model.eval_context import unwrap
-from infometric.model.independence import BatchSplitter, mixing_error
+from infometric.model.independence import BatchSplit, BatchSplitter, mixing_error
 from infometric.model.runner import Forward, ModelRunner, Output
 
 _MAX_MATERIALISED = 2**24  # elements of materialised per-example gradients that are held at once
@@ -55,8 +58,12 @@ class Engine:
         parameters: The selected parameters, by name.
         layout: Where each of them lies in a flat vector.
         paths: The paths that each parameter has taken so far.
+        dispatcher: Chooses between the Triton kernels and their references, and records what ran.
+        batches: How many batches have had their forward pass.
+        next_recheck: The number of the next batch whose examples are checked for mixing.
         checked_batch_size: The largest batch size, up to 2, at which the model has passed its checks.
         split_axis: The dimension along which a batch's tensors can be split into examples, if any.
+        batch_axes: Which axes had the batch's size when `split_axis` was found, in each of its tensors.
         failed_audit: The parameters whose fast path disagreed with plain autograd.
         checked_unused: Whether a batch has left parameters unused, and `refuse_swapped` has found that the
             model does not use other tensors in their place.
@@ -79,15 +86,19 @@ class Engine:
         self.layout = Layout.of(self.parameters)
 
         self.paths: dict[str, set[str]] = defaultdict(set)
+        self.dispatcher = Dispatcher()
+        self.batches = 0
+        self.next_recheck = 1
         self.checked_batch_size = 0
         self.split_axis: int | None = None
+        self.batch_axes: list[list[bool]] = []
         self.failed_audit: set[str] = set()
         self.checked_unused = False
 
     @property
     def notes(self) -> list[str]:
         """Notes for the result about what could not be verified."""
-        notes = list(self.runner.notes)
+        notes = [*self.runner.notes, *self.dispatcher.notes]
         if self.checked_batch_size > 1 and self.split_axis is None:
             notes.append(
                 "The batches could not be cut into examples, so only autograd's graph could show that the "
@@ -98,7 +109,7 @@ class Engine:
     @contextmanager
     def eval_context(self) -> Iterator[None]:
         """The context that every `Evaluation` must be made and used in."""
-        with self.runner.eval_context(self.parameters):
+        with self.runner.eval_context(self.parameters), self.dispatcher.active():
             yield
 
     @cached_property
@@ -121,9 +132,16 @@ class Evaluation:
     def __init__(self, engine: Engine, batch: Any, output: Output | None = None) -> None:
         self.engine = engine
         self.batch = batch
-        self.output = engine.runner(batch) if output is None else output
+        self._number = 0  # among the run's batches, from 1; zero for one that has been run before
+        if output is None:
+            engine.batches += 1
+            self._number = engine.batches
+            with verifying_recomputation(self._number < 4 or self._number.bit_count() == 1):
+                output = engine.runner(batch)
+        self.output = output
         self.examples = len(self.output.values)
         self._plan: Plan | None = None
+        self._gradient_check: GradientCheck | None = None
 
     @property
     def elements_per_direction(self) -> int:
@@ -154,7 +172,29 @@ class Evaluation:
                 used parameters. It must not keep them.
             grouping: Which parameters ``consume`` needs in the same call. It may get more.
         """
+        self.check_and_plan()
         vectors, scales = self._cast_vectors(vectors)
+        check = self._gradient_check
+        if check is None:
+            self._pull_back(vectors, scales, consume, grouping)
+            return
+
+        def observe_and_consume(examples: slice, gradients: dict[str, Gradient]) -> None:
+            check.observe(examples, gradients)
+            consume(examples, gradients)
+
+        self._gradient_check = None
+        check.expect(vectors[0], None if scales is None else scales[0])
+        self._pull_back(vectors, scales, observe_and_consume, grouping)
+        check.conclude()
+
+    def _pull_back(
+        self,
+        vectors: Sequence[Tensor],
+        scales: Tensor | None,
+        consume: Callable[[slice, dict[str, Gradient]], None],
+        grouping: Grouping,
+    ) -> None:
         consumer = GradientConsumer(partial(consume, slice(0, self.examples)), grouping)
         remaining = self._fast_path.pull_back(vectors, scales, consumer)
 
@@ -184,15 +224,17 @@ class Evaluation:
         """Decide each parameter's path on this batch, and record it in the engine.
 
         The first call of a run also checks that the model is deterministic and keeps its examples apart, and
-        audits the fast path. Later calls on the same batch return the same plan.
+        audits the fast path. The batches 2, 4, 8 and so on are checked for mixing again, which the data may
+        bring about. Later calls on the same batch return the same plan.
         """
         if self._plan is not None:
             return self._plan
 
         engine = self.engine
         plan = self._unchecked_plan
+        split = None
         if engine.checked_batch_size < min(self.examples, 2) or plan.reduces_over_batch:
-            self._check_model(plan)
+            split = self._check_model(plan)
         if len(plan.used) < len(engine.parameters) and not engine.checked_unused:
             self._check_unused(plan)
 
@@ -202,23 +244,56 @@ class Evaluation:
             plan.general |= plan.used
         else:
             plan.general |= plan.used & engine.failed_audit
+            if self._number >= engine.next_recheck:
+                self._recheck(plan, split)
 
         for name, paths in plan.paths().items():
             engine.paths[name] |= paths
         self._plan = plan
         return plan
 
-    def _check_model(self, plan: Plan) -> None:
+    def _check_model(self, plan: Plan) -> BatchSplit | None:
         """Refuse a model that is random or mixes examples, and audit the fast path on up to two examples."""
         engine = self.engine
-        engine.split_axis, sample = self._splitter.check() or (None, self.output.values)
-        if plan.reduces_over_batch and engine.split_axis is None:
+        split = self._splitter.check()
+        engine.split_axis = None if split is None else split.axis
+        if plan.reduces_over_batch and split is None:
             raise mixing_error()
 
-        if not sample.requires_grad:  # a batch of one or two is rerun without a graph
-            sample = self.output.values
-        engine.failed_audit |= audit(sample, engine.parameters, self.tolerance)
-        engine.checked_batch_size = min(self.examples, 2)
+        if engine.checked_batch_size < min(self.examples, 2):
+            # A batch of one or two is rerun without a graph.
+            sample = split.values if split and split.values.requires_grad else self.output.values
+            engine.failed_audit |= audit(sample, engine.parameters, self.tolerance)
+            engine.checked_batch_size = min(self.examples, 2)
+            engine.batch_axes = self._splitter.batch_axes
+        return split
+
+    def _recheck(self, plan: Plan, split: BatchSplit | None) -> None:
+        """Compare one example with itself run alone: its output now, and its gradient in `pull_back`.
+
+        If this batch is unfit for that, the next one takes its place. A ``split`` of it saves the rerun.
+        """
+        engine = self.engine
+        axis = engine.split_axis
+        if self.examples < 2 or axis is None or self._splitter.is_ambiguous(engine.batch_axes):
+            return
+        turn = self._number.bit_length()
+        examples = self._splitter.scored_examples(turn)
+        if not examples:
+            return
+
+        engine.next_recheck = 2**turn
+        run_alone = partial(self._splitter.run_alone, axis=axis)
+        if split and split.values.requires_grad and split.examples[0] in examples:
+            examples.sort(key=lambda example: example != split.examples[0])
+            alone: Tensor | None = split.values
+        else:
+            alone = run_alone(examples[0])
+
+        if alone is not None and (compared := parameters_to_compare(plan, engine.parameters)):
+            self._gradient_check = GradientCheck(
+                self.output.values, examples, alone, run_alone, compared, self.tolerance
+            )
 
     def _check_unused(self, plan: Plan) -> None:
         engine = self.engine

@@ -8,11 +8,16 @@ is the shape of one position's output, such as ``(classes,)``.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from infometric.core.numerics import upcast
+
+Array = NDArray[Any]
 
 _ELEMENTS_PER_EXAMPLE = 2**14  # enough to see any difference, and cheap on a vocabulary
 _CLASSES_PER_POSITION = 2**9
@@ -44,62 +49,61 @@ def outputs_agree(
     if actual.shape[1:] != reference.shape[1:]:
         return False
 
-    device = reference.device
-    rows = torch.tensor(range(len(reference)) if indices is None else indices, device=device)
-    if mask is None:
-        mask = reference.new_ones(reference.shape[:2], dtype=torch.bool)
+    rows = np.arange(len(reference)) if indices is None else np.asarray(indices)
+    counting = np.ones((len(rows), reference.shape[1]), bool) if mask is None else mask.cpu().numpy()[rows]
 
     width = reference.shape[2:].numel()
     class_step = -(-width // _CLASSES_PER_POSITION) | 1  # rounded up, and odd
-    classes = torch.arange(0, width, class_step, device=device)
-    positions, counts = _sample_positions(mask[rows], _ELEMENTS_PER_EXAMPLE // len(classes))
+    positions = _sample_positions(counting, _ELEMENTS_PER_EXAMPLE // len(range(0, width, class_step)))
 
-    expected = _gather(reference, rows, positions, classes)
-    observed = _gather(actual, torch.arange(len(rows), device=device), positions, classes)
-    has_positions = (counts > 0)[:, None, None]
-    return _within_tolerance(observed, expected, has_positions, tolerance, shift_invariant)
+    expected = _gather(reference, rows, positions, class_step)
+    observed = _gather(actual, np.arange(len(rows)), positions, class_step)
+    has_positions = counting.any(1)[:, None, None]
+    with np.errstate(all="ignore"):
+        return _within_tolerance(observed, expected, has_positions, tolerance, shift_invariant)
 
 
-def _sample_positions(mask: Tensor, limit: int) -> tuple[Tensor, Tensor]:
-    """Choose positions evenly among those that count.
+def _sample_positions(mask: Array, limit: int) -> Array:
+    """For each example, at most ``limit`` positions, spread evenly among those that count: ``(B, limit)``."""
+    limit = min(limit, mask.shape[1])
+    counting_first = np.argsort(~mask, axis=1, kind="stable")
+    ranks = np.arange(limit) * mask.sum(1, keepdims=True) // limit
+    return counting_first[np.arange(len(mask))[:, None], ranks]
 
-    Returns:
-        For each example, at most ``limit`` positions, ``(B, limit)``, and how many count in all, ``(B,)``.
+
+def _gather(outputs: Tensor, rows: Array, positions: Array, class_step: int) -> Array:
+    """The sampled outputs ``(rows, positions, classes)``, in float32 or wider.
+
+    They are few, so NumPy compares them more quickly than torch, and without an accelerator's launches.
     """
-    length = mask.shape[1]
-    limit = min(limit, length)
-    ranks = mask.cumsum(1)  # numbers the positions that count, from 1
-    wanted_ranks = torch.arange(limit, device=mask.device) * ranks[:, -1:] // limit + 1
-    return torch.searchsorted(ranks, wanted_ranks).clamp_max(length - 1), ranks[:, -1]
-
-
-def _gather(outputs: Tensor, rows: Tensor, positions: Tensor, classes: Tensor) -> Tensor:
-    """The sampled outputs ``(rows, positions, classes)``, in float32 or wider."""
-    flat_events = outputs.detach().reshape(*outputs.shape[:2], outputs.shape[2:].numel())
-    return upcast(flat_events[rows[:, None, None], positions[..., None], classes])
+    classes = outputs.detach().reshape(*outputs.shape[:2], outputs.shape[2:].numel())[..., ::class_step]
+    return upcast(classes[torch.from_numpy(rows[:, None]), torch.from_numpy(positions)].cpu()).numpy()
 
 
 def _within_tolerance(
-    observed: Tensor, expected: Tensor, has_positions: Tensor, tolerance: float, shift_invariant: bool
+    observed: Array, expected: Array, has_positions: Array, tolerance: float, shift_invariant: bool
 ) -> bool:
     """Compare the outputs that `_gather` sampled. An example in which no position counts always passes."""
-    identical = (observed == expected) | (observed.isnan() & expected.isnan()) | ~has_positions
-    difference = (observed - expected).where(~identical, 0)
+    identical = (observed == expected) | (np.isnan(observed) & np.isnan(expected)) | ~has_positions
+    if identical.all():
+        return True
+    difference = np.where(identical, 0, observed - expected)
 
     # Masked logits are huge, so they are kept out of the means that set the scale.
     if shift_invariant:
-        unmasked = (expected > expected.amax(2, keepdim=True) - _MASKED_LOGIT) & has_positions
+        unmasked = (expected > expected.max(2, keepdims=True) - _MASKED_LOGIT) & has_positions
         difference = difference - _masked_mean(difference, unmasked, axes=2)
-        magnitude = (expected - _masked_mean(expected, unmasked, axes=2)).abs()
+        magnitude = abs(expected - _masked_mean(expected, unmasked, axes=2))
     else:
-        unmasked = (expected.abs() < _MASKED_LOGIT) & has_positions
-        magnitude = expected.abs()
+        unmasked = (abs(expected) < _MASKED_LOGIT) & has_positions
+        magnitude = abs(expected)
 
     mean_magnitude = _masked_mean(magnitude, unmasked, axes=(0, 1, 2))
-    allowed = tolerance * (magnitude + mean_magnitude + expected.abs() / 8)
-    mean_squares = (difference / allowed).where(~identical, 0).square().mean((1, 2))
+    allowed = tolerance * (magnitude + mean_magnitude + abs(expected) / 8)
+    mean_squares = np.square(np.where(identical, 0, difference / allowed)).mean((1, 2))
     return bool((mean_squares <= 1).all())
 
 
-def _masked_mean(values: Tensor, mask: Tensor, axes: int | tuple[int, ...]) -> Tensor:
-    return values.where(mask, 0).sum(axes, keepdim=True) / mask.sum(axes, keepdim=True).clamp_min(1)
+def _masked_mean(values: Array, mask: Array, axes: int | tuple[int, ...]) -> Array:
+    totals: Array = np.where(mask, values, 0).sum(axes, keepdims=True)
+    return totals / np.maximum(mask.sum(axes, keepdims=True), 1)

@@ -18,22 +18,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import noop_context_fn
 
 from infometric.core import compat
 from infometric.core.attributes import set_context_variable, set_temporarily
 from infometric.core.errors import ModelError
 from infometric.core.memory import return_freed_memory
-from infometric.core.numerics import absmax
+from infometric.core.numerics import upcast
 
 ContextFactory = Callable[[], AbstractContextManager[object]]
 
 _nesting_depth = ContextVar("nesting_depth", default=0)
 _recompute_contexts = ContextVar[tuple[ContextFactory, ...]]("recompute_contexts", default=())
+_is_verifying = ContextVar("is_verifying", default=True)
 
-# In the first few forward passes of a run, some elements of each saved tensor are compared when recomputed.
-_VERIFIED_PASSES = 3
-_SAMPLE_SIZE = 256
+_SAMPLE_SIZE = 256  # elements of each saved tensor, which are compared when it is recomputed
 _MAX_TOLERANCE = 1 / 16  # of that comparison, relative to the largest sampled magnitude
 
 # After a block drops this many bytes on the CPU, the heap is trimmed, since the block's graph would keep the
@@ -57,6 +57,14 @@ def in_checkpointed_block() -> bool:
 def also_when_recomputing(make_context: ContextFactory) -> AbstractContextManager[None]:
     """Make the blocks that start within this context enter ``make_context()`` when they are recomputed."""
     return set_context_variable(_recompute_contexts, (*_recompute_contexts.get(), make_context))
+
+
+def verifying_recomputation(enabled: bool) -> AbstractContextManager[None]:
+    """Set whether the blocks that start within this context compare their values when they are recomputed.
+
+    They do by default. It costs a few operations for each saved tensor, and a host synchronisation.
+    """
+    return set_context_variable(_is_verifying, enabled)
 
 
 class ActivationCheckpointing:
@@ -139,8 +147,6 @@ class ActivationCheckpointing:
             yield
             return
 
-        if not in_checkpointed_block():
-            self._history.note_forward()
         block = _CheckpointedCall(call, self._history)
         deeper = set_context_variable(_nesting_depth, _nesting_depth.get() + 1)
         with deeper, saved_tensors_hooks(block.pack, block.unpack):
@@ -156,29 +162,16 @@ class ActivationCheckpointing:
 
 
 class _RecomputeHistory:
-    """What the blocks of one model share: which were recomputed last, and how far the run has come.
-
-    Attributes:
-        completed_passes: How many forward passes were followed by a backward pass and another forward pass.
-    """
+    """Which blocks of one model were recomputed last."""
 
     def __init__(self) -> None:
-        self.completed_passes = 0
-        self._recomputed_since_forward = False
         self._latest_by_depth = weakref.WeakValueDictionary[int, "_CheckpointedCall"]()
-
-    def note_forward(self) -> None:
-        """Record that an outermost block starts its forward pass."""
-        if self._recomputed_since_forward:
-            self.completed_passes += 1
-            self._recomputed_since_forward = False
 
     def note_recomputation(self, block: "_CheckpointedCall", depth: int) -> None:
         """Record that a block is about to be recomputed. Only one at each depth may hold its tensors."""
         if previous := self._latest_by_depth.get(depth):
             previous.release()
         self._latest_by_depth[depth] = block
-        self._recomputed_since_forward = True
 
 
 class _RecomputationComplete(Exception):
@@ -191,7 +184,7 @@ class _CheckpointedCall:
     def __init__(self, call: partial[Any], history: _RecomputeHistory) -> None:
         self._call = call
         self._history = history
-        self._should_verify = history.completed_passes < _VERIFIED_PASSES
+        self._should_verify = _is_verifying.get()
 
         # The settings of the forward pass, which a recomputation must repeat.
         self._depth = _nesting_depth.get()
@@ -294,13 +287,11 @@ class _CheckpointedCall:
                 stack.enter_context(make_context())
             stack.enter_context(set_context_variable(_recompute_contexts, self._contexts))
             stack.enter_context(set_context_variable(_nesting_depth, self._depth + 1))
+            stack.enter_context(verifying_recomputation(self._should_verify))
             yield
 
     def _matches_samples(self, tensors: list[Tensor]) -> bool:
-        """Whether recomputed tensors match the samples of the first run.
-
-        This needs a host synchronisation, so it is done once for a block, and only early in a run.
-        """
+        """Whether recomputed tensors match the samples of the first run. Only the first call compares."""
         samples = self._samples
         self._samples = {}
         if not samples:
@@ -310,12 +301,12 @@ class _CheckpointedCall:
         coarsest_eps = max(torch.finfo(sample.dtype).eps for sample in samples.values())
         tolerance = min(coarsest_eps**0.5, _MAX_TOLERANCE)
 
-        mismatches = []
-        for index, original in samples.items():
-            difference = absmax(_sample(tensors[index]) - original)
-            mismatch = difference > tolerance * absmax(original)
-            mismatches.append(mismatch.to(tensors[0].device))
-        return not torch.stack(mismatches).any()
+        # One table of all the samples takes a few operations, however many tensors there are.
+        device = tensors[0].device
+        rows = [*samples.values(), *(_sample(tensors[index]) for index in samples)]
+        table = pad_sequence([upcast(row).to(device) for row in rows], batch_first=True)
+        original, recomputed = table.nan_to_num_(nan=0, posinf=0, neginf=0).chunk(2)
+        return not ((recomputed - original).abs().amax(1) > tolerance * original.abs().amax(1)).any()
 
 
 def _is_always_stored(tensor: Tensor) -> bool:
@@ -333,7 +324,8 @@ def _argument_versions(call: partial[Any]) -> list[int]:
 
 
 def _can_be_sampled(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.layout == torch.strided and tensor.is_contiguous()
+    is_dense = tensor.layout == torch.strided and tensor.is_contiguous()
+    return is_dense and tensor.is_floating_point() and tensor.numel() > 0
 
 
 def _sample(tensor: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ removes the wrappers that would hide a model's autograd graph.
 
 import random
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -79,7 +79,7 @@ def eval_context(model: nn.Module, selected: Collection[Tensor]) -> Iterator[For
     with ExitStack() as undo:
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
-        _restore_random_states_on_exit(undo, {tensor.device for tensor in selected})
+        undo.enter_context(preserve_random_states({tensor.device for tensor in selected}))
         _disable_fusion(undo)
         writes = _restore_model_on_exit(undo, model)
 
@@ -104,10 +104,13 @@ def unfused_recurrence() -> Iterator[None]:
         yield
 
 
-def _restore_random_states_on_exit(undo: ExitStack, devices: set[torch.device]) -> None:
-    undo.enter_context(with_global_states(global_states(devices)))
-    undo.callback(random.setstate, random.getstate())
-    undo.callback(np.random.set_state, np.random.get_state())
+@contextmanager
+def preserve_random_states(devices: Iterable[torch.device]) -> Iterator[None]:
+    """On exit, restore the global random states of Python, NumPy, and torch's CPU and ``devices``."""
+    with with_global_states(global_states(devices)), ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        yield
 
 
 def _disable_fusion(undo: ExitStack) -> None:

@@ -20,7 +20,8 @@ from infometric.core.random import global_states, keyed_generator, signs_like
 from infometric.core.wording import Phrase
 from infometric.geometry.families.discrete import Categorical
 from infometric.model.agreement import outputs_agree
-from infometric.model.batches import inputs_of, select_examples
+from infometric.model.batches import inputs_of, select_examples, tensors_in
+from infometric.model.eval_context import preserve_random_states
 from infometric.model.runner import ModelRunner, Output
 
 _STRICT_TOLERANCE = 1e2 * torch.finfo(torch.float32).eps  # a difference this small cannot hide a fault
@@ -37,15 +38,25 @@ def mixing_error() -> MixingError:
     )
 
 
+def _randomness_error() -> ModelError:
+    return ModelError(
+        "The model gives different outputs or gradients for the same batch, even in eval mode.\n"
+        "Switch off its sampling, functional dropout, quantisation observers or updates of its own "
+        "weights, or draw its noise beforehand and pass it in the batch."
+    )
+
+
 class BatchSplit(NamedTuple):
     """A way to split a batch that reproduces its outputs.
 
     Attributes:
         axis: The axis of the inputs that holds the examples.
-        values: The outputs of at most two examples, run that way. They have a graph if the batch has more.
+        examples: At most two of the examples.
+        values: Their outputs, when they are run that way. They have a graph if the batch has more.
     """
 
     axis: int
+    examples: Sequence[int]
     values: Tensor
 
 
@@ -93,11 +104,7 @@ class BatchSplitter:
         # Kernels are chosen by shape, so only runs with the batch's own shape can tell rounding from a fault.
         split_axis = None if split is None else split.axis
         if self._is_random(random_states, indices, split_axis):
-            raise ModelError(
-                "The model gives different outputs or gradients for the same batch, even in eval mode.\n"
-                "Switch off its sampling, functional dropout, quantisation observers or updates of its own "
-                "weights, or draw its noise beforehand and pass it in the batch."
-            )
+            raise _randomness_error()
 
         axes_to_test = mismatched_axes if split is None else [split.axis]
         if axes_to_test:
@@ -105,6 +112,55 @@ class BatchSplitter:
         else:
             self._refuse_unbatched_input()
         return split
+
+    def run_alone(self, example: int, axis: int) -> Tensor | None:
+        """Run one example by itself, and raise an error if the rest of the batch has changed its output.
+
+        The global random states stay as they are, so data that is shuffled or augmented by them does too.
+
+        Returns:
+            The output with its graph, twice over if the model needs two examples. None if that is not to be
+            had, as when the kernels of a small batch round too differently.
+        """
+        with preserve_random_states([self.output.values.device]):
+            values = self._run([example], axis, with_graph=True)
+            if values is None:
+                values = self._run([example, example], axis, with_graph=True)
+            if values is None:
+                return None
+
+            if not self._matches(values[:1], [example], self.tolerance / 2):
+                self._explain_mismatch(example, axis)
+                if not self._matches(values[:1], [example], self.tolerance):
+                    return None
+        return values if values.requires_grad else None
+
+    def scored_examples(self, turn: int) -> list[int]:
+        """The examples that have a position that counts. Each ``turn`` starts at another of them."""
+        mask = self.output.mask
+        examples = list(range(self._batch_size)) if mask is None else mask.any(1).nonzero()[:, 0].tolist()
+        step = len(examples) // 3 + 1
+        start = turn * step % max(len(examples), 1)
+        return examples[start:] + examples[:start]
+
+    @property
+    def batch_axes(self) -> list[list[bool]]:
+        """For each tensor of the batch, which of its first two axes are as long as the batch."""
+        return [[size == self._batch_size for size in tensor.shape[:2]] for tensor in tensors_in(self.batch)]
+
+    def is_ambiguous(self, earlier_batch_axes: list[list[bool]]) -> bool:
+        """Whether a tensor that an earlier batch's examples shared now happens to have the batch's size."""
+        return len(self.batch_axes) == len(earlier_batch_axes) and any(
+            any(axes) and not any(earlier_axes)
+            for axes, earlier_axes in zip(self.batch_axes, earlier_batch_axes, strict=True)
+        )
+
+    def _explain_mismatch(self, example: int, axis: int) -> None:
+        """Raise an error, unless it is only by rounding that an example's output differs in the batch."""
+        random_states = self._random_states()
+        most_padded = self.runner.most_padded(self.batch) if axis == 0 else None
+        if not self._ignores_others(example, axis, most_padded):
+            raise _randomness_error() if self._is_random(random_states, [example], axis) else mixing_error()
 
     @property
     def _batch_size(self) -> int:
@@ -134,7 +190,7 @@ class BatchSplitter:
             if values is None:
                 continue
             if self._matches(values, indices, self.tolerance):
-                return BatchSplit(axis, values), mismatched_axes
+                return BatchSplit(axis, indices, values), mismatched_axes
 
             # In a batch of two, an axis of size two may be something else, such as the rows of a graph's edge
             # list. So the mismatch counts only if three examples run along that axis too.

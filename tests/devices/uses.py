@@ -253,7 +253,7 @@ def applications(structure, bench):
 
 
 def combination(bench):
-    return im.combine([bench.fisher(), bench.fisher(seed=1)]).diagonal()
+    return im.combine([bench.fisher(), bench.fisher()]).diagonal()
 
 
 def closed_forms(bench):

@@ -34,7 +34,7 @@ from infometric.engine.sites import Site
 
 SiteGradients = list[tuple[Site, Gradient]]  # sites, each with the gradients of its operand
 BackwardPass = Callable[[Tensor], None]  # runs autograd for one vector of the output's shape
-Grouping = Literal["parameter", "module", "all"]  # whose gradients a consumer needs in the same call
+Grouping = Literal["parameter", "factors", "module", "all"]  # see `GradientConsumer`
 
 _FLUSHES_PER_PASS = 6  # kept low, because each flush costs the consumer a host synchronisation
 
@@ -47,6 +47,7 @@ class GradientConsumer:
         consume: Takes the gradients of some parameters, by name, for all the examples.
         grouping: Which parameters must arrive in the same call. With ``"parameter"``, the factors of a
             half-precision model's linear maps stay in half precision. Otherwise they are upcast.
+            ``"factors"`` groups like ``"module"``, and upcasts only on the CPU.
     """
 
     consume: Callable[[dict[str, Gradient]], None]
@@ -98,7 +99,7 @@ class FastPath:
         backward = backward or self._backward_to_sites
         stacks = self._run_all_but_last(vectors, backward)
         buffer = _GradientBuffer(self._sites, self._finished_after_pass, consumer, self._buffer_capacity())
-        keep_dtype = consumer is not None and consumer.grouping == "parameter"
+        grouping = consumer.grouping if consumer else "all"
 
         def apply_rules(node: Node, grad_output: Tensor) -> None:
             stack = stacks.pop(node, None)
@@ -106,6 +107,7 @@ class FastPath:
                 stack = grad_output[None]
             else:
                 stack[-1] = grad_output
+            keep_dtype = grouping == "parameter" or (grouping == "factors" and not stack.is_cpu)
             if not keep_dtype:
                 stack = upcast(stack)
 
@@ -250,7 +252,7 @@ class _GradientBuffer:
     def _group_of(self, name: str) -> str:
         if self._grouping == "parameter":
             return name
-        if self._grouping == "module":
+        if self._grouping in ("factors", "module"):
             return name.rpartition(".")[0]
         return ""
 

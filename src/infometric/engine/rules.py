@@ -335,9 +335,8 @@ def _broadcast_operand(use: Use, grad_output: Tensor) -> Gradient:
     node = use.node
     output_shape = shape_of((node, 0))
     has_two_tensors = len(node.next_functions) == 2  # or else the other operand is a Python number
-    grad_output = upcast(grad_output)
 
-    def by_example(tensor: Tensor) -> Tensor:
+    def by_example(tensor: Tensor) -> Tensor:  # saved tensors are upcast, and so promote `grad_output`
         return use.split(tensor.to(grad_output.device).expand(output_shape))
 
     match op_name(node), use.slot:
@@ -350,9 +349,9 @@ def _broadcast_operand(use: Use, grad_output: Tensor) -> Gradient:
                 -use.saved_tensor("self") / use.saved_tensor("other").square()
             )
         case "Mul", _:
-            grad_output = grad_output * saved(node, "other")
+            grad_output = upcast(grad_output) * saved(node, "other")
         case "Div", _:
-            grad_output = grad_output / saved(node, "other")
+            grad_output = upcast(grad_output) / saved(node, "other")
         case "Addcmul", 1 | 2 as slot:
             other_factor = "tensor2" if slot == 1 else "tensor1"
             grad_output = grad_output * by_example(use.saved_tensor(other_factor)) * saved(node, "value")
@@ -362,17 +361,16 @@ def _broadcast_operand(use: Use, grad_output: Tensor) -> Gradient:
             is_else_branch = slot == 1
             grad_output = grad_output.where(by_example(saved(node, "condition")) != is_else_branch, 0)
         case "Sub", 1:
-            grad_output = grad_output * -saved(node, "alpha")
+            grad_output = upcast(grad_output) * -saved(node, "alpha")
         case "Add", 1 if saved(node, "alpha") != 1:
-            grad_output = grad_output * saved(node, "alpha")
+            grad_output = upcast(grad_output) * saved(node, "alpha")
         case "Addmm" | "Baddbmm", _ if saved(node, "beta") != 1:
-            grad_output = grad_output * saved(node, "beta")
+            grad_output = upcast(grad_output) * saved(node, "beta")
     return _sum_to_operand(use, grad_output)
 
 
 def _sum_to_operand(use: Use, grad_output: Tensor) -> Gradient:
     """Sum each example's ``grad_output`` over the copies of an operand that is broadcast or repeated."""
-    grad_output = upcast(grad_output)
     operand_shape = shape_of(use.operand)
     sum_of = view_key(grad_output) if grad_output.shape[3:] == operand_shape else None
 
@@ -387,5 +385,6 @@ def _sum_to_operand(use: Use, grad_output: Tensor) -> Gradient:
         sizes += [copies, operand_size]
 
     grad_output = grad_output.reshape(sizes)
-    summed = grad_output.sum(copy_dims) if copy_dims else grad_output
+    dtype = accumulation_dtype(grad_output.dtype)
+    summed = grad_output.sum(copy_dims, dtype=dtype) if copy_dims else grad_output.to(dtype)
     return DenseGradient(summed.reshape(*sizes[:2], -1), sum_of)

@@ -65,7 +65,14 @@ class RunningMetric:
         """
         source = Source(batches, replayable=True, length=len(batches))
         run = Run(
-            self.engine, source, self.geometry, plan.estimator, seed=seed, progress=False, kind=self.kind
+            self.engine,
+            source,
+            self.geometry,
+            plan.estimator,
+            seed=seed,
+            progress=False,
+            kind=self.kind,
+            for_user=False,
         )
         batch_traces: list[float] = []
 

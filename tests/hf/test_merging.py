@@ -1,5 +1,8 @@
 """Merging models as they are saved: with other heads, under other names, and as adapters."""
 
+import json
+import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +10,7 @@ import peft
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import infometric as im
 from tests.hf.tiny import BERT, save
@@ -94,3 +97,204 @@ def test_a_fisher_that_is_not_that_of_the_changed_weights_is_refused(command, co
     adapt("a", r=1, **config)
     command(f"fisher a texts.txt -o a.st {options}")
     assert way in command.error("merge a a.st a a.st -o out")
+
+
+def two_models(command, architecture="GPT2LMHeadModel", change=lambda folder: None, **config):
+    models = []
+    for name in "ab":
+        models.append(save(name, architecture, **config).eval())
+        change(Path(name))
+        command(f"fisher {name} texts.txt -o {name}.st")
+    return models
+
+
+def stored(folder):
+    return {
+        key: value
+        for file in Path(folder).glob("model*.safetensors")
+        for key, value in load_file(file).items()
+    }
+
+
+def edit(path, change):
+    save_file(change({key: value.clone() for key, value in load_file(path).items()}), path, {"format": "pt"})
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def logits(model):
+    if isinstance(model, str):
+        model = transformers.AutoModelForCausalLM.from_pretrained(model)
+    return model.eval()(input_ids=torch.tensor([[5, 6, 7, 1]])).logits
+
+
+def test_a_fisher_is_paired_by_its_weights_and_not_by_its_path(command):
+    two_models(command)
+    assert "other weights than those of b" in command.error("merge a a.st b a.st -o out")
+    Path("a").rename("c")
+    Path("b").rename("a")
+    command("merge c a.st a b.st -o out")
+
+    for name in "ab":
+        info = im.load(f"{name}.st")
+        info.provenance = replace(info.provenance, fingerprint={}, positions=None)
+        info.save(f"{name}.st")
+    assert "was computed for a, not c" in command.error("merge c a.st a b.st -o old")
+    Path("a").rename("b")
+    assert "longer has more say" in command("merge c a.st b b.st -o old").stderr
+    torch.testing.assert_close(stored("old"), stored("out"))
+
+
+def test_each_fisher_counts_per_token(command):
+    states = [model.state_dict() for model in two_models(command)]
+    command("fisher b texts.txt -o b.st --max-length 2")
+    command("merge a a.st b b.st -o out")
+    name = "transformer.h.0.mlp.c_fc.weight"
+    first, second = im.load("a.st").diagonal()[name] / (1 + 5 + 2), im.load("b.st").diagonal()[name] / 3
+    expected = (first * states[0][name] + second * states[1][name]) / (first + second)
+    torch.testing.assert_close(stored("out")[name], expected)
+
+
+@pytest.mark.parametrize("form", ["model-0000{}-of-00002.safetensors", "pytorch_model-0000{}-of-00002.bin"])
+def test_every_tensor_and_side_file_is_kept(command, form):
+    extras = {}
+
+    def rewrite(folder):
+        """Two shards without the prefix of the class, with tensors and files that transformers ignores."""
+        tensors = {key.removeprefix("transformer."): value.clone() for key, value in stored(folder).items()}
+        extras[folder.name] = {
+            "mtp.weight": torch.randn(3, 2).half(),
+            "steps": torch.tensor(ord(folder.name)),
+        }
+        extras[folder.name][f"only.{folder.name}"] = torch.ones(2)
+        (folder / "model.safetensors").unlink()
+        weight_map = {}
+        for number, shard in enumerate([extras[folder.name], tensors], start=1):
+            (torch.save if form.endswith(".bin") else save_file)(shard, folder / form.format(number))
+            weight_map |= dict.fromkeys(shard, form.format(number))
+        index = f"{form.partition('-')[0]}{Path(form).suffix}.index.json"
+        (folder / index).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+
+        for name in ("LICENSE", "templates/tools.jinja", "onnx/model.onnx", "optimizer.pt", ".git/HEAD"):
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_text(folder.name)
+        save_file({"weight": torch.full([2], float(ord(folder.name)))}, folder / "projector.safetensors")
+
+    states = [model.state_dict() for model in two_models(command, change=rewrite)]
+    shutil.copy("a.st", "a/fisher.safetensors")
+    shutil.copytree("b", "a/checkpoint-5")
+    printed = command("merge a a.st b b.st -o a/out").stderr
+    assert "before the merge: fisher.safetensors, onnx/model.onnx, optimizer.pt" in printed
+
+    out = Path("a/out")
+    copied = {"LICENSE", "templates/tools.jinja", "config.json", "generation_config.json"}
+    copied |= {"tokenizer.json", "tokenizer_config.json"}
+    shards = {f"model-0000{number}-of-00002.safetensors" for number in (1, 2)}
+    written = {path.relative_to(out).as_posix() for path in out.rglob("*") if path.is_file()}
+    assert written == copied | shards | {"model.safetensors.index.json", "projector.safetensors"}
+    assert all((out / name).read_bytes() == Path("a", name).read_bytes() for name in copied)
+    assert load_file(out / "projector.safetensors")["weight"].tolist() == [97.5, 97.5]
+
+    merged = stored(out)
+    assert (
+        json.loads((out / "model.safetensors.index.json").read_text())["weight_map"].keys() == merged.keys()
+    )
+    expected = (
+        extras["b"]
+        | extras["a"]
+        | {"mtp.weight": (extras["a"]["mtp.weight"] + extras["b"]["mtp.weight"]) / 2}
+    )
+    expected |= {
+        name.removeprefix("transformer."): weighted(name, states)
+        for name in states[0]
+        if "lm_head" not in name
+    }
+    unused = ["wpe.weight", "h.0.attn.c_attn.bias"]  # in part, where this oracle divides by zero
+    assert merged.keys() == expected.keys()
+    torch.testing.assert_close(
+        *({key: part[key] for key in part if key not in unused} for part in (merged, expected))
+    )
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(out)
+    assert torch.equal(loaded.lm_head.weight, merged["wte.weight"])
+
+
+def test_a_tensor_that_is_stored_in_a_wider_dtype_keeps_its_precision(command):
+    name = "transformer.ln_f.bias"
+
+    def narrow(folder):
+        edit(
+            folder / "model.safetensors",
+            lambda old: {k: v.half() for k, v in old.items()} | {name: torch.randn(4)},
+        )
+        edit_json(folder / "config.json", dtype="float16")
+
+    two_models(command, change=narrow)
+    command("merge a a.st b b.st -o out")
+    assert {key: value.dtype for key, value in stored("out").items()} == {
+        k: v.dtype for k, v in stored("a").items()
+    }
+    torch.testing.assert_close(stored("out")[name], weighted(name, [stored("a"), stored("b")]))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    ("config", "stays_tied"),
+    [
+        ({"target_modules": ["lm_head", "c_fc"]}, False),
+        ({"target_modules": ["wte"]}, False),
+        ({"target_modules": ["c_fc"], "modules_to_save": ["lm_head"]}, False),
+        ({"target_modules": ["c_fc"]}, True),
+    ],
+)
+def test_an_adapter_on_a_tied_weight_changes_only_its_own_use(command, config, stays_tied):
+    save("base", "GPT2LMHeadModel", initializer_range=0.5)
+    base = transformers.AutoModelForCausalLM.from_pretrained("base")
+    model = peft.get_peft_model(base, peft.LoraConfig(r=1, task_type="CAUSAL_LM", **config))
+    for parameter in model.parameters():
+        parameter.data += parameter.requires_grad * torch.randn_like(parameter) / 4
+    model.save_pretrained("a")
+    command("fisher a texts.txt -o a.st --params *")
+    command("fisher base texts.txt -o base.st")
+    command("merge a a.st base base.st --weight 1 --weight 0 -o first")
+    command("merge base base.st a a.st --weight 0 --weight 1 -o second")
+    for folder in ("first", "second"):
+        torch.testing.assert_close(logits(folder), logits(model))
+        assert transformers.AutoConfig.from_pretrained(folder).tie_word_embeddings is stays_tied
+        assert ("lm_head.weight" in stored(folder)) is not stays_tied
+        assert not [*Path(folder).glob("adapter*")]
+        assert transformers.AutoTokenizer.from_pretrained(folder)("a b")["input_ids"] == [5, 6]
+
+
+def test_a_tied_model_merges_with_an_untied_one(command):
+    states = []
+    for name in "ab":
+        states.append(save(name, "GPT2LMHeadModel", tie_word_embeddings=name == "a").state_dict())
+        command(f"fisher {name} texts.txt -o {name}.st")
+    command("merge a a.st b b.st -o out")
+    merged = transformers.AutoModelForCausalLM.from_pretrained("out")
+    embedding, head = "transformer.wte.weight", "lm_head.weight"
+    torch.testing.assert_close(merged.get_parameter(embedding), weighted(embedding, states))
+    torch.testing.assert_close(merged.get_parameter(head), weighted(head, states, [embedding, head]))
+
+
+def test_rows_of_different_tokens_are_never_merged(command):
+    states = [model.state_dict() for model in two_models(command)]
+    tokenizer = Path("b/tokenizer.json")
+    original = tokenizer.read_text()
+    tokenizer.write_text(original.replace('"c"', '"<|reserved_7|>"'))
+    command("merge a a.st b b.st -o reserved")
+
+    tokenizer.write_text(original.replace('"c"', '"d"'))
+    assert "Token 7 is 'c' in a and 'd' in b" in command.error("merge a a.st b b.st -o out")
+    command("merge a a.st b b.st -o out --params transformer.h.*")
+    assert torch.equal(stored("out")["transformer.wte.weight"], states[0]["transformer.wte.weight"])
+
+
+def test_rows_of_different_classes_are_never_merged(command):
+    models = two_models(command, "GPT2ForSequenceClassification", id2label={0: "no", 1: "yes"})
+    edit_json(Path("b/config.json"), id2label={0: "YES", 1: "NO"})
+    assert "Class 0 is 'no' in a and 'yes' in b" in command.error("merge a a.st b b.st -o out")
+    command("merge a a.st b b.st -o out --params transformer.*")
+    assert torch.equal(stored("out")["score.weight"], models[0].score.weight)

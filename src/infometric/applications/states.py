@@ -59,7 +59,8 @@ class AlignedStateDicts:
     def remarks(self) -> Iterator[str]:
         """Sentences on the entries that will not be merged."""
         if names := [name for name in self.mismatched if name in self.state_dicts[0]]:
-            yield f"From the first model alone, as the others lack them or differ in shape: {abridge(names)}."
+            cause = "the others lack them, or differ in their meaning or shape"
+            yield f"From the first model alone, as {cause}: {abridge(names)}."
         if names := [name for name in self.mismatched if name not in self.state_dicts[0]]:
             yield f"Left out, as the first model lacks them: {abridge(names)}."
 

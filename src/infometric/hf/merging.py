@@ -5,27 +5,32 @@ written into the first model in place, and diagonal Fishers are read from their 
 """
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from infometric.applications.merging import ENTRYWISE, merged_entries
+from infometric.applications.pairing import length_remarks, require_own_weights
 from infometric.applications.states import AlignedStateDicts
-from infometric.core.errors import ArgumentError, ErrorLocation, ModelError, ShapeError
-from infometric.core.files import atomic_write, lock_output
-from infometric.core.layout import Layout, matching_names
+from infometric.core.errors import ArgumentError, ErrorLocation, ShapeError
+from infometric.core.fingerprint import fingerprint_of
+from infometric.core.layout import Layout, abridge, matching_names
 from infometric.core.provenance import Provenance
 from infometric.core.tensor_files import TensorFile, open_tensors
 from infometric.core.wording import Phrase
-from infometric.hf.pretrained import Pretrained, quiet_transformers
+from infometric.hf.merged_folder import MergedFolder
+from infometric.hf.pretrained import Pretrained
+from infometric.hf.ties import fold_adapter, slot_of, untie_unless_all_tie
+from infometric.hf.vocabularies import conflicts
 from infometric.metric.base import Metric
 from infometric.metric.block_diagonal import load
 from infometric.metric.file_format import MetricFile
+from infometric.metric.lazy_tensors import LazyTensors
 
 logger = logging.getLogger(__name__)
 
@@ -47,29 +52,40 @@ class _FisherFile:
 
 @dataclass(frozen=True)
 class _MergeInput:
-    """A model without adapters, and its Fisher information under that model's parameter names."""
+    """A model without adapters, and the file of its Fisher information.
+
+    Attributes:
+        stored_names: The file's name for each weight that it covers, by the weight's module and attribute.
+            Each use of a tied weight has the Fisher of the whole, also if it is untied for the merge.
+        unknown: The names in the file that the model lacks.
+    """
 
     model: Any
-    layout: Layout
-    fisher: Metric | Mapping[str, Tensor]
-    provenance: Provenance
+    file: _FisherFile
+    stored_names: Mapping[tuple[nn.Module, str], str]
+    unknown: Sequence[str]
 
+    def select(
+        self, params: Sequence[str], all_diagonal: bool
+    ) -> tuple[Layout, Metric | Mapping[str, Tensor]]:
+        """The part of the Fisher that ``params`` names, under the model's present names."""
+        slots = {name: slot_of(self.model, name) for name, _ in self.model.named_parameters()}
+        stored = {name: self.stored_names[slot] for name, slot in slots.items() if slot in self.stored_names}
+        if not all_diagonal:  # whose blocks cannot be renamed
+            stored = {name: name for name in stored.values()}
+        stored |= {name: name for name in self.unknown}
 
-@dataclass(frozen=True)
-class _RenamedTensors(Mapping[str, Tensor]):
-    """A lazy view of some tensors under other names. ``stored_names`` maps each new name to the old one."""
+        selected = {name for pattern in params or ["*"] for name in matching_names(pattern, stored)}
+        stored = {name: key for name, key in stored.items() if name in selected}
+        header = self.file.header
+        layout = replace(
+            header.layout, shapes={name: header.layout.shapes[key] for name, key in stored.items()}
+        )
 
-    tensors: Mapping[str, Tensor]
-    stored_names: Mapping[str, str]
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self.tensors[self.stored_names[name]]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.stored_names)
-
-    def __len__(self) -> int:
-        return len(self.stored_names)
+        if not all_diagonal:
+            return layout, load(self.file.path).select(list(stored))
+        diagonal = self.file.tensors if header.structure == "diagonal" else load(self.file.path).diagonal()
+        return layout, LazyTensors(stored, lambda name: diagonal[stored[name]])
 
 
 def merge_into(
@@ -82,11 +98,12 @@ def merge_into(
     head: str | None,
     trust_remote_code: bool,
     params: Sequence[str] = (),
+    check_fingerprints: bool = True,
 ) -> None:
-    """Merge the models, and save the result with the first one's config and tokenizer.
+    """Merge the models, and save the result with all else that the first one's folder has.
 
     Args:
-        folder: Where to save. It appears complete or not at all.
+        folder: An empty folder to write into.
         model_names: Names or folders of models, or of PEFT adapters.
         fisher_paths: For each model, the file of its Fisher information.
         weights: Each model's weight; None for equal weights.
@@ -94,99 +111,97 @@ def merge_into(
         head: The models' task, one of `options.HEADS`. By default it comes from each config.
         trust_remote_code: Whether to run the Python code that comes with a model.
         params: Glob patterns of the parameters whose Fisher is used. By default, all that the files cover.
+        check_fingerprints: Whether to refuse a file that was computed for other weights.
     """
-    with lock_output(folder), ExitStack() as open_files:
-        fisher_files = []
+    with ExitStack() as open_files:
+        files = []
         for path in fisher_paths:
             tensors = open_files.enter_context(open_tensors(path))
-            fisher_files.append(_FisherFile(path, tensors, MetricFile.read_header(path, tensors)))
-        _check_pairing(model_names, fisher_files)
-        all_diagonal = all(file.header.structure in ENTRYWISE for file in fisher_files)
+            files.append(_FisherFile(path, tensors, MetricFile.read_header(path, tensors)))
+        all_diagonal = all(file.header.structure in ENTRYWISE for file in files)
+        if check_fingerprints:
+            _check_names_of_old_files(model_names, files)
 
         sources = [Pretrained(name, trust_remote_code) for name in model_names]
-        models, heads = zip(*(source.model(head, dtype="auto") for source in sources), strict=True)
         inputs = [
-            _prepare_input(model, name, file, params, all_diagonal)
-            for model, name, file in zip(models, model_names, fisher_files, strict=True)
+            _load_input(source, head, file, all_diagonal, check_fingerprints)
+            for source, file in zip(sources, files, strict=True)
         ]
+        models = [entry.model for entry in inputs]
+        output = MergedFolder(open_files, sources, models, weights)
+        untie_unless_all_tie(models)
 
-        states = _match_states(inputs, model_names)
-        _merge_into_first(states, inputs, weights, damping)
-        _log_remarks([entry.model for entry in inputs], model_names[0], states)
-        _save(folder, inputs[0].model, sources[0], heads[0])
+        selections = [entry.select(params, all_diagonal) for entry in inputs]
+        states = _match_states(models, [layout for layout, _ in selections], model_names)
+        _set_aside_conflicts(states, sources, models)
+        records = [file.header.provenance for file in files]
+        _merge_into_first(states, [fisher for _, fisher in selections], records, weights, damping)
+        _log_remarks(models[0], states, records)
+        output.write(folder)
 
 
-def _check_pairing(model_names: Sequence[str], fisher_files: Sequence[_FisherFile]) -> None:
-    """Refuse a file that was computed for one of the other models."""
-    model_paths = {Path(name).resolve() for name in model_names}
-    for name, file in zip(model_names, fisher_files, strict=True):
-        computed_for = file.header.provenance.settings.get("model", name)
-        other_models = model_paths - {Path(name).resolve()}
-        if Path(computed_for).resolve() in other_models:
+def _check_names_of_old_files(model_names: Sequence[str], files: Sequence[_FisherFile]) -> None:
+    """Refuse a file without a fingerprint that names one of the other models."""
+    paths = {Path(name).resolve() for name in model_names}
+    for name, file in zip(model_names, files, strict=True):
+        record = file.header.provenance
+        computed_for = record.settings.get("model", name)
+        if not record.fingerprint and Path(computed_for).resolve() in paths - {Path(name).resolve()}:
             raise ArgumentError(
                 f"{file.path} was computed for {computed_for}, not {name}.\n"
                 "Put each file after its own model."
             )
 
 
-def _prepare_input(
-    model: Any, model_name: str, file: _FisherFile, params: Sequence[str], all_diagonal: bool
+def _load_input(
+    source: Pretrained, head: str | None, file: _FisherFile, all_diagonal: bool, check_fingerprint: bool
 ) -> _MergeInput:
-    """Fold a model's adapter into its weights, and select the part of its Fisher that ``params`` names."""
-    stored_shapes = file.header.layout.shapes
-    stored_names = {name: name for name in stored_shapes}  # by the model's name for each parameter
-    if hasattr(model, "merge_and_unload"):
-        model, stored_names = _fold_adapter(model, model_name, file, all_diagonal)
-
-    selected: set[str] = set()
-    for pattern in params or ["*"]:
-        selected.update(matching_names(pattern, stored_names))
-    stored_names = {name: stored for name, stored in stored_names.items() if name in selected}
-    shapes = {name: stored_shapes[stored] for name, stored in stored_names.items()}
-    layout = replace(file.header.layout, shapes=shapes)
-
-    if not all_diagonal:
-        return _MergeInput(model, layout, load(file.path).select(list(stored_names)), file.header.provenance)
-    diagonal = file.tensors if file.header.structure == "diagonal" else load(file.path).diagonal()
-    return _MergeInput(model, layout, _RenamedTensors(diagonal, stored_names), file.header.provenance)
-
-
-def _fold_adapter(
-    model: Any, model_name: str, file: _FisherFile, all_diagonal: bool
-) -> tuple[Any, dict[str, str]]:
-    """Merge a PEFT model's adapter into its weights.
+    """Load a model, check that the Fisher is its own, and fold its adapter in, if it has one.
 
     Where an adapter adds to a weight, the sum has the same gradient as that weight, and so the same Fisher.
-
-    Returns:
-        The plain model, and a map from the names of its parameters to their names in the file.
     """
-    stored_names = list(file.header.layout.shapes)
-    parameters_before = dict(model.named_parameters())
-    config = model.active_peft_config
-    if config.is_prompt_learning:
+    model, _ = source.model(head, dtype="auto")
+    _refuse_unmergeable(model, source)
+
+    def fold() -> Any:
+        logger.info(f"The adapter {source.name} is merged as a change of its base model's weights.")
+        return fold_adapter(model)
+
+    # An adapter's file may also be for a copy of the model that had it folded in already.
+    is_of_adapter = bool(source.adapter and file.header.layout.shapes.keys() & dict(model.named_parameters()))
+    if is_of_adapter:
+        _check_covers_changed_weights(model.active_peft_config, source.name, file, all_diagonal)
+    elif source.adapter:
+        model = fold()
+
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    if check_fingerprint:
+        require_own_weights(file.header.provenance, fingerprint_of(parameters), file.path, source.name)
+
+    in_file = {id(parameters[name]): name for name in file.header.layout.shapes if name in parameters}
+    stored_names = {
+        slot_of(model, name): in_file[id(weight)]
+        for name, weight in parameters.items()
+        if id(weight) in in_file
+    }
+    unknown = [name for name in file.header.layout.shapes if name not in parameters]
+    return _MergeInput(fold() if is_of_adapter else model, file, stored_names, unknown)
+
+
+def _refuse_unmergeable(model: Any, source: Pretrained) -> None:
+    if getattr(model.config, "quantization_config", None):
         raise ArgumentError(
-            f"{model_name} learns a prompt, which is no change of weights.\nMerge other models."
+            f"{source.name} is quantized, and its codes cannot be averaged.\n"
+            "Merge the models as they were before, and quantize the result."
         )
-
-    # The file may also be for a copy of the model that had its adapter folded in already.
-    has_peft_names = any(name in parameters_before for name in stored_names)
-    if has_peft_names:
-        _check_covers_changed_weights(config, model_name, file, all_diagonal)
-
-    folded = model.merge_and_unload()
-    logger.info(f"The adapter {model_name} is merged as a change of its base model's weights.")
-    if not has_peft_names:
-        return folded, {name: name for name in stored_names}
-
-    names_after = {id(parameter): name for name, parameter in folded.named_parameters()}
-    renamed = {}
-    for stored in stored_names:
-        if stored not in parameters_before:
-            renamed[stored] = stored
-        elif name := names_after.get(id(parameters_before[stored])):  # the adapter's own weights are gone
-            renamed[name] = stored
-    return folded, renamed
+    if source.adapter and source.adapter.config.is_prompt_learning:
+        raise ArgumentError(
+            f"{source.name} learns a prompt, which is no change of weights.\nMerge other models."
+        )
+    if not source.adapter and hasattr(model, "peft_config"):
+        raise ArgumentError(
+            f"{source.name} has both a whole model and an adapter.\nMove the adapter to a folder of its own."
+        )
 
 
 def _check_covers_changed_weights(
@@ -208,23 +223,40 @@ def _check_covers_changed_weights(
         )
 
 
-def _match_states(inputs: Sequence[_MergeInput], model_names: Sequence[str]) -> AlignedStateDicts:
+def _match_states(
+    models: Sequence[Any], layouts: Sequence[Layout], names: Sequence[str]
+) -> AlignedStateDicts:
     try:
-        return AlignedStateDicts(
-            [entry.model.state_dict() for entry in inputs], [entry.layout for entry in inputs]
-        )
+        return AlignedStateDicts([model.state_dict() for model in models], layouts)
     except ShapeError as error:  # whose message calls the models by their indices
-        numbered = ", ".join(f"{name} ({index})" for index, name in enumerate(model_names))
+        numbered = ", ".join(f"{name} ({index})" for index, name in enumerate(names))
         error.add_note(ErrorLocation(numbered))
         raise
 
 
+def _set_aside_conflicts(
+    states: AlignedStateDicts, sources: Sequence[Pretrained], models: Sequence[Any]
+) -> None:
+    """Keep the first model's weights where a row means different things; refuse if they are to be merged."""
+    for cause, remedy, names in conflicts(sources, models):
+        if covered := [name for name in names if name in states.covered]:
+            raise ArgumentError(
+                f"{cause} So the rows of {abridge(covered)} cannot be merged.",
+                remedy=Phrase(
+                    "{remedy} Or keep the first model's, by leaving them out with {select}.", remedy=remedy
+                ),
+            )
+        states.mismatched |= dict.fromkeys(names)
+
+
 def _merge_into_first(
-    states: AlignedStateDicts, inputs: Sequence[_MergeInput], weights: Sequence[float] | None, damping: float
+    states: AlignedStateDicts,
+    fishers: Sequence[Metric | Mapping[str, Tensor]],
+    records: Sequence[Provenance],
+    weights: Sequence[float] | None,
+    damping: float,
 ) -> None:
     first_state = states.state_dicts[0]
-    fishers = [entry.fisher for entry in inputs]
-    records = [entry.provenance for entry in inputs]
     with torch.no_grad():
         for name, merged in merged_entries(states, fishers, records, weights, damping):
             if isinstance(merged, Tensor):
@@ -232,27 +264,16 @@ def _merge_into_first(
             del merged  # before the next one is computed
 
 
-def _log_remarks(models: Sequence[Any], first_name: str, states: AlignedStateDicts) -> None:
+def _log_remarks(model: Any, states: AlignedStateDicts, records: Sequence[Provenance]) -> None:
     """Log what the user may not expect of the merged model."""
-    for remark in states.remarks():
+    for remark in [*states.remarks(), *length_remarks(records)]:
         logger.info(remark)
-    if any(model.config.id2label != models[0].config.id2label for model in models):
-        logger.info(f"The models name their classes differently. The names of {first_name} are kept.")
+    if not any(record.positions for record in records):
+        logger.info("No file has a count of its tokens, so a model whose examples were longer has more say.")
 
     accounted_for = states.covered.keys() | states.mismatched.keys()
-    averaged = [name for name, _ in models[0].named_parameters() if name not in accounted_for]
+    averaged = [name for name, _ in model.named_parameters() if name not in accounted_for]
     if averaged:
         logger.info(
             f"{len(averaged)} parameters, such as {averaged[0]}, have no Fisher and get the plain average."
         )
-
-
-def _save(folder: Path, model: Any, source: Pretrained, head: str) -> None:
-    with atomic_write(folder, folder=True) as staging:
-        with quiet_transformers():
-            model.save_pretrained(staging)
-        try:
-            processor = source.image_processor() if head == "image-classification" else source.tokenizer()
-            processor.save_pretrained(staging)
-        except ModelError as error:
-            logger.info(Phrase("The folder gets the model alone. {error}", error=error.phrase))

@@ -159,6 +159,18 @@ def test_a_folder_loses_an_older_models_files_and_no_others(tmp_path):
     assert written == {"model.safetensors": "new", "config.json": "new", "notes.md": "old"}
 
 
+def test_a_metric_is_saved_only_over_another(tmp_path, script):
+    info = im.fisher(*script, "categorical")
+    save_file(script[0].state_dict(), path := tmp_path / "model.safetensors")
+    weights = path.read_bytes()
+    with pytest.raises(im.ArgumentError, match="is not a result that infometric wrote"):
+        info.save(path)
+    assert path.read_bytes() == weights
+    info.save(path, overwrite=True)
+    (2 * info).save(path)
+    assert im.load(path).trace() == 2 * info.trace()
+
+
 def test_a_report_from_python_replaces_only_a_report(tmp_path, script):
     info = im.fisher(*script, "categorical")
     with pytest.raises(im.ArgumentError, match=r"is not a report .*\n.* overwrite=True"):

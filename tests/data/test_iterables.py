@@ -177,7 +177,7 @@ def test_a_list_is_not_copied_and_is_noticed_to_shrink():
         (["a b", float("nan")], "^data, row 2: this item is of the type float"),
         (["a b", "\ud83d"], "^data, row 2: the text holds half"),
         ([{"text": "a b"}, {"id": 1}], "^data, row 2: the record has no key 'text'"),
-        ([[ASKED], [{"role": "Bob", "content": "Hi"}]], "^data, row 2: a message has the role 'Bob'"),
+        ([[ASKED], [{"from": "Bob", "value": "Hi"}]], "^data, row 2: a message has the role 'Bob'"),
         ([("a text", 1)], "^data, row 1: .* Name its parts"),
         ([{"a": "b c", "d": "e f"}], "Choose with text_column, and .* with answer_column"),
         ("Just one text. " * 100, "no such file or folder. Put a single text in a list"),

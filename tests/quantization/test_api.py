@@ -68,7 +68,7 @@ def test_a_folder_and_a_loaded_model_give_the_file_of_the_command(command, capfd
 
     # In a thread, where setting a signal handler would fail.
     keywords["fisher"] = 3 * im.load("fisher.safetensors")
-    with pytest.warns(im.InputWarning, match="was computed for model"), ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor() as pool:
         reused = pool.submit(im.quantize, model, texts, "reused.gguf", **keywords).result()
     assert reused.types == result.types
     assert reused.predicted_kl == pytest.approx(result.predicted_kl, rel=1e-4)

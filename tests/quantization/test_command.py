@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -133,6 +134,12 @@ def test_like_q8_0_is_no_worse_and_no_larger_than_q8_0(command):
     assert summary["predicted_kl"] == pytest.approx(summary["preset"]["predicted_kl"])
 
 
+def as_of_an_earlier_release(path):
+    info = im.load(path)
+    info.provenance = replace(info.provenance, positions=None, fingerprint={})
+    info.save(path)
+
+
 def test_a_saved_fisher_is_scaled_by_the_tokens_that_its_command_read(command):
     save(build("qwen"))
     command("fisher model texts.txt --max-length 4 --max-examples 3")
@@ -140,6 +147,9 @@ def test_a_saved_fisher_is_scaled_by_the_tokens_that_its_command_read(command):
     assert (summary["examples"], summary["tokens"], summary["stability"]) == (3, 9, None)
     assert "unknown" in summary["verdict"]
     Path("texts.txt").write_text("one text")
+    assert command.json(f"{QUICK} --fisher fisher.safetensors")["tokens"] == 9
+
+    as_of_an_earlier_release("fisher.safetensors")
     assert "a mean over 3 examples" in command.error(f"{QUICK} --fisher fisher.safetensors")
 
 
@@ -234,9 +244,10 @@ def test_a_saved_fisher_that_was_pooled_or_is_of_other_data_or_another_family(co
     once = command.json(f"{QUICK} --save-fisher part.safetensors")
     im.combine([im.load("part.safetensors")] * 2).save("fisher.safetensors")
     Path("twice.txt").write_text("\n".join([Path("texts.txt").read_text()] * 2))
-    result = command(f"{QUICK} --fisher fisher.safetensors".replace("texts", "twice"))
-    assert f" {once['predicted_kl']:.3g} +- " in result.stdout
-    assert "was computed on texts.txt" in result.stderr
+    line = f"{QUICK} --fisher fisher.safetensors"
+    assert f" {once['predicted_kl']:.3g} +- " in command(line).stdout
+    as_of_an_earlier_release("fisher.safetensors")
+    assert "was computed on texts.txt" in command.error(line.replace("texts", "twice"))
     command("fisher model texts.txt --structure margins --family gaussian --passes 1")
     assert "the Fisher of Gaussian" in command.error(f"{QUICK} --fisher fisher.safetensors")
 

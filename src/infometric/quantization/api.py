@@ -85,8 +85,8 @@ def quantize(
             ``{"token_embd": "Q8_0"}`` or ``"token_embd=Q8_0"``. The preset gets the same types.
         tokens: Compute the Fisher on evenly spaced examples with about this many tokens. The default is
             8,192, or all that are read if ``max_examples`` is given.
-        fisher: Use this Fisher, a file or a `Metric`, and compute none. Unless it comes from
-            ``save_fisher``, ``data`` must be what it was computed on, so that its tokens can be counted.
+        fisher: Use this Fisher, a file or a `Metric`, and compute none. It must be of the same
+            weights. If it does not record its tokens, ``data`` must be what it was computed on.
         save_fisher: Save the Fisher to this file, to reuse it for other sizes.
         files_only: Write no model, but two inputs for ``llama-quantize`` beside ``output``: the importance
             matrix and the list of types. The result's ``command`` then writes the model from them.

@@ -27,7 +27,7 @@ from infometric.metric.base import Metric, uncertainty_of
 from infometric.metric.margins import RowsAndColumns, as_stack
 from infometric.quantization.calibration_data import CalibrationBatches
 from infometric.quantization.request import TOKENS_PER_BATCH, QuantizeRequest
-from infometric.quantization.saved_fisher import SavedFisher, token_count_settings
+from infometric.quantization.saved_fisher import SavedFisher
 
 logger = logging.getLogger(__name__)
 
@@ -170,7 +170,7 @@ class Calibrator:
             pack = Option("pack", True)
             logger.info(Phrase("{pack} would use all of the text, in windows of that length.", pack=pack))
 
-        settings = workload.settings(placement) | token_count_settings(batches)
+        settings = workload.settings(placement)
         settings["parameters"] = "those that are quantized"
         settings["batch size"] = str(request.batch_size or f"about {TOKENS_PER_BATCH} tokens")
         provenance = info.provenance.noting(*map(request.vocabulary.spell, notes))

@@ -5,6 +5,8 @@ import torch
 from torch import nn
 
 import infometric as im
+from infometric.accumulate.margins import MarginsAccumulator
+from infometric.core.layout import Layout
 from infometric.engine.gradients.products import LinearGradient
 from infometric.metric import block_diagonal
 from tests import oracle
@@ -163,3 +165,34 @@ def test_the_bars_of_rows_and_columns_match_their_spread_over_seeds(passes, wide
     claimed = torch.stack([flat(run.margin_stderr()) for run in runs]).square().mean(0).sqrt()
     assert 0.85 < (claimed / real).median() < widest
     assert (claimed / real).quantile(0.05) > 0.7
+
+
+@pytest.mark.parametrize("structure", ["margins", "diagonal"])
+def test_a_gradient_that_is_not_finite_is_refused_by_name(structure):
+    model = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 3))
+    forward = lambda model, x: model[1]((0 * model[0](x)).sqrt())  # noqa: E731
+    with pytest.raises(im.NonFiniteError, match=r"gradient of 0\.(weight|bias) is NaN or infinite"):
+        im.fisher(model, torch.randn(5, 3), "categorical", structure=structure, forward=forward)
+
+
+def test_margins_beyond_the_range_of_float32_are_refused():
+    model = nn.Linear(3, 4)
+    with pytest.raises(im.NonFiniteError, match="beyond the range"):
+        im.fisher(model, 1e25 * torch.randn(5, 2, 3), "gaussian", structure="margins")
+
+
+def test_a_populations_sums_by_parameter_are_converted():
+    """Version 0.2 kept each parameter's sums apart, scaled by a power of two."""
+    each = torch.rand(9, 5)  # the margins of nine examples, for a weight of 2 x 3
+    state = {
+        "weight": torch.tensor(9.0),
+        "squares/w/0": each.sum(0) * 2.0**70,
+        "squares/w/counts": torch.tensor([-70, 3]),
+        "fourths/w/0": each.square().sum(0) * 2.0**100,
+        "fourths/w/counts": torch.tensor([-100, 3]),
+    }
+    accumulator = MarginsAccumulator(Layout.of({"w": torch.zeros(2, 3)}), "population")
+    accumulator.load_state_dict(state)
+    info = accumulator.finalize(compute("margins", error="population").provenance)
+    torch.testing.assert_close(flat(info.margins()), each.mean(0))
+    torch.testing.assert_close(flat(info.margin_stderr()), each.std(0) / 3)

@@ -30,17 +30,17 @@ def waits_per_batch(simulation, name, batches, **options):
     return {place: count / batches for place, count in (counts[1] - counts[0]).items()}
 
 
-@pytest.mark.parametrize("structure", ["diagonal", "margins"])
 @pytest.mark.parametrize("name", MODELS)
-def test_a_backward_pass_in_parts(name, structure, simulation, monkeypatch):
-    """A large model's is handed over so, and each part is a wait."""
+def test_a_backward_pass_in_parts(name, simulation, monkeypatch):
+    """A large model's is handed over so. Each part is a wait for a diagonal, and none is for margins."""
     monkeypatch.setattr(
         backward.FastPath,
         "_buffer_capacity",
         lambda path: path.elements_per_direction // backward._FLUSHES_PER_PASS,
     )
-    waits = waits_per_batch(simulation, name, 1, structure=structure)
-    assert backward._FLUSHES_PER_PASS <= sum(waits.values()) <= 20, waits
+    diagonal, margins = (waits_per_batch(simulation, name, 1, structure=s) for s in ("diagonal", "margins"))
+    assert backward._FLUSHES_PER_PASS <= sum(diagonal.values()) <= 20, diagonal
+    assert sum(margins.values()) <= sum(diagonal.values()) - backward._FLUSHES_PER_PASS + 1, margins
 
 
 def test_adaptive_on_a_classifier(simulation):

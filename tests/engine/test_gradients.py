@@ -1,5 +1,7 @@
 """The faster code paths of large layers, against their gradients materialised in float64."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -23,6 +25,20 @@ def product(directions, transposed, positions=2, height=601):
     return LinearGradient(grad_output, input, transposed), dense.mT if transposed else dense
 
 
+def padded(directions, transposed, in_use):
+    """Each example has gradients at a range of its positions, and only in its last features."""
+    gradient, _ = product(directions, transposed, positions=5)
+    mask = torch.tensor([[position in own for position in range(5)] for own in in_use])
+    gradient.grad_output.mul_(mask[:, None, :, None])[..., :100] = 0
+    dense = torch.einsum("kbgto,bgti->kbgoi", gradient.grad_output.double(), gradient.input[0].double())
+    return gradient.trimmed(), dense.mT if transposed else dense
+
+
+def test_positions_without_a_gradient_are_dropped():
+    assert padded(2, False, [[1], [], [1]])[0].is_outer_product
+    assert padded(2, False, [[1, 2], [], [3]])[0].input.shape[3] == 3
+
+
 def routed(directions, transposed):
     grad_output = torch.randn(directions, len(KEYS), 300)
     input = torch.randn(len(KEYS), 250)
@@ -36,7 +52,16 @@ def routed(directions, transposed):
 
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("noise", [None, (0.5,), (0.0, 0.5, torch.tensor([1.0, 0.0, 2.0]), 0.25)])
-@pytest.mark.parametrize("form", [product, routed, lambda *args: product(*args, positions=400, height=60)])
+@pytest.mark.parametrize(
+    "form",
+    [
+        product,
+        routed,
+        partial(product, positions=400, height=60),
+        partial(padded, in_use=[[0, 1], [], [2, 4]]),
+        partial(padded, in_use=[[3], [3], [3]]),
+    ],
+)
 def test_powers_and_margins(form, noise, transposed):
     gradient, dense = form(len(noise) if noise else 2, transposed)
     absmax = AbsMaxima({"": gradient})

@@ -153,7 +153,7 @@ class MarginsAccumulator(DiagonalAccumulator):
 
     def _margins_of(self, chunk: GradientChunk, name: str) -> list[Tensor]:
         """One parameter's row sums and column sums, each ``(K, B, n)``."""
-        sides = chunk.gradients[name].margins(self._stack_shapes[name], chunk.absmax)
+        sides = chunk.gradients[name].trimmed().margins(self._stack_shapes[name], chunk.absmax)
         return [side.flatten(2) for side in sides]
 
     def _flat_margins(self, chunk: GradientChunk) -> Iterator[tuple[list[str], Tensor]]:

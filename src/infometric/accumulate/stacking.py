@@ -42,7 +42,7 @@ def add_powers(powers: PowerSums, terms: Mapping[str, PowerTerm]) -> dict[str, T
         squares.open_term()
         if fourths is not None:
             fourths.open_term()
-        single_traces = gradient.add_powers(powers, squares, fourths)
+        single_traces = gradient.trimmed().add_powers(powers, squares, fourths)
         if single_traces is not None:
             traces[names[0]] = single_traces
     return traces

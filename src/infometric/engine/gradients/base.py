@@ -65,6 +65,10 @@ class Gradient(ABC):
     def times_power_of_two(self, exponent: int) -> Self:
         """The gradients times ``2**exponent``."""
 
+    def trimmed(self) -> Self:
+        """The same gradients, without any parts that are zero and can be dropped cheaply."""
+        return self
+
     def merge(self, uses: list["Gradient"]) -> "Gradient | None":
         """The sum of ``uses``, which include this one, if this form can represent it. Otherwise None."""
         return None
@@ -148,7 +152,7 @@ class Gradient(ABC):
         selections = []
         for first in range(0, batch_size, examples_per_tile):
             examples = slice(first, first + examples_per_tile)
-            selections.append((examples, self.select(examples)))
+            selections.append((examples, self.select(examples).trimmed()))
 
         for start in range(0, size, span_length):
             span = slice(start, start + span_length)

@@ -24,6 +24,7 @@ from infometric.engine.gradients.base import Gradient, StackShape, Tile
 from infometric.engine.powers import FEW_DIRECTIONS, AbsMaxOf, PowerSums
 
 _LARGE_MATRIX = 2**16  # with at least this many elements, a call's overhead is small beside its work
+_SAMPLED_FEATURES = 32
 _SAFE_EXPONENT = 24  # factors whose largest magnitude is within 2**-24 to 2**24 have Gram matrices in range
 
 
@@ -97,6 +98,20 @@ class LinearGradient(FactoredGradient):
         width = columns.shape[4]
         return width if groups == 1 else groups * rows.shape[4] * width
 
+    def trimmed(self) -> Self:
+        """Drop the leading and trailing positions at which ``grad_output`` is zero in every example.
+
+        Those are padding, and in a classifier's last layer all but the pooled token. Looking for them would
+        make an accelerator wait, and is not worth its time for a small matrix.
+        """
+        positions, out_features = self.grad_output.shape[3:]
+        is_large = out_features * self.input.shape[4] >= _LARGE_MATRIX
+        if not (positions > 1 and is_large and self.grad_output.is_cpu):
+            return self
+
+        kept = _nonzero_span(self.grad_output)
+        return replace(self, grad_output=self.grad_output[..., kept, :], input=self.input[..., kept, :])
+
     def dense(self, span: slice = slice(None)) -> Tensor:
         rows, columns = self.factors
         if rows.shape[2] == 1:  # with several groups, the span is the whole weight
@@ -111,12 +126,15 @@ class LinearGradient(FactoredGradient):
         return _multiply(rows, columns).mul_(row_scales.mT).mul_(column_scales).flatten(2)
 
     def tiles(self, like: Tensor, alignment: int = 1) -> Iterator[Tile]:
-        directions, _, groups = self.grad_output.shape[:3]
+        directions, batch_size, groups = self.grad_output.shape[:3]
         if self.in_float16 or groups > 1 or not prefers_single_example_tiles(directions, like):
             return super().tiles(like, alignment)
 
-        rows, columns = (factor[:, :, 0].unbind(1) for factor in self.factors)
-        return single_example_tiles(list(zip(range(len(rows)), rows, columns, strict=True)), alignment)
+        examples = []
+        for number in range(batch_size):
+            rows, columns = self.select(slice(number, number + 1)).trimmed().factors
+            examples.append((number, rows[:, 0, 0], columns[:, 0, 0]))
+        return single_example_tiles(examples, alignment)
 
     def add_powers(self, powers: PowerSums, squares: FlatSum, fourths: FlatSum | None) -> Tensor | None:
         """See `Gradient.add_powers`. The powers of one outer product are the outer product of the powers."""
@@ -218,6 +236,21 @@ def single_example_tiles(
             for direction, target in enumerate(targets):
                 torch.mm(left[direction, start:stop], right[direction], out=target)
             yield example, span, upcast(tile)
+
+
+def _nonzero_span(grad_output: Tensor) -> slice:
+    """The positions from the first to the last at which ``grad_output (..., T, out)`` is not zero.
+
+    A few features usually show that the two ends are in use, so that the others need not be read.
+    """
+    by_position = grad_output.movedim(3, 0)
+    ends = by_position[:: len(by_position) - 1, ..., :_SAMPLED_FEATURES]
+    if all(ends.flatten(1).any(1).tolist()):
+        return slice(None)
+
+    largest = torch.maximum(grad_output.amax(4), -grad_output.amin(4))
+    in_use = largest.flatten(0, 2).any(0).nonzero()[:, 0].tolist() or [0]
+    return slice(in_use[0], in_use[-1] + 1)
 
 
 def _addmm_(total: Tensor, left: Tensor, right: Tensor, alpha: float) -> None:

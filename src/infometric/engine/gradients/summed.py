@@ -45,6 +45,9 @@ class GradientSum(Gradient):
     def select(self, examples: slice) -> Self:
         return replace(self, parts=tuple(part.select(examples) for part in self.parts))
 
+    def trimmed(self) -> Self:
+        return replace(self, parts=tuple(part.trimmed() for part in self.parts))
+
     def bound(self, absmax: AbsMaxOf) -> float:
         return sum(part.bound(absmax) for part in self.parts)
 

@@ -88,9 +88,13 @@ def test_a_large_mean_of_the_inputs_cancels_in_bfloat16(transposed):
 
 
 @pytest.mark.parametrize("scale", [1e-15, 1e15])
-def test_the_two_sides_may_be_of_any_size(scale):
+@pytest.mark.parametrize("positions", [1, 2, 9])
+def test_the_two_sides_may_be_of_any_size(scale, positions):
     torch.manual_seed(0)
-    model, inputs = nn.Sequential(nn.Linear(16, 16, bias=False), nn.Linear(16, 3)), torch.randn(4, 2, 16)
+    model, inputs = (
+        nn.Sequential(nn.Linear(16, 16, bias=False), nn.Linear(16, 3)),
+        torch.randn(4, positions, 16),
+    )
     options = {"structure": "margins", "estimator": im.Exact(), "params": "0.*"}
     expected = flat(im.fisher(model, inputs, "categorical", **options).margins())
     forward = lambda model, x: model[1](model[0](x * scale**2) / scale**2)  # noqa: E731

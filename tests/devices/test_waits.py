@@ -17,13 +17,13 @@ MODELS = {
 
 
 def waits_per_batch(simulation, name, batches, **options):
-    """What as many batches again add to a run, which leaves out its checks and its conclusion."""
+    """What a third lot of batches adds to a run, which leaves out its checks and its conclusion."""
     model, mask = MODELS[name]().cuda(), (torch.arange(12) < torch.tensor([[12], [7], [3]])).long().cuda()
     data = [
         {"input_ids": torch.randint(40, mask.shape).cuda(), "attention_mask": mask} for _ in range(batches)
     ]
     counts = []
-    for repeats in (1, 2):
+    for repeats in (2, 3):
         with simulation.host_waits() as waits:
             im.fisher(model, repeats * data, "categorical", **options)
         counts.append(waits)

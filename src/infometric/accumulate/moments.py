@@ -136,7 +136,10 @@ class MomentAccumulator(Accumulator):
                 ldexp_(mean, squares.exponent)
 
             means[name] = self.layout.cast(mean).view(shape)
-            if not means[name].sum().isfinite():
+
+        totals = torch.stack([mean.sum() for mean in means.values()]).tolist() if means else []
+        for name, total in zip(means, totals, strict=True):
+            if not math.isfinite(total):
                 raise NonFiniteError(
                     f"The information of {name} is beyond the range of {self.layout.dtype}.", remedy=RESCALE
                 )

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from infometric.core.memory import tile_size
-from infometric.core.numerics import ldexp, ldexp_, upcast
+from infometric.core.numerics import cast_like, ldexp, ldexp_, to_float64, upcast
 from infometric.core.sums import FlatSum
 from infometric.engine.gradients.base import Gradient, StackShape, Tile
 from infometric.engine.powers import FEW_DIRECTIONS, AbsMaxOf, PowerSums
@@ -159,6 +159,9 @@ class LinearGradient(FactoredGradient):
         rows, columns = self.factors
         groups, positions, height = rows.shape[2:]
         width = columns.shape[4]
+        if positions == 1 and shape == (groups, height, width):
+            return _outer_product_margins(rows, columns), _outer_product_margins(columns, rows)
+
         gram_is_cheaper = 2 * positions * (height + width) <= height * width
         if shape != (groups, height, width) or self.in_float16 or not gram_is_cheaper:
             return super().margins(shape, absmax)
@@ -171,7 +174,7 @@ class LinearGradient(FactoredGradient):
             columns = ldexp(columns, -column_exponent)
             exponent = row_exponent + column_exponent
 
-        if rows.dtype == torch.bfloat16 and positions > 1:
+        if rows.dtype == torch.bfloat16:
             if self.transposed:
                 columns, rows = _centre_input(columns, rows)
             else:
@@ -310,14 +313,18 @@ def _centre_input(grad_output: Tensor, input: Tensor) -> tuple[Tensor, Tensor]:
     return grad_output, input
 
 
+def _outer_product_margins(left: Tensor, right: Tensor) -> Tensor:
+    """The squared norm of each row of ``left.mT @ right``, for factors with one position."""
+    left = upcast(left[..., 0, :])
+    right_norm = torch.linalg.vector_norm(to_float64(right), dim=4)  # whose squares float32 may not hold
+    return (left * cast_like(right_norm, left)).square_()
+
+
 def _squared_row_norms(left: Tensor, right: Tensor, exponent: int) -> Tensor:
     """The squared norm of each row of ``2**exponent * left.mT @ right``, without forming that product.
 
     For a column ``a`` of ``left``, it is ``a^T (right right^T) a``, scaled.
     """
-    if left.shape[3] == 1:
-        return upcast(left[..., 0, :]).square() * ldexp_(upcast(right).square().sum(4), 2 * exponent)
-
     gram = ldexp_(right @ right.mT, 2 * exponent)
     width = max(1, tile_size(left.device) // left.shape[:4].numel())
     norms = [upcast(gram @ block).mul_(block).sum(3) for block in left.split(width, 4)]

@@ -56,14 +56,15 @@ def launch(job, precision, form, shape):
     rows, columns = (torch.zeros(directions, examples, 1, positions, n, dtype=dtype) for n in (height, width))
     offsets = torch.zeros(1, examples + 1, dtype=torch.int64) if form == "routed" else None
     lookup = Lookup(columns[:, :, 0].float(), torch.zeros(examples, height, dtype=torch.int32))
-    operands = Operands(rows, columns, offsets, lookup if form == "tied" else None)
+    scales = torch.ones(directions, examples) if precision == "float16" and form != "routed" else None
+    operands = Operands(rows, columns, offsets, lookup if form == "tied" else None, scales)
     if job == "margins":
         products.margins(operands)
         return
 
     noise = torch.ones(directions, examples) if job == "noise" else None
-    squares, fourths = torch.zeros(2, height * width)
-    products.add_powers(operands, 1.0, noise, squares, None if job == "squares" else fourths)
+    sums = torch.zeros(1 if job == "squares" else 2, height * width).unbind()
+    products.add_powers(operands, 1.0, noise, sums, [0.0] * len(sums))
 
 
 def resources(program):

@@ -56,7 +56,8 @@ def tied(device, dtype):
     slots = torch.full((2, 131), -1, dtype=torch.int32, device=device)
     slots[0, [0, 130, 64]] = slots.new_tensor([3, 0, 1])
     slots[1, 130] = 2
-    return Operands(operands.rows, operands.columns, None, Lookup(torch.randn(2, 2, 4, 24).to(device), slots))
+    lookup = Lookup(torch.randn(2, 2, 4, 24, device=device), slots)
+    return Operands(operands.rows, operands.columns, None, lookup, torch.rand(2, 2, device=device).T)
 
 
 def gradients(operands):
@@ -66,6 +67,8 @@ def gradients(operands):
     for k, b, g in product(*map(range, rows.shape[:3])):
         own = slice(None) if operands.offsets is None else slice(*operands.offsets[g, b : b + 2].tolist())
         result[k, b, g] = rows[k, b, g, own].T @ columns[k, b, g, own]
+        if operands.scales is not None:
+            result[k, b, g] *= operands.scales[k, b].item()
         for row, slot in enumerate(operands.lookup.slots[b].tolist() if operands.lookup else []):
             if slot >= 0:
                 result[k, b, g, row] += operands.lookup.values[k, b, slot].cpu()
@@ -84,14 +87,15 @@ def check_powers(kernels, operands, error, scale=0.25, tolerance=2e-5):
     squares, fourths = before.to(operands.rows.device, copy=True)
 
     weights = noise.to(squares) if error == "dataset" else None
-    traces = kernels.add_powers(operands, scale, weights, squares, fourths if error else None)
-    assert_close(squares, before[0] + square.sum((0, 1)), tolerance)
+    sums, dithers = ([squares, fourths], [0.5, -0.25]) if error else ([squares], [0.5])
+    traces = kernels.add_powers(operands, scale, weights, sums, dithers)
+    assert_close(squares, 1.5 * before[0] + square.sum((0, 1)), tolerance)
     if error is None:
         assert traces is None
         return
 
     fourth = square.sum(0).square() if error == "population" else (noise[..., None] * square.square()).sum(0)
-    assert_close(fourths, before[1] + fourth.sum(0), tolerance)
+    assert_close(fourths, 0.75 * before[1] + fourth.sum(0), tolerance)
     assert_close(traces, square.sum(2), tolerance)
 
 

@@ -29,6 +29,7 @@ from infometric.core.numerics import RESCALE, float64_device, sum_dim_0, to_floa
 from infometric.core.provenance import ErrorMode, Provenance
 from infometric.core.sums import RunningSum
 from infometric.core.wording import Phrase
+from infometric.engine import kernels
 from infometric.engine.absmax import NON_FINITE_REMEDY
 from infometric.engine.gradients import DenseGradient, Gradient
 from infometric.metric.block_diagonal import BlockDiagonal
@@ -153,7 +154,7 @@ class MarginsAccumulator(DiagonalAccumulator):
 
     def _margins_of(self, chunk: GradientChunk, name: str) -> list[Tensor]:
         """One parameter's row sums and column sums, each ``(K, B, n)``."""
-        sides = chunk.gradients[name].trimmed().margins(self._stack_shapes[name], chunk.absmax)
+        sides = kernels.margins(chunk.gradients[name].trimmed(), self._stack_shapes[name], chunk.absmax)
         return [side.flatten(2) for side in sides]
 
     def _flat_margins(self, chunk: GradientChunk) -> Iterator[tuple[list[str], Tensor]]:

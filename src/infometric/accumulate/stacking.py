@@ -14,6 +14,7 @@ from torch import Tensor
 from infometric.core.compat import foreach_mul
 from infometric.core.memory import tile_size
 from infometric.core.sums import FlatSum
+from infometric.engine import kernels
 from infometric.engine.gradients import DenseGradient, Gradient
 from infometric.engine.powers import PowerSums
 
@@ -42,7 +43,7 @@ def add_powers(powers: PowerSums, terms: Mapping[str, PowerTerm]) -> dict[str, T
         squares.open_term()
         if fourths is not None:
             fourths.open_term()
-        single_traces = gradient.trimmed().add_powers(powers, squares, fourths)
+        single_traces = kernels.add_powers(gradient.trimmed(), powers, squares, fourths)
         if single_traces is not None:
             traces[names[0]] = single_traces
     return traces

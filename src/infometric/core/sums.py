@@ -158,7 +158,7 @@ class FlatSum(RunningSum):
         buffers = [total.buffer for total in sums]
         rows = list(terms.to(buffers[0]).unbind())
 
-        dithers = [total._dither for total in sums]
+        dithers = [total.dither for total in sums]
         if any(dithers):
             foreach_add_(rows, foreach_mul(buffers, dithers))
         foreach_add_(buffers, rows)
@@ -180,13 +180,13 @@ class FlatSum(RunningSum):
         if self._adds_directly(device):
             yield target
         elif device == target.device:
-            term = target * self._dither
+            term = target * self.dither
             yield term
             target += term
         else:
             term = torch.zeros_like(target, device=device)
             yield term
-            target += term.to(target.device).add_(target, alpha=self._dither)
+            target += term.to(target.device).add_(target, alpha=self.dither)
 
     def add_rows(self, index: Tensor, rows: Tensor, factor: float) -> None:
         """View the sum as a matrix, and add ``factor * rows`` to its rows ``index``, touching no others.
@@ -198,12 +198,10 @@ class FlatSum(RunningSum):
         """
         matrix = self.buffer.view(-1, rows.shape[1])
         index = index.to(self.buffer.device)
-        if self._dither:
+        if self.dither:
             # Each row must be dithered once, so duplicates are summed into one of them and the others zeroed.
             representatives = duplicate_representatives(index)
-            rows = (matrix[index] * self._dither).index_add_(
-                0, representatives, rows.to(matrix), alpha=factor
-            )
+            rows = (matrix[index] * self.dither).index_add_(0, representatives, rows.to(matrix), alpha=factor)
             is_representative = representatives == torch.arange(len(index), device=index.device)
             rows = rows * is_representative[:, None]
             factor = 1
@@ -218,10 +216,10 @@ class FlatSum(RunningSum):
 
     def _adds_directly(self, device: torch.device) -> bool:
         """Whether a term on ``device`` can be added to `buffer` without a temporary."""
-        return device == self.buffer.device and not self._dither
+        return device == self.buffer.device and not self.dither
 
     @property
-    def _dither(self) -> float:
+    def dither(self) -> float:
         """The fraction of the sum by which to shift the current term.
 
         The fractions are evenly spread quantiles of a normal distribution, in pairs of opposite sign.

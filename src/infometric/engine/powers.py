@@ -57,6 +57,7 @@ class PowerSums:
         absmax: Returns the largest magnitude in a tensor of the gradients.
 
     Attributes:
+        is_population: Whether the error bars are those of the population.
         noise_by_direction: The factor of each noisy direction. For the population, all the directions count
             as one, so this is ``{0: 1.0}``.
     """
@@ -68,8 +69,18 @@ class PowerSums:
             for direction, factor in enumerate(noise or [1.0])
             if isinstance(factor, Tensor) or factor != 0
         }
-        self._is_population = noise is None
+        self.is_population = noise is None
         self._cache: dict[Hashable, ScaledPowers] = {}
+        self._noise_tables: dict[torch.device, Tensor] = {}
+
+    def noise_table(self, like: Tensor) -> Tensor:
+        """Every direction's and example's noise factor, in float32 on the device of ``like (K, B, ...)``."""
+        if like.device not in self._noise_tables:
+            table = like.new_zeros(like.shape[:2], dtype=torch.float32)
+            for direction, factor in self.noise_by_direction.items():
+                table[direction].add_(factor.to(table) if isinstance(factor, Tensor) else factor)
+            self._noise_tables[like.device] = table
+        return self._noise_tables[like.device]
 
     def cached_powers(self, values: Tensor) -> "ScaledPowers":
         """The powers of ``values (K, B, ...)``. A layer's weight and bias share those of ``grad_output``."""
@@ -80,7 +91,7 @@ class PowerSums:
 
     def powers(self, values: Tensor, absmax: float) -> "ScaledPowers":
         """The powers of ``values (K, B, n)``, whose magnitudes are at most ``absmax``."""
-        sum_directions = self._is_population or len(values) == 1
+        sum_directions = self.is_population or len(values) == 1
         # The result must not refer to this object: that cycle would keep a batch alive until the next GC.
         return ScaledPowers(values, absmax, self.noise_by_direction, sum_directions)
 
@@ -95,7 +106,7 @@ class PowerSums:
         Error bars for the noise of random directions need only two digits, so bfloat16 will do where it is
         faster. The variance over the population is a difference of sums, and needs all the digits.
         """
-        if self._is_population or input.dtype != torch.float32 or len(input) < _COMPUTE_BOUND_EXAMPLES:
+        if self.is_population or input.dtype != torch.float32 or len(input) < _COMPUTE_BOUND_EXAMPLES:
             return input.dtype
         return torch.bfloat16 if _has_bfloat16_hardware(input.device) else input.dtype
 
@@ -121,7 +132,7 @@ class PowerSums:
             return None
 
         tile.square_()
-        if self._is_population:
+        if self.is_population:
             tile = sum_dim_0(tile)[None]
         _add_rows(squares, tile.flatten(0, 1))
         if fourths is None:

@@ -49,6 +49,11 @@ class Gradient(ABC):
         fields = vars(self).values()
         return [value for value in fields if isinstance(value, Tensor) and value.is_floating_point()]
 
+    @property
+    def device(self) -> torch.device:
+        """Where the gradients are."""
+        return next(value.device for value in vars(self).values() if isinstance(value, Tensor))
+
     @abstractmethod
     def dense(self, span: slice = slice(None)) -> Tensor:
         """Materialise a span of the P elements, as a new tensor ``(K, B, length)`` in float32 or wider."""
@@ -85,7 +90,7 @@ class Gradient(ABC):
         template = self.tensors[0]
         device = template.device
         dtype = squares.buffer.dtype
-        traces = _Traces(template.shape[1])
+        traces = Traces(template.shape[1])
 
         scaled = self.times_power_of_two(-squares.exponent // 2)
         tiles = scaled.tiles(template.new_empty(()).expand(len(squares.buffer)))
@@ -140,9 +145,13 @@ class Gradient(ABC):
             like: A tensor ``(P,)`` on the device of the work. Its values are not read.
             alignment: The spans end on multiples of this.
         """
+        return self.tiles_within(slice(0, len(like)), alignment)
+
+    def tiles_within(self, whole: slice, alignment: int = 1) -> Iterator[Tile]:
+        """`tiles` for one aligned span, in the way that serves every form."""
         directions, batch_size = self.tensors[0].shape[:2]
-        size = len(like)
-        capacity = tile_size(like.device)
+        size = whole.stop - whole.start
+        capacity = tile_size(self.device)
         alignment = math.lcm(alignment, self.alignment)
 
         num_spans = math.ceil(size * directions / capacity)
@@ -154,8 +163,8 @@ class Gradient(ABC):
             examples = slice(first, first + examples_per_tile)
             selections.append((examples, self.select(examples).trimmed()))
 
-        for start in range(0, size, span_length):
-            span = slice(start, start + span_length)
+        for start in range(whole.start, whole.stop, span_length):
+            span = slice(start, min(start + span_length, whole.stop))
             for examples, selected in selections:
                 yield examples, span, selected.dense(span)
 
@@ -199,7 +208,7 @@ class DenseGradient(Gradient):
         return _margins_of(self.values.square(), shape)
 
 
-class _Traces:
+class Traces:
     """Adds up the traces ``(noisy, b)`` of tiles, for all the B examples.
 
     Attributes:

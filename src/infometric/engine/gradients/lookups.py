@@ -84,7 +84,11 @@ class EmbeddingGradient(Gradient):
         targets = duplicate_representatives(self.index) + example_offsets
 
         values = self.values.flatten(1, 2)
-        summed = torch.zeros_like(values).index_add_(1, targets.flatten(), values)
+        summed = values.new_zeros(values.shape)
+        if values.is_cuda:  # where index_add_ adds by atomics, in an order that varies
+            summed.transpose(0, 1).index_put_((targets.flatten(),), values.transpose(0, 1), accumulate=True)
+        else:
+            summed.index_add_(1, targets.flatten(), values)
         return replace(self, values=summed.view(self.values.shape))
 
     def select(self, examples: slice) -> Self:

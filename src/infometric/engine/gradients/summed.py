@@ -31,6 +31,10 @@ class GradientSum(Gradient):
     def tensors(self) -> list[Tensor]:
         return [tensor for part in self.parts for tensor in part.tensors]
 
+    @property
+    def device(self) -> torch.device:
+        return self.parts[0].device
+
     def dense(self, span: slice = slice(None)) -> Tensor:
         # Embeddings come last, because they can add their few rows to a tile without making one.
         first, *others = sorted(self.parts, key=lambda part: isinstance(part, EmbeddingGradient))

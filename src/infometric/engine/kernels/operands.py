@@ -35,13 +35,15 @@ class Operands:
         columns: The other factor, ``(K, B, G, T, width)``, of the same dtype.
         offsets: For routed positions, ``(G, B + 1)``. The factors are then the same for all examples and
             matrices, and example b has the positions ``offsets[matrix, b] <= t < offsets[matrix, b + 1]``.
-        lookup: A further term.
+        lookup: A term that is added to the products.
+        scales: Factors on the products, in float32, ``(K, B)``.
     """
 
     rows: Tensor
     columns: Tensor
     offsets: Tensor | None = None
     lookup: Lookup | None = None
+    scales: Tensor | None = None
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -49,19 +51,17 @@ class Operands:
         return self.rows.shape[2], self.rows.shape[4], self.columns.shape[4]
 
     @property
-    def in_tf32(self) -> bool:
-        """Whether the factors are in float32, and torch is set to multiply that in TF32."""
-        return self.rows.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    def precision(self) -> str:
+        """The name of the factors' dtype, or "TF32" if that is float32 and torch is set to round it so."""
+        if self.rows.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            return "TF32"
+        return str(self.rows.dtype).removeprefix("torch.")
 
     @property
     def variant(self) -> str:
         """A description of all that makes a kernel compile differently."""
-        words = ["TF32" if self.in_tf32 else str(self.rows.dtype).removeprefix("torch.")]
-        if self.offsets is not None:
-            words.append("routed")
-        if self.lookup is not None:
-            words.append("tied")
-        return ", ".join(words)
+        parts = {"routed": self.offsets, "tied": self.lookup, "scaled": self.scales}
+        return ", ".join([self.precision, *(word for word, part in parts.items() if part is not None)])
 
     def select(self, examples: slice) -> Self:
         """The gradients of a range of examples."""
@@ -71,15 +71,20 @@ class Operands:
         lookup = self.lookup
         if lookup is not None:
             lookup = Lookup(lookup.values[:, examples], lookup.slots[examples])
-        return type(self)(self.rows[:, examples], self.columns[:, examples], offsets, lookup)
+        scales = None if self.scales is None else self.scales[:, examples]
+        return type(self)(self.rows[:, examples], self.columns[:, examples], offsets, lookup, scales)
 
     def narrow(self, span: slice) -> Self:
         """A span of the flattened stack: some rows of a single matrix, or else some whole matrices."""
         matrices, height, width = self.shape
+        if span == slice(0, matrices * height * width):
+            return self
         if matrices > 1:
             kept = slice(span.start // (height * width), span.stop // (height * width))
             offsets = None if self.offsets is None else self.offsets[kept]
-            return type(self)(self.rows[:, :, kept], self.columns[:, :, kept], offsets)
+            return replace(
+                self, rows=self.rows[:, :, kept], columns=self.columns[:, :, kept], offsets=offsets
+            )
 
         kept = slice(span.start // width, span.stop // width)
         lookup = None if self.lookup is None else Lookup(self.lookup.values, self.lookup.slots[:, kept])

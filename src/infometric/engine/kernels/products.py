@@ -4,6 +4,8 @@ The tiles are fixed, since tuning them by timing would change the order of the s
 spill no registers, and fit the 99 KiB of shared memory that a block has on sm_86 and sm_89.
 """
 
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -29,60 +31,65 @@ class Tiling(NamedTuple):
     stages: int
 
 
-# By the precision of the product. `add_powers` keeps up to four tiles in registers, and `margins` one.
-_POWER_TILINGS = {
-    "half": Tiling(128, 64, 64, 8, 4),
-    "tf32": Tiling(128, 64, 16, 8, 3),
-    "float32": Tiling(64, 64, 16, 8, 3),
-}
+# By the precision of the product. `margins` keeps one tile in registers, and `add_powers` up to three.
 _MARGIN_TILINGS = {
-    "half": Tiling(128, 128, 64, 8, 3),
-    "tf32": Tiling(128, 128, 16, 8, 3),
+    "bfloat16": Tiling(128, 128, 64, 8, 3),
+    "float16": Tiling(128, 128, 64, 8, 3),
+    "TF32": Tiling(128, 128, 16, 8, 3),
     "float32": Tiling(128, 64, 16, 8, 3),
 }
+_POWER_TILINGS = {
+    "bfloat16": Tiling(128, 64, 64, 8, 4),
+    "float16": Tiling(128, 64, 64, 8, 4),
+    "TF32": Tiling(128, 64, 16, 8, 3),
+    "float32": Tiling(64, 64, 16, 4, 3),
+}
+_POPULATION_STEP = 32  # its error bars keep a fourth tile, which leaves fewer registers for a step
 
 
 def add_powers(
-    operands: Operands, scale: float, noise: Tensor | None, squares: Tensor, fourths: Tensor | None
+    operands: Operands, scale: float, noise: Tensor | None, sums: Sequence[Tensor], dithers: Sequence[float]
 ) -> Tensor | None:
-    """Add the squares and fourth powers of ``scale`` times the gradients to two sums.
+    """Add the squares of ``scale`` times the gradients to one sum, and their fourth powers to another.
 
     Args:
         operands: The gradients ``g (K, B, P)``.
         scale: A factor that brings their fourth powers into float32's range.
-        noise: The weight ``(K, B)`` of each ``g**4``. If None, ``fourths`` gets the square of each example's
-            ``(g**2).sum(0)``.
-        squares: A contiguous sum in float32, ``(P,)``.
-        fourths: Another, if there are error bars.
+        noise: The weight ``(K, B)`` of each ``g**4``. None is for the error bars of a population: the second
+            sum then gets the square of each example's ``(g**2).sum(0)``.
+        sums: Contiguous tensors ``(P,)`` in float32. Without error bars, there is only the first.
+        dithers: The `FlatSum.dither` of each.
 
     Returns:
-        With ``fourths``, the sums of squares over the P elements, ``(K, B)``. Otherwise None.
+        With two sums, the sums of squares over the P elements, ``(K, B)``. Otherwise None.
     """
     directions, examples = operands.rows.shape[:2]
     matrices, height, width = operands.shape
-    tiling = _POWER_TILINGS[_precision(operands)]
-    tiles = matrices * triton.cdiv(height, tiling.rows) * triton.cdiv(width, tiling.columns)
+    tiling = _POWER_TILINGS[operands.precision]
+    if len(sums) > 1 and noise is None:
+        tiling = tiling._replace(step=min(tiling.step, _POPULATION_STEP))
+    tiles = matrices * math.ceil(height / tiling.rows) * math.ceil(width / tiling.columns)
 
-    # A small matrix has too few tiles to occupy the GPU, so its examples are shared out among several sums.
+    # A small matrix has too few tiles to occupy the GPU, so its examples are shared out among several terms.
     steps = directions * _positions_per_matrix(operands) // tiling.step
     shares = max(1, min(examples, _BUSY_PROGRAMS // tiles, steps // _MIN_STEPS))
-    sums = [squares] if fourths is None else [squares, fourths]
-    partial_sums = None
+    terms = None
     if shares > 1 or not _aligned(width, *(total.data_ptr() for total in sums)):
-        partial_sums = squares.new_zeros(len(sums), shares, matrices * height, _padded(width))
-    targets = sums if partial_sums is None else partial_sums.unbind()
+        terms = sums[0].new_zeros(len(sums), shares, matrices * height, _padded(width))
+    targets = sums if terms is None else terms.unbind()
 
     traces = None
-    error_arguments: list[Tensor | None] = [None, None, None]
-    if fourths is not None:
-        traces = squares.new_empty(directions, examples, tiles)
-        error_arguments = [targets[1], traces, None if noise is None else noise.contiguous()]
-    arguments = (scale, targets[0], *error_arguments, directions)
+    error_arguments: tuple[Any, ...] = (None, None, None, None)
+    if len(sums) > 1:
+        traces = sums[0].new_empty(directions, examples, tiles)
+        error_arguments = (targets[1], dithers[1], traces, _contiguous(noise))
+    arguments = (directions, scale, targets[0], dithers[0], *error_arguments)
     _launch(programs.powers, (tiles, shares), tiling, operands, *arguments)
 
-    if partial_sums is not None:
-        for total, term in zip(sums, partial_sums.sum(1), strict=True):
-            total.view(-1, width).add_(term[:, :width])
+    if terms is not None:
+        for total, term, dither in zip(sums, terms.sum(1)[..., :width], dithers, strict=True):
+            matrix = total.view(-1, width)
+            matrix += term.add_(matrix, alpha=dither) if dither else term
     return None if traces is None else traces.sum(2)
 
 
@@ -90,9 +97,9 @@ def margins(operands: Operands) -> tuple[Tensor, Tensor]:
     """The row sums ``(K, B, G, height)`` and column sums ``(K, B, G, width)`` of ``g**2``."""
     directions, examples = operands.rows.shape[:2]
     matrices, height, width = operands.shape
-    tiling = _MARGIN_TILINGS[_precision(operands)]
-    tile_rows = triton.cdiv(height, tiling.rows)
-    tile_columns = triton.cdiv(width, tiling.columns)
+    tiling = _MARGIN_TILINGS[operands.precision]
+    tile_rows = math.ceil(height / tiling.rows)
+    tile_columns = math.ceil(width / tiling.columns)
 
     partial_size = directions * matrices * (tile_columns * height + tile_rows * width)
     at_once = max(1, tile_size(operands.rows.device) // partial_size)
@@ -112,8 +119,8 @@ def margins(operands: Operands) -> tuple[Tensor, Tensor]:
 def _launch(program: Any, grid: tuple[int, ...], tiling: Tiling, operands: Operands, *arguments: Any) -> None:
     _, examples, matrices, positions, height = operands.rows.shape
     lookup = operands.lookup
-    precision = _precision(operands)
-    if triton.knobs.runtime.interpret and operands.rows.dtype == torch.bfloat16:
+    precision = operands.precision
+    if precision == "bfloat16" and triton.knobs.runtime.interpret:
         precision = "float32"  # the interpreter would multiply the bits of bfloat16 as integers
 
     with torch.cuda.device_of(operands.rows):  # Triton launches on the current device
@@ -121,8 +128,9 @@ def _launch(program: Any, grid: tuple[int, ...], tiling: Tiling, operands: Opera
             _as_factor(operands.rows),
             _as_factor(operands.columns),
             None if lookup is None else _as_factor(lookup.values[:, :, None]),
-            None if operands.offsets is None else operands.offsets.contiguous(),
+            _contiguous(operands.offsets),
             None if lookup is None else lookup.slots.contiguous(),
+            _contiguous(operands.scales),
             examples,
             matrices,
             positions,
@@ -163,10 +171,8 @@ def _padded(features: int) -> int:
     return features + -features % _ALIGNMENT
 
 
-def _precision(operands: Operands) -> str:
-    if operands.rows.dtype != torch.float32:
-        return "half"
-    return "tf32" if operands.in_tf32 else "float32"
+def _contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
 
 
 def _positions_per_matrix(operands: Operands) -> int:

@@ -6,7 +6,8 @@ store as partial sums, never by atomics, so the same inputs give the same bits.
 
 A *factor* arrives as the tuple that `products` makes of it: its address, the strides of its directions,
 examples, matrices and positions, and its number of features. All are multiples of 16. No other argument is
-specialised, so neither a new shape nor a new length compiles a program again.
+specialised, so neither a new shape nor a new length compiles a program again. An offset into a tensor can
+pass 2**31, so each is computed in 64 bits.
 """
 
 import triton
@@ -14,7 +15,7 @@ import triton.language as tl
 
 _BAND = tl.constexpr(8)  # rows of tiles that advance together, which keeps their factors in the L2 cache
 
-_SHARED_ARGUMENTS = ["offsets", "slots", "examples", "matrices", "positions", "height", "width"]
+_SHARED_ARGUMENTS = ["offsets", "slots", "scales", "examples", "matrices", "positions", "height", "width"]
 
 
 @triton.jit(do_not_specialize=[*_SHARED_ARGUMENTS, "traces", "noise", "directions"])
@@ -24,17 +25,20 @@ def powers(
     lookup_factor,
     offsets,
     slots,
+    scales,
     examples,
     matrices,
     positions,
     height,
     width,
+    directions,
     scale,
     squares,
+    squares_dither,
     fourths,
+    fourths_dither,
     traces,
     noise,
-    directions,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
@@ -58,6 +62,9 @@ def powers(
         for direction in range(directions):
             place = (direction, example, matrix)
             gradient = _product(row_factor, column_factor, place, start, stop, rows, columns, STEP, PRECISION)
+            term = direction * tl.cast(examples, tl.int64) + example
+            if scales is not None:
+                gradient *= tl.load(scales + term)
             if slots is not None:
                 gradient += _looked_up(lookup_factor, slots, place, rows, columns, height)
             gradient *= scale
@@ -66,10 +73,7 @@ def powers(
             if fourths is None:
                 second += square
             else:
-                term = direction * examples + example
-                tl.store(
-                    traces + _wide(term) * tl.num_programs(0) + tl.program_id(0), tl.sum(tl.sum(square, 1))
-                )
+                tl.store(traces + term * tl.num_programs(0) + tl.program_id(0), tl.sum(tl.sum(square, 1)))
                 if noise is None:
                     diagonal += square
                 else:
@@ -81,12 +85,12 @@ def powers(
             fourth += diagonal * diagonal
 
     padded_width = column_factor[5]
-    first_row = (_wide(share) * matrices + matrix) * height
+    first_row = (share.to(tl.int64) * matrices + matrix) * height
     elements = (first_row + rows[:, None]) * padded_width + columns[None, :]
     inside = (rows[:, None] < height) & (columns[None, :] < padded_width)
-    _add(squares + elements, second, inside)
+    _add(squares + elements, second, squares_dither, inside)
     if fourths is not None:
-        _add(fourths + elements, fourth, inside)
+        _add(fourths + elements, fourth, fourths_dither, inside)
 
 
 @triton.jit(do_not_specialize=[*_SHARED_ARGUMENTS, "row_sums", "column_sums"])
@@ -96,6 +100,7 @@ def margins(
     lookup_factor,
     offsets,
     slots,
+    scales,
     examples,
     matrices,
     positions,
@@ -122,12 +127,14 @@ def margins(
 
     start, stop = _position_range(offsets, matrix, example, examples, positions)
     gradient = _product(row_factor, column_factor, place, start, stop, rows, columns, STEP, PRECISION)
+    if scales is not None:
+        gradient *= tl.load(scales + number // matrices)
     if slots is not None:
         gradient += _looked_up(lookup_factor, slots, place, rows, columns, height)
     square = gradient * gradient
 
-    row_sums += (_wide(number) * tl.cdiv(width, COLUMNS) + tile_column) * height
-    column_sums += (_wide(number) * tl.cdiv(height, ROWS) + tile_row) * width
+    row_sums += (number.to(tl.int64) * tl.cdiv(width, COLUMNS) + tile_column) * height
+    column_sums += (number.to(tl.int64) * tl.cdiv(height, ROWS) + tile_row) * width
     tl.store(row_sums + rows, tl.sum(square, 1), rows < height)
     tl.store(column_sums + columns, tl.sum(square, 0), columns < width)
 
@@ -166,17 +173,17 @@ def _product(
     left, left_stride, height = _open(row_factor, place)
     right, right_stride, width = _open(column_factor, place)
     steps = tl.arange(0, STEP)
-    left_elements = _wide(steps)[None, :] * left_stride + rows[:, None]
-    right_elements = _wide(steps)[:, None] * right_stride + columns[None, :]
+    left_elements = steps[None, :] * left_stride + rows[:, None]
+    right_elements = steps[:, None] * right_stride + columns[None, :]
 
     total = tl.full((rows.shape[0], columns.shape[0]), 0, tl.float32)
     for position in range(start, stop, STEP):
         exists = steps < stop - position
-        left_addresses = left + _wide(position) * left_stride + left_elements
-        right_addresses = right + _wide(position) * right_stride + right_elements
+        left_addresses = left + position * left_stride + left_elements
+        right_addresses = right + position * right_stride + right_elements
         a = tl.load(left_addresses, exists[None, :] & (rows[:, None] < height), other=0.0)
         b = tl.load(right_addresses, exists[:, None] & (columns[None, :] < width), other=0.0)
-        if PRECISION == "tf32":
+        if PRECISION == "TF32":
             total = tl.dot(_round_to_tf32(a), _round_to_tf32(b), total, input_precision="tf32")
         elif PRECISION == "float32":
             total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
@@ -189,9 +196,9 @@ def _product(
 def _looked_up(lookup_factor, slots, place, rows, columns, height):
     """One tile of a look-up's gradient."""
     values, stride, width = _open(lookup_factor, place)
-    slot = tl.load(slots + _wide(place[1]) * height + rows, rows < height, other=-1)[:, None]
+    slot = tl.load(slots + place[1] * tl.cast(height, tl.int64) + rows, rows < height, other=-1)[:, None]
     exists = (slot >= 0) & (columns[None, :] < width)
-    return tl.load(values + _wide(slot) * stride + columns[None, :], exists, other=0.0)
+    return tl.load(values + slot * stride + columns[None, :], exists, other=0.0)
 
 
 @triton.jit
@@ -199,8 +206,10 @@ def _open(factor, place):
     """The address of one gradient's part of a factor, the stride of its positions, and its features."""
     address, direction_stride, example_stride, matrix_stride, position_stride, features = factor
     direction, example, matrix = place
-    address += _wide(direction) * direction_stride + _wide(example) * example_stride
-    return address + _wide(matrix) * matrix_stride, position_stride, features
+    address += direction * tl.cast(direction_stride, tl.int64)
+    address += example * tl.cast(example_stride, tl.int64)
+    address += matrix * tl.cast(matrix_stride, tl.int64)
+    return address, tl.cast(position_stride, tl.int64), features
 
 
 @triton.jit
@@ -211,11 +220,6 @@ def _round_to_tf32(values):
 
 
 @triton.jit
-def _add(addresses, term, inside):
-    tl.store(addresses, tl.load(addresses, inside) + term, inside)
-
-
-@triton.jit
-def _wide(index):
-    """An index in 64 bits, since its product with a stride can pass 2**31."""
-    return tl.cast(index, tl.int64)
+def _add(addresses, term, dither, inside):
+    total = tl.load(addresses, inside)
+    tl.store(addresses, total + (term + dither * total), inside)

@@ -32,6 +32,7 @@ from infometric.data.records import (
     data_error,
     format_count,
 )
+from infometric.data.token_ids import split_documents
 
 _CHUNK_CHARACTERS = 2**16  # running text is tokenized in chunks of about this length
 _SAMPLED_CHARACTERS = 1000  # of each value, when the columns are chosen
@@ -118,7 +119,13 @@ class TextReader(ABC):
         for fields in rows:
             value = record_format.read(fields)
             label = None if label_index is None else fields.get(names[label_index])
-            yield Record(fields.row, value, label)
+            examples = (
+                split_documents(fields, value) if value and record_format.kind == "token ids" else [value]
+            )
+            if len(examples) > 1:
+                self.remarks["packed"] = "Rows are packed, and each of their documents is an example."
+            for example in examples:
+                yield Record(fields.row, example, label)
 
     def _remark_on_text_columns(self, names: list[str]) -> None:
         """Tell the user which columns were inferred."""

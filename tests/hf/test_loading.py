@@ -146,7 +146,7 @@ def test_merge_writes_a_folder_that_loads(command):
     states = [save(name, "GPT2LMHeadModel").state_dict() for name in "ab"]
     for name in "ab":
         command(f"fisher {name} texts.txt -o {name}.st")
-    assert "was computed for b" in command.error("merge a/ b.st ./b a.st -o out")
+    assert "was computed for other weights" in command.error("merge a/ b.st ./b a.st -o out")
     command("merge a a.st b b.st --weight 1 --weight 3 -o out")
     merged = transformers.AutoModelForCausalLM.from_pretrained("out")
     name = "transformer.wte.weight"

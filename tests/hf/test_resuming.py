@@ -10,7 +10,7 @@ FISHER = "fisher m texts.txt --device cpu --batch-size 1 --checkpoint-every 0"
 
 def test_a_run_resumes_after_an_upgrade_but_not_with_another_config(command, monkeypatch):
     model = save("m", "GPT2LMHeadModel")
-    monkeypatch.setattr("infometric.cli.computation.discard", lambda checkpoint: None)
+    monkeypatch.setattr("infometric.cli.computation.discard", lambda *_, **__: None)
     command(FISHER)
 
     monkeypatch.setattr("transformers.configuration_utils.__version__", "99.0.0")

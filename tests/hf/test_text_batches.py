@@ -40,7 +40,6 @@ def assert_same_bits(info, expected):
     assert torch.equal(oracle.flat(info.stderr()), oracle.flat(expected.stderr()))
 
 
-@pytest.mark.filterwarnings("ignore:1 example counted as zero")  # a window that holds no answer
 @pytest.mark.parametrize(
     ("records", "flags", "keywords"),
     [
@@ -123,11 +122,9 @@ def test_status_lines_go_to_the_logger_in_pythons_words(tokenizer, caplog):
         ),
     ],
 )
-def test_truncation_gives_a_warning_and_a_note(model, tokenizer, data, max_length, notes):
-    with pytest.warns(im.InputWarning) as caught:
-        batches = im.text_batches(data, tokenizer, 2, max_length)
-    assert [str(warning.message) for warning in caught] == notes
-    assert {warning.filename for warning in caught} == {__file__}
+@pytest.mark.filterwarnings("error")
+def test_a_cut_that_was_asked_for_gives_a_note(model, tokenizer, data, max_length, notes):
+    batches = im.text_batches(data, tokenizer, 2, max_length)
     assert list(im.fisher(model, list(batches), "categorical").notes) == notes
 
 

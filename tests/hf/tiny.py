@@ -25,7 +25,7 @@ def save(folder, architecture, **config):
     """A tiny model with its tokenizer. GPT-2's has no padding token, and pads on the left."""
     kind, gpt = getattr(transformers, architecture), architecture.startswith("GPT2")
     sizes = {"n_embd": 4, "n_layer": 1, "n_head": 2, "bos_token_id": 4, "eos_token_id": 4} if gpt else BERT
-    model = kind(kind.config_class(vocab_size=len(WORDS), max_position_embeddings=8, **sizes | config))
+    model = kind(kind.config_class(vocab_size=len(WORDS), **{"max_position_embeddings": 8} | sizes | config))
     model.save_pretrained(folder)
     words = Tokenizer(models.WordLevel({word: number for number, word in enumerate(WORDS)}, "[UNK]"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()

@@ -44,7 +44,7 @@ class CachedIterator:
         except StopIteration:
             self._exhausted = True
             return False
-        self._cache.append(_to_builtin(item))  # a generator may yield one object over and over
+        self._cache.append(to_builtin(item))  # a generator may yield one object over and over
         return True
 
 
@@ -86,10 +86,10 @@ class IterableRows:
         # Left in, these would reach a chat template, for example as arguments of a tool call.
         drop_none = self._is_dataset
         if not isinstance(item, Mapping):
-            return _to_builtin(item, drop_none)
+            return to_builtin(item, drop_none)
 
         # A column that is None stays: a row without a text is then left out, where a missing key is an error.
-        return {str(column): _to_builtin(value, drop_none) for column, value in item.items()}
+        return {str(column): to_builtin(value, drop_none) for column, value in item.items()}
 
 
 class StringRows:
@@ -183,15 +183,15 @@ def _is_data_frame(value: Any) -> bool:
     return hasattr(type(value), "columns") and hasattr(type(value), "shape")
 
 
-def _to_builtin(value: Any, drop_none: bool = False) -> Any:
+def to_builtin(value: Any, drop_none: bool = False) -> Any:
     """A deep copy in which tensors, arrays and tuples are lists, and their scalars are Python's."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, list | tuple):
-        return [_to_builtin(entry, drop_none) for entry in value]
+        return [to_builtin(entry, drop_none) for entry in value]
     if isinstance(value, Mapping):
         return {
-            str(key): _to_builtin(entry, drop_none)
+            str(key): to_builtin(entry, drop_none)
             for key, entry in value.items()
             if entry is not None or not drop_none
         }

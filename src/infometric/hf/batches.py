@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from infometric.core.errors import ErrorLocation, InfometricError, NonFiniteError
+import torch
+
+from infometric.core.errors import ErrorLocation, InfometricError, NonFiniteError, TooLargeError
 from infometric.core.wording import Option, Phrase
 from infometric.data.opening import Data
 from infometric.data.records import Record, format_count
@@ -54,7 +56,8 @@ class ExampleCounts:
             notes.append(f"{texts} of one token counted as zero: nothing is predicted.")
         if self.unanswered:
             examples = format_count(self.unanswered, "example")
-            notes.append(f"{examples} counted as zero: no answer lies within {max_length} tokens.")
+            cause = f"no answer lies within {max_length} tokens" if self.truncated else "there is no answer"
+            notes.append(f"{examples} counted as zero: {cause}.")
         return notes
 
 
@@ -98,6 +101,8 @@ class Batches:
         try:
             yield
         except Exception as error:
+            if self._current_rows and _is_out_of_memory(error):
+                raise self._memory_error() from error
             # Our other errors are about the model or the arguments, or name their row already.
             caused_by_batch = isinstance(error, NonFiniteError) or not isinstance(error, InfometricError)
             if self._current_rows and caused_by_batch:
@@ -106,7 +111,20 @@ class Batches:
                 error.add_note(ErrorLocation(f"{self._data.reader.path}, {rows}"))
             raise
 
+    def _memory_error(self) -> TooLargeError:
+        remedy = Phrase(
+            "Use a smaller {batch_size}, cut long texts with {max_length}, or select fewer with {params}.",
+            batch_size=Option("batch_size"),
+            max_length=Option("max_length"),
+        )
+        return TooLargeError(f"The memory ran out on a batch of {self._data.reader.path}.", remedy=remedy)
+
     def _record_groups(self) -> Iterator[list[Record]]:
         records = iter(self._data)
         while group := list(islice(records, self._batch_size)):
             yield group
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """The CPU's allocator raises a plain ``RuntimeError``."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)

@@ -3,10 +3,17 @@
 from collections.abc import Collection
 from typing import Any
 
+import torch
+
 from infometric.core.errors import ModelError
 from infometric.core.extras import require
 from infometric.core.wording import Option, Phrase
 from infometric.hf.options import HEADS, LANGUAGE_MODEL_HEADS
+
+_VISION_LANGUAGE = "AutoModelForImageTextToText"
+_CAUSAL_LM = "AutoModelForCausalLM"
+_AUTO_MODULE = "transformers.models.auto.modeling_auto"
+_ROUNDING = 0.02  # of a real change in the logits
 
 # For each head, the table that maps a config's model_type to the names of the classes with that head.
 _TABLES = {
@@ -50,9 +57,54 @@ def head_of_model(model: Any, model_name: str, requested: str | None) -> str:
     return requested
 
 
+def auto_class_name(config: Any, head: str, *, whole: bool = False) -> str:
+    """The Auto class that loads a config with a head. A vision-language model counts as a causal one.
+
+    ``AutoModelForCausalLM`` loads only the language model of some of those. With ``whole``, it is not used.
+    """
+    tables = require(_AUTO_MODULE, "hf", "A Hugging Face model")
+    remote_classes = getattr(config, "auto_map", {})
+    is_causal = config.model_type in getattr(tables, _TABLES["causal-lm"]) or _CAUSAL_LM in remote_classes
+    if head == "causal-lm" and _vision_language_class(config) and (whole or not is_causal):
+        return _VISION_LANGUAGE
+    return f"AutoModelFor{HEADS[head]}"
+
+
+def check_predicts_next_token(model: Any, model_name: str) -> None:
+    """Refuse a vision-language model whose tokens see those after them, as PaliGemma's prompts do."""
+    config = model.config.get_text_config()
+    if config is model.config:
+        return
+
+    token = config.vocab_size // 2
+    input_ids = torch.tensor([[token, token], [token, token + 1]], device=model.device)
+    try:
+        with torch.no_grad():
+            logits = model(input_ids=input_ids).logits[:, -2:].float()
+    except Exception:  # it may run only on a GPU; otherwise the run itself explains the error
+        return
+    first_change, last_change = (logits[0] - logits[1]).norm(dim=-1)
+    if first_change > _ROUNDING * last_change:
+        raise ModelError(
+            f"In {model_name}, the tokens of a text see those after them, so it does not predict them.",
+            remedy="Make its batches with its processor, and call im.fisher.",
+        )
+
+
+def _vision_language_class(config: Any) -> str | None:
+    """The name of the class that continues a text with images in it, if the config has one."""
+    if getattr(config, "is_encoder_decoder", False):
+        return None
+    if isinstance(remote_class := getattr(config, "auto_map", {}).get(_VISION_LANGUAGE), str):
+        return remote_class.rpartition(".")[2]
+    table = require(_AUTO_MODULE, "hf", "A Hugging Face model").MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    name: str | None = table.get(config.model_type)
+    return name
+
+
 def _matching_heads(config: Any, class_names: Collection[str]) -> list[str]:
     """The heads whose Auto class loads this config as one of the named classes."""
-    tables = require("transformers.models.auto.modeling_auto", "hf", "A Hugging Face model")
+    tables = require(_AUTO_MODULE, "hf", "A Hugging Face model")
     heads = []
     for head, auto_suffix in HEADS.items():
         # BART's class for translation is also its masked language model.
@@ -64,6 +116,8 @@ def _matching_heads(config: Any, class_names: Collection[str]) -> list[str]:
         remote_class = getattr(config, "auto_map", {}).get(f"AutoModelFor{auto_suffix}")
         if isinstance(remote_class, str):  # as in "modeling_custom.CustomForCausalLM"
             classes.add(remote_class.rpartition(".")[2])
+        if head == "causal-lm" and (vision_class := _vision_language_class(config)):
+            classes.add(vision_class)
 
         if not classes.isdisjoint(class_names):
             heads.append(head)

@@ -5,7 +5,7 @@ A head is the model's task, one of `options.HEADS`.
 
 import json
 import logging
-import math
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from infometric.core.errors import ArgumentError, ModelError
 from infometric.core.wording import Option, Phrase
 from infometric.data.opening import Data
 from infometric.hf.arrays import ArrayCollator, input_dtype
-from infometric.hf.heads import head_of_model
+from infometric.hf.heads import check_predicts_next_token, head_of_model
 from infometric.hf.images import ImageCollator, white_of_raw_images
 from infometric.hf.labels import LabelReader
 from infometric.hf.options import DataOptions, ModelOptions
@@ -29,6 +29,7 @@ from infometric.hf.pretrained import Pretrained
 from infometric.hf.question_answering import answer_spans
 from infometric.hf.workload import Workload
 from infometric.model.conventions import ModelConventions
+from infometric.model.text_batch import max_positions
 
 logger = logging.getLogger(__name__)
 
@@ -49,10 +50,7 @@ def load_workload(model_options: ModelOptions, data_options: DataOptions, data: 
         data_options.refuse_token_options()
 
     source = _LoadedModel(model_options) if model_options.is_loaded else _NamedModel(model_options)
-    _check_options(data_options, source.head)
-    if source.head not in _GENERATING_HEADS:
-        data = data_options.without_answers(data)
-    _check_kind_of_data(data, source.head, model_options.name)
+    data = _data_for(source, data_options, data)
 
     config = source.model.config
     family = model_options.family or _default_family(source.head, config)
@@ -71,6 +69,22 @@ def load_workload(model_options: ModelOptions, data_options: DataOptions, data: 
     return Workload(model_options, data_options, source.model, family, prepared, definition, forward)
 
 
+def prepare_without_weights(
+    model_options: ModelOptions, data_options: DataOptions, data: Data
+) -> tuple[PreparedData, Any]:
+    """Prepare text as `load_workload` does, from the model's config and tokenizer alone.
+
+    Returns:
+        The data, and the tokenizer. That is None for token ids if the model has none.
+    """
+    source = _EmptyModel(model_options)
+    data = _data_for(source, data_options, data)
+    tokenizer = None
+    with suppress(ModelError):  # which is raised again below if the data needs a tokenizer
+        tokenizer = source.tokenizer()
+    return _prepare_text(source, data_options, data, read_labels=None), tokenizer
+
+
 class _NamedModel:
     """A model that is loaded here from its name or folder, and so may be reconfigured."""
 
@@ -84,19 +98,24 @@ class _NamedModel:
                 model=self.name,
             )
             raise ArgumentError(cause, remedy="Leave it out.")
+        self.model, self.head = self._load(options)
+        if getattr(self.model.config, "use_cache", False):
+            self.model.config.use_cache = False
 
+    def _load(self, options: ModelOptions) -> tuple[Any, str]:
         dtype = getattr(torch, options.dtype) if options.dtype else None
-        self.model, self.head = self._files.model(options.head, dtype)
-        if dtype is None and input_dtype(self.model) != torch.float32:
+        model, head = self._files.model(options.head, dtype)
+        if head == "causal-lm":
+            check_predicts_next_token(model, self.name)
+        if dtype is None and input_dtype(model) != torch.float32:
             logger.info(
                 Phrase(
                     "The weights stay in {dtype}; {option} is more precise.",
-                    dtype=str(input_dtype(self.model)).removeprefix("torch."),
+                    dtype=str(input_dtype(model)).removeprefix("torch."),
                     option=Option("dtype", "float32"),
                 )
             )
-        if getattr(self.model.config, "use_cache", False):
-            self.model.config.use_cache = False
+        return model, head
 
     def tokenizer(self) -> Any:
         """The tokenizer, set up for padding. A classifier's config gets its padding token."""
@@ -115,6 +134,13 @@ class _NamedModel:
         if self._files.adapter:
             definition["adapter"] = self._files.adapter.definition
         return definition
+
+
+class _EmptyModel(_NamedModel):
+    """A named model that has its shapes, but no weights."""
+
+    def _load(self, options: ModelOptions) -> tuple[Any, str]:
+        return self._files.model_without_weights(options.head)
 
 
 class _LoadedModel:
@@ -148,6 +174,15 @@ class _LoadedModel:
 
 
 _ModelSource = _NamedModel | _LoadedModel
+
+
+def _data_for(source: _ModelSource, options: DataOptions, data: Data) -> Data:
+    """The data as this model reads it, after checking that the two go together."""
+    _check_options(options, source.head)
+    if source.head not in _GENERATING_HEADS:
+        data = options.without_answers(data)
+    _check_kind_of_data(data, source.head, source.name)
+    return data
 
 
 def _check_options(options: DataOptions, head: str) -> None:
@@ -231,7 +266,7 @@ def _prepare_text(
         data,
         source.head,
         source.name,
-        max_positions=_max_positions(source.model),
+        max_positions=max_positions(source.model),
         pad_token_id=max(0, _pad_token_id(source.model) or 0),  # some configs have -1
         read_labels=read_labels,
     )
@@ -251,16 +286,6 @@ def _needs_shifted_labels(source: _ModelSource, prepared: PreparedData) -> bool:
         return False
     conventions = ModelConventions.of(source.model)
     return conventions.is_causal and not conventions.shifts_labels
-
-
-def _max_positions(model: Any) -> float:
-    """The most tokens that a model takes. A learnt prompt uses up some of its positions."""
-    positions: int = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
-    if positions <= 0:
-        return math.inf
-    peft_config = getattr(model, "active_peft_config", None)
-    prompt_length: int = getattr(peft_config, "num_virtual_tokens", None) or 0
-    return positions - prompt_length
 
 
 def _pad_token_id(model: Any) -> int | None:

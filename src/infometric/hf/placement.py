@@ -6,12 +6,11 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from infometric.core import compat
 from infometric.core.errors import ArgumentError
@@ -21,12 +20,12 @@ from infometric.core.memory import format_bytes, free_host_memory, free_memory
 from infometric.core.wording import Option, Phrase
 from infometric.hf.arrays import input_dtype
 from infometric.hf.workload import Workload
+from infometric.model.uncut_texts import SAVED_ACTIVATIONS, UncutTexts
 
 logger = logging.getLogger(__name__)
 
 _WEIGHTS_SHARE = 0.8  # of a GPU's free memory, for the weights and the sums
 _ACTIVATIONS_SHARE = 0.5  # of what those leave; the rest is for logits and gradients
-_SAVED_ACTIVATIONS = 35  # elements that a transformer saves for each token, layer and hidden unit
 _PATCHES_PER_IMAGE = 256  # roughly
 
 
@@ -55,7 +54,7 @@ def place(
 ) -> str:
     """Move the model, set its activation checkpointing, and return where it is, in words.
 
-    A model that the caller has loaded is left as it is.
+    A model that the caller has loaded is left as it is. Batches of long texts that cannot fit are refused.
 
     Args:
         workload: Holds the model, and the options on its placement.
@@ -66,15 +65,28 @@ def place(
     """
     model = workload.model
     options = workload.model_options
-    if options.is_loaded:
-        return "as the model was placed"
-    if any(compat.accelerate_hooks(module) for module in model.modules()):
-        # Accelerate has spread or offloaded it, so memory is short.
-        _set_checkpointing(workload, batches, budget=0)
-        return "as the model was placed"
+    texts = None if workload.data.preprocessing.max_length is None else UncutTexts.of(batches)
 
-    selected = select_parameters(model, options.params or None).values()
-    sums = sum_bytes * sum(parameter.numel() for parameter in selected)
+    placement = "as the model was placed"
+    sums = 0.0
+    if not options.is_loaded:
+        budget = 0.0  # if Accelerate has spread or offloaded the model, memory is short
+        if not any(compat.accelerate_hooks(module) for module in model.modules()):
+            selected = select_parameters(model, options.params or None).values()
+            sums = sum_bytes * sum(parameter.numel() for parameter in selected)
+            placement, budget = _move(workload, device, ranks, sums)
+        batch_tokens = texts.batch_tokens if texts else _tokens_of_arrays(workload, batches)
+        _set_checkpointing(workload, batch_tokens, budget)
+
+    if texts and workload.data_options.max_length is None:
+        texts.check_memory(model, reserved=sums / ranks if options.shard else sums)
+    return placement
+
+
+def _move(workload: Workload, device: torch.device, ranks: int, sums: float) -> tuple[str, float]:
+    """Move the model. Returns where it is, and the bytes that its activations may take."""
+    model = workload.model
+    options = workload.model_options
     weights = sum(parameter.nbytes for parameter in model.parameters())
     needed = weights + sums
     free = free_memory(device)
@@ -96,8 +108,7 @@ def place(
         model.to(device)
         remaining = free - needed
 
-    _set_checkpointing(workload, batches, budget=_ACTIVATIONS_SHARE * remaining)
-    return placement
+    return placement, _ACTIVATIONS_SHARE * remaining
 
 
 def _spread_over_gpus(model: nn.Module, share: float) -> str:
@@ -151,7 +162,7 @@ def _blocks(module: nn.Module, block_classes: Iterable[str] = ()) -> Iterator[nn
             yield from _blocks(child, block_classes)
 
 
-def _set_checkpointing(workload: Workload, batches: Iterable[Any], budget: float) -> None:
+def _set_checkpointing(workload: Workload, batch_tokens: int, budget: float) -> None:
     """Switch activation checkpointing as asked; for "auto", on if a batch would exceed ``budget`` bytes."""
     mode = workload.model_options.checkpointing
     layers: list[Any] = [
@@ -168,39 +179,33 @@ def _set_checkpointing(workload: Workload, batches: Iterable[Any], budget: float
         )
 
     if mode == "auto":
-        sizes = _activation_bytes(workload, batches, layers=len(layers))
-        excessive = next((size for size in sizes if size > budget), 0)
-        if not excessive:
+        size = _activation_bytes(workload, batch_tokens, layers=len(layers))
+        if not size or size <= budget:
             return
         logger.info(
-            f"A batch's activations may need {format_bytes(excessive)}, so activation checkpointing is on."
+            f"A batch's activations may need {format_bytes(size)}, so activation checkpointing is on."
         )
 
     for layer in layers:
         layer.gradient_checkpointing = mode != "off"
 
 
-def _activation_bytes(workload: Workload, batches: Iterable[Any], layers: int) -> Iterator[int]:
-    """Estimate the saved activations of each batch. Only a Hugging Face model's config allows that."""
-    preprocessing = workload.data.preprocessing
-    if preprocessing.head is None:
-        return
-    if preprocessing.max_length is None:  # images and arrays, whose batches are all of one size
-        batches = islice(batches, 1)
-
+def _activation_bytes(workload: Workload, batch_tokens: int, layers: int) -> int:
+    """Estimate the saved activations of a batch. Only a Hugging Face model's config allows that."""
+    if not batch_tokens:
+        return 0
     model: Any = workload.model
-    hidden_size = getattr(model.config.get_text_config(), "hidden_size", 0)
-    bytes_per_token = _SAVED_ACTIVATIONS * layers * hidden_size * input_dtype(model).itemsize
-    for batch in batches:
-        yield bytes_per_token * _count_tokens(batch)
+    hidden_size: int = getattr(model.config.get_text_config(), "hidden_size", 0)
+    return batch_tokens * SAVED_ACTIVATIONS * layers * hidden_size * input_dtype(model).itemsize
 
 
-def _count_tokens(batch: Mapping[str, Tensor]) -> int:
-    """A batch's tokens with their padding, or the patches of its images."""
-    counts = []
-    for tensor in batch.values():
-        if tensor.is_floating_point():
-            counts.append(len(tensor) * _PATCHES_PER_IMAGE)
-        else:
-            counts.append(tensor.numel())
-    return max(counts)
+def _tokens_of_arrays(workload: Workload, batches: Iterable[Any]) -> int:
+    """The tokens of a batch of arrays, or the patches of its images. All such batches are of one size."""
+    if workload.data.preprocessing.head is None:  # a script's batches may be anything
+        return 0
+    batch: dict[str, torch.Tensor] = next(iter(batches), {})
+    tensors = batch.values()
+    counts = (
+        len(array) * _PATCHES_PER_IMAGE if array.is_floating_point() else array.numel() for array in tensors
+    )
+    return max(counts, default=0)

@@ -7,9 +7,10 @@ A head is the model's task, one of `options.HEADS`. The command ``infometric fis
 import copy
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import partial
 from typing import Any, Self
 
 from infometric.core.errors import ArgumentError, ModelError
@@ -20,9 +21,10 @@ from infometric.data.records import Record
 from infometric.data.texts import RunningTextReader
 from infometric.hf.batches import Collate, ExampleCounts
 from infometric.hf.labels import LabelReader
+from infometric.hf.lengths import MAX_LENGTH_SETTING, WINDOW_LENGTH, Lengths
 from infometric.hf.options import LANGUAGE_MODEL_HEADS, DataOptions, log_examples
-from infometric.hf.templates import ChatEncoder
-from infometric.hf.texts import Seq2SeqCollator, TextCollator
+from infometric.hf.templates import LEFT_OUT, ChatEncoder
+from infometric.hf.texts import Seq2SeqCollator, TextCollator, seq2seq_length, text_length
 from infometric.hf.token_ids import (
     Encode,
     EncodedReader,
@@ -35,8 +37,6 @@ from infometric.model.roles import IGNORE_INDEX
 from infometric.model.text_batch import TextBatch
 
 logger = logging.getLogger(__name__)
-
-DEFAULT_MAX_LENGTH = 512
 
 # The heads that need two texts, and what those are.
 _TEXT_PAIRS = {"seq2seq": "a source and its target", "question-answering": "a question and its context"}
@@ -57,7 +57,7 @@ class Preprocessing:
 
     Attributes:
         head: The head of a Hugging Face model.
-        max_length: The number of tokens that examples are truncated to, or that a window has.
+        max_length: The most tokens that an example has, or the length of a window.
         chat_template: Whether chats go through the tokenizer's template.
         scored: Which tokens count, where there is a choice.
         packed: Whether the examples are windows of the concatenated records.
@@ -77,7 +77,7 @@ class Preprocessing:
         if self.head is not None:
             settings["head"] = self.head
         if self.max_length is not None:
-            settings["max length"] = str(self.max_length)
+            settings[MAX_LENGTH_SETTING] = str(self.max_length)
         # "packed" precedes "scored", except for chats. Assigning it again below does not move it.
         if self.packed and self.chat_template is None:
             settings["packed"] = "yes"
@@ -97,7 +97,7 @@ class Preprocessing:
         scored_by_value = {scored.value: scored for scored in ScoredTokens}
         return cls(
             head=settings.get("head"),
-            max_length=int(settings["max length"]) if "max length" in settings else None,
+            max_length=int(settings[MAX_LENGTH_SETTING]) if MAX_LENGTH_SETTING in settings else None,
             chat_template=settings["chat template"] != "none" if "chat template" in settings else None,
             scored=scored_by_value.get(settings.get("scored", "")),
             packed="packed" in settings,
@@ -152,9 +152,9 @@ class TextPreprocessor:
 
     def prepare_token_ids(self, vocabulary_size: int) -> PreparedData:
         """Prepare records that are token ids already."""
-        max_length = self._choose_length(least=2, most=self.max_positions)
         encode = SavedIdsEncoder(self.head, vocabulary_size, self.options.all_tokens)
-        records, collate = self._encode_all(encode, max_length)
+        lengths = Lengths(2, self.max_positions, window=int(min(WINDOW_LENGTH, self.max_positions)))
+        records, collate = self._encode_all(encode, lengths)
 
         scored = None
         if self.head in LANGUAGE_MODEL_HEADS:
@@ -162,7 +162,7 @@ class TextPreprocessor:
             scored = ScoredTokens.AS_SAVED if some_ignored else ScoredTokens.ALL
             _log_scored(scored)
 
-        preprocessing = Preprocessing(self.head, max_length, scored=scored, packed=self.options.pack)
+        preprocessing = Preprocessing(self.head, collate.max_length, scored=scored, packed=self.options.pack)
         has_saved_labels = "labels" in self._first_example() and not self.options.all_tokens
         return PreparedData(records, collate, preprocessing, has_saved_labels)
 
@@ -170,18 +170,23 @@ class TextPreprocessor:
         """Prepare texts or chats, with a tokenizer that has been through `set_up_padding`."""
         # An example needs one token besides the special ones, and a causal model another to predict.
         least = tokenizer.num_special_tokens_to_add() + (2 if self.head == "causal-lm" else 1)
-        max_length = self._choose_length(least, most=min(tokenizer.model_max_length, self.max_positions))
+        most = min(tokenizer.model_max_length, self.max_positions)
+        lengths = Lengths(least, most, window=int(min(WINDOW_LENGTH, most)))
+        if self.head == "causal-lm" and self.max_positions < math.inf:
+            lengths.most = self.max_positions  # the tokenizer's is often just the length of some fine-tuning
         self._check_pairs()
 
         if self.head == "seq2seq":
+            max_length = self._choose_length(lengths, partial(seq2seq_length, tokenizer))
             _log_scored(ScoredTokens.TARGETS)
             preprocessing = Preprocessing(self.head, max_length, scored=ScoredTokens.TARGETS)
             return PreparedData(self.data, Seq2SeqCollator(tokenizer, max_length), preprocessing)
         if self.data.reader.kind == "chats":
-            return self._prepare_chats(tokenizer, max_length)
+            return self._prepare_chats(tokenizer, lengths)
         if self.options.pack:
-            return self._prepare_packed_texts(tokenizer, max_length)
+            return self._prepare_packed_texts(tokenizer, lengths)
 
+        max_length = self._choose_length(lengths, partial(text_length, tokenizer))
         mask_rate = self.options.mask_rate
         collate = TextCollator(
             tokenizer, self.head, max_length, self.read_labels, mask_rate, self.options.seed
@@ -190,10 +195,11 @@ class TextPreprocessor:
             return PreparedData(self.data, collate, Preprocessing(self.head, max_length, mask_rate=mask_rate))
         return PreparedData(self.data, collate, Preprocessing(self.head, max_length))
 
-    def _prepare_chats(self, tokenizer: Any, max_length: int) -> PreparedData:
+    def _prepare_chats(self, tokenizer: Any, lengths: Lengths) -> PreparedData:
         pack = self.options.pack
         all_tokens = self.options.all_tokens or self.head != "causal-lm"
-        encoder = ChatEncoder(tokenizer, all_tokens, max_length=None if pack else max_length)
+        remarks = self.data.reader.remarks
+        encoder = ChatEncoder(tokenizer, all_tokens, None if pack else self.options.max_length, remarks)
 
         chat_template = encoder.takes_template(self._first_example())
         logger.info("Chat template: the tokenizer's." if chat_template else "Chat template: none.")
@@ -210,11 +216,13 @@ class TextPreprocessor:
                 return example
             return {key: [*values, eos] for key, values in example.items()}
 
-        records, collate = self._encode_all(encode_with_eos if pack else encoder, max_length)
-        preprocessing = Preprocessing(self.head, max_length, chat_template, scored, packed=pack)
+        records, collate = self._encode_all(encode_with_eos if pack else encoder, lengths)
+        if LEFT_OUT in remarks and not pack:
+            logger.info(remarks[LEFT_OUT])
+        preprocessing = Preprocessing(self.head, collate.max_length, chat_template, scored, packed=pack)
         return PreparedData(records, collate, preprocessing)
 
-    def _prepare_packed_texts(self, tokenizer: Any, max_length: int) -> PreparedData:
+    def _prepare_packed_texts(self, tokenizer: Any, lengths: Lengths) -> PreparedData:
         """End each document with EOS, and start each window with BOS if the tokenizer adds that."""
         # The records of running text are pieces of one document.
         are_documents = not isinstance(self.data.reader, RunningTextReader)
@@ -230,26 +238,34 @@ class TextPreprocessor:
             input_ids = tokenizer(*texts, add_special_tokens=False, verbose=False)["input_ids"]
             return {"input_ids": input_ids + suffix}
 
-        records, collate = self._encode_all(encode, max_length, window_prefix=prefix)
-        return PreparedData(records, collate, Preprocessing(self.head, max_length, packed=True))
+        records, collate = self._encode_all(encode, lengths, window_prefix=prefix)
+        return PreparedData(records, collate, Preprocessing(self.head, collate.max_length, packed=True))
 
     def _encode_all(
-        self, encode: Encode, max_length: int, window_prefix: list[int] | None = None
-    ) -> tuple[Data, Collate]:
+        self, encode: Encode, lengths: Lengths, window_prefix: list[int] | None = None
+    ) -> tuple[Data, TokenIdsCollator]:
         """The records as token ids, and their collator.
 
         Every record is encoded once here, so that a faulty one is found now and not late in a long run.
         """
         reader = self.data.reader
         if self.options.pack:
+            max_length = lengths.check(self.options.max_length or lengths.window)
             windows = PackedReader(reader, encode, max_length, window_prefix or [])
             records = check_records(windows, self.options.max_examples)
             log_examples(records)
         else:
-            records = check_records(EncodedReader(reader, encode), self.data.count)
+            cut = self.options.max_length and lengths.check(self.options.max_length)
+            records = check_records(EncodedReader(reader, encode, lengths), self.data.count)
+            max_length = cut or lengths.for_all(records)
 
         collator = TokenIdsCollator(self.head, max_length, self.pad_token_id, self.read_labels)
         if self.head == "causal-lm" and not any(collator.has_scored_token(record) for record in records):
+            if self.options.max_length is None or self.options.pack:
+                raise ArgumentError(
+                    f"No example of {reader.path} has an answer to score.",
+                    remedy=Phrase("Score the prompts too with {option}.", option=Option("all_tokens", True)),
+                )
             raise ArgumentError(
                 f"No example of {reader.path} has an answer to score in its first {max_length:,} tokens.",
                 remedy=Phrase(
@@ -260,21 +276,13 @@ class TextPreprocessor:
             )
         return records, collator
 
-    def _choose_length(self, least: int, most: float) -> int:
-        """The length to truncate to: the user's, which must lie within the bounds, or else the default."""
-        max_length = self.options.max_length
-        if max_length is None:
-            return int(min(most, DEFAULT_MAX_LENGTH))
-        if least <= max_length <= most:
-            return int(max_length)
-
-        cause = Phrase(
-            "{option} is {length}, and this model takes {bound} tokens.",
-            option=Option("max_length"),
-            length=f"{max_length:,}",
-            bound=f"at least {least}" if max_length < least else f"at most {most:,}",
-        )
-        raise ArgumentError(cause, remedy="Use that.")
+    def _choose_length(self, lengths: Lengths, length_of: Callable[[Record], int]) -> int:
+        """The user's length, or else one that cuts no text."""
+        if self.options.max_length is not None:
+            return lengths.check(self.options.max_length)
+        for record in self.data:
+            lengths.add(record.row, length_of(record))
+        return lengths.for_all(self.data)
 
     def _check_pairs(self) -> None:
         reader = self.data.reader
@@ -292,6 +300,10 @@ class TextPreprocessor:
 
 def copy_tokenizer(tokenizer: Any) -> Any:
     """A copy of the user's tokenizer. Even calling a fast tokenizer changes its padding and truncation."""
+    if hasattr(tokenizer, "apply_chat_template") and hasattr(tokenizer, "tokenizer"):  # a processor
+        copied = copy_tokenizer(tokenizer.tokenizer)
+        copied.chat_template = copied.chat_template or tokenizer.chat_template
+        return copied
     if not hasattr(tokenizer, "num_special_tokens_to_add") or not hasattr(tokenizer, "pad_token_id"):
         raise ArgumentError(
             f"The tokenizer is a {type(tokenizer).__name__}.\n"

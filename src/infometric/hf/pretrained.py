@@ -15,8 +15,7 @@ from infometric.core.errors import InfometricError, ModelError
 from infometric.core.extras import require
 from infometric.core.wording import Option, Phrase
 from infometric.hf.adapters import Adapter
-from infometric.hf.heads import head_of_config
-from infometric.hf.options import HEADS
+from infometric.hf.heads import auto_class_name, head_of_config
 
 DType = torch.dtype | str | None
 
@@ -55,15 +54,26 @@ class Pretrained:
         """Load the model, and return it with its head. A model that would have random weights is refused.
 
         Args:
-            head: The model's task, one of `HEADS`. By default it comes from the config.
+            head: The model's task, one of `options.HEADS`. By default it comes from the config.
             dtype: By default float32, but a half-precision model of over `LARGE` parameters stays as saved.
         """
         if self.adapter:
             return self._adapted_model(self.adapter, head, dtype)
-        head = head or head_of_config(self._config(), self.name)
-        model, missing = self._load_weights(head, dtype)
+        config = self._config()
+        head = head or head_of_config(config, self.name)
+        model, missing = self._load_weights(auto_class_name(config, head), dtype)
         self._refuse_missing(missing, head)
         return model, head
+
+    def model_without_weights(self, head: str | None) -> tuple[Any, str]:
+        """The model on the meta device, and its head. For an adapter, that is its base model."""
+        if self.adapter:
+            base = self._base_of(self.adapter)
+            config, head = self._adapted_config(self.adapter, base, head)
+        else:
+            base, config = self, self._config()
+            head = head or head_of_config(config, self.name)
+        return base._build_empty(config, auto_class_name(config, head)), head
 
     def tokenizer(self) -> Any:
         """Load the tokenizer. An adapter without one uses its base model's."""
@@ -77,14 +87,11 @@ class Pretrained:
     def _adapted_model(self, adapter: Adapter, head: str | None, dtype: DType) -> tuple[Any, str]:
         base = self._base_of(adapter)
         try:
-            # A trainer saves a config beside the adapter, which has the classes' names and the problem type.
-            config = self._config() if Path(self.name, "config.json").is_file() else base._config()
-            if adapter.architecture:
-                config.architectures = [adapter.architecture]
-            head = head or adapter.head or head_of_config(config, base.name)
-            if adapter.num_labels and adapter.num_labels != config.num_labels:
-                config.num_labels = adapter.num_labels
-            model, missing = base._load_weights(head, dtype, config=config, ignore_mismatched_sizes=True)
+            config, head = self._adapted_config(adapter, base, head)
+            auto_class = auto_class_name(config, head, whole=adapter.has_weights_in("language_model"))
+            model, missing = base._load_weights(
+                auto_class, dtype, config=config, ignore_mismatched_sizes=True
+            )
         except ModelError as error:
             if self.base_model:
                 raise
@@ -101,6 +108,16 @@ class Pretrained:
         with self._loading("adapter"):
             return adapter.attach_to(model), head
 
+    def _adapted_config(self, adapter: Adapter, base: "Pretrained", head: str | None) -> tuple[Any, str]:
+        """The config of the model that an adapter was trained on, and its head."""
+        # A trainer saves a config beside the adapter, which has the classes' names and the problem type.
+        config = self._config() if Path(self.name, "config.json").is_file() else base._config()
+        if adapter.architecture:
+            config.architectures = [adapter.architecture]
+        if adapter.num_labels and adapter.num_labels != config.num_labels:
+            config.num_labels = adapter.num_labels
+        return config, head or adapter.head or head_of_config(config, base.name)
+
     def _base_of(self, adapter: Adapter) -> "Pretrained":
         if self.base_model:
             return Pretrained(self.base_model, self.trust_remote_code)
@@ -116,24 +133,26 @@ class Pretrained:
     def _config(self) -> Any:
         return self._load("AutoConfig", component="model")
 
-    def _default_dtype(self, head: str) -> torch.dtype:
+    def _default_dtype(self, auto_class: str) -> torch.dtype:
         """Choose by size and not by free memory, so that all processes and resumed runs choose alike."""
         config = self._config()
         saved_dtype: torch.dtype = config.dtype
         if saved_dtype not in (torch.bfloat16, torch.float16):
             return torch.float32
-
-        with self._loading("model") as transformers, torch.device("meta"):
-            auto_class = getattr(transformers, f"AutoModelFor{HEADS[head]}")
-            size = auto_class.from_config(config, trust_remote_code=self.trust_remote_code).num_parameters()
+        size = self._build_empty(config, auto_class).num_parameters()
         return saved_dtype if size > LARGE else torch.float32
 
-    def _load_weights(self, head: str, dtype: DType, **options: Any) -> tuple[Any, list[str]]:
+    def _build_empty(self, config: Any, auto_class: str) -> Any:
+        with self._loading("model") as transformers, torch.device("meta"):
+            loader = getattr(transformers, auto_class)
+            return loader.from_config(config, trust_remote_code=self.trust_remote_code)
+
+    def _load_weights(self, auto_class: str, dtype: DType, **options: Any) -> tuple[Any, list[str]]:
         """The model, and the names of the weights that its files lack or have in another shape."""
         model, loading_info = self._load(
-            f"AutoModelFor{HEADS[head]}",
+            auto_class,
             component="model",
-            dtype=dtype or self._default_dtype(head),
+            dtype=dtype or self._default_dtype(auto_class),
             use_kernels=False,  # kernels from the Hub are remote code, and some have no backward pass
             output_loading_info=True,
             **options,
@@ -157,7 +176,16 @@ class Pretrained:
         # Without a tokenizer's files, transformers builds one that has next to no vocabulary.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise ModelError(f"{self.name} has no tokenizer.\nSave it there with save_pretrained().")
+        if not tokenizer.chat_template:
+            tokenizer.chat_template = self._chat_template_of_processor()
         return tokenizer
+
+    def _chat_template_of_processor(self) -> Any:
+        """A processor may save the template in a file that tokenizers do not read. None if there is none."""
+        with suppress(ModelError), self._loading("processor") as transformers:
+            settings, _ = transformers.ProcessorMixin.get_processor_dict(self.name, revision=self.revision)
+            return settings.get("chat_template")
+        return None
 
     def _load_image_processor(self) -> Any:
         return self._load("AutoImageProcessor", component="image processor")

@@ -1,21 +1,22 @@
 """Tokenize a chat with the model's chat template, and find which tokens belong to the answers."""
 
-import json
 import re
-from bisect import bisect
-from dataclasses import dataclass
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
-
-from jinja2 import TemplateError
 
 from infometric.core.errors import DataError, ModelError
 from infometric.core.wording import Option, Phrase
-from infometric.data.chats import Chat, Message
+from infometric.data.chats import Chat
+from infometric.hf.answers import AnswerFinder, Stretch
+from infometric.hf.rendering import ChatRenderer, RenderedChat
 from infometric.hf.token_ids import TokenIds, ignore_unscored
 
 Span = tuple[int, int]  # the start and end of a range of characters
 
-_PLACEHOLDER = "\ue000"  # a private-use character, which no answer starts or ends with
+LEFT_OUT = "left out"  # the topic of a remark
+
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 # A word character of a script that puts spaces between words, as Thai, Lao, Japanese and Chinese do not.
 _SPACED_WORD = re.compile(r"(?![\u0e00-\u0eff\u3040-\u30ff\u4e00-\u9fff])\w")
@@ -29,11 +30,13 @@ class ChatEncoder:
         all_tokens: Whether the prompts' tokens are scored too: whether predicting them counts towards the
             result. There are then no labels.
         max_length: Where the example will be truncated, so that later answers need not be found.
+        remarks: Gets a sentence if the template leaves out a message.
     """
 
     tokenizer: Any
     all_tokens: bool
     max_length: int | None
+    remarks: dict[str, str] = field(default_factory=dict)
 
     def takes_template(self, chat: Chat) -> bool:
         """Whether a chat is rendered by the chat template. Otherwise its messages are concatenated."""
@@ -59,140 +62,127 @@ class ChatEncoder:
         text, answer_spans = _concatenate(chat)
         bos = self.tokenizer.bos_token
         has_bos = bool(bos) and text.startswith(bos)
-        input_ids, offsets = self._tokenize(text, add_special_tokens=not has_bos)
+        tokens = self._tokenize(text, add_special_tokens=not has_bos)
         if self.all_tokens:
-            return {"input_ids": input_ids}
-
-        scored = self._tokens_in_spans(answer_spans, text, input_ids, offsets, with_end_of_turn=False)
-        return {"input_ids": input_ids, "labels": ignore_unscored(input_ids, scored)}
+            return {"input_ids": tokens.ids}
+        return tokens.labelled({index for span in answer_spans for index in tokens.overlapping(*span)})
 
     def _encode_templated(self, chat: Chat) -> TokenIds:
-        template = self.tokenizer.get_chat_template(tools=chat.tools or None)
-        messages = _inline_tools(chat, template)
-        text = self._render(chat, messages)
-        input_ids, offsets = self._tokenize(text, add_special_tokens=False)  # the template writes those
+        rendered = self._render(chat)
+        self._check_left_out(rendered)
+        tokens = self._tokenize(rendered.text, add_special_tokens=False)  # the template writes those
         if self.all_tokens:
-            return {"input_ids": input_ids}
+            return {"input_ids": tokens.ids}
 
         # A template with {% generation %} tags marks every reply itself. That serves if all are to be scored.
         replies = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
-        if _GENERATION_TAG.search(template) and chat.answers == replies:
-            marked = self._render(chat, messages, tokenize=True)
-            scored = marked["assistant_masks"]
-        else:
-            answer_spans = []
-            if offsets:
-                _, kept_characters = offsets[-1]
-                answer_spans = self._find_answers(chat, messages, text, kept_characters)
-            scored = self._tokens_in_spans(answer_spans, text, input_ids, offsets, with_end_of_turn=True)
-        return {"input_ids": input_ids, "labels": ignore_unscored(input_ids, scored)}
+        if _GENERATION_TAG.search(rendered.template) and chat.answers == replies:
+            tagged = rendered.apply_template(return_dict=True, return_assistant_tokens_mask=True)
+            scored = {index for index, is_tagged in enumerate(tagged["assistant_masks"]) if is_tagged}
+            if scored.isdisjoint(_tokens_of_others(rendered, tokens)):
+                return tokens.labelled(scored)
+        return tokens.labelled(self._find_answers(chat, rendered, tokens))
 
-    def _tokenize(self, text: str, add_special_tokens: bool) -> tuple[list[int], list[Span]]:
-        """All the token ids, and the character spans of the first `max_length` if answers are to be found."""
+    def _find_answers(self, chat: Chat, rendered: RenderedChat, tokens: "_Tokens") -> set[int]:
+        """The indices of the answers' tokens, as far as they are within `max_length`."""
+        finder = AnswerFinder(rendered)
+        inserted = len(rendered.messages) - len(chat.messages)  # a system message that lists the tools
+        scored: set[int] = set()
+        for answer in chat.answers:
+            for stretch in finder.stretches(answer + inserted):
+                indices = tokens.overlapping(stretch.start, stretch.end)
+                if self.max_length is not None and indices.start >= self.max_length:
+                    return scored
+                scored.update(indices, self._closing_tokens(stretch, tokens))
+        return scored
+
+    def _closing_tokens(self, stretch: Stretch, tokens: "_Tokens") -> range:
+        """The tokens after a stretch's last string: the model has to predict where its answer ends."""
+        gap = tokens.within(stretch.end, stretch.limit)
+        closing = tokens.within(stretch.end, stretch.end + stretch.closing)
+        stop = max((index + 1 for index in closing if not tokens.is_blank(index)), default=gap.start)
+        specials = [index for index in gap if tokens.ids[index] in self._special_ids]
+
+        if stop - 1 not in specials:
+            # The turn may end with a token that depends on what follows, such as the next speaker's.
+            following = next((index for index in specials if index >= stop), None)
+            if following and (not stretch.is_closed or all(map(tokens.is_blank, range(stop, following)))):
+                stop = following + 1
+
+        indices = range(gap.start, stop)
+        ends = (index + 1 for index in indices if tokens.ids[index] == self.tokenizer.eos_token_id)
+        return range(gap.start, next(ends, stop))
+
+    def _check_left_out(self, rendered: RenderedChat) -> None:
+        if not rendered.left_out:
+            return
+        self.remarks[LEFT_OUT] = "The chat template leaves out some messages."
+        roles = {index: message["role"] for index, message in enumerate(rendered.messages)}
+        unknown = {
+            index for index in rendered.left_out if roles[index] not in ("system", "assistant", "tool")
+        }
+        if unknown and not any(roles[mark.message] == "user" for mark, _ in rendered.marks):
+            role = roles[min(unknown)]
+            raise DataError(
+                f"the model's chat template leaves out the prompt, whose role is {role[:40]!r}. "
+                'Write it as {"role": "user", "content": "..."}.'
+            )
+
+    def _tokenize(self, text: str, add_special_tokens: bool) -> "_Tokens":
         encoded = self.tokenizer(
             text,
             add_special_tokens=add_special_tokens,
             return_offsets_mapping=not self.all_tokens,
             verbose=False,
         )
-        return encoded["input_ids"], encoded.get("offset_mapping", [])[: self.max_length]
+        return _Tokens(text, encoded["input_ids"], encoded.get("offset_mapping", []))
 
-    def _render(self, chat: Chat, messages: list[Message], tokenize: bool = False) -> Any:
-        """Apply the template. That gives the text, or with ``tokenize`` a dict with ``assistant_masks``."""
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages,
-                tools=chat.tools or None,
-                tokenize=tokenize,
-                return_dict=tokenize,
-                return_assistant_tokens_mask=tokenize,
-            )
-        except TemplateError as error:
-            raise DataError(f"the model's chat template refuses this chat: {error}") from error
+    @cached_property
+    def _render(self) -> ChatRenderer:
+        return ChatRenderer(self.tokenizer)
 
-    def _find_answers(self, chat: Chat, messages: list[Message], text: str, limit: int) -> list[Span]:
-        """The spans of the answers that start within the first ``limit`` characters of the rendered text.
-
-        An answer is the part of the text that changes when a placeholder takes its place. Rendering the chat
-        up to each turn would not do, because some templates rewrite the turns before the last.
-        """
-        inserted_messages = len(messages) - len(chat.messages)  # _inline_tools may add a system message
-        spans = []
-        for answer in chat.answers:
-            altered_messages = list(messages)
-            altered_messages[answer + inserted_messages] = {"role": "assistant", "content": _PLACEHOLDER}
-            altered_text = self._render(chat, altered_messages)
-
-            start = _common_prefix_length(text, altered_text)
-            if start >= limit:
-                break
-            common_suffix = _common_prefix_length(text[start:][::-1], altered_text[start:][::-1])
-            spans.append((start, len(text) - common_suffix))
-        return spans
-
-    def _tokens_in_spans(
-        self, spans: list[Span], text: str, input_ids: list[int], offsets: list[Span], with_end_of_turn: bool
-    ) -> list[bool]:
-        """For each token, whether it overlaps one of the spans, which are in order.
-
-        With ``with_end_of_turn``, the special token that follows a span counts too, with any whitespace
-        before it: the model has to predict where its answer ends.
-        """
-        added_tokens = self.tokenizer.added_tokens_decoder
-
-        def is_special(index: int) -> bool:
-            if index >= len(offsets) or input_ids[index] not in added_tokens:
-                return False
-            return bool(added_tokens[input_ids[index]].special)
-
-        def is_whitespace(index: int) -> bool:
-            token_start, token_end = offsets[index]
-            return not text[token_start:token_end].strip()
-
-        scored = [False] * len(input_ids)
-        position = 0  # the first token that has not been decided
-        for start, end in spans:
-            if start >= end:
-                continue
-            while position < len(offsets) and offsets[position][0] < end:
-                scored[position] = offsets[position][1] > start
-                position += 1
-            if not with_end_of_turn or is_special(position - 1):
-                continue
-
-            following = position
-            while following < len(offsets) and is_whitespace(following):
-                following += 1
-            if is_special(following):
-                for index in range(position, following + 1):
-                    scored[index] = True
-                position = following + 1
-        return scored
+    @cached_property
+    def _special_ids(self) -> set[int]:
+        return {index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
 
 
-def _common_prefix_length(text: str, other: str) -> int:
-    """The number of characters that two texts both start with, by binary search."""
-    # The key is False up to the first character that differs, and True from there on.
-    return bisect(range(len(text)), False, key=lambda last: not other.startswith(text[: last + 1]))
+class _Tokens:
+    """A text's token ids, and which of its characters each token has."""
+
+    def __init__(self, text: str, ids: list[int], offsets: list[Span]) -> None:
+        self.ids = ids
+        self._text = text
+        # A token that the tokenizer adds, such as EOS, has the offsets (0, 0). It is put after the text.
+        count = max((index + 1 for index, (_, end) in enumerate(offsets) if end), default=0)
+        self._starts = [start for start, _ in offsets[:count]]
+        self._ends = [end for _, end in offsets[:count]]
+
+    def overlapping(self, start: int, end: int) -> range:
+        """The indices of the tokens that have any of these characters."""
+        first = bisect_right(self._ends, start)
+        return range(first, bisect_left(self._starts, end) if start < end else first)
+
+    def within(self, start: int, end: int) -> range:
+        """The indices of the tokens that have no characters but these."""
+        return range(bisect_left(self._starts, start), bisect_right(self._ends, end))
+
+    def is_blank(self, index: int) -> bool:
+        return not self._text[self._starts[index] : self._ends[index]].strip()
+
+    def labelled(self, scored: set[int]) -> TokenIds:
+        """The example in which the tokens with these indices are scored."""
+        mask = [index in scored for index in range(len(self.ids))]
+        return {"input_ids": self.ids, "labels": ignore_unscored(self.ids, mask)}
 
 
-def _inline_tools(chat: Chat, template: str) -> list[Message]:
-    """Copy the messages, with tools and tool calls as JSON text where the template would drop them."""
-    messages = [dict(message) for message in chat.messages]
-    if chat.tools and "tools" not in template:
-        if messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": ""})
-        _append_as_json(messages[0], chat.tools)
-    if "tool_calls" not in template:
-        for message in messages:
-            _append_as_json(message, message.pop("tool_calls", []))
-    return messages
-
-
-def _append_as_json(message: Message, tools: list[Any]) -> None:
-    lines = [message["content"]] if message["content"] else []
-    lines += [json.dumps(tool["function"], ensure_ascii=False, default=str) for tool in tools]
-    message["content"] = "\n".join(lines)
+def _tokens_of_others(rendered: RenderedChat, tokens: _Tokens) -> set[int]:
+    """The tokens of the strings that are not the assistant's, such as a tool's result inside its turn."""
+    starts = {mark.string: position for mark, position in rendered.marks if not mark.closes}
+    indices: set[int] = set()
+    for mark, end in rendered.marks:
+        if mark.closes and not mark.by_assistant and mark.string in starts:
+            indices.update(tokens.within(starts[mark.string], end))
+    return indices
 
 
 def _concatenate(chat: Chat) -> tuple[str, list[Span]]:

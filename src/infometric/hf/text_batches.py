@@ -1,17 +1,18 @@
 """`text_batches`: the command's preprocessing of text for a causal language model, from Python."""
 
-import warnings
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from infometric.core.errors import ArgumentError
 from infometric.core.files import PathLike
-from infometric.core.wording import printable
 from infometric.hf.batches import Batches
 from infometric.hf.options import DataOptions
 from infometric.hf.preprocessing import PreparedData, TextPreprocessor, copy_tokenizer, set_up_padding
 from infometric.model.text_batch import TextBatch
-from infometric.model.validation import InputWarning
+from infometric.model.uncut_texts import UncutTexts
+
+logger = logging.getLogger(__name__)
 
 
 class TextBatches:
@@ -19,18 +20,18 @@ class TextBatches:
 
     Attributes:
         examples: The number of examples, or of windows if they are packed.
-        max_length: The number of tokens that examples are truncated to, or that a window has.
+        max_length: The most tokens that an example may have, or the length of a window.
         notes: A sentence each on the examples that are truncated, and on those that count as zero.
     """
 
-    def __init__(self, data: PreparedData, batch_size: int) -> None:
-        self._batches = Batches(data.records, data.for_causal_model().collate, batch_size)
+    def __init__(self, data: PreparedData, options: DataOptions) -> None:
+        self._batches = Batches(data.records, data.for_causal_model().collate, options.batch_size)
         self.examples = data.records.count
         self.max_length = data.preprocessing.max_length
 
         # Read all the batches now, so that the notes are complete before a run, even one on a few of them.
-        for _ in self._batches:
-            pass
+        size = UncutTexts.of(self._batches)
+        self._uncut = size if options.max_length is None else None
         self.notes = tuple(self._batches.counts.notes(self.max_length))
 
     def __len__(self) -> int:
@@ -39,6 +40,7 @@ class TextBatches:
     def __iter__(self) -> Iterator[TextBatch]:
         for batch in self._batches:
             batch.notes = self.notes
+            batch.uncut = self._uncut
             yield batch
 
     def __repr__(self) -> str:
@@ -66,16 +68,16 @@ def text_batches(
     batch is a dict of ``input_ids``, ``attention_mask`` and ``labels``, of shape ``(examples, tokens)`` and
     padded on the right. The label is -100 where a token is not scored.
 
-    Examples that are truncated, or that have nothing to score and so count as zero, give an `InputWarning`
-    here and a note in the result of `fisher`. For any other kind of model, `fisher` refuses these batches.
+    No text is cut unless ``max_length`` is given. One that is beyond the tokenizer's limit is refused here.
+    `fisher` refuses, before it starts, one that is beyond the model's, and any other kind of model. Examples
+    that are cut, or that have nothing to score and so count as zero, are counted in the result's notes.
 
     Args:
-        data: The path of a file or folder that the command reads; or an iterable of strings, chats (lists of
-            messages) or records, such as a ``datasets.Dataset``.
-        tokenizer: The model's tokenizer, from transformers. It is copied, and never changed.
+        data: The path of a file or folder that the command reads, or the name of a data set on the Hub; or an
+            iterable of strings, chats (lists of messages) or records, such as a ``datasets.Dataset``.
+        tokenizer: The model's tokenizer or processor, from transformers. It is copied, and never changed.
         batch_size: Examples per batch.
-        max_length: The number of tokens to truncate to. By default 512, or the tokenizer's
-            ``model_max_length`` if that is lower.
+        max_length: The number of tokens to cut texts to. With ``pack``, a window's length: by default 512.
         pack: Whether to concatenate the examples and cut them into windows of ``max_length`` tokens. The
             last tokens, which fill no window, are left out.
         all_tokens: Whether to score the prompts of chats too.
@@ -123,7 +125,7 @@ def text_batches(
             "Load them as tensors, and give those to im.fisher. An array of token ids is read with pack=True."
         )
 
-    batches = TextBatches(prepared, batch_size)
+    batches = TextBatches(prepared, options)
     for note in batches.notes:
-        warnings.warn(printable(note), InputWarning, stacklevel=2)
+        logger.info(note)
     return batches

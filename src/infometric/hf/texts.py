@@ -102,6 +102,18 @@ class Seq2SeqCollator:
         }
 
 
+def text_length(tokenizer: Any, record: Record) -> int:
+    """The number of tokens of a text, or of a pair."""
+    return len(tokenizer(*record.value, verbose=False)["input_ids"])
+
+
+def seq2seq_length(tokenizer: Any, record: Record) -> int:
+    """The number of tokens of a source or of its target, whichever has more."""
+    source, target = _source_and_target(record.value)
+    encoded = tokenizer(source, text_target=target, verbose=False)
+    return max(len(encoded["input_ids"]), len(encoded["labels"]))
+
+
 def _padding_options(max_length: int) -> dict[str, Any]:
     """A tokenizer's arguments for tensors that are padded to the longest text, of at most ``max_length``."""
     return {

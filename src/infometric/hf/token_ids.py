@@ -17,6 +17,7 @@ from infometric.core.wording import Option, Phrase
 from infometric.data.records import Reader, Record, RecordKind, data_error, format_count
 from infometric.hf.batches import ExampleCounts
 from infometric.hf.labels import LabelReader
+from infometric.hf.lengths import Lengths
 from infometric.hf.options import LANGUAGE_MODEL_HEADS
 from infometric.model.roles import ANSWER_KEYS, IGNORE_INDEX
 
@@ -90,12 +91,13 @@ def ignore_unscored(labels: Sequence[int], scored: Sequence[int]) -> list[int]:
 
 
 class EncodedReader:
-    """A `Reader` that gives another reader's records as token ids."""
+    """A `Reader` that gives another reader's records as token ids. Checking them adds them to ``lengths``."""
 
     kind: RecordKind = "token ids"
 
-    def __init__(self, reader: Reader, encode: Encode) -> None:
+    def __init__(self, reader: Reader, encode: Encode, lengths: Lengths | None = None) -> None:
         self._reader = reader
+        self._lengths = lengths
         self._encode = encode
         self.path = reader.path
         self.remarks = reader.remarks
@@ -109,6 +111,8 @@ class EncodedReader:
 
     def check_and_serialize(self, limit: int | None) -> Iterator[tuple[int, bytes]]:
         for record in islice(self, limit):
+            if self._lengths is not None:
+                self._lengths.add(record.row, max(map(len, record.value.values())))
             yield 1, repr(record.value).encode()  # one more record, and its bytes to hash
 
 

@@ -242,7 +242,7 @@ def test_a_tensor_that_is_stored_in_a_wider_dtype_keeps_its_precision(command):
 @pytest.mark.parametrize(
     ("config", "stays_tied"),
     [
-        ({"target_modules": ["lm_head", "c_fc"]}, False),
+        ({"target_modules": ["lm_head"]}, False),
         ({"target_modules": ["wte"]}, False),
         ({"target_modules": ["c_fc"], "modules_to_save": ["lm_head"]}, False),
         ({"target_modules": ["c_fc"]}, True),
@@ -265,6 +265,23 @@ def test_an_adapter_on_a_tied_weight_changes_only_its_own_use(command, config, s
         assert ("lm_head.weight" in stored(folder)) is not stays_tied
         assert not [*Path(folder).glob("adapter*")]
         assert transformers.AutoTokenizer.from_pretrained(folder)("a b")["input_ids"] == [5, 6]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_an_adapter_with_new_tokens_and_a_head_of_its_own(command):
+    save("base", "GPT2LMHeadModel")
+    base = transformers.AutoModelForSequenceClassification.from_pretrained("base", pad_token_id=0)
+    base.resize_token_embeddings(10, mean_resizing=False)
+    config = peft.LoraConfig(r=1, task_type="SEQ_CLS", modules_to_save=["wte"], init_lora_weights=False)
+    model = peft.get_peft_model(base, config)
+    model.save_pretrained("a")
+    command("fisher a texts.txt -o a.st --params *")  # each loading draws another head beneath the adapter's
+    command("merge a a.st a a.st -o out")
+    merged = transformers.AutoModelForSequenceClassification.from_pretrained("out")
+    torch.testing.assert_close(logits(merged), logits(model))
+
+    edit(Path("a/adapter_model.safetensors"), lambda old: {k: v for k, v in old.items() if "lora_A" not in k})
+    assert "do not fit its config" in command.error("fisher a texts.txt")
 
 
 def test_a_tied_model_merges_with_an_untied_one(command):

@@ -4,7 +4,9 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from infometric.core.errors import ModelError
 from infometric.core.extras import require
+from infometric.core.layout import abridge
 
 _HEAD_OF_TASK_TYPE = {
     "CAUSAL_LM": "causal-lm",
@@ -62,12 +64,30 @@ class Adapter:
 
         # PEFT refuses to load a learnt prompt for training.
         learns_prompt = self.config.is_prompt_learning
+        # With a resized embedding among modules_to_save, PEFT writes it twice, and objects to the second key.
+        has_spare_keys = any(".modules_to_save." in key for key in self._shapes)
         model = self._peft.PeftModel.from_pretrained(
-            base, self._name, is_trainable=not learns_prompt, torch_device="cpu", strict_adapter_check="error"
+            base,
+            self._name,
+            is_trainable=not learns_prompt,
+            torch_device="cpu",
+            strict_adapter_check="ignore" if has_spare_keys else "error",
         )
+        if has_spare_keys:
+            self._check_keys(model)
         if learns_prompt:
             model.prompt_encoder.requires_grad_()
         return model.eval()
+
+    def _check_keys(self, model: Any) -> None:
+        """Refuse weights that are not those which ``model`` would save."""
+        saved = self._peft.get_peft_model_state_dict(model, save_embedding_layers=True)
+        expected = {_PEFT_PREFIX.sub("", key, count=1) for key in saved}
+        if differing := sorted(expected ^ self._shapes.keys()):
+            raise ModelError(
+                f"The weights of {self._name} do not fit its config and base model: {abridge(differing)}.\n"
+                "Use the base model that it was trained on."
+            )
 
     def _resize_embeddings(self, base: Any) -> None:
         """Make the base model's vocabulary as large as the adapter's, if tokens were added for training."""

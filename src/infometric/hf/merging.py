@@ -170,7 +170,7 @@ def _load_input(
     # An adapter's file may also be for a copy of the model that had it folded in already.
     is_of_adapter = bool(source.adapter and file.header.layout.shapes.keys() & dict(model.named_parameters()))
     if is_of_adapter:
-        _check_covers_changed_weights(model.active_peft_config, source.name, file, all_diagonal)
+        _check_covers_changed_weights(model, source.name, file, all_diagonal)
     elif source.adapter:
         model = fold()
 
@@ -204,10 +204,9 @@ def _refuse_unmergeable(model: Any, source: Pretrained) -> None:
         )
 
 
-def _check_covers_changed_weights(
-    config: Any, model_name: str, file: _FisherFile, all_diagonal: bool
-) -> None:
+def _check_covers_changed_weights(model: Any, model_name: str, file: _FisherFile, all_diagonal: bool) -> None:
     """Refuse a PEFT model's Fisher that is not also the Fisher of the folded weights."""
+    config = model.active_peft_config
     additive = config.peft_type in _ADDITIVE_ADAPTERS and not getattr(config, "use_dora", False)
     if not (additive and all_diagonal):
         raise ArgumentError(
@@ -215,7 +214,9 @@ def _check_covers_changed_weights(
             "Fold that adapter in with PEFT's merge_and_unload(), save the model, and give it to the "
             "commands fisher and merge."
         )
-    if not any(".base_layer." in name for name in file.header.layout.shapes):
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    covered = {id(weight) for name, weight in parameters.items() if name in file.header.layout.shapes}
+    if not any(".base_layer." in name and id(weight) in covered for name, weight in parameters.items()):
         raise ArgumentError(
             f"{file.path} covers the factors of the adapter {model_name}, and averaging those can erase it.\n"
             f"Compute the Fisher of the weights that it changes: infometric fisher {model_name} DATA "

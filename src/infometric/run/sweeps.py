@@ -281,6 +281,7 @@ class Run:
             converged=assessment.converged,
             exact=isinstance(self.estimator, Exact) and not notes_on_sampling,
             positions=None if self.engine.runner.weights else tally.positions,
+            kernels=self.engine.dispatcher.ran,
         )
         return provenance.noting(*notes, *sorted(state.notes))
 

@@ -156,5 +156,5 @@ def test_merge_writes_a_folder_that_loads(command):
     assert transformers.AutoTokenizer.from_pretrained("out")("a b")["input_ids"] == [5, 6]
     assert "exists already" in command.error("merge a a.st b b.st -o out")
     save("wide", "GPT2LMHeadModel", n_embd=6)
-    assert "a (0), wide (1): State dicts 0 and 1 differ" in command.error("merge a a.st wide b.st -o other")
+    assert "other weights than those of wide" in command.error("merge a a.st wide b.st -o other")
     assert not [*Path().glob("other"), *Path().glob(".partial*")]

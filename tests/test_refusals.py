@@ -111,7 +111,7 @@ MIXERS = {
     "detached_mean": lambda: around(lambda m, h: h - h.mean(0).detach()),
     "mean_of_inputs": lambda: Net(lambda m, x: m.fc(x - x.mean(0)), fc=lin()),
     "mirrored": lambda: after(lambda h: h + h.flip(0)),
-    "softmax": lambda: after(lambda h: h.softmax(0)),
+    "softmax": lambda: after(lambda h: h.log_softmax(0)),
     "running_sum": lambda: after(lambda h: h.cumsum(0)),
     "reversed_running_sum": lambda: after(lambda h: h.flip(0).cumsum(0).flip(0)),
     "attention": lambda: around(lambda m, h: m.attend(h, h, h)[0], attend=nn.MultiheadAttention(4, 1)),

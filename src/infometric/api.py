@@ -92,7 +92,7 @@ def fisher(
         (tensor([[5., 2.]]), 0.0)
     """
     geometry = as_family(family)
-    source = as_source(data, batch_size)
+    source = as_source(data, batch_size, has_forward=forward is not None)
 
     with weights_on_demand(model) as remote:
         engine = Engine(model, geometry, params, forward, source.batch_first, weights)
@@ -137,7 +137,7 @@ def energetic(
         <Metric: diagonal, 20 parameters, 8 examples>
     """
     geometry = energetic_geometry(as_family(family), distance)
-    source = as_source(data, batch_size)
+    source = as_source(data, batch_size, has_forward=forward is not None)
 
     with weights_on_demand(model) as remote:
         engine = Engine(model, geometry.family, params, forward, source.batch_first, weights)

@@ -97,10 +97,80 @@ def test_a_model_of_ones_own_with_a_mask_before_the_labels():
     check(plain_model(), (IDS, MASK, IDS), slice(None), call=lambda model, ids: model(ids))
 
 
-@pytest.mark.parametrize("batch", [(IDS, MASK), (IDS, MASK.bool()), (IDS, ANSWER, IDS)])
-def test_a_mask_that_may_be_labels_gets_a_warning(batch):
-    with pytest.warns(UserWarning, match="looks like a mask"):
-        assert im.fisher(plain_model(), [batch], "categorical").notes
+UNNAMED_MASKS = {
+    "integers": (IDS, MASK),
+    "booleans": (IDS, MASK.bool()),
+    "inverted": (IDS * MASK, MASK == 0),
+    "scattered": (IDS, IDS % 2),
+    "answer": (IDS, ANSWER, IDS),
+    "after_the_labels": (IDS, IDS, MASK),
+    "inverted_after_the_labels": (IDS * MASK, IDS, 1 - MASK),
+}
+
+
+@pytest.mark.parametrize("name", UNNAMED_MASKS)
+def test_a_mask_that_may_be_labels_is_refused(name):
+    unpadded = tuple(torch.ones_like(item) if item.max() <= 1 else item for item in UNNAMED_MASKS[name])
+    with pytest.raises(im.DataError, match="mask or labels"):
+        im.fisher(plain_model(), [unpadded, UNNAMED_MASKS[name]], "categorical")
+
+
+@pytest.mark.parametrize(
+    ("batch", "options"),
+    [
+        ((IDS, MASK), {"forward": lambda model, batch: (model(batch[0]), batch[1])}),
+        ((IDS, MASK), {"weights": lambda batch: batch[1]}),
+        ((IDS, IDS.where(MASK.bool(), -100), MASK), {}),
+    ],
+)
+def test_a_mask_in_a_tuple_that_is_applied(batch, options):
+    check(plain_model(), batch, slice(None), call=lambda model, ids: model(ids), **options)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_batch_with_only_two_of_the_classes_has_labels(order):
+    assert im.fisher(plain_model(), [(IDS, IDS % 2), (IDS, IDS)][::order], "categorical").examples == 6
+
+
+def test_a_mask_that_a_classifier_would_take_is_not_withheld():
+    class Pooling(Net):
+        def forward(self, ids, padding_mask=None):
+            return self.body(ids).mean(1)
+
+    with pytest.raises(im.DataError, match="mask or labels"):
+        im.fisher(Pooling(None, body=plain_model()), [(IDS, MASK)], "categorical")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("labels", [IDS.where(MASK.bool(), -1), IDS.where(MASK.bool(), 255).byte()])
+def test_a_label_that_is_no_class_is_refused_in_any_batch(labels, device):
+    batches = [(IDS.to(device), batch_labels.to(device)) for batch_labels in (IDS, IDS, labels, IDS)]
+    with pytest.raises(im.DataError, match="not one of the model's 7 classes"):
+        im.fisher(plain_model().to(device), batches, "categorical")
+
+
+@pytest.mark.parametrize("dtype", [torch.long, torch.float32])
+@pytest.mark.parametrize("shape", [(3, 5), (3, 5, 1)])
+def test_binary_labels_of_minus_100_are_ignored(shape, dtype):
+    model = Net(lambda m, ids: m.table(ids).view(-1, *shape[1:]), table=nn.Embedding(7, 1))
+    labels = (IDS % 2).where(MASK.bool(), -100).to(dtype)
+    info = im.fisher(model, [(IDS, labels)], "bernoulli", estimator=im.Exact())
+    p = model.table.weight.detach()[:, 0].sigmoid()
+    expected = IDS[MASK.bool()].bincount(minlength=7) * p * (1 - p) / 3
+    torch.testing.assert_close(info.diagonal()["table.weight"][:, 0], expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "labels"),
+    [
+        (lambda h: h[:, ::2], IDS.where(MASK.bool(), -100)),
+        (lambda h: h, LABELS[:, 1:]),
+        (lambda h: h.flatten(0, 1), LABELS),
+    ],
+)
+def test_ignored_labels_that_do_not_fit_the_output_are_refused(change, labels):
+    with pytest.raises(im.DataError, match="which positions count"):
+        im.fisher(plain_model(), [(IDS, labels)], "categorical", forward=lambda m, b: change(m(b[0])))
 
 
 @pytest.mark.parametrize("tags", [MASK, IDS % 2])
@@ -155,11 +225,11 @@ def test_labels_that_cannot_be_lined_up_are_not_dropped_in_silence(change, marks
     def forward(model, batch):
         return change(model(batch["input_ids"]).logits)
 
-    with pytest.warns(UserWarning, match="another length"):
-        assert im.fisher(causal(), [{"input_ids": IDS} | marks], "categorical", forward=forward).notes
+    with pytest.raises(im.DataError, match="another length"):
+        im.fisher(causal(), [{"input_ids": IDS} | marks], "categorical", forward=forward)
 
 
-def test_an_output_that_was_cut_to_the_answer_gets_no_warning():
+def test_an_output_that_was_cut_to_the_answer_is_accepted():
     batch = {"input_ids": IDS, "labels": IDS.where(ANSWER.bool(), -100)}
     info = im.fisher(causal(), [batch], "categorical", forward=lambda m, b: m(**b).logits[:, 1:-1])
     assert not info.notes
@@ -171,8 +241,13 @@ def test_an_answer_for_a_model_of_ones_own():
             return super().forward(input_ids)
 
     batch = {"input_ids": IDS, "completion_mask": MASK * ANSWER}
-    with pytest.warns(UserWarning, match="position before it"):
-        check(Own(*plain_model()), batch, slice(1, -1), call=lambda model, ids: model(ids))
+    with pytest.raises(im.DataError, match=r"logits\[:, :-1\], answer_mask\[:, 1:\]"):
+        im.fisher(Own(*plain_model()), [batch], "categorical")
+
+    def forward(model, batch):
+        return model(batch["input_ids"])[:, :-1], batch["completion_mask"][:, 1:]
+
+    check(Own(*plain_model()), batch, slice(1, -1), call=lambda model, ids: model(ids), forward=forward)
 
 
 def test_a_model_that_asks_for_the_mask_gets_it():

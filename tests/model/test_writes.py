@@ -14,8 +14,6 @@ import infometric as im
 from tests import oracle
 from tests.zoo import Net, lin
 
-pytestmark = pytest.mark.filterwarnings("error::infometric.model.validation.InputWarning")
-
 
 def assign(weight):
     weight.data = weight.data / 2
@@ -56,16 +54,16 @@ class Rescaling(nn.Linear):
 
 
 @pytest.mark.parametrize("name", HALVINGS)
-def test_a_change_of_weights_is_noted_and_undone(name):
+def test_a_change_of_weights_is_refused_and_undone(name):
     model, inputs = Rescaling(HALVINGS[name]), torch.randn(6, 4, dtype=torch.float64)
     twin, weight = copy.deepcopy(model), model.weight.clone()
-    with pytest.warns(UserWarning, match="changed its own weights: weight"):
-        info = im.fisher(model, inputs, "categorical", estimator=im.Exact())
+    with pytest.raises(im.ModelError, match="changed its own weights: weight"):
+        im.fisher(model, inputs, "categorical")
     assert torch.equal(model.weight, weight)
     assert not model.done
     twin(inputs)
+    info = im.fisher(twin, inputs, "categorical", estimator=im.Exact())
     assert oracle.distance(oracle.flat(info.diagonal()), oracle.fisher(twin, inputs).diagonal()) < 1e-12
-    assert not im.fisher(twin, inputs, "categorical").notes
 
 
 def test_weights_that_keep_changing_are_refused_and_put_back():
@@ -78,13 +76,13 @@ def test_weights_that_keep_changing_are_refused_and_put_back():
 
 def test_a_change_at_a_later_batch():
     def late(model, x):
-        model.fc.weight.data.mul_(2 if len(x) == 1 else 1)
+        model.fc.weight.data.mul_(2 if len(x) == 3 else 1)
         return model.fc(x)
 
     model = Net(late, fc=lin())
     weight = model.fc.weight.clone()
-    with pytest.warns(UserWarning, match="changed its own weights"):
-        im.fisher(model, torch.randn(7, 4), "categorical", batch_size=3)
+    with pytest.raises(im.ModelError, match="changed its own weights"):
+        im.fisher(model, torch.randn(11, 4), "categorical", batch_size=4)
     assert torch.equal(model.fc.weight, weight)
 
 
@@ -107,22 +105,26 @@ def test_a_table_with_a_largest_norm_gets_no_note():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-def test_a_write_that_cannot_be_seen_coming_is_noted():
+def test_a_write_that_cannot_be_seen_coming_is_refused():
     script = torch.jit.CompilationUnit("def halve(weight: Tensor):\n    weight.div_(2)\n")
-    with pytest.warns(UserWarning, match="could not be undone"):
+    with pytest.raises(im.ModelError, match="could not be undone"):
         im.fisher(Rescaling(script.halve), torch.randn(6, 4).double(), "categorical")
 
 
-def test_rwkv_is_left_as_it_was():
+def test_rwkv_is_measured_at_its_stored_weights():
     config = hf.RwkvConfig(vocab_size=5, hidden_size=4, num_hidden_layers=3, rescale_every=1, use_cache=False)
     model, ids = hf.RwkvForCausalLM(config).eval(), torch.randint(5, (2, 3))
     for parameter in model.parameters():
         parameter.data += 0.2 * torch.randn_like(parameter)
-    twin = copy.deepcopy(model)
-    with pytest.warns(UserWarning, match="changed its own weights"):
-        im.fisher(model, [{"input_ids": ids}], "categorical")
+    twin, stored = copy.deepcopy(model), copy.deepcopy(model.state_dict())
+    info = im.fisher(model, [{"input_ids": ids}], "categorical", estimator=im.Exact())
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
     assert torch.equal(model(ids).logits, twin(ids).logits)
+
+    unscaled = hf.RwkvForCausalLM(hf.RwkvConfig.from_dict(config.to_dict() | {"rescale_every": 0}))
+    unscaled.load_state_dict(stored)
+    truth = oracle.fisher(unscaled.double(), ids, call=lambda m, ids: m(ids).logits[:, :-1])
+    assert oracle.distance(oracle.flat(info.diagonal()), truth.diagonal()) < 1e-4
 
 
 def test_no_large_weight_or_buffer_is_copied():
@@ -161,10 +163,10 @@ def test_frozen_layers_may_be_offloaded():
     assert model[0].weight.is_meta
 
 
-def test_a_warning_shows_a_names_escape_sequence_as_text():
+def test_an_error_shows_a_names_escape_sequence_as_text():
     model = nn.Sequential()
     model.add_module(
         "a\x1b[2J", Net(lambda m, x: F.linear(x, m.fc.weight.data.clamp_(0)) + m.fc(x), fc=lin())
     )
-    with pytest.warns(im.InputWarning, match=r"a\\x1b\[2J\.fc\.weight"):
+    with pytest.raises(im.ModelError, match=r"a\\x1b\[2J\.fc\.weight"):
         im.fisher(model, torch.randn(3, 4), "categorical")

@@ -16,7 +16,10 @@ from infometric.core.wording import Phrase
 from infometric.estimators.base import Assessment, Direction, Directions, Estimator, Step
 from infometric.estimators.positions import RowVectors
 from infometric.estimators.tally import Tally
+from infometric.geometry.families.base import Family, labels_by_position
+from infometric.geometry.families.discrete import Categorical
 from infometric.geometry.families.heads import Heads
+from infometric.model.activations import are_probabilities
 from infometric.model.roles import IGNORE_INDEX
 
 # Labels on the CPU, with a row for each position (one prediction, such as a token's). For several heads, a
@@ -64,7 +67,11 @@ class Empirical(Estimator):
                 "Empirical needs labels, and the batch has none.", remedy=Phrase("{give_labels}.")
             )
         if isinstance(labels, Mapping) and isinstance(step.family, Heads):
-            return {head: _as_rows(step, head_labels) for head, head_labels in labels.items()}
+            return {
+                head: _as_rows(step, _classes_last(labels[head], family))
+                for head, family in step.family.families.items()
+                if head in labels
+            }
         return _as_rows(step, labels)
 
 
@@ -83,6 +90,14 @@ def _scores(step: Step, labels: _RowLabels) -> Iterator[RowVectors]:
             yield rows, step.family.score(step.positions.at(rows), row_labels)
 
 
+def _classes_last(labels: Any, family: Family) -> Any:
+    """A head's labels, with the classes on the last axis if they are probabilities."""
+    if isinstance(family, Categorical) and isinstance(labels, Tensor) and labels.is_floating_point():
+        has_classes = labels.ndim > max(2, abs(family.dim)) and are_probabilities(labels, family.dim)
+        return labels.movedim(family.dim, -1) if has_classes else labels
+    return labels
+
+
 def _as_rows(step: Step, batch_labels: Any) -> Tensor:
     """A batch's labels on the CPU, aligned with the output and with one row for each position."""
     examples, positions = step.positions.mask.shape
@@ -97,4 +112,8 @@ def _as_rows(step: Step, batch_labels: Any) -> Tensor:
 
     if labels.numel() > rows and labels.ndim > step.family.event_ndim > 0:
         labels = step.family.arrange(labels)  # probabilities, whose axes are those of the raw output
-    return labels.reshape(rows, -1).squeeze(1)
+    if isinstance(step.family, Heads) and labels.numel() > rows:
+        shared_ndim = next((n for n in range(1, labels.ndim) if labels.shape[:n].numel() == rows), None)
+        if shared_ndim is not None:  # the heads know what the other axes are
+            return labels.flatten(0, shared_ndim - 1)
+    return labels_by_position(labels, rows, step.family)

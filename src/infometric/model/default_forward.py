@@ -14,8 +14,10 @@ from torch import nn
 
 from infometric.model.batches import copy_to, inputs_of
 from infometric.model.conventions import ModelConventions
+from infometric.model.label_checks import unnamed_mask_error
+from infometric.model.packing import BOUNDARY_KEYS
 from infometric.model.position_masks import unexplained_mask_error
-from infometric.model.roles import ANSWER_KEYS, LABEL_KEYS, SHIFTED_LABELS_KEY, BatchRoles
+from infometric.model.roles import ANSWER_KEYS, LABEL_KEYS, SHIFTED_LABELS_KEY, BatchRoles, resembles_padding
 from infometric.model.text_batch import TextBatch, check_fits, is_untokenized, untokenized_error
 
 
@@ -70,9 +72,11 @@ class DefaultForward:
             raise
 
     def _mapping_keywords(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        """A mapping's entries, without its labels and any answer masks that the model has no use for."""
+        """A mapping's entries, without its labels and any masks or positions that the model ignores."""
         withheld = set(LABEL_KEYS)
         withheld.update(key for key in (SHIFTED_LABELS_KEY, *ANSWER_KEYS) if not self._uses(key))
+        if self._argument_names and not self._takes_any_keyword:  # packed rows have been split by now
+            withheld.update({"position_ids", *BOUNDARY_KEYS} - self._argument_names)
         if self._conventions.is_encoder_decoder and "decoder_input_ids" not in batch:
             withheld.remove("labels")  # the decoder makes its inputs from them
         return {key: value for key, value in batch.items() if key not in withheld}
@@ -84,6 +88,17 @@ class DefaultForward:
         if roles.attention_mask is not None and self._uses("attention_mask"):
             return {"attention_mask": roles.attention_mask}
         return {}
+
+    def refuse_withheld_mask(self, roles: BatchRoles, output: torch.Tensor) -> None:
+        """Refuse a tuple with a mask of padding that the model has an argument for, and was not given."""
+        if roles.tokens is None or roles.attention_mask is not None:
+            return
+        if not any("mask" in name for name in self._argument_names):
+            return
+        for index, mask in roles.binary_items.items():
+            may_be_labels = index == 1 and output.shape[:2] == mask.shape
+            if not may_be_labels and resembles_padding(mask, roles.tokens):
+                raise unnamed_mask_error(index)
 
     def _uses(self, name: str) -> bool:
         """Whether the model has a use for a keyword argument."""

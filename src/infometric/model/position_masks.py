@@ -2,8 +2,8 @@
 
 If the labels are aligned with the output, the positions that count are those whose label is not
 `IGNORE_INDEX`. Otherwise the attention mask decides, by leaving out the padding. An answer mask narrows
-either down further. Where a batch is ambiguous, the user gets a warning or an error that says how to pass a
-mask explicitly.
+either down further. Where a batch is ambiguous, the user gets an error that says how to pass a mask
+explicitly.
 
 A *position* is one prediction within an example. A batch of B examples usually has T of them in each.
 """
@@ -16,32 +16,16 @@ from torch import Tensor
 
 from infometric.core.errors import DataError, ShapeError
 from infometric.core.wording import Phrase
+from infometric.geometry.families.base import Family
+from infometric.geometry.families.discrete import Bernoulli, Categorical, Poisson
 from infometric.model.conventions import ModelConventions
+from infometric.model.label_checks import PASS_A_MASK, LabelChecks
 from infometric.model.roles import (
     IGNORE_INDEX,
     BatchRoles,
     align_to_positions,
     are_class_indices,
-    second_item_resembles_padding,
     tensor_at,
-)
-from infometric.model.validation import Notes
-
-_PASS_A_MASK = Phrase("Say which positions count, even if all do, with {forward_with_mask}.")
-_MASK_UNUSED = Phrase(
-    "The batch's labels or masks are about its input tokens, but the output has another length, so they did "
-    "not choose the positions that count. {remedy}",
-    remedy=_PASS_A_MASK,
-)
-_ASSUMED_CAUSAL = Phrase(
-    "The batch marks an answer's tokens, and each is taken to be predicted by the position before it. "
-    "{remedy}",
-    remedy=_PASS_A_MASK,
-)
-_MASK_READ_AS_LABELS = Phrase(
-    "The batch's second item looks like a mask, but is read as labels, so masked positions count too. "
-    "{remedy}",
-    remedy=_PASS_A_MASK,
 )
 
 
@@ -66,7 +50,8 @@ class MaskInference:
         output: The model's output, ``(*position_shape, *event)``, where ``event`` is the shape of one
             position's output, such as ``(classes,)``.
         position_shape: The leading axes of the output's shape, usually ``(B, T)``.
-        notes: Receives the warnings.
+        family: The output distribution.
+        checks: The run's checks on labels.
     """
 
     def __init__(
@@ -76,66 +61,117 @@ class MaskInference:
         roles: BatchRoles,
         output: Tensor,
         position_shape: torch.Size,
-        notes: Notes,
+        family: Family,
+        checks: LabelChecks,
     ) -> None:
         self._conventions = conventions
         self._batch = batch
         self._roles = roles
         self._output = output
         self._position_shape = position_shape
-        self._notes = notes
+        self._family = family
+        self._checks = checks
         # The position of the first token; None unless the output has a vector for each token.
         self._token_offset = conventions.token_offset(roles, output)
 
-    def mask(self) -> Tensor | None:
-        """A boolean mask over the leading axes of ``position_shape``; None if every position counts."""
-        is_hugging_face_classifier = self._conventions.is_hugging_face and self._output.ndim == 2
-        if len(self._position_shape) < 2 or is_hugging_face_classifier:
+    def mask(self, has_position_weights: bool) -> Tensor | None:
+        """A boolean mask over the leading axes of ``position_shape``; None if every position counts.
+
+        If the user has given weights for the positions, a mask in a tuple is taken to be meant for those.
+        """
+        if len(self._position_shape) < 2:
+            self._refuse_flattened_tokens()
             return None
-        self._check_for_mask_read_as_labels()
+        if self._conventions.is_hugging_face and self._output.ndim == 2:  # a classifier
+            return None
+        if isinstance(self._roles.labels_key, int) and not has_position_weights:
+            self._refuse_mask_in_tuple()
 
         labelled = self._mask_from_labels()
         if labelled is not None:
             return self._restrict_to_answers(labelled, from_labels=True)
         return self._restrict_to_answers(self._mask_from_attention(), from_labels=False)
 
-    def _check_for_mask_read_as_labels(self) -> None:
-        """Warn or raise if the item of a tuple that is read as the tokens' labels looks like a mask."""
-        index = self._roles.labels_key
+    def _refuse_flattened_tokens(self) -> None:
+        """Refuse an output ``(B * T, C)`` if some of the tokens do not count."""
         tokens = self._roles.tokens
-        if not isinstance(index, int) or tokens is None:
+        rows = len(self._output)
+        if tokens is None or tokens.ndim < 2 or rows == len(tokens) or rows != tokens.shape[:2].numel():
+            return
+        problem = "The output has a row for each token, so the tokens that are padded or ignored would count."
+        labels = tensor_at(self._batch, self._roles.labels_key)
+        if labels is not None and labels.numel() == rows:
+            self._checks.refuse_if_any(_is_ignored(labels), problem)
+        for mask in (self._roles.attention_mask, self._roles.answer_mask):
+            if mask is not None:
+                self._checks.refuse_if_any(mask == 0, problem)
+
+    def _refuse_mask_in_tuple(self) -> None:
+        """Refuse a tuple with an item that looks like a mask, but would be read as labels or not at all."""
+        roles = self._roles
+        if roles.tokens is None or self._output.shape[:2] != roles.tokens.shape[:2]:
+            if 1 in roles.binary_items and roles.labels_key == 1 and self._output.ndim > 2:
+                self._refuse_unaligned(roles.binary_items[1])
             return
 
         classes = self._output.shape[-1] if self._output.ndim > 2 else 1
-        if index in self._roles.unexplained_masks and classes > 2 and self._token_offset is not None:
-            if not self._conventions.may_have_binary_labels:
-                raise unexplained_mask_error(index)
-            if index == 1:
-                self._notes.warn_once(_MASK_READ_AS_LABELS)
-            return
-
-        is_per_token = self._output.shape[:2] == tokens.shape[:2]
-        if index == 1 and is_per_token and second_item_resembles_padding(self._batch, tokens, classes):
-            self._notes.warn_once(_MASK_READ_AS_LABELS)
+        cannot_be_labels = classes > 2 and not self._conventions.may_have_binary_labels
+        if cannot_be_labels and roles.labels_key in roles.unexplained_masks:
+            raise unexplained_mask_error(roles.unexplained_masks[0])
+        self._checks.check_tuple(self._batch, roles, classes, isinstance(self._family, Categorical))
 
     def _mask_from_labels(self) -> Tensor | None:
         """The positions that have a label; None unless the batch has a class index for each position."""
         labels = tensor_at(self._batch, self._roles.labels_key)
-        if labels is None or not are_class_indices(labels) or self._output.ndim <= labels.ndim:
+        if labels is None or labels.ndim < 2 or labels.dtype == torch.bool:
             return None
+        is_categorical = isinstance(self._family, Categorical)
+        if is_categorical and labels.ndim == self._output.ndim > 2 and labels.shape[1] == 1:
+            labels = labels.squeeze(1)  # a segmentation map with one channel
+        marks_padding = isinstance(self._batch, Mapping) and labels.dtype.is_signed
+        if is_categorical and labels.dtype == torch.uint8:
+            labels = labels.long()
+        if not are_class_indices(labels) or self._output.ndim <= labels.ndim:
+            return self._mask_from_outcomes(labels)
 
         # A mapping's labels follow Hugging Face's convention for padding, but a tuple's need not.
         attention = self._roles.attention_mask
-        if not isinstance(self._batch, Mapping) and attention is not None and attention.shape == labels.shape:
+        if not marks_padding and attention is not None and attention.shape == labels.shape:
             labels = labels.where(attention.to(labels.device) != 0, IGNORE_INDEX)
 
         alignment = self._conventions.label_alignment(self._roles, self._output)
         aligned = alignment.align(labels, self._batch, self._position_shape[1])
-        if aligned.shape == self._position_shape:
+        is_aligned = aligned.shape == self._position_shape[: labels.ndim]
+        if is_categorical and (is_aligned or labels.ndim > 2):
+            self._checks.require_classes(aligned, classes=self._output.shape[-1])
+        if is_aligned and aligned.shape == self._position_shape:
             return aligned != IGNORE_INDEX
+        if is_aligned:
+            return self._mask_if_any_ignored(aligned)
 
-        self._warn_if_unused(labels != IGNORE_INDEX)
+        self._refuse_unaligned(labels != IGNORE_INDEX)
         return None
+
+    def _mask_from_outcomes(self, labels: Tensor) -> Tensor | None:
+        """The same for other labels, if `IGNORE_INDEX` is no outcome of the family."""
+        is_discrete = isinstance(self._family, Categorical | Bernoulli | Poisson)
+        if is_discrete and labels.shape == self._position_shape[: labels.ndim] and labels.dtype.is_signed:
+            return self._mask_if_any_ignored(labels)
+        return None
+
+    def _mask_if_any_ignored(self, labels: Tensor) -> Tensor | None:
+        """The positions that have a label and are no padding; None if no label is `IGNORE_INDEX`."""
+        ignored = labels == IGNORE_INDEX
+        if not ignored.is_cpu:  # to find out would take a host synchronisation for every batch
+            self._checks.refuse_if_any(ignored, f"A label is {IGNORE_INDEX}, but its position would count.")
+            return None
+        if not ignored.any():
+            return None
+
+        attention = self._roles.attention_mask
+        if attention is not None and attention.shape == labels.shape[:2]:
+            ignored |= _with_trailing_axes(attention.cpu() == 0, labels.ndim)
+        return ~ignored
 
     def _mask_from_attention(self) -> Tensor | None:
         """The positions that are not padding, and that predict a real token; None if that is all of them."""
@@ -155,13 +191,18 @@ class MaskInference:
         return is_not_padding & predicts_real_token
 
     def _real_tokens(self) -> Tensor | None:
-        """The attention mask as booleans, if there is padding and the mask is about the output's axis 1."""
+        """The attention mask as booleans; None if it has no bearing on the output's axis 1."""
         attention = self._roles.attention_mask
-        if attention is None or attention.ndim != 2 or attention.bool().all():
+        if attention is None or attention.ndim != 2:
             return None
 
         examples, positions = self._position_shape[:2]
         is_aligned = attention.shape == (examples, positions - (self._token_offset or 0))
+        if is_aligned and self._conventions.is_causal and self._token_offset is not None:
+            return attention.bool()  # there is a mask in any case, so it need not be read here
+        if attention.bool().all():
+            return None
+
         is_mapping = isinstance(self._batch, Mapping)
         if is_aligned and (self._output.ndim > 2 or not is_mapping):
             return attention.bool()
@@ -173,7 +214,7 @@ class MaskInference:
         raise ShapeError(
             f"The batch is padded, but it is not clear how its attention mask {tuple(attention.shape)} lines "
             f"up with the output {tuple(self._output.shape)}.",
-            remedy=_PASS_A_MASK,
+            remedy=PASS_A_MASK,
         )
 
     def _restrict_to_answers(self, mask: Tensor | None, from_labels: bool) -> Tensor | None:
@@ -190,32 +231,59 @@ class MaskInference:
             if not is_known:
                 if from_labels and mask is not None and not mask.all():
                     return mask  # the labels already select the answer, and only they show the alignment
-                self._notes.warn_once(_ASSUMED_CAUSAL)
-            shift = conventions.is_causal or not is_known
+                raise DataError(
+                    "The batch marks an answer's tokens, but it is not known which of this model's positions "
+                    "predicts a token.",
+                    remedy=Phrase(
+                        "Say which positions count, with {forward_with_mask}. If the model predicts the next "
+                        "token, those are (logits[:, :-1], answer_mask[:, 1:])."
+                    ),
+                )
+            shift = conventions.is_causal
             answers = align_to_positions(answers, fill=False, virtual_tokens=offset, shift=shift)
         elif answers.shape != (examples, positions):
-            self._warn_if_unused(answers)
+            self._refuse_unaligned(answers)
             return mask
 
         if mask is None:
             return answers
-        trailing_axes = (1,) * (mask.ndim - 2)
-        return mask & answers.to(mask.device).view(answers.shape + trailing_axes)
+        return mask & _with_trailing_axes(answers.to(mask.device), mask.ndim)
 
-    def _warn_if_unused(self, scored_tokens: Tensor) -> None:
-        """Warn that a mask over the tokens could not be applied to the output.
+    def _refuse_unaligned(self, scored: Tensor) -> None:
+        """Refuse labels or a mask whose shape does not fit the output's positions, unless they do not matter.
 
-        There is no warning if the output is for the whole sequence, or may be for the scored tokens alone.
+        They do not if the output is for the whole sequence, or has been cut to the ``scored`` tokens.
         """
+        examples, positions = self._position_shape[:2]
         tokens = self._roles.tokens
-        if tokens is None or scored_tokens.ndim != 2 or scored_tokens.shape != tokens.shape[:2]:
+        if self._output.ndim <= 2 or self._position_shape[1:].numel() == 1 or len(scored) != examples:
             return
-        if self._output.ndim <= 2:
-            return
+        if tokens is None and self._conventions.is_hugging_face and scored.ndim == 2:
+            return  # a speech model's labels are a transcript, and not about its positions
 
-        fewest_scored = int(scored_tokens.sum(1).min())
-        if self._output.shape[1] > max(1, fewest_scored):
-            self._notes.warn_once(_MASK_UNUSED)
+        problem = (
+            "The batch's labels or masks have another length than the output, so they cannot be applied."
+        )
+        is_about_tokens = tokens is not None and scored.shape == tokens.shape[:2]
+        if is_about_tokens and positions > scored.shape[1]:
+            raise DataError(problem, remedy=PASS_A_MASK)
+
+        excluded = ~scored
+        if is_about_tokens:
+            always_scored = scored.all(0).sum()
+            if self._conventions.is_causal:
+                excluded = excluded & (always_scored < positions)
+            else:
+                excluded = excluded & ((always_scored != positions) | (scored.any(0).sum() != positions))
+        self._checks.refuse_if_any(excluded, problem)
+
+
+def _is_ignored(labels: Tensor) -> Tensor:
+    return labels == IGNORE_INDEX if labels.dtype.is_signed else torch.zeros_like(labels, dtype=torch.bool)
+
+
+def _with_trailing_axes(mask: Tensor, ndim: int) -> Tensor:
+    return mask.reshape(mask.shape + (1,) * (ndim - mask.ndim))
 
 
 def expand_mask(mask: Any, position_shape: torch.Size) -> Tensor:
@@ -232,9 +300,7 @@ def expand_mask(mask: Any, position_shape: torch.Size) -> Tensor:
             f"{tuple(position_shape)}, but is {description}.\nReturn the output alone, or (output, mask)."
         )
 
-    trailing_axes = (1,) * (len(position_shape) - mask.ndim)
-    expanded: Tensor = mask.bool().reshape(mask.shape + trailing_axes).expand(position_shape)
-    return expanded
+    return _with_trailing_axes(mask.bool(), len(position_shape)).expand(position_shape)
 
 
 def _is_valid_mask(mask: Any, position_shape: torch.Size) -> bool:

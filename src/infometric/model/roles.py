@@ -7,7 +7,7 @@ Shapes are for a batch of B examples of T tokens each. A *position* is an index 
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
@@ -31,6 +31,8 @@ class BatchRoles:
         answer_mask: Which tokens the model is to predict, as fine-tuning tools mark them, ``(B, T)``.
         labels_key: The key or index of the labels in the batch.
         unexplained_masks: The indices of a tuple's items that look like masks, but not like padding.
+        binary_items: A tuple's items that have a zero or a one for each token, by index, as masks on the CPU.
+        attention_key: The key or index of the attention mask in the batch.
     """
 
     tokens: Tensor | None = None
@@ -38,6 +40,8 @@ class BatchRoles:
     answer_mask: Tensor | None = None
     labels_key: str | int | None = None
     unexplained_masks: tuple[int, ...] = ()
+    binary_items: Mapping[int, Tensor] = field(default_factory=dict)
+    attention_key: str | int | None = None
 
     @classmethod
     def of_mapping(cls, batch: Mapping[str, Any], attention_key: str) -> Self:
@@ -48,13 +52,13 @@ class BatchRoles:
                 marked = torch.as_tensor(batch[key], device="cpu") != 0
                 answer_mask = marked if answer_mask is None else answer_mask & marked
 
-        tokens_key = "input_ids" if "input_ids" in batch else "inputs_embeds"
         label_keys = (key for key in (SHIFTED_LABELS_KEY, *LABEL_KEYS) if batch.get(key) is not None)
         return cls(
-            tokens=tensor_at(batch, tokens_key),
+            tokens=tensor_at(batch, tokens_key(batch)),
             attention_mask=tensor_at(batch, attention_key),
             answer_mask=answer_mask,
             labels_key=next(label_keys, None),
+            attention_key=attention_key,
         )
 
     @classmethod
@@ -98,12 +102,19 @@ class BatchRoles:
         if second_is_mask:
             unexplained = tuple(index for index in remaining if index in masks and masks[index].any())
         if attention_index is None:
-            return cls(tokens, labels_key=1, unexplained_masks=unexplained)
+            return cls(tokens, labels_key=1, unexplained_masks=unexplained, binary_items=masks)
 
         # The labels are preferably an item that is not a mask, and then one with a class for each token.
         remaining.sort(key=lambda index: (index in masks, not _are_token_labels(batch[index], tokens)))
         labels_key = remaining[0] if remaining else None
-        return cls(tokens, batch[attention_index], labels_key=labels_key, unexplained_masks=unexplained)
+        return cls(
+            tokens,
+            batch[attention_index],
+            labels_key=labels_key,
+            unexplained_masks=unexplained,
+            binary_items=masks,
+            attention_key=attention_index,
+        )
 
 
 @dataclass(frozen=True)
@@ -145,6 +156,11 @@ def align_to_positions(per_token: Tensor, fill: int, virtual_tokens: int, shift:
     return nn.functional.pad(per_token, (virtual_tokens - offset, offset), value=fill)
 
 
+def tokens_key(batch: Mapping[str, Any]) -> str:
+    """The key under which a mapping would have its tokens."""
+    return "input_ids" if "input_ids" in batch else "inputs_embeds"
+
+
 def tensor_at(batch: Mapping[str, Any] | Sequence[Any], key: Any) -> Tensor | None:
     """The item of a batch under a key or index, if there is one and it is a tensor."""
     if key is None:
@@ -158,22 +174,39 @@ def are_class_indices(labels: Tensor) -> bool:
     return not labels.is_floating_point() and labels.dtype.is_signed
 
 
-def second_item_resembles_padding(batch: Sequence[Any], tokens: Tensor, classes: int) -> bool:
-    """Whether a tuple's second item is more likely a padding mask than labels for that many ``classes``."""
-    mask = _as_mask(batch[1], tokens)
-    if mask is None or mask.all() or not _looks_like_padding(mask, tokens):
+def resembles_padding(mask: Tensor, tokens: Tensor) -> bool:
+    """Whether a tuple's item that is not the labels is unlikely to be anything but a mask of padding."""
+    if mask.all():
+        return False
+    is_padding = _looks_like_padding(mask, tokens) and _is_no_coincidence(mask)
+    return is_padding or _covers_padding(mask, tokens) or _covers_padding(~mask, tokens)
+
+
+def second_item_resembles_padding(batch: Sequence[Any], mask: Tensor, tokens: Tensor, classes: int) -> bool:
+    """Whether a tuple's second item, which is ``mask``, is more likely padding than labels of ``classes``."""
+    if mask.all() or not _looks_like_padding(mask, tokens):
         return False
 
     later_per_token = [
         item for item in batch[2:] if isinstance(item, Tensor) and item.shape[:2] == mask.shape
     ]
     labels_are_unlikely = classes > 2 or any(_as_mask(item, tokens) is None for item in later_per_token)
-    is_no_coincidence = batch[1].dtype == torch.bool or (len(mask) > 1 and mask.sum(1).min() > 1)
-    if labels_are_unlikely and is_no_coincidence:
+    if labels_are_unlikely and (batch[1].dtype == torch.bool or _is_no_coincidence(mask)):
         return True
+    return _covers_padding(mask, tokens)
 
-    masked_count = int((~mask).sum())
-    return masked_count > 1 and _masked_tokens_are_equal(mask, tokens)
+
+def _is_no_coincidence(mask: Tensor) -> bool:
+    return len(mask) > 1 and bool(mask.sum(1).min() > 1)
+
+
+def _covers_padding(mask: Tensor, tokens: Tensor) -> bool:
+    """Whether a mask has several zeros, all at one end of their rows and all on the same token."""
+    return (
+        int((~mask).sum()) > 1
+        and _looks_like_padding(mask, tokens)
+        and _masked_tokens_are_equal(mask, tokens)
+    )
 
 
 def _find_masks(batch: Sequence[Any], indices: Sequence[int], tokens: Tensor) -> dict[int, Tensor]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,19 +20,27 @@ from infometric.core.errors import ShapeError
 from infometric.core.wording import Phrase
 from infometric.geometry.batch_values import BatchValue, read_weights
 from infometric.geometry.families.base import Family, output_tensor
+from infometric.geometry.families.discrete import Categorical
+from infometric.geometry.families.heads import Heads
+from infometric.model.agreement import outputs_agree
 from infometric.model.batch_norm_fix import fix_batch_norm_gradients
 from infometric.model.batches import copy_to, inputs_of, lengths_in, select_examples, tensors_in
 from infometric.model.checkpoint_detection import CheckpointDetector, explaining_checkpoint_errors
 from infometric.model.conventions import ModelConventions
 from infometric.model.default_forward import DefaultForward
 from infometric.model.eval_context import ForwardHelpers, eval_context, unfused_recurrence
+from infometric.model.label_checks import LabelChecks
 from infometric.model.missing_backward import RequireBackward
 from infometric.model.position_masks import MaskInference, expand_mask
+from infometric.model.preparation import BatchPreparer, Trial
 from infometric.model.roles import BatchRoles, LabelAlignment, tensor_at
-from infometric.model.text_batch import TextBatch, not_causal_error
-from infometric.model.validation import Notes, validate_output, validate_weights
+from infometric.model.text_batch import TextBatch, max_positions, not_causal_error
+from infometric.model.validation import OutputValidator, validate_weights
 
 Forward = Callable[[Any, Any], Any]  # the user's forward(model, batch)
+
+# When to read the evidence that builds up, so that a long run with a fault ends early. It is also read last.
+_BATCHES_BEFORE_VERIFYING = {8**power for power in range(1, 10)}
 
 
 @dataclass(frozen=True)
@@ -53,6 +61,14 @@ class Output:
     weights: Tensor | None = None
 
 
+class _Result(NamedTuple):
+    """What the model returned, the tensor that the family takes from it, and any mask from ``forward``."""
+
+    returned: Any
+    output: Tensor
+    mask: Any
+
+
 @dataclass
 class ModelRunner:
     """Runs a model on batches. Call it within its `eval_context`.
@@ -63,7 +79,7 @@ class ModelRunner:
         family: The output distribution, which reads the model's result.
         batch_first: Whether the batches are known to have their examples on axis 0.
         weights: The user's weights for the examples or positions.
-        notes: The warnings so far, about what may have been misread.
+        notes: What the result must say about the data.
     """
 
     model: nn.Module
@@ -71,41 +87,34 @@ class ModelRunner:
     family: Family
     batch_first: bool = False
     weights: BatchValue | None = None
-    notes: Notes = field(default_factory=Notes, init=False)
-    _output_validated: bool = field(default=False, init=False)
+    notes: list[str] = field(default_factory=list, init=False)
+    _batches_run: int = field(default=0, init=False)
+    _label_checks: LabelChecks = field(default_factory=LabelChecks, init=False)
+    _next_roles: tuple[Any, BatchRoles] | None = field(default=None, init=False)
+    _has_position_weights: bool = field(default=False, init=False)
+    _selected: Mapping[str, Tensor] = field(default_factory=dict, init=False)
+    _weights_validated: bool = field(default=False, init=False)
     _helpers: ForwardHelpers | None = field(default=None, init=False)
     _autocast_dtype: torch.dtype | None = field(default=None, init=False)
     _may_need_batch_norm_fix: bool = field(default=True, init=False)
     _checkpoint_detector: CheckpointDetector = field(default_factory=CheckpointDetector, init=False)
 
+    def prepare(self, batch: Any) -> Iterator[Any]:
+        """The batches to run in place of one of the user's, which may be packed or padded on the left."""
+        return self._preparer(batch, self._remember_roles)
+
     def __call__(self, batch: Any) -> Output:
-        conventions = self._conventions
-        roles = conventions.roles(batch)
-        raw_output, mask = self._run(batch, roles)
-        if isinstance(batch, TextBatch):
-            self._accept_text_batch(batch, has_user_mask=mask is not None)
-            conventions = batch.conventions_for(conventions)
-        raw_output = self._ensure_batch_axis(raw_output, batch)
-        arranged = self.family.arrange(raw_output)  # (B, *positions, *event)
-
-        if not self._output_validated and arranged.numel():
-            labels = tensor_at(batch, roles.labels_key)
-            validate_output(raw_output, self.family, labels, conventions.is_hugging_face, self.notes)
-            self._output_validated = True
-
-        position_shape = arranged.shape[: arranged.ndim - self.family.event_ndim]
-        if mask is None:
-            mask = MaskInference(conventions, batch, roles, arranged, position_shape, self.notes).mask()
-        values = self._fix_graph_and_flatten(arranged)
-        if mask is not None:
-            mask = expand_mask(mask, position_shape).to(arranged.device).reshape(values.shape[:2])
-
-        weights = None
-        if self.weights is not None:
-            weights = read_weights(self.weights, batch, position_shape, values, mask)
-            if not weights.all():
-                mask = weights > 0
-        return Output(values, mask, conventions.label_alignment(roles, arranged), weights)
+        """The output on a batch from `prepare`."""
+        if isinstance(batch, TextBatch) and batch.uncut and not self._batches_run:
+            batch.uncut.check_context(max_positions(self.model))
+            batch.uncut.check_memory(self.model)
+        output = self._evaluate(batch, self._label_checks, self.weights)
+        if output.values.numel():
+            self._batches_run += 1
+        if self._batches_run in _BATCHES_BEFORE_VERIFYING:
+            self._label_checks.synchronize()
+            self._validate_weights()
+        return output
 
     def rerun(self, batch: Any) -> Tensor:
         """The `Output.values` for another batch, computed so that the graph of an earlier call stays valid.
@@ -115,7 +124,7 @@ class ModelRunner:
         """
         versions_before = self._tensor_versions()
         with compat.preserve_versions(self._model_tensors):
-            raw_output, _ = self._run(batch)
+            raw_output = self._run(batch).output
             arranged = self.family.arrange(self._ensure_batch_axis(raw_output, batch))
             values = self._fix_graph_and_flatten(arranged)
             return values if self._tensor_versions() == versions_before else values.detach()
@@ -149,8 +158,14 @@ class ModelRunner:
             helpers.writes.on_operation = self._checkpoint_detector.inspect_stack
             stack.enter_context(explaining_checkpoint_errors())
             set_temporarily(stack, self, "_helpers", helpers)
+            set_temporarily(stack, self, "_selected", selected)
+            for config in self._rescaling_configs:
+                set_temporarily(stack, config, "rescale_every", 0)
             yield
-            validate_weights(helpers.writes, selected, self.notes)
+            self._label_checks.finish()
+            self._validate_weights()
+            # From here on it is an optimizer that sets the weights, and a model may clamp its trial steps.
+            self._weights_validated |= bool(selected) and self._batches_run > 0
 
     @contextmanager
     def autocast_only_in_forward(self) -> Iterator[None]:
@@ -162,8 +177,89 @@ class ModelRunner:
                 stack.enter_context(torch.autocast(device_type, enabled=False))
             yield
 
-    def _run(self, batch: Any, roles: BatchRoles | None = None) -> tuple[Tensor, Any]:
-        """The tensor that the family takes from the result, and the mask if ``forward`` returns one."""
+    def _evaluate(self, batch: Any, label_checks: LabelChecks, weights: BatchValue | None) -> Output:
+        conventions = self._conventions
+        roles = self._take_roles(batch)
+        result, raw_output, mask = self._run(batch, roles)
+        if isinstance(batch, TextBatch):
+            self._accept_text_batch(batch, has_user_mask=mask is not None)
+            conventions = batch.conventions_for(conventions)
+        raw_output = self._ensure_batch_axis(raw_output, batch)
+        arranged = self.family.arrange(raw_output)  # (B, *positions, *event)
+        position_shape = arranged.shape[: arranged.ndim - self.family.event_ndim]
+
+        self._validator.validate(raw_output, self.family, tensor_at(batch, roles.labels_key))
+        self._validate_heads(result)
+        if roles.binary_items and self.forward is None:
+            self._default_forward.refuse_withheld_mask(roles, raw_output)
+
+        if weights is not None and len(position_shape) > 1 and not self._batches_run:
+            self._has_position_weights = weights(batch, position_shape, arranged.device).stride(1) != 0
+        if mask is None:
+            inference = MaskInference(
+                conventions, batch, roles, arranged, position_shape, self.family, label_checks
+            )
+            mask = inference.mask(self._has_position_weights)
+        if isinstance(self.family, Heads) and (self._has_position_weights or getattr(mask, "ndim", 0) > 1):
+            self._validator.validate_shared_positions(self.family, result, batch)
+
+        values = self._fix_graph_and_flatten(arranged)
+        if mask is not None:
+            mask = expand_mask(mask, position_shape).to(arranged.device).reshape(values.shape[:2])
+        position_weights = None
+        if weights is not None:
+            position_weights = read_weights(weights, batch, position_shape, values, mask)
+            if not position_weights.all():
+                mask = position_weights > 0
+        return Output(values, mask, conventions.label_alignment(roles, arranged), position_weights)
+
+    def _validate_heads(self, result: Any) -> None:
+        """Validate the outputs of the simple families inside a composite one."""
+        for index, (family, head_result) in enumerate(self.family.subfamilies(result)):
+            head = output_tensor(head_result)
+            if head.ndim > family.event_ndim:
+                self._validator.validate(head, family, labels=None, head=index)
+
+    def _try_run(self, batch: Any) -> Trial | None:
+        """The output for a batch of one example that was made as a test; None if the model fails on it."""
+        with ExitStack() as stack:
+            if self._helpers is None:
+                stack.enter_context(self.eval_context({}))
+            with compat.preserve_versions(self._model_tensors), suppress(Exception):
+                output = self._evaluate(batch, LabelChecks(), weights=None)
+                values = output.values.detach()
+                return Trial(values if output.mask is None else values[output.mask][None], values.shape[1])
+        return None
+
+    def _trials_agree(self, first: Trial, second: Trial) -> bool:
+        if first.scored.shape != second.scored.shape or not first.scored.numel():
+            return first.scored.shape == second.scored.shape
+        # Many float64 models have steps in float32, and CUDA's float32 may have the digits of float16.
+        dtypes = {first.scored.dtype, self._autocast_dtype or torch.float32}
+        dtypes.update(
+            parameter.dtype for parameter in self.model.parameters() if parameter.is_floating_point()
+        )
+        if first.scored.is_cuda:
+            dtypes.add(torch.float16)
+        tolerance = max(1e-4, *(8 * torch.finfo(dtype).eps for dtype in dtypes))
+        is_logits = isinstance(self.family, Categorical)
+        return outputs_agree(first.scored, second.scored, None, tolerance, shift_invariant=is_logits)
+
+    def _remember_roles(self, batch: Any) -> BatchRoles:
+        """A batch's roles, kept for its forward pass. To find a tuple's may take a host synchronisation."""
+        roles = self._conventions.roles(batch)
+        self._next_roles = (batch, roles)
+        return roles
+
+    def _take_roles(self, batch: Any) -> BatchRoles:
+        remembered, self._next_roles = self._next_roles, None
+        return remembered[1] if remembered and remembered[0] is batch else self._conventions.roles(batch)
+
+    def _validate_weights(self) -> None:
+        if self._helpers is not None and not self._weights_validated:
+            validate_weights(self._helpers.writes, self._selected)
+
+    def _run(self, batch: Any, roles: BatchRoles | None = None) -> _Result:
         call_model = partial(self._call_model, batch, roles)
         if self._helpers is None:
             result = call_model()
@@ -175,12 +271,7 @@ class ModelRunner:
         if is_pair and not self.family.reads_pair(result):
             result, mask = result
 
-        output = self.family.read(result, batch)
-        if not self._output_validated and output.numel():
-            for head_family, head_result in self.family.subfamilies(result):
-                head = output_tensor(head_result)
-                validate_output(head, head_family, labels=None, is_hugging_face=False, notes=self.notes)
-        return output, mask
+        return _Result(result, self.family.read(result, batch), mask)
 
     def _call_model(self, batch: Any, roles: BatchRoles | None) -> Any:
         """One forward pass, within the contexts that apply to the model's code alone."""
@@ -192,7 +283,7 @@ class ModelRunner:
                 stack.enter_context(torch.autocast(device.type, self._autocast_dtype, cache_enabled=False))
             if self._helpers is not None:
                 stack.enter_context(self._helpers.writes)
-            if not self._output_validated:
+            if not self._batches_run:
                 stack.enter_context(RequireBackward())
 
             if self.forward is not None:
@@ -208,7 +299,7 @@ class ModelRunner:
 
         for note in batch.notes:
             if note not in self.notes:
-                self.notes.append(note)  # without a warning, since text_batches has issued it
+                self.notes.append(note)
 
     def _fix_graph_and_flatten(self, arranged: Tensor) -> Tensor:
         """Fix an output's graph where torch's gradient would be wrong, and flatten its position axes."""
@@ -259,8 +350,7 @@ class ModelRunner:
     def _run_doubled(self, batch: Any) -> Tensor | None:
         """The output for two copies of a batch's only example; None if the model fails on that."""
         with compat.preserve_versions(self._model_tensors), suppress(Exception):
-            output, _ = self._run(select_examples(batch, [0, 0], batch_size=1, axis=0))
-            return output
+            return self._run(select_examples(batch, [0, 0], batch_size=1, axis=0)).output
         return None
 
     def _tensor_versions(self) -> list[int]:
@@ -277,6 +367,15 @@ class ModelRunner:
         return ModelConventions.of(self.model)
 
     @cached_property
+    def _preparer(self) -> BatchPreparer:
+        has_forward = self.forward is not None
+        return BatchPreparer(self._conventions, has_forward, self._try_run, self._trials_agree, self.notes)
+
+    @cached_property
+    def _validator(self) -> OutputValidator:
+        return OutputValidator(self._conventions.is_hugging_face)
+
+    @cached_property
     def _default_forward(self) -> DefaultForward:
         return DefaultForward(self.model, self._conventions, self._input_device)
 
@@ -290,6 +389,15 @@ class ModelRunner:
                     if getattr(hook, "execution_device", None) is not None:
                         return torch.device(hook.execution_device)
         return device
+
+    @cached_property
+    def _rescaling_configs(self) -> list[Any]:
+        """The configs of RWKV models that would divide their weights on their first call in eval mode."""
+        return [
+            module.config
+            for module in self.model.modules()
+            if vars(module).get("layers_are_rescaled") is False
+        ]
 
     @cached_property
     def _is_recurrent(self) -> bool:

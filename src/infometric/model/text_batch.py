@@ -10,6 +10,7 @@ from torch import Tensor
 
 from infometric.core.errors import DataError, ModelError
 from infometric.model.conventions import ModelConventions
+from infometric.model.uncut_texts import UncutTexts
 
 TOKENIZE_FIRST = "For a causal language model, give im.text_batches(data, tokenizer) as the data."
 
@@ -24,10 +25,12 @@ class TextBatch(dict[str, Tensor]):
     Attributes:
         notes: What the result must say about the data that the batch is from, such as its truncation.
         has_saved_labels: Whether the data came with the labels. They were then made for the model's own loss.
+        uncut: The size of all the data's texts, unless the user has limited it.
     """
 
     notes: tuple[str, ...] = ()
     has_saved_labels: bool = False
+    uncut: UncutTexts | None = None
 
     def conventions_for(self, conventions: ModelConventions) -> ModelConventions:
         """How a model's outputs align with this batch's labels.

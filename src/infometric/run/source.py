@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from infometric.core import compat
 from infometric.core.errors import ArgumentError, DataError, check_count
+from infometric.model.examples import Examples, entries_of, is_token_sequence, rows_of_columns, tokens_of
 from infometric.model.text_batch import TOKENIZE_FIRST, is_untokenized, untokenized_error
 
 DEFAULT_BATCH_SIZE = 32
@@ -34,12 +35,18 @@ class Source:
     batch_first: bool = False
 
 
-def as_source(data: Any, batch_size: int | None = None) -> Source:
-    """Take an iterable of batches as it is, or split a whole tensor, mapping or Dataset into batches."""
+def as_source(data: Any, batch_size: int | None = None, has_forward: bool = True) -> Source:
+    """Take an iterable of batches as it is, or split a whole tensor, mapping or Dataset into batches.
+
+    A list of tokenized examples is split too, unless the user's ``forward`` may take each as a batch.
+    """
     if batch_size is not None:
         check_count("batch_size", batch_size)
 
-    batches = _split(data, batch_size or DEFAULT_BATCH_SIZE)
+    if _holds_examples(data, batch_size, has_forward):
+        batches: Iterable[Any] | None = _split_examples(data, batch_size or DEFAULT_BATCH_SIZE)
+    else:
+        batches = _split(data, batch_size or DEFAULT_BATCH_SIZE)
     was_split = batches is not None
     if batches is None:
         _check_ready_made(data, batch_size)
@@ -55,14 +62,49 @@ def _split(data: Any, batch_size: int) -> Iterable[Any] | None:
     if isinstance(data, Tensor | np.ndarray):
         return torch.split(_as_tensor(data, "data"), batch_size)
     if isinstance(data, Mapping):
+        tokens = data.get("input_ids")
+        if isinstance(tokens, list) and tokens and is_token_sequence(tokens[0]):
+            return _split_examples(rows_of_columns(data), batch_size)
         return _split_columns(data, batch_size)
     if isinstance(data, Dataset) or type(data).__module__.startswith("datasets."):
         return DataLoader(data, batch_size, collate_fn=_collate)
     return None
 
 
+def _holds_examples(data: Any, batch_size: int | None, has_forward: bool) -> bool:
+    """Whether data is a list of tokenized examples, and not of batches."""
+    if not isinstance(data, list | tuple) or not data:
+        return False
+    tokens = tokens_of(data[0])
+    may_be_rows = isinstance(data[0], list) and tokens is not data[0]
+    if may_be_rows or not is_token_sequence(tokens):
+        return False
+    if batch_size is not None:
+        return not _looks_like_inputs_and_labels(data)
+    return isinstance(tokens, list) and not has_forward
+
+
+def _split_examples(examples: Sequence[Any], batch_size: int) -> list[Examples]:
+    return [Examples(examples[start : start + batch_size]) for start in range(0, len(examples), batch_size)]
+
+
+def _needs_padding(examples: list[Any]) -> bool:
+    """Whether examples are tokenized, and have lists or unequal shapes, which torch would collate wrongly."""
+    first = examples[0]
+    if not is_token_sequence(tokens_of(first)):
+        return False
+    if isinstance(tokens_of(first), list):
+        return True
+    rows = [[value for _, value in entries_of(example)] for example in examples]
+    has_number_list = any(isinstance(value, list) and is_token_sequence(value) for value in rows[0])
+    shapes = {tuple(getattr(value, "shape", None) for value in row) for row in rows}
+    return has_number_list or len(shapes) > 1
+
+
 def _collate(examples: list[Any]) -> Any:
     """Collate as torch does, and explain a failure on untokenized text, such as chats of unequal length."""
+    if _needs_padding(examples):
+        return Examples(examples)
     try:
         return default_collate(examples)
     except (RuntimeError, TypeError, KeyError) as error:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -48,7 +49,7 @@ class Family(ABC):
     def subfamilies(self, result: Any) -> Iterator[tuple["Family", Any]]:
         """Yield the simple families inside a composite one, each with its share of the model's result.
 
-        The caller validates each share, for example to warn of probabilities that were passed as logits.
+        The caller validates each share, for example to refuse probabilities that were passed as logits.
         """
         return iter(())
 
@@ -113,6 +114,13 @@ class Family(ABC):
         )
 
 
+@dataclass(frozen=True)
+class ValidatedFamily:
+    """A base of the families that refuse an output which seems to have been through its activation."""
+
+    validate: bool = field(default=True, kw_only=True, repr=False, compare=False)
+
+
 def output_tensor(result: Any) -> Tensor:
     """The tensor in a model's result: its ``logits`` key or attribute, or else the result itself."""
     if isinstance(result, Mapping):
@@ -127,6 +135,14 @@ def output_tensor(result: Any) -> Tensor:
     if isinstance(result, torch.distributions.Distribution):
         raise ShapeError(problem, remedy='Use the family "distribution".')
     raise ShapeError(problem, remedy=Phrase("Pick the output with {forward}"))
+
+
+def labels_by_position(labels: Tensor, positions: int, family: Family) -> Tensor:
+    """Labels with one row for each position. An outcome that is a matrix keeps its axes."""
+    outcome_shape = labels.shape[labels.ndim - family.event_ndim :]
+    if labels.ndim > family.event_ndim > 1 and positions * outcome_shape.numel() == labels.numel():
+        return labels.reshape(positions, *outcome_shape)
+    return labels.reshape(positions, -1).squeeze(1)
 
 
 def read_arranged(family: Family, result: Any, batch: Any) -> Tensor:

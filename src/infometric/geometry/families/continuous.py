@@ -16,6 +16,7 @@ from infometric.core.errors import ArgumentError, NonFiniteError, ShapeError
 from infometric.core.numerics import to_float64, upcast
 from infometric.geometry.batch_values import BatchFunction, BatchValue
 from infometric.geometry.factors import ExplicitFactor, Factor
+from infometric.geometry.families.base import ValidatedFamily
 from infometric.geometry.families.cumulants import Cumulants
 from infometric.geometry.families.explicit_cumulants import (
     ExplicitCumulants,
@@ -189,11 +190,14 @@ class NaturalGaussian(_TwoParameterGaussian):
 
 
 @dataclass(frozen=True)
-class HeteroscedasticGaussian(_TwoParameterGaussian):
+class HeteroscedasticGaussian(ValidatedFamily, _TwoParameterGaussian):
     """Normal outcomes, from a model that predicts both their mean and their standard deviation.
 
     The output's last axis is ``(mean, log std)``, as ``torch.stack([mean, log_std], dim=-1)`` gives it. The
     Fisher information with respect to that pair is ``diag(1 / std^2, 2)``.
+
+    Args:
+        validate: Whether to refuse an output that looks like a standard deviation, and not its logarithm.
 
     Example:
         >>> HeteroscedasticGaussian().trace(torch.zeros(1, 2))
@@ -253,7 +257,7 @@ class KnownStdGaussian(HeteroscedasticGaussian):
 
 
 @dataclass(frozen=True)
-class Gamma(_TwoParameterFamily):
+class Gamma(ValidatedFamily, _TwoParameterFamily):
     """Positive outcomes with a gamma distribution, such as durations or amounts.
 
     The output's last axis is ``(log shape, log rate)``. With the shape ``k``, the Fisher information with
@@ -263,6 +267,9 @@ class Gamma(_TwoParameterFamily):
          [-k,                k]]
 
     The sufficient statistic is ``t = (log y, y)``, and the natural parameter ``h = (k - 1, -rate)``.
+
+    Args:
+        validate: Whether to refuse an output that looks like a shape or a rate, and not its logarithm.
     """
 
     def natural(self, output: Tensor) -> Tensor:

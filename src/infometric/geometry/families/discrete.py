@@ -4,7 +4,7 @@
 each of which has a distribution of its own.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch.nn.functional import logsigmoid
 from infometric.core.errors import DataError, ShapeError, check_count
 from infometric.core.numerics import cast_like, to_float64
 from infometric.geometry.factors import ExplicitFactor, Factor
+from infometric.geometry.families.base import ValidatedFamily
 from infometric.geometry.families.categorical_cumulants import CategoricalCumulants
 from infometric.geometry.families.cumulants import Cumulants
 from infometric.geometry.families.explicit_cumulants import scalar_cumulants
@@ -20,8 +21,15 @@ from infometric.geometry.families.exponential import ExponentialFamily
 from infometric.geometry.softmax import SoftmaxFactor
 
 
+class _DefaultAxis(int):
+    """An axis that the user did not choose."""
+
+
+_LAST_AXIS = _DefaultAxis(-1)
+
+
 @dataclass(frozen=True)
-class Categorical(ExponentialFamily):
+class Categorical(ValidatedFamily, ExponentialFamily):
     """One of C classes at each position, such as a token: the likelihood of the cross-entropy loss.
 
     The model outputs logits or log-probabilities, and a logit of ``-inf`` masks its class. With
@@ -32,7 +40,10 @@ class Categorical(ExponentialFamily):
     ``Categorical()``.
 
     Args:
-        dim: The output's axis of classes, such as 1 for a segmentation map ``(examples, C, H, W)``.
+        dim: The output's axis of classes, such as 1 for a segmentation map ``(examples, C, H, W)``. If you
+            leave it out, an output whose last layer has its channels on another axis is refused.
+        validate: Whether to refuse an output that looks like probabilities, or whose labels or log-softmax
+            have the classes on another axis.
 
     Example:
         Two equally likely classes have the information ``[[1/4, -1/4], [-1/4, 1/4]]``:
@@ -41,11 +52,15 @@ class Categorical(ExponentialFamily):
         tensor([0.5000])
     """
 
-    dim: int = -1
+    dim: int = _LAST_AXIS
+    has_explicit_dim: bool = field(default=False, init=False, repr=False, compare=False)
     event_ndim = 1
 
     def __post_init__(self) -> None:
         check_count("dim", self.dim, least=-64)  # an integer; `arrange` checks it against the output's axes
+        object.__setattr__(self, "has_explicit_dim", self.dim is not _LAST_AXIS)
+        if self.dim is _LAST_AXIS:
+            object.__setattr__(self, "dim", -1)
 
     def log_partition(self, natural: Tensor) -> Tensor:
         return natural.logsumexp(-1)
@@ -143,12 +158,15 @@ def _one_hot(labels: Tensor, like: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Bernoulli(ExponentialFamily):
+class Bernoulli(ValidatedFamily, ExponentialFamily):
     """Independent binary outcomes: the likelihood of binary cross-entropy, also for multi-label problems.
 
     Each element of the model's output is the logit of one outcome, and ``-inf`` means a certain 0. With
     ``p = sigmoid(logit)``, the Fisher information with respect to the logit is ``p (1 - p)``. The name
     ``"bernoulli"`` means ``Bernoulli()``.
+
+    Args:
+        validate: Whether to refuse an output that looks like probabilities, or their logarithms.
 
     Example:
         >>> Bernoulli().trace(torch.zeros(1))
@@ -189,11 +207,14 @@ def two_class_logits(logits: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Poisson(ExponentialFamily):
+class Poisson(ValidatedFamily, ExponentialFamily):
     """Independent counts: the likelihood of ``PoissonNLLLoss(log_input=True)``.
 
     Each element of the model's output is the logarithm of one count's rate. The Fisher information with
     respect to the log rate is the rate itself. The name ``"poisson"`` means ``Poisson()``.
+
+    Args:
+        validate: Whether to refuse an output that looks like rates, and not their logarithms.
 
     Example:
         >>> Poisson().trace(torch.zeros(1))

@@ -13,16 +13,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from infometric.core.errors import DataError, ShapeError
 from infometric.core.numerics import upcast
 from infometric.geometry.factors import Factor
-from infometric.geometry.families.base import Family, read_arranged
+from infometric.geometry.families.base import Family, labels_by_position, read_arranged
 from infometric.geometry.families.exponential import ExponentialFamily
 from infometric.geometry.families.product import Marginal, ProductGeometry
 
 # The value that marks padding under each of these keys of a transformers batch.
-_PADDING_MARKERS = {"attention_mask": 0, "labels": -100}
+_PADDING_MARKERS = {"attention_mask": 0, "completion_mask": 0, "assistant_masks": 0, "labels": -100}
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,13 +59,19 @@ class Heads(Family):
             if isinstance(family, ExponentialFamily):
                 yield family, head
 
+    def read_each(self, result: Any, batch: Any) -> dict[str | int, Tensor]:
+        """Each head's output, ``(examples, *positions, *event)``."""
+        return {
+            key: read_arranged(family, _select_head(result, key), batch)
+            for key, family in self.families.items()
+        }
+
     def read(self, result: Any, batch: Any) -> Tensor:
-        outputs = {}
-        batch_shapes = {}  # (examples, *positions)
-        for key, family in self.families.items():
-            output = read_arranged(family, _select_head(result, key), batch)  # (examples, *positions, *event)
-            outputs[key] = output
-            batch_shapes[key] = output.shape[: output.ndim - family.event_ndim]
+        outputs = self.read_each(result, batch)
+        batch_shapes = {  # (examples, *positions)
+            key: output.shape[: output.ndim - self.families[key].event_ndim]
+            for key, output in outputs.items()
+        }
         shared_ndim = _common_prefix_length(batch_shapes.values())
         _check_batch_shapes(batch_shapes, shared_ndim, batch)
 
@@ -78,11 +85,16 @@ class Heads(Family):
             event = outputs[key].shape[len(batch_shape) :]
             distributions_per_row = batch_shape[shared_ndim:].numel()
             marginals.append(Marginal(family, event, copies=distributions_per_row))
-        self._products[rows.shape[-1]] = ProductGeometry(marginals)
-        return rows
+        product = ProductGeometry(marginals)
+
+        # Rows of earlier batches may still be in use, so another layout gets another width, by padding.
+        width = rows.shape[-1]
+        while self._products.setdefault(width, product) != product:
+            width += 1
+        return rows if width == rows.shape[-1] else pad(rows, (0, width - rows.shape[-1]))
 
     def product(self, event: torch.Size) -> ProductGeometry[Family]:
-        """The layout of the heads in a row of the shape ``event``, as `read` last saw it."""
+        """The layout of the heads in a row of the shape ``event``."""
         return self._products[event[0]]
 
     def check(self, output: Tensor) -> None:
@@ -118,9 +130,10 @@ class Heads(Family):
                 raise ShapeError(
                     f"The labels of {key!r} do not fit its output.\nGive one label per position."
                 )
-            labels = outcome[key].reshape(len(head_output), -1).squeeze(1)
+            labels = labels_by_position(outcome[key], len(head_output), family)
             scores.append(family.score(head_output, labels).reshape(len(output), -1))
-        return torch.cat(scores, 1)
+        joined = torch.cat(scores, 1)
+        return pad(joined, (0, output.shape[1] - joined.shape[1]))
 
     def __repr__(self) -> str:
         return repr(dict(self.families))
@@ -167,6 +180,8 @@ def _check_batch_shapes(batch_shapes: Mapping[str | int, torch.Size], shared_ndi
         raise ShapeError(
             f"The heads' examples and positions are {shapes}.\nPut the examples on axis 0 of each."
         )
+    if isinstance(batch, tuple | list) and len(batch) > 1:
+        batch = {"labels": batch[1]}
     if shared_ndim > 1 or not isinstance(batch, Mapping):
         return
 

@@ -37,7 +37,7 @@ def as_family(family: FamilyLike) -> Family:
     if isinstance(family, str) and family == "distribution":
         return Distribution()
     if isinstance(family, Gaussian) and callable(family.std):
-        return KnownStdGaussian(BatchValue("std", family.std))
+        return KnownStdGaussian(BatchValue("std", family.std), validate=False)
     if isinstance(family, Family):
         return family
     if isinstance(family, str) and family in FAMILIES:

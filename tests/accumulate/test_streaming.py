@@ -16,6 +16,7 @@ from tests.cases import STRUCTURES, compute
 GROUP_OF = {
     "parameter": lambda name: name,
     "module": lambda name: name.rpartition(".")[0],
+    "factors": lambda name: name.rpartition(".")[0],
     "all": lambda name: "",
 }
 

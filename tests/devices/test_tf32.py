@@ -6,34 +6,11 @@ import sys
 import pytest
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import infometric as im
 from tests import oracle
 from tests.processes import ROOT
-
-aten = torch.ops.aten
-
-
-class Rounding(TorchDispatchMode):
-    """Keeps ten bits of the operands of the kernels for which TF32 is allowed, as a GPU does."""
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        kernels = {torch.backends.cudnn.conv: (aten.convolution, aten.convolution_backward)}
-        kernels[torch.backends.cuda.matmul] = (aten.mm, aten.bmm, aten.addmm)
-        if any(
-            op.overloadpacket in ops and backend.fp32_precision == "tf32" for backend, ops in kernels.items()
-        ):
-            args = [ten_bits(arg) if getattr(arg, "dtype", None) == torch.float32 else arg for arg in args]
-        return op(*args, **kwargs or {})
-
-
-def ten_bits(tensor):
-    return (
-        tensor
-        if tensor._is_zerotensor()
-        else (tensor.view(torch.int32) + 2**12 & -(2**13)).view(tensor.dtype)
-    )
+from tests.simulated_cuda.tf32 import Rounding
 
 
 @pytest.mark.cuda
@@ -55,7 +32,7 @@ def test_an_implicit_solve_on_a_cnn_converges(products, request):
 SETTINGS = """
 import torch
 from torch.backends import cuda, cudnn, mkldnn
-from infometric.core.precision import full_float32
+from infometric.core.precision import full_float32, tf32_products
 
 def read(flag):
     try:
@@ -81,6 +58,9 @@ for setting in [
     with full_float32(convolutions=True):
         assert set(map(read, kernels)) <= {"none", "ieee"}, setting
         assert all(read(flag) != "refused" for flag in older if before[flag] != "refused"), setting
+    assert {flag: read(flag) for flag in flags} == before, setting
+    with tf32_products(True):
+        assert cuda.matmul.fp32_precision == "tf32", setting
     assert {flag: read(flag) for flag in flags} == before, setting
 """
 

@@ -6,9 +6,13 @@ Kronecker product. A *sweep* is one reading of the whole data set.
 The best eigenvalues for a basis are the mean squares of the per-example gradients in that basis. So a first
 sweep over the data computes KFAC, and a second one rotates the gradients into its eigenbasis and sums their
 squares. The axes ``kbgt`` are the backward passes, the examples, a map's groups, and its tokens or pixels.
+
+On an accelerator, a bfloat16 map's factors are rotated in bfloat16. Rounding the eigenvectors disturbs each
+coordinate about as much as the model's own rounding of those factors has done already.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,11 +23,19 @@ from torch.nn.functional import pad
 from infometric.accumulate.base import Replay
 from infometric.accumulate.chunks import GradientChunk
 from infometric.accumulate.kfac import KfacAccumulator
-from infometric.accumulate.linear_maps import linear_for_shapes, linear_map_of, linear_slices
+from infometric.accumulate.linear_maps import (
+    is_half_precision,
+    linear_for_shapes,
+    linear_map_of,
+    linear_slices,
+)
 from infometric.accumulate.moments import MomentAccumulator
 from infometric.core.memory import tile_size
+from infometric.core.precision import tf32_products
 from infometric.core.provenance import Provenance
 from infometric.engine.gradients import DenseGradient, Gradient, LinearGradient, RoutedGradient
+from infometric.engine.powers import view_key
+from infometric.estimators.base import Step
 from infometric.metric.block_diagonal import BlockDiagonal
 from infometric.metric.kronecker import CorrectedBlock, KroneckerBlock
 
@@ -34,6 +46,35 @@ class _RotatedGradient(NamedTuple):
     gradient: Gradient
     examples: int
     elements: int
+
+
+class _Basis:
+    """A factor's eigenvectors ``(G, n, n)``, as columns, and a copy in half precision once one is needed."""
+
+    def __init__(self, vectors: Tensor) -> None:
+        self.vectors = vectors
+        self._narrow = vectors
+
+    def matching(self, rows: Tensor) -> Tensor:
+        """The eigenvectors, in the dtype in which to rotate ``rows``."""
+        if rows.itemsize != 2:
+            return self.vectors
+        if self._narrow.dtype != rows.dtype:
+            self._narrow = self.vectors.to(rows.dtype)
+        return self._narrow
+
+    def rotate(self, factor: Tensor) -> Tensor:
+        """The coordinates of a factor ``(K, B, G, T, n)`` in this basis."""
+        vectors = self.matching(factor)
+        return torch.einsum("kbgti,gij->kbgtj", factor.to(vectors), vectors)
+
+    def rotate_routed(self, factor: Tensor, gradient: RoutedGradient) -> Tensor:
+        """The coordinates of a factor ``(..., N, n)`` of ``gradient``, each row's in its expert's basis."""
+        vectors = self.matching(factor)
+        rotated = vectors.new_zeros(factor.shape)
+        for expert, rows in gradient.rows_by_matrix():
+            rotated[..., rows, :] = factor[..., rows, :].to(vectors) @ vectors[expert]
+        return rotated
 
 
 class EkfacAccumulator(KfacAccumulator):
@@ -55,7 +96,7 @@ class EigenvalueAccumulator(MomentAccumulator):
     blocks' are added at once.
     """
 
-    grouping = "module"
+    grouping = "factors"
 
     def __init__(self, kfac: BlockDiagonal) -> None:
         self._kfac = kfac
@@ -63,18 +104,29 @@ class EigenvalueAccumulator(MomentAccumulator):
         shapes = {name: block.shape for name, block in self._blocks.items()}
         super().__init__(replace(kfac.layout, shapes=shapes), error=None)
 
+        self._in_half_precision = False
+        self._output_bases = {name: _Basis(block.bases[0]) for name, block in self._blocks.items()}
+        self._input_bases = _shared_input_bases(self._blocks)
+        self._rotated_input: dict[Hashable, Tensor] = {}  # the last one, which the next block may read too
+
         self._buffer: dict[str, Gradient] = {}
         self._buffer_shape = (0, 0)  # (backward passes, examples), the same for all buffered gradients
         self._buffer_elements = 0
 
+    def open_batch(self, step: Step) -> None:
+        self._output_dtype = step.output.values.dtype
+
     def update(self, chunk: GradientChunk) -> None:
-        with torch.autocast(self.layout.device.type, enabled=False):
+        self._in_half_precision = is_half_precision(self._output_dtype, chunk.gradients.values())
+        with self._precision():
             for name, block in self._blocks.items():
                 for rotated in self._rotate(block, chunk):
                     self._append(name, rotated, chunk.directions)
+        self._rotated_input = {}
 
     def close_batch(self, examples: int) -> None:
-        self._flush()
+        with self._precision():
+            self._flush()
         super().close_batch(examples)
 
     def fixed_tensors(self) -> list[Tensor]:
@@ -91,6 +143,11 @@ class EigenvalueAccumulator(MomentAccumulator):
             blocks.append(block)
         return BlockDiagonal("ekfac", blocks, self._kfac.layout, provenance)
 
+    @contextmanager
+    def _precision(self) -> Iterator[None]:
+        with torch.autocast(self.layout.device.type, enabled=False), tf32_products(self._in_half_precision):
+            yield
+
     def _rotate(self, block: KroneckerBlock, chunk: GradientChunk) -> Iterator[_RotatedGradient]:
         """A chunk's gradients in the block's eigenbasis, some examples at a time."""
         if not chunk.gradients.keys() & block.names:
@@ -101,14 +158,32 @@ class EigenvalueAccumulator(MomentAccumulator):
 
         weight = chunk.gradients[block.names[0]]
         if isinstance(weight, RoutedGradient):
-            routed = _rotate_routed(block, weight)
+            routed = self._rotate_routed(block, weight)
             yield _RotatedGradient(routed, chunk.count, routed.grad_output.numel() + routed.input.numel())
             return
 
         for span, linear in linear_slices(weight, chunk.count):
-            rotated = _rotate_linear(block, linear)
+            rotated = self._rotate_linear(block, linear)
             elements = rotated.grad_output.numel() + rotated.input.numel()
             yield _RotatedGradient(rotated, span.stop - span.start, elements)
+
+    def _rotate_linear(self, block: KroneckerBlock, weight: LinearGradient) -> LinearGradient:
+        name = block.names[0]
+        input_basis = self._input_bases[name]
+        key = (input_basis, view_key(weight.input))
+        if key not in self._rotated_input:
+            self._rotated_input = {key: input_basis.rotate(_with_bias_column(block, weight.input))}
+        grad_output = self._output_bases[name].rotate(weight.grad_output)
+        return LinearGradient(grad_output, self._rotated_input[key], transposed=False)
+
+    def _rotate_routed(self, block: KroneckerBlock, weight: RoutedGradient) -> RoutedGradient:
+        name = block.names[0]
+        grad_output = self._output_bases[name].rotate_routed(weight.grad_output, weight)
+        inputs = self._input_bases[name].rotate_routed(_with_bias_column(block, weight.input), weight)
+        device_keys = weight.device_keys.to(inputs.device)
+        return replace(
+            weight, grad_output=grad_output, input=inputs, transposed=False, device_keys=device_keys
+        )
 
     def _rotate_dense(self, block: KroneckerBlock, chunk: GradientChunk) -> Iterator[_RotatedGradient]:
         """Materialise the gradients of the weight and the bias, and rotate those."""
@@ -138,15 +213,14 @@ class EigenvalueAccumulator(MomentAccumulator):
         if not self._buffer:
             return
         directions, examples = self._buffer_shape
-        with torch.autocast(self.layout.device.type, enabled=False):
-            chunk = GradientChunk(
-                examples=slice(0, examples),
-                batch_size=examples,
-                has_all_directions=True,
-                gradients=self._buffer,
-                noise=(0.0,) * directions,
-            )
-            super().update(chunk)
+        chunk = GradientChunk(
+            examples=slice(0, examples),
+            batch_size=examples,
+            has_all_directions=True,
+            gradients=self._buffer,
+            noise=(0.0,) * directions,
+        )
+        super().update(chunk)
         self._buffer = {}
         self._buffer_elements = 0
 
@@ -171,32 +245,18 @@ def _can_rotate_factors(block: KroneckerBlock, gradients: Mapping[str, Gradient]
     return positions <= min(outputs, inputs)
 
 
-def _rotate_linear(block: KroneckerBlock, weight: LinearGradient) -> LinearGradient:
-    output_basis, input_basis = block.bases
-    inputs = _with_bias_column(block, weight.input)
-    rotated_grad_output = torch.einsum("kbgti,gij->kbgtj", weight.grad_output.to(output_basis), output_basis)
-    rotated_inputs = torch.einsum("kbgti,gij->kbgtj", inputs.to(input_basis), input_basis)
-    return LinearGradient(rotated_grad_output, rotated_inputs, transposed=False)
-
-
-def _rotate_routed(block: KroneckerBlock, weight: RoutedGradient) -> RoutedGradient:
-    """Rotate each expert's rows by that expert's eigenvectors."""
-    output_basis, input_basis = block.bases
-    inputs = _with_bias_column(block, weight.input)
-    rotated_grad_output = output_basis.new_zeros(weight.grad_output.shape)
-    rotated_inputs = input_basis.new_zeros(inputs.shape)
-    for expert, rows in weight.rows_by_matrix():
-        rotated_grad_output[:, rows] = weight.grad_output[:, rows].to(output_basis) @ output_basis[expert]
-        rotated_inputs[rows] = inputs[rows].to(input_basis) @ input_basis[expert]
-    return replace(
-        weight,
-        grad_output=rotated_grad_output,
-        input=rotated_inputs,
-        transposed=False,
-        device_keys=weight.device_keys.to(output_basis.device),
-    )
+def _shared_input_bases(blocks: Mapping[str, KroneckerBlock]) -> dict[str, _Basis]:
+    """Each block's input basis. Neighbours that have read the same inputs get the same object."""
+    bases = {}
+    previous = None
+    for name, block in blocks.items():
+        _, vectors = block.bases
+        if previous is None or not torch.equal(previous.vectors, vectors):
+            previous = _Basis(vectors)
+        bases[name] = previous
+    return bases
 
 
 def _with_bias_column(block: KroneckerBlock, inputs: Tensor) -> Tensor:
     """A map's inputs, followed by a feature of ones if the block has a bias."""
-    return pad(inputs, (0, len(block.names) - 1), value=1)
+    return pad(inputs, (0, 1), value=1) if len(block.names) > 1 else inputs

@@ -10,12 +10,15 @@ In a mixture of experts, an expert's positions are the tokens that were routed t
 
 Each map has the sums ``outputs/KEY`` and ``inputs/KEY``, and the number of positions in ``places/KEY``, or
 in ``chosen/KEY`` for each of its experts. ``KEY`` is the `LinearMap.key`.
+
+Maps that read the same positions of one tensor, as attention's queries, keys and values do, add them once, to
+a sum ``inputs/KEY,KEY,...``. A map's input factor is the total of all the sums that name it.
 """
 
-from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import cast
+from typing import Self, cast
 
 import torch
 from torch import Tensor
@@ -23,22 +26,26 @@ from torch import Tensor
 from infometric.accumulate.base import Replay
 from infometric.accumulate.chunks import GradientChunk
 from infometric.accumulate.grams import GramSum
-from infometric.accumulate.kfac_positions import CountedPositions
+from infometric.accumulate.kfac_positions import CountedPositions, counted_rows
 from infometric.accumulate.linear_maps import (
     LinearMap,
     find_biases,
     flatten_to_rows,
-    linear_map_from_key,
+    is_half_precision,
+    joint_key,
     linear_map_of,
+    linear_maps_from_key,
     linear_slices,
 )
 from infometric.accumulate.moments import MomentAccumulator
+from infometric.accumulate.shared_inputs import Readers, assign_sums, distinct_inputs
 from infometric.core.layout import Layout, abridge
 from infometric.core.memory import free_memory
 from infometric.core.numerics import RESCALE
+from infometric.core.precision import tf32_products
 from infometric.core.provenance import ErrorMode, Provenance
 from infometric.core.sums import RunningSum
-from infometric.engine.gradients import Gradient, RoutedGradient
+from infometric.engine.gradients import Gradient, LinearGradient, RoutedGradient
 from infometric.estimators.base import Step
 from infometric.metric.block_diagonal import BlockDiagonal
 from infometric.metric.blocks import Block, DiagonalBlock, decomposition_bytes
@@ -57,7 +64,7 @@ class KfacAccumulator(MomentAccumulator):
         unfactored: The names of parameters to keep diagonal, whatever their gradients look like.
     """
 
-    grouping = "module"
+    grouping = "factors"
 
     def __init__(self, layout: Layout, error: ErrorMode = None, unfactored: Collection[str] = ()) -> None:
         super().__init__(layout, error=None)
@@ -66,19 +73,35 @@ class KfacAccumulator(MomentAccumulator):
 
     def open_batch(self, step: Step) -> None:
         self._positions = CountedPositions(step)
+        self._output_dtype = step.output.values.dtype
 
     def update(self, chunk: GradientChunk) -> None:
         unfactored = dict(chunk.gradients)
-        for layer in self._find_layers(chunk.gradients):
-            weight = chunk.gradients[layer.names[0]]
-            if isinstance(weight, RoutedGradient):
-                self._add_routed(layer, weight, chunk)
-            else:
-                self._add_linear(layer, weight, chunk)
-            for name in layer.names:
-                del unfactored[name]
+        linear_layers = {}
+        with tf32_products(is_half_precision(self._output_dtype, chunk.gradients.values())):
+            for layer in self._find_layers(chunk.gradients):
+                weight = chunk.gradients[layer.names[0]]
+                if isinstance(weight, LinearGradient):
+                    self._output_sum(layer).add(flatten_to_rows(weight.grad_output))
+                    linear_layers[layer] = weight
+                elif isinstance(weight, RoutedGradient):
+                    self._add_routed(layer, weight, chunk)
+                else:
+                    self._add_convolution(layer, weight, chunk)
+                for name in layer.names:
+                    del unfactored[name]
+            self._add_linear_inputs(linear_layers, chunk)
         if unfactored:
             super().update(chunk.only(unfactored))
+
+    def merge(self, other: Self) -> None:
+        """See `Accumulator.merge`. The two may have grouped the maps that share their inputs differently."""
+        for readers in other._maps_of("inputs/"):
+            if len(readers) > 1:
+                inputs = other.sums.pop(f"inputs/{joint_key(readers)}")
+                for total in self._input_sums(readers):
+                    total.merge(inputs)
+        super().merge(other)
 
     def conclude(self, provenance: Provenance, replay: Replay | None) -> BlockDiagonal:
         """The result. If a layer was not the same linear map in every batch, the data are read again."""
@@ -91,7 +114,11 @@ class KfacAccumulator(MomentAccumulator):
     def finalize(self, provenance: Provenance) -> BlockDiagonal:
         provenance = replace(provenance, error=None)
         inconsistent = self._inconsistent_parameters()
-        kronecker_blocks = [self._block(layer) for layer in self._layers()]
+        input_sums = defaultdict(list)
+        for readers in self._maps_of("inputs/"):
+            for layer in readers:
+                input_sums[layer].append(self._input_sum(readers))
+        kronecker_blocks = [self._block(layer, input_sums[layer]) for layer in self._layers()]
         _require_finite_factors(kronecker_blocks)
 
         blocks: dict[str, Block] = {}  # by the name of the first parameter
@@ -123,8 +150,11 @@ class KfacAccumulator(MomentAccumulator):
 
     def _layers(self) -> list[LinearMap]:
         """The linear maps that have sums."""
-        keys = [key.removeprefix("places/") for key in self.sums if key.startswith("places/")]
-        return [linear_map_from_key(key) for key in keys]
+        return [layer for (layer,) in self._maps_of("places/")]
+
+    def _maps_of(self, prefix: str) -> list[Readers]:
+        """For each sum whose key starts with ``prefix``, the maps that it belongs to."""
+        return [linear_maps_from_key(key.removeprefix(prefix)) for key in self.sums if key.startswith(prefix)]
 
     def _is_diagonal(self, name: str) -> bool:
         return name in self._unfactored or f"squares/{name}" in self.sums
@@ -186,67 +216,88 @@ class KfacAccumulator(MomentAccumulator):
             return False
         return decomposition_bytes(layer.groups * features**2) <= free_memory(self.layout.device)
 
-    def _add_linear(self, layer: LinearMap, gradient: Gradient, chunk: GradientChunk) -> None:
-        """Add the gradients of a map that sees every position: a linear layer or a convolution."""
-        outputs, inputs, positions = self._sums_of(layer)
+    def _add_linear_inputs(self, gradients: Mapping[LinearMap, LinearGradient], chunk: GradientChunk) -> None:
+        """Add the inputs of linear layers, which may share them."""
+        counts = {layer: self._position_count(layer).buffer for layer in gradients}
+        for shared in distinct_inputs(gradients, self._positions.masks(gradients, chunk.part)):
+            for total in self._input_sums(shared.readers):
+                total.add(shared.rows)
+            for layer in shared.readers:
+                counts[layer] += shared.count
+
+    def _add_convolution(self, layer: LinearMap, gradient: Gradient, chunk: GradientChunk) -> None:
+        """Add the gradients of a map over patches, which are cut out for a few examples at a time."""
+        count = self._position_count(layer).buffer
         is_image = self._positions.is_image(gradient)
         for span, linear in linear_slices(gradient, chunk.count):
-            outputs.add(flatten_to_rows(linear.grad_output))
+            self._output_sum(layer).add(flatten_to_rows(linear.grad_output))
 
             examples = slice(chunk.examples.start + span.start, chunk.examples.start + span.stop)
-            mask = self._positions.mask(linear, examples, is_image)
-            if not chunk.has_all_directions:
-                mask = self._positions.not_yet_counted(layer, mask, examples, chunk.batch_size)
-            _add_inputs(inputs, positions.buffer, flatten_to_rows(linear.input), mask.flatten())
+            mask = self._positions.masks({layer: linear}, chunk.part._replace(examples=examples), is_image)[
+                layer
+            ]
+            self._input_sum((layer,)).add(counted_rows(flatten_to_rows(linear.input), mask))
+            count += int(mask.sum()) if mask.is_cpu else mask.sum().to(count.device)
 
     def _add_routed(self, layer: LinearMap, gradient: RoutedGradient, chunk: GradientChunk) -> None:
         """Add the gradients of experts, each of which has its own rows and so its own count of positions."""
-        outputs, inputs, positions = self._sums_of(layer)
+        mask = self._positions.routed_mask(layer, gradient, chunk.part)
+        experts = gradient.device_keys // gradient.batch_size
+        chosen = mask.new_zeros(layer.groups, dtype=torch.int32).index_add_(0, experts, mask.int())
+        counts = self._position_count(layer).buffer[None]
         if layer.groups > 1:
             counts = self.sum(f"chosen/{layer.key}", [layer.groups]).buffer
-        else:
-            counts = positions.buffer[None]
+        counts += chosen.to(counts.device)
 
+        outputs = self._output_sum(layer)
+        inputs = self._input_sum((layer,))
         for expert, rows in gradient.rows_by_matrix():
-            grad_output = gradient.grad_output[:, rows]
-            outputs.add(grad_output.flatten(0, 1)[None], expert)
+            outputs.add(gradient.grad_output[:, rows].flatten(0, 1)[None], expert)
+            inputs.add(counted_rows(gradient.input[None, rows], mask[rows]), expert)
 
-            mask = grad_output.any(2).any(0)
-            if not chunk.has_all_directions:
-                mask = self._positions.not_yet_counted(layer, mask, rows, len(gradient.keys))
-            _add_inputs(inputs, counts[expert], gradient.input[None, rows], mask, expert)
+    def _output_sum(self, layer: LinearMap) -> GramSum:
+        """A map's sum of ``g g^T``."""
+        return cast(GramSum, self.sum(f"outputs/{layer.key}", (layer.groups, layer.outputs, layer.outputs)))
 
-    def _sums_of(self, layer: LinearMap) -> tuple[GramSum, GramSum, RunningSum]:
-        """A map's sums of ``g g^T`` and of ``a a^T``, and the number of positions in the latter."""
-        key = layer.key
-        positions = self.sum(f"places/{key}")
-        outputs = self.sum(f"outputs/{key}", (layer.groups, layer.outputs, layer.outputs))
-        inputs = self.sum(f"inputs/{key}", (layer.groups, layer.inputs, layer.inputs))
-        return cast(GramSum, outputs), cast(GramSum, inputs), positions
+    def _input_sum(self, readers: Readers) -> GramSum:
+        """The sum of ``a a^T`` that exactly these maps share."""
+        shape = (readers[0].groups, readers[0].inputs, readers[0].inputs)
+        return cast(GramSum, self.sum(f"inputs/{joint_key(readers)}", shape))
+
+    def _input_sums(self, readers: Readers) -> list[GramSum]:
+        """The sums that an input must be added to, so that each of its readers gets it once."""
+        groups = assign_sums(readers, self._maps_of("inputs/")) if len(readers) > 1 else [readers]
+        return [self._input_sum(group) for group in groups]
+
+    def _position_count(self, layer: LinearMap) -> RunningSum:
+        """The number of positions in a map's sums of ``a a^T``."""
+        return self.sum(f"places/{layer.key}")
 
     def _class_and_device_of(self, key: str) -> tuple[type[RunningSum], torch.device]:
-        prefix, _, layer_key = key.partition("/")
+        prefix, _, layers_key = key.partition("/")
         if prefix in ("outputs", "inputs"):
-            weight = linear_map_from_key(layer_key).names[0]
+            weight = linear_maps_from_key(layers_key)[0].names[0]
             return GramSum, self.layout.sum_device(weight)
         return super()._class_and_device_of(key)
 
-    def _block(self, layer: LinearMap) -> KroneckerBlock:
+    def _block(self, layer: LinearMap, input_sums: Sequence[GramSum]) -> KroneckerBlock:
         """A map's two factors, from its sums."""
-        outputs, inputs, positions = self._sums_of(layer)
-        counts = positions.total()
+        counts = self._position_count(layer).total()
         if expert_counts := self.sums.get(f"chosen/{layer.key}"):
             counts = counts + expert_counts.total()
 
-        input_factor = inputs.total()
+        first, *others = input_sums or [self._input_sum((layer,))]  # none, if no position has counted
+        input_factor = first.total()
+        for inputs in others:
+            input_factor += inputs.total().to(input_factor.device)
         counts = counts.to(input_factor).view(-1, 1, 1)
         input_factor /= counts.where(counts > 0, 1)
         if layer.has_bias:
             # The bias's own entry is the mean of 1 * 1. Its sum may be too large, as it also counts the rows
-            # that `_add_inputs` set to zero.
+            # that `counted_rows` set to zero.
             input_factor[:, -1:, -1:] = counts > 0
 
-        output_factor = outputs.total(1 / self.example_count)
+        output_factor = self._output_sum(layer).total(1 / self.example_count)
         return KroneckerBlock(
             layer.names, layer.transposed, self.layout.cast(output_factor), self.layout.cast(input_factor)
         )
@@ -259,19 +310,6 @@ class KfacAccumulator(MomentAccumulator):
             for name, values in block_diagonal.items():
                 diagonal[name] += values
         return diagonal
-
-
-def _add_inputs(inputs: GramSum, count: Tensor, x: Tensor, mask: Tensor, first_group: int = 0) -> None:
-    """Add the rows of ``x (G, N, features)`` that ``mask (N,)`` selects, and their number to ``count``."""
-    if mask.is_cpu:
-        selected = int(mask.sum())
-        if selected:
-            inputs.add(x if selected == len(mask) else x[:, mask], first_group)
-            count += selected
-    else:  # indexing by the mask would synchronise with the host, so the other rows are set to zero
-        mask = mask.to(x.device)
-        inputs.add(x.where(mask[:, None], 0), first_group)
-        count += mask.sum().to(count.device)
 
 
 def _require_finite_factors(blocks: list[KroneckerBlock]) -> None:

@@ -8,11 +8,12 @@ positions, such as tokens or pixels.
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from itertools import compress
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from infometric.core.memory import tile_size
@@ -63,11 +64,15 @@ class LinearMap(NamedTuple):
         return LinearMap((*self.names, name), self.transposed, self.groups, self.outputs, self.inputs + 1)
 
 
+def joint_key(layers: Iterable[LinearMap]) -> str:
+    """The key of a sum that several maps share. For a single map, it is its `LinearMap.key`."""
+    return ",".join(layer.key for layer in layers)
+
+
 @cache
-def linear_map_from_key(key: str) -> LinearMap:
-    """The inverse of `LinearMap.key`."""
-    names, *fields = json.loads(key)
-    return LinearMap(tuple(names), *fields)
+def linear_maps_from_key(key: str) -> tuple[LinearMap, ...]:
+    """The inverse of `joint_key`."""
+    return tuple(LinearMap(tuple(names), *fields) for names, *fields in json.loads(f"[{key}]"))
 
 
 def linear_map_of(gradient: Gradient, names: tuple[str, ...]) -> LinearMap | None:
@@ -121,6 +126,16 @@ def flatten_to_rows(factor: Tensor) -> Tensor:
     if factor.stride(4) == 1:
         return factor.movedim(2, 0).flatten(1, 3)
     return factor.movedim((2, 4), (0, 1)).flatten(2).mT
+
+
+def is_half_precision(output_dtype: torch.dtype, gradients: Iterable[Gradient]) -> bool:
+    """Whether a model computes in half precision, judging by its output and by its linear maps' gradients.
+
+    Some of such a model's factors arrive in float32: a convolution's, and any that were scaled out of
+    float16's range. They have no more digits than TF32, and so can be multiplied in that.
+    """
+    linear = (gradient for gradient in gradients if isinstance(gradient, LinearGradient))
+    return output_dtype.itemsize == 2 or any(use.in_float16 or use.input.itemsize == 2 for use in linear)
 
 
 def find_biases(

@@ -1,7 +1,7 @@
-"""Disable TF32 and the other reduced precisions that torch may use for float32.
+"""Choose the precision of float32 products, in which torch may use TF32 or other reduced precisions.
 
 With TF32's ten bits, a matrix-vector product is linear in its vector only to about 1e-3, and an iterative
-solver stalls there.
+solver stalls there. But TF32 holds every value of float16 and bfloat16, so it suits what came from those.
 """
 
 from collections.abc import Iterator, Sequence
@@ -32,6 +32,23 @@ def full_float32(*, convolutions: bool) -> Iterator[None]:
             if backend.fp32_precision in _REDUCED_PRECISIONS:
                 backend.fp32_precision = "ieee"
         yield
+
+
+@contextmanager
+def tf32_products(enabled: bool) -> Iterator[None]:
+    """If ``enabled``, let CUDA multiply float32 matrices in TF32, which has float32's range and sums."""
+    if not enabled:
+        yield
+        return
+
+    matmul = torch.backends.cuda.matmul
+    original_precision = matmul.fp32_precision
+    matmul.fp32_precision = "tf32"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = "none"  # which inherits again, if that is where the original came from
+        _restore_precisions([matmul], [original_precision])
 
 
 def _disable_legacy_flags(undo: ExitStack, include_cudnn: bool) -> None:

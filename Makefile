@@ -1,6 +1,8 @@
 PYTHON ?= python3
 # Set this to --system-site-packages to use a torch that PYTHON already has, such as a CPU build from conda-forge.
 VENV_OPTIONS ?=
+# The device of `make bench`: cpu, cuda or cuda:N.
+DEVICE ?= cpu
 BIN := .venv/bin
 # Packages are compiled when first imported. Without that cache, each process takes many seconds to start.
 unexport PYTHONDONTWRITEBYTECODE
@@ -8,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test test-quick test-cuda lint docs bench
 
 demo: .venv/installed
-	$(BIN)/infometric demo
+	$(BIN)/infometric demo --report infometric-demo.html
 
 test: .venv/installed
 	$(BIN)/pytest -q -n 2 --dist worksteal
@@ -32,7 +34,8 @@ docs: .venv/installed
 
 bench: .venv/installed
 	$(BIN)/pip install -q --no-deps -r benchmarks/requirements.txt
-	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.race --device $(DEVICE)
+	$(BIN)/python -m benchmarks.speed --device $(DEVICE)
 
 .venv/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV_OPTIONS) .venv

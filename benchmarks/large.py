@@ -6,45 +6,20 @@ Run on Linux, one case a process: python -m benchmarks.large 0.5B margins
 import argparse
 import re
 import tempfile
-import time
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 import transformers
 from transformers.initialization import no_init_weights
 
 import infometric as im
+from benchmarks.workloads import LLAMAS, llama_config, now, use_device
 
-
-class Shape(NamedTuple):
-    words: int
-    width: int
-    inner: int
-    layers: int
-    heads: int
-    keys: int
-    tied: bool
-
-
-# The shapes of Qwen2.5-0.5B and Llama 2 7B, with the tokens of a text.
-SHAPES = {
-    "0.5B": (Shape(151_936, 896, 4864, layers=24, heads=14, keys=2, tied=True), 1024),
-    "7B": (Shape(32_000, 4096, 11_008, layers=32, heads=32, keys=32, tied=False), 512),
-}
+TOKENS = {"0.5B": 1024, "7B": 512}  # of a text
 
 
 def llama(shape, device):
-    config = transformers.LlamaConfig(
-        vocab_size=shape.words,
-        hidden_size=shape.width,
-        intermediate_size=shape.inner,
-        num_hidden_layers=shape.layers,
-        num_attention_heads=shape.heads,
-        num_key_value_heads=shape.keys,
-        tie_word_embeddings=shape.tied,
-        use_cache=False,
-    )
+    config = llama_config(shape)
     with torch.device(device), no_init_weights():
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.tie_weights()
@@ -70,18 +45,21 @@ def plain(model, texts):
 def measure(work, device):
     """The result of some work, its seconds, and the peak in GiB of the process or of the GPU."""
     Path("/proc/self/clear_refs").write_text("5")
-    if cuda := device.startswith("cuda"):
+    on_gpu = device.type == "cuda"
+    if on_gpu:
         torch.cuda.reset_peak_memory_stats()
-    start, result = time.perf_counter(), work()
-    if cuda:
-        torch.cuda.synchronize()
-        return result, time.perf_counter() - start, torch.cuda.max_memory_allocated() / 2**30
+    start = now()
+    result = work()
+    seconds = now() - start
+    if on_gpu:
+        return result, seconds, torch.cuda.max_memory_allocated() / 2**30
     peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-    return result, time.perf_counter() - start, peak / 2**20
+    return result, seconds, peak / 2**20
 
 
 def compare(size, structure, count, device):
-    shape, length = SHAPES[size]
+    shape = LLAMAS[size]
+    length = TOKENS[size]
     model = llama(shape, device)
     texts = torch.randint(shape.words, (count, 1, length), device=device).unbind()
 
@@ -108,10 +86,10 @@ def compare(size, structure, count, device):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("size", choices=SHAPES)
+    parser.add_argument("size", choices=TOKENS)
     parser.add_argument("structure", choices=["margins", "diagonal"])
     parser.add_argument("--texts", type=int, default=1)
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--device", type=use_device, default="cpu")
     arguments = parser.parse_args()
     torch.manual_seed(0)
     compare(arguments.size, arguments.structure, arguments.texts, arguments.device)

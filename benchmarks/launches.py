@@ -1,6 +1,6 @@
 """A batch's launches on the simulated CUDA, and a model of its time on an H100.
 
-Run with the CPU build of torch: python -m benchmarks.launches [margins diagonal kfac]
+Run with the CPU build of torch: python -m benchmarks.launches [margins diagonal kfac ekfac]
 
 An operation takes the longer of its arithmetic and its memory traffic. This is a model, and no measurement:
 it knows no cache, and does not see inside a Triton kernel. Each of torch's operators counts as one launch.
@@ -65,21 +65,17 @@ def arithmetic_seconds(name, args, result):
     return 2 * result.numel() * left.shape[-1] / FLOPS[precision]
 
 
-def last_batch(run, batches):
-    """The launches and the seconds of the last batch alone, which leaves out what a call does once."""
-    meter = Meter()
-    found = []
+class LastBatch:
+    """Batches of which the last is metered in each sweep. That leaves out what a call does once."""
 
-    def feed():
-        yield from batches[:-1]
-        meter.launches.clear()
-        meter.seconds.clear()
-        yield batches[-1]
-        found.extend([meter.launches.copy(), meter.seconds.copy()])
+    def __init__(self, batches):
+        self.batches = batches
+        self.meter = Meter()
 
-    with meter:
-        run(feed())
-    return found
+    def __iter__(self):
+        yield from self.batches[:-1]
+        with self.meter:
+            yield self.batches[-1]
 
 
 def workload():
@@ -118,7 +114,10 @@ def compare(structures):
     print("| | Launches | Over plain | Modelled passes | Most launches | Most time, in passes |")
     print("|---|--:|--:|--:|---|---|")
     for name, run in runs.items():
-        launches, seconds = last_batch(run, batches)
+        data = LastBatch(batches)
+        run(data)
+        launches = data.meter.launches
+        seconds = data.meter.seconds
         if name == "plain":
             plain_launches = launches.total()
             plain_seconds = seconds.total()

@@ -44,7 +44,8 @@ def measure(arguments, folder):
     """Seconds in all, seconds from the first line of progress to the last, and peak megabytes."""
     start, paths = time.perf_counter(), {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
-    child = subprocess.Popen([*COMMAND, "fisher", *arguments], cwd=folder, env=os.environ | paths, **pipes)
+    command = [*COMMAND, "fisher", *arguments, "-o", "fisher.safetensors"]
+    child = subprocess.Popen(command, cwd=folder, env=os.environ | paths, **pipes)
     lines = [(time.perf_counter(), line) for line in child.stderr]
     _, status, usage = os.wait4(child.pid, 0)
     if status:

@@ -14,7 +14,7 @@ import torch
 
 import infometric as im
 from benchmarks import peers
-from benchmarks.workloads import cnn, digits, median_times, mixture_of_experts, mlp, train
+from benchmarks.workloads import cnn, digits, median_times, mixture_of_experts, mlp, train, use_device
 
 PRODUCTS = re.compile(r"^aten::.*(mm_?$|convolution|conv2d|attention)")
 
@@ -183,7 +183,7 @@ WORK = {
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", nargs="*", default=list(WORK))
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--device", type=use_device, default="cpu")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")  # the peers' hooks warn on every pass
     torch.backends.cudnn.allow_tf32 = False  # or the answers could not be compared

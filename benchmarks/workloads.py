@@ -1,10 +1,12 @@
 """The models and data that the benchmarks share."""
 
+import argparse
 import statistics
 import time
 from functools import cache
 from importlib.resources import files
 from pydoc_data.topics import topics
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -70,6 +72,41 @@ def mixture_of_experts():
     return transformers.MixtralForCausalLM(config).eval()
 
 
+class Shape(NamedTuple):
+    words: int
+    width: int
+    inner: int
+    layers: int
+    heads: int
+    keys: int
+    tied: bool
+
+
+# The shapes of Qwen2.5-0.5B, Llama 3.2 3B, Llama 2 7B and Llama 3 8B, and one to try a benchmark on.
+LLAMAS = {
+    "0.5B": Shape(151_936, 896, 4864, layers=24, heads=14, keys=2, tied=True),
+    "3B": Shape(128_256, 3072, 8192, layers=28, heads=24, keys=8, tied=True),
+    "7B": Shape(32_000, 4096, 11_008, layers=32, heads=32, keys=32, tied=False),
+    "8B": Shape(128_256, 4096, 14_336, layers=32, heads=32, keys=8, tied=False),
+    "tiny": Shape(100, 32, 64, layers=1, heads=4, keys=2, tied=True),
+}
+
+
+def llama_config(shape):
+    import transformers
+
+    return transformers.LlamaConfig(
+        vocab_size=shape.words,
+        hidden_size=shape.width,
+        intermediate_size=shape.inner,
+        num_hidden_layers=shape.layers,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.keys,
+        tie_word_embeddings=shape.tied,
+        use_cache=False,
+    )
+
+
 def train(model, inputs, labels, epochs, batch_size=128, lr=1e-3):
     optimizer = torch.optim.Adam(model.parameters(), lr, fused=True)
     for _ in range(epochs):
@@ -81,14 +118,29 @@ def train(model, inputs, labels, epochs, batch_size=128, lr=1e-3):
     return model.eval()
 
 
+def use_device(name):
+    """Parse ``--device``. A GPU becomes the current one, which is the one that `now` waits for."""
+    device = torch.device(name)
+    if device.type == "cuda" and torch.cuda.is_available():
+        torch.cuda.set_device(device.index or 0)
+    elif device.type != "cpu":
+        raise argparse.ArgumentTypeError(f"{name} is neither the CPU nor a CUDA device that torch can use")
+    return device
+
+
+def now():
+    """The time in seconds, once the GPU, if one is in use, has finished its queued work."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
 def median_times(contenders, rounds):
     """Each function's median time in seconds, over interleaved runs. Warm them up beforehand."""
     times = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, function in contenders.items():
-            start = time.perf_counter()
+            start = now()
             function()
-            if torch.cuda.is_initialized():
-                torch.cuda.synchronize()
-            times[name].append(time.perf_counter() - start)
+            times[name].append(now() - start)
     return {name: statistics.median(values) for name, values in times.items()}

@@ -28,16 +28,16 @@ def test_twelve_layers_wait_at_most_twenty_times_a_batch(name, simulation, monke
     )
     model, mask = MODELS[name]().cuda(), (torch.arange(12) < torch.tensor([[12], [7], [3]])).long()
     batch = {"input_ids": torch.randint(11, mask.shape).cuda(), "attention_mask": mask.cuda()}
-    second_batches = []
+    third_batches = []
 
     class Loader:
         def __iter__(self):
-            yield batch  # on which the model is checked
+            yield from [batch, batch]  # on which the model is checked
             with simulation.host_waits() as waits:
                 yield batch
-            second_batches.append(waits)
+            third_batches.append(waits)
 
     im.fisher(model, Loader(), "categorical", structure="ekfac", estimator=im.Probe(1))
-    assert len(second_batches) == 2
-    for waits in second_batches:
+    assert len(third_batches) == 2
+    for waits in third_batches:
         assert 0 < waits.total() <= 20, waits

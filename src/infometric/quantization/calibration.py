@@ -7,7 +7,8 @@ bootstrap resamples.
 
 import copy
 import logging
-from collections.abc import Sequence
+import os
+from collections.abc import Sequence, Sized
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,9 +24,10 @@ from infometric.estimators.probe import Probe
 from infometric.hf.loading import load_workload
 from infometric.hf.options import DataOptions
 from infometric.hf.placement import choose_device, place
+from infometric.hf.ties import fold_adapter
 from infometric.metric.base import Metric, uncertainty_of
 from infometric.metric.margins import RowsAndColumns, as_stack
-from infometric.quantization.calibration_data import CalibrationBatches
+from infometric.quantization.calibration_data import CalibrationBatches, pool_size
 from infometric.quantization.request import TOKENS_PER_BATCH, QuantizeRequest
 from infometric.quantization.saved_fisher import SavedFisher
 
@@ -34,11 +36,6 @@ logger = logging.getLogger(__name__)
 _REPLICATES = 16
 _MIN_GROUPS = 8  # of examples; with fewer, the bootstrap says little
 _BOOTSTRAP_SAMPLES = 32
-
-# Only the start of the data is read, and the calibration sample is drawn from that: 4,096 examples, or one
-# for every 8 tokens that are wanted if that is more.
-_MIN_EXAMPLES_READ = 4096
-_TOKENS_PER_EXAMPLE_READ = 8
 
 
 @dataclass(frozen=True)
@@ -134,9 +131,16 @@ class Calibrator:
         request = self._request
         if self._saved is not None:
             return self._saved.data_options(request.data)
-        if request.token_budget is None or request.data.max_examples:
+        if request.token_budget is None or request.data.max_examples or _has_known_end(request.data.data):
             return request.data
-        max_examples = max(_MIN_EXAMPLES_READ, request.token_budget // _TOKENS_PER_EXAMPLE_READ)
+        max_examples = pool_size(request.token_budget)
+        logger.info(
+            Phrase(
+                "The data is a stream, so only its first {count} examples are read; {option} sets how many.",
+                count=f"{max_examples:,}",
+                option=Option("max_examples"),
+            )
+        )
         return replace(request.data, max_examples=max_examples)
 
     def _current_device(self) -> AbstractContextManager[Any]:
@@ -189,6 +193,13 @@ class Calibrator:
             )
 
 
+def _has_known_end(data: Any) -> bool:
+    """Whether the data can be read whole. An iterator may be endless, and a data set on the Hub enormous."""
+    if isinstance(data, str | os.PathLike):
+        return os.path.exists(data)
+    return isinstance(data, Sized)
+
+
 def _check_weights_in_memory(model: nn.Module, model_name: str) -> None:
     for name, parameter in model.named_parameters():
         if parameter.is_meta:
@@ -215,5 +226,5 @@ def _merge_adapter(model: Any, model_name: str, *, in_place: bool) -> nn.Module:
         )
     if not in_place:
         model = copy.deepcopy(model)
-    merged: nn.Module = model.merge_and_unload()
+    merged: nn.Module = fold_adapter(model)
     return merged.requires_grad_()

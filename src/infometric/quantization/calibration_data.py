@@ -14,6 +14,9 @@ from infometric.hf.preprocessing import PreparedData
 from infometric.model.roles import IGNORE_INDEX
 from infometric.quantization.request import TOKENS_PER_BATCH
 
+_MIN_POOL_SIZE = 4096
+_TOKENS_PER_POOLED_EXAMPLE = 8
+
 
 class _TokenizedExample(NamedTuple):
     record: Record
@@ -44,12 +47,14 @@ class CalibrationBatches:
     def __init__(
         self, data: PreparedData, token_budget: int | None, min_examples: int, batch_size: int | None
     ) -> None:
-        population = [_tokenize(record, data.collate) for record in data.records]
-        sample = _evenly_spaced(population, token_budget, min_examples)
+        total = data.records.count
+        rows = set(_spread(total, total if token_budget is None else pool_size(token_budget)))
+        pool = [_tokenize(record, data.collate) for row, record in enumerate(data.records) if row in rows]
+        sample = _evenly_spaced(pool, token_budget, min_examples)
 
         self.examples = len(sample)
         self.tokens = sum(example.scored_tokens for example in sample)
-        self.has_all_examples = len(sample) == len(population)
+        self.has_all_examples = len(sample) == total
         self.counts = ExampleCounts()
         if not self.tokens:
             raise DataError(f"{data.records.reader.path} has no token to predict.\nGive longer texts.")
@@ -64,6 +69,11 @@ class CalibrationBatches:
         self.counts = ExampleCounts()
         for records in self._batches:
             yield self._collate(records, self.counts)
+
+
+def pool_size(token_budget: int) -> int:
+    """How many examples, from all over the data, are tokenized to draw the sample from."""
+    return max(_MIN_POOL_SIZE, token_budget // _TOKENS_PER_POOLED_EXAMPLE)
 
 
 def _tokenize(record: Record, collate: Collate) -> _TokenizedExample:
@@ -82,9 +92,13 @@ def _evenly_spaced(
         return examples
 
     count = math.ceil(token_budget / total_tokens * len(examples))
-    count = min(max(count, min_examples), len(examples))
-    indices = np.linspace(0, len(examples), count, endpoint=False, dtype=int)
-    return [examples[index] for index in indices]
+    return [examples[index] for index in _spread(len(examples), max(count, min_examples))]
+
+
+def _spread(total: int, count: int) -> list[int]:
+    """Evenly spaced indices below ``total``: ``count`` of them, or all if there are fewer."""
+    indices: list[int] = np.linspace(0, total, min(count, total), endpoint=False, dtype=int).tolist()
+    return indices
 
 
 def _batch_by_length(examples: list[_TokenizedExample], batch_size: int | None) -> list[list[Record]]:

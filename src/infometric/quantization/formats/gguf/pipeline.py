@@ -124,6 +124,7 @@ def _calibrate(
     """The Fisher, and each tensor's place among the parameters. A model loaded here is freed on return."""
     calibrator = Calibrator(request)
     outputs.add_inputs(loaded_files(calibrator.model))
+    outputs.check()
     with untie_head_as_in(candidates.model, calibrator.model):
         matches = match_tensors(request, candidates, calibrator)
         parameters = dict.fromkeys(name for match in matches.values() for name in match.parameters)

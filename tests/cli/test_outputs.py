@@ -143,6 +143,14 @@ def test_a_file_that_appears_during_the_run_and_the_result_are_both_kept(command
     assert sorted(contents()) == ["net.py", "out.1.st", "out.st", "r.html", "x.npy"]
 
 
+def test_a_file_that_a_script_first_reads_during_the_run_is_kept(command, script):
+    torch.save(2.0, "scale")
+    add_to_script("def late():")
+    add_to_script("    return build(), lambda rows: torch.load('scale') * torch.ones(len(rows), 4).double()")
+    assert IS_INPUT in command.error("fisher net.py:late x.npy --family categorical -o scale --overwrite")
+    assert (torch.load("scale"), im.load("scale.1").examples) == (2.0, 83)
+
+
 def test_a_folder_loses_an_older_models_files_and_no_others(tmp_path):
     for name in (
         "model-00001-of-00002.safetensors",

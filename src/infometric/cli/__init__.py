@@ -144,6 +144,11 @@ def advise(rtol: float, max_passes: int, as_json: bool, **options: Any) -> None:
     metavar="PATTERN",
     help="Use only this part of the Fisher files; may be repeated.  [default: all]",
 )
+@click.option(
+    "--check-fingerprints/--no-check-fingerprints",
+    default=True,
+    help="Refuse a Fisher file that was computed for other weights.",
+)
 @head_option
 @trust_option
 def merge(
@@ -152,7 +157,7 @@ def merge(
     """Merge Hugging Face models, each weight by its Fisher information.
 
     Each MODEL is followed by the file that the command fisher wrote for it. The folder gets the first
-    model's config and tokenizer, and from_pretrained loads it.
+    model's tensors, shards and other files, and from_pretrained loads it.
     """
     if len(pairs) < 4 or len(pairs) % 2:
         raise click.UsageError("Give two models or more, each followed by its Fisher file.")

@@ -46,6 +46,8 @@ def compute(
         is_writer = group is None or group.rank() == 0
         # On leaving this context the ranks wait for each other, and all fail if one has.
         synchronised = nullcontext if group is None else Ranks(group, device).working
+        # What a script reads is known only once it has run.
+        watched = [options.output, options.report] if is_writer and model_options.is_script else []
 
         with synchronised():
             if is_writer:
@@ -54,11 +56,11 @@ def compute(
         with synchronised():
             keep_folder = is_users_folder(options.checkpoint)
             checkpoint = _open_checkpoint(options, keep_folder)
-            is_watched = is_writer and model_options.is_script
-            with watching_reads([options.output, options.report] if is_watched else []) as read:
+            with watching_reads(watched, natively=True) as read:
                 workload = load_model(model_options, data_options, data)
             if is_writer:
                 outputs.add_inputs([*read, *loaded_files(workload.model)])
+                outputs.check()
 
         job = FisherJob(
             structure=options.structure,
@@ -73,8 +75,9 @@ def compute(
             vocabulary=COMMAND_LINE,
         )
         try:
-            with prints_to_stderr():
+            with prints_to_stderr(), watching_reads(watched, natively=False) as read:
                 result = job.run(workload, device, group)
+            outputs.add_inputs(read)
         except KeyboardInterrupt:
             if checkpoint.exists():
                 say(f"The work so far is in {options.checkpoint}. Add --resume to go on.")

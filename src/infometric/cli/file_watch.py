@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -14,18 +15,19 @@ _watchers: list[set[str]] = []
 
 
 @contextmanager
-def watching_reads(files: Iterable[Path | None]) -> Iterator[list[Path]]:
+def watching_reads(files: Iterable[Path | None], *, natively: bool) -> Iterator[list[Path]]:
     """Yield a list which, once the context has ended, holds those of ``files`` that were read in it.
 
     Python reports the files that it opens. Native code, such as that of safetensors, shows only in a file's
-    access time, and most file systems update that only if it is old. So it is set back first.
+    access time, and most file systems update that only if it is old. So, with ``natively``, it is set back
+    first. Any process's reading then counts, which suits only a short step.
     """
     watched = [file for file in files if file and file.is_file()]
     if not watched:
         yield []
         return
 
-    backdated = [file for file in watched if _set_access_time(file, _LONG_AGO)]
+    backdated = [file for file in watched if natively and _set_access_time(file, _LONG_AGO)]
     _install_hook()
     opened: set[str] = set()
     read: list[Path] = []
@@ -39,7 +41,8 @@ def watching_reads(files: Iterable[Path | None]) -> Iterator[list[Path]]:
             was_accessed = file in backdated and file.stat().st_atime_ns != _LONG_AGO
             if was_accessed or any(os.path.exists(name) and file.samefile(name) for name in opened):
                 read.append(file)
-            _set_access_time(file, file.stat().st_ctime_ns)
+            if file in backdated:
+                _set_access_time(file, time.time_ns())
 
 
 def _set_access_time(file: Path, nanoseconds: int) -> bool:

@@ -74,9 +74,8 @@ class Outputs:
             self._check_replaceable(output, target)
 
     def add_inputs(self, paths: Iterable[PathLike]) -> None:
-        """Protect inputs that are known only once the run has begun, and check the outputs again."""
+        """Protect inputs that are known only once the run has begun."""
         self._inputs.update(map(real_path, paths))
-        self.check()
 
     @contextmanager
     def claim(self) -> Iterator[None]:

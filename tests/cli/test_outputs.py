@@ -234,3 +234,11 @@ def test_a_writer_that_gives_no_cause_gets_one_if_the_disk_is_full(tmp_path, mon
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
     with pytest.raises(im.FileError, match="No space left"), outputs.write(tmp_path / "out"):
         raise RuntimeError("iostream error")
+
+
+def test_a_preview_writes_nothing_and_minds_no_output(command):
+    save("base", "GPT2LMHeadModel")
+    Path("fisher.safetensors").write_text("mine")
+    before = contents()
+    assert "Scored tokens are between" in command("fisher base texts.txt --preview").stdout
+    assert contents() == before

@@ -67,10 +67,11 @@ def test_data_is_checked_before_torch_is_imported(command):
 def test_resuming_gives_the_unbroken_result(command, script, number, options, expected):
     command(f"{FISHER} -o unbroken.safetensors")
     Path("fisher.safetensors").write_text("old")
-    ((_, stderr, status),) = launch(f"{FISHER} {options}", {"SIGNAL_0": str(int(number))})
+    ((_, stderr, status),) = launch(f"{FISHER} {options} --overwrite", {"SIGNAL_0": str(int(number))})
     assert status == expected
     assert ("Add --resume" in stderr) == (number == signal.SIGINT)
     assert Path("fisher.safetensors").read_text() == "old"
+    Path("fisher.safetensors").unlink()
 
     assert "holds an unfinished run" in command.error(FISHER)
     assert "What differs: seed" in command.error(f"{FISHER} --resume --seed 1")

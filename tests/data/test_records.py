@@ -361,3 +361,15 @@ def test_parts_of_input_and_output_text(read):
     asked = turn("user", [{"type": "input_text", "text": "Who is it"}])
     answer = turn("assistant", [{"type": "output_text", "text": "It is me"}])
     assert read({"messages": [asked, answer]}) == read(CHATS[1])
+
+
+def test_a_trainers_mask_wins_over_the_text_beside_it(read):
+    ids = {"input_ids": [1, 2], "labels": [-100, 2]}
+    assert read({"text": "a b", **ids}) == [ids]
+
+
+def test_parquet_gives_no_call_the_arguments_of_another(tmp_path, read):
+    calls = [{"function": {"name": "f", "arguments": given}} for given in ({"city": "Oslo"}, {"day": 3})]
+    records = [{"messages": [ASKED, turn("assistant", "", tool_calls=[call])]} for call in calls]
+    parquet(tmp_path / "a.parquet", records)
+    assert [record.value for record in open_data(tmp_path / "a.parquet")] == read(*records)

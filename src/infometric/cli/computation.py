@@ -20,6 +20,7 @@ from infometric.core.outputs import Outputs
 from infometric.data.opening import Data
 from infometric.hf.input_files import loaded_files
 from infometric.hf.job import FisherJob
+from infometric.hf.lengths import with_length_of
 from infometric.hf.options import DataOptions, ModelOptions
 from infometric.report.page import report
 from infometric.run.checkpoint.options import discard, is_users_folder, remove_files
@@ -56,6 +57,7 @@ def compute(
         with synchronised():
             keep_folder = is_users_folder(options.checkpoint)
             checkpoint = _open_checkpoint(options, keep_folder)
+            data_options = with_length_of(checkpoint, data_options)
             with watching_reads(watched, natively=True) as read:
                 workload = load_model(model_options, data_options, data)
             if is_writer:

@@ -38,6 +38,9 @@ _ESTIMATOR_OPTIONS = ("passes", "rtol", "per", "max_passes", "alpha")
 @click.option("-o", "--output", type=Path, default="fisher.safetensors", help="The file to write.")
 @click.option("--report", type=Path, help="Also write an HTML report.")
 @overwrite_option
+@click.option(
+    "--preview", is_flag=True, help="Show the first examples with their scored tokens marked, and stop."
+)
 @json_option
 @rows_option
 @click.option(
@@ -106,7 +109,7 @@ _ESTIMATOR_OPTIONS = ("passes", "rtol", "per", "max_passes", "alpha")
 @click.option(
     "--checkpoint-every", type=Number(min=0), default=300, metavar="SECONDS", help="How often to save."
 )
-def fisher(**values: Any) -> None:
+def fisher(preview: bool, **values: Any) -> None:
     """Compute the Fisher information of MODEL on DATA.
 
     MODEL is a Hugging Face name or folder, a PEFT adapter's, or file.py:function with --family.
@@ -131,6 +134,14 @@ def fisher(**values: Any) -> None:
         )
     if model_options.shard and "WORLD_SIZE" not in os.environ:
         raise click.UsageError("--shard needs ranks, as from torchrun --nproc-per-node 4 -m infometric ...")
+    if preview:
+        data = data_options.open()
+
+        from infometric.cli.preview import preview as print_preview
+
+        print_preview(model_options, data_options, data, as_json=options.as_json)
+        return
+
     outputs = _outputs(options, model_options, data_options)
     if is_first_rank():
         outputs.check()

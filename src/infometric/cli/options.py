@@ -134,7 +134,7 @@ _INPUT_OPTIONS = [
         "--max-length",
         type=COUNT,
         metavar="N",
-        help="Truncate texts to N tokens.  [default: 512, or the model's limit]",
+        help="Cut texts to N tokens.  [default: none is cut; 512 with --pack]",
     ),
     click.option(
         "--mask-rate",

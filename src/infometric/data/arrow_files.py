@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from infometric.core.extras import require
+from infometric.data.iterables import to_builtin
 from infometric.data.records import data_error, format_count
 from infometric.data.shards import check_complete
 
@@ -103,8 +104,11 @@ def _read_records(path: Path) -> Iterator[dict[str, Any]]:
                 # Dates and times are dropped: they are never the text, and some have no Python type.
                 types = batch.schema.types
                 kept = [index for index, dtype in enumerate(types) if not arrow.types.is_temporal(dtype)]
+                nested = [batch.schema.names[index] for index in kept if "struct<" in str(types[index])]
                 for start in range(0, len(batch), _BATCH_ROWS):
-                    yield from batch.slice(start, _BATCH_ROWS).select(kept).to_pylist()
+                    for record in batch.slice(start, _BATCH_ROWS).select(kept).to_pylist():
+                        # Arrow gives all the dicts of a column the same keys, with None for absent ones.
+                        yield record | {name: to_builtin(record[name], drop_none=True) for name in nested}
     except (OSError, ValueError, arrow.ArrowException) as error:
         cause = " ".join(str(error).split())[:200]
         raise data_error(

@@ -22,7 +22,7 @@ from infometric.data.columns import (
 )
 from infometric.data.fields import Fields, canonical
 from infometric.data.records import Origin, RecordKind, data_error
-from infometric.data.token_ids import ID_NAMES, holds_token_ids, read_token_ids
+from infometric.data.token_ids import ID_NAMES, holds_token_ids, read_token_ids, says_what_is_scored
 
 _CHAT_NAMES = ("messages", "conversations", "conversation", "prompt")
 _INPUT_NAMES = ("input", "context")  # the second part of a prompt
@@ -100,26 +100,30 @@ def _infer_format(
         column.only_strings() for column in columns if column.name not in chat_columns + id_columns
     ]
 
-    # 1. Plain texts, if only one column could hold a text and it has a usual name for one.
+    # 1. Token ids with a trainer's masks, which a text beside them lacks.
+    id_column = _first_named(id_columns, ID_NAMES)
+    if id_column and not chat_columns and any(map(_holds_masks, columns)):
+        return _id_format(id_column)
+
+    # 2. Plain texts, if only one column could hold a text and it has a usual name for one.
     only_text = _only_text_column(string_columns)
     if only_text and only_text != "prompt" and is_text_name(only_text):
         return None
 
-    # 2. Chats, if any column holds lists of messages.
+    # 3. Chats, if any column holds lists of messages.
     string_names = [column.name for column in string_columns if column.values]
     prompts = _prompt_columns(string_names)
     answer = _first_named(string_names + chat_columns, ANSWER_NAMES)
     if chat_format := _format_of_chat_columns(path, row, chat_columns, prompts, answer):
         return chat_format
 
-    # 3. Prompts with answers. If only one column holds text, the answers are more likely to be labels.
+    # 4. Prompts with answers. If only one column holds text, the answers are more likely to be labels.
     if find_answers and prompts and answer:
         is_certain_pair = (canonical(prompts[0]), canonical(answer)) in _CERTAIN_PAIRS
         if is_certain_pair or not only_text:
             return _chat_format(prompts, answer, unsampled=_unsampled_inputs(columns, prompts[0]))
 
-    # 4. Token ids, unless the text is there too.
-    id_column = _first_named(id_columns, ID_NAMES)
+    # 5. Token ids, unless the text is there too.
     if id_column and not only_text:
         return _id_format(id_column)
     return None
@@ -174,6 +178,10 @@ def _chat_columns(columns: Sequence[ColumnSample]) -> list[str]:
 
 def _id_columns(columns: Sequence[ColumnSample]) -> list[str]:
     return [name for name, values in columns if any(holds_token_ids(name, value) for value in values)]
+
+
+def _holds_masks(column: ColumnSample) -> bool:
+    return any(says_what_is_scored(column.name, value) for value in column.values)
 
 
 def _only_text_column(string_columns: Sequence[ColumnSample]) -> str | None:

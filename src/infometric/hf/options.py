@@ -54,7 +54,8 @@ class DataOptions:
         no_header: Whether a table's first row is data. Its columns are then named 1, 2, ...
         encoding: The encoding of a text file that is not UTF-8 and has no byte-order mark.
         max_examples: How many examples to read, or with ``pack`` how many windows. By default, all.
-        max_length: The number of tokens to truncate to. By default 512, or the model's limit if lower.
+        max_length: The number of tokens to cut texts to. By default none is cut, and a text beyond the
+            model's limit is refused. With ``pack``, the length of a window: by default 512.
         pack: Whether to concatenate the examples and cut them into windows of ``max_length`` tokens.
         all_tokens: Whether the prompts of chats count towards the result too, and not only the answers.
         mask_rate: The share of tokens that a masked language model predicts; 0 masks none and counts all.

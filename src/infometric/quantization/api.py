@@ -101,7 +101,8 @@ def quantize(
         no_header: As for `text_batches`.
         encoding: As for `text_batches`.
         max_examples: As for `text_batches`.
-        max_length: The number of tokens to truncate to. By default 512, or the model's limit if lower.
+        max_length: The number of tokens to cut texts to. By default none is cut, and a text beyond the
+            model's limit is refused. With ``pack``, the length of a window: by default 512.
         batch_size: Examples per batch. By default a batch has about 512 tokens.
         base_model: The model that a named adapter goes on. By default, the one that its config names.
         device: Where a named model runs. ``"auto"`` takes a GPU if there is one, and spreads a model that

@@ -77,3 +77,8 @@ def test_the_fisher_is_that_of_the_documents_apart(command):
     write({"input_ids": IDS * 2, "seq_lengths": [3, 2, 3, 2]}, ROWS["left-padded-positions"])
     assert "Rows are packed" in command(f"fisher m d.jsonl {EXACT}").stderr
     assert_scored(model, *["a b* c*", "c a*"] * 3)
+
+
+def test_a_trainers_masks_win_over_a_text_beside_them(tokenizer):
+    row = {"text": "a b c", "input_ids": [5, 6, 7], "completion_mask": [0, 0, 1], "seq_lengths": 3}
+    assert documents(row, tokenizer) == [([5, 6, 7], [-100, -100, 7])]

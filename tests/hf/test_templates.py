@@ -130,6 +130,24 @@ def test_reasoning_that_is_kept_only_in_the_last_turn():
     assert shown(turns(body), chat("a", "<think>r</think>b", "c", "<think>s</think>d")) == expected
 
 
+@pytest.mark.parametrize(
+    ("content", "expected"), [("", "</s>"), (" ", "[[ </s>]]"), ("b</s>", "[[b</s>]]</s>")]
+)
+def test_an_answer_that_is_blank_or_ends_itself(content, expected):
+    assert shown(PLAIN, chat("a", content, "c", "d")).startswith(f"<s>user:a</s><s>assistant:{expected}<s>")
+
+
+def test_a_result_of_numbers_ends_a_call_that_has_no_end_token():
+    template = (
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}"
+        "{{ m.tool_calls[0].function.name if m.tool_calls }}"
+        "{{ raise_exception('no result') if m.tool_calls and loop.last }}{{ '</s>' if not m.tool_calls }}"
+        "{% endfor %}"
+    )
+    expected = "user:a</s>assistant:[[f]]tool:{'t': 1.5}</s>assistant:[[b</s>]]"
+    assert shown(template, [user("a"), calling(), result({"t": 1.5}), answer("b")]) == expected
+
+
 def test_an_answer_may_be_nothing_but_reasoning():
     messages = [user("a"), {"role": "assistant", "thinking": "r"}]
     assert shown(turns("{{ m.thinking }}{{ m.content }}"), messages).endswith("assistant:[[r</s>]]")

@@ -53,7 +53,7 @@ def read_token_ids(fields: Fields, column: str) -> dict[str, list[int]] | None:
 
     for key in (*_PER_TOKEN_KEYS, *_LENGTH_KEYS):
         if value := fields.optional(key):
-            saved[key] = value
+            saved[key] = [value] if key == "seq_lengths" and str(value).isdigit() else value
     labels = fields.optional("labels")
     if isinstance(labels, list) or _START_OF_LIST.match(str(labels)):  # not a classifier's single label
         saved["labels"] = labels

@@ -91,8 +91,9 @@ class AnswerFinder:
     def _stretch_without_marks(self, answer: int) -> Iterator[Stretch]:
         """That of an answer none of whose marks is printed, if the template writes anything for it."""
         message = self._messages[answer]
+        is_empty = not (message.get("content") or has_text(message))
         # For a call, a template may write words of its own.
-        if not has_text(message) or (answer in self._chat.left_out and "tool_calls" not in message):
+        if is_empty or (answer in self._chat.left_out and "tool_calls" not in message):
             return
         gap = max((place + 1 for place, mark in enumerate(self._marks) if mark.message < answer), default=0)
         header = self._header(answer, gap)

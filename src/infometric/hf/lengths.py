@@ -28,11 +28,13 @@ class Lengths:
         least: The fewest tokens that make an example.
         most: The model's limit.
         window: The default length of a window.
+        may_pack: Whether the model can read windows.
     """
 
     least: int
     most: float
     window: int
+    may_pack: bool
     _longest: int = field(default=0, init=False)
     _too_long: int = field(default=0, init=False)
     _first_too_long: tuple[int, int] = field(default=(0, 0), init=False)  # its row, and its length
@@ -69,8 +71,10 @@ class Lengths:
 
         row, length = self._first_too_long
         share = f"; {self._too_long:,} of the {data.count:,} examples are too long"
+        split = Phrase("Read it in windows with {pack}", pack=Option("pack", True))
         message = Phrase(
-            "it has {length} tokens, and the model takes {limit}{share}. Split it, or cut it with {cut}.",
+            "it has {length} tokens, and the model takes {limit}{share}. {split}, or cut it with {cut}.",
+            split=split if self.may_pack else "Split it",
             length=f"{length:,}",
             limit=f"{self.most:,}",
             share=share if self._too_long > 1 else "",

@@ -146,12 +146,16 @@ def _insert_marks(messages: list[Message], kept: Collection[Mark] | None) -> tup
             return [insert(entry, index, by_assistant, is_argument) for entry in value]
         if isinstance(value, dict):
             marked = dict(value)
+            count = len(marks)
             for key, entry in value.items():
                 is_result = not is_argument and bool(_RESULT.fullmatch(key) or _is_result_part(value))
                 if not _IDENTIFIER.fullmatch(key):
                     is_own = by_assistant and not is_result
                     marked[key] = insert(entry, index, is_own, is_argument or key == "arguments")
-            return marked
+            if by_assistant or len(marks) > count or any(isinstance(entry, str) for entry in value.values()):
+                return marked
+            # A result such as {"temperature": 21.5} has no strings but its keys.
+            return {insert(key, index, by_assistant): entry for key, entry in marked.items()}
         if not isinstance(value, str) or not value.strip():
             return value
 

@@ -153,7 +153,7 @@ class TextPreprocessor:
     def prepare_token_ids(self, vocabulary_size: int) -> PreparedData:
         """Prepare records that are token ids already."""
         encode = SavedIdsEncoder(self.head, vocabulary_size, self.options.all_tokens)
-        lengths = Lengths(2, self.max_positions, window=int(min(WINDOW_LENGTH, self.max_positions)))
+        lengths = self._lengths(least=2)
         records, collate = self._encode_all(encode, lengths)
 
         scored = None
@@ -170,10 +170,7 @@ class TextPreprocessor:
         """Prepare texts or chats, with a tokenizer that has been through `set_up_padding`."""
         # An example needs one token besides the special ones, and a causal model another to predict.
         least = tokenizer.num_special_tokens_to_add() + (2 if self.head == "causal-lm" else 1)
-        most = min(tokenizer.model_max_length, self.max_positions)
-        lengths = Lengths(least, most, window=int(min(WINDOW_LENGTH, most)))
-        if self.head == "causal-lm" and self.max_positions < math.inf:
-            lengths.most = self.max_positions  # the tokenizer's is often just the length of some fine-tuning
+        lengths = self._lengths(least, tokenizer.model_max_length)
         self._check_pairs()
 
         if self.head == "seq2seq":
@@ -275,6 +272,14 @@ class TextPreprocessor:
                 ),
             )
         return records, collator
+
+    def _lengths(self, least: int, tokenizer_limit: float = math.inf) -> Lengths:
+        is_causal = self.head == "causal-lm"
+        most = min(tokenizer_limit, self.max_positions)
+        window = int(min(WINDOW_LENGTH, most))
+        if is_causal and self.max_positions < math.inf:
+            most = self.max_positions  # the tokenizer's limit is often just the length of some fine-tuning
+        return Lengths(least, most, window, may_pack=is_causal)
 
     def _choose_length(self, lengths: Lengths, length_of: Callable[[Record], int]) -> int:
         """The user's length, or else one that cuts no text."""

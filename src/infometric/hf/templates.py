@@ -99,6 +99,8 @@ class ChatEncoder:
     def _closing_tokens(self, stretch: Stretch, tokens: "_Tokens") -> range:
         """The tokens after a stretch's last string: the model has to predict where its answer ends."""
         gap = tokens.within(stretch.end, stretch.limit)
+        if tokens.ids[gap.start - 1] == self.tokenizer.eos_token_id:  # the answer has ended itself
+            return range(0)
         closing = tokens.within(stretch.end, stretch.end + stretch.closing)
         stop = max((index + 1 for index in closing if not tokens.is_blank(index)), default=gap.start)
         specials = [index for index in gap if tokens.ids[index] in self._special_ids]

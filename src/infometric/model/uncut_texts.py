@@ -15,6 +15,7 @@ from infometric.core.wording import Option, Phrase
 SAVED_ACTIVATIONS = 35  # elements that a transformer saves for each token, layer and hidden unit
 
 _COPIES_OF_LOGITS = 2.25  # that a run holds at its peak
+_MARGIN = 0.8  # the share of the free memory that a suggested batch takes
 _SHORT = 512  # tokens; for texts up to this, the batch size is not questioned
 
 
@@ -61,12 +62,13 @@ class UncutTexts:
         if needed <= free:
             return
 
-        tokens = int(free / bytes_per_token)
+        tokens = int(_MARGIN * free / bytes_per_token)
         if tokens >= self.longest:
             remedy = Phrase("Use {option}.", option=Option("batch_size", tokens // self.longest))
         else:
             remedy = Phrase(
-                "Use {batch_size}, and split the texts or cut them with {max_length}.",
+                "Use {batch_size}{checkpointing}, and split the texts or cut them with {max_length}.",
+                checkpointing="" if _is_checkpointed(model) else " and activation checkpointing",
                 batch_size=Option("batch_size", 1),
                 max_length=Option("max_length", max(tokens // _SHORT, 1) * _SHORT),
             )
@@ -82,8 +84,7 @@ def _bytes_per_token(model: Any) -> float:
     config = model.config.get_text_config()
     layers = getattr(config, "num_hidden_layers", 0)
     # Under activation checkpointing, each layer keeps its input, and one layer at a time keeps all.
-    is_checkpointed = any(map(_is_checkpointed, model.modules()))
-    vectors = layers + SAVED_ACTIVATIONS if is_checkpointed else layers * SAVED_ACTIVATIONS
+    vectors = layers + SAVED_ACTIVATIONS if _is_checkpointed(model) else layers * SAVED_ACTIVATIONS
     elements: float = vectors * getattr(config, "hidden_size", 0)
     if hasattr(model, "get_output_embeddings") and model.get_output_embeddings() is not None:
         elements += _COPIES_OF_LOGITS * getattr(config, "vocab_size", 0)
@@ -92,5 +93,6 @@ def _bytes_per_token(model: Any) -> float:
     return elements * int(next(sizes, 4))
 
 
-def _is_checkpointed(module: nn.Module) -> bool:
-    return compat.is_checkpointing_layer(module) and bool(module.gradient_checkpointing)
+def _is_checkpointed(model: nn.Module) -> bool:
+    layers = filter(compat.is_checkpointing_layer, model.modules())
+    return any(layer.gradient_checkpointing for layer in layers)

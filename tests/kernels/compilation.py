@@ -1,7 +1,7 @@
 """Compile the kernels for a GPU that need not be there: ``python -m tests.kernels.compilation 80 90``.
 
-It prints a line of JSON for each program, with its registers, its spills and its shared memory. It needs a
-process of its own, because Triton either interprets or compiles, as it was told when it was imported.
+It prints a line of JSON for each variant, with its registers and shared memory, and fails if one has a fault.
+It needs a process of its own, because Triton either interprets or compiles, as it was told at its import.
 """
 
 import json
@@ -9,7 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -21,7 +21,7 @@ from infometric.engine.kernels import products
 from infometric.engine.kernels.operands import Lookup, Operands
 from infometric.geometry import softmax_kernel
 
-PRECISIONS = ("bfloat16", "float16", "tf32", "float32")
+PRECISIONS = ("bfloat16", "float16", "TF32", "float32")
 FORMS = ("plain", "routed", "tied")
 JOBS = ("squares", "noise", "population", "margins")
 
@@ -51,7 +51,7 @@ def launch(job, precision, form, shape):
         softmax_kernel.probe(torch.zeros(examples, 4096), torch.ones(examples, 10 + directions), signs, -1e30)
         return
 
-    torch.backends.cuda.matmul.fp32_precision = "tf32" if precision == "tf32" else "ieee"
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if precision == "TF32" else "ieee"
     dtype = getattr(torch, precision, torch.float32)
     rows, columns = (torch.zeros(directions, examples, 1, positions, n, dtype=dtype) for n in (height, width))
     offsets = torch.zeros(1, examples + 1, dtype=torch.int64) if form == "routed" else None
@@ -91,18 +91,35 @@ def report(capability, job, precision, form):
     return {"binaries": len({program.hash for program in compiled}), **resources(compiled[0])}
 
 
+def faults(job, precision, found):
+    is_product = job != "probe"
+    checks = {
+        "spills registers": found["spilled"] > 0,
+        "has too much shared memory for sm_86 and sm_89": found["shared"] > 99 * 1024,
+        "compiles again for another shape": found["binaries"] > 1,
+        "adds by atomics": found["atomics"],
+        "does not prefetch": is_product and not found["prefetches"],
+        "uses the wrong arithmetic units": found["tensor_cores"] != (precision != "float32"),
+    }
+    return [fault for fault, applies in checks.items() if applies]
+
+
+def variants_of(argument):
+    """An argument is one ``capability/job/precision/form``, or a capability for all its variants."""
+    if "/" in argument:
+        return [argument.split("/")]
+    return [*product([argument], JOBS, PRECISIONS, FORMS), (argument, "probe", "float32", "plain")]
+
+
 def main(arguments):
-    """Each argument is a capability, for all the variants, or one ``capability/job/precision/form``."""
-    for argument in arguments:
-        variants = [argument.split("/")]
-        if "/" not in argument:
-            variants = [
-                *product([argument], JOBS, PRECISIONS, FORMS),
-                (argument, "probe", "float32", "plain"),
-            ]
-        for variant in variants:
-            print(json.dumps({"variant": "/".join(variant), **report(*variant)}), flush=True)
+    failed = False
+    for variant in chain.from_iterable(map(variants_of, arguments)):
+        found = report(*variant)
+        found["faults"] = faults(*variant[1:3], found)
+        failed |= bool(found["faults"])
+        print(json.dumps({"variant": "/".join(variant), **found}), flush=True)
+    return int(failed)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    sys.exit(main(sys.argv[1:]))

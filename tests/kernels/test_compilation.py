@@ -14,7 +14,7 @@ from tests.processes import ROOT
 VARIANTS = [
     "80/noise/bfloat16/plain",
     "80/population/float16/tied",
-    "80/squares/float32/routed",
+    "80/squares/float32/tied",
     "80/margins/TF32/tied",
     "80/probe/float32/plain",
     "90/noise/bfloat16/tied",

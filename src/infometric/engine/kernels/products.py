@@ -44,7 +44,6 @@ _POWER_TILINGS = {
     "TF32": Tiling(128, 64, 16, 8, 3),
     "float32": Tiling(64, 64, 16, 4, 3),
 }
-_POPULATION_STEP = 32  # its error bars keep a fourth tile, which leaves fewer registers for a step
 
 
 def add_powers(
@@ -65,9 +64,7 @@ def add_powers(
     """
     directions, examples = operands.rows.shape[:2]
     matrices, height, width = operands.shape
-    tiling = _POWER_TILINGS[operands.precision]
-    if len(sums) > 1 and noise is None:
-        tiling = tiling._replace(step=min(tiling.step, _POPULATION_STEP))
+    tiling = _power_tiling(operands, has_fourths=len(sums) > 1, has_noise=noise is not None)
     tiles = matrices * math.ceil(height / tiling.rows) * math.ceil(width / tiling.columns)
 
     # A small matrix has too few tiles to occupy the GPU, so its examples are shared out among several terms.
@@ -114,6 +111,16 @@ def margins(operands: Operands) -> tuple[Tensor, Tensor]:
     grid = (directions * examples * matrices * tile_rows * tile_columns,)
     _launch(programs.margins, grid, tiling, operands, row_sums, column_sums)
     return row_sums.sum(3), column_sums.sum(3)
+
+
+def _power_tiling(operands: Operands, *, has_fourths: bool, has_noise: bool) -> Tiling:
+    """The tiling for `add_powers`, made smaller for the variants that would spill registers."""
+    tiling = _POWER_TILINGS[operands.precision]
+    if has_fourths and not has_noise:  # a population's error bars keep a fourth tile
+        return tiling._replace(step=min(tiling.step, 32))
+    if not has_fourths and operands.lookup is not None and operands.precision == "float32":
+        return tiling._replace(columns=32)
+    return tiling
 
 
 def _launch(program: Any, grid: tuple[int, ...], tiling: Tiling, operands: Operands, *arguments: Any) -> None:

@@ -46,7 +46,8 @@ def files_limited_to(size):
 
 def test_only_a_named_output_of_the_same_kind_is_replaced_unasked(command, script):
     command.name_default_output = False
-    command(f"{FISHER} --report fisher.html")
+    command(f"{FISHER} --seed 1 -o other.st --report fisher.html")
+    command(FISHER)
     save_file({"weight": torch.ones(2)}, "weights.safetensors")
     Path("notes.html").write_text("<p>infometric</p>")
     Path("infometric-demo.html").write_text("mine")

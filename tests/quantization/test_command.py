@@ -257,7 +257,7 @@ def test_inputs_are_kept_and_a_long_line_is_pointed_to_pack(command):
     for options in ("--files-only -o f16.gguf", "-o model/tokenizer.json"):
         assert "among this run's inputs" in command.error(f"{QUICK} {options} --overwrite")
     Path("texts.txt").write_text("one long line " * 50)
-    assert "--pack would use all" in command(QUICK).stderr
+    assert "--pack would use all" in command(f"{QUICK} --max-length 64").stderr
 
 
 def test_only_our_own_model_is_replaced_and_a_killed_runs_scratch_goes(command):

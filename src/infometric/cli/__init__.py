@@ -70,14 +70,19 @@ def demo(report: Path, seed: int, overwrite: bool) -> None:
 def report(file: Path, output: Path | None, overwrite: bool, as_json: bool, all_rows: bool) -> None:
     """Write the HTML report of a saved result, and print its summary."""
     output = output or file.parent / f"{file.stem}.html"
-    outputs = Outputs([Output(output, REPORT, named=is_given("output"))], [file], overwrite=overwrite)
-    with outputs.claim():
-        import infometric as im
-        from infometric.cli.results import print_result
 
-        info = im.load(file)
-        with outputs.write(output) as page:
-            im.plot.report(info, page, title=short_name(info.provenance.settings.get("model", file.name)))
+    import infometric as im
+    from infometric.cli.results import print_result
+    from infometric.report.page import render_report
+
+    info = im.load(file)
+    page = render_report(info, title=short_name(info.provenance.settings.get("model", file.name)))
+    is_unchanged = output.is_file() and output.stat().st_size == len(page) and output.read_bytes() == page
+    outputs = Outputs(
+        [Output(output, REPORT, named=is_given("output"))], [file], overwrite=overwrite or is_unchanged
+    )
+    with outputs.claim(), outputs.write(output) as temporary:
+        temporary.write_bytes(page)
     say(f"Wrote {output}.")
     print_result(info, as_json, {"report": output}, all_rows)
 

@@ -18,7 +18,7 @@ from infometric.quantization.result import (
     format_kl,
     format_size,
 )
-from infometric.report.page import write_page
+from infometric.report.page import render_page
 
 # The plot area. The grid lines in report/templates/quantization.html must agree with it.
 _LEFT = 7  # percent of the chart's width
@@ -73,23 +73,21 @@ class _KLChart:
         return round(_TOP + _HEIGHT * (self.high - exponent) / (self.high - self.low), 1)
 
 
-def write_report(
-    path: Path,
+def render_report(
     request: QuantizeRequest,
     calibration: Calibration,
     result: QuantizationResult,
     curve: Sequence[Prediction],
     presets: Sequence[PresetPrediction],
-) -> None:
-    """Write the page. ``curve`` has the predictions for the best types at other sizes."""
+) -> bytes:
+    """The page. ``curve`` has the predictions for the best types at other sizes."""
     blocks, other_tensors = _group_by_block(result.tensors)
     roles = dict.fromkeys(role for names in blocks.values() for role in names)
     headline = (
         f"{format_size(result.size)}, {result.bits:.2f} bits a weight, predicted KL {format_kl(result)}"
     )
-    write_page(
+    return render_page(
         "quantization.html",
-        path,
         title=short_name(request.model.name),
         headline=headline,
         settings=_settings_table(request, calibration, result),

@@ -86,11 +86,16 @@ def report(info: Metric, path: PathLike, *, title: str | None = None, overwrite:
 
     An earlier report at ``path`` is replaced. Any other file is refused, unless ``overwrite`` is set.
     """
+    page = render_report(info, title)
+    with write_output(path, REPORT, overwrite=overwrite) as temporary:
+        temporary.write_bytes(page)
+
+
+def render_report(info: Metric, title: str | None) -> bytes:
+    """The page that `report` writes."""
     layers = layer_rows(info)
-    write_page(
+    return render_page(
         "page.html",
-        path,
-        overwrite=overwrite,
         title=title or "infometric report",
         headline=headline(info.structure, info.provenance),
         settings=_settings_table(info),
@@ -104,25 +109,21 @@ def report(info: Metric, path: PathLike, *, title: str | None = None, overwrite:
     )
 
 
-def write_page(
+def render_page(
     template: str,
-    path: PathLike,
     *,
     title: str,
     headline: str,
     settings: Mapping[str, object],
-    overwrite: bool = False,
     **variables: object,
-) -> None:
-    """Render a template with all text escaped, and write the page atomically.
+) -> bytes:
+    """Render a template as UTF-8, with all text escaped.
 
     Args:
         template: The name of a file in ``templates/`` that extends ``base.html``.
-        path: The file to write.
         title: The page's heading.
         headline: A line below the heading.
         settings: The table at the end of the page.
-        overwrite: Whether to replace a file that is not a report.
         **variables: Whatever else the template uses.
     """
     settings = {**settings, "report by": f"infometric {__version__}"}
@@ -131,8 +132,7 @@ def write_page(
     page = _TEMPLATES.get_template(template).render(
         variables, title=title, headline=headline, settings=settings, LogAxis=LogAxis
     )
-    with write_output(path, REPORT, overwrite=overwrite) as temporary:
-        temporary.write_bytes(page.encode(errors="replace"))
+    return page.encode(errors="replace")
 
 
 def _settings_table(info: Metric) -> dict[str, object]:

@@ -34,7 +34,7 @@ from infometric.quantization.formats.gguf.trials import (
     scratch_size,
 )
 from infometric.quantization.formats.gguf.writing import write_imatrix
-from infometric.quantization.report import write_report
+from infometric.quantization.report import render_report
 from infometric.quantization.request import QuantizeRequest
 from infometric.quantization.result import PresetPrediction, QuantizationResult, TensorChoice, format_size
 
@@ -95,7 +95,7 @@ def _quantize(request: QuantizeRequest, outputs: Outputs, quantizer: LlamaQuanti
     if request.report:
         curve = allocator.tradeoff_curve(*_size_range(candidates))
         with outputs.write(request.report) as page:
-            write_report(page, request, calibration, result, curve, list(presets.values()))
+            page.write_bytes(render_report(request, calibration, result, curve, list(presets.values())))
     return result
 
 

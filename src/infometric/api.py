@@ -61,7 +61,8 @@ def fisher(
             accelerate, or sharded by ``fully_shard``, whose ranks are then the ``group``.
         data: An iterable of batches, or a whole tensor, mapping or Dataset. A tensor batch goes to
             ``model(batch)``, a tuple to ``model(batch[0])``, and a mapping to ``model(**batch)`` without
-            its labels. Axis 0 of the output, or of its ``.logits``, is the examples.
+            its labels. Axis 0 of the output, or of its ``.logits``, is the examples. Tokens may be padded on
+            either side, packed, or lists of unequal length; each text of a packed row is an example.
         family: What the output means: ``"categorical"``, ``"bernoulli"``, ``"poisson"``, ``"gaussian"``,
             ``"distribution"`` for a ``torch.distributions`` object, an object of `infometric.families`, or
             for several heads a mapping of these.

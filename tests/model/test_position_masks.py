@@ -250,6 +250,12 @@ def test_an_answer_for_a_model_of_ones_own():
     check(Own(*plain_model()), batch, slice(1, -1), call=lambda model, ids: model(ids), forward=forward)
 
 
+def test_a_loss_mask_is_refused_unless_the_labels_say_the_same():
+    with pytest.raises(im.DataError, match="loss_mask"):
+        im.fisher(causal(), [PADDED | {"loss_mask": ANSWER}], "categorical")
+    check(causal(), PADDED | {"loss_mask": ANSWER, "labels": LABELS}, slice(1, -1))
+
+
 def test_a_model_that_asks_for_the_mask_gets_it():
     class Pooling(Net):
         def forward(self, input_ids, completion_mask):

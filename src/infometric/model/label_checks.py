@@ -33,17 +33,17 @@ class LabelChecks:
     """The checks on the labels and masks of one run's batches."""
 
     def __init__(self) -> None:
-        self._unread: dict[tuple[str, torch.device], Tensor] = {}  # by problem, whether it has occurred
+        self._unread: dict[tuple[str, str, torch.device], Tensor] = {}  # whether each problem has occurred
         self._second_item_is_labels = False
         self._second_item_may_be_mask = False
 
-    def refuse_if_any(self, condition: Tensor, problem: str) -> None:
+    def refuse_if_any(self, condition: Tensor, problem: str, remedy: str = PASS_A_MASK) -> None:
         """Raise if any element of ``condition`` is true: now on the CPU, and else in `synchronize`."""
         occurred = condition.any()
         if occurred.is_cpu:
-            _refuse_if(occurred, problem)
+            _refuse_if(occurred, problem, remedy)
             return
-        key = (problem, occurred.device)
+        key = (problem, remedy, occurred.device)
         self._unread[key] = self._unread[key] | occurred if key in self._unread else occurred
 
     def require_classes(self, labels: Tensor, classes: int) -> None:
@@ -87,8 +87,8 @@ class LabelChecks:
     def synchronize(self) -> None:
         """Raise for what `refuse_if_any` has found on an accelerator."""
         unread, self._unread = self._unread, {}
-        for (problem, _), occurred in unread.items():
-            _refuse_if(occurred, problem)
+        for (problem, remedy, _), occurred in unread.items():
+            _refuse_if(occurred, problem, remedy)
 
     def finish(self) -> None:
         """Raise for what only all the batches together can show: labels that never name a third class."""
@@ -97,9 +97,9 @@ class LabelChecks:
             raise unnamed_mask_error(1)
 
 
-def _refuse_if(occurred: Tensor, problem: str) -> None:
+def _refuse_if(occurred: Tensor, problem: str, remedy: str) -> None:
     if occurred:
-        raise DataError(problem, remedy=PASS_A_MASK)
+        raise DataError(problem, remedy=remedy)
 
 
 def _is_ignored(labels: Any, mask: Tensor) -> bool:

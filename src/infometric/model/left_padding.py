@@ -89,6 +89,12 @@ class LeftPadded:
         row = select_examples(self.batch, [int(padding.argmax())], len(padding), axis=0)
         return replace(self, batch=row)
 
+    def has_gaps(self) -> bool:
+        """Whether some row has masked tokens between others."""
+        is_real = self._mask != 0
+        stretches = is_real[:, 0].int() + (is_real[:, 1:] > is_real[:, :-1]).sum(1)
+        return bool(stretches.max() > 1)
+
     def index_keys(self) -> list[str | int]:
         """The other entries that hold integers. They may be indices of tokens, which would go stale."""
         known = {*self._per_token_entries(), *self.label_keys}

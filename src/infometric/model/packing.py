@@ -30,7 +30,7 @@ def may_be_packed(batch: Mapping[str, Any], attention: Tensor | None) -> bool:
         return False
     if not BOUNDARY_KEYS.isdisjoint(batch):
         return True
-    if attention is not None and attention.ndim == 2 and attention.max() > 1:
+    if attention is not None and attention.max() > 1:
         return True
     positions = batch.get("position_ids")
     return isinstance(positions, Tensor) and bool((positions[..., 1:] <= positions[..., :-1]).any())
@@ -38,42 +38,14 @@ def may_be_packed(batch: Mapping[str, Any], attention: Tensor | None) -> bool:
 
 def unpack_batch(batch: Mapping[str, Any], pad_token_id: int | None) -> tuple[list[Row], Row] | None:
     """The texts of a batch, and the entries that they all share; None if no row holds several."""
-    count, length = batch[tokens_key(batch)].shape[:2]
-    rows: list[Row] = [{} for _ in range(count)]
-    shared = {}
-    for key, value in batch.items():
-        if key == "position_ids" and isinstance(value, Tensor):
-            if value.ndim == 3:  # several axes of positions, of which the first is the text's
-                continue
-            value = value.expand(count, length)
-        elif key == "attention_mask" and isinstance(value, Tensor) and value.ndim > 2:
-            value = value.expand(count, *value.shape[1:])
-
-        has_length = isinstance(value, list) or getattr(value, "ndim", 0) > 0
-        if key in _OFFSET_KEYS:
-            values = _lengths_by_row(value, batch)
-            key = "seq_lengths"
-        elif has_length and len(value) == count:
-            values = value
-        elif has_length:
-            values = [value] * count  # such as a value for each text of a flattened batch
-        else:
-            if key not in BOUNDARY_KEYS:
-                shared[key] = value
-            continue
-        for row, row_value in zip(rows, values, strict=True):
-            row[key] = torch.tensor(row_value, device="cpu") if _is_int_list(row_value) else row_value
-
-    positions = batch.get("position_ids")
-    has_several_axes = isinstance(positions, Tensor) and positions.ndim == 3
-    if has_several_axes:
-        for row, row_positions in zip(rows, batch["position_ids"][0].expand(count, length), strict=True):
-            row["position_ids"] = row_positions
+    per_row = {key: value for key, value in batch.items() if _has_length(value)}
+    shared = {key: value for key, value in batch.items() if key not in per_row and key not in BOUNDARY_KEYS}
+    rows = _rows(per_row)
 
     spans = [_find_texts(row, pad_token_id) for row in rows]
     if all(row_spans is None for row_spans in spans):
         return None
-    if has_several_axes:
+    if getattr(batch.get("position_ids"), "ndim", 0) == 3:
         raise _cannot_split_error("position_ids")
     return [text for row, row_spans in zip(rows, spans, strict=True) for text in _cut(row, row_spans)], shared
 
@@ -99,6 +71,35 @@ def boundaries_of_one_text(text: Row, like: Mapping[str, Any]) -> dict[str, Any]
         for key, value in entries.items()
         if key in like
     }
+
+
+def _rows(batch: Mapping[str, Any]) -> list[Row]:
+    """The rows of a batch. Each gets all of an entry of another length, such as a value for each text."""
+    count, length = batch[tokens_key(batch)].shape[:2]
+    rows: list[Row] = [{} for _ in range(count)]
+    for key, value in batch.items():
+        if key in _OFFSET_KEYS:
+            key, value = "seq_lengths", _lengths_by_row(value, batch)
+        elif key == "seq_lengths":
+            value = _undo_transposition(value, count)
+        elif key == "position_ids" and isinstance(value, Tensor):
+            text_positions = value[0] if value.ndim == 3 else value  # the others are an image's
+            value = text_positions.expand(count, length)
+        elif key == "attention_mask" and isinstance(value, Tensor):
+            value = value.expand(count, *value.shape[1:])
+
+        for row, row_value in zip(rows, value if len(value) == count else [value] * count, strict=True):
+            row[key] = torch.tensor(row_value, device="cpu") if _is_int_list(row_value) else row_value
+    return rows
+
+
+def _undo_transposition(lengths: Any, count: int) -> Any:
+    """Lengths by row. Out of lists of lengths, a DataLoader makes a tensor ``(B,)`` for each text."""
+    if isinstance(lengths, Tensor) or {getattr(item, "shape", None) for item in lengths} != {(count,)}:
+        return lengths
+    if len(lengths) == count > 1:
+        raise DataError("It is not clear which axis of seq_lengths is the rows.\nGive it as one tensor.")
+    return torch.stack([torch.as_tensor(item) for item in lengths], 1)
 
 
 def _find_texts(row: Row, pad_token_id: int | None) -> list[Tensor] | None:
@@ -234,8 +235,12 @@ def _lengths_by_row(offsets: Any, batch: Mapping[str, Any]) -> list[list[int]]:
     ]
 
 
+def _has_length(value: Any) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+
+
 def _is_int_list(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(item, int) for item in value)
+    return isinstance(value, list | tuple) and all(isinstance(item, int) for item in value)
 
 
 def _cannot_split_error(key: str) -> DataError:

@@ -86,6 +86,8 @@ class MaskInference:
             return None
         if isinstance(self._roles.labels_key, int) and not has_position_weights:
             self._refuse_mask_in_tuple()
+        if isinstance(self._batch, Mapping) and "loss_mask" in self._batch and not has_position_weights:
+            self._refuse_loss_mask()
 
         labelled = self._mask_from_labels()
         if labelled is not None:
@@ -119,6 +121,20 @@ class MaskInference:
         if cannot_be_labels and roles.labels_key in roles.unexplained_masks:
             raise unexplained_mask_error(roles.unexplained_masks[0])
         self._checks.check_tuple(self._batch, roles, classes, isinstance(self._family, Categorical))
+
+    def _refuse_loss_mask(self) -> None:
+        """Refuse a ``loss_mask`` that excludes more than the labels and the attention mask do."""
+        excluded = torch.as_tensor(self._batch["loss_mask"]) == 0
+        labels = tensor_at(self._batch, self._roles.labels_key)
+        attention = self._roles.attention_mask
+        if labels is not None and labels.shape == excluded.shape:
+            excluded &= ~_is_ignored(labels).to(excluded.device)
+        if attention is not None and attention.shape == excluded.shape:
+            excluded &= attention.to(excluded.device) != 0
+        self._checks.refuse_if_any(
+            excluded,
+            "The batch has a loss_mask, which some trainers align with the tokens and some with the outputs.",
+        )
 
     def _mask_from_labels(self) -> Tensor | None:
         """The positions that have a label; None unless the batch has a class index for each position."""

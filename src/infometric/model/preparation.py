@@ -17,6 +17,7 @@ from infometric.model import examples as collation
 from infometric.model.batches import select_examples
 from infometric.model.conventions import ModelConventions
 from infometric.model.examples import Examples, is_token_sequence, tokens_of
+from infometric.model.label_checks import LabelChecks
 from infometric.model.left_padding import LeftPadded
 from infometric.model.packing import (
     BOUNDARY_KEYS,
@@ -53,6 +54,7 @@ class BatchPreparer:
         has_forward: Whether the user's ``forward`` calls the model.
         try_run: Runs a batch of one example; None if the model fails on it.
         agree: Whether two trials are equal up to rounding.
+        checks: The run's checks on labels and masks.
         notes: The result's notes.
     """
 
@@ -62,17 +64,22 @@ class BatchPreparer:
         has_forward: bool,
         try_run: Callable[[Any], Trial | None],
         agree: Callable[[Trial, Trial], bool],
+        checks: LabelChecks,
         notes: list[str],
     ) -> None:
         self._conventions = conventions
         self._has_forward = has_forward
         self._try_run = try_run
         self._agree = agree
+        self._checks = checks
         self._notes = notes
         self._calls_transformers = conventions.is_hugging_face and not has_forward
         self._ignores_right_padding: bool | None = None
         self._left_padding_fix: Callable[[LeftPadded], Any] | None = None
         self._labels_follow_tokens = True
+        self._masks_missing_values = False
+        self._is_padded_on_right = False
+        self._has_other_padding = False
 
     def __call__(self, batch: Any, roles_of: Callable[[Any], BatchRoles]) -> Iterator[Any]:
         """The batches to run in place of ``batch``. Usually that is just the batch itself."""
@@ -131,10 +138,7 @@ class BatchPreparer:
         yield from self._collate_texts(texts, len(rows) * max(len(tokens_of(row)) for row in rows), like)
 
     def _prepare_mapping(self, batch: Mapping[str, Any]) -> Iterator[Any]:
-        attention = tensor_at(batch, "attention_mask")
-        if attention is not None and attention.ndim == 2:
-            attention = attention.cpu()
-
+        attention = self._read_attention_mask(batch)
         unpacked = None
         if may_be_packed(batch, attention):
             unpacked = unpack_batch(batch, self._conventions.pad_token_id)
@@ -147,6 +151,30 @@ class BatchPreparer:
             yield self._fix_left_padding(batch, "attention_mask", labels_key=None)
         else:
             yield batch
+
+    def _read_attention_mask(self, batch: Mapping[str, Any]) -> Tensor | None:
+        """A batch's mask ``(B, T)`` on the CPU; None if it has none, or if it need not be read.
+
+        A copy from an accelerator is a host synchronisation. So once a batch there has shown that the data is
+        padded on the right, later ones are only checked for that.
+        """
+        attention = tensor_at(batch, "attention_mask")
+        if attention is None or attention.ndim != 2 or not attention.numel():
+            return None
+        if attention.is_cpu:
+            return attention
+        if self._is_padded_on_right:
+            self._checks.refuse_if_any(
+                _is_left_padded_or_packed(attention),
+                "An attention mask has padding on the left or packed texts, unlike the earlier ones.",
+                remedy="Pad all batches in the same way, or leave them on the CPU.",
+            )
+            return None
+
+        attention = attention.cpu()
+        self._has_other_padding = self._has_other_padding or bool(_is_left_padded_or_packed(attention).any())
+        self._is_padded_on_right = not (self._has_other_padding or attention.all())
+        return attention
 
     def _collate_texts(self, texts: Sequence[Any], max_tokens: int, like: Mapping[str, Any]) -> Iterator[Any]:
         """Batches of at most ``max_tokens``. ``like`` has the texts' boundaries, if they were packed."""
@@ -194,6 +222,11 @@ class BatchPreparer:
             )
             return padded.as_given() if has_several_axes else padded.padded_on_right()
 
+        if not (self._conventions.is_causal or self._conventions.is_hugging_face):
+            self._masks_missing_values = self._masks_missing_values or padded.has_gaps()
+        if self._masks_missing_values:  # which are no padding, so the others keep their positions
+            return batch
+
         if self._left_padding_fix is None:
             row = padded.test_row()
             if row is None:  # the padding is before nothing that counts
@@ -229,11 +262,16 @@ class BatchPreparer:
 
 
 def _is_left_padded(batch: Mapping[str, Any], attention: Tensor) -> bool:
-    if attention.ndim != 2 or not attention.numel() or attention[:, 0].all():
+    if attention[:, 0].all():
         return False
     tokens = tensor_at(batch, tokens_key(batch))
     is_about_tokens = tokens is None or tokens.shape[:2] == attention.shape
-    return is_about_tokens and bool((attention[:, 0] == 0).logical_and(attention.any(1)).any())
+    return is_about_tokens and bool(_is_left_padded_or_packed(attention).any())
+
+
+def _is_left_padded_or_packed(attention: Tensor) -> Tensor:
+    """Whether each row of a mask starts with less than its largest value."""
+    return attention[:, 0] < attention.amax(1)
 
 
 def _in_class_of(batch: Mapping[str, Any], entries: dict[str, Any]) -> Mapping[str, Any]:

@@ -369,7 +369,9 @@ class ModelRunner:
     @cached_property
     def _preparer(self) -> BatchPreparer:
         has_forward = self.forward is not None
-        return BatchPreparer(self._conventions, has_forward, self._try_run, self._trials_agree, self.notes)
+        return BatchPreparer(
+            self._conventions, has_forward, self._try_run, self._trials_agree, self._label_checks, self.notes
+        )
 
     @cached_property
     def _validator(self) -> OutputValidator:

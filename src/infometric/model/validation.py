@@ -125,6 +125,6 @@ def _refuse_other_class_axis(output: Tensor, family: Categorical, labels: Tensor
     if axis not in (None, class_axis):
         raise ShapeError(
             f"The output has the shape {tuple(output.shape)}, and {family!r} takes axis {class_axis} for the "
-            f"classes, but {evidence} on axis {axis}.\nUse im.families.Categorical(dim={axis}). If the "
-            f"classes are on axis {class_axis} after all, use im.families.{way_out}."
+            f"classes, but {evidence} on axis {axis}.\nUse im.families.Categorical(dim={axis}), or move that "
+            f"axis. If the classes are on axis {class_axis} after all, use im.families.{way_out}."
         )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, default_collate
 
 from infometric.core import compat
 from infometric.core.errors import ArgumentError, DataError, check_count
@@ -17,6 +17,10 @@ from infometric.model.examples import Examples, entries_of, is_token_sequence, r
 from infometric.model.text_batch import TOKENIZE_FIRST, is_untokenized, untokenized_error
 
 DEFAULT_BATCH_SIZE = 32
+_LOADER_OPTIONS = (
+    *("batch_size", "collate_fn", "drop_last", "generator", "pin_memory"),
+    *("num_workers", "worker_init_fn", "multiprocessing_context", "prefetch_factor", "timeout"),
+)
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ def as_source(data: Any, batch_size: int | None = None, has_forward: bool = True
     was_split = batches is not None
     if batches is None:
         _check_ready_made(data, batch_size)
-        batches = data
+        batches = _without_repeats(data)
 
     underlying = getattr(batches, "dataset", batches)  # a DataLoader can be read as often as its dataset
     replayable = not isinstance(underlying, Iterator)
@@ -77,7 +81,7 @@ def _holds_examples(data: Any, batch_size: int | None, has_forward: bool) -> boo
         return False
     tokens = tokens_of(data[0])
     may_be_rows = isinstance(data[0], list) and tokens is not data[0]
-    if may_be_rows or not is_token_sequence(tokens):
+    if may_be_rows or not is_token_sequence(tokens) or not len(tokens):
         return False
     if batch_size is not None:
         return not _looks_like_inputs_and_labels(data)
@@ -111,6 +115,18 @@ def _collate(examples: list[Any]) -> Any:
         if is_untokenized(examples[0]):
             raise untokenized_error() from error
         raise
+
+
+def _without_repeats(batches: Any) -> Any:
+    """A loader without the example that a DistributedSampler repeats to make the shards equally long."""
+    sampler = batches.sampler if type(batches) is DataLoader else None
+    if type(sampler) is not DistributedSampler:
+        return batches
+    own_examples = len(range(sampler.rank, len(batches.dataset), sampler.num_replicas))
+    if own_examples >= len(sampler):
+        return batches
+    options = {name: getattr(batches, name) for name in _LOADER_OPTIONS}
+    return DataLoader(batches.dataset, sampler=list(sampler)[:own_examples], **options)
 
 
 def _length(batches: Iterable[Any]) -> int | None:

@@ -65,7 +65,8 @@ class ChatEncoder:
         tokens = self._tokenize(text, add_special_tokens=not has_bos)
         if self.all_tokens:
             return {"input_ids": tokens.ids}
-        return tokens.labelled({index for span in answer_spans for index in tokens.overlapping(*span)})
+        scored = {index for span in answer_spans for index in tokens.overlapping(*span)}
+        return tokens.labelled(scored, self.max_length)
 
     def _encode_templated(self, chat: Chat) -> TokenIds:
         rendered = self._render(chat)
@@ -81,7 +82,7 @@ class ChatEncoder:
             scored = {index for index, is_tagged in enumerate(tagged["assistant_masks"]) if is_tagged}
             if scored.isdisjoint(_tokens_of_others(rendered, tokens)):
                 return tokens.labelled(scored)
-        return tokens.labelled(self._find_answers(chat, rendered, tokens))
+        return tokens.labelled(self._find_answers(chat, rendered, tokens), self.max_length)
 
     def _find_answers(self, chat: Chat, rendered: RenderedChat, tokens: "_Tokens") -> set[int]:
         """The indices of the answers' tokens, as far as they are within `max_length`."""
@@ -171,9 +172,12 @@ class _Tokens:
     def is_blank(self, index: int) -> bool:
         return not self._text[self._starts[index] : self._ends[index]].strip()
 
-    def labelled(self, scored: set[int]) -> TokenIds:
-        """The example in which the tokens with these indices are scored."""
-        mask = [index in scored for index in range(len(self.ids))]
+    def labelled(self, scored: set[int], cut: int | None = None) -> TokenIds:
+        """The example in which the tokens with these indices are scored, as far as they precede ``cut``.
+
+        The labels after a cut are never used, but they go into the digest that checkpoints store.
+        """
+        mask = [index in scored and (cut is None or index < cut) for index in range(len(self.ids))]
         return {"input_ids": self.ids, "labels": ignore_unscored(self.ids, mask)}
 
 

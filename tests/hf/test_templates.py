@@ -255,7 +255,7 @@ def test_tools_and_calls_that_a_template_would_drop_are_written_as_json():
             "rb",
         ),
         (
-            "{% for p in m.content %}{{ p.thinking }}{{ p.text }}{% endfor %}",
+            "{% for p in m.content %}{{ p.thinking if p.type == 'thinking' else p.text }}{% endfor %}",
             [{"type": "thinking", "thinking": "r"}, *parts("b")],
             "rb",
         ),
@@ -266,6 +266,23 @@ def test_content_is_given_as_the_template_takes_it(body, content, expected):
     text = shown(turns(body), [user(parts("a")), answer(content)])
     assert text.startswith("<s>user:a")
     assert text.endswith(f"<s>assistant:[[{expected}</s>]]")
+
+
+def test_parts_that_a_template_would_skip_are_given_under_its_keys():
+    texts = "{% for p in m.content if p.type == 'text' %}{{ p.text }}{% endfor %}"
+    body = "{{ m.reasoning_content }}{{ m.content if m.content is string }}" + texts + CALL
+    call = {"type": "tool_call", "value": json.dumps({"name": "f", "arguments": {"x": 1}})}
+    content = [{"type": "reasoning", "text": "r"}, *parts("b"), call]
+    assert shown(turns(body), [user("a"), answer(content)]).endswith(f"[[rb{CALLED}</s>]]")
+
+
+def test_a_result_that_only_looks_like_parts_and_one_among_an_answers_parts():
+    listing = [{"type": "file", "name": "n"}]
+    assert f"tool:{listing}</s>" in shown(PLAIN, [*chat("a", "b"), result(listing)])
+
+    content = [*parts("b"), {"type": "tool_result", "text": "r"}, *parts("c")]
+    template = turns("{% for p in m.content %}{{ p.text }}{% endfor %}")
+    assert shown(template, [user(parts("a")), answer(content)]).endswith("assistant:[[b]]r[[c</s>]]")
 
 
 def test_roles_that_only_some_templates_know():

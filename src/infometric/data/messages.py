@@ -30,7 +30,7 @@ _KEY_OF_CONTENT_TYPE = {
     **dict.fromkeys(["tool call", "tool calls", "function call"], "tool_calls"),
     "tools": "tools",
 }
-_MEDIA_TYPE = re.compile(r"image|video|audio|file")
+_MEDIA_TYPE = re.compile(r"\b(image|video|audio)\b")
 # An answer is not scored if its message has zero or false under any of these keys.
 _WEIGHT_KEYS = ("weight", "loss weight", "train", "training", "loss")
 _CONTENT_KEYS = ("content", "value", "text")
@@ -79,7 +79,7 @@ def read_turn(fields: Fields, saved: Any) -> Turn:
         raise fields.error(f"a message has the role {speaker[:40]!r}. Use system, user, assistant or tool.")
 
     message: Message = {"role": role, "content": ""}
-    for key, value in _contents(fields, entries, speaker):
+    for key, value in _contents(fields, entries, role, speaker):
         if key in ("tools", "tool_calls"):
             message.setdefault(key, []).extend(read_functions(fields, value))
         else:
@@ -91,9 +91,16 @@ def read_turn(fields: Fields, saved: Any) -> Turn:
     return Turn(message, saved if "role" in saved else None, scored, tools)
 
 
-def is_content_part(value: Any) -> bool:
-    """Whether a value is a part of a message's content, such as ``{"type": "text", "text": "..."}``."""
-    return isinstance(value, dict) and isinstance(value.get("type"), str)
+def holds_parts(role: str, content: Any) -> bool:
+    """Whether a message's content is a list of parts, such as ``{"type": "text", "text": "..."}``."""
+    if not isinstance(content, list):
+        return False
+    types = [part.get("type") if isinstance(part, dict) else None for part in content]
+    names = [canonical(name) for name in types if isinstance(name, str)]
+    if len(names) < len(types):
+        return False
+    # A tool's result may be any list of things that have a type.
+    return role != "tool" or any(name in _KEY_OF_CONTENT_TYPE or _MEDIA_TYPE.search(name) for name in names)
 
 
 def read_functions(fields: Fields, value: Any) -> list[Any]:
@@ -149,10 +156,10 @@ def _normalized(fields: Fields, name: str, value: Any) -> Any:
     return value
 
 
-def _contents(fields: Fields, entries: dict[str, Any], speaker: str) -> list[tuple[str, Any]]:
+def _contents(fields: Fields, entries: dict[str, Any], role: str, speaker: str) -> list[tuple[str, Any]]:
     """Everything that a message says, each with its key in the converted message."""
     content = next((entries[key] for key in _CONTENT_KEYS if key in entries), "")
-    if isinstance(content, list) and all(map(is_content_part, content)):
+    if holds_parts(role, content):
         contents = [_read_part(fields, part) for part in content]
     elif canonical(speaker) == "function call":
         contents = [("tool_calls", content)]
@@ -163,7 +170,7 @@ def _contents(fields: Fields, entries: dict[str, Any], speaker: str) -> list[tup
 
 def _read_part(fields: Fields, part: dict[str, Any]) -> tuple[str, Any]:
     part_type = canonical(part["type"])
-    if _MEDIA_TYPE.search(part_type):
+    if _MEDIA_TYPE.search(part_type) or part_type in ("file", "input file"):
         raise fields.error(f"a message has a part of the type {part_type[:40]!r}. {ONLY_TEXT}")
 
     key = _KEY_OF_CONTENT_TYPE.get(part_type, "content")

@@ -18,7 +18,7 @@ from jinja2.defaults import DEFAULT_NAMESPACE
 
 from infometric.core.errors import DataError
 from infometric.data.chats import Chat
-from infometric.data.messages import Message, is_content_part
+from infometric.data.messages import Message, holds_parts
 from infometric.hf.marks import MarkedChat, without_results
 
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])([^"']*)\1\s*\)""")
@@ -93,12 +93,10 @@ def _forms(chat: Chat, template: str) -> Iterator[list[Message]]:
     saved = chat.saved or chat.messages
     pairs = list(zip(chat.messages, saved, strict=True))
     with_strings = [message | {"role": _role(message, original, template)} for message, original in pairs]
-    with_saved_content = list(map(_with_saved_content, with_strings, saved))
+    with_saved_content = list(map(partial(_with_saved_content, template=template), with_strings, saved))
 
     forms = [_inline_tools(with_saved_content, chat.tools, template)]
-    # In one string, a tool's result among an answer's parts could not be told from the answer.
-    answers = [message.get("content") for message in saved if message["role"] == "assistant"]
-    if without_results(answers) == answers:
+    if not any(map(_holds_results, saved)):
         with_inlined_tools = _inline_tools(with_strings, chat.tools, template)
         forms += [
             with_inlined_tools,
@@ -118,14 +116,28 @@ def _role(message: Message, saved: Message, template: str) -> str:
     return str(saved["role"] if is_known and message["role"] != "assistant" else message["role"])
 
 
-def _with_saved_content(message: Message, saved: Message) -> Message:
-    """A message with its content as it was saved, if that was not a string."""
+def _with_saved_content(message: Message, saved: Message, template: str) -> Message:
+    """A message with its content as it was saved, unless that has parts which the template does not know."""
     content = saved.get("content", "")
     if isinstance(content, str):
         return message
+    if not holds_parts(message["role"], content):
+        return message | {"content": content}
+
+    types = {part["type"] for part in content} - {"text"}
+    # As in: part["type"] == "thinking"
+    is_known = all(re.search(rf"""type\b[^{{}}%]*["']{re.escape(name)}["']""", template) for name in types)
+    if not is_known and not _holds_results(saved):
+        return message
     # What has been taken out of the parts is not to be printed twice.
-    taken_out = {"tool_calls", "reasoning_content"}.difference(saved) if isinstance(content, list) else ()
+    taken_out = {"tool_calls", "reasoning_content"}.difference(saved)
     return {key: value for key, value in message.items() if key not in taken_out} | {"content": content}
+
+
+def _holds_results(saved: Message) -> bool:
+    """Whether an answer has a tool's result among its parts. One string would not tell them apart."""
+    content = saved.get("content")
+    return bool(saved["role"] == "assistant" and without_results(content) != content)
 
 
 def _with_parts(message: Message) -> Message:
@@ -163,7 +175,7 @@ def _append_as_json(message: Message, tools: list[Any]) -> None:
         json.dumps(tool.get("function", tool), ensure_ascii=False, default=str) for tool in tools
     )
     content = message["content"]
-    if isinstance(content, list) and all(map(is_content_part, content)):
+    if holds_parts(message["role"], content):
         message["content"] = [*content, {"type": "text", "text": text}]
     else:
         message["content"] = f"{content}\n{text}" if content else text

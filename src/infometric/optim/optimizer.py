@@ -172,7 +172,9 @@ class NaturalGradient(torch.optim.Optimizer):
         if self._batches_were_used:
             self._batches = []
             self._batches_were_used = False
-        self._batches.append(copy_to(batch, self._engine.layout.device))
+        self._batches += [
+            copy_to(part, self._engine.layout.device) for part in self._engine.runner.prepare(batch)
+        ]
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

@@ -70,24 +70,28 @@ class Loop:
             after: Is called with each batch once it is done or skipped.
         """
         mark_pending = resume or _all_pending
-        batches = mark_pending(schedule.read(self.source.batches))
         with (
             self.engine.eval_context(),
             self.differentiation.context(),
             progress_bar(self.source.length, self.progress) as advance,
-            closing(batches),
+            closing(mark_pending(self._prepared(schedule.read(self.source.batches), advance))) as batches,
         ):
             for index, (batch, is_pending) in enumerate(batches):
                 if is_pending:
                     self._run_batch(schedule, batch, index)
                 after(batch)
-                advance()
             self._run_rounds(schedule.finish())
 
     def step(self, evaluation: Evaluation, index: int) -> StepWithGraph:
         """The step of an evaluation, with the random stream of the batch ``index``."""
         generator = keyed_generator(evaluation.output.values.device, *self.key, index)
         return StepWithGraph.of(evaluation, self.geometry, generator, self.tally)
+
+    def _prepared(self, batches: Iterable[Any], advance: Callable[[], None]) -> Iterable[Any]:
+        """The batches to run. A packed one may become several, and progress counts it once."""
+        for batch in batches:
+            yield from self.engine.runner.prepare(batch)
+            advance()
 
     def _run_batch(self, schedule: Schedule, batch: Any, index: int) -> None:
         self._run_rounds(schedule.before_forward(batch))

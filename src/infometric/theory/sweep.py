@@ -50,7 +50,7 @@ class ClosedFormSweep:
     ) -> None:
         if max_passes is not None:
             check_count("max_passes", max_passes)
-        self.source = as_source(data, batch_size)
+        self.source = as_source(data, batch_size, has_forward=forward is not None)
         self.family = as_exponential(family)
         self.engine = Engine(model, self.family, params, forward, self.source.batch_first)
         self.max_passes = max_passes

@@ -132,6 +132,14 @@ def test_a_batch_with_only_two_of_the_classes_has_labels(order):
     assert im.fisher(plain_model(), [(IDS, IDS % 2), (IDS, IDS)][::order], "categorical").examples == 6
 
 
+def test_a_mask_among_the_inputs_is_not_overlooked():
+    with pytest.raises(im.DataError, match="padding would count"):
+        im.fisher(Net(lambda m, x: m.body(x[0]), body=plain_model()), [((IDS, MASK), IDS)], "categorical")
+
+    model = Net(lambda m, x: m.body(x["input_ids"]), body=plain_model())
+    check(model, (PADDED, IDS), slice(None), call=lambda model, ids: model.body(ids))
+
+
 def test_a_mask_that_a_classifier_would_take_is_not_withheld():
     class Pooling(Net):
         def forward(self, ids, padding_mask=None):

@@ -107,6 +107,12 @@ def test_left_padding_with_a_forward_function():
     check("gpt2", [left_padded() | {"row": torch.arange(4)}], forward=forward)
 
 
+def test_an_encoding_with_its_labels_in_a_tuple():
+    for encoding in (left_padded(), dict(flattened())):
+        labels = encoding.pop("labels", encoding["input_ids"])
+        check("gpt2", [(encoding, labels)], forward=lambda model, batch: model(**batch[0]))
+
+
 def last_logits(model, ids):
     return model(ids).logits[:, -1]
 

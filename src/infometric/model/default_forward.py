@@ -85,7 +85,8 @@ class DefaultForward:
         """A tuple's attention mask, if it has one and the model takes it."""
         if roles.unexplained_masks and not self._conventions.may_have_binary_labels:
             raise unexplained_mask_error(roles.unexplained_masks[0])
-        if roles.attention_mask is not None and self._uses("attention_mask"):
+        is_own_item = roles.attention_key is not None
+        if is_own_item and roles.attention_mask is not None and self._uses("attention_mask"):
             return {"attention_mask": roles.attention_mask}
         return {}
 

@@ -60,9 +60,12 @@ class LabelChecks:
         )
 
     def check_tuple(
-        self, batch: Sequence[Any], roles: BatchRoles, classes: int, is_categorical: bool
+        self, batch: Sequence[Any], roles: BatchRoles, classes: int, is_single_family: bool
     ) -> None:
-        """Refuse a tuple with a mask that is not applied, where the output has a position for each token."""
+        """Refuse a tuple with a mask that is not applied, where the output has a position for each token.
+
+        ``classes`` is the size of a position's output. It bears on the labels only if ``is_single_family``.
+        """
         assert roles.tokens is not None
         for index, item in roles.binary_items.items():
             is_unread = index > 1 and roles.attention_mask is None
@@ -75,7 +78,7 @@ class LabelChecks:
         if mask is None or self._second_item_is_labels or roles.labels_key != 1:
             return
 
-        has_more_classes = is_categorical and classes > 2
+        has_more_classes = is_single_family and classes > 2
         is_certain = batch[1].dtype == torch.bool or 1 in roles.unexplained_masks
         if has_more_classes and not mask.all():
             self._second_item_may_be_mask = True
@@ -83,6 +86,17 @@ class LabelChecks:
                 raise unnamed_mask_error(1)
         if second_item_resembles_padding(batch, mask, roles.tokens, classes):
             raise unnamed_mask_error(1)
+
+    def check_nested_inputs(self, batch: Sequence[Any], position_shape: torch.Size) -> None:
+        """Refuse ``((tokens, mask), labels)`` if the mask is about the output's positions."""
+        inputs = BatchRoles.of_tuple(batch[0], may_have_binary_labels=True, pad_token_id=None)
+        if inputs.tokens is None or inputs.tokens.shape[:2] != position_shape[:2]:
+            return
+        for mask in inputs.binary_items.values():
+            if resembles_padding(mask, inputs.tokens) and not _is_ignored(batch[1], mask):
+                raise DataError(
+                    "The model's inputs include a mask, but padding would count.", remedy=PASS_A_MASK
+                )
 
     def synchronize(self) -> None:
         """Raise for what `refuse_if_any` has found on an accelerator."""

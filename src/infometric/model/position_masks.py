@@ -18,6 +18,7 @@ from infometric.core.errors import DataError, ShapeError
 from infometric.core.wording import Phrase
 from infometric.geometry.families.base import Family
 from infometric.geometry.families.discrete import Bernoulli, Categorical, Poisson
+from infometric.geometry.families.exponential import ExponentialFamily
 from infometric.model.conventions import ModelConventions
 from infometric.model.label_checks import PASS_A_MASK, LabelChecks
 from infometric.model.roles import (
@@ -111,6 +112,8 @@ class MaskInference:
     def _refuse_mask_in_tuple(self) -> None:
         """Refuse a tuple with an item that looks like a mask, but would be read as labels or not at all."""
         roles = self._roles
+        if type(self._batch[0]) in (tuple, list):
+            self._checks.check_nested_inputs(self._batch, self._position_shape)
         if roles.tokens is None or self._output.shape[:2] != roles.tokens.shape[:2]:
             if 1 in roles.binary_items and roles.labels_key == 1 and self._output.ndim > 2:
                 self._refuse_unaligned(roles.binary_items[1])
@@ -120,7 +123,7 @@ class MaskInference:
         cannot_be_labels = classes > 2 and not self._conventions.may_have_binary_labels
         if cannot_be_labels and roles.labels_key in roles.unexplained_masks:
             raise unexplained_mask_error(roles.unexplained_masks[0])
-        self._checks.check_tuple(self._batch, roles, classes, isinstance(self._family, Categorical))
+        self._checks.check_tuple(self._batch, roles, classes, isinstance(self._family, ExponentialFamily))
 
     def _refuse_loss_mask(self) -> None:
         """Refuse a ``loss_mask`` that excludes more than the labels and the attention mask do."""

@@ -7,11 +7,13 @@ user's ``forward``, the first batch that needs a choice is tested: an example is
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from infometric.core.attributes import set_temporarily
 from infometric.core.errors import DataError
 from infometric.model import examples as collation
 from infometric.model.batches import select_examples
@@ -87,6 +89,8 @@ class BatchPreparer:
         for part in (batch,) if examples is None else self._collate_rows(examples):
             if isinstance(part, Mapping):
                 yield from self._prepare_mapping(part)
+            elif _is_encoding_with_labels(part):
+                yield from self._prepare_encoding_with_labels(part)
             elif isinstance(part, tuple | list):
                 roles = roles_of(part)
                 key = roles.attention_key
@@ -151,6 +155,22 @@ class BatchPreparer:
             yield self._fix_left_padding(batch, "attention_mask", labels_key=None)
         else:
             yield batch
+
+    def _prepare_encoding_with_labels(self, batch: Sequence[Any]) -> list[Any]:
+        """Prepare ``(mapping, labels)`` as one mapping, and give the results the batch's form again."""
+        encoding, labels = batch
+
+        def nest(joined: Mapping[str, Any]) -> Any:
+            inputs = {key: value for key, value in joined.items() if key != "labels"}
+            return getattr(type(batch), "_make", type(batch))(
+                [_in_class_of(encoding, inputs), joined["labels"]]
+            )
+
+        joined = {**encoding, "labels": labels}
+        try_run = self._try_run
+        with ExitStack() as stack:
+            set_temporarily(stack, self, "_try_run", lambda trial: try_run(nest(trial)))
+            return [batch if part is joined else nest(part) for part in self._prepare_mapping(joined)]
 
     def _read_attention_mask(self, batch: Mapping[str, Any]) -> Tensor | None:
         """A batch's mask ``(B, T)`` on the CPU; None if it has none, or if it need not be read.
@@ -259,6 +279,16 @@ class BatchPreparer:
         if self._conventions.is_causal and self._try_run(row.with_position_ids()) is not None:
             return LeftPadded.with_position_ids
         return LeftPadded.as_given
+
+
+def _is_encoding_with_labels(batch: Any) -> bool:
+    is_pair = isinstance(batch, tuple | list) and len(batch) == 2
+    return (
+        is_pair
+        and isinstance(batch[1], Tensor)
+        and isinstance(batch[0], Mapping)
+        and "labels" not in batch[0]
+    )
 
 
 def _is_left_padded(batch: Mapping[str, Any], attention: Tensor) -> bool:

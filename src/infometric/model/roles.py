@@ -73,6 +73,9 @@ class BatchRoles:
         tokens = inputs_of(batch)
         indices = [] if tokens is batch else list(range(1, len(batch)))  # of the items after the input
         default_labels_key = 1 if indices else None
+        if isinstance(tokens, Mapping):  # as in (encoding, labels)
+            attention_mask = tensor_at(tokens, "attention_mask")
+            return cls(tensor_at(tokens, tokens_key(tokens)), attention_mask, labels_key=default_labels_key)
         if not isinstance(tokens, Tensor):
             return cls(labels_key=default_labels_key)
 

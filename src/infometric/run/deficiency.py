@@ -1,5 +1,7 @@
 """Notice where a result is singular: a matrix of too few gradients, or a tensor without information."""
 
+import math
+
 from infometric.accumulate.base import Accumulator
 from infometric.accumulate.moments import MomentAccumulator
 from infometric.core.fingerprint import host_samples
@@ -7,7 +9,7 @@ from infometric.core.layout import abridge
 from infometric.core.transfer import to_host
 from infometric.core.wording import Phrase
 from infometric.estimators.tally import Tally
-from infometric.metric.base import Metric
+from infometric.metric.base import Metric, uncertainty_of
 from infometric.metric.block_diagonal import BlockDiagonal
 from infometric.metric.blocks import DiagonalBlock
 from infometric.metric.margins import MarginsBlock
@@ -51,14 +53,17 @@ def zero_notes(metric: Metric) -> list[str]:
 
 
 def _zero_parameters(metric: BlockDiagonal) -> list[str]:
-    # A sample clears nearly every tensor of a large result, which then need not be read.
+    # An error bar, or else a sample, clears nearly every tensor of a large result without reading it.
+    cleared = {name for name, stderr in uncertainty_of(metric).trace_stderr.items() if 0 < stderr < math.inf}
     entrywise = [block for block in metric.blocks if isinstance(block, DiagonalBlock | MarginsBlock)]
-    samples = host_samples({block.names[0]: block.values for block in entrywise})
-    cleared = {name for name, sample in samples.items() if sample.any()}
+    samples = host_samples(
+        {block.names[0]: block.values for block in entrywise if block.names[0] not in cleared}
+    )
+    cleared.update(name for name, sample in samples.items() if sample.any())
 
     is_informative = {}
     for block in metric.blocks:
-        if block.names[0] not in cleared:
+        if not cleared.issuperset(block.names):
             diagonals = metric.layout.only(block.names).unflatten(block.diagonal())
             is_informative |= {name: values.any() for name, values in diagonals.items() if values.numel()}
     flags = to_host(list(is_informative.values()))

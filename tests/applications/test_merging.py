@@ -70,6 +70,23 @@ def test_tied_weights_stay_tied():
     assert not torch.allclose(merged["head.weight"], first.embed.weight + 0.5)
 
 
+def test_a_tie_that_another_model_lacks_is_pointed_out():
+    (tied, inputs), (untied, _) = ZOO["tied"].make(), ZOO["tied"].make()
+    untied.head.weight = nn.Parameter(untied.embed.weight + 1)
+    infos = [im.fisher(model, inputs, "categorical", params="embed.*") for model in (tied, untied)]
+    with pytest.warns(UserWarning, match=r"untie it .*: head\.weight"):
+        im.merge([tied.state_dict(), untied.state_dict()], infos)
+
+
+def test_buffers_are_not_compared_with_every_parameter(monkeypatch):
+    layers = [layer for _ in range(20) for layer in (nn.Linear(2, 2), nn.BatchNorm1d(2))]
+    model, compared, equal = nn.Sequential(*layers), [], torch.equal
+    info = im.fisher(model, torch.randn(4, 2), "categorical")
+    monkeypatch.setattr(torch, "equal", lambda *tensors: compared.append(1) or equal(*tensors))
+    im.merge([model.state_dict()] * 2, [info, info])
+    assert len(compared) <= len(layers)
+
+
 def test_bad_arguments_are_named():
     info, state = compute("diagonal"), network()[0].state_dict()
     for states, infos, options, message in [

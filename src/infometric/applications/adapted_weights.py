@@ -193,7 +193,7 @@ class _Folding(nn.Module):
     def _apply_adapter(self, layer: Any, adapter: str, base: Tensor, weight: Tensor) -> Tensor:
         """Update ``weight``, which is ``base`` with the updates of the layer's earlier adapters."""
         if _kind(layer) == "trainable_tokens":
-            rows = torch.tensor(layer.token_indices[adapter], device=weight.device)
+            rows = torch.tensor(layer.token_indices[adapter], dtype=torch.long, device=weight.device)
             return weight.index_copy(0, rows, layer.trainable_tokens_delta[adapter].to(weight))
 
         variant = getattr(layer, "lora_variant", {}).get(adapter)

@@ -150,7 +150,7 @@ def _weights_by_name(model: nn.Module, layout: Layout) -> dict[str, AdaptedWeigh
 
 def _changed_use(uses: Sequence[AdaptedWeight]) -> AdaptedWeight:
     """Of the uses of a tied weight, the one that an adapter changes. Merging it would change them all."""
-    changed = {}
+    changed: dict[frozenset[int], AdaptedWeight] = {}
     for use in uses:
         if use.is_adapted:
             changed.setdefault(frozenset(tensor.data_ptr() for tensor in _sources(use)), use)

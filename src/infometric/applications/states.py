@@ -63,6 +63,8 @@ class AlignedStateDicts:
             yield f"From the first model alone, as {cause}: {abridge(names)}."
         if names := [name for name in self.mismatched if name not in self.state_dicts[0]]:
             yield f"Left out, as the first model lacks them: {abridge(names)}."
+        if names := self._tied_in_first_alone():
+            yield f"Tied in the first model alone, so untie it before it loads the result: {abridge(names)}."
 
     def tied_names(self) -> dict[str, list[str]]:
         """Group the first model's names by tied weights: ``{the name to merge: all names that get it}``."""
@@ -83,6 +85,17 @@ class AlignedStateDicts:
                 source = names_by_memory[memory]
             groups[source].append(name)
         return groups
+
+    def _tied_in_first_alone(self) -> list[str]:
+        """The names that share the first model's memory with another, but differ from it in some model."""
+        first_names: dict[object, str] = {}
+        names = []
+        for name, value in self.state_dicts[0].items():
+            if isinstance(value, Tensor) and value.numel() and name not in self.mismatched:
+                other = first_names.setdefault(_memory_key(value), name)
+                if self._samples(other) != self._samples(name):
+                    names.append(name)
+        return names
 
     def _memory(self, name: str) -> tuple[object, ...]:
         return tuple(_memory_key(state[name]) for state in self.state_dicts)

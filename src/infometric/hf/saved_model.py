@@ -40,7 +40,7 @@ _CONFIGS = ("config.json", "adapter_config.json")
 _OTHER_COPIES = (
     *("model.*safetensors*", "model-*.safetensors", "pytorch_model*", "consolidated*", "adapter_*"),
     *("tf_model*", "flax_model*", "rust_model*", "model.ckpt*", "*.onnx*", "*.gguf", "*.tflite"),
-    *("onnx/*", "openvino*", "coreml/*", "original/*", "metal/*"),
+    *("onnx/*", "openvino*", "coreml*", "*.mlmodel", "*.mlpackage/*", "original/*", "metal/*"),
     *("optimizer.*", "scheduler.pt", "scaler.pt", "rng_state*", "global_step*"),
 )
 
@@ -117,7 +117,7 @@ class SavedModel:
     def write_weights(self, folder: Path, tensors: Mapping[str, Tensor]) -> None:
         """Write tensors in these shards and dtypes, as safetensors. New ones go into the last shard."""
         count = len(self.shards)
-        weight_map = {}
+        weight_map: dict[str, str] = {}
         total_size = 0
         for number, (name, shard) in enumerate(self.shards.items(), start=1):
             if not name.endswith(".safetensors"):

@@ -7,6 +7,7 @@ are counted.
 """
 
 import logging
+import re
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
@@ -30,7 +31,7 @@ from infometric.quantization.calibration_data import CalibrationBatches
 
 logger = logging.getLogger(__name__)
 
-# Keys in ``Metric.provenance.settings``, the record of how a Fisher was computed. They are stored in files.
+# The keys in ``Metric.provenance.settings`` under which earlier releases of ``save_fisher`` stored counts.
 _TOKENS_KEY = "scored tokens"
 _EXAMPLES_KEY = "examples"
 
@@ -39,11 +40,6 @@ _COMPUTE_AGAIN = Phrase(
     fisher=Option("fisher"),
     save_fisher=Option("save_fisher"),
 )
-
-
-def token_count_settings(batches: CalibrationBatches) -> dict[str, str]:
-    """The settings to store with a Fisher of these batches, from which `SavedFisher` reads its tokens."""
-    return {_TOKENS_KEY: str(batches.tokens), _EXAMPLES_KEY: str(batches.examples)}
 
 
 class SavedFisher:
@@ -73,8 +69,9 @@ class SavedFisher:
         options = replace(options, max_examples=max_examples)
 
         recorded = Preprocessing.from_settings(self.info.provenance.settings)
-        if recorded.max_length is None:  # as for a result of `fisher` in Python
-            return options
+        if recorded.max_length is None:  # as for a result of `fisher` in Python, whose notes tell of any cut
+            cut = re.search(r"truncated to (\d+) tokens", " ".join(self.info.notes))
+            return replace(options, max_length=int(cut[1])) if cut and not options.max_length else options
         all_tokens = recorded.scored is ScoredTokens.ALL
         return replace(options, max_length=recorded.max_length, pack=recorded.packed, all_tokens=all_tokens)
 

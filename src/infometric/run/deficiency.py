@@ -2,6 +2,8 @@
 
 import math
 
+from torch import Tensor
+
 from infometric.accumulate.base import Accumulator
 from infometric.accumulate.moments import MomentAccumulator
 from infometric.core.fingerprint import host_samples
@@ -61,7 +63,7 @@ def _zero_parameters(metric: BlockDiagonal) -> list[str]:
     )
     cleared.update(name for name, sample in samples.items() if sample.any())
 
-    is_informative = {}
+    is_informative: dict[str, Tensor] = {}
     for block in metric.blocks:
         if not cleared.issuperset(block.names):
             diagonals = metric.layout.only(block.names).unflatten(block.diagonal())

@@ -1,5 +1,7 @@
 """Take the fingerprint of a running model, wherever its weights are kept."""
 
+from torch import Tensor
+
 from infometric.core.fingerprint import Fingerprint, fingerprint_of, strided_sample
 from infometric.engine.engine import Engine
 from infometric.run.identity import resident_parameters
@@ -15,7 +17,7 @@ def model_fingerprint(engine: Engine, remote: WeightLoader | None) -> Fingerprin
     that a checkpoint lacks, or the head that an adapter has replaced by its own.
     """
     model = engine.runner.model
-    weights = dict(resident_parameters(model, has_placeholders=remote is not None))
+    weights: dict[str, Tensor] = dict(resident_parameters(model, has_placeholders=remote is not None))
     if remote is not None:
         names = {id(parameter): name for name, parameter in model.named_parameters()}
         for placeholder, values in remote.stored_weights():

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed import _composable
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
 import infometric as im
 from infometric.run.weights import placeholders, sharded_diagonal
@@ -30,6 +30,38 @@ def shard(model, mesh, wrap=lambda layer: layer, **options):
     for number, layer in enumerate(model.model.layers):
         model.model.layers[number] = fully_shard(wrap(layer), mesh=mesh, **options)
     return fully_shard(model, mesh=mesh, **options)
+
+
+class Tower(torch.nn.Linear):
+    def encode(self, inputs):
+        return torch.nn.functional.linear(inputs, self.weight, self.bias).tanh()
+
+
+class Towers(torch.nn.Sequential):
+    """It is entered by a method of its own, and enters its layers by theirs."""
+
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(Tower(4, 30), Tower(30, 3))
+        self.inputs = torch.randn(18, 4)
+
+    def classify(self, inputs):
+        return self[1](self[0].encode(inputs)) + self[1].encode(self[0](inputs))
+
+
+def by_methods(rank, mesh):
+    model = Towers().double()
+    options = {"mesh": mesh, "mp_policy": MixedPrecisionPolicy(torch.float32)}
+    for tower in model:
+        register_fsdp_forward_method(fully_shard(tower, **options), "encode")
+    register_fsdp_forward_method(model[0], "encode")  # a second time
+    register_fsdp_forward_method(fully_shard(model, **options), "classify")
+
+    batches = model.inputs.double().split(3)
+    shard = batches[1:] if rank else batches[:1]
+    info = im.fisher(model, shard, "categorical", forward=lambda m, x: m.classify(x), **EXACT)
+    model.classify(batches[0]).sum().backward()  # it still trains
+    return info
 
 
 def failing(batches):
@@ -87,6 +119,7 @@ def scenarios(rank, folder):
     yield "probed hybrid", partial(fisher, hybrid, batches)
     mixed = shard(small(), mesh, mp_policy=MixedPrecisionPolicy(torch.float32))
     yield "mixed", partial(fisher, mixed, batches, **EXACT)
+    yield "methods", partial(by_methods, rank, mesh)
     yield "sizes", partial(shard_sizes, partial(fisher, model, texts()[rank::2]))
 
 

@@ -6,7 +6,7 @@ import torch
 
 from tests import oracle
 from tests.large.models import assert_same, fisher
-from tests.large.sharded import EXACT, data, small
+from tests.large.sharded import EXACT, Towers, data, small
 from tests.processes import ENVIRONMENT
 
 
@@ -53,6 +53,13 @@ def test_probes_give_what_they_do_on_whole_models(outcomes, name):
 def test_checkpoints_within_a_unit_have_its_weights(outcomes, kind):
     found, expected = (oracle.flat(outcomes[name][0].diagonal()) for name in (kind, "probed whole"))
     assert oracle.distance(found, expected) < 1e-6
+
+
+def test_registered_forward_methods_have_their_weights(outcomes):
+    model = Towers()
+    expected = oracle.fisher(model, model.inputs, call=Towers.classify).diagonal()
+    for found in outcomes["methods"]:
+        assert oracle.distance(oracle.flat(found.diagonal()), expected) < 1e-5
 
 
 def test_mixed_precision_is_kept(outcomes):

@@ -102,6 +102,14 @@ def output_metadata(node: Any) -> Any:
         raise _unsupported("reading shapes off the autograd graph", error) from error
 
 
+def call_after_backward(callback: Callable[[], None]) -> None:
+    """Call a function when the running backward pass ends; at once if there is none, or torch cannot."""
+    try:
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
+    except (AttributeError, RuntimeError):
+        callback()
+
+
 # Tensors and kernels
 
 
@@ -400,6 +408,21 @@ def remove_fsdp_hooks(undo: ExitStack, unit: Any) -> None:
         for table in ("_forward_pre_hooks", "_forward_hooks"):
             kept = OrderedDict(item for item in getattr(unit, table).items() if item[0] not in hook_ids)
             set_temporarily(undo, unit, table, kept)
+
+
+def fsdp_forward_methods(unit: nn.Module) -> dict[str, Callable[..., Any]]:
+    """A unit's methods from ``register_fsdp_forward_method``, by name, each without FSDP2's wrapper."""
+    from torch.distributed.fsdp import register_fsdp_forward_method
+
+    def is_wrapper(value: object) -> bool:
+        namespace = getattr(value, "__globals__", None) if inspect.ismethod(value) else None
+        return namespace is register_fsdp_forward_method.__globals__ and hasattr(value, "__wrapped__")
+
+    return {
+        name: inspect.unwrap(value, stop=lambda method: not is_wrapper(method))
+        for name, value in vars(unit).items()
+        if is_wrapper(value)
+    }
 
 
 def map_pytree_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:

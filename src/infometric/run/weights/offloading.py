@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from infometric.core.attributes import set_temporarily
 from infometric.core.compat import accelerate_hooks
 from infometric.run.identity import digest
-from infometric.run.weights.placeholders import Placeholders, TensorSlot, replace_forward, slots_of
+from infometric.run.weights.placeholders import Placeholders, TensorSlot, replace_method, slots_of
 
 
 class OffloadedSlot(NamedTuple):
@@ -82,7 +82,7 @@ class OffloadedWeights:
 
         for module in model.modules():
             if not hooked_modules.isdisjoint(module.modules()):
-                replace_forward(undo, module, self._unloading_on_return(module.forward))
+                replace_method(undo, module, "forward", self._unloading_on_return(module.forward))
 
     def digest(self) -> str:
         """A digest of the weights' values."""

@@ -105,16 +105,16 @@ class Placeholders:
             self._tensors[index].data = values
             self._loaded.add(index)
 
-    def load_during_forward(self, module: nn.Module, indices: Sequence[int]) -> None:
-        """Have some weights loaded whenever ``module`` runs."""
-        forward = module.forward
+    def load_during_forward(self, module: nn.Module, indices: Sequence[int], name: str = "forward") -> None:
+        """Have some weights loaded whenever the method ``name`` of ``module`` runs."""
+        method = getattr(module, name)
 
-        @wraps(forward)
-        def forward_with_weights(*args: Any, **kwargs: Any) -> Any:
+        @wraps(method)
+        def method_with_weights(*args: Any, **kwargs: Any) -> Any:
             with self.using(indices):
-                return forward(*args, **kwargs)
+                return method(*args, **kwargs)
 
-        replace_forward(self._undo, module, forward_with_weights)
+        replace_method(self._undo, module, name, method_with_weights)
 
     @contextmanager
     def using(self, indices: Sequence[int]) -> Iterator[None]:
@@ -178,14 +178,14 @@ class Placeholders:
         return packed.tensor
 
 
-def replace_forward(undo: ExitStack, module: nn.Module, forward: Callable[..., Any]) -> None:
-    """Give a module another forward function until ``undo`` closes."""
+def replace_method(undo: ExitStack, module: nn.Module, name: str, method: Callable[..., Any]) -> None:
+    """Give a module another function under ``name`` until ``undo`` closes."""
     attributes = vars(module)
-    if "forward" in attributes:
-        undo.callback(attributes.__setitem__, "forward", attributes["forward"])
+    if name in attributes:
+        undo.callback(attributes.__setitem__, name, attributes[name])
     else:
-        undo.callback(attributes.pop, "forward")
-    attributes["forward"] = forward
+        undo.callback(attributes.pop, name)
+    attributes[name] = method
 
 
 def _unloaded(shape: torch.Size, device: torch.device, dtype: torch.dtype) -> Tensor:

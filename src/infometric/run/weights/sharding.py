@@ -25,7 +25,7 @@ from infometric.core import compat
 from infometric.core.errors import ModelError
 from infometric.run.identity import digest
 from infometric.run.ranks import RankError, Ranks, Status
-from infometric.run.weights.placeholders import Placeholders, TensorSlot, replace_forward, slots_of
+from infometric.run.weights.placeholders import Placeholders, TensorSlot, replace_method, slots_of
 
 _NOT_REQUESTED = -(2**30)  # below any value that a request carries
 
@@ -83,12 +83,17 @@ class ShardedWeights(Ranks):
                 indices_by_unit[unit].append(index)
 
         for unit in units:
-            _replace_hooks(undo, unit)
+            compat.remove_fsdp_hooks(undo, unit)
+            methods = {"forward": unit.forward} | compat.fsdp_forward_methods(unit)
+            for name, method in methods.items():
+                replace_method(undo, unit, name, _with_casts(method, compat.fsdp_settings(unit).policy))
+
             is_root = set(unit.modules()) >= set(units)
             if is_root:  # FSDP keeps the root's weights gathered too
                 self._placeholders.load(indices_by_unit[unit])
             else:
-                self._placeholders.load_during_forward(unit, indices_by_unit[unit])
+                for name in methods:
+                    self._placeholders.load_during_forward(unit, indices_by_unit[unit], name)
 
     def digest(self) -> str:
         """A digest of the weights' values. All ranks must call this together."""
@@ -258,19 +263,16 @@ def _process_group_of(dtensors: Sequence[Any]) -> "dist.ProcessGroup":
     )
 
 
-def _replace_hooks(undo: ExitStack, unit: nn.Module) -> None:
-    """Remove FSDP's hooks from a unit, but keep the casts that they make for mixed precision."""
-    compat.remove_fsdp_hooks(undo, unit)
-    policy = compat.fsdp_settings(unit).policy
+def _with_casts(method: Callable[..., Any], policy: Any) -> Callable[..., Any]:
+    """A unit's forward method, with the casts that FSDP's hooks make for mixed precision."""
     input_dtype = policy.param_dtype if policy.cast_forward_inputs else None
-    forward = unit.forward
 
-    @wraps(forward)
-    def forward_with_casts(*args: Any, **kwargs: Any) -> Any:
+    @wraps(method)
+    def method_with_casts(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = _cast_floats((args, kwargs), input_dtype)
-        return _cast_floats(forward(*args, **kwargs), policy.output_dtype)
+        return _cast_floats(method(*args, **kwargs), policy.output_dtype)
 
-    replace_forward(undo, unit, forward_with_casts)
+    return method_with_casts
 
 
 def _cast_floats(tree: Any, dtype: torch.dtype | None) -> Any:

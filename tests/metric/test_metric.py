@@ -258,3 +258,12 @@ def test_an_error_far_below_its_value_can_be_printed():
     info = BlockDiagonal.of_diagonal({"weight": one}, like.provenance, {"weight": 1e-160 * one})
     assert info.relative_error == pytest.approx(1e-160, abs=1e-150)
     assert "weight" in str(info)
+
+
+def test_the_margins_of_a_single_row_have_the_errors_of_its_elements():
+    model, inputs = torch.nn.Linear(4, 1), torch.randn(20, 4)
+    margins, diagonal = (
+        im.fisher(model, inputs, "bernoulli", structure=structure, error="population").stderr()["weight"]
+        for structure in ("margins", "diagonal")
+    )
+    torch.testing.assert_close(margins, diagonal)

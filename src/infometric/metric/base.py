@@ -293,7 +293,8 @@ class Metric(ABC):
             The solution ``x``, in the form of ``vector``, and differentiable in it.
 
         Raises:
-            SolveError: The damped matrix is not positive definite, or the iteration failed.
+            SolveError: The damped matrix is not positive definite, the damping is so small that rounding
+                has ruined the solution, or the iteration failed.
         """
         if not options:
             subproblems = self._split_by_block(vector)
@@ -336,7 +337,8 @@ class Metric(ABC):
             the measured relative ``residual``, ``|(G + damping Id) x - v| / |v|``.
 
         Raises:
-            SolveError: The damped matrix is not positive definite, or the iteration failed.
+            SolveError: The damped matrix is not positive definite, the damping is so small that rounding
+                has ruined the solution, or the iteration failed.
         """
         damping = as_nonnegative("damping", damping)
         vectors = Vectors(self.layout, vector)
@@ -358,7 +360,8 @@ class Metric(ABC):
             damping: The number to add to the diagonal.
 
         Raises:
-            SolveError: The damped matrix is not positive definite.
+            SolveError: The damped matrix is not positive definite, or rounding has ruined its smallest
+                eigenvalues.
         """
         return self._logdet(as_nonnegative("damping", damping))
 
@@ -394,7 +397,8 @@ class Metric(ABC):
             The draws as rows ``(n, P)``. ``info.layout.unflatten(draws)`` splits them by parameter.
 
         Raises:
-            SolveError: The damped matrix is not positive definite.
+            SolveError: The damped matrix is not positive definite, or rounding has ruined its smallest
+                eigenvalues.
         """
         check_count("n", n)
         check_count("seed", seed, least=0)
@@ -555,6 +559,10 @@ class Metric(ABC):
         """A metric with other measured values and no error bars. Structures with replicates implement it."""
         raise NotImplementedError
 
+    def _precondition(self, rows: Tensor, damping: float) -> Tensor:
+        """A solve that need not be accurate, since it only steers an iteration that checks its own result."""
+        return self._solve(rows, damping, ConjugateGradients()).value
+
     def _split_by_block(self, vector: Vector) -> list[tuple["Metric", dict[str, Tensor]]]:
         """A metric for each independent block, with its share of ``vector``; empty to work on flat rows.
 
@@ -593,7 +601,7 @@ class Metric(ABC):
         require_same_parameters(self, preconditioner, "The preconditioner")
 
         def precondition(rows: Tensor) -> Tensor:
-            return preconditioner.solve(rows.T, damping=damping).T
+            return preconditioner._precondition(preconditioner.layout.cast(rows), damping).to(rows)
 
         return ConjugateGradients(rtol, max_iterations, precondition)
 

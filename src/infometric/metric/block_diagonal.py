@@ -39,6 +39,7 @@ from infometric.metric.resizing import (
     restrict_blocks,
     union_layout,
 )
+from infometric.metric.rounding import checked_solve, require_resolved
 from infometric.metric.solvers import ConjugateGradients, Solution
 from infometric.metric.summary import Row, summarise
 from infometric.metric.uncertainty import Uncertainty
@@ -180,12 +181,17 @@ class BlockDiagonal(Metric):
         return self.blockwise(rows, lambda block, segment: block.apply(segment))
 
     def _solve(self, rows: Tensor, damping: float, solver: ConjugateGradients) -> Solution[Tensor]:
-        value = self.blockwise(rows, lambda block, segment: block.solve(segment, damping))
+        value = self.blockwise(rows, lambda block, segment: checked_solve(block, segment, damping))
         return Solution(value, iterations=0, residual=math.nan)
+
+    def _precondition(self, rows: Tensor, damping: float) -> Tensor:
+        return self.blockwise(rows, lambda block, segment: block.solve(segment, damping))
 
     def _logdet(self, damping: float) -> float:
         with self._full_precision(), self._explain_singularity():
-            return math.fsum(block.logdet(damping) for block in self.blocks)
+            logdet = math.fsum(block.logdet(damping) for block in self.blocks)
+        self._require_resolved(damping)
+        return logdet
 
     def _eigh(self, k: int) -> tuple[Tensor, Tensor]:
         # Lay out all blocks' eigenvalues as one row. The input to `blockwise` is only split, not read.
@@ -199,7 +205,14 @@ class BlockDiagonal(Metric):
 
     def _sample(self, n: int, damping: float, generator: torch.Generator) -> Tensor:
         noise = self._standard_normal(n, generator)
-        return self.blockwise(noise, lambda block, segment: block.sample(segment, damping))
+        draws = self.blockwise(noise, lambda block, segment: block.sample(segment, damping))
+        self._require_resolved(damping)
+        return draws
+
+    def _require_resolved(self, damping: float) -> None:
+        with self._full_precision():
+            for block in self.blocks:
+                require_resolved(block, damping)
 
     def _add(self, other: Metric) -> Metric:
         return add(self, other)

@@ -60,6 +60,9 @@ class Block(ABC):
     #: The name of the field that the matrix is linear in: scaling that tensor scales the matrix.
     linear_in: ClassVar[str]
 
+    #: Whether the matrix is diagonal, so that no eigenvalue has the rounding error of a larger one.
+    is_diagonal: ClassVar[bool] = False
+
     @property
     @abstractmethod
     def size(self) -> int:
@@ -87,6 +90,23 @@ class Block(ABC):
         """The fields that are tensors, by name."""
         fields = {name: getattr(self, name) for name in self.__dataclass_fields__}
         return {name: value for name, value in fields.items() if isinstance(value, Tensor)}
+
+    @cached_property
+    def absolute_trace(self) -> float:
+        """The sum of the magnitudes on the diagonal."""
+        with torch.no_grad():
+            return float(self.diagonal().abs().sum())
+
+    @cached_property
+    def computed_dtype(self) -> torch.dtype:
+        """The dtype whose rounding errors the block has. Converting it to float64 does not remove them."""
+        tensor = self.tensors[self.linear_in]
+        return torch.float32 if _was_float32(tensor) else tensor.dtype
+
+    @cached_property
+    def resolved_dampings(self) -> set[float]:
+        """The dampings that `rounding.require_resolved` has accepted."""
+        return set()
 
     def apply(self, rows: Tensor) -> Tensor:
         """The product of the matrix with each row."""
@@ -151,7 +171,10 @@ class Block(ABC):
         tensors = {name: layout.cast(tensor) for name, tensor in self.tensors.items()}
         if factor != 1:
             tensors[self.linear_in] = tensors[self.linear_in] * factor
-        return replace(self, **tensors)  # type: ignore[arg-type]
+        block = replace(self, **tensors)  # type: ignore[arg-type]
+        if layout.dtype == torch.float64 and not self.is_diagonal:
+            vars(block)["computed_dtype"] = self.computed_dtype
+        return block
 
     @cached_property
     def _min_eigenvalue(self) -> float:
@@ -160,6 +183,8 @@ class Block(ABC):
     @property
     def _zero_threshold(self) -> float:
         """The largest value that rounding may have given to an eigenvalue that is really zero."""
+        if self.is_diagonal:
+            return 0.0
         epsilon = torch.finfo(self.eigenvalues.dtype).eps
         return _ROUNDING_EPSILONS * epsilon * float(absmax(self.eigenvalues))
 
@@ -175,6 +200,7 @@ class DiagonalBlock(Block):
     values: Tensor
     kind = "diagonal"
     linear_in = "values"
+    is_diagonal = True
 
     @property
     def size(self) -> int:
@@ -192,10 +218,6 @@ class DiagonalBlock(Block):
 
     def unrotate(self, rows: Tensor) -> Tensor:
         return rows
-
-    @property
-    def _zero_threshold(self) -> float:
-        return 0.0  # no decomposition mixes the large eigenvalues' rounding into the small ones
 
 
 @dataclass(frozen=True, eq=False)
@@ -243,35 +265,32 @@ class DenseBlock(Block):
     def solve(self, rows: Tensor, damping: float) -> Tensor:
         # A Cholesky factorisation is ten times quicker than an eigendecomposition that is not yet cached.
         is_decomposed = "_eigendecomposition" in vars(self)
-        if not is_decomposed and damping > self._relative_rounding * self._absolute_trace:
-            _require_workspace(self.matrix)
-            if factor := Cholesky.of(self.matrix, damping):
-                return factor.solve(rows)
+        is_clear_of_rounding = damping > self._relative_rounding * self.absolute_trace
+        if not is_decomposed and is_clear_of_rounding and (factor := self._factor(damping, rounding=0)):
+            return factor.solve(rows)
         return super().solve(rows, damping)
 
-    @torch.inference_mode(False)
     def cholesky(self, damping: float) -> Cholesky | None:
-        if damping > max(self._relative_rounding, _AMPLE_RELATIVE_DAMPING) * self._absolute_trace:
+        if damping > max(self._relative_rounding, _AMPLE_RELATIVE_DAMPING) * self.absolute_trace:
             return None
+        return self._factor(damping, self._relative_rounding)
 
+    @torch.inference_mode(False)
+    def _factor(self, damping: float, rounding: float) -> Cholesky | None:
         cache = self._cholesky_cache
-        if damping not in cache:
+        if (damping, rounding) not in cache:
             cache.clear()
             _require_workspace(self.matrix)
-            cache[damping] = Cholesky.of(self.matrix, damping, self._relative_rounding)
-        return cache[damping]
-
-    @property
-    def _absolute_trace(self) -> float:
-        return float(self.matrix.diagonal().abs().sum())
+            cache[damping, rounding] = Cholesky.of(self.matrix, damping, rounding)
+        return cache[damping, rounding]
 
     @property
     def _relative_rounding(self) -> float:
-        return _ROUNDING_EPSILONS * torch.finfo(self.matrix.dtype).eps
+        return _ROUNDING_EPSILONS * torch.finfo(self.computed_dtype).eps
 
     @cached_property
-    def _cholesky_cache(self) -> dict[float, Cholesky | None]:
-        """The latest Cholesky factor, keyed by its damping."""
+    def _cholesky_cache(self) -> dict[tuple[float, float], Cholesky | None]:
+        """The latest Cholesky factor, keyed by the arguments of `_factor`."""
         return {}
 
     @cached_for_autograd
@@ -295,6 +314,15 @@ def eigh_float64(matrices: Tensor) -> tuple[Tensor, Tensor]:
 def decomposition_bytes(elements: int) -> int:
     """The bytes of memory that it takes to decompose a matrix with this many elements in float64."""
     return 4 * elements * torch.float64.itemsize
+
+
+def _was_float32(tensor: Tensor) -> bool:
+    """Whether a float64 tensor has all the digits of a float32 and no more. Round numbers have fewer."""
+    if tensor.dtype != torch.float64:
+        return False
+    bits = tensor.detach().view(torch.int64)
+    dropped = 2**29 - 1  # the bits of the mantissa that float32 lacks
+    return not (bits & dropped).any() and bool((bits & (dropped << 3)).any())
 
 
 def _require_workspace(matrices: Tensor) -> None:

@@ -119,7 +119,8 @@ class Implicit(Metric):
 
     def _solve(self, rows: Tensor, damping: float, solver: ConjugateGradients) -> Solution[Tensor]:
         if solver.rtol is None:
-            solver = replace(solver, rtol=max(self._products.rtol, default_rtol(self.layout.dtype)))
+            rtol = max(self._products.rtol, default_rtol(self.layout.dtype))
+            solver = replace(solver, rtol=rtol, check_error=True)
 
         if solver.precondition is None:
             # A network's Fisher has a few large eigenvalues, and damping clusters the rest. Preconditioning

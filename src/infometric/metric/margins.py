@@ -65,6 +65,7 @@ class MarginsBlock(Block):
     stack: Sequence[int]
     kind = "margins"  # the name of this class in a file
     linear_in = "values"  # the field to scale, in order to scale the block
+    is_diagonal = True
 
     def __post_init__(self) -> None:
         matrices, rows, columns = self.stack
@@ -107,17 +108,15 @@ class MarginsBlock(Block):
         as if they were independent and the total were exact. That estimates the noise of the rank-one
         approximation, not its distance from the true diagonal.
         """
-        _, _, columns = self.stack
+        _, rows, columns = self.stack
         if columns == 1:  # a vector's row sums are its elements
             return margin_stderr[: self.size].clone()
+        if rows == 1:  # and so are the column sums of a single row
+            return margin_stderr[-self.size :].clone()
 
         relative_errors = (margin_stderr / self.values).nan_to_num_(nan=0, posinf=0)
         row_errors, column_errors = self._split_by_matrix(relative_errors)
         return torch.hypot(row_errors[:, :, None], column_errors[:, None]).view(-1).mul_(self.eigenvalues)
-
-    @property
-    def _zero_threshold(self) -> float:
-        return 0.0  # as for any diagonal matrix
 
     def _split_by_matrix(self, values: Tensor) -> RowsAndColumns:
         """Split a tensor laid out like `values` into ``(matrices, rows)`` and ``(matrices, columns)``."""

@@ -18,11 +18,26 @@ from infometric.metric.checks import as_nonnegative
 Operator = Callable[[Tensor], Tensor]
 Value = TypeVar("Value")
 
+MAX_SOLUTION_ERROR = 0.015  # the estimated relative error beyond which a solution is refused
+
+_MAX_REFINEMENTS = 3
 _MAX_RESIDUAL_RATIO = 0.9  # of the residuals after and before a restart; beyond it, the solve has stalled
 
 
 class SolveError(InfometricError, ArithmeticError):
-    """A matrix is singular or has negative curvature, or an iteration did not converge."""
+    """A matrix is singular or has negative curvature, rounding has ruined a solve, or an iteration failed."""
+
+
+def ruined_error(subject: str, damping: float, dtype: torch.dtype, enough: float = 0) -> SolveError:
+    """The error for a matrix that is too near to singular. ``enough`` is a damping that will do, if known."""
+    remedy = "Use more damping" + (f", such as {enough:.2g}." if enough else ".")
+    if dtype != torch.float64:
+        remedy += " Or compute the metric from a model in float64."
+    return SolveError(
+        f"{subject} is singular to within its rounding error, and a damping of {damping:.3g} does not make "
+        "up for that: the result would be noise.",
+        remedy=remedy,
+    )
 
 
 @dataclass(frozen=True)
@@ -55,11 +70,14 @@ class ConjugateGradients:
         rtol: The relative residual to reach. By default 1e-10 in float64 and 1e-4 in float32.
         max_iterations: The number of steps after which to give up.
         precondition: Multiplies rows by an approximation of the damped matrix's inverse.
+        check_error: Whether the solution itself must be accurate. With little damping, a small residual does
+            not show that.
     """
 
     rtol: float | None = None
     max_iterations: int = 1000
     precondition: Operator | None = None
+    check_error: bool = False
 
     def __post_init__(self) -> None:
         check_count("max_iterations", self.max_iterations)
@@ -107,8 +125,49 @@ class ConjugateGradients:
             previous_norm = residual_norm
             residual_norm = float(residual.norm(dim=1).max())
 
+        if self.check_error:
+            residual, steps = self._refine(apply_damped, unit_rows, solution, residual, damping, rtol)
+            iterations += steps
+            residual_norm = float(residual.norm(dim=1).max())
+
         value = with_symmetric_backward(rows, solution * norms, apply_inverse)
         return Solution(value, iterations, residual_norm)
+
+    def _refine(
+        self,
+        apply_damped: Operator,
+        rows: Tensor,
+        solution: Tensor,
+        residual: Tensor,
+        damping: float,
+        rtol: float,
+    ) -> tuple[Tensor, int]:
+        """Correct a ``solution`` in place until it is known to be accurate, by iterative refinement.
+
+        Its error is at most ``|residual| / damping``. Where that says too little, solving for the residual
+        gives the error. If such corrections do not become small, they are rounding error.
+
+        Returns:
+            The new residual, and the number of steps taken.
+        """
+        steps = 0
+        for _ in range(_MAX_REFINEMENTS):
+            allowed = max(MAX_SOLUTION_ERROR, 10 * rtol) * solution.norm(dim=1)
+            if (residual.norm(dim=1) <= damping * allowed).all():
+                return residual, steps
+
+            norms = _row_norms(residual)
+            correction = torch.zeros_like(solution)
+            steps += self.descend(apply_damped, correction, residual / norms, rtol, self.max_iterations)
+            errors = correction.mul_(norms).norm(dim=1)
+            if (errors <= allowed).all():
+                return residual, steps
+            if (errors > 2 * solution.norm(dim=1)).any():  # it would be decided by the last digits of rows
+                break
+
+            solution += correction
+            residual = rows - apply_damped(solution)
+        raise ruined_error("The metric", damping, rows.dtype)
 
     def descend(
         self, apply_damped: Operator, solution: Tensor, residual: Tensor, rtol: float, max_steps: int

@@ -29,7 +29,7 @@ from infometric.metric.base import Metric
 from infometric.metric.block_diagonal import BlockDiagonal
 from infometric.metric.checks import require_finite
 from infometric.metric.lowrank import LowRankBlock
-from infometric.model.checkpoint_detection import refuse_reentrant_checkpoint
+from infometric.model.checkpoint_detection import refuse_reentrant_checkpoint, refuse_traceless_checkpoint
 
 
 def from_scores(
@@ -144,11 +144,15 @@ def per_sample_scores(
         refuse_reentrant_checkpoint(node for node, _ in reverse_topological(log_probs.grad_fn))
 
     with torch.enable_grad():
-        if not _depends_on_any(log_probs, list(named_parameters.values())):
+        unreached = _unreached(log_probs, named_parameters)
+        if len(unreached) == len(named_parameters):
             raise ModelError(
                 "The log-probabilities depend on none of the parameters, as far as autograd can see.\n"
-                "Compute them from these parameters, outside torch.no_grad()."
+                "Compute them from these parameters, outside torch.no_grad() and reentrant checkpoints."
             )
+        if log_probs.grad_fn is not None:
+            refuse_traceless_checkpoint(log_probs.grad_fn, unreached)
+
         with torch.autocast(layout.device.type, enabled=False):
             gradients = [layout.cast(gradient) for gradient in jacobian(log_probs, named_parameters).values()]
             scores = torch.cat(gradients, 1)
@@ -158,12 +162,13 @@ def per_sample_scores(
     return scores
 
 
-def _depends_on_any(log_probs: Tensor, parameters: list[Tensor]) -> bool:
+def _unreached(log_probs: Tensor, parameters: Mapping[str, Tensor]) -> list[str]:
+    """The parameters that are not in the graph of ``log_probs``."""
     summed = log_probs.sum()
     if not summed.requires_grad:
-        return False
-    gradients = grad(summed, parameters, retain_graph=True, allow_unused=True)
-    return any(gradient is not None for gradient in gradients)
+        return list(parameters)
+    gradients = grad(summed, list(parameters.values()), retain_graph=True, allow_unused=True)
+    return [name for name, gradient in zip(parameters, gradients, strict=True) if gradient is None]
 
 
 def _as_named_parameters(parameters: object) -> Mapping[str, Tensor]:

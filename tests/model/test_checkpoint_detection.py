@@ -245,3 +245,16 @@ def test_scores_are_refused_for_a_graph_with_a_reentrant_checkpoint(count):
     hidden = imported_under_another_name(model[:2], inputs.requires_grad_(), use_reentrant=True)
     with pytest.raises(im.ModelError, match="reentrant checkpoint hides"):
         im.per_sample_scores(model[2](hidden).log_softmax(1)[:, 0], model)
+
+
+def test_scores_are_refused_if_a_reentrant_checkpoint_has_left_no_node():
+    model, (inputs,) = network(), batches(3)
+    with pytest.warns(UserWarning, match="None of the inputs"):
+        log_probs = model[2](imported_under_another_name(model[:2], inputs, use_reentrant=True))[:, 0]
+    for _ in range(2):
+        with pytest.raises(im.ModelError, match=r"graph lacks 0\.weight"):
+            im.per_sample_scores(log_probs, model)
+
+    really_unused = im.per_sample_scores(model[:2](inputs)[:, 0], model)
+    assert really_unused["0.weight"].any()
+    assert not really_unused["2.weight"].any()

@@ -20,7 +20,7 @@ import inspect
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import TypeVar
@@ -32,6 +32,7 @@ from torch.utils.checkpoint import CheckpointError, checkpoint
 from infometric.core.compat import may_have_saved_tensors_hooks
 from infometric.core.errors import ModelError
 from infometric.core.graph import Node
+from infometric.core.layout import abridge
 from infometric.model.checkpointing import ActivationCheckpointing, PatchScope
 
 T = TypeVar("T")
@@ -42,6 +43,7 @@ _CHECKPOINT_GLOBALS = inspect.unwrap(checkpoint).__globals__
 # Torch's reentrant checkpoint either adds this node to the graph, or gives a warning that starts like this.
 _REENTRANT_NODE = "CheckpointFunctionBackward"
 _REENTRANT_WARNING = "None of the inputs have requires_grad"
+_HAS_WARNED = "infometric: a reentrant checkpoint has warned"  # a key of a node's metadata
 
 _REMEDY = (
     "Switch activation checkpointing off. If the model checkpoints in a worker thread, it is enough to call "
@@ -123,6 +125,21 @@ def refuse_reentrant_checkpoint(nodes: Iterable[Node]) -> None:
         raise ModelError(
             "A reentrant checkpoint hides the parameters that it uses from autograd's graph, so their "
             f"per-example gradients cannot be computed.\n{_REMEDY}"
+        )
+
+
+def refuse_traceless_checkpoint(node: Node, unreached: Collection[str]) -> None:
+    """Raise if a finished graph, which ends in ``node``, may lack some parameters because of a checkpoint.
+
+    A reentrant checkpoint with no input that requires a gradient leaves nothing in the graph, but torch has
+    warned of it. The graph remembers that, and the next one does not inherit it.
+    """
+    if unreached and (node.metadata.get(_HAS_WARNED) or _take_warning_trace()):
+        node.metadata[_HAS_WARNED] = True
+        raise ModelError(
+            f"Autograd's graph lacks {abridge(list(unreached))}, and a reentrant checkpoint has just run "
+            "with no input that requires a gradient, which hides the parameters that it uses.\n"
+            "Pass use_reentrant=False to it, or leave out the parameters that are really unused."
         )
 
 

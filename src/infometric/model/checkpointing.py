@@ -162,16 +162,27 @@ class ActivationCheckpointing:
 
 
 class _RecomputeHistory:
-    """Which blocks of one model were recomputed last."""
+    """Which blocks of one model were recomputed last, and whether they came out as before."""
 
     def __init__(self) -> None:
         self._latest_by_depth = weakref.WeakValueDictionary[int, "_CheckpointedCall"]()
+        self._mismatches: list[Tensor] = []
 
     def note_recomputation(self, block: "_CheckpointedCall", depth: int) -> None:
         """Record that a block is about to be recomputed. Only one at each depth may hold its tensors."""
         if previous := self._latest_by_depth.get(depth):
             previous.release()
         self._latest_by_depth[depth] = block
+
+    def refuse_later_if(self, mismatch: Tensor) -> None:
+        """Raise at the end of the backward pass if a flag is set. All blocks share a host synchronisation."""
+        self._mismatches.append(mismatch)
+        compat.call_after_backward(self._refuse_mismatches)
+
+    def _refuse_mismatches(self) -> None:
+        flags, self._mismatches = self._mismatches, []
+        if flags and torch.stack([flag.to(flags[0].device) for flag in flags]).any():
+            raise _changed_block_error()
 
 
 class _RecomputationComplete(Exception):
@@ -267,12 +278,10 @@ class _CheckpointedCall:
 
         same_signatures = [(tensor.shape, tensor.dtype) for tensor in tensors] == self._signatures
         unmodified = [compat.tensor_version(tensor) for tensor in tensors] == versions_when_saved
-        if not (same_signatures and unmodified and self._matches_samples(tensors)):
-            raise ModelError(
-                "A checkpointed part of the model does not compute the same when it is run again, so its "
-                "gradients would be wrong. It may write to its input, or depend on a setting that has "
-                "changed since, such as the active adapter.\nSwitch activation checkpointing off."
-            )
+        if not (same_signatures and unmodified):
+            raise _changed_block_error()
+        if self._samples:
+            self._history.refuse_later_if(self._differs_from_samples(tensors))
         return tensors
 
     @contextmanager
@@ -290,12 +299,10 @@ class _CheckpointedCall:
             stack.enter_context(verifying_recomputation(self._should_verify))
             yield
 
-    def _matches_samples(self, tensors: list[Tensor]) -> bool:
-        """Whether recomputed tensors match the samples of the first run. Only the first call compares."""
+    def _differs_from_samples(self, tensors: list[Tensor]) -> Tensor:
+        """Whether recomputed tensors differ from the samples of the first run, which are used up."""
         samples = self._samples
         self._samples = {}
-        if not samples:
-            return True
 
         # A kernel may round differently each time, and the coarsest dtype's error reaches the other tensors.
         coarsest_eps = max(torch.finfo(sample.dtype).eps for sample in samples.values())
@@ -306,7 +313,15 @@ class _CheckpointedCall:
         rows = [*samples.values(), *(_sample(tensors[index]) for index in samples)]
         table = pad_sequence([upcast(row).to(device) for row in rows], batch_first=True)
         original, recomputed = table.nan_to_num_(nan=0, posinf=0, neginf=0).chunk(2)
-        return not ((recomputed - original).abs().amax(1) > tolerance * original.abs().amax(1)).any()
+        return ((recomputed - original).abs().amax(1) > tolerance * original.abs().amax(1)).any()
+
+
+def _changed_block_error() -> ModelError:
+    return ModelError(
+        "A checkpointed part of the model does not compute the same when it is run again, so its gradients "
+        "would be wrong. It may write to its input, or depend on a setting that has changed since, such as "
+        "the active adapter.\nSwitch activation checkpointing off."
+    )
 
 
 def _is_always_stored(tensor: Tensor) -> bool:

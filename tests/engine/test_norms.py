@@ -62,4 +62,3 @@ def test_norms_and_rank_one_sums(form):
     total = weights.double() @ squares
     assert float(materialised(norms.squares).sum() * unit / total.sum()) == pytest.approx(1, 1e-4)
     assert 0.5 < materialised(norms.squares).norm() * unit / total.norm() < 1.2
-    assert (materialised(norms.shares)[total > 0] > 0).all()

@@ -4,6 +4,8 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 import infometric as im
+from infometric.estimators.base import Assessment
+from infometric.schedules import adaptive
 from tests import oracle
 from tests.zoo import ZOO
 
@@ -198,10 +200,10 @@ def test_each_parameter_can_be_held_to_the_tolerance():
     model[2].weight.data /= 5
     inputs[:3, 0], model[0].weight.data[:, 0] = 1e3, 0  # these hold nearly all of the norm
     exact = run(model, [inputs], im.Exact())
-    whole, apart = (run(model, inputs, im.Adaptive(0.05, per=per)) for per in ("model", "parameter"))
+    whole, apart = (run(model, inputs, im.Adaptive(0.02, per=per)) for per in ("model", "parameter"))
     assert whole.converged
     assert apart.converged
-    assert max(errors_by_parameter(apart, exact)) < 0.05 < max(errors_by_parameter(whole, exact))
+    assert max(errors_by_parameter(apart, exact)) < 0.02 < max(errors_by_parameter(whole, exact))
     assert "per='parameter'" in apart.provenance.estimator
 
     short = run(model, inputs, im.Adaptive(0.05, max_passes=1, per="parameter"))
@@ -223,24 +225,44 @@ class Words(nn.Module):
         return self.head(self.hidden(pooled)[:, :40].sub(0.3).relu())
 
 
-@pytest.mark.parametrize("structure", ["diagonal", "block"])
-def test_an_entry_that_only_skipped_examples_touch_has_a_bar(structure):
-    model, words = Words(), torch.randint(3000, (1000, 3))
-    options = {"structure": structure, "batch_size": 250}
+@pytest.mark.parametrize("structure", ["diagonal", "block", "margins"])
+def test_an_entry_that_only_a_few_examples_touch_is_estimated_too(structure):
+    model, words = Words(), torch.randint(3000, (600, 3))
+    options = {"structure": structure, "batch_size": 150}
     if structure == "block":
         words, options["params"] = words % 1500, ["head.*", "sequence.*"]
     truth = diagonal(run(model, words, im.Exact(), **options))
     info = run(model, words, im.Adaptive(0.3), **options)
-    bars, lost = oracle.flat(info.stderr()), (diagonal(info) == 0) & (truth > 0)
-    assert lost.any()
-    assert (bars[lost] > 0).all()
-    assert (truth[lost] < 4 * bars[lost]).float().mean() > 0.9
-    if structure == "diagonal":
-        unused = ~torch.isin(torch.arange(3000), words)
-        assert not info.stderr()["table.weight"][unused].any()
+    found, bars = diagonal(info), oracle.flat(info.stderr())
+    informative = truth > 0
+    assert info.provenance.passes < 2
+    assert torch.equal(found > 0, informative)
+    assert 0.4 < (found / truth)[informative].median() < 1.2
+    assert ((found - truth).abs() < 4 * bars + 1e-4 * truth)[informative].float().mean() > 0.75
 
 
-def test_the_bars_count_the_skipped_when_the_kept_are_exact():
+def test_rare_entries_are_unbiased():
+    model = nn.Sequential(nn.Embedding(60, 2), nn.Linear(2, 5)).double()
+    words = torch.cat([torch.zeros(350), torch.arange(10, 60)]).long()[torch.randperm(400)]
+    truth = oracle.fisher(model, words[words > 0], names=["0.weight"]).trace() * 50 / 400
+    results = [run(model, words.split(100), im.Adaptive(0.5), seed=seed) for seed in range(25)]
+    rare = torch.stack([info.diagonal()["0.weight"][1:].sum() for info in results])
+    assert sum(info.provenance.passes for info in results) < 1.7 * 25
+    assert abs(rare.mean() - truth) < 3.5 * rare.std() / 5 < 0.1 * truth
+
+
+def test_trial_rounds_are_not_counted_as_exact_passes(monkeypatch):
+    def assess(self, tally):
+        counts.append(tally.exact_passes)
+        return Assessment()
+
+    counts = []
+    monkeypatch.setattr(adaptive._DatasetSchedule, "assess", assess)
+    run(*vectors(6), im.Adaptive(0.1))
+    assert counts == [600 * 5]
+
+
+def test_the_bars_count_the_light_examples_when_the_heavy_are_exact():
     model = nn.Linear(2, 3, bias=False).double()
     model.weight.data = torch.tensor([[12.0, 0], [0, 0], [0, 0]], dtype=torch.float64)
     inputs = torch.eye(2, dtype=torch.float64)[(torch.arange(400) < 5).long()]

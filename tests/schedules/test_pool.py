@@ -81,7 +81,7 @@ def test_no_run_is_larger_than_a_batch_and_the_pool_is_bounded(model, width, hel
 
     def stream():
         for _ in range(2 * held + 1):
-            calls.append(len(sizes))
+            calls.append(sizes.count(8))  # without the engine's checks
             yield batch
 
     im.fisher(model, stream(), "categorical", estimator=STRICT, forward=lambda m, x: m(x[:, :3].double()))
@@ -106,11 +106,11 @@ def test_a_pool_keeps_nothing_else_alive(model, layer):
     assert max(alive) == 0
 
 
-def test_early_batches_without_information_get_next_to_no_passes():
+def test_examples_without_information_get_next_to_no_passes_after_the_pilot():
     model = nn.Linear(3, 8).double()
     model.weight.data[:, 0] = 3 * torch.arange(8)
     inputs = torch.randn(2000, 3, dtype=torch.float64)
-    inputs[:1800, 0], inputs[1800:, 0] = 3, 0
+    inputs[:, 0] = 3 * (torch.arange(2000) % 10 > 0)
 
     def passes(data):
         info = im.fisher(model, data, "categorical", estimator=im.Adaptive(0.1))

@@ -47,13 +47,11 @@ class GradientNorms(NamedTuple):
         exponent: The statistics are those of ``g / 2**exponent``.
         fourths: Each example's sum of ``g**4``, which is the squared norm of its diagonal, ``(B,)``.
         squares: The weighted sum of ``g**2`` over the examples.
-        shares: The sum of ``g**4`` over the examples, each of which is first scaled to a total of one.
     """
 
     exponent: int
     fourths: Tensor
     squares: RankOne
-    shares: RankOne
 
 
 class NormMeter:
@@ -87,12 +85,7 @@ class NormMeter:
 
     def _of_vectors(self, powers: "_VectorPowers") -> GradientNorms:
         squares = self._weights.to(powers.squares) @ powers.squares
-        return GradientNorms(
-            exponent=powers.exponent,
-            fourths=powers.fourths,
-            squares=RankOne(rows=None, columns=squares),
-            shares=RankOne(rows=None, columns=powers.shares),
-        )
+        return GradientNorms(powers.exponent, powers.fourths, RankOne(rows=None, columns=squares))
 
     def _of_outer_products(self, rows: "_VectorPowers", columns: "_VectorPowers") -> GradientNorms:
         """The norm of an outer product is the product of its factors' norms."""
@@ -104,12 +97,7 @@ class NormMeter:
             column_sums = (weights * rows.squares.sum(1)) @ columns.squares
             squares = RankOne(row_sums, column_sums)
 
-        return GradientNorms(
-            exponent=rows.exponent + columns.exponent,
-            fourths=rows.fourths * columns.fourths,
-            squares=squares,
-            shares=RankOne(rows.shares, columns.shares),
-        )
+        return GradientNorms(rows.exponent + columns.exponent, rows.fourths * columns.fourths, squares)
 
     def _of_tiles(self, gradient: Gradient, size: int) -> GradientNorms:
         """The statistics of any form, viewed as a matrix whose rows are as long as its ``alignment``."""
@@ -120,17 +108,11 @@ class NormMeter:
 
         fourths = torch.zeros_like(weights)
         squares = RankOne(template.new_zeros(size // width), template.new_zeros(width))
-        shares = RankOne(template.new_zeros(size // width), template.new_zeros(width))
-        for examples, rows, tile, fraction in _row_tiles(gradient, template.new_empty(1).expand(size)):
+        for examples, rows, tile in _row_tiles(gradient, template.new_empty(1).expand(size)):
             tile = scaled_square(tile, -exponent)
-            _add_margins(squares, weights[examples], rows, tile, tile.sum(2))
-
-            row_sums = tile.square_().sum(2)
-            totals = row_sums.sum(1)
-            fourths[examples] += totals
-            # An example's total over all the tiles is not known yet, so each tile gets its fraction of one.
-            _add_margins(shares, fraction * _safe_reciprocal(totals), rows, tile, row_sums)
-        return GradientNorms(exponent, fourths, squares, shares)
+            _add_margins(squares, weights[examples], rows, tile)
+            fourths[examples] += tile.square_().sum((1, 2))
+        return GradientNorms(exponent, fourths, squares)
 
 
 class _VectorPowers:
@@ -140,43 +122,35 @@ class _VectorPowers:
         exponent: The powers are those of ``values / 2**exponent``.
         squares: The squares, ``(B, n)``.
         fourths: Each example's sum of fourth powers, ``(B,)``.
-        shares: The fourth powers, scaled to a total of one in each example and then summed, ``(n,)``.
     """
 
     def __init__(self, values: Tensor, absmax: float) -> None:
         self.exponent = math.frexp(absmax)[1] - _SCALED_EXPONENT
         self.squares = scaled_square(values, -self.exponent)
-        fourth_powers = self.squares.square()
-        self.fourths = fourth_powers.sum(1)
-        self.shares = _safe_reciprocal(self.fourths) @ fourth_powers
+        self.fourths = torch.linalg.vector_norm(self.squares, dim=1).square_()
 
 
-def _row_tiles(gradient: Gradient, like: Tensor) -> Iterator[tuple[slice, Tensor, Tensor, float]]:
+def _row_tiles(gradient: Gradient, like: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Materialise one direction's gradients, some whole rows of the parameter at a time.
 
     Yields:
-        A range of b examples, the numbers ``(b, R)`` of the rows, their values ``(b, R, width)``, and the
-        fraction of the examples' gradients that the tile covers.
+        A range of b examples, the numbers ``(b, R)`` of the rows, and their values ``(b, R, width)``.
     """
     if isinstance(gradient, EmbeddingGradient):  # only the rows that were looked up
         coalesced = gradient.coalesced()
-        yield slice(None), coalesced.index, coalesced.values[0], 1.0
+        yield slice(None), coalesced.index, coalesced.values[0]
         return
 
     width = gradient.alignment
     for examples, span, flat in gradient.tiles(like):
         tile = flat[0].unflatten(1, (-1, width))
         rows = torch.arange(tile.shape[1], device=tile.device) + span.start // width
-        yield examples, rows.expand(len(tile), -1), tile, flat.shape[2] / len(like)
+        yield examples, rows.expand(len(tile), -1), tile
 
 
-def _add_margins(total: RankOne, weights: Tensor, rows: Tensor, tile: Tensor, row_sums: Tensor) -> None:
+def _add_margins(total: RankOne, weights: Tensor, rows: Tensor, tile: Tensor) -> None:
     """Add the row and column sums of a ``tile (b, R, width)`` to ``total``, with ``weights (b,)``."""
     assert total.rows is not None
+    row_sums = tile.sum(2)
     total.rows.index_add_(0, rows.flatten(), (weights[:, None] * row_sums).flatten())
     total.columns.addmv_(tile.flatten(0, 1).T, weights[:, None].expand_as(row_sums).flatten())
-
-
-def _safe_reciprocal(totals: Tensor) -> Tensor:
-    """``1 / totals``, but finite for an example whose gradients are all zero."""
-    return totals.clamp_min(2**8 * torch.finfo(totals.dtype).tiny).reciprocal_()

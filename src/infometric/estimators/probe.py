@@ -21,10 +21,6 @@ from infometric.estimators.positions import RowVectors
 # A gradient g that is linear in random signs has Var(g^2) <= 2 (E g^2)^2, and hence Var(g^2) <= (2/3) E g^4.
 PROBE_NOISE = 2 / 3
 
-# If examples are subsampled, the kept ones' gradients report all but this share of the resulting variance.
-# `Adaptive` adds the rest from its pilot pass, which has seen the skipped examples too.
-SKIPPED_SHARE = 1 / 4
-
 
 @dataclass(frozen=True)
 class Exact(Estimator):
@@ -87,14 +83,11 @@ class PassAssignment:
         columns: The number of passes for exact columns, taken position by position.
         probes: The number of passes for probes of the remaining columns. Probes can follow exact columns only
             in examples with one position, since several positions need independent signs in every column.
-        probability: If the examples were subsampled, each one's probability of being kept, ``(B,)``. Its
-            contribution is divided by that.
     """
 
     examples: Tensor
     columns: int
     probes: int
-    probability: Tensor | None = None
 
     @property
     def passes(self) -> int:
@@ -155,10 +148,6 @@ def vectors_by_pass(step: Step, assignment: PassAssignment) -> Iterator[Iterable
 def _probe(step: Step, assignment: PassAssignment, rows: Tensor) -> RowVectors:
     """One probe of the columns that are not exact, scaled so that the assignment's sum is unbiased."""
     vectors = step.factor(rows).probe(assignment.columns, step.generator)
-    if assignment.probability is not None:
-        row_examples = rows // step.positions.mask.shape[1]
-        scales = assignment.probability[row_examples].rsqrt().to(vectors)
-        vectors = vectors * scales.view(-1, *[1] * len(step.positions.event))
     if assignment.probes > 1:
         vectors = vectors * assignment.probes**-0.5
     return rows, vectors
@@ -169,19 +158,8 @@ def _probe_noise(step: Step, assignments: list[PassAssignment], index: int) -> N
     probing = [assignment for assignment in assignments if assignment.columns <= index < assignment.passes]
     if not probing:
         return 0.0
-    if len(probing) == len(assignments) and all(assignment.probability is None for assignment in probing):
+    if len(probing) == len(assignments):
         return PROBE_NOISE
 
-    factors = [assignment.examples * _noise_factor(assignment.probability) for assignment in probing]
-    return torch.stack(factors).sum(0).to(step.generator.device, accumulation_dtype(step.output.values.dtype))
-
-
-def _noise_factor(probability: Tensor | None) -> NoiseFactor:
-    """The noise factor of a probe whose example is kept with a ``probability`` p, and divided by sqrt(p).
-
-    Its square has the variance ``Var(g^2) / p + E g^4 (1 - p) / p``, and its fourth power has the mean
-    ``E g^4 / p``.
-    """
-    if probability is None:
-        return PROBE_NOISE
-    return PROBE_NOISE * probability + (1 - SKIPPED_SHARE) * (1 - probability)
+    is_probed = torch.stack([assignment.examples for assignment in probing]).any(0)
+    return is_probed.to(step.generator.device, accumulation_dtype(step.output.values.dtype)) * PROBE_NOISE

@@ -3,9 +3,10 @@
 With ``error="dataset"``, it works on one *pool*, a few consecutive batches, at a time (`pool`):
 
 1. A *pilot pass* estimates how much variance each example would add (`pilot`). It is a trial with a *probe*,
-   a backward pass of a random vector, whose gradient is then discarded.
-2. The variance that the target still allows (`budget`) is shared out, which gives each example its number of
-   backward passes (`allocation`).
+   a backward pass of a random vector. The examples whose outputs promised little variance keep that probe,
+   and are done (`keeping`).
+2. The variance that the target still allows (`budget`) is shared out, which gives each other example its
+   number of backward passes (`allocation`).
 3. Those passes are run. If the measured variance is too large after all, they are undone and run again
    with more (`controller`).
 
@@ -28,11 +29,14 @@ from infometric.estimators.probe import Probe
 from infometric.estimators.tally import Tally
 from infometric.metric.summary import format_percent
 from infometric.model.batches import batch_signature, copy_to
+from infometric.schedules.allocation import FloatArray
 from infometric.schedules.base import FixedSchedule, Round, Schedule, StepWithGraph
 from infometric.schedules.budget import VarianceBudget
 from infometric.schedules.controller import PoolController, one_probe_suffices
+from infometric.schedules.keeping import Keeping
 from infometric.schedules.pilot import PilotPass, pilot_probes
 from infometric.schedules.pool import Pool
+from infometric.schedules.tails import traces
 
 #: Makes the step of an evaluation. The integer selects its random stream.
 MakeStep = Callable[[Evaluation, int], StepWithGraph]
@@ -48,8 +52,8 @@ _STOPS_EARLY_NOTE = (
 class Adaptive:
     """Spend backward passes where the variance is, until the diagonal is within ``rtol``.
 
-    A pilot pass, whose result is discarded, shows how much each example matters. Those that matter little
-    are then subsampled at random, the others get exact directions, and sequences get more probes. If the
+    A pilot pass shows how much each example matters. For those that matter little, its one probe is enough.
+    The others get exact directions, and sequences get more probes. No example is left out. If the
     result turns out too noisy, more passes follow. So without ``max_passes`` it always converges, at worst
     at the cost of `Exact`. It reads the data once, so a stream will do.
 
@@ -152,6 +156,7 @@ class _DatasetSchedule(Schedule):
     Attributes:
         probes: The number of probes in the pilot pass.
         pilot: The pilot pass's statistics for the current pool; None until a batch has had one.
+        keeping: Chooses which probes of that pilot pass are kept; None until it is asked.
     """
 
     goal: Adaptive
@@ -160,6 +165,7 @@ class _DatasetSchedule(Schedule):
     make_step: MakeStep
     probes: int
     pilot: PilotPass | None = None
+    keeping: Keeping | None = None
 
     def held(self) -> int:
         return len(self.pool)
@@ -188,7 +194,7 @@ class _DatasetSchedule(Schedule):
 
         if self.pool or not self._can_skip_pilot(step):
             self.pilot = self.pilot or PilotPass(accumulator, self.probes)
-            yield from self.pilot.rounds(step)
+            yield from self.pilot.rounds(step, self._kept_weights(step, self.pilot))
         self.pool.add(step.evaluation)
         del step  # from here on, only the pool may keep the graph alive
         if self.pool.full or self.pilot is None:
@@ -203,6 +209,7 @@ class _DatasetSchedule(Schedule):
         yield from PoolController(step, self.pool, self.pilot, self.budget, self.goal.max_passes).rounds()
         self.pool.clear()
         self.pilot = None
+        self.keeping = None
 
     def assess(self, tally: Tally) -> Assessment:
         remedy = "The rest is the noise of the family's own samples, which no pass removes."
@@ -212,12 +219,32 @@ class _DatasetSchedule(Schedule):
         return Assessment(notes=(note,) if note else (), converged=note is None)
 
     def _can_skip_pilot(self, step: StepWithGraph) -> bool:
-        """Whether a batch has sequences, and the earlier pilot passes predict that one probe each is ample.
+        """Whether a batch would keep none of its pilot pass, and one probe each is predicted to be ample.
 
-        Sequences are never subsampled, so a first probe that is kept shows as much as a discarded one.
+        A first probe that is kept then shows as much as a discarded one.
         """
+        return not self._can_keep(step) and self.probes == 1 and one_probe_suffices(self.budget, step)
+
+    def _can_keep(self, step: StepWithGraph) -> bool:
+        """Whether it may pay to keep some of a batch's pilot probes.
+
+        A trace says little of a sequence, and that of a sampled matrix has the probe's own draws in it. A
+        batch that will be alone in its pool, as the earlier ones were, still has its graph for more passes.
+        """
+        tally = step.tally
         has_sequences = step.exact_passes > step.rank
-        return has_sequences and self.probes == 1 and one_probe_suffices(self.budget, step)
+        is_alone = not self.pool and tally.examples < 2 * tally.pools * step.examples
+        is_sampled = step.geometry.is_sampled(step.output.values.shape[2:])
+        return not (has_sequences or is_sampled or is_alone)
+
+    def _kept_weights(self, step: StepWithGraph, pilot: PilotPass) -> FloatArray | None:
+        if not self._can_keep(step):
+            return None
+        step.evaluation.check_and_plan()
+        if step.evaluation.engine.split_axis is None:  # the others could not be run without them
+            return None
+        self.keeping = self.keeping or Keeping(self.budget)
+        return self.keeping.weights(traces(step), pilot, step.tally)
 
 
 def _shortfall_note(goal: Adaptive, budget: VarianceBudget, remedy: str) -> str | None:

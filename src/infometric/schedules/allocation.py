@@ -5,15 +5,12 @@ remaining columns (see `estimators.probe`). A *pool* is a few consecutive batche
 
 The *size* of a probe is the norm of the diagonal that it estimates. A probe of size ``s`` adds about ``s**2``
 of variance, so the cheapest way to a given total is to cap the size of every probe at one threshold. An
-example's *effort* is its size divided by that threshold:
-
-- An effort below one is the example's probability of getting a probe at all.
-- An effort above one is the number of probes that it needs, unless exact columns are cheaper.
+example's *effort* is its size divided by that threshold. It is the number of probes that the example needs,
+unless exact columns are cheaper. An effort of zero means that its pilot probe was enough.
 
 Examples with similar needs are then grouped into *tiers*, each of which is run as one batch.
 """
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,21 +47,8 @@ class Tier:
 
 
 @dataclass(frozen=True)
-class Allocation:
-    """The ``tiers`` of the examples that were kept, and each example's probability of being kept."""
-
-    tiers: list[Tier]
-    probabilities: FloatArray
-
-    @property
-    def passes(self) -> int:
-        """The most backward passes that any example gets."""
-        return max((tier.passes for tier in self.tiers), default=0)
-
-
-@dataclass(frozen=True)
 class PassAllocator:
-    """Turns the efforts of a pool's B examples into an `Allocation`.
+    """Turns the efforts of a pool's B examples into tiers.
 
     Attributes:
         tails: The share of each example's size that is left after 0, 1, ..., L exact columns, ``(B, L + 1)``.
@@ -84,49 +68,28 @@ class PassAllocator:
     has_graph: bool
     can_split: bool
 
-    def allocate(self, efforts: FloatArray, uniforms: FloatArray | None = None) -> Allocation:
-        """Subsample the examples, and group the kept ones into tiers.
-
-        Args:
-            efforts: Each example's effort.
-            uniforms: A uniform random number for each example, which is kept if that is below its
-                probability. None keeps the expected number of the likeliest ones, for planning.
-        """
-        probabilities = np.where(self.exact_passes > 0, np.minimum(efforts, 1), 1)
-        likeliest = np.argsort(-efforts)[: math.ceil(probabilities.sum())]
-
-        # Running all examples on the existing graph saves a forward pass. This choice changes the examples'
-        # weights, so it must not depend on the random numbers.
-        if self.has_graph:
+    def allocate(self, efforts: FloatArray) -> list[Tier]:
+        """Group the examples that need any pass into tiers."""
+        tiers = self._tiers(np.flatnonzero((efforts > 0) & (self.exact_passes > 0)), efforts)
+        if self.has_graph:  # running all examples on it saves a forward pass
             everyone = self._tier_for(np.arange(len(efforts)), efforts)
-            split_cost = sum(self._cost(tier, _FORWARD_COST) for tier in self._tiers(likeliest, efforts))
+            split_cost = sum(self._cost(tier, _FORWARD_COST) for tier in tiers)
             if not self.can_split or self._cost(everyone, forward_cost=0) <= split_cost:
-                return Allocation([everyone], np.ones(len(efforts)))
+                return [everyone]
+        return tiers
 
-        kept = likeliest if uniforms is None else np.flatnonzero(uniforms < probabilities)
-        kept = kept[self.exact_passes[kept] > 0]
-        return Allocation(self._tiers(kept, efforts), probabilities)
-
-    def relative_variance(self, allocation: Allocation) -> FloatArray:
-        """Each example's predicted variance under an allocation, divided by its squared size."""
-        probabilities = allocation.probabilities
-
-        # A subsampled example has the variance of being kept or not, and that of its one probe.
-        probe_variance = np.where(self.exact_passes > 1, PROBE_NOISE, 0)
-        variance: FloatArray = 1 / probabilities - 1 + probe_variance
-
-        for tier in allocation.tiers:
-            certain = tier.examples[probabilities[tier.examples] == 1]
-            noise = np.where(tier.passes < self.exact_passes[certain], PROBE_NOISE, 0)
-            variance[certain] = noise * self.tails[certain, tier.columns] ** 2 / tier.probes
+    def relative_variance(self, tiers: list[Tier]) -> FloatArray:
+        """The variance that each example's passes are predicted to add, divided by its squared size."""
+        variance = np.zeros(len(self.tails))
+        for tier in tiers:
+            noise = np.where(tier.passes < self.exact_passes[tier.examples], PROBE_NOISE, 0)
+            variance[tier.examples] = noise * self.tails[tier.examples, tier.columns] ** 2 / tier.probes
         return variance
 
-    def is_saturated(self, allocation: Allocation) -> bool:
-        """Whether every example gets all the passes that it can use or may have."""
-        if allocation.probabilities.min() != 1:
-            return False
+    def is_saturated(self, tiers: list[Tier]) -> bool:
+        """Whether the examples of every tier get all the passes that they can use or may have."""
         useful_passes = np.minimum(self.exact_passes, self.max_passes)
-        return all(tier.passes >= useful_passes[tier.examples].max() for tier in allocation.tiers)
+        return all(tier.passes >= useful_passes[tier.examples].max() for tier in tiers)
 
     def _cost(self, tier: Tier, forward_cost: float) -> float:
         """The cost of running a tier, in backward passes of one example."""

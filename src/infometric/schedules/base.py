@@ -6,14 +6,17 @@ to backpropagate through it (see `estimators.base`).
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from infometric.accumulate.base import Accumulator
+from infometric.core.numerics import cast_like, upcast
 from infometric.engine.engine import Evaluation
-from infometric.estimators.base import Assessment, Directions, Estimator, SampledLabels, Step
+from infometric.estimators.base import Assessment, Direction, Directions, Estimator, SampledLabels, Step
 from infometric.estimators.tally import Tally
 from infometric.geometry.factors import Geometry
 
@@ -58,6 +61,36 @@ class Round(NamedTuple):
     step: StepWithGraph
     accumulator: Accumulator
     tasks: Iterable[Task]
+
+
+def weighted(directions: Directions, weights: NDArray[np.float64]) -> Directions:
+    """The directions whose gradients give each example's contribution times its weight, ``(B,)``."""
+    if (weights == 1).all():
+        return directions
+    roots = torch.from_numpy(np.sqrt(weights))
+
+    def scale(direction: Direction) -> Direction:
+        vector = upcast(direction.vector)
+        return replace(direction, vector=vector * cast_like(roots, vector).view(-1, *[1] * (vector.ndim - 1)))
+
+    return Directions(directions.count, map(scale, directions.iterator))
+
+
+class ExampleCounts(NamedTuple):
+    """The counts of a `Tally` that each round adds to. A round that is a trial must take them back."""
+
+    examples: int
+    positions: int
+    exact_passes: int
+
+    @classmethod
+    def of(cls, tally: Tally) -> Self:
+        """The counts so far."""
+        return cls(tally.examples, tally.positions, tally.exact_passes)
+
+    def restore(self, tally: Tally) -> None:
+        """Set the tally back to these counts."""
+        tally.examples, tally.positions, tally.exact_passes = self
 
 
 class Schedule:

@@ -1,35 +1,34 @@
 """Choose and run the backward passes of one pool of batches, so that `Adaptive` stays within its target.
 
-A *pool* is a few consecutive batches. The *pilot pass*, a trial backward pass whose gradient is discarded,
+A *pool* is a few consecutive batches. The *pilot pass*, one trial backward pass of every example,
 gives each example's *size*: the norm of its Fisher diagonal. An example's *effort*, roughly the passes that
 it gets, is its size divided by a threshold (see `allocation`). A bisection finds the largest threshold whose
 predicted variance fits the budget of every *part*: the whole model, or each parameter (see `budget`).
 
 The prediction can be wrong, so the variance is measured after the passes have run. If it is too large, the
-sums are restored and the passes are run again with more effort.
+sums are restored and the passes are run again with more effort, and without any probe of the pilot pass.
 """
 
 import math
 from collections.abc import Iterator
-from copy import copy
 from dataclasses import replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from infometric.accumulate.moments import MomentAccumulator
 from infometric.engine.engine import Evaluation
-from infometric.estimators.probe import SKIPPED_SHARE, PassAssignment, assign_passes, make_directions
+from infometric.estimators.probe import PROBE_NOISE, assign_passes, make_directions
 from infometric.estimators.tally import Tally
-from infometric.schedules.allocation import Allocation, FloatArray, IntArray, PassAllocator, Tier
-from infometric.schedules.base import Round, StepWithGraph, Task
+from infometric.schedules.allocation import FloatArray, IntArray, PassAllocator, Tier
+from infometric.schedules.base import ExampleCounts, Round, StepWithGraph, Task, weighted
 from infometric.schedules.budget import VarianceBudget, safe_divide
 from infometric.schedules.pilot import PilotPass
 from infometric.schedules.pool import Pool
 from infometric.schedules.tails import tail_shares
 
-_MIN_PROBABILITY = 0.02  # the pilot pass can understate an example, so none is weighted more than fiftyfold
-_MIN_KEPT_EXAMPLES = 32  # expected in a run, or the variance of subsampling could go unseen
+_MAX_KEPT_SHARE = 0.8  # of the available variance; if the kept pilot probes have more, they are discarded
 _MAX_PROBE_SIZE = 1 / 4  # of the allowed error, so that the error is a sum of many terms
 _PLANNED_SHARE = 0.95  # of the allowed variance; the rest is a reserve
 _PLANNED_SHARE_WITH_MAX_PASSES = 0.6  # a second attempt would then have few passes left
@@ -71,49 +70,72 @@ class PoolController:
         else:
             self._fourths = budget.by_part(pilot.fourths())
 
+        # The share of each example that the kept pilot probes leave to be estimated.
+        self._remainders = np.ones(step.examples)
+
     def rounds(self) -> Iterator[Round]:
         """One round for each attempt. Every attempt but the last is undone."""
         step = self._step
         accumulator = self._budget.accumulator
-        allocator, efforts = self._plan()
+        available = self._available_variance()
+        kept, kept_variance = self._take_kept_probes(available)
+        allocator, efforts = self._plan(available - kept_variance)
 
-        # All attempts subsample with the same random numbers, so more effort only adds examples.
-        uniforms = torch.rand(step.examples, device=step.generator.device, generator=step.generator)
-        uniforms_on_host = uniforms.cpu().numpy()
-
-        tally_before = copy(step.tally)
         sums_before = None
         while True:
-            allocation = allocator.allocate(efforts, uniforms_on_host)
-            can_retry = (
-                not allocator.is_saturated(allocation) and 2 * allocation.passes < allocator.max_passes
-            )
+            tiers = allocator.allocate(efforts)
+            passes = max((tier.passes for tier in tiers), default=0)
+            can_improve = self._remainders.min() < 1 or not allocator.is_saturated(tiers)
+            can_retry = can_improve and 2 * passes < allocator.max_passes
             if can_retry and sums_before is None:
                 sums_before = {key: tensor.clone() for key, tensor in accumulator.state_dict().items()}
+            if kept:
+                accumulator.merge(kept)
+                kept = None
 
-            yield Round(step, accumulator, self._tasks(allocation))
-            self._add_subsampling_variance(allocation.probabilities)
-            if not can_retry:
-                break
-            overshoot = self._overshoot()
-            if overshoot <= 1:
+            counts = ExampleCounts.of(step.tally)
+            yield Round(step, accumulator, self._tasks(tiers))
+            if not can_retry or (overshoot := self._overshoot()) <= 1:
                 break
 
             assert sums_before is not None
             accumulator.load_state_dict(sums_before)
-            step.tally.examples = tally_before.examples
-            step.tally.positions = tally_before.positions
-            allocator = replace(allocator, max_passes=allocator.max_passes - allocation.passes)
+            counts.restore(step.tally)
+            passes_left = allocator.max_passes - passes
+            if self._remainders.min() < 1:
+                self._remainders = np.ones(step.examples)
+                kept_variance = np.zeros(1)
+                allocator, efforts = self._plan(available)
+            allocator = replace(allocator, max_passes=passes_left)
             efforts = efforts * min(_RETRY_FACTOR * overshoot, _MAX_EFFORT_GROWTH)
 
-        self._record(predicted_variance=allocator.relative_variance(allocation) @ self._fourths)
+        self._record(kept_variance + allocator.relative_variance(tiers) @ self._remaining_fourths())
 
-    def _plan(self) -> tuple[PassAllocator, FloatArray]:
+    def _take_kept_probes(self, available: FloatArray) -> tuple[MomentAccumulator | None, FloatArray]:
+        """The sums of the pilot probes that go into the result, if any, and their variance in each part."""
+        pilot = self._pilot
+        if pilot is None or pilot.kept is None:
+            return None, np.zeros(1)
+
+        kept = pilot.kept
+        pilot.kept = None
+        variance = PROBE_NOISE * self._budget.by_part(pilot.kept_fourths())
+        if safe_divide(variance, available).max() > _MAX_KEPT_SHARE:
+            return None, np.zeros(1)
+        self._remainders = 1 - pilot.weights()
+        return kept, variance
+
+    def _remaining_fourths(self) -> FloatArray:
+        return self._fourths * self._remainders[:, None] ** 2
+
+    def _plan(self, available: FloatArray) -> tuple[PassAllocator, FloatArray]:
         """The pool's allocator, and the least efforts at which every part's predicted variance fits."""
         # A load is a squared size in units of the variance that is available, so the loads may sum to one.
-        loads = np.minimum(safe_divide(self._fourths, self._available_variance()), 1e30)
+        loads = np.minimum(safe_divide(self._remaining_fourths(), available), 1e30)
         sizes = np.sqrt(loads.max(1))
-        min_efforts = self._min_efforts()
+
+        # However small an example looked, it may be the only one with information on some element.
+        min_efforts = (self._remainders > 0).astype(np.float64)
 
         # Bisect for the threshold. No example adds more variance than its size times the threshold, so `low`
         # is certain to fit.
@@ -121,12 +143,12 @@ class PoolController:
         if self._max_passes:
             low *= 1e-6  # unless the limit holds some examples back
         high = _MAX_PROBE_SIZE
-        allocator = self._allocator(may_need_columns=(sizes > low) | (min_efforts > 1))
+        allocator = self._allocator(may_need_columns=sizes > low)
 
         while high > 1.05 * low:
             threshold = math.sqrt(low * high)
-            allocation = allocator.allocate(np.maximum(sizes / threshold, min_efforts))
-            load = (allocator.relative_variance(allocation) @ loads).max()
+            tiers = allocator.allocate(np.maximum(sizes / threshold, min_efforts))
+            load = (allocator.relative_variance(tiers) @ loads).max()
             if load + _STANDARD_DEVIATIONS * threshold * math.sqrt(load) <= 1:
                 low = threshold
             else:
@@ -137,14 +159,6 @@ class PoolController:
         new_signal = self._budget.by_part(self._pilot.signals()) if self._pilot else np.zeros(1)
         planned_share = _PLANNED_SHARE_WITH_MAX_PASSES if self._max_passes else _PLANNED_SHARE
         return self._budget.available_variance(self._before, new_signal, self._step.tally, planned_share)
-
-    def _min_efforts(self) -> FloatArray:
-        """The lowest effort that each example may get, however small it looked."""
-        # Skipping a sequence saves less than its pilot pass has cost, and none is skipped without a pilot.
-        is_sequence = self._step.positions.counts.numpy() > 1
-        never_skipped = is_sequence | (self._pilot is None)
-        examples_so_far = self._budget.accumulator.example_count + self._step.examples
-        return np.maximum(np.where(never_skipped, 1, _MIN_PROBABILITY), _MIN_KEPT_EXAMPLES / examples_so_far)
 
     def _allocator(self, may_need_columns: NDArray[np.bool_]) -> PassAllocator:
         step = self._step
@@ -159,39 +173,21 @@ class PoolController:
             can_split=step.evaluation.engine.split_axis is not None,
         )
 
-    def _tasks(self, allocation: Allocation) -> Iterator[Task]:
-        for tier in allocation.tiers:
+    def _tasks(self, tiers: list[Tier]) -> Iterator[Task]:
+        for tier in tiers:
             for evaluation, indices in self._pool.rerun(tier.examples):
-                yield self._task(evaluation, indices, tier, allocation.probabilities)
+                yield self._task(evaluation, indices, tier)
                 del evaluation  # or its graph would stay alive while the next is made
 
-    def _task(self, evaluation: Evaluation, indices: IntArray, tier: Tier, probabilities: FloatArray) -> Task:
+    def _task(self, evaluation: Evaluation, indices: IntArray, tier: Tier) -> Task:
         """A tier's passes through an evaluation of the examples ``indices``, which may include others too."""
         step = self._step
         if evaluation is not step.evaluation:
             step = StepWithGraph.of(evaluation, step.geometry, step.generator, step.tally)
 
         in_tier = torch.from_numpy(np.isin(indices, tier.examples))
-        probability = torch.from_numpy(probabilities[indices])
-        assignments = assign_passes(step, in_tier & (probability == 1), tier.columns, tier.probes)
-        subsampled = in_tier & (probability < 1)
-        if subsampled.any():
-            assignments.append(PassAssignment(subsampled, columns=0, probes=1, probability=probability))
-        return Task(step, make_directions(step, assignments))
-
-    def _add_subsampling_variance(self, probabilities: FloatArray) -> None:
-        """Add to the error bars the variance of subsampling that the kept examples did not show.
-
-        The pilot pass predicts it for all examples. At least `SKIPPED_SHARE` of that is always added.
-        """
-        if self._pilot is None or probabilities.min() == 1:
-            return
-        predicted = (1 / probabilities - 1) @ self._pilot.fourths()
-        measured = self._budget.signals_and_variances()[1] - self._before[1]
-        missing = np.maximum(predicted - measured, SKIPPED_SHARE * predicted)
-        for name, index, row_shares, column_shares in self._pilot.variance_shares():
-            if missing[index]:
-                self._budget.accumulator.add_variance(name, missing[index], row_shares, column_shares)
+        directions = make_directions(step, assign_passes(step, in_tier, tier.columns, tier.probes))
+        return Task(step, weighted(directions, self._remainders[indices]))
 
     def _overshoot(self) -> float:
         """The variance that this pool has added, divided by what it was allowed, in the worst part."""

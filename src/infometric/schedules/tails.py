@@ -40,6 +40,17 @@ def tail_shares(step: Step, wanted: NDArray[np.bool_]) -> FloatArray:
     return np.maximum(shares, 1e-9)  # never zero, so that enough effort makes every example exact
 
 
+def traces(step: Step) -> FloatArray:
+    """The trace of each example's matrix over the outputs, or an estimate of it. None has two positions."""
+    positions = step.positions
+    totals = np.zeros(step.examples)
+    for rows in positions.chunks():
+        values = _tail_weights(step.factor(rows), 0, step.rank, step.generator)
+        weighted = positions.apply_weights(rows, values, power=1)
+        totals[rows.numpy() // positions.mask.shape[1]] = weighted[:, 0].cpu().numpy()
+    return totals
+
+
 def _tail_weights(factor: Factor, columns: int, rank: int, generator: torch.Generator) -> Tensor:
     """The summed squared norms of a factor's columns from the k-th on, for k from 0 to ``columns``."""
     if isinstance(factor, SoftmaxFactor):

@@ -156,7 +156,7 @@ class BatchPreparer:
         else:
             yield batch
 
-    def _prepare_encoding_with_labels(self, batch: Sequence[Any]) -> list[Any]:
+    def _prepare_encoding_with_labels(self, batch: Any) -> list[Any]:
         """Prepare ``(mapping, labels)`` as one mapping, and give the results the batch's form again."""
         encoding, labels = batch
 

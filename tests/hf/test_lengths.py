@@ -43,6 +43,14 @@ def test_a_long_text_counts_whole(command, model, tokenizer):
     assert last_position_with_information(info) == 518
 
 
+def test_a_text_that_has_grown_since_it_was_measured_is_not_cut(tokenizer):
+    texts = ["a b"]
+    batches = im.text_batches(texts, tokenizer)
+    texts[0] = "a b c"
+    with pytest.raises(im.DataError, match="a longer text than when it was first read"):
+        list(batches)
+
+
 def test_windows_keep_their_length(command, model):
     summary = command.json("fisher m long.txt --pack")
     assert (summary["examples"], summary["settings"]["max length"]) == (2, "512")

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from infometric.core.errors import ArgumentError
+from infometric.core.errors import ArgumentError, DataError
 from infometric.core.files import PathLike
 from infometric.hf.batches import Batches
 from infometric.hf.options import DataOptions
@@ -39,6 +39,11 @@ class TextBatches:
 
     def __iter__(self) -> Iterator[TextBatch]:
         for batch in self._batches:
+            if self._uncut and self._batches.counts.truncated:
+                raise DataError(
+                    "The data has a longer text than when it was first read.\n"
+                    "Give data that has the same items each time, such as list(data)."
+                )
             batch.notes = self.notes
             batch.uncut = self._uncut
             yield batch

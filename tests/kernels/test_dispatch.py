@@ -35,15 +35,12 @@ def test_each_variant_is_compared_once_and_even_its_first_result_is_the_kernels(
 @pytest.mark.parametrize(
     ("kernel", "cause"),
     [
-        (adding(1.01 * TERM), "differed from it by 1.0e-02"),
+        (adding(1.01 * TERM), "differed from its reference by 1.0e-02"),
         (adding(TERM.index_fill(0, torch.tensor(3), 1.2)), "differed"),
-        (adding(TERM.index_fill(0, torch.tensor(3), torch.nan)), "differed from it by nan"),
+        (adding(TERM.index_fill(0, torch.tensor(3), torch.nan)), "differed from its reference by nan"),
         (adding(TERM, returned=2.0), "differed"),
-        (
-            Mock(side_effect=RuntimeError("at 3:4:\nno C compiler.")),
-            "failed with RuntimeError: no C compiler.",
-        ),
-        (Mock(side_effect=ImportError("libcuda")), "failed with ImportError: libcuda."),
+        (Mock(side_effect=RuntimeError("no C compiler")), "failed with RuntimeError."),
+        (Mock(side_effect=ImportError("libcuda")), "failed with ImportError."),
     ],
 )
 def test_a_bad_kernel_gives_way_with_one_note(kernel, cause):
@@ -66,6 +63,14 @@ def test_results_that_cannot_tell_postpone_the_comparison(value):
     assert not dispatcher.notes
     run(dispatcher, kernel, adding(TERM), torch.zeros(1000))
     assert len(dispatcher.notes) == 1
+
+
+def test_a_compilers_message_is_logged_and_not_saved(caplog):
+    dispatcher = Dispatcher()
+    with caplog.at_level("INFO", logger="infometric"):
+        run(dispatcher, Mock(side_effect=OSError("/home/ada/gcc")), adding(TERM), torch.zeros(1000))
+    assert "/home/ada/gcc" in caplog.text
+    assert "ada" not in dispatcher.notes[0]
 
 
 def test_a_lack_of_memory_is_not_the_kernels_fault():

@@ -71,9 +71,9 @@ def compare(triton_device, monkeypatch):
 
     monkeypatch.setattr(Dispatcher, "run", recording)
 
-    def compare(build, dtype=torch.float32, tolerance=1e-5, gives_way=False, batches=1, **options):
+    def compare(build, dtype=torch.float32, tolerance=1e-5, gives_way=False, batches=1, on=None, **options):
         model, inputs = build()
-        model.to(triton_device, dtype)
+        model.to(on or triton_device, dtype)
         data = [inputs.to(dtype) if inputs.is_floating_point() else inputs] * batches
         found = im.fisher(model, data, "categorical", **options)
         with monkeypatch.context() as patch:
@@ -136,6 +136,13 @@ def test_half_precision_is_multiplied_in_half_precision(compare, dtype, variant,
 def test_a_large_weight_is_summed_span_by_span(compare, monkeypatch, build):
     monkeypatch.setattr(fused, "tile_size", lambda device: 2048)
     assert compare(build, estimator=im.Probe(1))
+
+
+@pytest.mark.cuda
+def test_sums_on_the_host_get_a_tied_weights_terms_from_the_device(compare, monkeypatch):
+    monkeypatch.setattr(sums, "_UNDITHERED_TERMS", 2)
+    variants = compare(tied_head, on="cuda:0", batches=2, estimator=im.Probe(1), sums_device="cpu")
+    assert "powers: float32, tied, dataset error bars" in variants
 
 
 def test_an_exact_direction_adds_no_noise(compare):

@@ -8,6 +8,7 @@ Kernels import Triton, which is slow and optional, so they are imported inside t
 """
 
 import importlib.util
+import logging
 import math
 import os
 from collections import defaultdict
@@ -89,16 +90,21 @@ class Dispatcher:
                 raise
             except Exception as error:  # Triton's import, its compilers and the driver each have their own
                 self._agrees[key] = False
-                self.notes.append(
-                    f"PyTorch did the work of the Triton kernel for {name} ({variant}) on {device}, which is "
-                    f"slower and as accurate. The kernel {_describe(error)}."
-                )
+                self._explain(f"The Triton kernel for {name} ({variant}) on {device}", error)
             else:
                 self._ran[name].add("interpreter" if _is_interpreting() else "triton")
                 return result
 
         self._ran[name].add("reference")
         return reference(*sums)
+
+    def _explain(self, kernel: str, error: Exception) -> None:
+        cause = str(error)
+        if not isinstance(error, _DisagreementError):
+            # A compiler's message names local files, so it is logged, and not saved with the result.
+            logging.getLogger("infometric").info("%s failed: %s", kernel, cause)
+            cause = f"failed with {type(error).__name__}"
+        self.notes.append(f"{kernel} {cause}. PyTorch did its work instead, which costs only time.")
 
 
 def dispatcher_for(device: torch.device) -> Dispatcher | None:
@@ -130,20 +136,13 @@ def _compare(actual: list[Tensor], expected: list[Tensor], tolerance: float) -> 
     errors = _norms([found.sub_(wanted) for found, wanted in zip(actual, expected, strict=True)])
     worst = (errors / _norms(expected)).where(errors != 0, 0).max().item()
     if not worst <= tolerance:  # NaN fails too
-        raise _DisagreementError(f"differed from it by {worst:.1e} of the result")
+        raise _DisagreementError(f"differed from its reference by {worst:.1e} of the result")
 
 
 def _norms(tensors: list[Tensor]) -> Tensor:
     """Each tensor's largest magnitude, which shows one large error, and their sum, which shows many small."""
     norms = [torch.linalg.vector_norm(tensor, order) for tensor in tensors for order in (math.inf, 1)]
     return torch.stack(norms)
-
-
-def _describe(error: Exception) -> str:
-    if isinstance(error, _DisagreementError):
-        return str(error)
-    last_line = str(error).strip().rpartition("\n")[2]  # a compiler's message starts with the source
-    return f"failed with {type(error).__name__}: {last_line[:200].rstrip('.')}"
 
 
 def _is_interpreting() -> bool:

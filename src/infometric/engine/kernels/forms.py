@@ -21,8 +21,7 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _MIN_ELEMENTS = 1024
 _MIN_SIDE = 4
 
-_FLOAT16_EXPONENT = 15  # magnitudes below 2**15 cannot round to infinity
-_MIN_EXPONENT = -100  # so that a scale is a normal float32
+_LARGEST_IN_FLOAT16 = 2**15  # which cannot round to infinity
 
 
 def operands_of(gradient: Gradient) -> Operands | None:
@@ -58,6 +57,7 @@ def _products(products: list[LinearGradient]) -> Operands | None:
     if operands.rows.dtype != torch.float32 or not all(product.in_float16 for product in products):
         return operands
 
+    # A float16 model's gradients are upcast, to undo the scaling of its backward pass.
     rows, row_scales = _to_float16(operands.rows)
     columns, column_scales = _to_float16(operands.columns)
     operands = _expanded(rows, columns)
@@ -106,10 +106,10 @@ def _suits_kernels(operands: Operands) -> bool:
 
 
 def _to_float16(factor: Tensor) -> tuple[Tensor, Tensor]:
-    """Divide each direction's and example's part by a power of two ``(K or 1, B)``, to fit float16."""
+    """Divide each direction's and example's part by a scale ``(K or 1, B)``, to fit float16."""
     if factor.stride(0) == 0:
         factor = factor[:1]
     largest = torch.linalg.vector_norm(factor, torch.inf, dim=(2, 3, 4))
-    scales = (largest.log2().floor() + 1 - _FLOAT16_EXPONENT).clamp_min(_MIN_EXPONENT).exp2()
+    scales = largest.div_(_LARGEST_IN_FLOAT16).clamp_min_(torch.finfo(factor.dtype).tiny)
     narrow = factor.new_empty(factor.shape, dtype=torch.float16)
     return torch.div(factor, scales[:, :, None, None, None], out=narrow), scales

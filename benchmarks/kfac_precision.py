@@ -1,12 +1,13 @@
 """How far a half-precision model's solves with KFAC and EKFAC are from those of the model in float64.
 
-Run: python -m benchmarks.kfac_precision
+Run: python -m benchmarks.kfac_precision [kfac ekfac]
 
 The factors are multiplied on tensor cores, as they are by default, and for comparison in float32. Without a
 GPU this uses the simulated CUDA, with TF32's rounding.
 """
 
 import copy
+import sys
 from contextlib import ExitStack, contextmanager, nullcontext
 from pydoc_data.topics import topics
 from unittest import mock
@@ -83,10 +84,10 @@ if __name__ == "__main__":
     model, batches = workload()
     if simulated:
         simulated_cuda.install()
-    torch.manual_seed(0)
     print("The error of a solve (and with float32 products), by the damping over the mean eigenvalue")
     print(f"| Structure | Model | {' | '.join(f'{share:g}' for share in DAMPINGS)} |")
     print(f"|---|---|{'--:|' * len(DAMPINGS)}")
     with Rounding() if simulated else nullcontext():
-        for structure in ("kfac", "ekfac"):
+        for structure in sys.argv[1:] or ("kfac", "ekfac"):
+            torch.manual_seed(0)
             compare(structure, model, batches)

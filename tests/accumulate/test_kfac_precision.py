@@ -100,6 +100,48 @@ def test_factors_that_were_rounded_to_half_precision_would_fail_that(dtype):
     assert errors.min() > max(TOLERANCES.values())
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("positions", [20, 40], ids=["factors are rotated", "products are rotated"])
+def test_ekfac_finds_eigenvalues_far_below_the_largest(dtype, positions):
+    """Every token has the same large mean, so a rounded basis would leak it into each small eigenvalue."""
+    model = Net(lambda m, x: m.layer(x).sum(1), layer=nn.Linear(12, 6, bias=False)).to("cuda", dtype)
+    inputs = (torch.randn(12) + 1e-3 * torch.randn(30, positions, 12)).to(dtype)
+    with Rounding():
+        info = im.fisher(model, [inputs], "gaussian", structure="ekfac", estimator=im.Exact())
+
+    (block,) = info.blocks
+    expected = (inputs.double().sum(1) @ block.inputs[0].cpu().double()).square().mean(0)
+    assert expected.min() < 1e-7 * expected.max()
+    torch.testing.assert_close(block.values[0].cpu().double(), expected.expand(6, -1), rtol=0.1, atol=0)
+
+
+@pytest.mark.parametrize("structure", ["kfac", "ekfac"])
+def test_routed_experts_agree_with_the_cpu(structure):
+    """The numbers are small integers, so that the model's own arithmetic is exact."""
+
+    def forward(model, x):
+        rows = x.flatten(0, 1)
+        outputs = rows.new_zeros(len(rows), 3)
+        for expert in range(2):
+            (chosen,) = ((rows[:, 0] > 0) == expert).nonzero(as_tuple=True)
+            outputs = outputs.index_add(0, chosen, rows[chosen] @ model.experts[expert])
+        return outputs.view(len(x), -1, 3).sum(1)
+
+    model, inputs = Net(forward, experts=(2, 4, 3)), torch.randint(-4, 5, (12, 5, 4))
+    found, expected = (
+        im.fisher(
+            model.to(*place),
+            inputs.to(*place).split(6),
+            "gaussian",
+            structure=structure,
+            estimator=im.Exact(),
+        )
+        for place in (("cuda", torch.bfloat16), ("cpu", torch.float64))
+    )
+    assert not found.unfactored
+    assert oracle.distance(found.to_dense().cpu(), expected.to_dense()) < TOLERANCES[structure]
+
+
 class Products(TorchDispatchMode):
     """Records the precision of each matrix product. It can refuse what torch 2.9 refuses."""
 

@@ -75,16 +75,16 @@ def test_directions_in_several_chunks_change_nothing(monkeypatch):
 )
 def test_an_input_is_multiplied_once(device, dtype, monkeypatch):
     """The map with a bias has a larger factor, and so a product of its own."""
-    widths = {"added": [], "rotated": []}
-    add, rotate = grams.GramSum.add, ekfac._Basis.rotate
-    monkeypatch.setattr(grams.GramSum, "add", lambda s, x: widths["added"].append(x.shape[-1]) or add(s, x))
+    added, rotated = [], []
+    add, rotate = grams.GramSum.add, ekfac.rotate_factor
+    monkeypatch.setattr(grams.GramSum, "add", lambda total, x: added.append(x.shape[-1]) or add(total, x))
     monkeypatch.setattr(
-        ekfac._Basis, "rotate", lambda s, x: widths["rotated"].append(x.shape[-1]) or rotate(s, x)
+        ekfac, "rotate_factor", lambda x, *rest: rotated.append(x.shape[-1]) or rotate(x, *rest)
     )
     short = {key: value[:, :2] for key, value in batch(dtype=dtype).items()}
     compute(Heads().to(device, dtype), [short], "ekfac")
-    assert sorted(widths["added"]) == [2, 2, 2, 2, 3, 3]
-    assert sorted(widths["rotated"]) == [2, 2, 2, 2, 3, 4]
+    assert sorted(added) == [2, 2, 2, 2, 3, 3]
+    assert sorted(rotated) == [2, 2, 2, 2, 3, 4]
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def test_an_implicit_solve_on_a_cnn_converges(products, request):
 SETTINGS = """
 import torch
 from torch.backends import cuda, cudnn, mkldnn
-from infometric.core.precision import full_float32, tf32_products
+from infometric.core.precision import full_float32, tensor_core_products
 
 def read(flag):
     try:
@@ -43,6 +43,7 @@ def read(flag):
 kernels = [f"{name}.fp32_precision" for name in ("cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul")]
 older = ["cuda.matmul.allow_tf32", "cudnn.allow_tf32", "torch.get_float32_matmul_precision()"]
 flags = [*kernels, *older, "torch.backends.fp32_precision", "cudnn.fp32_precision"]
+flags.append("cuda.matmul.allow_bf16_reduced_precision_reduction")
 torch.cuda.is_initialized = lambda: True
 for setting in [
     "pass",
@@ -59,7 +60,7 @@ for setting in [
         assert set(map(read, kernels)) <= {"none", "ieee"}, setting
         assert all(read(flag) != "refused" for flag in older if before[flag] != "refused"), setting
     assert {flag: read(flag) for flag in flags} == before, setting
-    with tf32_products(True):
+    with tensor_core_products(True):
         assert cuda.matmul.fp32_precision == "tf32", setting
     assert {flag: read(flag) for flag in flags} == before, setting
 """

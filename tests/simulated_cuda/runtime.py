@@ -10,6 +10,15 @@ from tests.simulated_cuda import backend
 
 DEVICES = 2
 MEMORY = 2 * 2**30  # that each device reports
+PROPERTIES = SimpleNamespace(  # an A100's, but for its name and memory
+    name="Simulated CUDA",
+    major=8,
+    minor=0,
+    total_memory=MEMORY,
+    multi_processor_count=108,
+    memory_clock_rate=1_215_000,
+    memory_bus_width=5120,
+)
 
 
 def install():
@@ -20,9 +29,7 @@ def install():
     cuda.is_bf16_supported = lambda including_emulation=True: True
     cuda.is_current_stream_capturing = lambda: False
     torch.backends.cudnn.is_acceptable = lambda tensor: False  # without its warning
-    cuda.get_device_properties = lambda device=None: SimpleNamespace(
-        name="Simulated CUDA", major=8, minor=0, total_memory=MEMORY, multi_processor_count=108
-    )
+    cuda.get_device_properties = lambda device=None: PROPERTIES
     cuda.mem_get_info = lambda device=None: (MEMORY - cuda.memory_allocated(device), MEMORY)
     cuda._exchange_device = lambda index: _exchange_device(index)  # dynamo wants a function for each name
     cuda._maybe_exchange_device = _exchange_device

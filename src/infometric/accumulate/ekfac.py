@@ -5,14 +5,10 @@ Kronecker product. A *sweep* is one reading of the whole data set.
 
 The best eigenvalues for a basis are the mean squares of the per-example gradients in that basis. So a first
 sweep over the data computes KFAC, and a second one rotates the gradients into its eigenbasis and sums their
-squares. The axes ``kbgt`` are the backward passes, the examples, a map's groups, and its tokens or pixels.
-
-On an accelerator, a bfloat16 map's factors are rotated in bfloat16. Rounding the eigenvectors disturbs each
-coordinate about as much as the model's own rounding of those factors has done already.
+squares.
 """
 
 from collections.abc import Hashable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -30,14 +26,18 @@ from infometric.accumulate.linear_maps import (
     linear_slices,
 )
 from infometric.accumulate.moments import MomentAccumulator
+from infometric.accumulate.rotation import rotate_factor, rotate_routed_factor, with_wide_factors
 from infometric.core.memory import tile_size
-from infometric.core.precision import tf32_products
+from infometric.core.precision import tensor_core_products
 from infometric.core.provenance import Provenance
 from infometric.engine.gradients import DenseGradient, Gradient, LinearGradient, RoutedGradient
 from infometric.engine.powers import view_key
 from infometric.estimators.base import Step
 from infometric.metric.block_diagonal import BlockDiagonal
 from infometric.metric.kronecker import CorrectedBlock, KroneckerBlock
+
+# Tensor cores rotate factors this many times faster, at the least, than float32 rotates their product.
+_TENSOR_CORE_GAIN = 4
 
 
 class _RotatedGradient(NamedTuple):
@@ -46,35 +46,6 @@ class _RotatedGradient(NamedTuple):
     gradient: Gradient
     examples: int
     elements: int
-
-
-class _Basis:
-    """A factor's eigenvectors ``(G, n, n)``, as columns, and a copy in half precision once one is needed."""
-
-    def __init__(self, vectors: Tensor) -> None:
-        self.vectors = vectors
-        self._narrow = vectors
-
-    def matching(self, rows: Tensor) -> Tensor:
-        """The eigenvectors, in the dtype in which to rotate ``rows``."""
-        if rows.itemsize != 2:
-            return self.vectors
-        if self._narrow.dtype != rows.dtype:
-            self._narrow = self.vectors.to(rows.dtype)
-        return self._narrow
-
-    def rotate(self, factor: Tensor) -> Tensor:
-        """The coordinates of a factor ``(K, B, G, T, n)`` in this basis."""
-        vectors = self.matching(factor)
-        return torch.einsum("kbgti,gij->kbgtj", factor.to(vectors), vectors)
-
-    def rotate_routed(self, factor: Tensor, gradient: RoutedGradient) -> Tensor:
-        """The coordinates of a factor ``(..., N, n)`` of ``gradient``, each row's in its expert's basis."""
-        vectors = self.matching(factor)
-        rotated = vectors.new_zeros(factor.shape)
-        for expert, rows in gradient.rows_by_matrix():
-            rotated[..., rows, :] = factor[..., rows, :].to(vectors) @ vectors[expert]
-        return rotated
 
 
 class EkfacAccumulator(KfacAccumulator):
@@ -104,8 +75,7 @@ class EigenvalueAccumulator(MomentAccumulator):
         shapes = {name: block.shape for name, block in self._blocks.items()}
         super().__init__(replace(kfac.layout, shapes=shapes), error=None)
 
-        self._in_half_precision = False
-        self._output_bases = {name: _Basis(block.bases[0]) for name, block in self._blocks.items()}
+        self._tensor_cores = False
         self._input_bases = _shared_input_bases(self._blocks)
         self._rotated_input: dict[Hashable, Tensor] = {}  # the last one, which the next block may read too
 
@@ -117,16 +87,17 @@ class EigenvalueAccumulator(MomentAccumulator):
         self._output_dtype = step.output.values.dtype
 
     def update(self, chunk: GradientChunk) -> None:
-        self._in_half_precision = is_half_precision(self._output_dtype, chunk.gradients.values())
-        with self._precision():
+        in_half_precision = is_half_precision(self._output_dtype, chunk.gradients.values())
+        has_tensor_cores = self.layout.device.type == "cuda" and self.layout.dtype == torch.float32
+        self._tensor_cores = in_half_precision and has_tensor_cores
+        with torch.autocast(self.layout.device.type, enabled=False):
             for name, block in self._blocks.items():
                 for rotated in self._rotate(block, chunk):
                     self._append(name, rotated, chunk.directions)
         self._rotated_input = {}
 
     def close_batch(self, examples: int) -> None:
-        with self._precision():
-            self._flush()
+        self._flush()
         super().close_batch(examples)
 
     def fixed_tensors(self) -> list[Tensor]:
@@ -143,16 +114,11 @@ class EigenvalueAccumulator(MomentAccumulator):
             blocks.append(block)
         return BlockDiagonal("ekfac", blocks, self._kfac.layout, provenance)
 
-    @contextmanager
-    def _precision(self) -> Iterator[None]:
-        with torch.autocast(self.layout.device.type, enabled=False), tf32_products(self._in_half_precision):
-            yield
-
     def _rotate(self, block: KroneckerBlock, chunk: GradientChunk) -> Iterator[_RotatedGradient]:
         """A chunk's gradients in the block's eigenbasis, some examples at a time."""
         if not chunk.gradients.keys() & block.names:
             return
-        if not _can_rotate_factors(block, chunk.gradients):
+        if not _can_rotate_factors(block, chunk.gradients, self._tensor_cores):
             yield from self._rotate_dense(block, chunk)
             return
 
@@ -168,33 +134,40 @@ class EigenvalueAccumulator(MomentAccumulator):
             yield _RotatedGradient(rotated, span.stop - span.start, elements)
 
     def _rotate_linear(self, block: KroneckerBlock, weight: LinearGradient) -> LinearGradient:
-        name = block.names[0]
-        input_basis = self._input_bases[name]
-        key = (input_basis, view_key(weight.input))
+        input_basis = self._input_bases[block.names[0]]
+        key = (id(input_basis), view_key(weight.input))
         if key not in self._rotated_input:
-            self._rotated_input = {key: input_basis.rotate(_with_bias_column(block, weight.input))}
-        grad_output = self._output_bases[name].rotate(weight.grad_output)
+            inputs = _with_bias_column(block, weight.input)
+            self._rotated_input = {key: rotate_factor(inputs, input_basis, self._tensor_cores)}
+
+        output_basis, _ = block.bases
+        grad_output = rotate_factor(weight.grad_output, output_basis, self._tensor_cores)
         return LinearGradient(grad_output, self._rotated_input[key], transposed=False)
 
     def _rotate_routed(self, block: KroneckerBlock, weight: RoutedGradient) -> RoutedGradient:
-        name = block.names[0]
-        grad_output = self._output_bases[name].rotate_routed(weight.grad_output, weight)
-        inputs = self._input_bases[name].rotate_routed(_with_bias_column(block, weight.input), weight)
-        device_keys = weight.device_keys.to(inputs.device)
+        output_basis, input_basis = block.bases
+        inputs = _with_bias_column(block, weight.input)[None]
         return replace(
-            weight, grad_output=grad_output, input=inputs, transposed=False, device_keys=device_keys
+            weight,
+            grad_output=rotate_routed_factor(weight.grad_output, weight, output_basis, self._tensor_cores),
+            input=rotate_routed_factor(inputs, weight, input_basis, self._tensor_cores)[0],
+            transposed=False,
+            device_keys=weight.device_keys.to(output_basis.device),
         )
 
     def _rotate_dense(self, block: KroneckerBlock, chunk: GradientChunk) -> Iterator[_RotatedGradient]:
         """Materialise the gradients of the weight and the bias, and rotate those."""
         layout = self._kfac.layout.only(block.names)
+        names = chunk.gradients.keys() & block.names
+        gradients = {name: with_wide_factors(chunk.gradients[name]) for name in names}
         step = max(1, 4 * tile_size(layout.device) // (chunk.directions * block.size))
         for start in range(0, chunk.count, step):
             span = slice(start, min(start + step, chunk.count))
             examples = span.stop - start
             values = block.outputs.new_zeros(chunk.directions, examples, block.size)
-            for name in chunk.gradients.keys() & block.names:
-                values[..., layout.spans[name]] = chunk.gradients[name].select(span).dense()
+            with tensor_core_products(self._tensor_cores):
+                for name, gradient in gradients.items():
+                    values[..., layout.spans[name]] = gradient.select(span).dense()
             values = block.rotate(values.flatten(0, 1)).view(values.shape)
             yield _RotatedGradient(DenseGradient(values), examples, values.numel())
 
@@ -220,12 +193,13 @@ class EigenvalueAccumulator(MomentAccumulator):
             gradients=self._buffer,
             noise=(0.0,) * directions,
         )
-        super().update(chunk)
+        with torch.autocast(self.layout.device.type, enabled=False), tensor_core_products(self._tensor_cores):
+            super().update(chunk)
         self._buffer = {}
         self._buffer_elements = 0
 
 
-def _can_rotate_factors(block: KroneckerBlock, gradients: Mapping[str, Gradient]) -> bool:
+def _can_rotate_factors(block: KroneckerBlock, gradients: Mapping[str, Gradient], tensor_cores: bool) -> bool:
     """Whether rotating inputs and output gradients is valid, and cheaper than rotating their product.
 
     The first sweep has already verified that the bias belongs to the map.
@@ -242,17 +216,17 @@ def _can_rotate_factors(block: KroneckerBlock, gradients: Mapping[str, Gradient]
     assert sample is not None
     positions = sample.grad_output.shape[3]
     _, outputs, inputs = block.shape
-    return positions <= min(outputs, inputs)
+    return positions <= min(outputs, inputs) * (_TENSOR_CORE_GAIN if tensor_cores else 1)
 
 
-def _shared_input_bases(blocks: Mapping[str, KroneckerBlock]) -> dict[str, _Basis]:
-    """Each block's input basis. Neighbours that have read the same inputs get the same object."""
+def _shared_input_bases(blocks: Mapping[str, KroneckerBlock]) -> dict[str, Tensor]:
+    """Each block's input basis. Neighbours that have read the same inputs get the same tensor."""
     bases = {}
     previous = None
     for name, block in blocks.items():
         _, vectors = block.bases
-        if previous is None or not torch.equal(previous.vectors, vectors):
-            previous = _Basis(vectors)
+        if previous is None or not torch.equal(previous, vectors):
+            previous = vectors
         bases[name] = previous
     return bases
 

@@ -42,7 +42,7 @@ from infometric.accumulate.shared_inputs import Readers, assign_sums, distinct_i
 from infometric.core.layout import Layout, abridge
 from infometric.core.memory import free_memory
 from infometric.core.numerics import RESCALE
-from infometric.core.precision import tf32_products
+from infometric.core.precision import tensor_core_products
 from infometric.core.provenance import ErrorMode, Provenance
 from infometric.core.sums import RunningSum
 from infometric.engine.gradients import Gradient, LinearGradient, RoutedGradient
@@ -78,7 +78,7 @@ class KfacAccumulator(MomentAccumulator):
     def update(self, chunk: GradientChunk) -> None:
         unfactored = dict(chunk.gradients)
         linear_layers = {}
-        with tf32_products(is_half_precision(self._output_dtype, chunk.gradients.values())):
+        with tensor_core_products(is_half_precision(self._output_dtype, chunk.gradients.values())):
             for layer in self._find_layers(chunk.gradients):
                 weight = chunk.gradients[layer.names[0]]
                 if isinstance(weight, LinearGradient):

@@ -35,20 +35,21 @@ def full_float32(*, convolutions: bool) -> Iterator[None]:
 
 
 @contextmanager
-def tf32_products(enabled: bool) -> Iterator[None]:
-    """If ``enabled``, let CUDA multiply float32 matrices in TF32, which has float32's range and sums."""
+def tensor_core_products(enabled: bool) -> Iterator[None]:
+    """If ``enabled``, let CUDA multiply float32 matrices in TF32, and keep all partial sums in float32."""
     if not enabled:
         yield
         return
 
     matmul = torch.backends.cuda.matmul
-    original_precision = matmul.fp32_precision
-    matmul.fp32_precision = "tf32"
-    try:
+    with ExitStack() as undo:
+        undo.callback(_restore_precisions, [matmul], [matmul.fp32_precision])
+        undo.callback(setattr, matmul, "fp32_precision", "none")  # first, in case the original was inherited
+        matmul.fp32_precision = "tf32"
+        if matmul.allow_bf16_reduced_precision_reduction:
+            undo.callback(setattr, matmul, "allow_bf16_reduced_precision_reduction", True)
+            matmul.allow_bf16_reduced_precision_reduction = False
         yield
-    finally:
-        matmul.fp32_precision = "none"  # which inherits again, if that is where the original came from
-        _restore_precisions([matmul], [original_precision])
 
 
 def _disable_legacy_flags(undo: ExitStack, include_cudnn: bool) -> None:

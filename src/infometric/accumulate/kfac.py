@@ -223,7 +223,7 @@ class KfacAccumulator(MomentAccumulator):
             for total in self._input_sums(shared.readers):
                 total.add(shared.rows)
             for layer in shared.readers:
-                counts[layer] += shared.count
+                counts[layer] += shared.counted
 
     def _add_convolution(self, layer: LinearMap, gradient: Gradient, chunk: GradientChunk) -> None:
         """Add the gradients of a map over patches, which are cut out for a few examples at a time."""

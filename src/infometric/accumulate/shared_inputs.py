@@ -21,14 +21,14 @@ Readers = tuple[LinearMap, ...]
 
 
 class SharedInput(NamedTuple):
-    """The input of one or more maps, the ``readers``: ``rows (G, N, features)``, of which ``count`` count.
+    """The input of one or more maps, the ``readers``: ``rows (G, N, features)``, of which ``counted`` count.
 
     The other rows are zero.
     """
 
     readers: Readers
     rows: Tensor
-    count: int
+    counted: int
 
 
 def distinct_inputs(

@@ -223,7 +223,8 @@ def run_command(name, checkpoint, script=b"from tests.released.cases import Net\
         Path("texts.txt").write_bytes("\n".join(TEXTS).encode())
         questions = [{"question": "a b", "context": text} for text in TEXTS]
         Path("questions.json").write_bytes(json.dumps(questions).encode())
-        arguments = f"fisher {COMMANDS[name]} --device cpu --checkpoint-every 0 --resume"
+        arguments = f"fisher {COMMANDS[name]} -o fisher.safetensors"
+        arguments += " --device cpu --checkpoint-every 0 --resume"
         outcome = CliRunner().invoke(main, [*arguments.split(), "--checkpoint", checkpoint.name])
         if outcome.exit_code:
             raise RuntimeError(outcome.output)

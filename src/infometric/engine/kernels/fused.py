@@ -75,6 +75,7 @@ def margins(gradient: Gradient, shape: StackShape, absmax: AbsMaxOf) -> tuple[Te
         partial(_kernel_margins, operands),
         partial(gradient.margins, shape, absmax),
         tolerance=_TOLERANCES[operands.precision],
+        standard=partial(Gradient.margins, gradient, shape, absmax),  # Gram matrices lose digits in bfloat16
     )
 
 

@@ -103,12 +103,6 @@ class MarginsAccumulator(DiagonalAccumulator):
             self._margin_errors.close_batch(examples)
         super().close_batch(examples)
 
-    def add_variance(self, name: str, variance: float, row_shares: Tensor, column_shares: Tensor) -> None:
-        bounds = self._flat(_VARIANCE_BOUNDS).buffer[self.layout.spans[name]]
-        bounds.view(len(row_shares), -1).addr_(
-            row_shares.to(bounds), column_shares.to(bounds), alpha=variance
-        )
-
     def signals_and_variances(self) -> Tensor:
         if self.error == "population":
             _, second_moments, _ = self._flat(_MOMENTS, 3).total()

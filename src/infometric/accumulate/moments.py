@@ -95,17 +95,6 @@ class MomentAccumulator(Accumulator):
                 self._fourths(name).add(ldexp(fourths[span], -4 * exponent))
         self._trace_errors.mark_incomplete()
 
-    def add_variance(self, name: str, variance: float, row_shares: Tensor, column_shares: Tensor) -> None:
-        """Add variance that no gradient shows, such as that of examples which were skipped at random.
-
-        It is distributed over the parameter's flat elements as ``outer(row_shares, column_shares)``. Each
-        of the two vectors sums to one.
-        """
-        exponent = self._rescale_for(name, variance**0.25)
-        fourths = self._fourths(name).buffer.view(len(row_shares), -1)
-        row_variances = ldexp(row_shares * variance, -4 * exponent)
-        fourths.addr_(row_variances.to(fourths), column_shares.to(fourths))
-
     def matrices(self) -> list[tuple[Layout, Tensor]]:
         """The structure's dense sums, if it has any, each with the layout of its parameters."""
         return []

@@ -109,7 +109,7 @@ class TotalErrors:
         factors = noise_table(noise, totals)
         is_random = factors > 0
         if not self._accumulator.iid_directions:
-            # An example that was subsampled may be wrong by its whole value, whatever its factor says.
+            # Nothing else checks this bound, so take an example to be wrong by up to its whole value.
             factors = factors.clamp_min(1)
         totals = totals * is_random
         squares = totals.square()

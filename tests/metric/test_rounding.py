@@ -92,3 +92,17 @@ def test_a_preconditioner_may_be_inaccurate():
     narrow = im.fisher(model, [inputs], "categorical", structure="ekfac").to(torch.float32)
     vector = info @ torch.randn(15, dtype=torch.float64)
     assert info.solve_with_report(vector, damping=1e-8, preconditioner=narrow, rtol=1e-3).residual < 1e-3
+
+
+def test_a_gradient_is_solved_for_although_a_few_eigenvalues_are_noise():
+    """It has nothing along a softmax's null space, and much along small eigenvalues that are accurate."""
+    model, inputs = nn.Linear(6, 3), torch.randn(60, 6) * torch.logspace(0, -4, 6)
+    options = {"structure": "kfac", "estimator": im.Exact()}
+    matrix = im.fisher(copy.deepcopy(model).double(), inputs.double(), "categorical", **options).to_dense()
+    info = im.fisher(model, inputs, "categorical", **options)
+
+    nn.functional.cross_entropy(model(inputs), torch.randint(3, (60,))).backward()
+    gradient = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+    assert_solves(info, matrix, gradient.double(), damping=2e-8)
+    with pytest.raises(im.SolveError):
+        info.logdet(damping=2e-8)

@@ -296,13 +296,12 @@ class Metric(ABC):
             SolveError: The damped matrix is not positive definite, the damping is so small that rounding
                 has ruined the solution, or the iteration failed.
         """
-        if not options:
-            subproblems = self._split_by_block(vector)
-            if subproblems:
-                solutions = (metric.solve(subvector, damping=damping) for metric, subvector in subproblems)
-                return _join_subvectors(solutions, like=vector)
-
         damping = as_nonnegative("damping", damping)
+        subproblems = [] if options else self._split_by_block(vector)
+        if subproblems and self._is_ample(damping):  # otherwise the error is judged on the whole solution
+            solutions = (metric.solve(subvector, damping=damping) for metric, subvector in subproblems)
+            return _join_subvectors(solutions, like=vector)
+
         solver = self._make_solver(damping, **options)
         vectors = Vectors(self.layout, vector)
         solution = self._checked_solve(vectors.rows(), damping, solver)
@@ -558,6 +557,10 @@ class Metric(ABC):
     def _with_measured_values(self, values: Mapping[str, Tensor]) -> "Metric":
         """A metric with other measured values and no error bars. Structures with replicates implement it."""
         raise NotImplementedError
+
+    def _is_ample(self, damping: float) -> bool:
+        """Whether the damping is known to be so large that rounding cannot ruin a solve."""
+        return False
 
     def _precondition(self, rows: Tensor, damping: float) -> Tensor:
         """A solve that need not be accurate, since it only steers an iteration that checks its own result."""

@@ -39,7 +39,7 @@ from infometric.metric.resizing import (
     restrict_blocks,
     union_layout,
 )
-from infometric.metric.rounding import checked_solve, require_resolved
+from infometric.metric.rounding import is_ample, require_accurate, require_resolved, solution_errors
 from infometric.metric.solvers import ConjugateGradients, Solution
 from infometric.metric.summary import Row, summarise
 from infometric.metric.uncertainty import Uncertainty
@@ -181,8 +181,21 @@ class BlockDiagonal(Metric):
         return self.blockwise(rows, lambda block, segment: block.apply(segment))
 
     def _solve(self, rows: Tensor, damping: float, solver: ConjugateGradients) -> Solution[Tensor]:
-        value = self.blockwise(rows, lambda block, segment: checked_solve(block, segment, damping))
+        errors = {}
+
+        def solve(block: Block, segment: Tensor) -> Tensor:
+            solution = block.solve(segment, damping)
+            if not is_ample(block, damping):
+                errors[block] = solution_errors(block, segment, solution, damping)
+            return solution
+
+        value = self.blockwise(rows, solve)
+        require_accurate(value, errors, damping)
         return Solution(value, iterations=0, residual=math.nan)
+
+    def _is_ample(self, damping: float) -> bool:
+        with self._full_precision():
+            return all(is_ample(block, damping) for block in self.blocks)
 
     def _precondition(self, rows: Tensor, damping: float) -> Tensor:
         return self.blockwise(rows, lambda block, segment: block.solve(segment, damping))

@@ -104,9 +104,9 @@ class Block(ABC):
         return torch.float32 if _was_float32(tensor) else tensor.dtype
 
     @cached_property
-    def resolved_dampings(self) -> set[float]:
-        """The dampings that `rounding.require_resolved` has accepted."""
-        return set()
+    def is_resolved(self) -> dict[float, bool]:
+        """A cache for `rounding`: by damping, whether the smallest eigenvalues are more than noise."""
+        return {}
 
     def apply(self, rows: Tensor) -> Tensor:
         """The product of the matrix with each row."""

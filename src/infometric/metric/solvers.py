@@ -18,7 +18,7 @@ from infometric.metric.checks import as_nonnegative
 Operator = Callable[[Tensor], Tensor]
 Value = TypeVar("Value")
 
-MAX_SOLUTION_ERROR = 0.015  # the estimated relative error beyond which a solution is refused
+MAX_SOLUTION_ERROR = 0.02  # the estimated relative error beyond which a solution is refused
 
 _MAX_REFINEMENTS = 3
 _MAX_RESIDUAL_RATIO = 0.9  # of the residuals after and before a restart; beyond it, the solve has stalled

@@ -167,6 +167,12 @@ def test_tf32_is_used_if_torch_is_set_to_and_has_no_bias(kernels, device, tf32):
     assert abs(ratios.mean() - 1) < 2e-4  # truncated factors would make it 1.4e-3
 
 
+def test_rounding_to_tf32_keeps_a_gpus_nan(kernels, device, tf32):
+    operands = plain(device, torch.float32, (1, 1, 1, 3), 16, 16)
+    operands.rows.view(torch.int32)[..., 1, 5] = 0x7FFFFFFF
+    assert kernels.margins(operands)[0].isnan().nonzero()[:, 3].tolist() == [5]
+
+
 def test_offsets_beyond_32_bits(kernels, device):
     """Each axis in turn reaches past element 2**31. On the CPU, untouched pages take no memory."""
     if device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < 5 * 2**30:

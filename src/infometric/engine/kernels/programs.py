@@ -214,9 +214,10 @@ def _open(factor, place):
 
 @triton.jit
 def _round_to_tf32(values):
-    """Round to ten bits, as cuBLAS does. Tensor cores would truncate, which makes every product too small."""
+    """Round to ten bits. Tensor cores would truncate, which makes every product too small."""
     bits = values.to(tl.int32, bitcast=True)
-    return ((bits + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    rounded = ((bits + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    return tl.where(values == values, rounded, values)  # a GPU's NaN has all bits set, and would become zero
 
 
 @triton.jit

@@ -48,6 +48,13 @@ def test_a_swapped_parameter_is_refused(forward, params):
     assert model.first.weight is weight
 
 
+@pytest.mark.parametrize("layer", [nn.LayerNorm(4), nn.RMSNorm(4), nn.PReLU()])
+def test_a_copy_of_a_layer_whose_parameters_are_constants_is_refused(layer):
+    model, twin = nn.Sequential(nn.Linear(3, 4), layer), copy.deepcopy(layer)
+    with pytest.raises(im.ModelError, match=r"other tensors in place of 1\.weight"):
+        im.fisher(model, torch.randn(5, 3), "categorical", forward=lambda model, x: twin(model[0](x)))
+
+
 def test_a_function_of_a_parameter_or_another_modules_is_no_swap():
     model, inputs, head = Spare().double(), torch.randn(5, 3).double(), nn.Linear(3, 3).double()
     nn.init.zeros_(head.bias), nn.init.zeros_(model.spare.bias)

@@ -31,10 +31,19 @@ def refuse_swapped(runner: ModelRunner, batch: Any, output: Tensor, unreached: M
     """Raise if the model uses another tensor in place of a parameter that the graph of ``output`` lacks."""
     foreign_leaves = _foreign_leaves(output, runner.model)
     replaced_ids = _replaced_ids(runner, batch, unreached.values())
+    matched = {
+        name
+        for name, parameter in unreached.items()
+        if any(_is_like(leaf, parameter) for leaf in foreign_leaves)
+    }
+    # Two tensors filled with one value, such as zeros, may be equal without one being a copy. So such a
+    # match counts only if all that is missing of its module has a match.
+    unmatched_modules = {name.rpartition(".")[0] for name in unreached.keys() - matched}
     swapped = [
         name
         for name, parameter in unreached.items()
-        if id(parameter) in replaced_ids or any(_is_substitute(leaf, parameter) for leaf in foreign_leaves)
+        if id(parameter) in replaced_ids
+        or (name in matched and (name.rpartition(".")[0] not in unmatched_modules or _is_varied(parameter)))
     ]
     if swapped:
         raise ModelError(
@@ -57,15 +66,16 @@ def _foreign_leaves(output: Tensor, model: nn.Module) -> list[Tensor]:
     return [leaf for leaf in leaves if id(leaf) not in parameter_ids]
 
 
-def _is_substitute(leaf: Tensor, parameter: Tensor) -> bool:
-    """Whether a leaf is FSDP1's flat parameter, or a copy of ``parameter``."""
+def _is_like(leaf: Tensor, parameter: Tensor) -> bool:
+    """Whether a leaf is FSDP1's flat parameter, or has the values of ``parameter``."""
     if is_fsdp1_flat_parameter(leaf):
         return True
-    if leaf.shape != parameter.shape or leaf.numel() < 2 or type(leaf) not in (Tensor, nn.Parameter):
-        return False
-    # Two tensors filled with one value, such as zeros, may be equal without one being a copy.
-    has_distinct_values = bool(leaf.min() < leaf.max())
-    return has_distinct_values and torch.equal(leaf, parameter.to(leaf))
+    is_plain = type(leaf) in (Tensor, nn.Parameter)
+    return is_plain and leaf.shape == parameter.shape and torch.equal(leaf, parameter.to(leaf))
+
+
+def _is_varied(parameter: Tensor) -> bool:
+    return parameter.numel() > 1 and bool(parameter.min() < parameter.max())
 
 
 class _RecordingParameterDict(dict[str, Any]):

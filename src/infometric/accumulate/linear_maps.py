@@ -52,7 +52,7 @@ class LinearMap(NamedTuple):
     @property
     def key(self) -> str:
         """All fields as text. The keys of the map's running sums contain it, so checkpoints do too."""
-        return json.dumps(self)
+        return joint_key((self,))
 
     @property
     def has_bias(self) -> bool:
@@ -64,9 +64,10 @@ class LinearMap(NamedTuple):
         return LinearMap((*self.names, name), self.transposed, self.groups, self.outputs, self.inputs + 1)
 
 
-def joint_key(layers: Iterable[LinearMap]) -> str:
+@cache
+def joint_key(layers: tuple[LinearMap, ...]) -> str:
     """The key of a sum that several maps share. For a single map, it is its `LinearMap.key`."""
-    return ",".join(layer.key for layer in layers)
+    return ",".join(json.dumps(layer) for layer in layers)
 
 
 @cache

@@ -160,6 +160,14 @@ def test_quotes_that_may_swallow_rows_of_a_tsv_are_refused(opened):
         "text,Thanks\ntext,see you at five\nimage,a red car\n",
         "pos,a good film\nneg,comment\npos,a fine film\n",
         "谢谢你的帮助,好\n这部电影很好看,好\n",
+        "where is it,question\nit is here,statement\nI see it now,statement\n",
+        "answer,I am ill\ngreeting,good day to you\nfarewell,see you soon\n",
+        "a3f,I am ill\n17,see you at five\n25,it came late\n",
+        "I am ill,unrated\nsee you at five,3\nit came late,4\n",
+        "So so,-\nsee you at five,0\nit came late,1\n",
+        "No Comment\nsee you at five\nit came late\n",
+        pytest.param("Thanks,pos\n" + 15 * "see you at five,pos\nit came late,neg\n", id="a known label"),
+        pytest.param("Do come,odd\n" + 15 * "see you at five,pos\nit came late,neg\n", id="a new label"),
     ],
 )
 def test_a_first_row_that_may_be_data_is_refused_until_the_user_says(opened, content):
@@ -168,6 +176,27 @@ def test_a_first_row_that_may_be_data_is_refused_until_the_user_says(opened, con
     rows = content.count("\n")
     assert opened("a.csv", content, "1", header=False).count == rows
     assert opened("a.csv", content, content.splitlines()[0].split(",")[0]).count == rows - 1
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("id,sentence,label", "{number},{text},{label}"),
+        ("Frage;Antwort", "{text};{label}"),
+        ("v1,v2", "{label},{text}"),
+        ("文本,标签", "{text},{label}"),
+        ("No.,Satz", "{number},{text}"),
+        ("title,url", "{text},https://example.org/{number}"),
+        ("Customer feedback,Stars", "{text},{number}"),
+        ("What went wrong,label", "{text},{label}"),
+    ],
+)
+def test_ordinary_headers_need_no_option(opened, header, row):
+    expected = [f"see you at {number}" for number in range(30)]
+    rows = [
+        row.format(number=n, text=text, label="no" if n % 3 else "yes") for n, text in enumerate(expected)
+    ]
+    assert texts(opened("a.csv", "\n".join([header, *rows]))) == expected
 
 
 def test_only_a_table_has_a_header(opened):

@@ -13,7 +13,6 @@ from typing import NamedTuple
 from infometric.core.wording import Option, Phrase
 from infometric.data.columns import (
     ANSWER_NAMES,
-    LABEL_NAMES,
     PROMPT_NAMES,
     TEXT_COLUMN_OPTION,
     TEXT_NAMES,
@@ -23,8 +22,8 @@ from infometric.data.columns import (
     is_text_name,
 )
 from infometric.data.fields import canonical
+from infometric.data.header_evidence import HINT, SIGN, USUAL_NAME, header_score
 from infometric.data.records import data_error
-from infometric.data.token_ids import ID_NAMES
 
 NO_DELIMITER = ""  # for a table of one column, whose rows are not split
 
@@ -32,13 +31,6 @@ _MAX_HEADER_CANDIDATES = 30  # the header must be among this many first rows
 _MAX_NAME_CHARACTERS = 64
 _MAX_NAME_WORDS = 5
 _MAX_TITLE_ROWS = 5  # above a single column, where a title looks like any text
-
-# Names that show a row to be a header, besides those of texts. The last are the cells of missing numbers.
-_USUAL_NAMES = {
-    *("id", "idx", "index", "category", "sentiment", "messages", "conversation", "conversations", "segments"),
-    *(*LABEL_NAMES, *PROMPT_NAMES, *ANSWER_NAMES, *ID_NAMES),
-}
-_NO_NAMES = {"n/a", "na", "nan", "nil", "none", "null", "missing", "unknown", "inf", "tbd", "x"}
 
 
 class CsvRow(NamedTuple):
@@ -71,9 +63,12 @@ class CsvHeader:
         self.rows_below = [row.cells for row in rows[title_rows + 1 :]]
 
     def columns(self) -> list[ColumnSample]:
+        return self._columns_of(self.rows_below)
+
+    def _columns_of(self, rows: list[list[str]]) -> list[ColumnSample]:
         columns = []
         for index, name in enumerate(self.names):
-            cells = [row[index] for row in self.rows_below if index < len(row)]
+            cells = [row[index] for row in rows if index < len(row)]
             columns.append(ColumnSample(name, cells))
         return columns
 
@@ -124,38 +119,20 @@ class CsvHeader:
         return any(name and is_numeric(cells) for name, cells in columns)
 
     def may_be_data(self) -> bool:
-        """Whether nothing shows this row to be a header. Short words alone do not: data has those too."""
-        if not self.has_plausible_names():
+        """Whether too little shows this row to be a header. Short words alone do not: data has those too."""
+        rows = [row for row in self.rows_below if not self.is_repeated_in(row)]
+        score = header_score(self._columns_of(rows))
+        if score < SIGN or not self.has_plausible_names():
             return True
-        names = [column.name for column in self.columns() if self._shows_header(column)]
-        if len(names) != 1:
-            return not names
-
-        # One such name may be chance. So the rest must not look like data, and neither must the rows above.
-        if any("@" in name or "://" in name or name.endswith(".") for name in self.names):
-            return True
-        if len(self.names) == 1:
-            return self.title_rows > _MAX_TITLE_ROWS
-        index = self.names.index(names[0])
-        return any(self.fits(row) and all(row) and is_prose([row[index]]) for row in self.rows_above)
-
-    def _shows_header(self, column: ColumnSample) -> bool:
-        """Whether a column's first cell is a usual name or a word above numbers, and none of its values."""
-        name = canonical(column.name)
-        if not name:  # pandas' index
-            return column.values[:2] in (["0"], ["0", "1"])
-
-        index = self.names.index(column.name)
-        other_rows = [row for row in self.rows_below if not self.is_repeated_in(row)]
-        values = [canonical(row[index]) for row in other_rows if index < len(row)]
-        if values and 2 * values.count(name) >= len(values):
+        if score > USUAL_NAME + HINT:
             return False
 
-        if is_numeric(column.values):
-            return name not in _NO_NAMES and any(map(str.isalpha, name))
-        if " " in column.name and is_text_name(name):  # "Review Text" is a name, but "good review" is a text
-            return name.endswith(" text") or column.name.istitle()
-        return name in _USUAL_NAMES or is_text_name(name)
+        # One usual name may be chance. So the rows above must not look like data either.
+        if len(self.names) == 1:
+            return self.title_rows > _MAX_TITLE_ROWS
+        texts = [index for index, column in enumerate(self.columns()) if is_prose(column.values)]
+        full_rows = [row for row in self.rows_above if self.fits(row) and all(row)]
+        return any(is_prose([row[index]]) for row in full_rows for index in texts)
 
     def is_repeated_in(self, cells: list[str]) -> bool:
         """Whether a row is this header again, as in files that were joined."""

@@ -8,7 +8,9 @@ from pathlib import Path
 from infometric.data.records import data_error
 
 _WITH_TOTAL = re.compile(r"(?P<series>.*?)(?P<number>\d{1,9})[-_]of[-_](?P<total>\d{1,9}).*")
-_NUMBERED = re.compile(r"(?P<series>.*?)(?P<number>\d{1,9})")
+_NUMBERED = re.compile(r"(?P<series>.*?)(?P<number>\d{1,9})(\.[a-z]+4?)?")  # which may end in a codec
+_SHARD_WORD = re.compile(r"(shard|part|chunk|data|train|test|validation)[-_.]?$", re.IGNORECASE)
+_FIRST_YEAR = 1000
 
 _REMEDY = "Download or copy it again. To use a part of the data on purpose, name one file."
 
@@ -47,6 +49,8 @@ def _range_by_numbers(shards: list[re.Match[str]]) -> range:
     """The numbers of shards named like ``part-0001``. Numbers such as years need not be consecutive."""
     numbers = [int(shard["number"]) for shard in shards]
     is_counter = any(re.fullmatch(r"0|0\d\d+", shard["number"]) for shard in shards)
+    if _SHARD_WORD.search(shards[0]["series"]) and max(numbers) < _FIRST_YEAR:
+        is_counter = True
     if not is_counter or len(shards) == 1:
         return range(0)
     return range(min(*numbers, 1), max(numbers) + 1)

@@ -153,19 +153,15 @@ def test_a_file_that_a_script_first_reads_during_the_run_is_kept(command, script
 
 
 def test_a_folder_loses_an_older_models_files_and_no_others(tmp_path):
-    for name in (
-        "model-00001-of-00002.safetensors",
-        "model.safetensors.index.json",
-        "config.json",
-        "notes.md",
-    ):
+    others = ["notes.md", "model.safetensors.bak", "tokenizer.py", "my_chat_template.txt", "vocab.xlsx"]
+    for name in ("model-00001-of-00002.safetensors", "model.safetensors.index.json", "config.json", *others):
         (tmp_path / name).write_text("old")
     outputs = Outputs([Output(tmp_path, MODEL_FOLDER)], overwrite=True)
     with outputs.claim(), outputs.write(tmp_path) as folder:
         (folder / "model.safetensors").write_text("new")
         (folder / "config.json").write_text("new")
     written = {path.name: path.read_text() for path in tmp_path.iterdir()}
-    assert written == {"model.safetensors": "new", "config.json": "new", "notes.md": "old"}
+    assert written == {"model.safetensors": "new", "config.json": "new"} | dict.fromkeys(others, "old")
 
 
 def test_a_metric_is_saved_only_over_another(tmp_path, script):

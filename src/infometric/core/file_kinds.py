@@ -8,23 +8,33 @@ from pathlib import Path
 _MAX_HEADER_BYTES = 10**8  # safetensors' own limit
 _PAGE_END_BYTES = 1000
 
-# The files by which transformers and PEFT load a model from a folder.
+# The files by which transformers and PEFT load a model from a folder. Stale ones are deleted, so no wider
+# pattern will do: it would match a user's model.safetensors.bak or tokenizer.py.
 _MODEL_FILES = (
-    "model.safetensors*",
+    "model.safetensors",
     "model-?????-of-?????.safetensors",
-    "pytorch_model*.bin*",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model-?????-of-?????.bin",
+    "pytorch_model.bin.index.json",
     "adapter_config.json",
-    "adapter_model.*",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
     "config.json",
     "generation_config.json",
-    "*processor_config.json",
-    "tokenizer.*",
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "vocab.*",
+    "vocab.json",
+    "vocab.txt",
     "merges.txt",
-    "*chat_template*",
+    "chat_template.jinja",
+    "chat_template.json",
 )
 
 

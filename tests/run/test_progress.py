@@ -40,6 +40,17 @@ def test_a_log_gets_a_few_lines_with_the_time_left(capsys, monkeypatch, total, s
     assert capsys.readouterr().err.splitlines() == [f"batches: {line}" for line in expected]
 
 
+def test_batches_that_a_resumed_run_skips_do_not_shorten_the_time_left(capsys, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "0")
+    now = 0
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: now))
+    with progress_bar(1000, True) as advance:
+        for seconds in [1 / 128] * 900 + [30] * 2:
+            now += seconds
+            advance()
+    assert capsys.readouterr().err.splitlines()[-1] == "batches: 902/1,000, about 0:49:00 left"
+
+
 def test_a_terminal_gets_a_bar(capsys, monkeypatch):
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     monkeypatch.setenv("TERM", "xterm")

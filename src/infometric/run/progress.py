@@ -17,6 +17,7 @@ _SECONDS_BETWEEN_LINES = 30.0
 # The speed is that of the recent past, as a resumed run skips its first batches. One batch may take minutes.
 _RECENT_LINES = 10
 _RECENT_SECONDS = 1800.0
+_SLOWDOWN = 4  # by this factor shows that the steps before were skipped
 
 
 @contextmanager
@@ -67,6 +68,7 @@ def progress_bar(total: int | None, show: bool | None, unit: str = "batches") ->
                 stack.enter_context(bar)
             else:
                 history.append((time.monotonic(), bar.tasks[0].completed))
+                _forget_skipped(history)
                 print(_format_line(unit, total, history), file=sys.stderr, flush=True)
                 next_output = time.monotonic() + _SECONDS_BETWEEN_LINES
 
@@ -75,11 +77,21 @@ def progress_bar(total: int | None, show: bool | None, unit: str = "batches") ->
         yield advance
 
 
+def _seconds_per_step(start: tuple[float, float], end: tuple[float, float]) -> float:
+    return (end[0] - start[0]) / (end[1] - start[1])
+
+
+def _forget_skipped(history: deque[tuple[float, float]]) -> None:
+    """Keep only the latest interval if it was much slower than the rest, as after a run has resumed."""
+    if _seconds_per_step(history[-2], history[-1]) > _SLOWDOWN * _seconds_per_step(history[0], history[-1]):
+        while len(history) > 2:
+            history.popleft()
+
+
 def _format_line(unit: str, total: int | None, history: deque[tuple[float, float]]) -> str:
     """A line such as ``batches: 3/11, about 0:01:20 left``. ``history`` has times, and the steps by then."""
-    start, done_at_start = history[0]
-    now, done = history[-1]
-    seconds_per_step = (now - start) / (done - done_at_start)
+    _, done = history[-1]
+    seconds_per_step = _seconds_per_step(history[0], history[-1])
     if total is None:
         return f"{unit}: {done:,.0f}, {seconds_per_step:.3g} s each"
 

@@ -58,6 +58,16 @@ def test_an_edit_to_an_imported_module_is_refused(command, interrupted, activati
     assert f"What differs: {cause}" in command.error(f"{FISHER} --resume")
 
 
+@pytest.mark.filterwarnings("default:The run resumes")
+def test_the_refusal_names_flags_that_accept_the_difference(command, interrupted):
+    Path("edited_layers.py").write_text(LAYERS.format(name="Net", activation="hidden.relu()"))
+    message = command.error(f"{FISHER} --resume")
+    flags = "--ignore outputs --ignore gradients"
+    assert flags in message
+    assert "pass --restart" in message
+    assert "The result mixes both runs" in command(f"{FISHER} --resume {flags}").stderr
+
+
 def test_code_may_be_documented_renamed_and_moved(command, interrupted):
     Path("net.py").write_text('"""A network."""' + LAYERS.format(name="Network", activation="hidden.tanh()"))
     assert "Resuming" in command(f"{FISHER} --resume").stderr

@@ -99,7 +99,9 @@ def compute(
 
 def _open_checkpoint(options: FisherOptions, keep_folder: bool) -> im.Checkpoint:
     """The checkpoint, after acting on --resume or --restart. If one exists, either flag is required."""
-    checkpoint = im.Checkpoint(options.checkpoint, every=options.checkpoint_every, keep=True)
+    checkpoint = im.Checkpoint(
+        options.checkpoint, every=options.checkpoint_every, keep=True, ignore=options.ignore
+    )
     if options.resume is False:
         remove_files(checkpoint, keep_folder=keep_folder)
     elif options.resume:

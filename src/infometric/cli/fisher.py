@@ -109,6 +109,12 @@ _ESTIMATOR_OPTIONS = ("passes", "rtol", "per", "max_passes", "alpha")
 @click.option(
     "--checkpoint-every", type=Number(min=0), default=300, metavar="SECONDS", help="How often to save."
 )
+@click.option(
+    "--ignore",
+    multiple=True,
+    metavar="RESULT",
+    help="With --resume: a result that may differ, as on other hardware, by its name in the error.",
+)
 def fisher(preview: bool, **values: Any) -> None:
     """Compute the Fisher information of MODEL on DATA.
 

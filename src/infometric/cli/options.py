@@ -66,6 +66,7 @@ class FisherOptions:
     checkpoint: Path
     checkpoint_every: float
     checkpoint_required: bool
+    ignore: tuple[str, ...]
 
 
 def parsed_by(parse: Callable[[Any], Any]) -> Callable[[click.Context, click.Parameter, Any], Any]:

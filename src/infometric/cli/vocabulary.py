@@ -1,5 +1,6 @@
 """The command's names for the library's estimators and options."""
 
+import shlex
 from typing import NamedTuple
 
 from infometric.core.wording import Option, Vocabulary, either
@@ -47,6 +48,8 @@ def _as_flag(option: Option) -> str:
         return flag(option.name)
     if option.value is False:
         return flag(f"no_{option.name}")
+    if isinstance(option.value, list):
+        return " ".join(f"{flag(option.name)} {shlex.quote(value)}" for value in option.value)
     if isinstance(option.value, tuple):
         return f"{flag(option.name)} {either(option.value)}"
     return f"{flag(option.name)} {option.value}"
@@ -70,6 +73,7 @@ COMMAND_LINE = Vocabulary(
         "sums_device": "--sums-device cpu",
         "replicates": "--replicates 16",
         "damping": "--damping",
+        "restart": "pass --restart",
         "give_labels": "Save them as y in a .npz file, or have your function add them",
         "other_model": "For any other model, build it in a Python file and name that, as in model.py:build.",
         "dataset_bars": "--error dataset",

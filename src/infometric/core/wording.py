@@ -27,11 +27,12 @@ class Option:
     ``Option("header", False)``           ``header=False``       ``--no-header``
     ====================================  =====================  =====================
 
-    A tuple of values lists alternatives, as in ``structure="kfac" or "block"``.
+    A tuple of values lists alternatives, as in ``structure="kfac" or "block"``. A list is one value in
+    Python, and a repeated flag on the command line.
     """
 
     name: str
-    value: str | float | tuple[str, ...] | None = None
+    value: str | float | tuple[str, ...] | list[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -157,6 +158,7 @@ PYTHON = Vocabulary(
         "sums_device": 'sums_device="cpu"',
         "replicates": "replicates=16",
         "damping": "damping=...",
+        "restart": "delete the folder",
         "give_labels": 'Give batches as (inputs, labels) or with a "labels" key, or say where they are with '
         "im.Empirical(labels=lambda batch: ...)",
         "other_model": "For any other model, load it yourself and call im.fisher.",

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from infometric.core.tensor_files import open_tensors
+from infometric.core.wording import Option, Phrase
 from infometric.engine.engine import Evaluation
 from infometric.run.checkpoint import format1
 from infometric.run.checkpoint.example_values import ExampleValues, ValueChecksums, changed_values
@@ -144,16 +145,16 @@ class Cursor:
         ignore = self.checkpoint.ignore
         ignored = [ignore] if isinstance(ignore, str) else ignore
         if refused := [name for name in changed if name not in ignored]:
-            raise another_run_error(
-                self.checkpoint,
-                refused,
+            advice = Phrase(
                 "The weights and data are the same, so some code or a value that it reads has changed. If "
-                "only the rounding has, as with other hardware or kernels, go back to the old ones or pass "
-                f"im.Checkpoint(..., ignore={changed}).",
+                "only the rounding has, as with other hardware or kernels, go back to the old ones, or "
+                "accept that with the checkpoint's option {option}.",
+                option=Option("ignore", changed),
             )
+            raise another_run_error(self.checkpoint, refused, advice)
         if changed:
             warn(
-                f"The run resumes from {self.checkpoint.folder} as ignore= allows, although these differ: "
+                f"The run resumes from {self.checkpoint.folder} as it was told to, although these differ: "
                 f"{'; '.join(changed)}. The result mixes both runs."
             )
 

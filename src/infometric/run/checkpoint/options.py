@@ -12,7 +12,7 @@ from pathlib import Path
 from infometric.core.errors import ArgumentError, InfometricError
 from infometric.core.file_kinds import safetensors_header
 from infometric.core.files import PathLike, clear_leftovers
-from infometric.core.wording import printable
+from infometric.core.wording import Phrase, printable
 
 _SWEEP_FILE = re.compile(r"sweep\d+-rank\d+\.safetensors")
 
@@ -96,9 +96,10 @@ def discard(checkpoint: Checkpoint, *, keep_folder: bool) -> None:
 
 def another_run_error(checkpoint: Checkpoint, changed: Iterable[str], advice: str = "") -> CheckpointError:
     """The error for a checkpoint whose run differs from this one in what ``changed`` names."""
+    remedy = Phrase("Resume with what that run had, or {restart} to start again.")
     return CheckpointError(
-        f"The checkpoint in {checkpoint.folder} is from another run. What differs: {'; '.join(changed)}.\n"
-        f"Resume with what that run had, or delete the folder to start again. {advice}".rstrip()
+        f"The checkpoint in {checkpoint.folder} is from another run. What differs: {'; '.join(changed)}.",
+        remedy=Phrase("{remedy} {advice}", remedy=remedy, advice=advice) if advice else remedy,
     )
 
 

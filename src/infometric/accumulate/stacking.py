@@ -31,7 +31,7 @@ class PowerTerm(NamedTuple):
 
 def add_powers(powers: PowerSums, terms: Mapping[str, PowerTerm]) -> dict[str, Tensor]:
     """Do what `Gradient.add_powers` does for each term, and return the traces of those that have any."""
-    traces = {}
+    traces: dict[str, Tensor] = {}
     for names in _stacks(terms):
         if len(names) > 1:
             stack_traces = _add_stack(powers, [terms[name] for name in names])

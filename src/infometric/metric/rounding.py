@@ -24,7 +24,7 @@ from infometric.metric.solvers import MAX_SOLUTION_ERROR, SolveError, ruined_err
 
 # In units of the rounding error of a block's trace:
 _AMPLE_DAMPING = 200  # a damping that needs no check
-_NOISE_EIGENVALUE = 0.02  # what rounding makes of a zero eigenvalue
+_NOISE_EIGENVALUE = 0.05  # what rounding makes of a zero eigenvalue
 
 _ROUNDINGS = 2  # a stored number is a sum, and has the error of more than one rounding
 
@@ -89,7 +89,8 @@ def _errors(block: Block, rows: Tensor, solution: Tensor, damping: float, scales
 
     def round_again(tensor: Tensor) -> Tensor:
         tensor = to_float64(tensor)
-        return torch.empty_like(tensor).uniform_(-epsilon, epsilon, generator=generator).mul_(tensor).add_(tensor)
+        relative_errors = torch.empty_like(tensor).uniform_(-epsilon, epsilon, generator=generator)
+        return relative_errors.mul_(tensor).add_(tensor)
 
     squares = []
     for _ in range(_trials(rows.numel() + sum(tensor.numel() for tensor in block.tensors.values()))):

@@ -58,7 +58,7 @@ def outputs_agree(
 
     expected = _gather(reference, rows, positions, class_step)
     observed = _gather(actual, np.arange(len(rows)), positions, class_step)
-    has_positions = counting.any(1)[:, None, None]
+    has_positions = counting.sum(1)[:, None, None] > 0
     with np.errstate(all="ignore"):
         return _within_tolerance(observed, expected, has_positions, tolerance, shift_invariant)
 
@@ -68,7 +68,7 @@ def _sample_positions(mask: Array, limit: int) -> Array:
     limit = min(limit, mask.shape[1])
     counting_first = np.argsort(~mask, axis=1, kind="stable")
     ranks = np.arange(limit) * mask.sum(1, keepdims=True) // limit
-    return counting_first[np.arange(len(mask))[:, None], ranks]
+    return np.take_along_axis(counting_first, ranks, axis=1)
 
 
 def _gather(outputs: Tensor, rows: Array, positions: Array, class_step: int) -> Array:
@@ -105,5 +105,6 @@ def _within_tolerance(
 
 
 def _masked_mean(values: Array, mask: Array, axes: int | tuple[int, ...]) -> Array:
-    totals: Array = np.where(mask, values, 0).sum(axes, keepdims=True)
-    return totals / np.maximum(mask.sum(axes, keepdims=True), 1)
+    counts = np.maximum(mask.sum(axes, keepdims=True), 1)
+    means: Array = np.where(mask, values, 0).sum(axes, keepdims=True) / counts
+    return means

@@ -44,7 +44,7 @@ def requests(tmp_path, monkeypatch):
     ("name", "limit", "expected", "streamed"),
     [
         ("acme/news", None, ["a 0", "a 1", "a 2"], False),
-        (Path("acme/news::test"), 2, ["b 0", "b 1"], True),
+        ("acme/news::test", 2, ["b 0", "b 1"], True),
         ("acme/news:de:dev[1:]", 1, ["c 1"], False),
     ],
 )
@@ -65,8 +65,19 @@ def test_mistakes_in_a_name(requests):
             DataOptions(name).open()
 
 
-@pytest.mark.parametrize("name", ["hub/missing", "acme/news.jsonl.gz", "news", "and/or a text", "a/b/c"])
+@pytest.mark.parametrize(
+    "name",
+    ["hub/missing", "acme/news.jsonl.gz", "news", "and/or a text", "a/b/c", "./acme/news", Path("acme/news")],
+)
 def test_a_wrong_path_or_a_text_is_not_sent_to_the_hub(requests, name):
     with pytest.raises(DataError, match="there is no such file or folder"):
         DataOptions(name).open()
     assert not requests
+
+
+def test_the_command_tells_a_name_from_a_path(command, script, requests):
+    line = "fisher net.py:with_tokenizer {} --family categorical"
+    for path in ("./acme/news", "acme/news/"):
+        assert command.error(line.format(path)).endswith("there is no such file or folder.")
+    assert not requests
+    assert command.json(line.format("acme/news"))["examples"] == 3

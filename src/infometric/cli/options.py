@@ -86,6 +86,12 @@ def is_given(name: str) -> bool:
     return click.get_current_context().get_parameter_source(name) is not ParameterSource.DEFAULT
 
 
+def _hub_name_or_path(data: str) -> str | Path:
+    from infometric.data.opening import names_hub_data
+
+    return data if names_hub_data(data) else Path(data)
+
+
 def _checked_encoding(name: str | None) -> str | None:
     lookup_encoding(name)
     return name
@@ -110,7 +116,7 @@ rows_option = click.option(
 
 _INPUT_OPTIONS = [
     click.argument("model"),
-    click.argument("data", type=Path),
+    click.argument("data", callback=parsed_by(_hub_name_or_path)),
     click.option(
         "--text-column",
         multiple=True,

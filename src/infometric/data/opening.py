@@ -97,7 +97,7 @@ def open_data(
         whole: Whether the run will read all of the data. If not, a data set on the Hub is not downloaded.
     """
     options = options or ReadOptions()
-    is_on_hub = _names_hub_data(data)
+    is_on_hub = names_hub_data(data)
     if isinstance(data, str) and not is_on_hub and not os.path.exists(data):
         raise data_error(data[:200], None, "there is no such file or folder. Put a single text in a list.")
 
@@ -109,8 +109,8 @@ def open_data(
         raise ArgumentError(
             Phrase("{option} is for files, and data is not a path.\nLeave it out.", option=option)
         )
-    elif isinstance(data, str | os.PathLike):
-        reader = StructuredReader(HubRows(Path(data).as_posix(), whole), options)
+    elif isinstance(data, str):
+        reader = StructuredReader(HubRows(data, whole), options)
     else:
         reader = _iterable_reader(data, options)
     return check_records(reader, limit)
@@ -208,9 +208,9 @@ def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _names_hub_data(data: object) -> bool:
-    """Whether data is a name on the Hub. One with a file's suffix is a wrong path instead."""
-    if not isinstance(data, str | os.PathLike) or not is_hub_name(Path(data).as_posix()):
+def names_hub_data(data: object) -> bool:
+    """Whether data is a name on the Hub. A ``Path``, ``./a/b`` or a name with a file's suffix is local."""
+    if not isinstance(data, str) or not is_hub_name(data):
         return False
     suffix = _suffix(Path(data))
     return not suffix or suffix not in (*_TEXT_SUFFIXES, *_ARRAY_SUFFIXES, *ARROW_SUFFIXES)

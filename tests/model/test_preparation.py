@@ -1,7 +1,7 @@
 """However a trainer pads or packs its texts, the result is that of the texts alone."""
 
 import copy
-from functools import cache
+from functools import cache, partial
 
 import datasets
 import pytest
@@ -18,6 +18,9 @@ TEXTS = [[3, 1, 2], [2, 3, 3, 1, 1], [1, 2], [2, 2, 1, 3]]
 SMALL = {"vocab_size": 4, "hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 2}
 SMALL |= {"intermediate_size": 4, "max_position_embeddings": 16, "initializer_range": 0.5}
 SMALL |= {"pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0}
+BART = {"vocab_size": 4, "d_model": 4, "max_position_embeddings": 5, "init_std": 0.5, "pad_token_id": 0}
+for side in ("encoder", "decoder"):
+    BART |= {f"{side}_layers": 1, f"{side}_attention_heads": 1, f"{side}_ffn_dim": 2}
 
 
 class Tagger(nn.Module):
@@ -49,6 +52,7 @@ MODELS = {
     "llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**SMALL)),
     "rwkv": lambda: hf.RwkvForCausalLM(hf.RwkvConfig(**SMALL | {"num_hidden_layers": 2}, use_cache=False)),
     "bert": lambda: hf.BertForSequenceClassification(hf.BertConfig(**SMALL)),
+    "bart": lambda: hf.BartForConditionalGeneration(hf.BartConfig(**BART)),
     "tagger": Tagger,
     "positional": Positional,
 }
@@ -122,15 +126,49 @@ def test_left_padding_stays_where_the_last_position_is_read(name):
     check(name, [left_padded()], last_logits, forward=lambda model, batch: model(**batch).logits[:, -1])
 
 
-def test_left_padding_does_not_move_under_an_index():
-    def forward(model, batch):
-        index = batch.pop("index")
-        return model(**batch).logits[torch.arange(len(index)), index]
+def last_but_one(model, ids):
+    return model(ids).logits[:, -2]
 
-    batch = left_padded() | {"index": torch.full((4,), 3)}
-    info = im.fisher(model_named("gpt2"), [batch], "categorical", estimator=im.Exact(), forward=forward)
-    expected = truth("gpt2", lambda model, ids: model(ids).logits[:, -2])
-    assert oracle.distance(oracle.flat(info.diagonal()), expected) < 1e-5
+
+def read_at_index(model, batch, keys=("input_ids", "attention_mask", "position_ids")):
+    logits = model(**{key: batch[key] for key in keys if key in batch}).logits
+    return logits[torch.arange(len(logits)), batch["index"]] + batch["task"][:, None]
+
+
+INTEGERS = {"task": torch.tensor([1, 2, 3, 4]), "index": torch.full((4,), 3)}
+
+
+def test_left_padding_does_not_move_under_an_index():
+    check("gpt2", [left_padded() | INTEGERS], last_but_one, forward=read_at_index)
+
+
+def at_fixed_length(model, batch):
+    mask = batch["attention_mask"].view(-1, 5)
+    return model(batch["input_ids"], attention_mask=mask).logits[:, :-1], mask[:, :-1] * mask[:, 1:]
+
+
+@pytest.mark.parametrize(
+    ("forward", "call"),
+    [
+        (partial(read_at_index, keys=("input_ids", "attention_mask")), last_but_one),
+        (at_fixed_length, scored_logits),
+    ],
+)
+def test_left_padding_that_must_stay_without_position_ids_suits_only_relative_positions(forward, call):
+    check("llama", [left_padded() | INTEGERS], call, forward=forward)
+    with pytest.raises(im.DataError, match="padded on the left"):
+        im.fisher(model_named("gpt2"), [left_padded() | INTEGERS], "categorical", forward=forward)
+
+
+def test_left_padding_with_weights_from_a_loss_mask():
+    batch = left_padded()
+    batch["loss_mask"] = pad(batch["attention_mask"][:, :-1], (0, 1)).double()
+    check("gpt2", [batch], forward=lambda m, b: m(b["input_ids"]), weights=lambda b: b["loss_mask"])
+
+
+def test_left_padding_does_not_hide_a_fault_in_forward():
+    with pytest.raises(KeyError, match="tokens"):
+        im.fisher(model_named("gpt2"), [left_padded()], "categorical", forward=lambda m, b: m(b["tokens"]))
 
 
 def test_left_padding_that_cannot_be_undone_is_refused():
@@ -138,6 +176,48 @@ def test_left_padding_that_cannot_be_undone_is_refused():
         im.fisher(
             model_named("tagger"), [left_padded()], "categorical", forward=lambda m, b: m(b["input_ids"])
         )
+
+
+def seq2seq_batch(model, with_decoder_inputs):
+    """As DataCollatorForSeq2Seq makes it, if the tokenizer pads on the left."""
+    labels = left_padded(TEXTS[::-1])["input_ids"]
+    batch = left_padded() | {"labels": labels.where(labels > 0, -100)}
+    if with_decoder_inputs:
+        batch["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(batch["labels"])
+    return batch
+
+
+def test_targets_that_are_padded_on_the_left():
+    model = model_named("bart")
+    pairs = [torch.tensor([[*source, 0, *target]]) for source, target in zip(TEXTS, TEXTS[::-1], strict=True)]
+
+    def call(model, pair):
+        end = int(pair.argmin())
+        return model(pair[:, :end], labels=pair[:, end + 1 :].contiguous()).logits
+
+    expected = oracle.fisher(model, pairs, call=call).diagonal()
+    for with_decoder_inputs in (False, True):
+        batch = seq2seq_batch(model, with_decoder_inputs)
+        info = im.fisher(model, [batch], "categorical", estimator=im.Exact())
+        assert oracle.distance(oracle.flat(info.diagonal()), expected) < 1e-5
+
+
+def test_a_decoders_prompt_is_no_padding():
+    model = model_named("bart")
+    ids, inputs = torch.tensor([[1, 2]]), torch.tensor([[2, 3, 1, 1]])
+    batch = {"input_ids": ids, "decoder_input_ids": inputs, "labels": torch.tensor([[-100, -100, 1, 3]])}
+    info = im.fisher(model, [batch], "categorical", estimator=im.Exact())
+    expected = oracle.fisher(model, ids, call=lambda m, x: m(x, decoder_input_ids=inputs).logits[:, 2:])
+    assert oracle.distance(oracle.flat(info.diagonal()), expected.diagonal()) < 1e-5
+
+
+def test_multiple_choices_may_have_left_padding_only_if_it_changes_nothing():
+    batch = {key: value.view(2, 2, 5) for key, value in left_padded().items()}
+    bert = hf.BertForMultipleChoice(hf.BertConfig(**SMALL))
+    with pytest.raises(im.DataError, match="padded on the left"):
+        im.fisher(bert, [batch], "categorical")
+    xlnet = hf.XLNetForMultipleChoice(hf.XLNetConfig(vocab_size=4, d_model=4, n_layer=1, n_head=2, d_inner=4))
+    assert im.fisher(xlnet, [batch], "categorical", params="logits_proj.*").examples == 2
 
 
 def test_a_mask_with_gaps_marks_missing_values_and_moves_nothing():
@@ -272,14 +352,11 @@ def test_token_lists_of_equal_length_are_not_transposed():
 @pytest.mark.cuda
 def test_masks_on_an_accelerator():
     model = copy.deepcopy(model_named("gpt2")).cuda()
-    left = {key: value.cuda() for key, value in left_padded().items()}
-    right = {key: value.flip(1) for key, value in left.items()}
-    info = im.fisher(model, [left], "categorical", estimator=im.Exact())
+    ids = torch.tensor([TEXTS[0] + [0]])
+    batches = [{"input_ids": ids, "attention_mask": (ids > 0).long()}, left_padded(TEXTS[1:])]
+    batches = [{key: value.cuda() for key, value in batch.items()} for batch in batches]
+    info = im.fisher(model, batches, "categorical", estimator=im.Exact())
     assert oracle.distance(oracle.flat(info.diagonal()).cpu(), truth("gpt2")) < 1e-5
-
-    assert im.fisher(model, [left, right, left], "categorical").examples == 12
-    with pytest.raises(im.DataError, match="unlike the earlier ones"):
-        im.fisher(model, [right, left], "categorical")
 
 
 def test_a_distributed_sampler_gives_each_example_once():

@@ -42,6 +42,13 @@ LINKED = {
     "joined_std": (HETEROSCEDASTIC, lambda h: torch.cat([h[:, :1], h[:, 1:2].exp()], 1)),
     "gamma": (im.families.Gamma(), lambda h: F.softplus(h[:, :2])),
     "gamma_shape": (im.families.Gamma(), lambda h: torch.stack([h[:, 0].exp(), h[:, 1]], 1)),
+    "floored": ("categorical", lambda h: h.softmax(-1).maximum(torch.tensor(0.2))),
+    "top_classes": ("categorical", lambda h: h.softmax(-1).topk(2).values),
+    "mixture": ("bernoulli", lambda h: h[:, None, :2].softmax(-1) @ h[:, 2:, None].sigmoid()),
+    "noisy_or": ("bernoulli", lambda h: 1 - (1 - h.sigmoid()).prod(1)),
+    "assigned": ("bernoulli", lambda h: assigned(h.sigmoid())),
+    "hazard": ("bernoulli", lambda h: 1 - (-h.exp()).exp()),
+    "root_of_variance": (HETEROSCEDASTIC, lambda h: torch.stack([h[:, 0], h[:, 1].exp().sqrt()], -1)),
     "head": ({"a": "gaussian", "b": "bernoulli"}, lambda h: {"a": h[:, 0], "b": h[:, 1].sigmoid()}),
 }
 SOUND = {
@@ -59,8 +66,16 @@ SOUND = {
     "tanh_logits": ("bernoulli", lambda h: (h.square() + 1).tanh()),
     "positive_mean": (HETEROSCEDASTIC, lambda h: torch.stack([h[:, 0].exp(), h[:, 1]], -1)),
     "bounded_log_std": (HETEROSCEDASTIC, lambda h: torch.stack([h[:, 0], F.softplus(h[:, 1]) - 5], -1)),
+    "large_log_std": (HETEROSCEDASTIC, lambda h: torch.stack([h[:, 0], F.softplus(h[:, 1] + 9) - 5], -1)),
+    "small_logits": ("categorical", lambda h: h.sigmoid() @ torch.eye(4)),
     "known_std": (im.families.Gaussian(std=lambda batch: 2.0), torch.exp),
 }
+
+
+def assigned(values):
+    output = torch.zeros(len(values), 5)
+    output[:, 1:] = values
+    return output
 
 
 def after(function):
@@ -92,6 +107,11 @@ def test_a_natural_parameter_is_accepted(name):
     assert im.fisher(after(function), torch.randn(9, 4), family).examples == 9
 
 
+def test_a_temperature_on_a_single_logit():
+    model = nn.ParameterList([torch.tensor(0.5)])
+    assert im.fisher(model, torch.ones(1, 1), "bernoulli", forward=lambda m, x: x * m[0].exp()).trace() > 0
+
+
 MAPS = {
     "indices": lambda: torch.randint(3, (2, 4, 5)),
     "bytes_with_a_channel": lambda: torch.randint(3, (2, 1, 4, 5), dtype=torch.uint8),
@@ -114,6 +134,9 @@ CHANNELS_FIRST = {
     "upsampled": lambda m, x: F.interpolate(m.conv(x).relu(), scale_factor=2)[..., 1:-1],
     "residual": lambda m, x: x + m.conv(x),
     "flattened": lambda m, x: m.conv(x).flatten(2),
+    "pooled_rows": lambda m, x: m.conv(x).mean(2),
+    "ensemble": lambda m, x: torch.stack([m.conv(x), m.conv(-x)]).mean(0),
+    "einsum": lambda m, x: torch.einsum("cd,bdhw->bchw", m.fc.weight, x),
     "for_cross_entropy": lambda m, x: m.fc(x[:, 0]).transpose(1, 2).contiguous(),
 }
 CLASSES_LAST = {
@@ -124,6 +147,9 @@ CLASSES_LAST = {
     "sequence_first": lambda m, x: m.fc(x[:, 0].transpose(0, 1)).transpose(0, 1),
     "weight_on_the_left": lambda m, x: (m.fc.weight @ m.conv(x).view(-1, 4).T).T.reshape(len(x), -1, 4),
     "pointer": lambda m, x: m.fc(x[:, 0]) @ m.conv(x)[:, 0].mT,
+    "pooled_channels": lambda m, x: m.conv(x).mean(1),
+    "two_logits": lambda m, x: torch.stack([-m.conv(x), m.conv(x)], -1),
+    "einsum": lambda m, x: torch.einsum("bdhw,cd->bhwc", x, m.fc.weight),
     "heat_map": lambda m, x: m.conv(x)[:, :1].flatten(1),
 }
 
@@ -145,6 +171,11 @@ def test_the_last_layer_shows_that_the_classes_are_channels(name, batch_size):
 @pytest.mark.parametrize("name", CLASSES_LAST)
 def test_classes_on_the_last_axis_are_accepted(name, batch_size):
     assert im.fisher(*on_square_images(CLASSES_LAST[name]), "categorical", batch_size=batch_size).trace() > 0
+
+
+def test_a_map_with_one_channel_has_no_classes():
+    with pytest.raises(im.ShapeError, match="channels on axis 1"):
+        im.fisher(nn.Conv2d(2, 1, 1), torch.randn(3, 2, 4, 4), "categorical")
 
 
 def test_an_axis_that_the_user_names_is_believed():

@@ -22,18 +22,16 @@ _REARRANGING_OPS = {
     *("Transpose", "Unbind", "UnsafeView", "Unsqueeze", "View", "Flip", "Roll"),
 }
 _CLAMPING_OPS = {
-    "Clamp",
-    "ClampMax",
-    "ClampMin",
-    "Hardtanh",
-    "MaskedFill",
-    "NanToNum",
-    "NativeDropout",
-    "Where",
+    *("Clamp", "ClampMax", "ClampMin", "Hardtanh", "MaskedFill", "Maximum", "Minimum", "NanToNum"),
+    *("NativeDropout", "Where"),
 }
-_AVERAGING_OPS = {"Add", "Amax", "Div", "Max", "Mean", "Mul", "Sum"}
+_AVERAGING_OPS = {"Add", "Amax", "Div", "Max", "Mean", "Mul", "Sqrt", "Sum"}
 _MEANING_PRESERVING_OPS = _REARRANGING_OPS | _CLAMPING_OPS | _AVERAGING_OPS
 RESAMPLING_PREFIXES = ("Upsample", "AvgPool", "MaxPool", "AdaptiveAvgPool", "AdaptiveMaxPool")
+# Operations that can make logits out of probabilities: layers, and the inverses of activations.
+_LAYER_OPS = {"Addmm", "Addmv", "Baddbmm", "Convolution", "Linear", "Trilinear"}
+_PRODUCT_OPS = {"Bmm", "Dot", "Mm", "Mv"}
+_INVERSE_PREFIXES = ("Log", "Atanh", "Erfinv", "SpecialNdtri", "Xlogy")
 
 _MAX_VISITED_NODES = 200  # only a few operations follow a model's last activation
 
@@ -78,21 +76,78 @@ def _instead_of_logits(output: Tensor, family: Categorical | Bernoulli) -> str |
             return "logarithms of probabilities"
     elif are_probabilities(values, family.dim):
         return _PROBABILITIES
-    if _comes_from(node, _is_probability) and _in_range(values, 0, 1.01):
+    if _is_made_of_probabilities(node) and _in_range(values, 0, 1.01):
         return _PROBABILITIES
 
     def is_positive_output(source: Node) -> bool:  # and not a positive factor, such as a temperature
-        return _is_positive(source) and shape_of((source, 0)).numel() >= output.numel()
+        if not _is_positive(source) or _is_scalar_parameter(_first_operand(source)):
+            return False
+        return shape_of((source, 0)).numel() >= output.numel()
 
     if _comes_from(node, is_positive_output) and _in_range(values, 0, torch.inf):
         return _POSITIVE
     return None
 
 
+def _is_made_of_probabilities(root: Node) -> bool:
+    """Whether a tensor depends on the parameters only through probabilities, with no layer after those.
+
+    The steps in between may be any others, as in a mixture, a noisy or, or an ordinal model.
+    """
+    pending, seen = [root], {root}
+    has_probability = False
+    while pending and len(seen) < _MAX_VISITED_NODES:
+        node = pending.pop()
+        if _is_probability(node):
+            has_probability = True
+        elif not _is_scalar_parameter(node):  # such as the weight in a mixture of two
+            if _may_make_logits(node):
+                return False
+            unseen = {operand for operand, _ in operands(node).values()} - seen
+            seen |= unseen
+            pending += unseen
+    return has_probability and not pending
+
+
+def _is_scalar_parameter(node: Node) -> bool:
+    return hasattr(node, "variable") and node.variable.numel() == 1
+
+
+def _may_make_logits(node: Node) -> bool:
+    name = op_name(node)
+    if name in _PRODUCT_OPS:
+        return len(operands(node)) < 2  # the other factor may be a frozen weight
+    is_unknown = not name and type(node).__name__ != "CopySlices"  # a parameter, or a custom function
+    return is_unknown or name in _LAYER_OPS or name.startswith(_INVERSE_PREFIXES)
+
+
 def _is_made_positive(node: Node, values: Tensor) -> bool:
     is_share = _is_one_of("Softmax", "SafeSoftmax", "Sigmoid")  # of a total, or of a largest value
     has_activation = _comes_from(node, lambda source: _is_positive(source) or is_share(source))
-    return has_activation and _in_range(values.detach(), 0, torch.inf)
+    values = values.detach()
+    return has_activation and _in_range(values, 0, torch.inf) and not _is_shifted_down(node, values)
+
+
+def _is_shifted_down(node: Node, values: Tensor) -> bool:
+    """Whether values are ``a + b * activation`` with a < 0, which only bounds a logarithm from below.
+
+    The graph does not keep the constant, so it is found from the two ends of the values' range.
+    """
+    while op_name(node) in _MEANING_PRESERVING_OPS and len(operands(node)) == 1:
+        ((node, _),) = operands(node).values()
+    if op_name(node) == "Softplus":
+        activated = torch.nn.functional.softplus(saved(node, "self"), saved(node, "beta"))
+    elif op_name(node) == "Sigmoid":
+        activated = saved(node, "result")
+    else:
+        return False
+
+    low, high = activated.detach().float().aminmax()
+    if activated.numel() != values.numel() or high - low <= 16 * torch.finfo(activated.dtype).eps * high:
+        return False
+    smallest, largest = values.float().aminmax()
+    constant = smallest - low * (largest - smallest) / (high - low)
+    return bool(constant < -largest / 4)  # more than rounding
 
 
 def _is_parameter_made_positive(output: Tensor, index: int) -> bool:
@@ -150,8 +205,10 @@ def _is_probability(node: Node) -> bool:
     match op_name(node):
         case "Softmax" | "SafeSoftmax" | "Sigmoid" | "Hardsigmoid":
             return True
-        case "Exp":
-            return _comes_from(_first_operand(node), _is_log_probability)
+        case "Exp" | "Expm1":
+            exponent = _first_operand(node)
+            is_hazard = op_name(exponent) == "Neg" and _comes_from(_first_operand(exponent), _is_positive)
+            return is_hazard or _comes_from(exponent, _is_log_probability)
         case "Rsub":  # 1 - p
             return _comes_from(_first_operand(node), _is_probability)
         case "Reciprocal":  # 1 / (1 + exp(-x))

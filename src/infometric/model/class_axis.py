@@ -12,6 +12,7 @@ from infometric.model.activations import RESAMPLING_PREFIXES, are_probabilities
 _CHANNELS_FIRST_PREFIXES = ("Convolution", "PixelShuffle", *RESAMPLING_PREFIXES)
 _RESHAPING_OPS = {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"}
 _RESIZING_OPS = {"Slice", "Cat", "ConstantPadNd", "Split", "SplitWithSizes"}
+_REDUCING_OPS = {"Mean", "Sum", "Amax", "Max", "Logsumexp", "Select"}
 _OPAQUE_OPS = {"Bmm", "Baddbmm", "Embedding", "Cdist"}  # an operand of the same shape is a coincidence
 _MAX_VISITED_NODES = 50
 
@@ -40,9 +41,13 @@ def feature_axis(output: Tensor) -> int | None:
         edge, axes = pending.pop(0)
         node, _ = edge
         if op_name(node).startswith(_CHANNELS_FIRST_PREFIXES):
-            found.add(axes[1] if shape_of(edge)[1] > 1 else None)
+            found.add(axes[1] if shape_of(edge)[1] > 1 or output.ndim > 3 else None)
         elif op_name(node) in ("Addmm", "Mm"):
             found.add(axes[1] if shape_of(edge)[1] > 1 and _is_linear_layer(node) else None)
+        elif op_name(node) == "Bmm" and shape_of(edge)[0] == 1:  # as einsum multiplies by a weight
+            for slot, (operand, _) in operands(node).items():
+                if _is_parameter(operand) and shape_of(edge)[1 + slot] > 1:
+                    found.add(axes[1 + slot])
         elif op_name(node) and op_name(node) not in _OPAQUE_OPS:
             pending += _operands_with_axes(edge, axes)
 
@@ -64,6 +69,12 @@ def _operands_with_axes(edge: Edge, axes: _AxisMap) -> list[tuple[Edge, _AxisMap
             followed.append((operand, [axes[order.index(axis)] for axis in range(len(shape))]))
         elif name in _RESHAPING_OPS:
             followed.append((operand, _axes_before_reshape(operand_shape, shape, axes)))
+        elif name in _REDUCING_OPS and shape and (dims := saved(node, "dim", None)) is not None:
+            followed.append((operand, _axes_before_reduction(len(operand_shape), dims, axes)))
+        elif name == "Stack":
+            new_axis = normalize_dim(saved(node, "dim"), len(shape))
+            if axes[new_axis] is None:  # or it may be the classes, as with the logits -z and z
+                followed.append((operand, axes[:new_axis] + axes[new_axis + 1 :]))
         elif operand_shape == shape or (name in _RESIZING_OPS and len(operand_shape) == len(shape)):
             followed.append((operand, axes))
     return followed
@@ -75,6 +86,14 @@ def _axes_before_reshape(before: torch.Size, after: torch.Size, axes: _AxisMap) 
     return [surviving.get((math.prod(before[:axis]), size)) for axis, size in enumerate(before)]
 
 
+def _axes_before_reduction(ndim: int, dims: int | tuple[int, ...], axes: _AxisMap) -> _AxisMap:
+    reduced = {normalize_dim(dim, ndim) for dim in ((dims,) if isinstance(dims, int) else dims)}
+    if len(axes) == ndim:  # with keepdim
+        return [None if axis in reduced else axes[axis] for axis in range(ndim)]
+    remaining = iter(axes)
+    return [None if axis in reduced else next(remaining) for axis in range(ndim)]
+
+
 def _is_linear_layer(product: Node) -> bool:
     """Whether a product has a weight on its right, selected or not, so that its columns are features."""
     (left, _), (right, _) = product.next_functions[-2:]
@@ -82,7 +101,7 @@ def _is_linear_layer(product: Node) -> bool:
 
 
 def _is_parameter(node: Node) -> bool:
-    while op_name(node) in ("T", "Transpose", "Permute", "ToCopy", "WeightNormInterface"):
+    while op_name(node) in {"T", "Transpose", "Permute", "ToCopy", "WeightNormInterface", *_RESHAPING_OPS}:
         node, _ = node.next_functions[0]
     return hasattr(node, "variable")
 

@@ -5,8 +5,9 @@ Padding after it does neither. But some models read their last position, and nee
 """
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import combinations, islice
 from typing import Any, Self
 
 import torch
@@ -21,7 +22,11 @@ from infometric.model.roles import (
     LABEL_KEYS,
     SHIFTED_LABELS_KEY,
     are_class_indices,
+    tensor_at,
 )
+
+_DECODER_MASK = "decoder_attention_mask"
+_MAX_GUESSES = 16  # enough for any four entries
 
 
 @dataclass(frozen=True)
@@ -77,17 +82,36 @@ class LeftPadded:
             self.batch, {key: value[:, start:] for key, value in self._per_token_entries().items()}
         )
 
-    def test_row(self) -> Self | None:
-        """The row with the most padding at its start, of those that predict something, if there are any."""
+    def test_rows(self) -> Iterator[Self]:
+        """The rows that start with padding and predict something, from the most padded to the least."""
         predicts = (self._mask != 0).sum(1).cpu() > int(self.conventions.is_causal)
         for key, value in self._per_token_entries().items():
             if key in self.label_keys and value.ndim == 2 and are_class_indices(value):
                 predicts &= (value != IGNORE_INDEX).any(1).cpu()
         padding = self._padding.cpu() * predicts
-        if not padding.any():
-            return None
-        row = select_examples(self.batch, [int(padding.argmax())], len(padding), axis=0)
-        return replace(self, batch=row)
+        for index in padding.argsort(descending=True)[: int(padding.count_nonzero())].tolist():
+            yield replace(self, batch=select_examples(self.batch, [index], len(padding), axis=0))
+
+    def readings_of_integers(self) -> Iterator[tuple[Self, Any]]:
+        """A row with and without its padding, for each guess at which `index_keys` do hold indices.
+
+        Indices move with their tokens. Other integers are the same in both, but are kept within the shorter
+        row in case the guess is wrong: on a GPU, an index out of range ends the process.
+        """
+        start, end = int(self._padding), self._mask.shape[1]
+
+        def moved(value: Any) -> Any:
+            return _map_integers(value, lambda x: x.where((x < start) | (x > end), x - start))
+
+        def in_range(value: Any) -> Any:
+            return _map_integers(value, lambda x: x.where(x > end, x.clamp_max(end - start - 1)))
+
+        entries = {key: self.batch[key] for key in self.index_keys()}
+        guesses = (keys for count in range(len(entries) + 1) for keys in combinations(entries, count))
+        for indices in islice(guesses, _MAX_GUESSES):
+            others = {key: in_range(value) for key, value in entries.items() if key not in indices}
+            row = replace(self, batch=_updated(self.batch, others))
+            yield row, _updated(row.unpadded(), {key: moved(entries[key]) for key in indices})
 
     def has_gaps(self) -> bool:
         """Whether some row has masked tokens between others."""
@@ -143,10 +167,88 @@ class LeftPadded:
         return entries
 
 
+@dataclass(frozen=True)
+class LeftPaddedTargets(LeftPadded):
+    """The same for the targets of an encoder-decoder, which a collator pads on the side of the inputs."""
+
+    @classmethod
+    def find(cls, batch: Mapping[str, Any], conventions: ModelConventions) -> Self | None:
+        """The batch, if some of its targets start with padding."""
+        if not conventions.is_encoder_decoder:
+            return None
+        mask = tensor_at(batch, _DECODER_MASK)
+        labels = tensor_at(batch, "labels")
+        if mask is None and labels is not None and labels.ndim == 2 and are_class_indices(labels):
+            mask = labels != IGNORE_INDEX
+        if mask is None or mask.ndim != 2 or not mask.numel() or mask[:, 0].all():
+            return None
+        found = cls(batch, _DECODER_MASK, (*LABEL_KEYS, SHIFTED_LABELS_KEY), conventions)
+        # The user's code may give the decoder other tokens, where the labels only leave out a prompt.
+        has_other_tokens = any(getattr(batch[key], "shape", None) == mask.shape for key in found.index_keys())
+        may_be_prompt = has_other_tokens and batch.keys().isdisjoint((_DECODER_MASK, "decoder_input_ids"))
+        return found if found._padding.any() and not may_be_prompt else None
+
+    def with_position_ids(self) -> Any:
+        """The batch as it is, since a decoder takes no positions."""
+        return self.as_given()
+
+    def index_keys(self) -> list[str | int]:
+        """The other entries that hold integers, except for the encoder's."""
+        encoder_keys = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
+        return [key for key in super().index_keys() if key not in encoder_keys]
+
+    @property
+    def _mask(self) -> Tensor:
+        if (mask := tensor_at(self.batch, _DECODER_MASK)) is not None:
+            return mask
+        is_real: Tensor = self.batch["labels"] != IGNORE_INDEX
+        ids = tensor_at(self.batch, "decoder_input_ids")
+        if ids is None or ids.shape != is_real.shape:
+            return is_real
+        # A token without a label is still an input, unless the decoder gets padding in its place.
+        is_input = ids[:, 1:].to(is_real.device) != self._pad_token_id
+        return is_real | torch.nn.functional.pad(is_input, (0, 1))
+
+    @property
+    def _pad_token_id(self) -> int:
+        pad_token_id = self.conventions.pad_token_id
+        return IGNORE_INDEX if pad_token_id is None else pad_token_id
+
+    def _per_token_entries(self) -> dict[Any, Tensor]:
+        shape = self._mask.shape
+        entries = {
+            key: value
+            for key, value in self.batch.items()
+            if (key in self.label_keys or key.startswith("decoder_"))
+            and isinstance(value, Tensor)
+            and value.shape[:2] == shape
+        }
+        if (ids := entries.get("decoder_input_ids")) is not None:
+            # Inputs that were made by shifting the labels have their start token before the padding.
+            is_first = torch.arange(shape[1], device=ids.device) == self._padding.to(ids.device)[:, None]
+            entries["decoder_input_ids"] = ids[:, :1].where(is_first & (ids == self._pad_token_id), ids)
+        return entries
+
+
+def with_first_tokens_masked_and_cut(batch: Mapping[str, Any]) -> tuple[Any, Any]:
+    """An example of several texts, ``(1, N, T)``, with its first tokens as padding, and without them."""
+    mask = batch["attention_mask"].clone()
+    mask[..., 0] = 0
+    masked = _updated(batch, {"attention_mask": mask})
+    per_token = [key for key, value in batch.items() if getattr(value, "shape", ())[:3] == mask.shape]
+    return masked, _updated(batch, {key: batch[key][:, :, 1:] for key in per_token})
+
+
 def _holds_integers(value: Any) -> bool:
     if isinstance(value, list):
-        return any(type(item) is int for item in value)
+        return bool(value) and all(type(item) is int for item in value)
     return isinstance(value, Tensor) and not value.is_floating_point() and value.dtype != torch.bool
+
+
+def _map_integers(value: Tensor | list[int], function: Callable[[Tensor], Tensor]) -> Tensor | list[int]:
+    if isinstance(value, list):
+        return function(torch.tensor(value, device="cpu")).tolist()
+    return function(value.long()).to(value.dtype)
 
 
 def _updated(batch: Any, entries: Mapping[Any, Any]) -> Any:

@@ -7,7 +7,7 @@ user's ``forward``, the first batch that needs a choice is tested: an example is
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,8 +19,7 @@ from infometric.model import examples as collation
 from infometric.model.batches import select_examples
 from infometric.model.conventions import ModelConventions
 from infometric.model.examples import Examples, is_token_sequence, tokens_of
-from infometric.model.label_checks import LabelChecks
-from infometric.model.left_padding import LeftPadded
+from infometric.model.left_padding import LeftPadded, LeftPaddedTargets, with_first_tokens_masked_and_cut
 from infometric.model.packing import (
     BOUNDARY_KEYS,
     boundaries_of_one_text,
@@ -30,10 +29,19 @@ from infometric.model.packing import (
 )
 from infometric.model.roles import BatchRoles, tensor_at, tokens_key
 
-_UNTESTED_NOTE = (
-    "The batches are padded on the left, and the model could not be run on an example without its padding. "
-    "If the padding changes its outputs, as with absolute positions, pad on the right."
-)
+# The ways to run a batch that is padded on the left, as methods of `LeftPadded`.
+_METHODS_IN_PLACE = ("with_position_ids", "as_given")
+_METHODS = ("padded_on_right", *_METHODS_IN_PLACE)
+
+
+class _Fix(NamedTuple):
+    """A tested way to run batches that are padded on the left."""
+
+    method: str
+    labels_follow_tokens: bool = True
+
+    def apply(self, padded: LeftPadded) -> Any:
+        return getattr(replace(padded, labels_follow_tokens=self.labels_follow_tokens), self.method)()
 
 
 class Trial(NamedTuple):
@@ -54,34 +62,26 @@ class BatchPreparer:
     Args:
         conventions: The model's conventions.
         has_forward: Whether the user's ``forward`` calls the model.
-        try_run: Runs a batch of one example; None if the model fails on it.
+        run: Runs a batch as a test.
         agree: Whether two trials are equal up to rounding.
-        checks: The run's checks on labels and masks.
-        notes: The result's notes.
     """
 
     def __init__(
         self,
         conventions: ModelConventions,
         has_forward: bool,
-        try_run: Callable[[Any], Trial | None],
+        run: Callable[[Any], Trial],
         agree: Callable[[Trial, Trial], bool],
-        checks: LabelChecks,
-        notes: list[str],
     ) -> None:
         self._conventions = conventions
         self._has_forward = has_forward
-        self._try_run = try_run
+        self._run = run
         self._agree = agree
-        self._checks = checks
-        self._notes = notes
         self._calls_transformers = conventions.is_hugging_face and not has_forward
         self._ignores_right_padding: bool | None = None
-        self._left_padding_fix: Callable[[LeftPadded], Any] | None = None
-        self._labels_follow_tokens = True
+        self._fixes: dict[type[LeftPadded], _Fix] = {}
+        self._choices_ignore_left_padding = False
         self._masks_missing_values = False
-        self._is_padded_on_right = False
-        self._has_other_padding = False
 
     def __call__(self, batch: Any, roles_of: Callable[[Any], BatchRoles]) -> Iterator[Any]:
         """The batches to run in place of ``batch``. Usually that is just the batch itself."""
@@ -142,7 +142,11 @@ class BatchPreparer:
         yield from self._collate_texts(texts, len(rows) * max(len(tokens_of(row)) for row in rows), like)
 
     def _prepare_mapping(self, batch: Mapping[str, Any]) -> Iterator[Any]:
-        attention = self._read_attention_mask(batch)
+        if targets := LeftPaddedTargets.find(batch, self._conventions):
+            batch = self._apply_tested_fix(targets)
+        self._check_padding_of_choices(batch)
+
+        attention = _attention_mask_on_cpu(batch)
         unpacked = None
         if may_be_packed(batch, attention):
             unpacked = unpack_batch(batch, self._conventions.pad_token_id)
@@ -167,34 +171,10 @@ class BatchPreparer:
             )
 
         joined = {**encoding, "labels": labels}
-        try_run = self._try_run
+        run = self._run
         with ExitStack() as stack:
-            set_temporarily(stack, self, "_try_run", lambda trial: try_run(nest(trial)))
+            set_temporarily(stack, self, "_run", lambda trial: run(nest(trial)))
             return [batch if part is joined else nest(part) for part in self._prepare_mapping(joined)]
-
-    def _read_attention_mask(self, batch: Mapping[str, Any]) -> Tensor | None:
-        """A batch's mask ``(B, T)`` on the CPU; None if it has none, or if it need not be read.
-
-        A copy from an accelerator is a host synchronisation. So once a batch there has shown that the data is
-        padded on the right, later ones are only checked for that.
-        """
-        attention = tensor_at(batch, "attention_mask")
-        if attention is None or attention.ndim != 2 or not attention.numel():
-            return None
-        if attention.is_cpu:
-            return attention
-        if self._is_padded_on_right:
-            self._checks.refuse_if_any(
-                _is_left_padded_or_packed(attention),
-                "An attention mask has padding on the left or packed texts, unlike the earlier ones.",
-                remedy="Pad all batches in the same way, or leave them on the CPU.",
-            )
-            return None
-
-        attention = attention.cpu()
-        self._has_other_padding = self._has_other_padding or bool(_is_left_padded_or_packed(attention).any())
-        self._is_padded_on_right = not (self._has_other_padding or attention.all())
-        return attention
 
     def _collate_texts(self, texts: Sequence[Any], max_tokens: int, like: Mapping[str, Any]) -> Iterator[Any]:
         """Batches of at most ``max_tokens``. ``like`` has the texts' boundaries, if they were packed."""
@@ -247,38 +227,100 @@ class BatchPreparer:
         if self._masks_missing_values:  # which are no padding, so the others keep their positions
             return batch
 
-        if self._left_padding_fix is None:
-            row = padded.test_row()
-            if row is None:  # the padding is before nothing that counts
-                return padded.as_given()
-            self._left_padding_fix = self._choose_left_padding_fix(row)
-        return self._left_padding_fix(replace(padded, labels_follow_tokens=self._labels_follow_tokens))
+        return self._apply_tested_fix(padded)
 
-    def _choose_left_padding_fix(self, row: LeftPadded) -> Callable[[LeftPadded], Any]:
-        """The first way to run a row that gives the outputs of its example alone."""
-        # Code that reads indices of tokens fails without them, and is then not run on tokens that have moved.
-        testable = row if self._calls_transformers else row.without(row.index_keys())
-        alone = self._try_run(testable.unpadded())
-        if alone is None:
-            return self._untested_left_padding_fix(row)
+    def _apply_tested_fix(self, padded: LeftPadded) -> Any:
+        fix = self._fixes.get(type(padded)) or self._choose_left_padding_fix(padded)
+        if fix is None:
+            return padded.as_given()
+        self._fixes[type(padded)] = fix
+        return fix.apply(padded)
 
-        for fix in (LeftPadded.padded_on_right, LeftPadded.with_position_ids, LeftPadded.as_given):
-            trial = self._try_run(fix(testable))
-            if trial is not None and self._agree(trial, alone):
-                self._labels_follow_tokens = trial.positions != alone.positions
-                return fix
-        raise DataError(
-            "The batch is padded on the left, and an example's outputs differ from those without padding, "
-            "even if that is moved to the right.\nHave the model apply the attention mask, or give batches "
-            "without padding. If the padding is meant to be a part of the input, give the mask another name, "
-            "and pass it on in forward=lambda model, batch: (output, mask)."
-        )
+    def _check_padding_of_choices(self, batch: Mapping[str, Any]) -> None:
+        """Refuse left padding in examples of several texts, ``(B, N, T)``, if it changes their outputs."""
+        ids, mask = tensor_at(batch, "input_ids"), tensor_at(batch, "attention_mask")
+        if ids is None or mask is None or mask.ndim != 3 or mask.shape != ids.shape or not mask.numel():
+            return
+        if self._choices_ignore_left_padding:
+            return
+        is_padded = (mask[..., 0] < mask.amax(2)).any(1)
+        if not is_padded.any():
+            return
 
-    def _untested_left_padding_fix(self, row: LeftPadded) -> Callable[[LeftPadded], Any]:
-        self._notes.append(_UNTESTED_NOTE)
-        if self._conventions.is_causal and self._try_run(row.with_position_ids()) is not None:
-            return LeftPadded.with_position_ids
-        return LeftPadded.as_given
+        # The texts of an example differ in length, so they cannot all lose their padding. One token can go.
+        example = select_examples(batch, [int(is_padded.int().argmax())], len(mask), axis=0)
+        masked, cut = map(self._try_run, with_first_tokens_masked_and_cut(example))
+        if masked is None or cut is None or not self._agree(masked, cut):
+            raise _left_padding_error()
+        self._choices_ignore_left_padding = True
+
+    def _choose_left_padding_fix(self, padded: LeftPadded) -> _Fix | None:
+        """A way to run rows that gives their examples' own outputs; None if no padded row counts."""
+        for row in padded.test_rows():
+            # Code that reads indices of tokens fails without them, and must not see tokens that have moved.
+            plain = row if self._calls_transformers else row.without(row.index_keys())
+            alone = self._try_run(plain.unpadded())
+            if alone is None:
+                fix = self._fix_without_moving(row)
+            elif alone.scored.numel():
+                fix = self._first_to_agree(_METHODS, plain, alone)
+            else:
+                continue
+
+            if fix is None:
+                self._run(padded.batch)  # if the model fails anyway, its own error is the one to show
+                raise _left_padding_error()
+            return fix
+        return None
+
+    def _fix_without_moving(self, row: LeftPadded) -> _Fix | None:
+        """A way to run a row for code that needs its other integers, or its length."""
+        needs_length = True
+        for padded, unpadded in row.readings_of_integers():
+            if (alone := self._try_run(unpadded)) is not None:
+                needs_length = False
+                if fix := self._first_to_agree(_METHODS_IN_PLACE, padded, alone):
+                    return fix
+        if not needs_length:
+            return None
+
+        if not (self._has_forward or self._conventions.is_hugging_face or self._conventions.is_causal):
+            return _Fix("as_given")  # the model has no outputs without padding
+        moved = self._try_run(row.padded_on_right())
+        if moved is None or (fix := self._first_to_agree(_METHODS_IN_PLACE, row, moved)) is None:
+            return None
+        return _Fix(fix.method, labels_follow_tokens=moved.positions > 1)
+
+    def _first_to_agree(self, methods: Sequence[str], row: LeftPadded, expected: Trial) -> _Fix | None:
+        if not expected.scored.numel():
+            return None
+        for method in methods:
+            trial = self._try_run(_Fix(method).apply(row))
+            if trial is not None and self._agree(trial, expected):
+                return _Fix(method, labels_follow_tokens=trial.positions != expected.positions)
+        return None
+
+    def _try_run(self, batch: Any) -> Trial | None:
+        with suppress(Exception):
+            return self._run(batch)
+        return None
+
+
+def _left_padding_error() -> DataError:
+    return DataError(
+        "The batch is padded on the left, and no way was found to run it that gives an example the outputs "
+        "that it has without padding.\nPad on the right, or have the model apply the batch's attention_mask "
+        "and position_ids. If the padding is meant to be a part of the input, give the mask another name, "
+        "and pass it on in forward=lambda model, batch: (output, mask)."
+    )
+
+
+def _attention_mask_on_cpu(batch: Mapping[str, Any]) -> Tensor | None:
+    """A batch's mask ``(B, T)``, if it has one. All the tests on it then cost one host synchronisation."""
+    attention = tensor_at(batch, "attention_mask")
+    if attention is None or attention.ndim != 2 or not attention.numel():
+        return None
+    return attention.cpu()
 
 
 def _is_encoding_with_labels(batch: Any) -> bool:
@@ -296,12 +338,7 @@ def _is_left_padded(batch: Mapping[str, Any], attention: Tensor) -> bool:
         return False
     tokens = tensor_at(batch, tokens_key(batch))
     is_about_tokens = tokens is None or tokens.shape[:2] == attention.shape
-    return is_about_tokens and bool(_is_left_padded_or_packed(attention).any())
-
-
-def _is_left_padded_or_packed(attention: Tensor) -> Tensor:
-    """Whether each row of a mask starts with less than its largest value."""
-    return attention[:, 0] < attention.amax(1)
+    return is_about_tokens and bool((attention[:, 0] < attention.amax(1)).any())
 
 
 def _in_class_of(batch: Mapping[str, Any], entries: dict[str, Any]) -> Mapping[str, Any]:

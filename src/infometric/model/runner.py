@@ -220,16 +220,16 @@ class ModelRunner:
             if head.ndim > family.event_ndim:
                 self._validator.validate(head, family, labels=None, head=index)
 
-    def _try_run(self, batch: Any) -> Trial | None:
-        """The output for a batch of one example that was made as a test; None if the model fails on it."""
+    def _run_trial(self, batch: Any) -> Trial:
+        """The output for a batch that was made as a test."""
         with ExitStack() as stack:
             if self._helpers is None:
                 stack.enter_context(self.eval_context({}))
-            with compat.preserve_versions(self._model_tensors), suppress(Exception):
-                output = self._evaluate(batch, LabelChecks(), weights=None)
-                values = output.values.detach()
-                return Trial(values if output.mask is None else values[output.mask][None], values.shape[1])
-        return None
+            stack.enter_context(compat.preserve_versions(self._model_tensors))
+            set_temporarily(stack, self, "_has_position_weights", self.weights is not None)
+            output = self._evaluate(batch, LabelChecks(), weights=None)
+        values = output.values.detach()
+        return Trial(values if output.mask is None else values[output.mask][None], values.shape[1])
 
     def _trials_agree(self, first: Trial, second: Trial) -> bool:
         if first.scored.shape != second.scored.shape or not first.scored.numel():
@@ -369,9 +369,7 @@ class ModelRunner:
     @cached_property
     def _preparer(self) -> BatchPreparer:
         has_forward = self.forward is not None
-        return BatchPreparer(
-            self._conventions, has_forward, self._try_run, self._trials_agree, self._label_checks, self.notes
-        )
+        return BatchPreparer(self._conventions, has_forward, self._run_trial, self._trials_agree)
 
     @cached_property
     def _validator(self) -> OutputValidator:

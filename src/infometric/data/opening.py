@@ -109,8 +109,8 @@ def open_data(
         raise ArgumentError(
             Phrase("{option} is for files, and data is not a path.\nLeave it out.", option=option)
         )
-    elif isinstance(data, str):
-        reader = StructuredReader(HubRows(data, whole), options)
+    elif isinstance(data, str | os.PathLike):
+        reader = StructuredReader(HubRows(os.fspath(data), whole), options)
     else:
         reader = _iterable_reader(data, options)
     return check_records(reader, limit)

@@ -13,6 +13,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import infometric as im
+from infometric.hf.marks import MarkedChat
 from tests.hf.tiny import chat
 
 
@@ -135,6 +136,17 @@ def test_reasoning_that_is_kept_only_in_the_last_turn():
 )
 def test_an_answer_that_is_blank_or_ends_itself(content, expected):
     assert shown(PLAIN, chat("a", content, "c", "d")).startswith(f"<s>user:a</s><s>assistant:{expected}<s>")
+
+
+def test_an_answer_that_is_trimmed_to_nothing_ends_with_its_turn():
+    template = turns("{{ m.content | trim }}", "<end>\n")
+    assert shown(template, chat("a", " ", "c")) == "<s>user:a<end>\n<s>assistant:[[<end>]]\n<s>user:c<end>\n"
+
+
+def test_digits_in_a_text_are_not_taken_for_marks():
+    digits = f"{MarkedChat([], str).spare_mark[:-1]}5"
+    assert shown(PLAIN, chat(digits, "b")) == f"<s>user:{digits}</s><s>assistant:[[b</s>]]"
+    assert shown(PLAIN, chat("a", digits)) == f"<s>user:a</s><s>assistant:[[{digits}</s>]]"
 
 
 def test_a_result_of_numbers_ends_a_call_that_has_no_end_token():

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from infometric.data.chats import has_text
 from infometric.data.messages import Message
-from infometric.hf.marks import SPARE_MARK, SPARE_NUMBER, MarkedChat, Rendering, without_results
+from infometric.hf.marks import SPARE_NUMBER, MarkedChat, Rendering, without_results
 
 
 class Stretch(NamedTuple):
@@ -118,7 +118,10 @@ class AnswerFinder:
     def _header(self, answer: int, gap: int) -> int | None:
         """How many of a gap's characters would also precede a plain reply in the answer's place."""
         messages = self._messages
-        replied = [*messages[:answer], _plain_message("assistant", like=messages[answer])]
+        replied = [
+            *messages[:answer],
+            _plain_message("assistant", self._chat.spare_mark, like=messages[answer]),
+        ]
         # The user's later turns stay, as they decide whether a template keeps an answer's reasoning.
         later = (index for index in range(answer + 1, len(messages)) if messages[index]["role"] == "user")
         rest = messages[next(later, len(messages)) :]
@@ -140,7 +143,7 @@ class AnswerFinder:
         length = _common_prefix_length(self._text_of(gap), ending)
         if answer == len(self._messages) - 1:
             # Some templates end every chat with the header of a next turn.
-            question = _plain_message("user", like=self._messages[0])
+            question = _plain_message("user", self._chat.spare_mark, like=self._messages[0])
             continued = self._rest_of(self._chat.render([*self._messages, question]), gap)
             if continued is not None:
                 length = _common_prefix_length(ending[:length], continued)
@@ -160,10 +163,10 @@ class AnswerFinder:
         return None if start is None else other.text[start:]
 
 
-def _plain_message(role: str, like: Message) -> Message:
-    """A message that says only the spare mark, with its content in the same form as another's."""
+def _plain_message(role: str, text: str, like: Message) -> Message:
+    """A message that says only this text, with its content in the same form as another's."""
     has_parts = isinstance(like.get("content"), list)
-    message = {"role": role, "content": [{"type": "text", "text": SPARE_MARK}] if has_parts else SPARE_MARK}
+    message = {"role": role, "content": [{"type": "text", "text": text}] if has_parts else text}
     return message | {"name": like["name"]} if "name" in like else message
 
 

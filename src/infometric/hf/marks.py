@@ -7,6 +7,7 @@ the chat's own. A mark that the template does react to, as with ``content.starts
 
 import re
 from collections.abc import Callable, Collection, Sequence
+from itertools import count
 from typing import Any, NamedTuple
 
 from infometric.core.errors import DataError
@@ -15,13 +16,11 @@ from infometric.data.messages import Message
 #: Applies the template, or raises `DataError`.
 Render = Callable[[list[Message]], str]
 
-# A mark is made of digits, which no escaping or change of case alters: a fixed prefix, and its own number.
-_PREFIX = "98071634525"
-_MARK = re.compile(rf"{_PREFIX}(\d{{8}})")
+# A mark is made of digits, which no escaping or change of case alters: a prefix, and its own number.
+_FIRST_PREFIX = 98071634525
 
-#: A mark that is of no message.
+#: The number of a mark that is of no message.
 SPARE_NUMBER = 0
-SPARE_MARK = f"{_PREFIX}{SPARE_NUMBER:08}"
 
 # Templates look these up or compare them, and do not just print them.
 _IDENTIFIER = re.compile(r"role|type|id|.*_(id|type)")
@@ -64,6 +63,7 @@ class MarkedChat:
         messages: The messages, with the marks that leave the text as it is.
         marks: Those of the marks that the template prints, each with its position, in the text's order.
         left_out: The indices of the messages that have strings, none of which the template prints.
+        spare_mark: The digits of the mark with `SPARE_NUMBER`.
 
     Raises:
         DataError: The template refuses the chat.
@@ -74,12 +74,16 @@ class MarkedChat:
         self._render = render
         self.text = render(messages)
 
-        self.messages, every_mark = _insert_marks(messages, kept=None)
+        taken = self.text + repr(messages)
+        self._prefix = next(prefix for prefix in map(str, count(_FIRST_PREFIX)) if prefix not in taken)
+        self.spare_mark = f"{self._prefix}{SPARE_NUMBER:08}"
+
+        self.messages, every_mark = _insert_marks(messages, self._prefix, kept=None)
         kept = every_mark
         rendering = self.render(self.messages)
         if rendering is None or rendering.text != self.text:
             kept = self._harmless([], every_mark)
-            self.messages, _ = _insert_marks(messages, set(kept))
+            self.messages, _ = _insert_marks(messages, self._prefix, set(kept))
             rendering = self.render(self.messages)
 
         positions = rendering.positions if rendering else {}
@@ -93,7 +97,7 @@ class MarkedChat:
     def render(self, messages: list[Message]) -> Rendering | None:
         """Render messages that have marks. None if the template refuses them."""
         try:
-            first, *rest = _MARK.split(self._render(messages))
+            first, *rest = re.split(rf"{self._prefix}(\d{{8}})", self._render(messages))
         except DataError:
             return None
 
@@ -107,7 +111,7 @@ class MarkedChat:
     def _harmless(self, kept: list[Mark], candidates: Sequence[Mark]) -> list[Mark]:
         """Add to ``kept`` those candidates that do not change the text, found by bisection."""
         together = [*kept, *candidates]
-        messages, _ = _insert_marks(self._unmarked, set(together))
+        messages, _ = _insert_marks(self._unmarked, self._prefix, set(together))
         rendering = self.render(messages)
         if rendering is not None and rendering.text == self.text:
             return together
@@ -134,25 +138,31 @@ def _is_result_part(value: Any) -> bool:
     return isinstance(value, dict) and _RESULT.fullmatch(str(value.get("type"))) is not None
 
 
-def _insert_marks(messages: list[Message], kept: Collection[Mark] | None) -> tuple[list[Message], list[Mark]]:
+def _insert_marks(
+    messages: list[Message], prefix: str, kept: Collection[Mark] | None
+) -> tuple[list[Message], list[Mark]]:
     """A copy of the messages with the marks in ``kept``, or with all. Also all the marks that there are."""
     marks: list[Mark] = []
 
     def digits(mark: Mark) -> str:
-        return f"{_PREFIX}{mark.number:08}" if kept is None or mark in kept else ""
+        return f"{prefix}{mark.number:08}" if kept is None or mark in kept else ""
 
     def insert(value: Any, index: int, by_assistant: bool, is_argument: bool = False) -> Any:
         if isinstance(value, list):
             return [insert(entry, index, by_assistant, is_argument) for entry in value]
         if isinstance(value, dict):
             marked = dict(value)
-            count = len(marks)
+            earlier = len(marks)
             for key, entry in value.items():
                 is_result = not is_argument and bool(_RESULT.fullmatch(key) or _is_result_part(value))
                 if not _IDENTIFIER.fullmatch(key):
                     is_own = by_assistant and not is_result
                     marked[key] = insert(entry, index, is_own, is_argument or key == "arguments")
-            if by_assistant or len(marks) > count or any(isinstance(entry, str) for entry in value.values()):
+            if (
+                by_assistant
+                or len(marks) > earlier
+                or any(isinstance(entry, str) for entry in value.values())
+            ):
                 return marked
             # A result such as {"temperature": 21.5} has no strings but its keys.
             return {insert(key, index, by_assistant): entry for key, entry in marked.items()}

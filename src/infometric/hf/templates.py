@@ -104,11 +104,11 @@ class ChatEncoder:
             return range(0)
         closing = tokens.within(stretch.end, stretch.end + stretch.closing)
         stop = max((index + 1 for index in closing if not tokens.is_blank(index)), default=gap.start)
-        specials = [index for index in gap if tokens.ids[index] in self._special_ids]
 
-        if stop - 1 not in specials:
+        if tokens.ids[stop - 1] not in self._special_ids:
             # The turn may end with a token that depends on what follows, such as the next speaker's.
-            following = next((index for index in specials if index >= stop), None)
+            later = range(stop, gap.stop)
+            following = next((index for index in later if tokens.ids[index] in self._special_ids), None)
             if following and (not stretch.is_closed or all(map(tokens.is_blank, range(stop, following)))):
                 stop = following + 1
 

@@ -1,21 +1,29 @@
 """Pick the examples that the Fisher is computed on, and batch them."""
 
+import logging
 import math
+from bisect import bisect
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from infometric.core.errors import DataError
-from infometric.data.records import Record
+from infometric.core.wording import Option, Phrase
+from infometric.data.records import Record, format_count
 from infometric.hf.batches import Collate, ExampleCounts
 from infometric.hf.preprocessing import PreparedData
 from infometric.model.roles import IGNORE_INDEX
 from infometric.quantization.request import TOKENS_PER_BATCH
 
+logger = logging.getLogger(__name__)
+
 _MIN_POOL_SIZE = 4096
 _TOKENS_PER_POOLED_EXAMPLE = 8
+_TOLERATED_EXCESS = 1.25  # of the budget, up to which all examples stay whole
+_MIN_SHARE = 64  # scored tokens
 
 
 class _TokenizedExample(NamedTuple):
@@ -30,6 +38,9 @@ class CalibrationBatches:
     The examples are sorted by length, which leaves little padding. It also balances the Fisher's replicates
     (the groups of examples that the bootstrap resamples): examples are dealt to them in turn, so each gets
     about the same number of tokens.
+
+    If a causal model's sample is far over the budget, its longest examples end after an equal share of scored
+    tokens. Each of those keeps all that precedes it, and no example loses its answer.
 
     Args:
         data: All examples that have been read.
@@ -52,6 +63,13 @@ class CalibrationBatches:
         pool = [_tokenize(record, data.collate) for row, record in enumerate(data.records) if row in rows]
         sample = _evenly_spaced(pool, token_budget, min_examples)
 
+        self._share = None
+        if token_budget is not None and data.preprocessing.head == "causal-lm":
+            self._share = _equal_share([example.scored_tokens for example in sample], token_budget)
+        if self._share is not None:
+            _log_share(sample, self._share)
+            sample = [_tokenize(example.record, data.collate, self._share) for example in sample]
+
         self.examples = len(sample)
         self.tokens = sum(example.scored_tokens for example in sample)
         self.has_all_examples = len(sample) == total
@@ -68,7 +86,7 @@ class CalibrationBatches:
     def __iter__(self) -> Iterator[Any]:
         self.counts = ExampleCounts()
         for records in self._batches:
-            yield self._collate(records, self.counts)
+            yield _end_after(self._collate(records, self.counts), self._share)
 
 
 def pool_size(token_budget: int) -> int:
@@ -76,12 +94,53 @@ def pool_size(token_budget: int) -> int:
     return max(_MIN_POOL_SIZE, token_budget // _TOKENS_PER_POOLED_EXAMPLE)
 
 
-def _tokenize(record: Record, collate: Collate) -> _TokenizedExample:
-    batch = collate([record], ExampleCounts())
-    attended = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
-    scored = batch["labels"] != IGNORE_INDEX if "labels" in batch else attended
-    scored_tokens = int(scored[:, 1:].sum())  # nothing predicts the first token
-    return _TokenizedExample(record, int(attended.sum()), scored_tokens)
+def _tokenize(record: Record, collate: Collate, share: int | None = None) -> _TokenizedExample:
+    batch = _end_after(collate([record], ExampleCounts()), share)
+    return _TokenizedExample(record, int(_attended(batch).sum()), int(_scored(batch).sum()))
+
+
+def _attended(batch: dict[str, Tensor]) -> Tensor:
+    return batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
+
+
+def _scored(batch: dict[str, Tensor]) -> Tensor:
+    scored = batch["labels"] != IGNORE_INDEX if "labels" in batch else _attended(batch).clone()
+    scored[:, :1] = False  # nothing predicts the first token
+    return scored
+
+
+def _equal_share(scored_tokens: list[int], token_budget: int) -> int | None:
+    """The most scored tokens that an example may have, for all to fit the budget. None if all stay whole."""
+    if sum(scored_tokens) <= _TOLERATED_EXCESS * token_budget:
+        return None
+    shares = range(1, max(scored_tokens))
+    share = bisect(shares, token_budget, key=lambda share: sum(min(count, share) for count in scored_tokens))
+    share = max(share, _MIN_SHARE)
+    return share if share in shares else None
+
+
+def _end_after(batch: dict[str, Tensor], share: int | None) -> dict[str, Tensor]:
+    """Change a batch in place, so that no example goes on beyond ``share`` scored tokens."""
+    if share is None:
+        return batch
+    scored = _scored(batch)
+    is_over = scored.cumsum(1) - scored.long() >= share
+    length = int((_attended(batch) & ~is_over).nonzero()[:, 1].max()) + 1
+    for key, values in batch.items():
+        if values.shape == is_over.shape:
+            batch[key] = values.masked_fill(is_over, IGNORE_INDEX if key == "labels" else 0)[:, :length]
+    return batch
+
+
+def _log_share(sample: list[_TokenizedExample], share: int) -> None:
+    logger.info(
+        Phrase(
+            "To keep to {option}, only the first {share} scored tokens are used of {examples}.",
+            option=Option("tokens"),
+            share=f"{share:,}",
+            examples=format_count(sum(example.scored_tokens > share for example in sample), "long example"),
+        )
+    )
 
 
 def _evenly_spaced(

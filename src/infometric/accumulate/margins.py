@@ -17,15 +17,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from infometric.accumulate.base import Replay
 from infometric.accumulate.chunks import GradientChunk
-from infometric.accumulate.diagonal import DiagonalAccumulator, require_sums
-from infometric.accumulate.moments import underflow_floor, with_sample_variance
-from infometric.accumulate.replicates import GROUP_SIZES
+from infometric.accumulate.error_bars import ErrorBarAccumulator, underflow_floor
+from infometric.accumulate.replicates import GROUP_SIZES, ReplicateGroups
 from infometric.accumulate.totals import TotalErrors, noise_table
 from infometric.core.errors import NonFiniteError
 from infometric.core.layout import Layout
-from infometric.core.numerics import RESCALE, float64_device, sum_dim_0, to_float64
+from infometric.core.numerics import RESCALE, float64_device, ldexp, sum_dim_0, to_float64
 from infometric.core.provenance import ErrorMode, Provenance
 from infometric.core.sums import RunningSum
 from infometric.core.wording import Phrase
@@ -48,7 +46,7 @@ _MOMENTS = "moments"  # (3, size), for `TotalErrors`
 _GROUP_MARGINS = "group margins"  # (groups, size)
 
 
-class MarginsAccumulator(DiagonalAccumulator):
+class MarginsAccumulator(ErrorBarAccumulator):
     """Accumulates the row and column sums of the squared gradients. Its `layout` is that of those sums.
 
     The estimator's variance bound for one element holds for such a sum too, but is far too loose. So where an
@@ -56,7 +54,6 @@ class MarginsAccumulator(DiagonalAccumulator):
     ``error="dataset"`` come from the sample variance between them, by `TotalErrors`.
     """
 
-    second_order = False
     checks_finite = True
 
     def __init__(self, layout: Layout, error: ErrorMode = None, replicates: int = 0) -> None:
@@ -66,10 +63,13 @@ class MarginsAccumulator(DiagonalAccumulator):
         margin_shapes = {}
         for name, (matrices, rows, columns) in self._stack_shapes.items():
             margin_shapes[name] = torch.Size([matrices * (rows + columns)])
-        super().__init__(replace(layout, shapes=margin_shapes), error, replicates)
+        super().__init__(replace(layout, shapes=margin_shapes), error)
 
         self._size = self.layout.size
+        self._groups = ReplicateGroups(self, replicates) if replicates else None
         self._margin_errors = TotalErrors(self, _MOMENTS, self._size)
+
+        # Indices are cut from this, since copying them to the device would be a wait.
         self._range = torch.arange(self._size + len(layout.shapes), device=float64_device(layout.device))
 
     def reduce(self, chunk: GradientChunk) -> GradientChunk:
@@ -101,18 +101,11 @@ class MarginsAccumulator(DiagonalAccumulator):
         self._require_finite()
         if self._has_sample_errors:
             self._margin_errors.close_batch(examples)
+        if self._groups:
+            self._groups.close_batch(examples)
         super().close_batch(examples)
 
-    def signals_and_variances(self) -> Tensor:
-        if self.error == "population":
-            _, second_moments, _ = self._flat(_MOMENTS, 3).total()
-        else:
-            second_moments = self._flat(_VARIANCE_BOUNDS).total()
-        both = torch.stack([self._flat(_MARGINS).total().square_(), second_moments]).cpu()
-        sums = torch.stack([piece.sum(1) for piece in self.layout.unflatten(both).values()], 1)
-        return with_sample_variance(sums, self.example_count, self.error)
-
-    def finalize(self, provenance: Provenance, *, in_place: bool = False) -> BlockDiagonal:
+    def finalize(self, provenance: Provenance) -> BlockDiagonal:
         means = self._flat(_MARGINS).total(1 / self.example_count)
         blocks = [
             MarginsBlock((name,), margins, self._stack_shapes[name])
@@ -139,12 +132,17 @@ class MarginsAccumulator(DiagonalAccumulator):
         spread = Uncertainty(trace_errors, group_sizes, group_means)
         return BlockDiagonal("margins", blocks, layout, provenance.noting(_RANK_ONE_NOTE), stderr, spread)
 
-    def conclude(self, provenance: Provenance, replay: Replay | None) -> BlockDiagonal:
-        return self.finalize(provenance)
-
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         super().load_state_dict(state)
         self._flatten_sums_by_parameter()
+
+    def _squared_norms_and_fourths(self) -> Tensor:
+        if self.error == "population":
+            _, second_moments, _ = self._flat(_MOMENTS, 3).total()
+        else:
+            second_moments = self._flat(_VARIANCE_BOUNDS).total()
+        both = torch.stack([self._flat(_MARGINS).total().square_(), second_moments]).cpu()
+        return torch.stack([piece.sum(1) for piece in self.layout.unflatten(both).values()], 1)
 
     def _margins_of(self, chunk: GradientChunk, name: str) -> list[Tensor]:
         """One parameter's row sums and column sums, each ``(K, B, n)``."""
@@ -210,7 +208,7 @@ class MarginsAccumulator(DiagonalAccumulator):
         return self.sum(key, (*leading, self._size), torch.float64)
 
     def _flatten_sums_by_parameter(self) -> None:
-        """Convert the sums of a checkpoint from version 0.2 or 0.3, which has several for each parameter."""
+        """Convert the sums of a checkpoint from version 0.2, which has several for each parameter."""
         for key in [key for key in self.sums if "/" in key]:
             kind, _, name = key.partition("/")
             total = self.sums.pop(key)
@@ -218,9 +216,7 @@ class MarginsAccumulator(DiagonalAccumulator):
                 self.sums[f"counted {_MOMENTS}"] = total
                 continue
 
-            values = torch.ldexp(
-                to_float64(total.collapse()).cpu(), torch.tensor(total.exponent, device="cpu")
-            )
+            values = ldexp(to_float64(total.collapse()), total.exponent)
             for target in self._flat_targets(kind):
                 target[..., self.layout.spans[name]] = values
 
@@ -241,10 +237,6 @@ class MarginsAccumulator(DiagonalAccumulator):
 
     def _class_and_device_of(self, key: str) -> tuple[type[RunningSum], torch.device]:
         return RunningSum, torch.device("cpu") if key == GROUP_SIZES else self.layout.device
-
-    def _check_memory(self, layout: Layout, copies: int) -> Layout:
-        require_sums(replace(layout, dtype=torch.float64), copies + 3, {layout.device: layout.size})
-        return layout
 
     @property
     def _has_sample_errors(self) -> bool:

@@ -7,17 +7,16 @@ A *direction* is an output-space vector that is backpropagated. A batch has B ex
 """
 
 import math
-from typing import ClassVar, cast
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from infometric.accumulate.base import Accumulator
 from infometric.accumulate.chunks import GradientChunk, Part, SignedDiagonals
+from infometric.accumulate.error_bars import ErrorBarAccumulator, underflow_floor
 from infometric.accumulate.replicates import GROUP_SIZES
 from infometric.accumulate.stacking import PowerTerm, add_powers
-from infometric.accumulate.totals import TotalErrors
 from infometric.core.errors import NonFiniteError
 from infometric.core.layout import Layout
 from infometric.core.memory import require_memory, tile_size
@@ -25,7 +24,6 @@ from infometric.core.numerics import RESCALE, absmax, float64_device, ldexp, lde
 from infometric.core.provenance import ErrorMode
 from infometric.core.sums import FlatSum, RunningSum
 from infometric.core.transfer import UploadCache
-from infometric.engine.backward import Grouping
 from infometric.engine.powers import PowerSums
 from infometric.estimators.base import NoiseFactor
 
@@ -35,7 +33,7 @@ _MAX_EXPONENT = 20
 _HEADROOM = 4  # further powers of two, so that slightly larger gradients do not force a rescaling
 
 
-class MomentAccumulator(Accumulator):
+class MomentAccumulator(ErrorBarAccumulator):
     """The base of every accumulator whose result has a diagonal with standard errors.
 
     Each parameter has a sum ``squares/NAME`` for the diagonal, and ``fourths/NAME`` for the variance:
@@ -46,19 +44,11 @@ class MomentAccumulator(Accumulator):
       example's whole diagonal. The sample variance of those diagonals already includes the estimator's noise.
     """
 
-    grouping: ClassVar[Grouping] = "parameter"
-
     def __init__(self, layout: Layout, error: ErrorMode = None) -> None:
         super().__init__(layout, error)
         # Each example's diagonal so far, (B, size), for parameters whose directions come in several chunks.
         self._partial_diagonals: dict[str, Tensor] = {}
-        self._trace_errors = TotalErrors(self, "traces", len(layout.shapes))
-        self._indices = {name: index for index, name in enumerate(layout.shapes)}
         self._uploads = UploadCache(capacity=64)
-
-    def reduce(self, chunk: GradientChunk) -> GradientChunk:
-        """A hook for subclasses, to transform the gradients into those of `layout` before squaring."""
-        return chunk
 
     def update(self, chunk: GradientChunk) -> None:
         population = self.error == "population"
@@ -107,8 +97,6 @@ class MomentAccumulator(Accumulator):
             self._add_traces({name: traces}, noise=[1.0], part=whole_batch)
             self._squares(name).add(diagonals.sum(0))
             self._fourths(name).add(diagonals.square_().sum(0))
-        if self.error:
-            self._trace_errors.close_batch(examples)
         super().close_batch(examples)
 
     def diagonal(self, *, in_place: bool = False) -> dict[str, Tensor]:
@@ -141,19 +129,7 @@ class MomentAccumulator(Accumulator):
             for name, shape in self.layout.shapes.items()
         }
 
-    def trace_errors(self) -> dict[str, float]:
-        """The standard error of each parameter's trace; empty if those are unknown."""
-        errors = self._trace_errors.stderr() if self.error else None
-        if errors is None:
-            return {}
-        return dict(zip(self.layout.shapes, errors.tolist(), strict=True))
-
-    def signals_and_variances(self) -> Tensor:
-        """Each parameter's signal and total variance, for the sum over examples: ``(2, parameters)``.
-
-        The signal is an unbiased estimate of the squared norm of the true diagonal, so it can be negative.
-        The result is on the CPU.
-        """
+    def _squared_norms_and_fourths(self) -> Tensor:
         device = float64_device(self.layout.device)
         statistics = torch.zeros(2, len(self.layout.shapes), dtype=torch.float64, device=device)
         for index, name in enumerate(self.layout.shapes):
@@ -161,7 +137,7 @@ class MomentAccumulator(Accumulator):
                 statistics[0, index] = squares.power_sum(2)
             if fourths := self.sums.get(f"fourths/{name}"):
                 statistics[1, index] = fourths.power_sum(1)
-        return with_sample_variance(statistics.cpu(), self.example_count, self.error)
+        return statistics
 
     def _flat_stderr(self, name: str, in_place: bool) -> Tensor:
         fourths = self._read_sum(f"fourths/{name}", remove=in_place)
@@ -262,18 +238,3 @@ class MomentAccumulator(Accumulator):
         """Zeros of the shape ``(*leading, size)`` for a parameter, on the device of its sums."""
         size = self.layout.shapes[name].numel()
         return torch.zeros(*leading, size, dtype=self.layout.dtype, device=self.layout.sum_device(name))
-
-
-def with_sample_variance(sums: Tensor, count: float, error: ErrorMode) -> Tensor:
-    """`signals_and_variances`, from each parameter's squared norm and sum of fourth powers ``(2, n)``."""
-    squared_norm, variance = sums
-    if error == "population" and count > 1:
-        variance = (variance - squared_norm / count).clamp_min(0) * count / (count - 1)
-    elif error == "population":
-        variance = torch.full_like(squared_norm, math.inf)
-    return torch.stack([squared_norm - variance, variance])
-
-
-def underflow_floor(values: Tensor) -> Tensor:
-    """A floor for standard errors. A value whose square underflows gets an error of 100%, and not of zero."""
-    return values.clamp_max(2**10 * math.sqrt(torch.finfo(values.dtype).tiny))

@@ -19,6 +19,9 @@ from infometric.estimators.base import NoiseFactor
 
 _MIN_EXAMPLES = 8  # for the variance between examples to be trusted as an upper bound
 
+# `Adaptive` adds a sliver of an example apart from the rest, which can hide this share of its square.
+_SPLIT_SHARE = 2**-7
+
 
 class _Moments(NamedTuple):
     """Sums over an example's random directions, each ``(examples, columns)`` or broadcast to that."""
@@ -97,6 +100,8 @@ class TotalErrors:
         if self._accumulator.error == "population":
             variance = between_examples
         elif count >= _MIN_EXAMPLES:
+            if not self._accumulator.iid_directions:
+                between_examples = between_examples.maximum(_SPLIT_SHARE * squares)
             variance = torch.minimum(variance, between_examples)
         return torch.sqrt(variance.nan_to_num(nan=torch.inf, posinf=torch.inf).clamp_min_(0)) / count
 

@@ -40,7 +40,7 @@ class Tally:
 
     The third group is for `Adaptive`, the estimator that spends passes until the error is small enough. It
     plans them for one *pool* of consecutive batches at a time, from a *pilot*: a trial pass of each example,
-    whose gradient is measured and then discarded.
+    whose gradient is measured.
 
     Attributes:
         examples: The examples whose gradients have been summed.

@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from infometric.accumulate.base import Accumulator, AccumulatorT
 from infometric.accumulate.diagonal import DiagonalAccumulator
+from infometric.accumulate.margins import MarginsAccumulator
 from infometric.core.errors import ArgumentError, DataError, ErrorBarWarning, ModelError
 from infometric.core.precision import full_float32
 from infometric.core.provenance import ErrorMode, Provenance
@@ -227,7 +228,7 @@ class Run:
                 f"Replicates cannot be kept for the structure {structure!r} with {self.estimator!r}.",
                 remedy=Phrase("Use {structure}, with {probe}.", structure=structures_with("replicable")),
             )
-        assert issubclass(accumulator_class, DiagonalAccumulator)
+        assert issubclass(accumulator_class, DiagonalAccumulator | MarginsAccumulator)
         return accumulator_class(layout, self.error, self.replicates)
 
     def _make_schedule(self, accumulator: Accumulator, loop: Loop) -> Schedule:

@@ -20,7 +20,7 @@ from statistics import NormalDist
 from typing import Any, Literal
 
 from infometric.accumulate.base import Accumulator
-from infometric.accumulate.moments import MomentAccumulator
+from infometric.accumulate.error_bars import ErrorBarAccumulator
 from infometric.core.errors import ArgumentError, check_choice, check_count
 from infometric.core.wording import Phrase
 from infometric.engine.engine import Engine, Evaluation
@@ -109,7 +109,7 @@ def schedule_for(goal: Adaptive, accumulator: Accumulator, engine: Engine, make_
             "Adaptive would choose other directions in each product of an implicit metric.\n"
             "Use im.Exact(), whose products cost no more, or im.Probe()."
         )
-    if not isinstance(accumulator, MomentAccumulator) or accumulator.error is None:
+    if not isinstance(accumulator, ErrorBarAccumulator) or accumulator.error is None:
         raise ArgumentError(
             "Adaptive steers by error bars, and these settings have none.",
             remedy=Phrase(

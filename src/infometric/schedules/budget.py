@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from infometric.accumulate.moments import MomentAccumulator
+from infometric.accumulate.error_bars import ErrorBarAccumulator
 from infometric.estimators.tally import Tally
 from infometric.schedules.allocation import FloatArray
 
@@ -34,7 +34,7 @@ class VarianceBudget:
         per_parameter: Whether each parameter is a part. Otherwise the whole model is the only one.
     """
 
-    accumulator: MomentAccumulator
+    accumulator: ErrorBarAccumulator
     target: float
     per_parameter: bool
 

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from infometric.accumulate.moments import MomentAccumulator
+from infometric.accumulate.error_bars import ErrorBarAccumulator
 from infometric.engine.engine import Evaluation
 from infometric.estimators.probe import PROBE_NOISE, assign_passes, make_directions
 from infometric.estimators.tally import Tally
@@ -111,7 +111,7 @@ class PoolController:
 
         self._record(kept_variance + allocator.relative_variance(tiers) @ self._remaining_fourths())
 
-    def _take_kept_probes(self, available: FloatArray) -> tuple[MomentAccumulator | None, FloatArray]:
+    def _take_kept_probes(self, available: FloatArray) -> tuple[ErrorBarAccumulator | None, FloatArray]:
         """The sums of the pilot probes that go into the result, if any, and their variance in each part."""
         pilot = self._pilot
         if pilot is None or pilot.kept is None:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from infometric.accumulate.base import Accumulator
 from infometric.accumulate.chunks import GradientChunk
-from infometric.accumulate.moments import MomentAccumulator
+from infometric.accumulate.error_bars import ErrorBarAccumulator
 from infometric.core.layout import Layout
 from infometric.core.numerics import to_float64
 from infometric.core.transfer import to_host
@@ -66,10 +66,10 @@ class PilotPass(Accumulator):
             apart from the run's, since a checkpoint's sums must not include a batch that is held.
     """
 
-    def __init__(self, accumulator: MomentAccumulator, probes: int) -> None:
+    def __init__(self, accumulator: ErrorBarAccumulator, probes: int) -> None:
         super().__init__(accumulator.layout)
         self.passes = 0
-        self.kept: MomentAccumulator | None = None
+        self.kept: ErrorBarAccumulator | None = None
         self.grouping = accumulator.grouping  # type: ignore[misc]
         self._accumulator = accumulator
         self._probes = probes
@@ -80,7 +80,7 @@ class PilotPass(Accumulator):
         self._diagonal = _RankOneSums()
 
         # For the current batch: where its probes are kept, and what their squares have been divided by.
-        self._keeping: MomentAccumulator | None = None
+        self._keeping: ErrorBarAccumulator | None = None
         self._scales = np.ones(0)
         self._pending: list[_PendingFourths] = []
 

@@ -111,7 +111,7 @@ def two_models(command, architecture="GPT2LMHeadModel", change=lambda folder: No
 def stored(folder):
     return {
         key: value
-        for file in Path(folder).glob("model*.safetensors")
+        for file in [*Path(folder).glob("model.safetensors"), *Path(folder).glob("model-*-of-*.safetensors")]
         for key, value in load_file(file).items()
     }
 
@@ -160,6 +160,7 @@ def test_each_fisher_counts_per_token(command):
 @pytest.mark.parametrize("form", ["model-0000{}-of-00002.safetensors", "pytorch_model-0000{}-of-00002.bin"])
 def test_every_tensor_and_side_file_is_kept(command, form):
     extras = {}
+    side_files = {"LICENSE", "templates/tools.jinja", "adapter_layers.py", "optimizer.py"}
 
     def rewrite(folder):
         """Two shards without the prefix of the class, with tensors and files that transformers ignores."""
@@ -177,10 +178,10 @@ def test_every_tensor_and_side_file_is_kept(command, form):
         index = f"{form.partition('-')[0]}{Path(form).suffix}.index.json"
         (folder / index).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
 
-        for name in ("LICENSE", "templates/tools.jinja", "onnx/model.onnx", "optimizer.pt", ".git/HEAD"):
+        for name in (*side_files, "onnx/model.onnx", "optimizer.pt", ".git/HEAD"):
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_text(folder.name)
-        save_file({"weight": torch.full([2], float(ord(folder.name)))}, folder / "projector.safetensors")
+        save_file({"weight": torch.full([2], float(ord(folder.name)))}, folder / "model-vision.safetensors")
 
     states = [model.state_dict() for model in two_models(command, change=rewrite)]
     shutil.copy("a.st", "a/fisher.safetensors")
@@ -189,13 +190,13 @@ def test_every_tensor_and_side_file_is_kept(command, form):
     assert "before the merge: fisher.safetensors, onnx/model.onnx, optimizer.pt" in printed
 
     out = Path("a/out")
-    copied = {"LICENSE", "templates/tools.jinja", "config.json", "generation_config.json"}
+    copied = side_files | {"config.json", "generation_config.json"}
     copied |= {"tokenizer.json", "tokenizer_config.json"}
     shards = {f"model-0000{number}-of-00002.safetensors" for number in (1, 2)}
     written = {path.relative_to(out).as_posix() for path in out.rglob("*") if path.is_file()}
-    assert written == copied | shards | {"model.safetensors.index.json", "projector.safetensors"}
+    assert written == copied | shards | {"model.safetensors.index.json", "model-vision.safetensors"}
     assert all((out / name).read_bytes() == Path("a", name).read_bytes() for name in copied)
-    assert load_file(out / "projector.safetensors")["weight"].tolist() == [97.5, 97.5]
+    assert load_file(out / "model-vision.safetensors")["weight"].tolist() == [97.5, 97.5]
 
     merged = stored(out)
     assert (
@@ -263,7 +264,7 @@ def test_an_adapter_on_a_tied_weight_changes_only_its_own_use(command, config, s
         torch.testing.assert_close(logits(folder), logits(model))
         assert transformers.AutoConfig.from_pretrained(folder).tie_word_embeddings is stays_tied
         assert ("lm_head.weight" in stored(folder)) is not stays_tied
-        assert not [*Path(folder).glob("adapter*")]
+        assert not [*Path(folder).glob("adapter*"), *Path(folder).glob("README.md")]
         assert transformers.AutoTokenizer.from_pretrained(folder)("a b")["input_ids"] == [5, 6]
 
 

@@ -38,10 +38,11 @@ _CONFIGS = ("config.json", "adapter_config.json")
 
 # The same weights in other formats, and a trainer's state: files that hold the model as it was before.
 _OTHER_COPIES = (
-    *("model.*safetensors*", "model-*.safetensors", "pytorch_model*", "consolidated*", "adapter_*"),
+    *("model.safetensors*", "model*-of-*.safetensors", "model.fp16.safetensors", "model.fp32.safetensors"),
+    *("pytorch_model*.bin*", "consolidated*", "adapter_config.json", "adapter_model.*"),
     *("tf_model*", "flax_model*", "rust_model*", "model.ckpt*", "*.onnx*", "*.gguf", "*.tflite"),
     *("onnx/*", "openvino*", "coreml*", "*.mlmodel", "*.mlpackage/*", "original/*", "metal/*"),
-    *("optimizer.*", "scheduler.pt", "scaler.pt", "rng_state*", "global_step*"),
+    *("optimizer.pt", "optimizer.bin", "scheduler.pt", "scaler.pt", "rng_state*", "global_step*"),
 )
 
 
@@ -71,7 +72,9 @@ class SavedModel:
         self.shards = {name: open_weights(undo, self.folder / name) for name in shard_names}
         self._shard_of = {key: shard for shard in self.shards.values() for key in shard}
 
-        files = {name: path for folder in folders for name, path in _files_in(folder)}
+        files = dict(_files_in(self.folder))
+        if source.adapter:  # whose card describes an adapter, and has the path of its base
+            files |= {name: path for name, path in _files_in(folders[1]) if name != "README.md"}
         others = sorted(files.keys() - {entry, *self.shards})
         self.other_copies = [name for name in others if _is_other_copy(name, files[name])]
         self.side_files = {name: files[name] for name in others if name not in self.other_copies}

@@ -35,9 +35,13 @@ def test_the_weights_decide_and_not_the_name(model, info):
         saved.check_covers(model, "before", ["2.weight"])
 
 
-def test_a_sum_has_no_tokens_to_divide_by(info):
-    with pytest.raises(im.ArgumentError, match=r"im\.combine"):
-        SavedFisher(info + info)
+def test_a_sum_has_no_tokens_to_divide_by(model, info):
+    for parameter in model.parameters():
+        parameter.data += 1
+    other = im.fisher(model, torch.randint(5, (3, 4)), "categorical", params="2.weight")
+    for term in (info, other):
+        with pytest.raises(im.ArgumentError, match=r"im\.combine"):
+            SavedFisher(info + term)
 
 
 def test_a_file_of_an_earlier_release_is_known_by_its_names_and_notes(model, info):

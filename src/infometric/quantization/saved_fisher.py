@@ -126,13 +126,14 @@ class SavedFisher:
     def _check_predicts_kl(self) -> None:
         provenance = self.info.provenance
         categorical = repr(Categorical())
+        is_sum = any("a sum of metrics" in note for note in provenance.notes)  # which may lack a fingerprint
         if provenance.kind != "Fisher":
             cause = f"{self.name} holds an energetic metric, which does not predict a KL."
         elif provenance.estimator.startswith("Empirical"):
             cause = f"{self.name} holds the empirical Fisher, which does not predict a KL."
         elif provenance.family != categorical:
             cause = f"{self.name} is the Fisher of {provenance.family}, not {categorical}."
-        elif provenance.fingerprint and not provenance.positions:
+        elif is_sum or (provenance.fingerprint and not provenance.positions):
             cause = (
                 f"{self.name} is no plain mean over a known number of tokens: it is a sum, has weighted "
                 "examples, or has a part from an earlier release. Results are pooled with im.combine."

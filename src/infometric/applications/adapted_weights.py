@@ -5,7 +5,6 @@ a graph. A weight has a *plain* name, which is its name without the adapters, an
 its key in the adapted model's state dict.
 """
 
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -100,7 +99,7 @@ class AdaptedWeight:
 
 def has_adapters(model: nn.Module) -> bool:
     """Whether PEFT has wrapped the model, or any module in it."""
-    return "peft" in sys.modules and any(map(_is_of_peft, model.modules()))
+    return any(map(_is_of_peft, model.modules()))
 
 
 def learns_prompt(model: nn.Module) -> bool:

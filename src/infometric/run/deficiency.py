@@ -48,8 +48,8 @@ def zero_notes(metric: Metric) -> list[str]:
     if not names:
         return []
     return [
-        f"There is no information at all on {abridge(names)}: every gradient was zero, so a penalty or a "
-        "merge by this result ignores them. That happens behind a factor of zero, as to a fresh LoRA's "
+        f"A run found no information at all on {abridge(names)}: every gradient was zero, so it gives them "
+        "no weight in a penalty or a merge. That happens behind a factor of zero, as to a fresh LoRA's "
         "lora_A. For an adapter, compute the Fisher of the base model."
     ]
 

@@ -160,7 +160,7 @@ PYTHON = Vocabulary(
         "damping": "damping=...",
         "restart": "delete the folder",
         "give_labels": 'Give batches as (inputs, labels) or with a "labels" key, or say where they are with '
-        "im.Empirical(labels=lambda batch: ...)",
+        "labels=lambda batch: ..., as in im.Empirical(labels=...)",
         "other_model": "For any other model, load it yourself and call im.fisher.",
         # The readers of a report may have used either interface.
         "dataset_bars": 'error="dataset" (--error dataset)',

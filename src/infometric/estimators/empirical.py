@@ -4,7 +4,7 @@ The gradients are of the log-likelihood under the *family*, the kind of distribu
 describes, such as categorical for logits. A *position* is one prediction, such as a token's.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,13 +14,15 @@ from torch import Tensor
 from infometric.core.errors import ArgumentError, DataError, ShapeError
 from infometric.core.wording import Phrase
 from infometric.estimators.base import Assessment, Direction, Directions, Estimator, Step
-from infometric.estimators.positions import RowVectors
 from infometric.estimators.tally import Tally
 from infometric.geometry.families.base import Family, labels_by_position
 from infometric.geometry.families.discrete import Categorical
 from infometric.geometry.families.heads import Heads
 from infometric.model.activations import are_probabilities
 from infometric.model.roles import IGNORE_INDEX
+
+#: A function from a batch to its labels.
+Labels = Callable[[Any], Tensor | Mapping[Any, Tensor]]
 
 # Labels on the CPU, with a row for each position (one prediction, such as a token's). For several heads, a
 # mapping of those.
@@ -37,7 +39,7 @@ class Empirical(Estimator):
             several heads, the function returns a mapping.
     """
 
-    labels: Callable[[Any], Tensor | Mapping[Any, Tensor]] | None = None
+    labels: Labels | None = None
 
     def __post_init__(self) -> None:
         if not (self.labels is None or callable(self.labels)):
@@ -46,8 +48,7 @@ class Empirical(Estimator):
             )
 
     def directions(self, step: Step) -> Directions:
-        vector = step.positions.assemble(_scores(step, self._row_labels(step)))
-        return Directions(1, iter([Direction(vector)]))
+        return Directions(1, iter([Direction(label_scores(step, self.labels))]))
 
     def assess(self, tally: Tally) -> Assessment:
         note = Phrase(
@@ -59,35 +60,43 @@ class Empirical(Estimator):
     def __repr__(self) -> str:
         return "Empirical()"
 
-    def _row_labels(self, step: Step) -> _RowLabels:
-        find_labels = self.labels or step.output.label_alignment.find
-        labels = find_labels(step.batch)
-        if labels is None:
-            raise DataError(
-                "Empirical needs labels, and the batch has none.", remedy=Phrase("{give_labels}.")
-            )
-        if isinstance(labels, Mapping) and isinstance(step.family, Heads):
-            return {
-                head: _as_rows(step, _classes_last(labels[head], family))
-                for head, family in step.family.families.items()
-                if head in labels
-            }
-        return _as_rows(step, labels)
+
+def label_scores(step: Step, labels: Labels | None) -> Tensor:
+    """The log-likelihood's gradient with respect to the output: zero where a position has no label."""
+    positions = step.positions
+    labelled = labelled_rows(step, labels, positions.chunks())
+    return positions.assemble(
+        (rows, step.family.score(positions.at(rows), found)) for rows, found in labelled
+    )
 
 
-def _scores(step: Step, labels: _RowLabels) -> Iterator[RowVectors]:
-    """The log-likelihood's gradient with respect to the output, at the rows that count and have a label."""
-    for rows in step.positions.chunks():
-        row_labels: Any
-        if isinstance(labels, dict):
-            row_labels = {head: head_labels[rows] for head, head_labels in labels.items()}
-        else:
-            are_class_indices = step.family.event_ndim and labels.ndim == 1 and not labels.is_floating_point()
-            if are_class_indices:
-                rows = rows[labels[rows].long() != IGNORE_INDEX]
-            row_labels = labels[rows]
+def labelled_rows(
+    step: Step, labels: Labels | None, chunks: Iterable[Tensor]
+) -> Iterator[tuple[Tensor, Any]]:
+    """Yield those rows of each chunk of `Positions` that have a label, with their labels."""
+    table = _row_labels(step, labels)
+    for rows in chunks:
+        if isinstance(table, dict):
+            yield rows, {head: head_labels[rows] for head, head_labels in table.items()}
+            continue
+        are_class_indices = step.family.event_ndim and table.ndim == 1 and not table.is_floating_point()
+        if are_class_indices:
+            rows = rows[table[rows].long() != IGNORE_INDEX]
         if len(rows):
-            yield rows, step.family.score(step.positions.at(rows), row_labels)
+            yield rows, table[rows]
+
+
+def _row_labels(step: Step, find_labels: Labels | None) -> _RowLabels:
+    labels = (find_labels or step.output.label_alignment.find)(step.batch)
+    if labels is None:
+        raise DataError("This needs labels, and the batch has none.", remedy=Phrase("{give_labels}."))
+    if isinstance(labels, Mapping) and isinstance(step.family, Heads):
+        return {
+            head: _as_rows(step, _classes_last(labels[head], family))
+            for head, family in step.family.families.items()
+            if head in labels
+        }
+    return _as_rows(step, labels)
 
 
 def _classes_last(labels: Any, family: Family) -> Any:

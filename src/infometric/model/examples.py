@@ -7,6 +7,7 @@ mapping with ``input_ids``. Its entries have no axis of examples.
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from numbers import Integral
 from typing import Any
 
@@ -76,12 +77,18 @@ def with_tensors(example: Any) -> Any:
     return [_as_tensor(item) for item in example]
 
 
-def stack_by_shape(examples: Sequence[Any]) -> Iterator[Any]:
-    """One batch for each set of examples with equal shapes. These need no padding, so they suit any model."""
+def stack_by_shape(examples: Sequence[Any], in_order: bool = False) -> Iterator[Any]:
+    """One batch for each set of examples with equal shapes. These need no padding, so they suit any model.
+
+    With ``in_order``, only neighbours share a batch.
+    """
+
+    def shapes_of(example: Any) -> Hashable:
+        return tuple((key, getattr(value, "shape", None)) for key, value in entries_of(example))
+
     groups: dict[Hashable, list[Any]] = defaultdict(list)
-    for example in examples:
-        shapes = tuple((key, getattr(value, "shape", None)) for key, value in entries_of(example))
-        groups[shapes].append(example)
+    for number, (shapes, neighbours) in enumerate(groupby(examples, shapes_of)):
+        groups[number if in_order else shapes] += neighbours
 
     for group in groups.values():
         columns = {
@@ -93,14 +100,14 @@ def stack_by_shape(examples: Sequence[Any]) -> Iterator[Any]:
             yield columns if isinstance(group[0], Mapping) else list(columns.values())
 
 
-def split_by_size(examples: Sequence[Any], max_tokens: int) -> Iterator[Sequence[Any]]:
+def split_by_size(examples: Sequence[Any], max_tokens: int, in_order: bool) -> Iterator[Sequence[Any]]:
     """Groups of examples with at most ``max_tokens`` when padded, so that they fit where the batch did."""
     if len(examples) * max(len(tokens_of(example)) for example in examples) <= max_tokens:
         yield examples
         return
-    remaining = sorted(examples, key=lambda example: -len(tokens_of(example)))
+    remaining = examples if in_order else sorted(examples, key=lambda example: -len(tokens_of(example)))
     while remaining:
-        count = max(1, max_tokens // len(tokens_of(remaining[0])))
+        count = max(1, max_tokens // max(len(tokens_of(example)) for example in remaining))
         yield remaining[:count]
         remaining = remaining[count:]
 

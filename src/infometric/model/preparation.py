@@ -9,6 +9,7 @@ import copy
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -82,11 +83,16 @@ class BatchPreparer:
         self._fixes: dict[type[LeftPadded], _Fix] = {}
         self._choices_ignore_left_padding = False
         self._masks_missing_values = False
+        self._in_order = False
 
-    def __call__(self, batch: Any, roles_of: Callable[[Any], BatchRoles]) -> Iterator[Any]:
-        """The batches to run in place of ``batch``. Usually that is just the batch itself."""
+    def __call__(self, batch: Any, roles_of: Callable[[Any], BatchRoles], in_order: bool) -> Iterator[Any]:
+        """The batches to run in place of ``batch``. Usually that is just the batch itself.
+
+        With ``in_order`` the examples keep their order, and None stands for each one without tokens.
+        """
+        self._in_order = in_order
         examples = self._uncollated_examples(batch)
-        for part in (batch,) if examples is None else self._collate_rows(examples):
+        for part in (batch,) if examples is None else self._collate_examples(examples):
             if isinstance(part, Mapping):
                 yield from self._prepare_mapping(part)
             elif _is_encoding_with_labels(part):
@@ -121,6 +127,11 @@ class BatchPreparer:
             return collation.rows_of_columns(batch)
         return None
 
+    def _collate_examples(self, examples: Sequence[Any]) -> Iterator[Any]:
+        for is_empty, run in groupby(examples, lambda row: self._in_order and not len(tokens_of(row))):
+            rows = list(run)
+            yield from [None] * len(rows) if is_empty else self._collate_rows(rows)
+
     def _collate_rows(self, examples: Sequence[Any]) -> Iterator[Any]:
         """Batches of a data set's examples, some of which may be packed."""
         rows = [collation.with_tensors(example) for example in examples if len(tokens_of(example))]
@@ -129,7 +140,7 @@ class BatchPreparer:
         if self._calls_transformers and isinstance(rows[0], Tensor):
             rows = [{"input_ids": row} for row in rows]
         if not isinstance(rows[0], Mapping):
-            yield from collation.stack_by_shape(rows)
+            yield from collation.stack_by_shape(rows, self._in_order)
             return
 
         texts = [text for row in rows for text in unpack_row(row, self._conventions.pad_token_id)]
@@ -187,11 +198,12 @@ class BatchPreparer:
 
         differ = len({len(tokens_of(text)) for text in texts}) > 1 or self._conventions.is_encoder_decoder
         if differ and collation.can_be_padded(texts):
-            for group in collation.split_by_size(texts, max_tokens):
+            for group in collation.split_by_size(texts, max_tokens, self._in_order):
                 padded = collation.pad(group, max(0, self._conventions.pad_token_id or 0))
-                yield from [padded] if self._may_pad(group, padded) else collation.stack_by_shape(group)
+                may_pad = self._may_pad(group, padded)
+                yield from [padded] if may_pad else collation.stack_by_shape(group, self._in_order)
         else:
-            yield from collation.stack_by_shape(texts)
+            yield from collation.stack_by_shape(texts, self._in_order)
 
     def _may_pad(self, texts: Sequence[Any], padded: Mapping[str, Any]) -> bool:
         """Whether padding on the right is known to change nothing."""

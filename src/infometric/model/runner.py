@@ -52,12 +52,14 @@ class Output:
             position's output, such as ``(classes,)``.
         mask: Which positions count, ``(B, T)``; None if all do.
         label_alignment: Where the batch has its labels, and how they are aligned with the positions.
+        position_shape: ``(B, *positions)``, before the positions were flattened.
         weights: The factor on each position's information, ``(B, T)``; None if there are no weights.
     """
 
     values: Tensor
     mask: Tensor | None
     label_alignment: LabelAlignment
+    position_shape: torch.Size
     weights: Tensor | None = None
 
 
@@ -99,9 +101,9 @@ class ModelRunner:
     _may_need_batch_norm_fix: bool = field(default=True, init=False)
     _checkpoint_detector: CheckpointDetector = field(default_factory=CheckpointDetector, init=False)
 
-    def prepare(self, batch: Any) -> Iterator[Any]:
+    def prepare(self, batch: Any, in_order: bool = False) -> Iterator[Any]:
         """The batches to run in place of one of the user's, which may be packed or padded on the left."""
-        return self._preparer(batch, self._remember_roles)
+        return self._preparer(batch, self._remember_roles, in_order)
 
     def __call__(self, batch: Any) -> Output:
         """The output on a batch from `prepare`."""
@@ -211,7 +213,8 @@ class ModelRunner:
             position_weights = read_weights(weights, batch, position_shape, values, mask)
             if not position_weights.all():
                 mask = position_weights > 0
-        return Output(values, mask, conventions.label_alignment(roles, arranged), position_weights)
+        alignment = conventions.label_alignment(roles, arranged)
+        return Output(values, mask, alignment, position_shape, position_weights)
 
     def _validate_heads(self, result: Any) -> None:
         """Validate the outputs of the simple families inside a composite one."""

@@ -25,11 +25,13 @@ class TextBatch(dict[str, Tensor]):
     Attributes:
         notes: What the result must say about the data that the batch is from, such as its truncation.
         has_saved_labels: Whether the data came with the labels. They were then made for the model's own loss.
+        skipped: For each example, how many empty rows of the data were left out just before it.
         uncut: The size of all the data's texts, unless the user has limited it.
     """
 
     notes: tuple[str, ...] = ()
     has_saved_labels: bool = False
+    skipped: tuple[int, ...] = ()
     uncut: UncutTexts | None = None
 
     def conventions_for(self, conventions: ModelConventions) -> ModelConventions:

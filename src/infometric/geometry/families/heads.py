@@ -83,8 +83,8 @@ class Heads(Family):
         for key, family in self.families.items():
             batch_shape = batch_shapes[key]
             event = outputs[key].shape[len(batch_shape) :]
-            distributions_per_row = batch_shape[shared_ndim:].numel()
-            marginals.append(Marginal(family, event, copies=distributions_per_row))
+            own_axes = batch_shape[shared_ndim:]
+            marginals.append(Marginal(family, event, copies=own_axes.numel(), shape=own_axes))
         product = ProductGeometry(marginals)
 
         # Rows of earlier batches may still be in use, so another layout gets another width, by padding.

@@ -30,11 +30,13 @@ class Marginal(Generic[G_co]):
         geometry: The geometry of one such distribution.
         event: The shape of one distribution's output.
         copies: The number of distributions. Each has its own parameters.
+        shape: The axes along which a head's copies lay in the model's output.
     """
 
     geometry: G_co
     event: torch.Size
     copies: int = 1
+    shape: tuple[int, ...] = ()
 
     @property
     def width(self) -> int:

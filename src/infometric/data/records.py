@@ -29,11 +29,13 @@ class Record:
             - ``"arrays"``: a dict of NumPy arrays.
             - ``"images"``: the path of the image's file.
         label: The example's label as it was saved, or None.
+        skipped: How many empty records were left out just before this one.
     """
 
     row: int
     value: Any
     label: Any = None
+    skipped: int = 0
 
 
 class Reader(Protocol):

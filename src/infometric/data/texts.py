@@ -80,16 +80,21 @@ class TextReader(ABC):
 
     def __iter__(self) -> Iterator[Record]:
         empty_rows = 0
+        skipped = 0
         for record in self._raw_records():
             if self._is_empty(record):
                 empty_rows += 1
+                skipped += 1
                 self.remarks["empty"] = f"Left out for having no text: {format_count(empty_rows, 'row')}."
-            elif self._format:
-                yield record  # `RecordFormat.read` has already checked and normalized it
-            else:
-                if sum(map(len, record.value)) > MAX_CHARACTERS:
+                continue
+
+            value = record.value
+            if not self._format:  # `RecordFormat.read` has already checked and normalized the others
+                if sum(map(len, value)) > MAX_CHARACTERS:
                     raise data_error(self.path, record.row, f"{TOO_LONG} Split it.")
-                yield Record(record.row, tuple(map(to_nfc, record.value)), record.label)
+                value = tuple(map(to_nfc, value))
+            yield Record(record.row, value, record.label, record.skipped + skipped)
+            skipped = 0
 
     def check_and_serialize(self, limit: int | None) -> Iterator[tuple[int, bytes]]:
         """For each of the first ``limit`` records, yield 1, to count it, and its bytes, to hash it."""
@@ -146,9 +151,11 @@ class LineReader(TextReader):
         self._lines = lines
 
     def _raw_records(self) -> Iterator[Record]:
+        previous = 0
         for number, line in self._lines:
             if text := line.strip():
-                yield Record(number, (text,))
+                yield Record(number, (text,), skipped=number - previous - 1)
+                previous = number
 
 
 class RunningTextReader(LineReader):

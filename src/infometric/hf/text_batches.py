@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from infometric.core.errors import ArgumentError, DataError
 from infometric.core.files import PathLike
-from infometric.hf.batches import Batches
+from infometric.data.records import Record
+from infometric.hf.batches import Batches, ExampleCounts
 from infometric.hf.options import DataOptions
 from infometric.hf.preprocessing import PreparedData, TextPreprocessor, copy_tokenizer, set_up_padding
 from infometric.model.text_batch import TextBatch
@@ -25,7 +27,7 @@ class TextBatches:
     """
 
     def __init__(self, data: PreparedData, options: DataOptions) -> None:
-        self._batches = Batches(data.records, data.for_causal_model().collate, options.batch_size)
+        self._batches = Batches(data.records, partial(_collate, data.for_causal_model()), options.batch_size)
         self.examples = data.records.count
         self.max_length = data.preprocessing.max_length
 
@@ -50,6 +52,12 @@ class TextBatches:
 
     def __repr__(self) -> str:
         return f"<TextBatches: batches={len(self)}, examples={self.examples}, max_length={self.max_length}>"
+
+
+def _collate(data: PreparedData, records: Sequence[Record], counts: ExampleCounts) -> TextBatch:
+    batch: TextBatch = data.collate(records, counts)
+    batch.skipped = tuple(record.skipped for record in records)
+    return batch
 
 
 def text_batches(

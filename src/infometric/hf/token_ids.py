@@ -105,7 +105,7 @@ class EncodedReader:
     def __iter__(self) -> Iterator[Record]:
         for record in self._reader:
             try:
-                yield Record(record.row, self._encode(record.value), record.label)
+                yield Record(record.row, self._encode(record.value), record.label, record.skipped)
             except DataError as error:
                 raise data_error(self.path, record.row, error.phrase) from error
 

@@ -43,7 +43,7 @@ def compute(
     estimator = estimator_class(**options.estimator_arguments)
     device = select_device(model_options.device)
 
-    with _process_group(device) as group, ExitStack() as locks:
+    with process_group(device) as group, ExitStack() as locks:
         is_writer = group is None or group.rank() == 0
         # On leaving this context the ranks wait for each other, and all fail if one has.
         synchronised = nullcontext if group is None else Ranks(group, device).working
@@ -119,7 +119,7 @@ def _open_checkpoint(options: FisherOptions, keep_folder: bool) -> im.Checkpoint
 
 
 @contextmanager
-def _process_group(device: torch.device) -> Iterator["dist.ProcessGroup | None"]:
+def process_group(device: torch.device) -> Iterator["dist.ProcessGroup | None"]:
     """The group that torchrun describes in the environment; None for a single process."""
     if int(os.environ.get("WORLD_SIZE", "1")) < 2:
         yield None

@@ -115,8 +115,6 @@ rows_option = click.option(
 )
 
 _INPUT_OPTIONS = [
-    click.argument("model"),
-    click.argument("data", callback=parsed_by(_hub_name_or_path)),
     click.option(
         "--text-column",
         multiple=True,
@@ -193,11 +191,21 @@ _INPUT_OPTIONS = [
 ]
 
 
-def input_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Add MODEL, DATA and the options on how to read them."""
+def data_argument(name: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """An argument that names a data set."""
+    return click.argument(name, callback=parsed_by(_hub_name_or_path))
+
+
+def reading_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the options on how to read a model and its data."""
     for option in reversed(_INPUT_OPTIONS):
         command = option(command)
     return command
+
+
+def input_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add MODEL, DATA and the `reading_options`."""
+    return click.argument("model")(data_argument("data")(reading_options(command)))
 
 
 def pop_input_options(options: dict[str, Any]) -> tuple[ModelOptions, DataOptions]:

@@ -43,7 +43,6 @@ def load_script(model_options: ModelOptions, data_options: DataOptions, data: Da
     data_options.refuse_token_options()
     if model_options.base_model:
         raise ArgumentError("--base-model applies only to a PEFT adapter.\nLeave it out.")
-    data = data_options.without_answers(data)
 
     file, _, function_name = name.rpartition(":")
     if not (file.endswith(".py") and function_name):
@@ -60,19 +59,23 @@ def load_script(model_options: ModelOptions, data_options: DataOptions, data: Da
 
     torch.manual_seed(data_options.seed)  # random weights must be the same on resuming, and on every rank
     model, make_batch = _build(path, function_name, name)
-    data_kind = data.reader.kind
-    if make_batch is None and data_kind not in ("arrays", "images"):
-        needed = "padding" if data_kind == "token ids" else "a tokenizer"
-        raise ArgumentError(
-            f"{name} returned a model alone, and {data_kind} need {needed}.\n{_WHAT_TO_RETURN}"
-        )
     if model_options.dtype:
         model.to(getattr(torch, model_options.dtype))
 
-    prepared = PreparedData(data, _ScriptCollator(data_kind, make_batch, input_dtype(model)))
+    def prepare(options: DataOptions, data: Data) -> PreparedData:
+        data = options.without_answers(data)
+        kind = data.reader.kind
+        if make_batch is None and kind not in ("arrays", "images"):
+            needed = "padding" if kind == "token ids" else "a tokenizer"
+            raise ArgumentError(
+                f"{name} returned a model alone, and {kind} need {needed}.\n{_WHAT_TO_RETURN}"
+            )
+        return PreparedData(data, _ScriptCollator(kind, make_batch, input_dtype(model)))
+
+    prepared = prepare(data_options, data)
     # A checkpoint compares this, to notice that the script has changed.
     definition = hashlib.sha256(path.read_bytes() + function_name.encode()).hexdigest()
-    return Workload(model_options, data_options, model, model_options.family, prepared, definition)
+    return Workload(model_options, data_options, model, model_options.family, prepared, definition, prepare)
 
 
 def _build(path: Path, function_name: str, model_name: str) -> tuple[nn.Module, MakeBatch | None]:

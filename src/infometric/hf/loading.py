@@ -6,6 +6,7 @@ A head is the model's task, one of `options.HEADS`.
 import json
 import logging
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -50,23 +51,13 @@ def load_workload(model_options: ModelOptions, data_options: DataOptions, data: 
         data_options.refuse_token_options()
 
     source = _LoadedModel(model_options) if model_options.is_loaded else _NamedModel(model_options)
-    data = _data_for(source, data_options, data)
-
-    config = source.model.config
-    family = model_options.family or _default_family(source.head, config)
-    read_labels = LabelReader(data.reader.path, config, family) if data_options.labelled else None
-    if source.head == "image-classification":
-        prepared = _prepare_images(source, data, read_labels)
-    elif data.reader.kind == "arrays":
-        prepared = _prepare_arrays(source, data)
-    else:
-        prepared = _prepare_text(source, data_options, data, read_labels)
-        if _needs_shifted_labels(source, prepared):
-            prepared = prepared.for_causal_model()
+    family = model_options.family or _default_family(source.head, source.model.config)
+    prepare = partial(_prepare, source, family)
+    prepared = prepare(data_options, data)
 
     forward = answer_spans if source.head == "question-answering" else None
     definition = json.dumps(source.definition(), default=str)
-    return Workload(model_options, data_options, source.model, family, prepared, definition, forward)
+    return Workload(model_options, data_options, source.model, family, prepared, definition, prepare, forward)
 
 
 def prepare_without_weights(
@@ -174,6 +165,17 @@ class _LoadedModel:
 
 
 _ModelSource = _NamedModel | _LoadedModel
+
+
+def _prepare(source: _ModelSource, family: str, options: DataOptions, data: Data) -> PreparedData:
+    data = _data_for(source, options, data)
+    read_labels = LabelReader(data.reader.path, source.model.config, family) if options.labelled else None
+    if source.head == "image-classification":
+        return _prepare_images(source, data, read_labels)
+    if data.reader.kind == "arrays":
+        return _prepare_arrays(source, data)
+    prepared = _prepare_text(source, options, data, read_labels)
+    return prepared.for_causal_model() if _needs_shifted_labels(source, prepared) else prepared
 
 
 def _data_for(source: _ModelSource, options: DataOptions, data: Data) -> Data:

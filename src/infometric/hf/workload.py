@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from infometric.core.short_names import short_name
+from infometric.data.opening import Data
 from infometric.hf.arrays import input_dtype
 from infometric.hf.batches import Batches
 from infometric.hf.options import DataOptions, ModelOptions
@@ -25,6 +26,7 @@ class Workload:
         family: The distribution that the model's output describes, such as ``"categorical"`` for logits.
         definition: What defines the model besides its weights, such as its config. A run that resumes
             from a checkpoint compares it.
+        prepare: Prepares other data for the same model.
         forward: How to call the model on a batch, if not in the usual way.
     """
 
@@ -34,6 +36,7 @@ class Workload:
     family: str
     data: PreparedData
     definition: str
+    prepare: Callable[[DataOptions, Data], PreparedData]
     forward: Forward | None = None
 
     def batches(self, rank: int = 0, ranks: int = 1) -> Batches:

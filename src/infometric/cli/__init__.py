@@ -10,6 +10,7 @@ import click
 
 from infometric import __version__
 from infometric.cli.fisher import fisher
+from infometric.cli.influence import influence
 from infometric.cli.messages import Commands, prints_to_stderr, say
 from infometric.cli.options import (
     COUNT,
@@ -43,6 +44,7 @@ def main(traceback: bool) -> None:
 
 
 main.add_command(fisher)
+main.add_command(influence)
 main.add_command(quantize)
 
 

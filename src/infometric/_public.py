@@ -10,6 +10,9 @@ from infometric.api import energetic, fisher
 from infometric.applications.allocation import allocate
 from infometric.applications.comparison import approximation_error
 from infometric.applications.ewc import ewc_penalty
+from infometric.applications.influence import Influence, influence, self_influence
+from infometric.applications.laplace.fitting import laplace
+from infometric.applications.laplace.posterior import Posterior
 from infometric.applications.merging import merge
 from infometric.core.errors import (
     ArgumentError,
@@ -76,6 +79,12 @@ __all__ = [  # noqa: RUF022
     "ewc_penalty",
     "merge",
     "plot",
+    # Single examples
+    "laplace",
+    "Posterior",
+    "influence",
+    "self_influence",
+    "Influence",
     # Quantize
     "quantize",
     "QuantizationResult",

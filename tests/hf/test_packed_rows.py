@@ -16,6 +16,8 @@ ROWS = {
     "cu_seqlens": {"input_ids": IDS, "cu_seqlens": [0, 3, 5]},
     "seq_idx": {"input_ids": IDS, "seq_idx": [0, 0, 0, 1, 1]},
     "numbered-mask": {"input_ids": [*IDS, 0], "attention_mask": [1, 1, 1, 2, 2, 0]},
+    "numbered-mask-and-text": {"text": "a b c c a", "input_ids": IDS, "attention_mask": [1, 1, 1, 2, 2]},
+    "padded-seq_idx": {"input_ids": [*IDS, 0, 0], "seq_idx": [0, 0, 0, 1, 1, -1, -1]},
     "padded-positions": {"input_ids": [*IDS, 0, 0], "position_ids": [0, 1, 2, 0, 1, 0, 0]},
     "padded-lengths": {"input_ids": [*IDS, 0, 0], "seq_lengths": [3, 2, 0]},
     "left-padded-positions": {

@@ -143,6 +143,13 @@ def test_an_answer_that_is_trimmed_to_nothing_ends_with_its_turn():
     assert shown(template, chat("a", " ", "c")) == "<s>user:a<end>\n<s>assistant:[[<end>]]\n<s>user:c<end>\n"
 
 
+def test_an_answer_of_which_only_the_middle_is_printed():
+    template = turns("{{ m.content.split('|')[1] if '|' in m.content else m.content }}")
+    assert shown(template, chat("a", "r|bb|s", "c")) == "<s>user:a</s><s>assistant:[[bb</s>]]<s>user:c</s>"
+    dropping = PLAIN.replace("in messages", "in messages if '|' not in m.content")
+    assert shown(dropping, chat("a", "r|b", "c", "d")) == "<s>user:a</s><s>user:c</s><s>assistant:[[d</s>]]"
+
+
 def test_digits_in_a_text_are_not_taken_for_marks():
     digits = f"{MarkedChat([], str).spare_mark[:-1]}5"
     assert shown(PLAIN, chat(digits, "b")) == f"<s>user:{digits}</s><s>assistant:[[b</s>]]"

@@ -42,6 +42,8 @@ def says_what_is_scored(name: str, value: Any) -> bool:
     key = canonical(name).replace(" ", "_")
     if key in ("labels", "shift_labels"):
         return _IGNORE_INDEX in (_as_integers(value) or ())
+    if key == "attention_mask":
+        return max(_as_integers(value) or [0]) > 1  # it numbers the documents
     return key in ("completion_mask", "assistant_masks", *_PACKING_KEYS) and bool(_as_integers(value))
 
 
@@ -83,7 +85,7 @@ def read_token_ids(fields: Fields, column: str) -> dict[str, list[int]] | None:
 def split_documents(fields: Fields, row: dict[str, list[int]]) -> list[dict[str, list[int]]]:
     """The documents of a row from `read_token_ids`: the row itself, unless it is packed."""
     length = len(row["input_ids"])
-    mask = row.get("attention_mask") or _mask_from_lengths(row)
+    mask = row.get("attention_mask") or _implied_mask(row)
     lists = {key: values for key, values in row.items() if key not in _PACKING_KEYS}
     if (len(lists) == len(row) and max(mask) <= 1) or not any(mask):
         return [lists]
@@ -106,8 +108,10 @@ def split_documents(fields: Fields, row: dict[str, list[int]]) -> list[dict[str,
     return [{key: values[start:end] for key, values in lists.items()} for start, end in spans]
 
 
-def _mask_from_lengths(row: dict[str, list[int]]) -> list[int]:
+def _implied_mask(row: dict[str, list[int]]) -> list[int]:
     """The attention mask of a row that has none. What follows its documents is padding, if it is one id."""
+    if "seq_idx" in row and min(row["seq_idx"]) < 0:
+        return [int(number >= 0) for number in row["seq_idx"]]
     input_ids = row["input_ids"]
     used = max(sum(row.get("seq_lengths", [len(input_ids)])), 1)
     is_padded = len(set(input_ids[used:])) == 1

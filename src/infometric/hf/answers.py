@@ -92,8 +92,7 @@ class AnswerFinder:
         """That of an answer none of whose marks is printed, if the template writes anything for it."""
         message = self._messages[answer]
         is_empty = not (message.get("content") or has_text(message))
-        # For a call, a template may write words of its own.
-        if is_empty or (answer in self._chat.left_out and "tool_calls" not in message):
+        if is_empty or self._is_left_out(answer):
             return
         gap = max((place + 1 for place, mark in enumerate(self._marks) if mark.message < answer), default=0)
         header = self._header(answer, gap)
@@ -102,6 +101,15 @@ class AnswerFinder:
         closing, is_closed = self._closing(answer, gap)
         start = self._bounds[gap] + header
         yield Stretch(start, start + 1, max(closing - header - 1, 0), is_closed, self._bounds[gap + 1])
+
+    def _is_left_out(self, answer: int) -> bool:
+        """Whether a template writes nothing of an answer. It may print no mark, but the words between two."""
+        message = self._messages[answer]
+        if answer not in self._chat.left_out or "tool_calls" in message:  # a call may get words of its own
+            return False
+        blanked = [*self._messages[:answer], message | {"content": ""}, *self._messages[answer + 1 :]]
+        rendering = self._chat.render(blanked)
+        return rendering is None or len(rendering.text) >= len(self._chat.text)
 
     def _hides_result(self, answer: int, gap: int) -> bool:
         """Whether a result without marks, such as a number, lies in a gap between two of an answer's."""

@@ -164,6 +164,16 @@ def test_a_folder_loses_an_older_models_files_and_no_others(tmp_path):
     assert written == {"model.safetensors": "new", "config.json": "new"} | dict.fromkeys(others, "old")
 
 
+def test_a_file_in_the_way_of_a_side_file_gets_another_name(tmp_path):
+    (tmp_path / "README.md").write_text("mine")
+    for _ in range(2):
+        outputs = Outputs([Output(tmp_path, MODEL_FOLDER)], overwrite=True)
+        with outputs.claim(), outputs.write(tmp_path) as folder:
+            (folder / "README.md").write_text("card")
+    written = {path.name: path.read_text() for path in tmp_path.iterdir()}
+    assert written == {"README.md": "card", "README.1.md": "mine"}
+
+
 def test_a_metric_is_saved_only_over_another(tmp_path, script):
     info = im.fisher(*script, "categorical")
     save_file(script[0].state_dict(), path := tmp_path / "model.safetensors")

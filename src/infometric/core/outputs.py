@@ -8,6 +8,8 @@ These are checked before the work starts, and again when an output is moved into
 way by then, it stays, and the output gets a free name beside it.
 """
 
+import filecmp
+import logging
 import os
 import sys
 import tempfile
@@ -31,6 +33,8 @@ from infometric.core.files import (
     staging,
 )
 from infometric.core.wording import Option, Phrase
+
+logger = logging.getLogger(__name__)
 
 _OVERWRITE = Option("overwrite", True)
 
@@ -240,11 +244,14 @@ def _free_name(target: Path) -> Path:
 
 
 def _replace_parts(new: Path, folder: Path, kind: FileKind) -> None:
-    """Move a new output's files into a folder, in place of an older one's. Unrelated files stay."""
+    """Move a new output's files into a folder, in place of an older one's. No other file is lost."""
     stale = [file for file in folder.iterdir() if kind.has_part(file) and not (new / file.name).exists()]
     for file in list(_files_in(new)):
         destination = folder / file.relative_to(new)
         destination.parent.mkdir(parents=True, exist_ok=True)
+        if destination.exists() and not (kind.has_part(file) or filecmp.cmp(file, destination, False)):
+            kept = destination.rename(_free_name(destination))
+            logger.info(f"The {destination.relative_to(folder)} that was in the folder is now {kept.name}.")
         file.replace(destination)
     for file in stale:
         if not file.is_dir():

@@ -226,15 +226,8 @@ def sorted_batch(m, h):
 
 def clamped(m, h):
     with torch.no_grad():
-        m.mid.weight.clamp_(-0.3, 0.3)
+        m.mid.weight.clamp_(-3, 3)  # a write that changes nothing, since one that does is refused
     return m.act(m.mid(h))
-
-
-def within_clamp():
-    """A layer that `clamped` writes to but does not change, since a change is refused."""
-    layer = lin()
-    layer.weight.data.clamp_(-0.25, 0.25)
-    return layer
 
 
 def hooked(m, h):
@@ -299,7 +292,7 @@ ZOO = {
     "rolled_and_padded": Case(
         lambda: around(lambda m, h: F.pad(F.pad(h.roll(1, 1), (0, 0, 1, 0)), (1, -1), "reflect")), SEQUENCES
     ),
-    "clamped_in_place": Case(lambda: around(clamped, mid=within_clamp(), act=Power()), general=("act",)),
+    "clamped_in_place": Case(lambda: around(clamped, mid=lin(), act=Power()), general=("act",)),
     "squeezed_output": Case(lambda: Net(lambda m, x: m.fc(x).squeeze(), fc=lin())),
     "scaled_weight": Case(lambda: around(lambda m, h: F.linear(h, m.w * 0.5), w=(4, 4))),
     "where": Case(lambda: around(lambda m, h: m.b.where(h < -0.3, h.where(h < 0.3, m.a)), a=(4,), b=())),

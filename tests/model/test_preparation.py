@@ -117,6 +117,37 @@ def test_an_encoding_with_its_labels_in_a_tuple():
         check("gpt2", [(encoding, labels)], forward=lambda model, batch: model(**batch[0]))
 
 
+def test_an_encoding_among_other_items():
+    for encoding in (left_padded(), dict(flattened())):
+        check("gpt2", [(encoding, None, 0.5)], forward=lambda model, batch: next_tokens(model, batch[0]))
+        check("gpt2", [{"text": encoding}], forward=lambda model, batch: next_tokens(model, batch["text"]))
+
+
+def test_two_encodings_are_each_padded_in_their_own_way():
+    def forward(model, batch):
+        return sum(model(**batch[key]).logits[:, -1] for key in ("query", "passage")) / 2
+
+    passage = {key: pad(value, (1, 0)) for key, value in left_padded().items()}
+    check("gpt2", [{"query": left_padded(), "passage": passage}], last_logits, forward=forward)
+
+
+def test_a_mask_in_a_tuple_that_only_forward_knows():
+    model = nn.ModuleList([copy.deepcopy(model_named("gpt2"))])
+    model[0].config.pad_token_id = None
+
+    def forward(model, batch):
+        return next_tokens(model[0], {"input_ids": batch[0], "attention_mask": batch[1]})
+
+    batch = tuple(left_padded().values())
+    info = im.fisher(model, [batch], "categorical", estimator=im.Exact(), forward=forward)
+    assert oracle.distance(oracle.flat(info.diagonal()), truth("gpt2")) < 1e-5
+
+
+def next_tokens(model, encoding):
+    mask = encoding.get("attention_mask", torch.ones_like(encoding["input_ids"]))
+    return model(encoding["input_ids"], attention_mask=mask).logits[:, :-1], mask[:, :-1] * mask[:, 1:]
+
+
 def last_logits(model, ids):
     return model(ids).logits[:, -1]
 

@@ -34,6 +34,24 @@ def inputs_of(batch: Any) -> Any:
     return batch[0] if has_items and len(batch) else batch
 
 
+def with_entries(batch: Any, entries: Mapping[Any, Any]) -> Any:
+    """A mapping, tuple or list of the same class, with some entries replaced or added."""
+    if isinstance(batch, tuple | list):
+        items = [entries.get(index, item) for index, item in enumerate(batch)]
+        return getattr(type(batch), "_make", type(batch))(items)
+    return in_class_of(batch, {**batch, **entries})
+
+
+def in_class_of(batch: Mapping[str, Any], entries: dict[str, Any]) -> Mapping[str, Any]:
+    """Entries in a mapping with the class and attributes of ``batch``."""
+    if not isinstance(batch, MutableMapping):
+        return entries
+    clone = copy.copy(batch)
+    clone.clear()
+    clone.update(entries)
+    return clone
+
+
 def select_examples(batch: Any, indices: Iterable[int], batch_size: int, axis: int) -> Any:
     """Take some examples out of a batch.
 

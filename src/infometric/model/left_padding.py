@@ -4,7 +4,6 @@ Padding before a text moves its tokens to later positions, and passes through a 
 Padding after it does neither. But some models read their last position, and need the padding where it is.
 """
 
-import copy
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import combinations, islice
@@ -13,7 +12,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from infometric.model.batches import select_examples
+from infometric.model.batches import select_examples, with_entries
 from infometric.model.conventions import ModelConventions
 from infometric.model.examples import entries_of
 from infometric.model.roles import (
@@ -62,23 +61,23 @@ class LeftPadded:
         rotated = {
             key: value[rows.to(value.device), columns.to(value.device)] for key, value in entries.items()
         }
-        return _updated(self.batch, rotated)
+        return with_entries(self.batch, rotated)
 
     def with_position_ids(self) -> Any:
         """The batch with positions that skip the padding, as text generation passes them."""
         if not isinstance(self.batch, Mapping) or "position_ids" in self.batch:
             return self.as_given()
         positions = ((self._mask != 0).cumsum(1) - 1).clamp_min(0)
-        return _updated(self.batch, self._per_token_entries() | {"position_ids": positions})
+        return with_entries(self.batch, self._per_token_entries() | {"position_ids": positions})
 
     def as_given(self) -> Any:
         """The batch with its tokens where they are."""
-        return _updated(self.batch, self._per_token_entries())
+        return with_entries(self.batch, self._per_token_entries())
 
     def unpadded(self) -> Any:
         """A batch of one row, without the padding at its start."""
         start = int(self._padding)
-        return _updated(
+        return with_entries(
             self.batch, {key: value[:, start:] for key, value in self._per_token_entries().items()}
         )
 
@@ -110,8 +109,8 @@ class LeftPadded:
         guesses = (keys for count in range(len(entries) + 1) for keys in combinations(entries, count))
         for indices in islice(guesses, _MAX_GUESSES):
             others = {key: in_range(value) for key, value in entries.items() if key not in indices}
-            row = replace(self, batch=_updated(self.batch, others))
-            yield row, _updated(row.unpadded(), {key: moved(entries[key]) for key in indices})
+            row = replace(self, batch=with_entries(self.batch, others))
+            yield row, with_entries(row.unpadded(), {key: moved(entries[key]) for key in indices})
 
     def has_gaps(self) -> bool:
         """Whether some row has masked tokens between others."""
@@ -130,7 +129,7 @@ class LeftPadded:
 
     def without(self, keys: list[str | int]) -> Self:
         """The batch with None in place of some entries."""
-        return replace(self, batch=_updated(self.batch, dict.fromkeys(keys)))
+        return replace(self, batch=with_entries(self.batch, dict.fromkeys(keys)))
 
     @property
     def _mask(self) -> Tensor:
@@ -184,8 +183,8 @@ class LeftPaddedTargets(LeftPadded):
             return None
         found = cls(batch, _DECODER_MASK, (*LABEL_KEYS, SHIFTED_LABELS_KEY), conventions)
         # The user's code may give the decoder other tokens, where the labels only leave out a prompt.
-        has_other_tokens = any(getattr(batch[key], "shape", None) == mask.shape for key in found.index_keys())
-        may_be_prompt = has_other_tokens and batch.keys().isdisjoint((_DECODER_MASK, "decoder_input_ids"))
+        shapes = [getattr(found.batch[key], "shape", None) for key in found.index_keys()]
+        may_be_prompt = mask.shape in shapes and batch.keys().isdisjoint((_DECODER_MASK, "decoder_input_ids"))
         return found if found._padding.any() and not may_be_prompt else None
 
     def with_position_ids(self) -> Any:
@@ -234,9 +233,9 @@ def with_first_tokens_masked_and_cut(batch: Mapping[str, Any]) -> tuple[Any, Any
     """An example of several texts, ``(1, N, T)``, with its first tokens as padding, and without them."""
     mask = batch["attention_mask"].clone()
     mask[..., 0] = 0
-    masked = _updated(batch, {"attention_mask": mask})
+    masked = with_entries(batch, {"attention_mask": mask})
     per_token = [key for key, value in batch.items() if getattr(value, "shape", ())[:3] == mask.shape]
-    return masked, _updated(batch, {key: batch[key][:, :, 1:] for key in per_token})
+    return masked, with_entries(batch, {key: batch[key][:, :, 1:] for key in per_token})
 
 
 def _holds_integers(value: Any) -> bool:
@@ -249,13 +248,3 @@ def _map_integers(value: Tensor | list[int], function: Callable[[Tensor], Tensor
     if isinstance(value, list):
         return function(torch.tensor(value, device="cpu")).tolist()
     return function(value.long()).to(value.dtype)
-
-
-def _updated(batch: Any, entries: Mapping[Any, Any]) -> Any:
-    """A batch of the same class, with some entries replaced or added."""
-    if isinstance(batch, tuple | list):
-        items = [entries.get(index, item) for index, item in enumerate(batch)]
-        return getattr(type(batch), "_make", type(batch))(items)
-    clone = copy.copy(batch) if hasattr(batch, "update") else dict(batch)
-    clone.update(entries)
-    return clone

@@ -5,8 +5,7 @@ language model of transformers is known to ignore padding on the right. For any 
 user's ``forward``, the first batch that needs a choice is tested: an example is run with and without padding.
 """
 
-import copy
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from itertools import groupby
@@ -17,10 +16,11 @@ from torch import Tensor
 from infometric.core.attributes import set_temporarily
 from infometric.core.errors import DataError
 from infometric.model import examples as collation
-from infometric.model.batches import select_examples
+from infometric.model.batches import in_class_of, select_examples
 from infometric.model.conventions import ModelConventions
 from infometric.model.examples import Examples, is_token_sequence, tokens_of
 from infometric.model.left_padding import LeftPadded, LeftPaddedTargets, with_first_tokens_masked_and_cut
+from infometric.model.nested_encodings import NestedEncoding, encoding_keys
 from infometric.model.packing import (
     BOUNDARY_KEYS,
     boundaries_of_one_text,
@@ -28,7 +28,7 @@ from infometric.model.packing import (
     unpack_batch,
     unpack_row,
 )
-from infometric.model.roles import BatchRoles, tensor_at, tokens_key
+from infometric.model.roles import BatchRoles, covers_padding, tensor_at, tokens_key
 
 # The ways to run a batch that is padded on the left, as methods of `LeftPadded`.
 _METHODS_IN_PLACE = ("with_position_ids", "as_given")
@@ -80,7 +80,8 @@ class BatchPreparer:
         self._agree = agree
         self._calls_transformers = conventions.is_hugging_face and not has_forward
         self._ignores_right_padding: bool | None = None
-        self._fixes: dict[type[LeftPadded], _Fix] = {}
+        self._fixes: dict[tuple[Hashable, type[LeftPadded]], _Fix] = {}
+        self._encoding_key: Hashable = None  # of the nested encoding that is being prepared
         self._choices_ignore_left_padding = False
         self._masks_missing_values = False
         self._in_order = False
@@ -93,15 +94,12 @@ class BatchPreparer:
         self._in_order = in_order
         examples = self._uncollated_examples(batch)
         for part in (batch,) if examples is None else self._collate_examples(examples):
-            if isinstance(part, Mapping):
+            if keys := encoding_keys(part):
+                yield from self._prepare_nested(part, keys)
+            elif isinstance(part, Mapping):
                 yield from self._prepare_mapping(part)
-            elif _is_encoding_with_labels(part):
-                yield from self._prepare_encoding_with_labels(part)
             elif isinstance(part, tuple | list):
-                roles = roles_of(part)
-                key = roles.attention_key
-                is_left_padded = isinstance(key, int) and not roles.binary_items[key][:, 0].all()
-                yield self._fix_left_padding(part, key, roles.labels_key) if is_left_padded else part
+                yield self._prepare_tuple(part, roles_of(part))
             else:
                 yield part
 
@@ -165,27 +163,38 @@ class BatchPreparer:
             texts, shared = unpacked
             texts = [text for text in texts if len(tokens_of(text))]
             for part in self._collate_texts(texts, tokens_of(batch).shape[:2].numel(), like=batch):
-                yield _in_class_of(batch, part | shared)
+                yield in_class_of(batch, part | shared)
         elif attention is not None and _is_left_padded(batch, attention):
             yield self._fix_left_padding(batch, "attention_mask", labels_key=None)
         else:
             yield batch
 
-    def _prepare_encoding_with_labels(self, batch: Any) -> list[Any]:
-        """Prepare ``(mapping, labels)`` as one mapping, and give the results the batch's form again."""
-        encoding, labels = batch
-
-        def nest(joined: Mapping[str, Any]) -> Any:
-            inputs = {key: value for key, value in joined.items() if key != "labels"}
-            return getattr(type(batch), "_make", type(batch))(
-                [_in_class_of(encoding, inputs), joined["labels"]]
+    def _prepare_tuple(self, batch: Any, roles: BatchRoles) -> Any:
+        key, labels_key = roles.attention_key, roles.labels_key
+        if key is None and self._has_forward and self._conventions.is_causal and roles.tokens is not None:
+            # Such an item is refused as unclear, unless ``forward`` applies it.
+            masks = (
+                index for index, item in roles.binary_items.items() if covers_padding(item, roles.tokens)
             )
+            key, labels_key = next(masks, None), None
+        if isinstance(key, int) and not roles.binary_items[key][:, 0].all():
+            return self._fix_left_padding(batch, key, labels_key)
+        return batch
 
-        joined = {**encoding, "labels": labels}
+    def _prepare_nested(self, batch: Any, keys: Sequence[Any]) -> list[Any]:
+        """Prepare each of the encodings at ``keys`` in turn, as one mapping with the batch's other items."""
+        if not keys:
+            return [batch]
+        nested = NestedEncoding(batch, keys[0])
+        joined = nested.joined()
         run = self._run
         with ExitStack() as stack:
-            set_temporarily(stack, self, "_run", lambda trial: run(nest(trial)))
-            return [batch if part is joined else nest(part) for part in self._prepare_mapping(joined)]
+            set_temporarily(stack, self, "_run", lambda trial: run(nested.restore(trial)))
+            set_temporarily(stack, self, "_encoding_key", keys[0])
+            parts = [
+                batch if part is joined else nested.restore(part) for part in self._prepare_mapping(joined)
+            ]
+        return [prepared for part in parts for prepared in self._prepare_nested(part, keys[1:])]
 
     def _collate_texts(self, texts: Sequence[Any], max_tokens: int, like: Mapping[str, Any]) -> Iterator[Any]:
         """Batches of at most ``max_tokens``. ``like`` has the texts' boundaries, if they were packed."""
@@ -242,10 +251,11 @@ class BatchPreparer:
         return self._apply_tested_fix(padded)
 
     def _apply_tested_fix(self, padded: LeftPadded) -> Any:
-        fix = self._fixes.get(type(padded)) or self._choose_left_padding_fix(padded)
+        kind = (self._encoding_key, type(padded))
+        fix = self._fixes.get(kind) or self._choose_left_padding_fix(padded)
         if fix is None:
             return padded.as_given()
-        self._fixes[type(padded)] = fix
+        self._fixes[kind] = fix
         return fix.apply(padded)
 
     def _check_padding_of_choices(self, batch: Mapping[str, Any]) -> None:
@@ -335,29 +345,9 @@ def _attention_mask_on_cpu(batch: Mapping[str, Any]) -> Tensor | None:
     return attention.cpu()
 
 
-def _is_encoding_with_labels(batch: Any) -> bool:
-    is_pair = isinstance(batch, tuple | list) and len(batch) == 2
-    return (
-        is_pair
-        and isinstance(batch[1], Tensor)
-        and isinstance(batch[0], Mapping)
-        and "labels" not in batch[0]
-    )
-
-
 def _is_left_padded(batch: Mapping[str, Any], attention: Tensor) -> bool:
     if attention[:, 0].all():
         return False
     tokens = tensor_at(batch, tokens_key(batch))
     is_about_tokens = tokens is None or tokens.shape[:2] == attention.shape
     return is_about_tokens and bool((attention[:, 0] < attention.amax(1)).any())
-
-
-def _in_class_of(batch: Mapping[str, Any], entries: dict[str, Any]) -> Mapping[str, Any]:
-    """Entries in a mapping with the class and attributes of ``batch``."""
-    if not isinstance(batch, MutableMapping):
-        return entries
-    clone = copy.copy(batch)
-    clone.clear()
-    clone.update(entries)
-    return clone

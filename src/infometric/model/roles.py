@@ -182,7 +182,7 @@ def resembles_padding(mask: Tensor, tokens: Tensor) -> bool:
     if mask.all():
         return False
     is_padding = _looks_like_padding(mask, tokens) and _is_no_coincidence(mask)
-    return is_padding or _covers_padding(mask, tokens) or _covers_padding(~mask, tokens)
+    return is_padding or covers_padding(mask, tokens) or covers_padding(~mask, tokens)
 
 
 def second_item_resembles_padding(batch: Sequence[Any], mask: Tensor, tokens: Tensor, classes: int) -> bool:
@@ -196,14 +196,14 @@ def second_item_resembles_padding(batch: Sequence[Any], mask: Tensor, tokens: Te
     labels_are_unlikely = classes > 2 or any(_as_mask(item, tokens) is None for item in later_per_token)
     if labels_are_unlikely and (batch[1].dtype == torch.bool or _is_no_coincidence(mask)):
         return True
-    return _covers_padding(mask, tokens)
+    return covers_padding(mask, tokens)
 
 
 def _is_no_coincidence(mask: Tensor) -> bool:
     return len(mask) > 1 and bool(mask.sum(1).min() > 1)
 
 
-def _covers_padding(mask: Tensor, tokens: Tensor) -> bool:
+def covers_padding(mask: Tensor, tokens: Tensor) -> bool:
     """Whether a mask has several zeros, all at one end of their rows and all on the same token."""
     return (
         int((~mask).sum()) > 1

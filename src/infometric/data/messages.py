@@ -158,7 +158,7 @@ def _normalized(fields: Fields, name: str, value: Any) -> Any:
 
 def _contents(fields: Fields, entries: dict[str, Any], role: str, speaker: str) -> list[tuple[str, Any]]:
     """Everything that a message says, each with its key in the converted message."""
-    content = next((entries[key] for key in _CONTENT_KEYS if key in entries), "")
+    content: Any = next((entries[key] for key in _CONTENT_KEYS if key in entries), "")
     if holds_parts(role, content):
         contents = [_read_part(fields, part) for part in content]
     elif canonical(speaker) == "function call":

@@ -94,6 +94,8 @@ def test_an_adapter_of_the_whole_model(command):
 
 
 def test_a_model_that_sees_later_tokens_is_refused(command):
-    save("PaliGemma")
+    model = save("PaliGemma")
     write(SCORED)
     assert "the tokens of a text see those after them" in command.error("fisher vl d.jsonl")
+    with pytest.raises(im.ModelError, match="PaliGemmaForConditionalGeneration is not one"):
+        im.fisher(model, im.text_batches("d.jsonl", transformers.ByT5Tokenizer()), "categorical")

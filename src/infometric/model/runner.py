@@ -34,7 +34,7 @@ from infometric.model.missing_backward import RequireBackward
 from infometric.model.position_masks import MaskInference, expand_mask
 from infometric.model.preparation import BatchPreparer, Trial
 from infometric.model.roles import BatchRoles, LabelAlignment, tensor_at
-from infometric.model.text_batch import TextBatch, max_positions, not_causal_error
+from infometric.model.text_batch import TextBatch, max_positions, not_causal_error, sees_later_tokens
 from infometric.model.validation import OutputValidator, validate_weights
 
 Forward = Callable[[Any, Any], Any]  # the user's forward(model, batch)
@@ -297,7 +297,7 @@ class ModelRunner:
     def _accept_text_batch(self, batch: TextBatch, has_user_mask: bool) -> None:
         """Check that a batch from ``im.text_batches`` suits the model, and record the batch's notes."""
         # Its labels assume that each position predicts the next token, as in a causal language model.
-        if not has_user_mask and not self._conventions.is_causal:
+        if not has_user_mask and (not self._conventions.is_causal or sees_later_tokens(self.model)):
             raise not_causal_error(self.model)
 
         for note in batch.notes:

@@ -56,6 +56,11 @@ def not_causal_error(model: object) -> ModelError:
     )
 
 
+def sees_later_tokens(model: object) -> bool:
+    """Whether a model's config lets the tokens of a text attend to those after them, as PaliGemma's does."""
+    return getattr(_text_config(model), "use_bidirectional_attention", None) is True
+
+
 def max_positions(model: Any) -> float:
     """The most tokens that a model's config allows, or infinity. A learnt prompt uses up some positions."""
     positions: int = getattr(_text_config(model), "max_position_embeddings", None) or 0

@@ -84,3 +84,20 @@ def test_the_fisher_is_that_of_the_documents_apart(command):
 def test_a_trainers_masks_win_over_a_text_beside_them(tokenizer):
     row = {"text": "a b c", "input_ids": [5, 6, 7], "completion_mask": [0, 0, 1], "seq_lengths": 3}
     assert documents(row, tokenizer) == [([5, 6, 7], [-100, -100, 7])]
+
+
+@pytest.mark.parametrize(
+    ("key", "telling", "idle", "known"),
+    [
+        ("loss_mask", [0, 0, 1, 1, 1], [1] * 5, "completion_mask"),
+        ("segment_ids", [1, 1, 1, 2, 2], [1] * 5, "seq_idx"),
+        ("seq_lens", [3, 2], [5], "seq_lengths"),
+        ("cu_seq_lens", [0, 3, 5], [0, 5], "cu_seqlens"),
+    ],
+)
+def test_a_column_of_unclear_meaning_is_refused_if_it_matters(key, telling, idle, known, tokenizer):
+    with pytest.raises(im.DataError, match=f"not clear what '{key}' means.*rename it to '{known}'"):
+        documents({"input_ids": IDS, key: telling}, tokenizer)
+    whole = documents({"input_ids": IDS}, tokenizer)
+    assert documents({"input_ids": IDS, key: idle}, tokenizer) == whole
+    assert documents({"input_ids": IDS, key: telling, known: telling}, tokenizer) != whole

@@ -269,3 +269,14 @@ def test_a_model_that_takes_strings_still_gets_them():
 
     info = im.fisher(Lengths(1, 1), [(["a", "abc"],)], "gaussian")
     assert info.diagonal()["weight"].item() == pytest.approx((1 + 9) / 2)
+
+
+def test_an_encoder_with_a_causal_head_is_refused():
+    sizes = {"vocab_size": 384, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    batches = im.text_batches(["a b"], transformers.ByT5Tokenizer())
+    encoder = transformers.BertLMHeadModel(transformers.BertConfig(**sizes))
+    with pytest.raises(im.ModelError, match="BertLMHeadModel is not one"):
+        im.fisher(encoder, batches, "categorical")
+    decoder = transformers.BertLMHeadModel(transformers.BertConfig(**sizes, is_decoder=True))
+    neox = transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(**sizes, intermediate_size=8))
+    assert all(im.fisher(model, batches, "categorical").trace() > 0 for model in (decoder, neox))

@@ -24,6 +24,20 @@ _PER_TOKEN_KEYS = (
 )
 _LENGTH_KEYS = ("seq_lengths", "cu_seq_lens_q", "cu_seqlens")  # the documents' lengths, or their running sums
 _PACKING_KEYS = ("position_ids", "seq_idx", *_LENGTH_KEYS)
+# Trainers differ on what these mean, or on whether a mask is shifted. Each has the name to give it instead.
+_UNCLEAR_KEYS = {
+    **dict.fromkeys(("loss_mask", "loss_masks", "label_mask", "labels_mask"), "completion_mask"),
+    **dict.fromkeys(("assistant_mask", "response_mask", "target_mask"), "completion_mask"),
+    **dict.fromkeys(("seq_lens", "seqlens", "doc_lens", "document_lengths"), "seq_lengths"),
+    **dict.fromkeys(("segment_ids", "document_ids", "doc_ids", "sequence_ids"), "seq_idx"),
+    **dict.fromkeys(("cu_seq_lens", "cu_seqlens_q"), "cu_seqlens"),
+}
+_MEANINGS = {
+    "completion_mask": "marks the tokens to predict, unshifted",
+    "seq_lengths": "has the lengths of packed documents",
+    "seq_idx": "numbers packed documents",
+    "cu_seqlens": "has the offsets of packed documents",
+}
 _IGNORE_INDEX = -100  # the label of a token that is not scored
 _START_OF_LIST = re.compile(r"\[\s*-?\d")  # in a CSV cell, a list of numbers is a string
 
@@ -44,7 +58,8 @@ def says_what_is_scored(name: str, value: Any) -> bool:
         return _IGNORE_INDEX in (_as_integers(value) or ())
     if key == "attention_mask":
         return max(_as_integers(value) or [0]) > 1  # it numbers the documents
-    return key in ("completion_mask", "assistant_masks", *_PACKING_KEYS) and bool(_as_integers(value))
+    keys = ("completion_mask", "assistant_masks", *_PACKING_KEYS, *_UNCLEAR_KEYS)
+    return key in keys and bool(_as_integers(value))
 
 
 def read_token_ids(fields: Fields, column: str) -> dict[str, list[int]] | None:
@@ -79,6 +94,7 @@ def read_token_ids(fields: Fields, column: str) -> dict[str, list[int]] | None:
 
     if shifted := lists.pop("shift_labels", None):  # label t is that of token t + 1
         lists.setdefault("labels", [_IGNORE_INDEX, *shifted[:-1]])
+    _refuse_unclear_columns(fields, lists)
     return lists
 
 
@@ -106,6 +122,29 @@ def split_documents(fields: Fields, row: dict[str, list[int]]) -> list[dict[str,
     if longer and "position_ids" in row:
         spans = spans[longer[0] : longer[-1] + 1]
     return [{key: values[start:end] for key, values in lists.items()} for start, end in spans]
+
+
+def _refuse_unclear_columns(fields: Fields, row: dict[str, list[int]]) -> None:
+    """Refuse a column that may mask or divide the row, unless a known column does that already."""
+    is_masked = "completion_mask" in row or "assistant_masks" in row or _IGNORE_INDEX in row.get("labels", ())
+    is_divided = any(key in row for key in _PACKING_KEYS)
+    attended = row.get("attention_mask")
+
+    for key, known in _UNCLEAR_KEYS.items():
+        values = _as_integers(fields.optional(key))
+        if not values or (is_masked if known == "completion_mask" else is_divided):
+            continue
+        if known == "completion_mask":
+            matters = not all(values) and values != attended
+        elif known == "seq_idx":
+            matters = len(set(compress(values, attended or [1] * len(values)))) > 1
+        else:
+            matters = len(list(filter(None, values))) > 1
+        if matters:
+            raise fields.error(
+                f"it is not clear what {key!r} means. If it {_MEANINGS[known]}, rename it to {known!r}. "
+                "To have it ignored, remove it."
+            )
 
 
 def _implied_mask(row: dict[str, list[int]]) -> list[int]:

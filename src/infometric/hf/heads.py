@@ -9,6 +9,7 @@ from infometric.core.errors import ModelError
 from infometric.core.extras import require
 from infometric.core.wording import Option, Phrase
 from infometric.hf.options import HEADS, LANGUAGE_MODEL_HEADS
+from infometric.model.text_batch import sees_later_tokens
 
 _VISION_LANGUAGE = "AutoModelForImageTextToText"
 _CAUSAL_LM = "AutoModelForCausalLM"
@@ -71,9 +72,14 @@ def auto_class_name(config: Any, head: str, *, whole: bool = False) -> str:
 
 
 def check_predicts_next_token(model: Any, model_name: str) -> None:
-    """Refuse a vision-language model whose tokens see those after them, as PaliGemma's prompts do."""
+    """Refuse a model whose tokens see those after them, as BERT's and PaliGemma's prompts do."""
     config = model.config.get_text_config()
     if config is model.config:
+        if sees_later_tokens(model):
+            raise ModelError(
+                f"In {model_name}, the tokens of a text see those after them, so it does not predict them.",
+                remedy="Use the head that it was trained with, or set is_decoder in its config.",
+            )
         return
 
     token = config.vocab_size // 2

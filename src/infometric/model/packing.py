@@ -63,7 +63,7 @@ def boundaries_of_one_text(text: Row, like: Mapping[str, Any]) -> dict[str, Any]
     values = {"seq_lengths": [[length]], "seq_idx": [[0] * length]}
     entries: dict[str, Any] = values | dict.fromkeys(_OFFSET_KEYS, (0, length))
     entries |= dict.fromkeys(_MAX_LENGTH_KEYS, length)
-    if "seq_lengths" in like and torch.as_tensor(like["seq_lengths"][0]).ndim == 0:
+    if "seq_lengths" in like and torch.as_tensor(like["seq_lengths"][0], device="cpu").ndim == 0:
         entries["seq_lengths"] = [length]
 
     return {
@@ -99,7 +99,7 @@ def _undo_transposition(lengths: Any, count: int) -> Any:
         return lengths
     if len(lengths) == count > 1:
         raise DataError("It is not clear which axis of seq_lengths is the rows.\nGive it as one tensor.")
-    return torch.stack([torch.as_tensor(item) for item in lengths], 1)
+    return torch.stack([torch.as_tensor(item, device="cpu") for item in lengths], 1)
 
 
 def _find_texts(row: Row, pad_token_id: int | None) -> list[Tensor] | None:

@@ -127,7 +127,8 @@ class MaskInference:
 
     def _refuse_loss_mask(self) -> None:
         """Refuse a ``loss_mask`` that excludes more than the labels and the attention mask do."""
-        excluded = torch.as_tensor(self._batch["loss_mask"]) == 0
+        mask = self._batch["loss_mask"]
+        excluded = torch.as_tensor(mask, device=getattr(mask, "device", "cpu")) == 0
         labels = tensor_at(self._batch, self._roles.labels_key)
         attention = self._roles.attention_mask
         if labels is not None and labels.shape == excluded.shape:

@@ -56,9 +56,12 @@ def not_causal_error(model: object) -> ModelError:
     )
 
 
-def sees_later_tokens(model: object) -> bool:
-    """Whether a model's config lets the tokens of a text attend to those after them, as PaliGemma's does."""
-    return getattr(_text_config(model), "use_bidirectional_attention", None) is True
+def sees_later_tokens(model: Any) -> bool:
+    """Whether a model's config lets tokens attend to those after them, as PaliGemma's and BERT's do."""
+    config = _text_config(model)
+    if getattr(config, "is_decoder", True) is False:  # which some configs have, though no layer reads it
+        return any(getattr(module, "is_decoder", True) is False for module in model.modules())
+    return getattr(config, "use_bidirectional_attention", None) is True
 
 
 def max_positions(model: Any) -> float:

@@ -125,6 +125,18 @@ def test_kinks_in_half_precision_are_no_mixing(seed):
     assert not run(network(rounded_by_shape, torch.bfloat16), batches).notes
 
 
+@pytest.mark.parametrize("row", range(5))
+def test_one_example_at_a_kink_is_no_mixing(row):
+    def rounded_by_shape(hidden, inputs):
+        rounding = 1e-8 if len(hidden) > 2 else -1e-8
+        at_kink = (inputs[:, :1] == 0) & (torch.arange(16) < 4)
+        return (hidden - (hidden.detach() * at_kink) + rounding).relu()
+
+    batches = torch.randn(8, 5, 8)
+    batches[1:, row, 0] = 0
+    assert not run(network(rounded_by_shape), batches.unbind()).notes
+
+
 def test_a_shared_tensor_that_happens_to_have_the_size_of_a_batch():
     model = nn.Linear(3, 4)
     batches = [(torch.randn(4, length, 3), torch.arange(length) + 1.0) for length in (3, 4, 4, 4, 5)]

@@ -130,20 +130,23 @@ class GradientCheck:
     def _is_beyond_rounding(self, in_batch: list[Tensor]) -> Tensor:
         """For each parameter, whether the batch changes an example's gradient more than rounding can.
 
-        Rounding can move an activation across the kink of a ReLU, which turns a gradient more than it
-        stretches it. In half precision that is common, so most of several examples must stretch alike.
+        Rounding can move an activation across the kink of a ReLU, so one example proves nothing. In full
+        precision that is rare, and half of several examples must differ. In half precision it is common,
+        but it turns a gradient more than it stretches it, so nearly all of them must stretch alike.
         """
-        changes = self._norm_changes(in_batch, self._expected)
-        if self._tolerance < _HALF_PRECISION_TOLERANCE:
-            return (changes != 0) | self._differ(in_batch, self._expected, slack=_TURN_SLACK)
-        if not changes.any():
-            return changes != 0
+        changes = [self._changes(in_batch, self._expected)]
+        if not changes[0].any():
+            return changes[0] != 0
 
         for example in self._other_examples:
             if (alone := self._run_alone(example)) is not None:
                 expected = self._autograd(alone, row=0, example=example)
-                changes += self._norm_changes(self._autograd(self._output, example, example), expected)
-        return changes.abs() >= max(2, len(self._other_examples))
+                changes.append(self._changes(self._autograd(self._output, example, example), expected))
+
+        votes = torch.stack(changes).sum(0).abs()
+        if self._tolerance < _HALF_PRECISION_TOLERANCE:
+            return 2 * votes >= len(changes)
+        return votes >= max(2, len(self._other_examples))
 
     def _autograd(self, output: Tensor, row: int, example: int) -> list[Tensor]:
         """The flat gradients for an ``example``'s vector, placed in one ``row`` of ``output``."""
@@ -160,11 +163,13 @@ class GradientCheck:
         distances, sizes = self._norms([*differences, *second]).chunk(2)
         return distances > slack * self._allowed(sizes)
 
-    def _norm_changes(self, first: list[Tensor], second: list[Tensor]) -> Tensor:
-        """For each parameter, the sign of the change in a gradient's norm; zero if rounding explains it."""
+    def _changes(self, first: list[Tensor], second: list[Tensor]) -> Tensor:
+        """For each parameter, one if its gradient has changed; in half precision, the sign of its stretch."""
         before, after = self._norms([*first, *second]).chunk(2)
-        change = after - before
-        return change.sign().where(change.abs() > self._allowed(before.minimum(after)), 0)
+        is_stretched = (after - before).abs() > self._allowed(before.minimum(after))
+        if self._tolerance < _HALF_PRECISION_TOLERANCE:
+            return (is_stretched | self._differ(first, second, slack=_TURN_SLACK)).long()
+        return (after - before).sign().where(is_stretched, 0)
 
     def _allowed(self, sizes: Tensor) -> Tensor:
         """The differences that rounding explains. A gradient that is truly zero is all rounding error."""

@@ -284,14 +284,15 @@ class _Job:
 
         def write(rows: Tensor, examples: slice, gradients: dict[str, Gradient]) -> None:
             for example, row in enumerate(rows[examples].tolist()):
-                for name, gradient in gradients.items() if 0 <= row < len(chosen) else ():
-                    vectors[row, layout.spans[name]] = gradient.select(slice(example, example + 1)).dense()[
-                        0, 0
-                    ]
+                if not 0 <= row < len(chosen):
+                    continue
+                for name, gradient in gradients.items():
+                    alone = gradient.select(slice(example, example + 1))
+                    vectors[row, layout.spans[name]] = alone.dense().flatten()
 
         def visit(keys: Tensor, step: StepWithGraph) -> None:
             rows = numbering(keys) - chosen.start
-            if rows[-1] >= 0 and rows[0] < len(chosen):
+            if ((rows >= 0) & (rows < len(chosen))).any():
                 step.evaluation.pull_back([label_scores(step, self._labels)], partial(write, rows), "module")
 
         queries.sweep(self.engine, visit)

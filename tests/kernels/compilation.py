@@ -78,7 +78,7 @@ def resources(program):
         "registers": int(registers),
         "spilled": int(stack),
         "shared": program.metadata.shared,
-        "tensor_cores": "wgmma" in ptx or "mma.sync" in ptx,
+        "tensor_cores": any(product in ptx for product in ("mma.sync", "wgmma", "tcgen05.mma")),
         "prefetches": "cp.async" in ptx,
         "atomics": bool(re.search(r"\b(atom|red)\.", ptx)),
     }

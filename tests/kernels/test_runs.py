@@ -153,6 +153,14 @@ def test_an_exact_direction_adds_no_noise(compare):
     assert compare(classifier, estimator=im.Probe(3))
 
 
+def test_zeros_without_memory_are_not_read_at_their_null_address(compare):
+    def behind_a_sign():
+        layers = {"first": nn.Linear(WIDTH, WIDTH), "last": nn.Linear(WIDTH, WIDTH)}
+        return Net(lambda m, x: m.last(x + m.first(x).sgn())[..., :3], **layers), torch.randn(2, 33, WIDTH)
+
+    assert compare(behind_a_sign, structure="margins", estimator=im.Probe(1))
+
+
 def test_float64_and_single_positions_are_left_to_pytorch(compare):
     assert not compare(dense, torch.float64)
     assert not compare(lambda: (nn.Linear(WIDTH, WIDTH), torch.randn(3, WIDTH)))

@@ -161,7 +161,8 @@ def _as_factor(tensor: Tensor) -> tuple[Any, ...]:
     """
     *sizes, features = tensor.shape
     strides = [stride if size > 1 else 0 for size, stride in zip(sizes, tensor.stride(), strict=False)]
-    if tensor.stride(4) == 1 and _aligned(tensor.data_ptr(), *strides, features):
+    address = tensor.data_ptr()  # null for the zeros without memory that autograd makes, as behind `sgn`
+    if address and tensor.stride(4) == 1 and _aligned(address, *strides, features):
         return tensor, *strides, features
 
     distinct = tensor[tuple(slice(None if stride else 1) for stride in strides)]  # undoes `expand`

@@ -83,7 +83,7 @@ def test_only_an_estimators_error_bars_are_rounded_and_keep_two_digits(error, mo
     model, inputs = nn.Linear(40, 30), torch.randn(64, 40) * torch.logspace(-8, 0, 40)
     results = []
     for hardware in (False, True):
-        monkeypatch.setattr(powers, "_has_bfloat16_hardware", lambda device, answer=hardware: answer)
+        monkeypatch.setattr(powers, "has_bfloat16_hardware", lambda device, answer=hardware: answer)
         results.append(im.fisher(model, [inputs], "categorical", estimator=im.Probe(1), error=error))
     assert torch.equal(*(oracle.flat(info.diagonal()) for info in results))
     gap = (oracle.flat(results[1].stderr()) / oracle.flat(results[0].stderr()) - 1).abs().max()

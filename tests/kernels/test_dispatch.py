@@ -65,14 +65,6 @@ def test_results_that_cannot_tell_postpone_the_comparison(value):
     assert len(dispatcher.notes) == 1
 
 
-def test_a_kernel_is_not_judged_by_a_rough_reference():
-    dispatcher, total, rough = Dispatcher(), torch.zeros(1000), adding(1.1 * TERM)
-    dispatcher.run(
-        "margins", "", CPU, adding(TERM), rough, tolerance=1e-3, sums=[total], standard=adding(TERM)
-    )
-    assert torch.equal(total, TERM)
-
-
 def test_a_compilers_message_is_logged_and_not_saved(caplog):
     dispatcher = Dispatcher()
     with caplog.at_level("INFO", logger="infometric"):

@@ -22,14 +22,6 @@ def kernels(device):
     return products
 
 
-@pytest.fixture
-def tf32():
-    matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
-    yield
-    matmul.fp32_precision = before
-
-
 def plain(device, dtype, sizes=(2, 3, 1, 70), height=144, width=80):
     directions, *others = sizes
     rows = torch.randn(*sizes, height, device=device).to(dtype)

@@ -63,7 +63,6 @@ class Dispatcher:
         *,
         tolerance: float,
         sums: Sequence[Tensor] = (),
-        standard: Callable[..., ResultT] | None = None,
     ) -> ResultT:
         """Return ``kernel(*sums)``, or ``reference(*sums)`` if this variant of the kernel has given way.
 
@@ -75,10 +74,9 @@ class Dispatcher:
             reference: The function in PyTorch.
             tolerance: The relative difference between the two that rounding can explain.
             sums: Tensors that the functions add to. For the comparison, they get zeros in their place.
-            standard: What to compare with, if the reference takes a shortcut that costs digits.
         """
         key = (name, variant, device)
-        expected = None if key in self._agrees else _trial(standard or reference, sums)
+        expected = None if key in self._agrees else _trial(reference, sums)
         if expected is not None and not _can_judge_by(expected):
             return reference(*sums)
 

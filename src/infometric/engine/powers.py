@@ -108,7 +108,7 @@ class PowerSums:
         """
         if self.is_population or input.dtype != torch.float32 or len(input) < _COMPUTE_BOUND_EXAMPLES:
             return input.dtype
-        return torch.bfloat16 if _has_bfloat16_hardware(input.device) else input.dtype
+        return torch.bfloat16 if has_bfloat16_hardware(input.device) else input.dtype
 
     def add_tile(
         self, tile: Tensor, examples: slice, squares: Tensor, fourths: Tensor | None, parameters: int = 1
@@ -258,7 +258,7 @@ def view_key(tensor: Tensor) -> Hashable:
 
 
 @cache
-def _has_bfloat16_hardware(device: torch.device) -> bool:
+def has_bfloat16_hardware(device: torch.device) -> bool:
     """Whether a device multiplies bfloat16 without emulation."""
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))

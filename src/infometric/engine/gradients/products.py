@@ -10,21 +10,22 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from infometric.core.memory import tile_size
 from infometric.core.numerics import cast_like, ldexp, ldexp_, to_float64, upcast
+from infometric.core.precision import full_float32
 from infometric.core.sums import FlatSum
 from infometric.engine.gradients.base import Gradient, StackShape, Tile
-from infometric.engine.powers import FEW_DIRECTIONS, AbsMaxOf, PowerSums
+from infometric.engine.powers import FEW_DIRECTIONS, AbsMaxOf, PowerSums, has_bfloat16_hardware
 
 _LARGE_MATRIX = 2**16  # with at least this many elements, a call's overhead is small beside its work
 _SAMPLED_FEATURES = 32
+_BFLOAT16_SPEEDUP = 8  # over float32, roughly, of a product on hardware that has bfloat16
 _SAFE_EXPONENT = 24  # factors whose largest magnitude is within 2**-24 to 2**24 have Gram matrices in range
 
 
@@ -155,15 +156,21 @@ class LinearGradient(FactoredGradient):
         return traces
 
     def margins(self, shape: StackShape, absmax: AbsMaxOf) -> tuple[Tensor, Tensor]:
-        """See `Gradient.margins`. With few positions, ``(T, T)`` Gram matrices beat the product."""
+        """See `Gradient.margins`. With few positions, ``(T, T)`` Gram matrices beat the product.
+
+        They are in full float32, because they square any cancellation between the positions. That is severe
+        for attention's keys, whose gradients sum to zero while their inputs share a large mean.
+        """
         rows, columns = self.factors
         groups, positions, height = rows.shape[2:]
         width = columns.shape[4]
         if positions == 1 and shape == (groups, height, width):
             return _outer_product_margins(rows, columns), _outer_product_margins(columns, rows)
 
-        gram_is_cheaper = 2 * positions * (height + width) <= height * width
-        if shape != (groups, height, width) or self.in_float16 or not gram_is_cheaper:
+        gram_cost = 2 * positions * (height + width)
+        if rows.dtype == torch.bfloat16 and has_bfloat16_hardware(rows.device):
+            gram_cost *= _BFLOAT16_SPEEDUP
+        if shape != (groups, height, width) or self.in_float16 or gram_cost > height * width:
             return super().margins(shape, absmax)
 
         _, row_exponent = math.frexp(absmax(rows))
@@ -174,12 +181,8 @@ class LinearGradient(FactoredGradient):
             columns = ldexp(columns, -column_exponent)
             exponent = row_exponent + column_exponent
 
-        if rows.dtype == torch.bfloat16:
-            if self.transposed:
-                columns, rows = _centre_input(columns, rows)
-            else:
-                rows, columns = _centre_input(rows, columns)
-        return _squared_row_norms(rows, columns, exponent), _squared_row_norms(columns, rows, exponent)
+        with full_float32(convolutions=False):
+            return _squared_row_norms(rows, columns, exponent), _squared_row_norms(columns, rows, exponent)
 
     def _add_outer_products(self, target: FlatSum, inputs: Tensor, outputs: Tensor, alpha: float) -> None:
         """Add ``alpha`` times the summed outer products of ``outputs (B, out)`` and ``inputs (B, in)``."""
@@ -295,24 +298,6 @@ def _to_float16(factor: Tensor) -> tuple[Tensor, Tensor]:
     return (factor / scales).half(), scales
 
 
-def _centre_input(grad_output: Tensor, input: Tensor) -> tuple[Tensor, Tensor]:
-    """Factors of the same product, with the input's mean over the positions moved to a position of its own.
-
-    The gradients of attention's keys sum to zero over the positions, and a Gram matrix in bfloat16 has too
-    few digits for a large mean to cancel.
-    """
-    positions = input.shape[3]
-    mean = input.mean(3, keepdim=True)
-    extra_positions = 8 - positions % 8  # GPUs are quickest at multiples of 8
-    grad_output = pad(grad_output, (0, 0, 0, extra_positions))
-    input = pad(input, (0, 0, 0, extra_positions))
-
-    grad_output[..., positions, :] = grad_output.sum(3)
-    input[..., :positions, :] -= mean
-    input[..., positions, None, :] = mean
-    return grad_output, input
-
-
 def _outer_product_margins(left: Tensor, right: Tensor) -> Tensor:
     """The squared norm of each row of ``left.mT @ right``, for factors with one position."""
     left = upcast(left[..., 0, :])
@@ -325,7 +310,13 @@ def _squared_row_norms(left: Tensor, right: Tensor, exponent: int) -> Tensor:
 
     For a column ``a`` of ``left``, it is ``a^T (right right^T) a``, scaled.
     """
-    gram = ldexp_(right @ right.mT, 2 * exponent)
-    width = max(1, tile_size(left.device) // left.shape[:4].numel())
-    norms = [upcast(gram @ block).mul_(block).sum(3) for block in left.split(width, 4)]
+    gram = reduce(Tensor.add_, (block @ block.mT for block in _feature_blocks(right)))
+    ldexp_(gram, 2 * exponent)
+    norms = [(gram @ block).mul_(block).sum(3) for block in _feature_blocks(left)]
     return torch.cat(norms, 3).clamp_min_(0)  # rounding can make them negative
+
+
+def _feature_blocks(factor: Tensor) -> Iterator[Tensor]:
+    """A factor in float32 or wider, about a tile of its features at a time."""
+    width = max(1, tile_size(factor.device) // factor.shape[:4].numel())
+    return map(upcast, factor.split(width, 4))

@@ -75,7 +75,6 @@ def margins(gradient: Gradient, shape: StackShape, absmax: AbsMaxOf) -> tuple[Te
         partial(_kernel_margins, operands),
         partial(gradient.margins, shape, absmax),
         tolerance=_TOLERANCES[operands.precision],
-        standard=partial(Gradient.margins, gradient, shape, absmax),  # Gram matrices lose digits in bfloat16
     )
 
 
@@ -126,7 +125,7 @@ def _reference_powers(
     dithers: tuple[float, ...],
     *sums: Tensor,
 ) -> Tensor | None:
-    terms = [total * dither for total, dither in zip(sums, dithers, strict=True)]
+    terms = [total * dither if dither else total for total, dither in zip(sums, dithers, strict=True)]
     traces = Traces(gradient.tensors[0].shape[1])
     for examples, tile_span, tile in gradient.times_power_of_two(exponent).tiles_within(span):
         in_term = slice(tile_span.start - span.start, tile_span.stop - span.start)
@@ -136,7 +135,8 @@ def _reference_powers(
             traces.add(examples, tile_traces[..., 0])
 
     for total, term in zip(sums, terms, strict=True):
-        total += term
+        if term is not total:
+            total += term
     return traces.total
 
 

@@ -106,3 +106,20 @@ def test_a_gradient_is_solved_for_although_a_few_eigenvalues_are_noise():
     assert_solves(info, matrix, gradient.double(), damping=2e-8)
     with pytest.raises(im.SolveError):
         info.logdet(damping=2e-8)
+
+
+def test_a_posterior_is_not_refused_for_a_few_uncertain_eigenvalues():
+    """Large activations make the last layer's null space noisy, but that is a small part of the model."""
+    torch.manual_seed(0)
+    model, inputs = nn.Sequential(nn.Linear(100, 8), nn.ReLU(), nn.Linear(8, 10)), torch.randn(200, 100)
+    model[0].bias.data += 20
+    model[2].weight.data /= 20
+    options = {"structure": "kfac", "estimator": im.Exact()}
+    info = 60_000 * im.fisher(model, inputs, "categorical", **options)
+    wide = 60_000 * im.fisher(model.double(), inputs.double(), "categorical", **options)
+
+    assert info.logdet(damping=10) == pytest.approx(wide.logdet(damping=10), rel=1e-3)
+    draws = info.sample(50, damping=10).double()
+    assert (draws.T * (wide @ draws.T + 10 * draws.T)).mean() == pytest.approx(1, abs=0.02)
+    with pytest.raises(im.SolveError):  # one eigenvalue is then all noise, among many that are exact
+        info.sample(1, damping=1e-2)

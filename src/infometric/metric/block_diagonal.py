@@ -39,7 +39,7 @@ from infometric.metric.resizing import (
     restrict_blocks,
     union_layout,
 )
-from infometric.metric.rounding import is_ample, require_accurate, require_resolved, solution_errors
+from infometric.metric.rounding import is_ample, require_accurate, require_accurate_spectrum, solution_errors
 from infometric.metric.solvers import ConjugateGradients, Solution
 from infometric.metric.summary import Row, summarise
 from infometric.metric.uncertainty import Uncertainty
@@ -203,7 +203,7 @@ class BlockDiagonal(Metric):
     def _logdet(self, damping: float) -> float:
         with self._full_precision(), self._explain_singularity():
             logdet = math.fsum(block.logdet(damping) for block in self.blocks)
-        self._require_resolved(damping)
+        self._require_accurate_spectrum(damping)
         return logdet
 
     def _eigh(self, k: int) -> tuple[Tensor, Tensor]:
@@ -219,13 +219,12 @@ class BlockDiagonal(Metric):
     def _sample(self, n: int, damping: float, generator: torch.Generator) -> Tensor:
         noise = self._standard_normal(n, generator)
         draws = self.blockwise(noise, lambda block, segment: block.sample(segment, damping))
-        self._require_resolved(damping)
+        self._require_accurate_spectrum(damping)
         return draws
 
-    def _require_resolved(self, damping: float) -> None:
+    def _require_accurate_spectrum(self, damping: float) -> None:
         with self._full_precision():
-            for block in self.blocks:
-                require_resolved(block, damping)
+            require_accurate_spectrum(self.blocks, damping)
 
     def _add(self, other: Metric) -> Metric:
         return add(self, other)

@@ -104,8 +104,8 @@ class Block(ABC):
         return torch.float32 if _was_float32(tensor) else tensor.dtype
 
     @cached_property
-    def is_resolved(self) -> dict[float, bool]:
-        """A cache for `rounding`: by damping, whether the smallest eigenvalues are more than noise."""
+    def spectrum_errors(self) -> dict[float, float]:
+        """A cache for `rounding`: by damping, how far rounding has moved the eigenvalues."""
         return {}
 
     def apply(self, rows: Tensor) -> Tensor:

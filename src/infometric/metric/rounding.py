@@ -10,7 +10,8 @@ the vector are rounded once more, at random, and a step of iterative refinement 
 solution.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -26,6 +27,8 @@ from infometric.metric.solvers import MAX_SOLUTION_ERROR, SolveError, ruined_err
 _AMPLE_DAMPING = 200  # a damping that needs no check
 _NOISE_EIGENVALUE = 0.05  # what rounding makes of a zero eigenvalue
 
+_RESOLVED_ERROR = 0.05  # a `_spectrum_error` that shows that no damped eigenvalue is mostly noise
+_SMALL_UNDERSTATEMENT = 1.1  # not worth the decomposition that `_spectrum_error` may need
 _ROUNDINGS = 2  # a stored number is a sum, and has the error of more than one rounding
 
 # One estimate can be small by chance if few eigenvalues are, so a small block gets several.
@@ -41,11 +44,15 @@ def is_ample(block: Block, damping: float) -> bool:
 @torch.no_grad()
 def solution_errors(block: Block, rows: Tensor, solution: Tensor, damping: float) -> Tensor:
     """The norm of the rounding error in each row of a block's ``solution``, ``(n,)``."""
-    errors = _errors(block, rows, solution, damping, scales=1.0)
-    if _is_resolved(block, damping):
-        return errors
-    # The error has been divided by eigenvalues that are noise, where the true divisor may be the damping.
-    return errors * (damping + _NOISE_EIGENVALUE * _trace_rounding(block)) / damping
+    wide = to_float64(solution)
+    round_again = _rounder(block, wide.device)
+    squares = []
+    for _ in range(_trials(block, rows.numel())):
+        rounded = _replace_tensors(block, round_again)
+        residual = round_again(rows) - rounded.apply(wide) - damping * wide
+        correction = block.solve(cast_like(residual, rows), damping)
+        squares.append(to_float64(correction).square().sum(1))
+    return torch.stack(squares).mean(0).sqrt() * _understatement(block, damping)
 
 
 def require_accurate(solution: Tensor, errors: Mapping[Block, Tensor], damping: float) -> None:
@@ -58,33 +65,55 @@ def require_accurate(solution: Tensor, errors: Mapping[Block, Tensor], damping: 
 
 
 def require_resolved(block: Block, damping: float) -> None:
-    """Raise a `SolveError` unless the smallest damped eigenvalues are more than rounding error."""
-    if not (is_ample(block, damping) or _is_resolved(block, damping)):
-        raise _error(block, damping)
+    """`require_accurate_spectrum` for one block by itself."""
+    require_accurate_spectrum([block], damping)
+
+
+def require_accurate_spectrum(blocks: Sequence[Block], damping: float) -> None:
+    """Raise a `SolveError` if the root mean square of the damped eigenvalues' relative errors is too large.
+
+    That is what a log-determinant and the distribution of a sample depend on.
+    """
+    errors = {
+        block: _spectrum_error(block, damping) * _understatement(block, damping)
+        for block in blocks
+        if not is_ample(block, damping)
+    }
+    allowed = MAX_SOLUTION_ERROR * math.sqrt(sum(block.size for block in blocks))
+    if not math.hypot(*errors.values()) <= allowed:
+        raise _error(max(errors, key=errors.__getitem__), damping)
+
+
+def _understatement(block: Block, damping: float) -> float:
+    """How much too small an error may be, if it was divided by noise in place of the damping."""
+    factor = 1 + _NOISE_EIGENVALUE * _trace_rounding(block) / damping if damping else math.inf
+    if factor < _SMALL_UNDERSTATEMENT:
+        return factor
+    return 1.0 if _spectrum_error(block, damping) <= _RESOLVED_ERROR else factor
 
 
 @torch.no_grad()
-def _is_resolved(block: Block, damping: float) -> bool:
-    """Whether solutions for random vectors, which the smallest eigenvalues dominate, are accurate.
+def _spectrum_error(block: Block, damping: float) -> float:
+    """The Frobenius norm of ``A^-1/2 E A^-1/2``, for the damped matrix ``A`` and its rounding error ``E``.
 
-    They are drawn and measured in units in which the diagonal is one, so that a parameter without
-    information cannot hide the others.
+    It is at least the relative error of any eigenvalue, and does not depend on the parameters' units.
     """
-    if damping not in block.is_resolved:
-        scales = (block.diagonal().abs() + damping).sqrt()
-        noise = scales.new_empty(_trials(block.size), block.size)
-        rows = noise.normal_(generator=keyed_generator(scales.device, 0)).mul_(scales)
-        solution = block.solve(rows, damping)
-        error = _errors(block, rows, solution, damping, scales).norm()
-        size = to_float64(solution * scales).norm()
-        block.is_resolved[damping] = bool(error <= MAX_SOLUTION_ERROR * size)
-    return block.is_resolved[damping]
+    if damping not in block.spectrum_errors:
+        noise = block.diagonal().new_empty(_trials(block, block.size), block.size)
+        draws = block.sample(noise.normal_(generator=keyed_generator(noise.device, 0)), damping)
+        wide = to_float64(draws)
+
+        round_again = _rounder(block, wide.device)
+        products = torch.cat([_replace_tensors(block, round_again).apply(draw) for draw in wide.split(1)])
+        changes = products - _replace_tensors(block, to_float64).apply(wide)
+        squares = (changes * to_float64(block.solve(cast_like(changes, draws), damping))).sum(1)
+        block.spectrum_errors[damping] = float(squares.mean().abs().sqrt())
+    return block.spectrum_errors[damping]
 
 
-def _errors(block: Block, rows: Tensor, solution: Tensor, damping: float, scales: Tensor | float) -> Tensor:
-    """The norms ``(n,)`` of the errors of a ``solution`` times ``scales``: a root mean square over trials."""
-    wide = to_float64(solution)
-    generator = keyed_generator(wide.device, 1)
+def _rounder(block: Block, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """A function that gives a tensor in float64, with new random errors as large as the block's own."""
+    generator = keyed_generator(device, 1)
     epsilon = _ROUNDINGS * torch.finfo(block.computed_dtype).eps
 
     def round_again(tensor: Tensor) -> Tensor:
@@ -92,16 +121,16 @@ def _errors(block: Block, rows: Tensor, solution: Tensor, damping: float, scales
         relative_errors = torch.empty_like(tensor).uniform_(-epsilon, epsilon, generator=generator)
         return relative_errors.mul_(tensor).add_(tensor)
 
-    squares = []
-    for _ in range(_trials(rows.numel() + sum(tensor.numel() for tensor in block.tensors.values()))):
-        tensors = {name: round_again(tensor) for name, tensor in block.tensors.items()}
-        residual = round_again(rows) - replace(block, **tensors).apply(wide) - damping * wide  # type: ignore[arg-type]
-        correction = block.solve(cast_like(residual, rows), damping)
-        squares.append(to_float64(correction * scales).square().sum(1))
-    return torch.stack(squares).mean(0).sqrt()
+    return round_again
 
 
-def _trials(elements: int) -> int:
+def _replace_tensors(block: Block, function: Callable[[Tensor], Tensor]) -> Block:
+    tensors = {name: function(tensor) for name, tensor in block.tensors.items()}
+    return replace(block, **tensors)  # type: ignore[arg-type]
+
+
+def _trials(block: Block, vector_elements: int) -> int:
+    elements = vector_elements + sum(tensor.numel() for tensor in block.tensors.values())
     return max(1, min(_MAX_TRIALS, _TRIAL_ELEMENTS // elements))
 
 

@@ -1,7 +1,5 @@
 """How many launches a batch takes on a GPU without Triton, beside a training pass."""
 
-from functools import partial
-
 import pytest
 import torch
 import transformers as hf
@@ -16,6 +14,8 @@ def test_at_most_twice_those_of_a_training_pass(structure, simulation):
     model = hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, num_hidden_layers=3, use_cache=False))
     model = model.bfloat16().cuda()
     batches = [{"input_ids": torch.randint(40, (4, 12)).cuda()} for _ in range(3)]
-    plain, _ = launches.last_batch(partial(launches.plain, model), batches)
-    ours, _ = launches.last_batch(partial(launches.ours, model, structure), batches)
+    plain, ours = launches.LastBatch(batches), launches.LastBatch(batches)
+    launches.plain(model, plain)
+    launches.ours(model, structure, ours)
+    plain, ours = plain.meter.launches, ours.meter.launches
     assert plain.total() < ours.total() <= 2 * plain.total(), ours

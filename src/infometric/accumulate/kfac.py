@@ -233,9 +233,8 @@ class KfacAccumulator(MomentAccumulator):
             self._output_sum(layer).add(flatten_to_rows(linear.grad_output))
 
             examples = slice(chunk.examples.start + span.start, chunk.examples.start + span.stop)
-            mask = self._positions.masks({layer: linear}, chunk.part._replace(examples=examples), is_image)[
-                layer
-            ]
+            part = chunk.part._replace(examples=examples)
+            mask = self._positions.masks({layer: linear}, part, is_image)[layer]
             self._input_sum((layer,)).add(counted_rows(flatten_to_rows(linear.input), mask))
             count += int(mask.sum()) if mask.is_cpu else mask.sum().to(count.device)
 

@@ -28,7 +28,7 @@ from benchmarks.workloads import digits, median_times, train
 
 EXAMPLES = 2000
 QUERIES = 100
-BATCH_SIZE = 1000  # the quickest for both
+BATCH_SIZE = 1000
 SEEDS = range(3)
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -57,7 +57,7 @@ def ours(model, examples, queries=None, seed=0):
     ).scores
 
 
-def kronfluence(model, examples, queries=None, damping=None):
+def kronfluence(model, examples, queries=None, damping=None, batch_size=BATCH_SIZE):
     """With `damping=None`, each layer's is a tenth of its mean eigenvalue. Its default is 1e-8."""
     import copy
 
@@ -77,9 +77,9 @@ def kronfluence(model, examples, queries=None, damping=None):
     with tempfile.TemporaryDirectory() as folder:
         quiet = {"cpu": True, "disable_tqdm": True, "log_level": logging.ERROR, "output_dir": folder}
         analyzer = Analyzer("digits", prepare_model(copy.deepcopy(model), task), task, **quiet)
-        analyzer.fit_all_factors("ekfac", data, per_device_batch_size=BATCH_SIZE)
+        analyzer.fit_all_factors("ekfac", data, per_device_batch_size=batch_size)
         options = {
-            "per_device_train_batch_size": BATCH_SIZE,
+            "per_device_train_batch_size": batch_size,
             "score_args": ScoreArguments(damping_factor=damping),
         }
         if queries is None:
@@ -140,9 +140,12 @@ def timing():
     examples, queries = split()
     model = trained(*examples)
     for job, arguments in (("pairs", (examples, queries)), ("self-influence", (examples,))):
-        contenders = {name: partial(METHODS[name], model, *arguments) for name in list(METHODS)[:2]}
+        contenders = {
+            "infometric": partial(ours, model, *arguments),
+            "kronfluence": partial(kronfluence, model, *arguments, batch_size=100),  # near its quickest
+        }
         median_times(contenders, rounds=1)
-        for name, seconds in median_times(contenders, rounds=5).items():
+        for name, seconds in median_times(contenders, rounds=3).items():
             print(f"{job:16} {name:32} {seconds:.3f} s")
 
 

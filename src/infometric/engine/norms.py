@@ -64,6 +64,7 @@ class NormMeter:
 
     def __init__(self, weights: Tensor, absmax: AbsMaxOf) -> None:
         self._weights = weights
+        self._weights_by_device: dict[torch.device, Tensor] = {}
         self._absmax = absmax
         self._cache: dict[Hashable, _VectorPowers] = {}
 
@@ -76,6 +77,12 @@ class NormMeter:
             return self._of_outer_products(self._cached_powers(rows), self._cached_powers(columns))
         return self._of_tiles(gradient, size)
 
+    def _weights_like(self, like: Tensor) -> Tensor:
+        """The weights in a tensor's dtype and on its device. Each copy to a device is a wait."""
+        if like.device not in self._weights_by_device:
+            self._weights_by_device[like.device] = self._weights.to(like.device)
+        return self._weights_by_device[like.device].to(like.dtype)
+
     def _cached_powers(self, values: Tensor) -> "_VectorPowers":
         """The powers of ``values (1, B, ...)``. A layer's weight and bias share those of ``grad_output``."""
         key = memory_key(values)
@@ -84,12 +91,12 @@ class NormMeter:
         return self._cache[key]
 
     def _of_vectors(self, powers: "_VectorPowers") -> GradientNorms:
-        squares = self._weights.to(powers.squares) @ powers.squares
+        squares = self._weights_like(powers.squares) @ powers.squares
         return GradientNorms(powers.exponent, powers.fourths, RankOne(rows=None, columns=squares))
 
     def _of_outer_products(self, rows: "_VectorPowers", columns: "_VectorPowers") -> GradientNorms:
         """The norm of an outer product is the product of its factors' norms."""
-        weights = self._weights.to(rows.squares)
+        weights = self._weights_like(rows.squares)
         if rows.squares.shape[1] * columns.squares.shape[1] <= _MAX_EXACT_SIZE:
             squares = RankOne(rows=None, columns=((rows.squares.T * weights) @ columns.squares).flatten())
         else:
@@ -103,7 +110,7 @@ class NormMeter:
         """The statistics of any form, viewed as a matrix whose rows are as long as its ``alignment``."""
         exponent = math.frexp(gradient.bound(self._absmax))[1] - _SCALED_EXPONENT
         template = upcast(gradient.tensors[0].new_empty(0))  # for its dtype and device
-        weights = self._weights.to(template)
+        weights = self._weights_like(template)
         width = gradient.alignment
 
         fourths = torch.zeros_like(weights)

@@ -40,7 +40,9 @@ def test_a_backward_pass_in_parts(name, simulation, monkeypatch):
     )
     diagonal, margins = (waits_per_batch(simulation, name, 1, structure=s) for s in ("diagonal", "margins"))
     assert backward._FLUSHES_PER_PASS <= sum(diagonal.values()) <= 20, diagonal
-    assert sum(margins.values()) <= sum(diagonal.values()) - backward._FLUSHES_PER_PASS + 1, margins
+    copies = sum(count for place, count in margins.items() if place.startswith("core/transfer.py"))
+    assert copies <= (name == "llama"), margins  # which uploads the indices of the positions that count
+    assert sum(margins.values()) <= 7, margins
 
 
 def test_adaptive_on_a_classifier(simulation):

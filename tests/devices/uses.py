@@ -316,6 +316,22 @@ def training(structure, bench):
     return []
 
 
+def single_examples(structure, bench):
+    model, batches = bench.model(), [(bench.inputs, bench.labels)]
+    options = {"metric": bench.fisher(structure), "family": "categorical"}
+    posterior = im.laplace(model, batches, prior=2.0, **options)
+    posterior.save(bench.folder / "posterior.safetensors")
+    counts = im.laplace(model, batches, "poisson", prior=2.0, estimator=im.Exact(), structure=structure)
+    return [
+        im.influence(model, batches, batches, top=2, **options).scores,
+        im.self_influence(model, batches, **options),
+        posterior.log_evidence,
+        im.Posterior.load(bench.folder / "posterior.safetensors", model).predict(bench.inputs).probs,
+        im.laplace(model, batches, validation=batches, **options).predict(bench.inputs).probs,
+        counts.predict(bench.inputs).mean,
+    ]
+
+
 FAMILIES = [
     "bernoulli",
     "poisson",
@@ -348,6 +364,7 @@ USES = {
         for use in (empirical, kinds_of_data, many_classes, energetic, losses, scores, combination)
     },
     **{use.__name__: use for use in (distributions, read_from_the_batch, closed_forms, bounds)},
+    **{f"single examples by {name}": partial(single_examples, name) for name in ("ekfac", "dense")},
     **{f"decisions by {name}": partial(decisions, name) for name in ("diagonal", "margins")},
     **{f"host sums of {name}": partial(sums_on_the_host, name, im.Exact()) for name in STRUCTURES},
     "host sums of NegativeHessian": partial(sums_on_the_host, "dense", im.NegativeHessian(64)),

@@ -77,9 +77,22 @@ def scenarios(rank, pair, folder):
     yield "death", lambda: run([[], endless(data[0]), failing(data, 2, lambda: os._exit(9))][rank])
 
 
+def single_examples(data, shard, group=None):
+    """Influence on all of ``data``, in batches of uneven sizes, and a posterior from a ``shard`` of it."""
+    model, _ = job()
+    data, shard = ([(batch, batch.argmax(1)) for batch in batches] for batches in (data, shard))
+    posterior = im.laplace(model, shard, "categorical", validation=shard, estimator=im.Exact(), group=group)
+    found = im.influence(model, data, data[:1], "categorical", top=3, metric=posterior.metric, group=group)
+    own = im.self_influence(model, data, "categorical", metric=posterior.metric, group=group)
+    examples = im.influence(model, data, data[:1], "categorical", group=group).metric.examples
+    return posterior.prior, posterior.log_evidence, found.scores, found.harmful_indices, own, examples
+
+
 def main(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=3)
-    outcomes = {}
+    _, data = job()
+    shard = [[], data[:2], data[2:]][rank]
+    outcomes = {"single examples": single_examples(data[::-1], shard, dist.group.WORLD)}
     for name, scenario in scenarios(rank, dist.new_group([0, 1]), folder):
         try:
             info = scenario()

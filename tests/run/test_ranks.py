@@ -7,7 +7,7 @@ import torch
 import infometric as im
 from tests import oracle
 from tests.processes import ENVIRONMENT
-from tests.run.ranked import job
+from tests.run.ranked import job, single_examples
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +43,13 @@ def test_every_structure_equals_that_of_one_process(outcomes, structure):
     alone = im.fisher(*job(), "categorical", structure=structure, estimator=im.Exact()).to_dense()
     for outcome in outcomes[structure]:
         assert oracle.distance(outcome["matrix"], alone) < 1e-9
+
+
+def test_answers_about_single_examples_equal_those_of_one_process(outcomes):
+    _, data = job()
+    alone = single_examples(data[::-1], data)
+    for outcome in outcomes["single examples"]:
+        torch.testing.assert_close(outcome, alone)
 
 
 def test_population_error_bars_cover_all_shards(outcomes):

@@ -274,15 +274,15 @@ def chats(folder=Path("build/influence")):
 
 
 def scaling():
-    """The whole job with `top=10` on 4 chats and on 40. The peak is that of the process so far."""
+    """The whole job with `top=10` on 48 chats and on 480. The peak is that of the process so far."""
     model, tokenizer = with_lora()
     for name, parameter in model.named_parameters():
         if "lora_B" in name:  # which starts at zero
             nn.init.normal_(parameter, std=0.01)
     examples, _ = made_up_chats(1000)
     queries = im.text_batches([chat(*QUERY)], tokenizer)
-    for count in (4, 40):
-        batches = im.text_batches(examples[:count], tokenizer, batch_size=4)
+    for count in (48, 480):
+        batches = im.text_batches(examples[:count], tokenizer, batch_size=16)
         start = time.process_time()
         im.influence(model, batches, queries, "categorical", top=10)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20

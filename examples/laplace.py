@@ -3,58 +3,33 @@
     python -m examples.laplace [FOLDER]
 
 The posterior is normal around the trained weights, with the precision (examples x Fisher + prior Id).
-Predictions average the network, linearised in its weights, over draws (Immer, Korzepa and Bauer, 2021). The
-prior is chosen by the likelihood of 200 clean digits that are held out, or by the marginal likelihood.
+`im.laplace` predicts with the network linearised in its weights (Immer, Korzepa and Bauer, 2021). The prior
+is chosen by the likelihood of 200 clean digits that are held out, or by the marginal likelihood.
 """
-
-from functools import partial
 
 import numpy as np
 import torch
-from torch.func import functional_call, jvp, vmap
-from torch.nn.utils import parameters_to_vector
 
 import infometric as im
 from examples.classifier import SEEDS, network, plot, report, split, train
 from examples.comparison import panels, save
 
 STEPS = 400
-DRAWS = 100
 NOISES = [0, 0.2, 0.4, 0.6]  # standard deviations, for pixels between 0 and 1
-PRIORS = np.logspace(-1, 3, 9)
 HELD_OUT = 200
 
 
-def predict(model, curvature, prior, images):
-    """The posterior's probabilities."""
-    draws = curvature.layout.unflatten(curvature.sample(DRAWS, damping=prior))
-    weights = dict(model.named_parameters())
-
-    def logits(draw):
-        return sum(jvp(lambda weights: functional_call(model, weights, images), (weights,), (draw,)))
-
-    return vmap(logits)(draws).softmax(-1).mean(0)
-
-
-def evidence(model, curvature, prior):
-    """Twice the log marginal likelihood, less what does not depend on the prior."""
-    length = parameters_to_vector(model.parameters()).square().sum().item()
-    return curvature.layout.size * np.log(prior) - prior * length - curvature.logdet(damping=prior)
-
-
-@torch.no_grad()
 def posteriors(model, images, held_out):
     """For each method, a function from images to probabilities."""
 
-    def loss(curvature, prior):
-        return judge(predict(model, curvature, prior, held_out[0]), held_out[1])[0]
+    def method(**options):
+        posterior = im.laplace(model, [images], "categorical", **options)
+        return lambda images: posterior.predict(images).probs
 
     methods = {"point estimate": lambda images: model(images).softmax(-1)}
     for structure in ("diagonal", "kfac", "ekfac"):
-        curvature = len(images) * im.fisher(model, [images], "categorical", structure=structure)
-        methods[structure] = partial(predict, model, curvature, min(PRIORS, key=partial(loss, curvature)))
-    prior = max(PRIORS, key=partial(evidence, model, curvature))
-    return methods | {"ekfac, marginal likelihood": partial(predict, model, curvature, prior)}
+        methods[structure] = method(structure=structure, validation=[held_out])
+    return methods | {"ekfac, marginal likelihood": method(prior="evidence")}
 
 
 def judge(probabilities, labels):

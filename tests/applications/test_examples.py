@@ -11,7 +11,7 @@ SMALL = {
     "continual": {"TASKS": 2, "STRENGTHS": {"no penalty": [0], "uniform": [0.01], "kfac": [10]}},
     "merging": {"DAMPINGS": [10]},
     "pruning": {"SPARSITIES": [50, 90]},
-    "laplace": {"DRAWS": 4, "PRIORS": [1, 100], "NOISES": [0, 0.4]},
+    "laplace": {"NOISES": [0, 0.4]},
 }
 
 

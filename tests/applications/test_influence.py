@@ -68,6 +68,8 @@ def test_stability_is_the_share_that_stays(job):
     shared = [len({*a.tolist()} & {*b.tolist()}) for a, b in zip(first.indices, second.indices, strict=True)]
     assert min(shared) < 5
     assert first.stability(second, top=5).tolist() == pytest.approx([count / 5 for count in shared])
+    with pytest.raises(im.ArgumentError, match="seed has no effect"):
+        im.influence(*job, "categorical", metric=first.metric, seed=1)
 
 
 def test_shuffled_and_single_use_data(job):

@@ -219,3 +219,10 @@ def test_a_saved_posterior_needs_the_same_model(inputs, tmp_path):
 def test_refusals(inputs, options, message):
     with pytest.raises(im.InfometricError, match=message):
         im.laplace(network(2), inputs, "categorical", **options)
+
+
+def test_the_fisher_on_a_sample_does_not_stand_for_all_the_data(inputs):
+    model = network(3)
+    sample = im.fisher(model, inputs[:2], "categorical", structure="kfac")
+    with pytest.raises(im.ArgumentError, match=f"of 2 examples and data has {len(inputs)},"):
+        im.laplace(model, inputs, "categorical", metric=sample, prior=1.0)

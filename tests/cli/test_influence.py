@@ -34,7 +34,7 @@ def assert_lists(printed, found):
 
 
 def test_a_script_with_a_saved_fisher(command, arrays):
-    printed = command.json(f"{ARRAYS} --fisher {Path('f.safetensors').resolve()} --top 3 --recheck")
+    printed = command.json(f"{ARRAYS} --fisher {Path('f.safetensors').resolve()} --top 3 --recheck --seed 3")
     assert_lists(printed, arrays)
     assert all(0 < query["stability"] <= 1 for query in printed["queries"])
     assert printed["settings"]["Fisher"] == "f.safetensors"

@@ -260,6 +260,8 @@ class _Job:
         if damping is not None:
             damping = as_nonnegative("damping", damping)
         if self._metric is not None:
+            if seed:  # or a second ranking would seem to confirm the first
+                raise ArgumentError("metric is given, so seed has no effect.\nLeave one of them out.")
             metric = paired(self._metric, self.engine, check_fingerprints)
         elif self.train.replayable:
             metric = self._fisher(structure="ekfac", estimator=Probe(passes=1), error=None, seed=seed)

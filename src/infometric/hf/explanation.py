@@ -71,7 +71,8 @@ def explain(
             return influence(model, batches, query_batches, family, **options)
 
     seed = train.data_options.seed
-    found = train.run(rank, batches, metric=metric, seed=seed, check_fingerprints=check_fingerprints)
+    estimate: dict[str, Any] = {"seed": seed} if metric is None else {"metric": metric}
+    found = train.run(rank, batches, check_fingerprints=check_fingerprints, **estimate)
     for workload, count in ((train, found.examples), (queries, len(found.scores))):
         if count != workload.data.records.count:
             raise DataError(

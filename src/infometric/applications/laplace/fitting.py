@@ -90,7 +90,12 @@ def laplace(
     summing = _Summing(options.get("progress"), options.get("group"))
     fit = math.nan
     if source.replayable:
-        fit = float(summing(engine, source, partial(_point_log_likelihood, labels)))
+        fit, examples = summing(engine, source, partial(_fit_and_count, labels)).expand(2).tolist()
+        if metric is not None and examples != metric.examples:
+            raise ArgumentError(
+                f"metric is of {metric.examples:,} examples and data has {examples:,.0f}, so the posterior "
+                "would have the wrong width.\nPass the Fisher on data, or leave metric out."
+            )
 
     if metric is None:
         defaults: dict[str, Any] = {"structure": "ekfac", "error": None}
@@ -149,16 +154,16 @@ class _Summing:
         return sum(ranks.gather(total), torch.zeros_like(total)) if ranks else total
 
 
-def _point_log_likelihood(labels: Labels | None, step: StepWithGraph) -> Tensor:
-    """The log-likelihood of a batch's labels under the model itself; NaN if it has none that fit."""
-    total = torch.zeros((), dtype=torch.float64, device="cpu")
+def _fit_and_count(labels: Labels | None, step: StepWithGraph) -> Tensor:
+    """A batch's log-likelihood under the model itself (NaN without labels that fit), and its size."""
+    fit = 0.0
     positions = step.positions
     try:
         for rows, outcomes in labelled_rows(step, labels, positions.chunks()):
-            total += _log_likelihoods(step, rows, outcomes, [None])[0]
+            fit += _log_likelihoods(step, rows, outcomes, [None]).item()
     except (DataError, ShapeError):
-        total += math.nan
-    return total
+        fit = math.nan
+    return torch.tensor([fit, step.examples], dtype=torch.float64, device="cpu")
 
 
 def _predictive_log_likelihoods(

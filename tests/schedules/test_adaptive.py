@@ -350,3 +350,10 @@ def test_a_lone_position_among_sequences_is_not_skipped_without_a_look():
     exact = diagonal(run(model, data, im.Exact()))
     for seed in range(4):
         assert oracle.distance(diagonal(run(model, data, im.Adaptive(0.2), seed=seed)), exact) < 0.2
+
+
+def test_behind_one_unit_every_example_gets_a_pass_after_its_pilot():
+    """Keeping the pilot's probes would keep an outlier exactly when its signs have cancelled."""
+    model = nn.Sequential(nn.Linear(3, 1), nn.Linear(1, 12))
+    info = im.fisher(model, torch.randn(1000, 3), "categorical", estimator=im.Adaptive(0.5), batch_size=100)
+    assert info.provenance.passes >= 4 + 1

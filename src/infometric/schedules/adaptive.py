@@ -240,6 +240,8 @@ class _DatasetSchedule(Schedule):
     def _kept_weights(self, step: StepWithGraph, pilot: PilotPass) -> FloatArray | None:
         if not self._can_keep(step):
             return None
+        if self.probes > 1:  # an outlier whose signs cancelled would be kept, and never get a second look
+            return None
         step.evaluation.check_and_plan()
         if step.evaluation.engine.split_axis is None:  # the others could not be run without them
             return None

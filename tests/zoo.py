@@ -303,6 +303,13 @@ ZOO = {
         lambda: around(lambda m, h: h + m.table(torch.arange(4, device=h.device)), table=nn.Embedding(6, 4)),
         SEQUENCES,
     ),
+    "shared_lookup_with_repeats_and_padding": Case(
+        lambda: around(
+            lambda m, h: h * m.table(torch.tensor([[1, 2, 1, 5]], device=h.device)),
+            table=nn.Embedding(6, 4, padding_idx=2),
+        ),
+        SEQUENCES,
+    ),
     "padding_idx": Case(lambda: then_head(nn.Embedding(6, 3, padding_idx=2)), TOKENS),
     "sparse_embedding": Case(lambda: then_head(nn.Embedding(6, 3, sparse=True)), TOKENS),
     "embedding_by_frequency": Case(

@@ -30,7 +30,7 @@ from infometric.core.memory import tile_size
 from infometric.core.numerics import accumulation_dtype, upcast
 from infometric.engine.gradients import DenseGradient, Gradient, LinearGradient, sum_gradients
 from infometric.engine.plan import Plan
-from infometric.engine.sites import Site
+from infometric.engine.sites import Site, through_lookup
 
 SiteGradients = list[tuple[Site, Gradient]]  # sites, each with the gradients of its operand
 BackwardPass = Callable[[Tensor], None]  # runs autograd for one vector of the output's shape
@@ -67,7 +67,7 @@ class FastPath:
 
     def __init__(self, output: Tensor, plan: Plan, parameters: Mapping[str, Tensor]) -> None:
         self._output = output
-        self._sites = [site for site in plan.sites if site.sources - plan.general]
+        self._sites = [through_lookup(site, parameters) for site in plan.sites if site.sources - plan.general]
         self._sites_by_node: dict[Node, list[Site]] = defaultdict(list)
         for site in self._sites:
             self._sites_by_node[site.use.node].append(site)

@@ -304,6 +304,35 @@ def _apply_by_rows(
     )
 
 
+def through_lookup(site: Site, parameters: Mapping[str, Tensor]) -> Site:
+    """Make a site direct if its operand is some rows of a table, the same for all examples.
+
+    That is how most transformers add their positions. Autograd would fill a whole table for each example.
+    """
+    if site.direct or site.rule.rows or len(site.sources) != 1:
+        return site
+    (lookup, _), transposed_shape = _strip_views(site.use.operand)
+    if transposed_shape or op_name(lookup) != "Embedding" or saved(lookup, "scale_grad_by_freq"):
+        return site
+
+    (name,) = site.sources
+    if getattr(lookup.next_functions[0][0], "variable", None) is not parameters[name]:
+        return site
+    return replace(site, rule=Rule("embedding", partial(_apply_to_lookup, site.rule, lookup)), direct=True)
+
+
+def _apply_to_lookup(rule: Rule, lookup: Node, use: Use, grad_output: Tensor) -> Gradient:
+    """The `Rule.apply` for an operand ``embedding(index, table)``, which returns the table's gradients."""
+    num_rows, width = shape_of(lookup.next_functions[0])
+    values = rule.apply(use, grad_output).dense().unflatten(2, (-1, width))
+    index = saved(lookup, "indices").to(values.device, torch.long).flatten().repeat(use.batch_size, 1)
+
+    padding_idx = saved(lookup, "padding_idx")
+    if 0 <= padding_idx < num_rows:
+        values.masked_fill_((index == padding_idx)[..., None], 0)
+    return EmbeddingGradient(values, index, num_rows)
+
+
 def _apply_to_table_row(rule: Rule, row: int, num_rows: int, use: Use, grad_output: Tensor) -> Gradient:
     """The `Rule.apply` for an operand ``table[row]``, which returns the gradients of the whole table."""
     values = rule.apply(use, grad_output).dense()[:, :, None]

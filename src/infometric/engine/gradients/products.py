@@ -131,10 +131,11 @@ class LinearGradient(FactoredGradient):
         if self.in_float16 or groups > 1 or not prefers_single_example_tiles(directions, like):
             return super().tiles(like, alignment)
 
-        examples = []
-        for number in range(batch_size):
-            rows, columns = self.select(slice(number, number + 1)).trimmed().factors
-            examples.append((number, rows[:, 0, 0], columns[:, 0, 0]))
+        rows, columns = (factor[:, :, 0].unbind(1) for factor in self.factors)
+        examples = list(zip(range(batch_size), rows, columns, strict=True))
+        for number in _ends_in_use(self.grad_output).logical_not_().nonzero()[:, 0].tolist():
+            trimmed_rows, trimmed_columns = self.select(slice(number, number + 1)).trimmed().factors
+            examples[number] = (number, trimmed_rows[:, 0, 0], trimmed_columns[:, 0, 0])
         return single_example_tiles(examples, alignment)
 
     def add_powers(self, powers: PowerSums, squares: FlatSum, fourths: FlatSum | None) -> Tensor | None:
@@ -244,14 +245,15 @@ def single_example_tiles(
             yield example, span, upcast(tile)
 
 
-def _nonzero_span(grad_output: Tensor) -> slice:
-    """The positions from the first to the last at which ``grad_output (..., T, out)`` is not zero.
+def _ends_in_use(grad_output: Tensor) -> Tensor:
+    """For each example, whether a few features show a gradient at its first and last position, ``(B,)``."""
+    last = max(1, grad_output.shape[3] - 1)
+    return grad_output[..., ::last, :_SAMPLED_FEATURES].any((0, 2, 4)).all(1)
 
-    A few features usually show that the two ends are in use, so that the others need not be read.
-    """
-    by_position = grad_output.movedim(3, 0)
-    ends = by_position[:: len(by_position) - 1, ..., :_SAMPLED_FEATURES]
-    if all(ends.flatten(1).any(1).tolist()):
+
+def _nonzero_span(grad_output: Tensor) -> slice:
+    """The positions from the first to the last at which ``grad_output (..., T, out)`` is not zero."""
+    if _ends_in_use(grad_output).any():
         return slice(None)
 
     largest = torch.maximum(grad_output.amax(4), -grad_output.amin(4))

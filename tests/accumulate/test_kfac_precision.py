@@ -170,7 +170,7 @@ class Products(TorchDispatchMode):
         (torch.float16, False, {torch.float16, "tf32"}),
         (torch.float32, False, {torch.float32}),
     ],
-    ids=str,
+    ids=["bfloat16", "bfloat16 as in torch 2.9", "float16", "float32"],
 )
 def test_only_a_float32_model_multiplies_in_float32(dtype, as_in_2_9, expected, structure, request):
     request.addfinalizer(grams._sums_in_wider_dtype.cache_clear)

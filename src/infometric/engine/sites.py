@@ -324,8 +324,9 @@ def through_lookup(site: Site, parameters: Mapping[str, Tensor]) -> Site:
 def _apply_to_lookup(rule: Rule, lookup: Node, use: Use, grad_output: Tensor) -> Gradient:
     """The `Rule.apply` for an operand ``embedding(index, table)``, which returns the table's gradients."""
     num_rows, width = shape_of(lookup.next_functions[0])
+    index = saved(lookup, "indices").long().flatten().repeat(use.batch_size, 1)
     values = rule.apply(use, grad_output).dense().unflatten(2, (-1, width))
-    index = saved(lookup, "indices").to(values.device, torch.long).flatten().repeat(use.batch_size, 1)
+    values = values.to(index.device)  # the table's, from which the rows may have been moved
 
     padding_idx = saved(lookup, "padding_idx")
     if 0 <= padding_idx < num_rows:

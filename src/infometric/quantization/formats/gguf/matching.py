@@ -35,7 +35,7 @@ _UNDERFLOW = 1e-7  # the absolute error of float16 on the smallest numbers
 
 @dataclass(frozen=True)
 class LineMapping:
-    """Some lines of a matrix in the file, paired with the equal lines of one matrix in the model.
+    """Some lines of a matrix in the file, paired with the lines of one matrix in the model.
 
     Attributes:
         parameter: The parameter's name.
@@ -43,6 +43,7 @@ class LineMapping:
         axis: 0 if the lines are rows of that matrix, and 1 if they are columns.
         file_lines: The lines' indices in the file's matrix.
         model_lines: Their indices in the parameter's matrix.
+        scales: For each line, the factor that the converter has folded in: file line = scale * model line.
     """
 
     parameter: str
@@ -50,6 +51,7 @@ class LineMapping:
     axis: int
     file_lines: NDArray[np.intp]
     model_lines: NDArray[np.intp]
+    scales: NDArray[np.float32]
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,8 @@ class TensorMatch:
                 source_line_sums = source[mapping.axis][:, mapping.matrix]
                 source_cross_sums = source[1 - mapping.axis][:, mapping.matrix]
 
-                selected = source_line_sums[:, mapping.model_lines]
+                # An error in a scaled line is smaller in the model by that scale.
+                selected = source_line_sums[:, mapping.model_lines] / torch.from_numpy(mapping.scales) ** 2
                 line_sums[:, mapping.file_lines] = selected
                 # The sums along the other axis are known only over all lines of the source. Assume that the
                 # diagonal, as a matrix, has rank one: the selected lines then hold the same share of each of
@@ -231,8 +234,9 @@ class TensorMatcher:
             model_lines = model_lines[equal]
             unmatched[file_lines] = False
             sources.append(source)
+            scales = np.ones(len(file_lines), np.float32)
             mappings.append(
-                LineMapping(source.parameter, source.matrix, source.axis, file_lines, model_lines)
+                LineMapping(source.parameter, source.matrix, source.axis, file_lines, model_lines, scales)
             )
 
         # Flag the model's lines only now that every line has been found.

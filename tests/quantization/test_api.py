@@ -125,6 +125,29 @@ def test_bad_arguments_are_refused_in_the_words_of_python(keywords, message):
     assert not os.listdir()
 
 
+@pytest.mark.parametrize(
+    ("output", "keywords", "message"),
+    [
+        ("out", {}, "Give one of scheme, size and bits"),
+        ("out", {"scheme": "w4a16", "bits": 5}, "Give one of scheme, size and bits"),
+        ("out", {"scheme": "W4A8"}, "Give W4A16 or W8A16"),
+        ("out", {"scheme": 4}, "4 is not a scheme"),
+        ("out", {"scheme": "W4A16", "types": "W8A16"}, "scheme leaves none"),
+        ("out", {"bits": 5, "files_only": True}, "files_only is for a GGUF file"),
+        ("out", {"bits": 5, "llama_quantize": "bin"}, "llama_quantize is for a GGUF file"),
+        ("out", {"scheme": "W4A16", "like": "Q4_K_M"}, "like asks for a GGUF"),
+        ("out", {"scheme": "W4A16", "gguf": "f16.gguf"}, "gguf asks for a GGUF"),
+        ("out", {"scheme": "W4A16", "converter": "convert.py"}, "converter asks for a GGUF"),
+        ("out.GGUF", {"scheme": "W4A16"}, "the name out.GGUF asks for a GGUF"),
+        ("out", {"bits": 5, "gguf": "f16.gguf", "converter": "convert.py"}, "only one of them"),
+    ],
+)
+def test_options_that_do_not_apply_to_the_format_are_refused(output, keywords, message):
+    with pytest.raises(im.ArgumentError, match=message):
+        im.quantize("model", "texts.txt", output, **keywords)
+    assert not os.listdir()
+
+
 def test_ready_made_batches_are_refused():
     batches = im.text_batches(["a b"], transformers.ByT5Tokenizer())
     with pytest.raises(im.ArgumentError, match="makes its own batches"):

@@ -26,7 +26,13 @@ from infometric.core.errors import ArgumentError
 from infometric.core.wording import paragraph, printable
 from infometric.data.records import format_count
 from infometric.hf.input_files import data_files
-from infometric.quantization.arguments import parse_overrides, parse_preset, parse_size, parse_types
+from infometric.quantization.arguments import (
+    parse_overrides,
+    parse_preset,
+    parse_scheme,
+    parse_size,
+    parse_types,
+)
 from infometric.quantization.formats.gguf.llama_quantize import PROGRAM_NAME
 from infometric.quantization.request import DEFAULT_TOKENS, MAX_BITS, TOKENS_PER_BATCH, QuantizeRequest
 from infometric.quantization.result import Prediction, QuantizationResult, format_kl, format_size
@@ -36,12 +42,17 @@ _UNUSED_OPTIONS = ("head", "family", "params", "mask_rate")
 
 
 @click.command()
-@click.option("--gguf", type=Path, required=True, metavar="FILE", help="The model as an F16 or BF16 GGUF.")
+@click.option(
+    "--scheme",
+    callback=parsed_by(parse_scheme),
+    metavar="W4A16|W8A16",
+    help="For a folder: the type of every linear layer but the head.",
+)
 @click.option(
     "--like",
     callback=parsed_by(parse_preset),
     metavar="PRESET",
-    help="Be no larger than this preset, such as Q4_K_M.",
+    help="For a GGUF file: be no larger than this preset, such as Q4_K_M.",
 )
 @click.option(
     "--size",
@@ -50,13 +61,18 @@ _UNUSED_OPTIONS = ("head", "family", "params", "mask_rate")
     help="Be no larger than this, such as 95MB or 4GiB.",
 )
 @click.option(
-    "--bits", type=Number(0, MAX_BITS), metavar="N", help="Take at most N bits a weight, over the whole file."
+    "--bits",
+    type=Number(0, MAX_BITS),
+    metavar="N",
+    help="Take at most N bits a weight, over a whole GGUF file or over a folder's quantized layers.",
 )
-@click.option("-o", "--output", type=Path, required=True, metavar="FILE", help="The GGUF to write.")
+@click.option("-o", "--output", type=Path, required=True, metavar="PATH", help="The folder or GGUF to write.")
+@click.option("--gguf", type=Path, metavar="FILE", help="The model as an F16 or BF16 GGUF, if you have one.")
+@click.option("--converter", metavar="PATH", help="llama.cpp's convert_hf_to_gguf.py, if it is not on PATH.")
 @click.option(
     "--files-only",
     is_flag=True,
-    help="Write no model, but the importance matrix and the types, and print the command that uses them.",
+    help="Write no GGUF, but the importance matrix and the types, and print the command that uses them.",
 )
 @click.option("--report", type=Path, metavar="FILE", help="Also write an HTML report.")
 @overwrite_option
@@ -91,10 +107,13 @@ _UNUSED_OPTIONS = ("head", "family", "params", "mask_rate")
 )
 @input_options
 def quantize(as_json: bool, **options: Any) -> None:
-    """Quantize MODEL for llama.cpp, with each tensor's type chosen by its Fisher information on DATA.
+    """Quantize MODEL by its Fisher information on DATA, for vLLM, transformers or llama.cpp.
 
     MODEL is a Hugging Face language model, and DATA is as for the command fisher: text like that which the
-    model will see. Give one of --like, --size and --bits.
+    model will see.
+
+    For vLLM and transformers, name a folder as the output, and give one of --scheme, --size and --bits. For
+    llama.cpp, name a file that ends in .gguf, and give one of --like, --size and --bits.
     """
     try:
         request = _build_request(options)

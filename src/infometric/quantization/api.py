@@ -15,7 +15,13 @@ from infometric.hf.input_files import data_files
 from infometric.hf.options import DataOptions, ModelOptions
 from infometric.hf.text_batches import TextBatches
 from infometric.metric.base import Metric
-from infometric.quantization.arguments import parse_overrides, parse_preset, parse_size, parse_types
+from infometric.quantization.arguments import (
+    parse_overrides,
+    parse_preset,
+    parse_scheme,
+    parse_size,
+    parse_types,
+)
 from infometric.quantization.formats.gguf.llama_quantize import PROGRAM_NAME, find_program
 from infometric.quantization.request import QuantizeRequest
 from infometric.quantization.result import QuantizationResult
@@ -26,10 +32,12 @@ def quantize(
     data: PathLike | Iterable[Any],
     output: PathLike,
     *,
-    gguf: PathLike,
+    scheme: str | None = None,
     like: str | None = None,
     size: str | int | None = None,
     bits: float | None = None,
+    gguf: PathLike | None = None,
+    converter: PathLike | None = None,
     tokenizer: Any = None,
     types: str | Sequence[str] | None = None,
     tensor_type: Mapping[str, str] | str | Sequence[str] | None = None,
@@ -57,12 +65,15 @@ def quantize(
     seed: int = 0,
     progress: bool | None = None,
 ) -> QuantizationResult:
-    """Quantize a causal language model for llama.cpp, choosing each tensor's type by its Fisher information.
+    """Quantize a causal language model by its Fisher information, for vLLM, transformers or llama.cpp.
 
-    A *type* is the format that a tensor is stored in, such as Q4_K. The chosen types give the least predicted
-    KL divergence from the unquantized model, for a limit on the file's size. Give that limit as one of
-    ``like``, ``size`` and ``bits``. The result is an ordinary GGUF file, written by llama.cpp's
-    ``llama-quantize``, and it appears whole or not at all.
+    The output is a GGUF file, for llama.cpp, if its name ends in ``.gguf`` or if ``like``, ``gguf`` or
+    ``converter`` is given. Otherwise it is a compressed-tensors folder, for vLLM and transformers. It appears
+    whole or not at all.
+
+    A *type* is the format that a tensor is stored in, such as Q4_K in a GGUF file or W4A16 in a folder. Give
+    all tensors one type with ``scheme``, or limit the size with one of ``like``, ``size`` and ``bits``: the
+    types are then chosen for the least predicted KL divergence from the unquantized model.
 
     The keywords are the options of the command ``infometric quantize``. Status lines go to the logger
     ``"infometric"``, at the level INFO.
@@ -73,23 +84,28 @@ def quantize(
             into a copy of its base.
         data: Text like that which the model will see, in any form that `text_batches` takes: a path, the name
             of a data set on the Hub, or an iterable of strings, chats or records.
-        output: The GGUF file to write.
-        gguf: The same model as an F16, BF16 or F32 GGUF, from llama.cpp's ``convert_hf_to_gguf.py``. Of a
-            split file, name the first part.
-        like: Be no larger than this preset (one of llama.cpp's own mixtures of types), such as ``"Q4_K_M"``.
-        size: Be no larger than this: a number of bytes, or a text such as ``"95MB"`` or ``"4GiB"``.
-        bits: Take at most this many bits a weight, over the whole file.
+        output: The folder or the GGUF file to write.
+        scheme: For a folder, the type of every linear layer but the head: ``"W4A16"`` or ``"W8A16"``.
+        like: For a GGUF file, be no larger than this preset (one of llama.cpp's own mixtures of types), such
+            as ``"Q4_K_M"``.
+        size: Be no larger than this: a number of bytes, or a text such as ``"95MB"`` or ``"4GiB"``. Of a
+            folder, the files of weights count.
+        bits: Take at most this many bits a weight: over the whole of a GGUF file, and in a folder over the
+            layers that are quantized, with their scales.
+        gguf: The same model as an F16, BF16 or F32 GGUF. Of a split file, name the first part. By default
+            the converter makes one.
+        converter: llama.cpp's ``convert_hf_to_gguf.py``. By default it is found on PATH.
         tokenizer: The tokenizer of a loaded model. It is copied, and never changed.
         types: Choose only among these types, as in ``["Q4_K", "Q6_K"]``.
-        tensor_type: Fix the type of the tensors in whose GGUF names a regular expression is found, as in
-            ``{"token_embd": "Q8_0"}`` or ``"token_embd=Q8_0"``. The preset gets the same types.
+        tensor_type: Fix the type of the tensors in whose names in the output a regular expression is found,
+            as in ``{"token_embd": "Q8_0"}`` or ``"down_proj=W8A16"``. The preset gets the same types.
         tokens: Compute the Fisher on evenly spaced examples with about this many tokens. The default is
             8,192, or all that are read if ``max_examples`` is given.
         fisher: Use this Fisher, a file or a `Metric`, and compute none. It must be of the same
             weights. If it does not record its tokens, ``data`` must be what it was computed on.
         save_fisher: Save the Fisher to this file, to reuse it for other sizes.
-        files_only: Write no model, but two inputs for ``llama-quantize`` beside ``output``: the importance
-            matrix and the list of types. The result's ``command`` then writes the model from them.
+        files_only: Write no GGUF file, but two inputs for ``llama-quantize`` beside ``output``: the
+            importance matrix and the list of types. The result's ``command`` then writes the model.
         report: Also write an HTML report to this file.
         overwrite: Whether to replace whatever is at an output's path. By default only an earlier output of
             the same kind is replaced. A file that the call reads never is.
@@ -120,9 +136,9 @@ def quantize(
 
     Example:
         >>> import infometric as im
-        >>> result = im.quantize(  # doctest: +SKIP
-        ...     "distilbert/distilgpt2", "text.txt", "out.gguf", like="Q4_K_M", gguf="f16.gguf"
-        ... )
+        >>> name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+        >>> result = im.quantize(name, "text.txt", "out", scheme="W4A16")  # doctest: +SKIP
+        >>> result = im.quantize(name, "text.txt", "out.gguf", like="Q4_K_M")  # doctest: +SKIP
     """
     if isinstance(data, TextBatches):
         raise ArgumentError(
@@ -156,7 +172,9 @@ def quantize(
         model=model_options,
         data=data_options,
         output=Path(_path_string("output", output)),
-        gguf=Path(_path_string("gguf", gguf)),
+        scheme=parse_scheme(scheme),
+        gguf=_optional_path("gguf", gguf),
+        converter=None if converter is None else _path_string("converter", converter),
         like=parse_preset(like),
         size=parse_size(size),
         bits=bits,

@@ -1,7 +1,8 @@
 """Parse the arguments of ``im.quantize`` and of ``infometric quantize`` that can be written in several ways.
 
 A *type* is the format of one tensor in a GGUF file, such as Q4_K. A *preset* is one of llama.cpp's recipes,
-such as Q4_K_M, which gives each tensor a type.
+such as Q4_K_M, which gives each tensor a type. A *scheme*, such as W4A16, is a type in a compressed-tensors
+folder.
 """
 
 import math
@@ -12,6 +13,10 @@ from numbers import Real
 from typing import NamedTuple
 
 from infometric.core.errors import ArgumentError
+from infometric.core.wording import either
+
+#: The bits of a weight in each scheme. Activations keep their 16.
+SCHEME_BITS = {"W4A16": 4, "W8A16": 8}
 
 _SIZE = re.compile(r"(?P<number>\d{1,15}\.?\d*|\.\d+) ?(?P<prefix>(?:[kmgt]i?)?)b?")
 _DECIMAL_PREFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
@@ -55,6 +60,19 @@ def parse_preset(name: str | None) -> str | None:
     if not name:
         return None
     return _PRESET_ABBREVIATIONS.get(name.upper(), name.upper())
+
+
+def parse_scheme(name: str | None) -> str | None:
+    """The name of a scheme, as compressed-tensors writes it.
+
+    >>> parse_scheme("w4a16")
+    'W4A16'
+    """
+    if name is None:
+        return None
+    if not isinstance(name, str) or name.upper() not in SCHEME_BITS:
+        raise ArgumentError(f"{name!r} is not a scheme that can be written. Give {either([*SCHEME_BITS])}.")
+    return name.upper()
 
 
 def parse_types(types: str | Iterable[str] | None) -> tuple[str, ...]:

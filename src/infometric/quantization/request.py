@@ -13,6 +13,7 @@ from infometric.core.wording import PYTHON, Option, Phrase, Vocabulary
 from infometric.hf.input_files import loaded_files, model_files
 from infometric.hf.options import DataOptions, ModelOptions
 from infometric.quantization.arguments import TypeOverride, is_number_between
+from infometric.quantization.formats.gguf.llama_quantize import PROGRAM_NAME
 
 if TYPE_CHECKING:
     from infometric.metric.base import Metric
@@ -32,6 +33,7 @@ class QuantizeRequest:
         model: The model, and how to load it.
         data: The calibration data, and how to read it. Its batch size is not used; see ``batch_size``.
         data_files: The files or folders that the data is read from.
+        gguf: The unquantized GGUF. If it is None and the output is a GGUF, the converter makes one.
         overrides: The parsed ``tensor_type``.
         batch_size: Examples per batch, or None for batches of about `TOKENS_PER_BATCH` tokens.
         vocabulary: Whether the report and the Fisher's notes name options as Python keywords or as flags.
@@ -42,7 +44,9 @@ class QuantizeRequest:
     data_files: tuple[Path, ...]
     output: Path
     overwrite: bool
-    gguf: Path
+    scheme: str | None
+    gguf: Path | None
+    converter: str | None
     like: str | None
     size: int | None
     bits: float | None
@@ -59,11 +63,15 @@ class QuantizeRequest:
     vocabulary: Vocabulary = PYTHON
 
     def __post_init__(self) -> None:
-        if [self.like, self.size, self.bits].count(None) != 2:
+        if self.is_gguf:
+            self._check_gguf_options()
+        else:
+            self._check_folder_options()
+        if [self.scheme, self.like, self.size, self.bits].count(None) != 3:
             raise ArgumentError(
                 Phrase(
-                    "Give one of {like}, {size} and {bits}.",
-                    like=Option("like"),
+                    "Give one of {named}, {size} and {bits}.",
+                    named=Option("like" if self.is_gguf else "scheme"),
                     size=Option("size"),
                     bits=Option("bits"),
                 )
@@ -87,6 +95,59 @@ class QuantizeRequest:
             check_count("tokens", self.tokens)
         if self.batch_size is not None:
             check_count("batch_size", self.batch_size)
+
+    def _check_gguf_options(self) -> None:
+        if self.scheme:
+            raise ArgumentError(
+                Phrase(
+                    "{scheme} is for a compressed-tensors folder, and {reason} asks for a GGUF file.",
+                    scheme=Option("scheme"),
+                    reason=self._reason_for_gguf,
+                ),
+                remedy=Phrase(
+                    "For llama.cpp give {like} in its place. For vLLM or transformers, name a folder.",
+                    like=Option("like", "Q4_K_M"),
+                ),
+            )
+        if self.gguf and self.converter:
+            raise ArgumentError(
+                Phrase(
+                    "{converter} makes the file that {gguf} names. Give only one of them.",
+                    converter=Option("converter"),
+                    gguf=Option("gguf"),
+                )
+            )
+
+    def _check_folder_options(self) -> None:
+        given = {"files_only": self.files_only, "llama_quantize": self.llama_quantize != PROGRAM_NAME}
+        for name in filter(given.get, given):
+            raise ArgumentError(
+                Phrase(
+                    "{option} is for a GGUF file, and {output} would be a compressed-tensors folder.",
+                    option=Option(name),
+                    output=self.output,
+                ),
+                remedy="Leave it out, or end the output's name in .gguf.",
+            )
+        if self.scheme and self.types:
+            raise ArgumentError(
+                Phrase(
+                    "{types} limits a choice, and {scheme} leaves none. Give only one of them.",
+                    types=Option("types"),
+                    scheme=Option("scheme"),
+                )
+            )
+
+    @property
+    def is_gguf(self) -> bool:
+        """Whether the output is a GGUF file. Otherwise it is a compressed-tensors folder."""
+        return self._reason_for_gguf is not None
+
+    @property
+    def _reason_for_gguf(self) -> Option | str | None:
+        if self.output.name.lower().endswith(".gguf"):
+            return f"the name {self.output}"
+        return next((Option(name) for name in ("gguf", "converter", "like") if getattr(self, name)), None)
 
     @property
     def seed(self) -> int:
@@ -124,6 +185,8 @@ class QuantizeRequest:
         model = self.model
         inputs = [*self.data_files, *model_files(model.name, model.base_model)]
         inputs += loaded_files(model.model, model.tokenizer)
+        if self.converter:
+            inputs.append(Path(self.converter))
         if isinstance(self.fisher, Path):
             inputs.append(self.fisher)
         return inputs

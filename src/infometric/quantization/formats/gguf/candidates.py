@@ -51,7 +51,8 @@ class Candidates:
         model: The unquantized file.
         sizes: ``sizes[tensor][type]`` in bytes, for each tensor to quantize and each type that it may take.
         overrides: The types that the user has fixed.
-        fallbacks: The types that llama.cpp gives to matrices whose rows fit no quantized type.
+        fallbacks: The types of the matrices that are not quantized here: those whose rows fit no quantized
+            type, and those that were released in a type such as MXFP4, which they keep.
         presets: The types in each preset, given an importance matrix and the overrides.
         baseline: The preset to compare with: the one that the user named, or else the nearest in size.
         limit: The most bytes that the file may have.
@@ -97,13 +98,19 @@ def find_candidates(request: QuantizeRequest, quantizer: LlamaQuantize) -> Candi
 
     This leaves an empty importance matrix in the quantizer's folder, as some dry runs need one.
     """
+    assert request.gguf is not None  # the converter has run
     write_imatrix(quantizer.folder / IMATRIX_FILE, {})
     model, typical_types = _open_model(request.gguf, quantizer)
-    tensors = {name: tensor for name, tensor in model.tensors.items() if is_quantized(typical_types[name])}
+    native = {name: tensor.ggml_type for name, tensor in model.tensors.items() if tensor.is_native}
+    tensors = {
+        name: tensor
+        for name, tensor in model.tensors.items()
+        if is_quantized(typical_types[name]) and name not in native
+    }
     if not tensors:
-        raise FileError(f"No tensor of {model.path} can be quantized: rows need a multiple of 32 weights.")
+        raise FileError(f"No tensor of the model can be quantized: rows need a multiple of 32 weights.")
     # Q8_0 stands for all types with blocks of 32 weights here, and Q4_K below for those with blocks of 256.
-    fallbacks = {
+    fallbacks = native | {
         name: typical_types[name]
         for name, tensor in model.tensors.items()
         if tensor.rows > 1 and not tensor.fits("Q8_0")
@@ -111,15 +118,20 @@ def find_candidates(request: QuantizeRequest, quantizer: LlamaQuantize) -> Candi
 
     _check_type_names(request)
     overrides = _resolve_overrides(request, tensors)
-    presets = {name: types | overrides for name, types in _plan_presets(request, quantizer, tensors).items()}
+    planned = _plan_presets(request, quantizer, model.path, tensors)
+    presets = {name: types | overrides for name, types in planned.items()}
     preset_sizes = {name: model.file_size(types | fallbacks) for name, types in presets.items()}
     baseline, limit = _baseline_and_limit(request, preset_sizes, model.weight_count)
+
+    unused_tensors = model.unused_tensors
 
     def sizes_with(block_256_types: Sequence[str]) -> dict[str, dict[str, int]]:
         sizes = {}
         for name, tensor in tensors.items():
             if name in overrides:
                 types = [overrides[name]]
+            elif name in unused_tensors:  # which have no Fisher to choose by
+                types = [_nearest_type(tensor, presets[baseline][name], request.types)]
             elif request.types:
                 types = _types_that_fit(tensor, request.types)
             else:
@@ -149,7 +161,7 @@ def _open_model(path: Path, quantizer: LlamaQuantize) -> tuple[GGUFModel, Assign
     typical_types = quantizer.dry_run(path, "Q4_K_M")  # before we read it, as this refuses a damaged file
     model = GGUFModel.read(path)
     for tensor in model.tensors.values():
-        if is_quantized(tensor.ggml_type):
+        if is_quantized(tensor.ggml_type) and not tensor.is_native:
             raise FileError(f"{path} is quantized already: {tensor.name} is {tensor.ggml_type}.\n{remedy}")
     return model, typical_types
 
@@ -187,12 +199,12 @@ def _resolve_overrides(request: QuantizeRequest, tensors: Mapping[str, GGUFTenso
 
 
 def _plan_presets(
-    request: QuantizeRequest, quantizer: LlamaQuantize, tensors: Mapping[str, GGUFTensor]
+    request: QuantizeRequest, quantizer: LlamaQuantize, path: Path, tensors: Mapping[str, GGUFTensor]
 ) -> dict[str, Assignment]:
     """The types that the usual presets, and the one that the user named, would give to ``tensors``."""
 
     def plan(preset: str) -> Assignment:
-        types = quantizer.dry_run(request.gguf, preset, "--imatrix", IMATRIX_FILE)
+        types = quantizer.dry_run(path, preset, "--imatrix", IMATRIX_FILE)
         return {name: types[name] for name in tensors}
 
     presets = {}
@@ -254,12 +266,20 @@ def _types_that_fit(tensor: GGUFTensor, types: Sequence[str]) -> list[str]:
     return fitting
 
 
+def _nearest_type(tensor: GGUFTensor, wanted: str, allowed: Sequence[str]) -> str:
+    """The type ``wanted``, or the nearest in size if the user allows only others."""
+    if not allowed or wanted in allowed:
+        return wanted
+    size = tensor.size_as(wanted)
+    return min(_types_that_fit(tensor, allowed), key=lambda other: abs(tensor.size_as(other) - size))
+
+
 def _check_limit(candidates: Candidates) -> None:
     smallest = candidates.max_file_size(candidates.smallest)
     if candidates.limit < smallest:
         bits = 8 * smallest / candidates.model.weight_count
         raise ArgumentError(
-            f"{candidates.model.path} cannot be made as small as {format_size(candidates.limit)}: the "
+            f"The file cannot be made as small as {format_size(candidates.limit)}: the "
             f"smallest types take {format_size(smallest)}, or {bits:.2f} bits a weight.",
             remedy=Phrase("Ask for {size} or more.", size=Option("size", smallest)),
         )

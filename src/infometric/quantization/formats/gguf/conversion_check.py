@@ -1,13 +1,14 @@
 """Check that a GGUF file was converted from the model, and find its tensors among the parameters."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
 
 from infometric.core.errors import ModelError
+from infometric.core.short_names import short_name
 from infometric.core.wording import Option, Phrase
 from infometric.data.records import format_count
 from infometric.quantization.calibration import Calibrator
@@ -47,30 +48,36 @@ def match_tensors(
 ) -> dict[str, TensorMatch]:
     """Find the tensors to quantize among the model's parameters, and refuse a file with other weights.
 
-    A tensor whose type the user has fixed may be missing from the model. It is left out of the result, as is
-    a tensor of zeros.
+    The result leaves out the file's unused tensors, tensors of zeros, and those whose type the user has fixed
+    if the model lacks them.
     """
     file = candidates.model
-    logger.info(f"Comparing {file.path} with the model ...")
+    logger.info(f"Comparing {short_name(file.path)} with the model ...")
     matcher = TensorMatcher(calibrator.model.named_parameters(), calibrator.rounded_to)
+    unused_tensors = file.unused_tensors
+    names = [
+        name
+        for name, tensor in file.tensors.items()
+        if (name in candidates.sizes or tensor.is_native) and name not in unused_tensors
+    ]
 
     matches = {}
     missing = []
-    with progress_bar(len(candidates.sizes), request.progress_if_slow, "tensors") as advance:
-        for name in candidates.sizes:
+    with progress_bar(len(names), request.progress_if_slow, "tensors") as advance:
+        for name in names:
             match = matcher.match(file.tensors[name])
             if match is None:
                 missing.append(name)
-            elif match.parameters:
+            elif match.parameters and name in candidates.sizes:
                 matches[name] = match
             advance()
 
-    mismatch = f"{file.path} is not a conversion of {request.model.name}"
+    mismatch = f"{short_name(file.path)} is not a conversion of {request.model.name}"
     # If nothing at all was found, it is another model, whichever types the user has fixed.
     may_be_missing = candidates.overrides if matches else {}
     required = [name for name in missing if name not in may_be_missing]
     if required:
-        total = len(candidates.sizes)
+        total = len(names)
         cause = f"{len(missing)} of its {total} tensors, such as {required[0]}, hold other values."
         raise ModelError(f"{mismatch}: {cause}", remedy=_remedy_for_missing(len(missing), total))
 
@@ -82,7 +89,29 @@ def match_tensors(
 
     if missing:
         logger.info(f"The predictions leave out {format_count(len(missing), 'tensor')} that the model lacks.")
+    _log_special_tensors(candidates, matches)
     return matches
+
+
+def _log_special_tensors(candidates: Candidates, matches: Mapping[str, TensorMatch]) -> None:
+    file = candidates.model
+    if scaled := [name for name, match in matches.items() if match.is_scaled]:
+        logger.info(
+            f"The file has the model's weights times a factor in {_count_with_example(scaled)}. "
+            "That is taken for a multiplier which the converter has folded in."
+        )
+    if native := [name for name, tensor in file.tensors.items() if tensor.is_native]:
+        ggml_type = file.tensors[native[0]].ggml_type
+        logger.info(f"What is in {ggml_type} already is kept as it is: {_count_with_example(native)}.")
+    if unused := sorted((file.unused_tensors & candidates.sizes.keys()) - candidates.overrides.keys()):
+        logger.info(
+            "What the next token does not depend on, such as a block for multi-token prediction, gets its "
+            f"type from {candidates.baseline}: {_count_with_example(unused)}."
+        )
+
+
+def _count_with_example(names: Sequence[str]) -> str:
+    return names[0] if len(names) == 1 else f"{len(names):,} tensors, such as {names[0]}"
 
 
 def _remedy_for_missing(missing: int, total: int) -> str:

@@ -13,6 +13,9 @@ from torch import Tensor
 
 FLOAT_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
+#: The types of weights that are released quantized, as gpt-oss's experts are. The converter keeps them.
+NATIVE_TYPES = ("MXFP4", "NVFP4")
+
 
 def block_layout(ggml_type: str) -> tuple[int, int]:
     """The number of weights in one block of a type, and the number of bytes."""

@@ -2,35 +2,27 @@
 
 The Fisher is computed for the PyTorch model, but needed for the file's tensors. Names do not link the two:
 llama.cpp's converter renames, transposes, permutes, splits, fuses, stacks and pads, differently for each
-architecture. Through all of that, a *line* (a row or a column of a matrix) keeps its values up to rounding.
-So each line of a tensor is looked up among the lines of the model.
-
-Lines are compared by their *sketches*: random projections to a few dimensions, which roughly preserve
-distances, and which a k-d tree can search.
+architecture, and it folds multipliers into the weights. Through all of that, a *line* (a row or a column of a
+matrix) keeps its values up to rounding and to one factor, its *scale*. So each line of a tensor is looked up
+among the lines of the model.
 """
 
-import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.spatial import KDTree
 from torch import Tensor
 
-from infometric.core.errors import NonFiniteError
 from infometric.metric.margins import RowsAndColumns, as_stack
 from infometric.quantization.formats.gguf.ggml_types import FLOAT_DTYPES, dequantize
 from infometric.quantization.formats.gguf.reading import GGUFTensor
+from infometric.quantization.formats.gguf.sketches import SKETCH_SIZE, Lines, LineTree, sketch_matrix
 
-_SKETCH_SIZE = 16
-_TREE_DIMENSIONS = 4  # the tree over all of the model's lines uses only the first few of a sketch
 _CHUNK_ELEMENTS = 2**22  # of a matrix, converted to float32 at a time
-_UNDERFLOW = 1e-7  # the absolute error of float16 on the smallest numbers
+_NEAR_ONE = 0.15  # see `_looks_trained`
 
 
 @dataclass(frozen=True)
@@ -87,6 +79,11 @@ class TensorMatch:
         names = (mapping.parameter for matrix in self.matrices for mapping in matrix.mappings)
         return list(dict.fromkeys(names))
 
+    @property
+    def is_scaled(self) -> bool:
+        """Whether the converter has folded any factor into the tensor."""
+        return any((mapping.scales != 1).any() for matrix in self.matrices for mapping in matrix.mappings)
+
     def rearrange_margins(self, margins: Mapping[str, RowsAndColumns]) -> RowsAndColumns:
         """Turn the parameters' margins (the row and column sums of the Fisher's diagonal) into the tensor's.
 
@@ -119,16 +116,8 @@ class TensorMatch:
         return result
 
 
-class _SketchedLines(NamedTuple):
-    """All rows, or all columns, of a matrix: ``sketches`` is ``(lines, sketch size)``."""
-
-    sketches: NDArray[np.float32]
-    norms: NDArray[np.float32]
-    length: int  # of each line
-
-
 @dataclass(frozen=True)
-class _ModelLines:
+class _Source:
     """All rows (axis 0) or all columns (axis 1) of one matrix of a parameter.
 
     ``matched`` flags the lines that a tensor has been matched to already.
@@ -137,7 +126,7 @@ class _ModelLines:
     parameter: str
     matrix: int
     axis: int
-    sketches: NDArray[np.float32]
+    lines: Lines
     matched: NDArray[np.bool_]
 
 
@@ -154,8 +143,8 @@ class TensorMatcher:
     def __init__(
         self, parameters: Iterable[tuple[str, Tensor]], rounded_to: torch.dtype = torch.float16
     ) -> None:
-        self._lines_by_length: dict[int, list[_ModelLines]] = defaultdict(list)
-        self._trees_by_length: dict[int, KDTree] = {}
+        self._sources_by_length: dict[int, list[_Source]] = defaultdict(list)
+        self._trees: dict[tuple[int, bool], LineTree] = {}  # by the lines' length, and by `scaled`
         self._rtol = torch.finfo(rounded_to).eps
 
         for name, parameter in parameters:
@@ -165,9 +154,9 @@ class TensorMatcher:
     def match(self, tensor: GGUFTensor) -> TensorMatch | None:
         """Find a tensor in the model, to within the rounding of the coarsest dtype involved.
 
-        Returns None unless every line is found.
+        Returns None unless every line is found. The model must hold the values of a quantized tensor exactly.
         """
-        rtol = max(self._rtol, torch.finfo(FLOAT_DTYPES[tensor.ggml_type]).eps)
+        rtol = max(self._rtol, torch.finfo(FLOAT_DTYPES.get(tensor.ggml_type, torch.float32)).eps)
         step = _rows_per_chunk(tensor.columns)
 
         matrices = []
@@ -175,7 +164,7 @@ class TensorMatcher:
         for data in tensor.data:
             starts = range(0, tensor.rows, step)
             chunks = (dequantize(data[start : start + step], tensor.ggml_type) for start in starts)
-            rows, columns = _sketch_matrix(tensor.name, chunks, tensor.rows, tensor.columns)
+            rows, columns = sketch_matrix(tensor.name, chunks, tensor.rows, tensor.columns)
             matrix = self._match_matrix(rows, columns, rtol)
             if matrix is None:
                 return None
@@ -188,143 +177,91 @@ class TensorMatcher:
         for index, matrix in enumerate(parameter.reshape(as_stack(name, parameter.shape))):
             rows, columns = matrix.shape
             chunks = (chunk.cpu().float() for chunk in matrix.split(_rows_per_chunk(columns)))
-            for axis, lines in enumerate(_sketch_matrix(name, chunks, rows, columns)):
-                matched = np.zeros(len(lines.sketches), bool)
-                model_lines = _ModelLines(name, index, axis, lines.sketches, matched)
-                self._lines_by_length[lines.length].append(model_lines)
+            for axis, lines in enumerate(sketch_matrix(name, chunks, rows, columns)):
+                source = _Source(name, index, axis, lines, matched=np.zeros(len(lines), bool))
+                self._sources_by_length[lines.length].append(source)
 
-    def _match_matrix(self, rows: _SketchedLines, columns: _SketchedLines, rtol: float) -> MatrixMatch | None:
-        """Match by rows, or else by columns: if the columns were permuted, only they keep their values."""
-        for axis, lines in enumerate((rows, columns)):
-            mappings = self._match_lines(lines, rtol)
-            if mappings is not None:
-                return MatrixMatch(axis, mappings)
+    def _match_matrix(self, rows: Lines, columns: Lines, rtol: float) -> MatrixMatch | None:
+        """Match by rows, or else by columns: if the columns were permuted, only they keep their values.
+
+        Equal lines are sought first, as a model may have several multiples of one line.
+        """
+        for scaled in (False, True):
+            for axis, lines in enumerate((rows, columns)):
+                if scaled and lines.length < SKETCH_SIZE:  # short lines are multiples of others by chance
+                    continue
+                mappings = self._match_lines(lines, rtol, scaled=scaled)
+                if mappings is not None:
+                    return MatrixMatch(axis, mappings)
         return None
 
-    def _match_lines(self, lines: _SketchedLines, rtol: float) -> list[LineMapping] | None:
+    def _match_lines(self, lines: Lines, rtol: float, *, scaled: bool) -> list[LineMapping] | None:
         """Find all nonzero lines in the model, or return None.
 
         The largest unmatched line, the *anchor*, is looked up in the whole model. The other lines are then
         sought only in the matrix where it was found. This repeats, as a fused tensor has several sources.
         """
-        atol = _UNDERFLOW * math.sqrt(lines.length)
-        tolerances = rtol * lines.norms + atol
-        nonzero = lines.norms > atol
-        unmatched = np.ones(len(lines.norms), bool)
-
+        scales = np.full(len(lines), np.nan, np.float32)  # of the lines that have been found
         sources = []
         mappings = []
-        while (unmatched & nonzero).any():
-            anchor = int((lines.norms * (unmatched & nonzero)).argmax())
-            location = self._locate(lines, anchor, tolerances[anchor])
+        while (wanted := np.isnan(scales) & lines.nonzero).any():
+            anchor = int((lines.norms * wanted).argmax())
+            location = self._locate(lines, anchor, rtol, scaled=scaled)
             if location is None:
                 return None
             source, anchor_in_source = location
 
             # Most lines keep their order, so try the anchor's offset before searching.
-            file_lines = unmatched.nonzero()[0]
-            sketches = lines.sketches[file_lines]
-            model_lines = (file_lines + anchor_in_source - anchor).clip(0, len(source.sketches) - 1)
-            moved = _distance(sketches, source.sketches[model_lines]) > tolerances[file_lines]
+            file_lines = np.isnan(scales).nonzero()[0]
+            sought = lines[file_lines]
+            model_lines = (file_lines + anchor_in_source - anchor).clip(0, len(source.lines) - 1)
+            moved = np.isnan(sought.scales_from(source.lines[model_lines], rtol, scaled=scaled))
             if moved.any():
-                model_lines[moved] = _nearest(source.sketches, sketches[moved], tolerances[anchor])
+                model_lines[moved] = sought[moved].nearest_in(source.lines, rtol, scaled=scaled)
+            scales[file_lines] = sought.scales_from(source.lines[model_lines], rtol, scaled=scaled)
 
-            equal = _distance(sketches, source.sketches[model_lines]) <= tolerances[file_lines]
-            file_lines = file_lines[equal]
-            model_lines = model_lines[equal]
-            unmatched[file_lines] = False
+            found = np.isfinite(scales[file_lines])
+            pairs = file_lines[found], model_lines[found], scales[file_lines[found]]
             sources.append(source)
-            scales = np.ones(len(file_lines), np.float32)
-            mappings.append(
-                LineMapping(source.parameter, source.matrix, source.axis, file_lines, model_lines, scales)
-            )
+            mappings.append(LineMapping(source.parameter, source.matrix, source.axis, *pairs))
 
+        if scaled and _looks_trained(scales[lines.nonzero], lines.radii(rtol, scaled=True)[lines.nonzero]):
+            return None
         # Flag the model's lines only now that every line has been found.
         for source, mapping in zip(sources, mappings, strict=True):
             source.matched[mapping.model_lines] = True
         return mappings
 
-    def _locate(self, lines: _SketchedLines, index: int, tolerance: float) -> tuple[_ModelLines, int] | None:
+    def _locate(self, lines: Lines, index: int, rtol: float, *, scaled: bool) -> tuple[_Source, int] | None:
         """Search the whole model for one line, and return its matrix and its index there.
 
         Among duplicates, prefer one that has not been matched yet, then one at the same index, and then the
         first in the model.
         """
 
-        def preference(location: tuple[_ModelLines, int]) -> tuple[bool, bool]:
+        def preference(location: tuple[_Source, int]) -> tuple[bool, bool]:
             source, line = location
             return source.matched[line], line != index
 
-        locations = self._lines_near(lines.sketches[index], tolerance, lines.length)
+        sources = self._sources_by_length.get(lines.length)
+        if not sources:
+            return None
+        key = lines.length, scaled
+        if key not in self._trees:
+            self._trees[key] = LineTree([source.lines for source in sources], scaled=scaled)
+
+        locations = [(sources[number], line) for number, line in self._trees[key].find(lines[[index]], rtol)]
         return min(locations, key=preference, default=None)
 
-    def _lines_near(
-        self, sketch: NDArray[np.float32], tolerance: float, length: int
-    ) -> Iterator[tuple[_ModelLines, int]]:
-        """The model's lines of some length whose sketches are within ``tolerance``, in the model's order."""
-        sources = self._lines_by_length.get(length)
-        if not sources:
-            return
-        if length not in self._trees_by_length:
-            points = np.concatenate([source.sketches[:, :_TREE_DIMENSIONS] for source in sources])
-            self._trees_by_length[length] = KDTree(points)
 
-        # The tree numbers the lines of all sources consecutively.
-        hits = self._trees_by_length[length].query_ball_point(sketch[:_TREE_DIMENSIONS], tolerance)
-        offsets = np.cumsum([0, *(len(source.sketches) for source in sources)])
-        for hit in sorted(hits):
-            number = int(offsets.searchsorted(hit, "right")) - 1
-            line = int(hit - offsets[number])
-            if _distance(sketch, sources[number].sketches[line]) <= tolerance:
-                yield sources[number], line
+def _looks_trained(scales: NDArray[np.float32], rtols: NDArray[np.float32]) -> bool:
+    """Whether the scales of a matrix's lines are a fine-tuning's, such as IA3 or DoRA, and not a converter's.
 
-
-def _sketch_matrix(
-    name: str, chunks: Iterator[Tensor], rows: int, columns: int
-) -> tuple[_SketchedLines, _SketchedLines]:
-    """Sketch the rows and the columns of a matrix, which is read once, in ``chunks`` of rows."""
-    row_sketches = torch.empty(rows, _SKETCH_SIZE, dtype=torch.float32, device="cpu")
-    column_sketches = torch.zeros(columns, _SKETCH_SIZE, dtype=torch.float32, device="cpu")
-    row_squares = torch.empty(rows, dtype=torch.float32, device="cpu")
-    column_squares = torch.zeros(columns, dtype=torch.float32, device="cpu")
-
-    start = 0
-    for chunk in chunks:
-        chunk_rows = slice(start, start + len(chunk))
-        start += len(chunk)
-        row_sketches[chunk_rows] = chunk @ _projection(columns)
-        column_sketches.addmm_(chunk.T, _projection(rows)[chunk_rows])
-        squares = chunk.square()
-        row_squares[chunk_rows] = squares.sum(1)
-        column_squares.add_(squares.sum(0))
-
-    if not row_squares.isfinite().all():
-        raise NonFiniteError(
-            f"{name} holds NaN or infinity.\nConvert the model again, to BF16 if F16 overflows."
-        )
-    return (
-        _SketchedLines(row_sketches.numpy(), row_squares.sqrt().numpy(), length=columns),
-        _SketchedLines(column_sketches.numpy(), column_squares.sqrt().numpy(), length=rows),
-    )
-
-
-@cache
-def _projection(length: int) -> Tensor:
-    """The Gaussian matrix ``(length, sketch size)`` that sketches all lines of one length."""
-    normal = np.random.default_rng(length).standard_normal((length, _SKETCH_SIZE), np.float32)
-    return torch.from_numpy(normal / math.sqrt(_SKETCH_SIZE))
-
-
-def _nearest(points: NDArray[np.float32], queries: NDArray[np.float32], radius: float) -> NDArray[np.intp]:
-    """The index of each query's nearest point. A query with none within ``radius`` gets the last index."""
-    _, indices = KDTree(points).query(queries, distance_upper_bound=radius)
-    nearest: NDArray[np.intp] = np.minimum(indices, len(points) - 1)
-    return nearest
-
-
-def _distance(first: NDArray[np.float32], second: NDArray[np.float32]) -> NDArray[np.float32]:
-    distance: NDArray[np.float32] = np.linalg.norm(first - second, axis=-1)
-    return distance
+    Such training starts from scales of one, and leaves each line with a scale of its own, mostly near one.
+    """
+    steps = np.abs(np.diff(scales, prepend=np.nan, append=np.nan))
+    is_own = np.fmin(steps[:-1], steps[1:]) > rtols * np.abs(scales)
+    return bool(is_own.any() and np.median(np.abs(scales[is_own] - 1)) < _NEAR_ONE)
 
 
 def _rows_per_chunk(columns: int) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from infometric.core.files import FileError
-from infometric.quantization.formats.gguf.ggml_types import block_layout
+from infometric.quantization.formats.gguf.ggml_types import NATIVE_TYPES, block_layout
 
 MAGIC = b"GGUF"  # the first bytes of a file
 
@@ -57,6 +57,11 @@ class GGUFTensor:
     def columns(self) -> int:
         return self.shape[2]
 
+    @property
+    def is_native(self) -> bool:
+        """Whether the tensor was released quantized. Rounding it again would only add to its error."""
+        return self.ggml_type in NATIVE_TYPES
+
     def size_as(self, ggml_type: str) -> int:
         """The bytes that the tensor would take in a file, in some type."""
         block_weights, block_bytes = block_layout(ggml_type)
@@ -81,13 +86,17 @@ class GGUFModel:
         tensors: By name, in the order of the model from the embedding to the head.
         header_size: The bytes before the first tensor in a copy that ``llama-quantize`` writes without an
             importance matrix.
-        block_count: The number of transformer layers that the file declares.
+        block_count: The number of transformer layers that the file declares for predicting the next token.
+        multi_token_blocks: The number of further ones, which draft later tokens for speculative decoding.
+        shared_kv_blocks: How many of the last layers use the keys and values of earlier ones.
     """
 
     path: Path
     tensors: dict[str, GGUFTensor]
     header_size: int
     block_count: int
+    multi_token_blocks: int
+    shared_kv_blocks: int
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -96,14 +105,40 @@ class GGUFModel:
             readers = _open_parts(path)
             metadata = readers[0].fields
             architecture = metadata["general.architecture"].contents()
-            block_count = metadata[f"{architecture}.block_count"].contents()
+            all_blocks = metadata[f"{architecture}.block_count"].contents()
         except (ValueError, KeyError, IndexError) as error:
             raise FileError(f"{path} cannot be read: {error}.\nUpgrade the package gguf.") from error
 
+        def count(key: str) -> int:
+            field = metadata.get(f"{architecture}.{key}")
+            return int(field.contents()) if field else 0
+
         entries = [entry for reader in readers for entry in reader.tensors]
         tensors = sorted(map(GGUFTensor.from_reader, entries), key=lambda tensor: _depth(tensor.name))
-        by_name = {tensor.name: tensor for tensor in tensors}
-        return cls(path, by_name, _header_size(metadata, entries), block_count)
+        return cls(
+            path,
+            tensors={tensor.name: tensor for tensor in tensors},
+            header_size=_header_size(metadata, entries),
+            block_count=all_blocks - count("nextn_predict_layers"),
+            multi_token_blocks=count("nextn_predict_layers"),
+            shared_kv_blocks=count("attention.shared_kv_layers"),
+        )
+
+    @property
+    def multi_token_tensors(self) -> set[str]:
+        """The names of the tensors in the multi-token blocks."""
+        end = self.block_count + self.multi_token_blocks
+        return {name for name in self.tensors if self.block_count <= _depth(name) < end}
+
+    @property
+    def unused_tensors(self) -> set[str]:
+        """The names of the tensors that the next token does not depend on, and that transformers drops.
+
+        They are the multi-token blocks, and the projections to keys and values in layers that share others'.
+        """
+        sharing = range(self.block_count - self.shared_kv_blocks, self.block_count)
+        projections = {f"blk.{block}.attn_{role}.weight" for block in sharing for role in "kv"}
+        return self.multi_token_tensors | (projections & self.tensors.keys())
 
     @property
     def weight_count(self) -> int:

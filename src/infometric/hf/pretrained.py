@@ -149,6 +149,10 @@ class Pretrained:
 
     def _load_weights(self, auto_class: str, dtype: DType, **options: Any) -> tuple[Any, list[str]]:
         """The model, and the names of the weights that its files lack or have in another shape."""
+        quantization = getattr(self._config(), "quantization_config", None) or {}
+        if quantization.get("quant_method") == "mxfp4":  # its packed weights need a kernel from the Hub
+            with self._loading("model") as transformers:
+                options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
         model, loading_info = self._load(
             auto_class,
             component="model",

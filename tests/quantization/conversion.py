@@ -38,17 +38,21 @@ def laid_out(config, values):
     return tensors
 
 
-def convert(model, tokenizer, path, kind="F16", change=lambda tensors: tensors, **writing):
-    """Write the file. ``change`` may alter its tensors first."""
+def convert(
+    model, tokenizer, path, kind="F16", change=lambda tensors: tensors, counts=(), kinds=(), **writing
+):
+    """Write the file. ``change`` may alter its tensors, ``counts`` its metadata, and ``kinds`` types."""
     config = model.config
     writer = gguf.GGUFWriter(path, ARCHITECTURES[config.model_type], **writing)
     _describe(writer, config)
+    for key, count in dict(counts).items():
+        writer.add_uint32(f"{writer.arch}.{key}", count)
     _add_vocabulary(writer, tokenizer, config)
     weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
     tensors = change(laid_out(config, weights))
     for name, value in tensors.items():
         exact = value.ndim < 2 or name.endswith(("position_embd.weight", "gate_inp.weight"))
-        ggml_type = gguf.GGMLQuantizationType["F32" if exact else kind]
+        ggml_type = gguf.GGMLQuantizationType["F32" if exact else dict(kinds).get(name, kind)]
         data = gguf.quantize(value.to(torch.float32).contiguous().numpy(), ggml_type)
         writer.add_tensor(name, data, raw_dtype=ggml_type)
     writer.write_header_to_file()

@@ -62,6 +62,62 @@ def test_repeated_layers_experts_and_rows_keep_their_own_margins(tmp_path):
     assert_arranged(model, tmp_path)
 
 
+def scaled_by(factors, power=1):
+    return lambda tensors: tensors | {name: tensors[name] * f**power for name, f in factors.items()}
+
+
+@pytest.mark.parametrize("kind", ["F16", "BF16"])
+def test_folded_multipliers_are_found_and_divide_the_margins(kind, tmp_path):
+    signs = torch.randint(2, (64, 1)) * 2 - 1
+    factors = {
+        "token_embd.weight": torch.tensor(5.66),
+        "output.weight": torch.tensor(0.002),  # of which many are subnormal in F16
+        "blk.0.attn_q.weight": signs * (0.1 + 3 * torch.rand(64, 1)),  # whose rows are permuted too
+        "blk.0.ffn_up.weight": torch.tensor([0.35, 1, 0.95, 2]).repeat_interleave(64)[:, None],
+        "blk.1.ffn_down.weight": 2 + torch.rand(1, 256),
+        "blk.1.attn_v.weight": torch.tensor(1.01),
+    }
+    model = build("llama")
+    matches = match_all(model, tmp_path, kind=kind, change=scaled_by(factors))
+    assert {name for name, match in matches.items() if match.is_scaled} == factors.keys()
+
+    diagonal = {name: torch.rand(len(w), 1) * torch.rand(w.shape[-1]) for name, w in model.named_parameters()}
+    margins = {
+        name: (d.sum(1)[None, None].double(), d.sum(0)[None, None].double()) for name, d in diagonal.items()
+    }
+    expected = scaled_by(factors, power=-2)(laid_out(model.config, diagonal))
+    weights = scaled_by(factors)(laid_out(model.config, dict(model.named_parameters())))
+    for name in factors:
+        rows, columns = matches[name].rearrange_margins(margins)
+        assert torch.allclose(rows.flatten().float(), expected[name].sum(1), rtol=3e-3), name
+        assert torch.allclose(columns.flatten().float(), expected[name].sum(0), rtol=3e-3), name
+
+        (matrix,) = matches[name].matrices
+        (mapping,) = matrix.mappings
+        source = model.get_parameter(mapping.parameter).movedim(mapping.axis, 0)[mapping.model_lines]
+        lines = weights[name].movedim(matrix.axis, 0)[mapping.file_lines]
+        assert lines.numel() == weights[name].numel()
+        assert torch.allclose(torch.from_numpy(mapping.scales)[:, None] * source, lines, rtol=2e-3), name
+
+
+def test_trained_scales_and_multiples_of_other_weights_are_not_found(tmp_path):
+    factors = {
+        "blk.0.attn_v.weight": 1 + 0.1 * torch.randn(32, 1),  # as by IA3
+        "blk.0.ffn_up.weight": 0.5 + 0.002 * torch.randn(256, 64),
+        "blk.0.ffn_down.weight": 1 + 0.1 * torch.randn(1, 256),
+    }
+    model = build("llama")
+    model.gate = torch.nn.Linear(4096, 2)  # of whose short columns, one is parallel to any other
+    other = {"blk.1.gate.weight": torch.randn(2, 32)}
+    convert(build("llama"), tokenizer(), tmp_path / "other.gguf", change=lambda _: other)
+    short = GGUFModel.read(tmp_path / "other.gguf").tensors["blk.1.gate.weight"]
+    assert TensorMatcher(model.named_parameters()).match(short) is None
+
+    del model.gate
+    matches = match_all(model, tmp_path, change=scaled_by(factors))
+    assert {name for name, match in matches.items() if match is None} == factors.keys()
+
+
 def test_a_model_in_bfloat16_is_found_in_the_file_of_its_float32_weights(tmp_path):
     source, model = build("gpt2"), build("gpt2")
     model.load_state_dict(source.state_dict())

@@ -108,7 +108,7 @@ def find_candidates(request: QuantizeRequest, quantizer: LlamaQuantize) -> Candi
         if is_quantized(typical_types[name]) and name not in native
     }
     if not tensors:
-        raise FileError(f"No tensor of the model can be quantized: rows need a multiple of 32 weights.")
+        raise FileError("No tensor of the model can be quantized: rows need a multiple of 32 weights.")
     # Q8_0 stands for all types with blocks of 32 weights here, and Q4_K below for those with blocks of 256.
     fallbacks = native | {
         name: typical_types[name]

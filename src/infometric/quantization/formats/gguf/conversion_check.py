@@ -81,6 +81,12 @@ def match_tensors(
         cause = f"{len(missing)} of its {total} tensors, such as {required[0]}, hold other values."
         raise ModelError(f"{mismatch}: {cause}", remedy=_remedy_for_missing(len(missing), total))
 
+    if "output.weight" not in file.tensors and _has_own_head(calibrator.model):
+        raise ModelError(
+            f"{mismatch}: it uses the embedding as its head, and the model's head has other values.\n"
+            f"{_REMEDY} For some architectures, such as Gemma, llama.cpp's converter drops a separate head."
+        )
+
     layers = _layer_count(calibrator.model)
     if file.block_count < layers:
         raise ModelError(
@@ -122,6 +128,12 @@ def _remedy_for_missing(missing: int, total: int) -> str:
         remedy=_REMEDY,
         option=Option("tensor_type"),
     )
+
+
+def _has_own_head(model: Any) -> bool:
+    head = model.get_output_embeddings()
+    embedding = model.get_input_embeddings().weight
+    return head is not None and not head.weight.equal(embedding.to(head.weight.device))
 
 
 def _layer_count(model: Any) -> int:

@@ -191,6 +191,8 @@ def _remedy(cause: str) -> str:
         if match[1] == "conversion":
             return f"The script needs the rest of llama.cpp's source beside it. Get that with `{_SOURCE}`."
         return f"Run `pip install {_PACKAGE_OF_MODULE.get(match[1], match[1])}`."
+    if re.search(r"--no-(mtp|nextn)", cause):
+        return "The config declares multi-token blocks that have no weights. Set their number to 0 there."
     if re.search(r"No space left|quota exceeded|File too large|requested and \d+ written", cause):
         return "The unquantized file is written beside the output. Make room, or put the output elsewhere."
     return Phrase(

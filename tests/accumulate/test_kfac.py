@@ -4,7 +4,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import infometric as im
-from infometric.accumulate import grams, kfac, linear_maps
+from infometric.accumulate import grams, kfac
+from infometric.engine import linear_maps
 from infometric.run import pullback
 from tests import oracle
 from tests.zoo import ZOO, Net

@@ -5,8 +5,9 @@ import torch
 from torch import nn
 
 import infometric as im
-from infometric.accumulate import ekfac, grams
+from infometric.accumulate import grams
 from infometric.accumulate.shared_inputs import assign_sums
+from infometric.engine import rotation
 from infometric.run import pullback
 from tests import oracle
 
@@ -76,10 +77,10 @@ def test_directions_in_several_chunks_change_nothing(monkeypatch):
 def test_an_input_is_multiplied_once(device, dtype, monkeypatch):
     """The map with a bias has a larger factor, and so a product of its own."""
     added, rotated = [], []
-    add, rotate = grams.GramSum.add, ekfac.rotate_factor
+    add, rotate = grams.GramSum.add, rotation._rotate_factor
     monkeypatch.setattr(grams.GramSum, "add", lambda total, x: added.append(x.shape[-1]) or add(total, x))
     monkeypatch.setattr(
-        ekfac, "rotate_factor", lambda x, *rest: rotated.append(x.shape[-1]) or rotate(x, *rest)
+        rotation, "_rotate_factor", lambda x, *rest: rotated.append(x.shape[-1]) or rotate(x, *rest)
     )
     short = {key: value[:, :2] for key, value in batch(dtype=dtype).items()}
     compute(Heads().to(device, dtype), [short], "ekfac")

@@ -61,7 +61,7 @@ def test_with_little_memory(name, structure, monkeypatch):
     """The gradients come in many tiles, the directions in pairs, and the queries one by one."""
     model, inputs = ZOO[name].make()
     info = fisher(model, inputs, structure)
-    for module in ("engine.inner_products", "engine.gradients.base"):
+    for module in ("engine.inner_products", "engine.rotation", "engine.gradients.base"):
         monkeypatch.setattr(f"infometric.{module}.tile_size", lambda device: 16)
     for module in ("inverse", "influence"):
         monkeypatch.setattr(f"infometric.applications.{module}.free_memory", lambda device: 0)

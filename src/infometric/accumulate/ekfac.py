@@ -8,44 +8,27 @@ sweep over the data computes KFAC, and a second one rotates the gradients into i
 squares.
 """
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from infometric.accumulate.base import Replay
 from infometric.accumulate.chunks import GradientChunk
 from infometric.accumulate.kfac import KfacAccumulator
-from infometric.accumulate.linear_maps import (
-    is_half_precision,
-    linear_for_shapes,
-    linear_map_of,
-    linear_slices,
-)
 from infometric.accumulate.moments import MomentAccumulator
-from infometric.accumulate.rotation import rotate_factor, rotate_routed_factor, with_wide_factors
 from infometric.core.memory import tile_size
 from infometric.core.precision import tensor_core_products
 from infometric.core.provenance import Provenance
-from infometric.engine.gradients import DenseGradient, Gradient, LinearGradient, RoutedGradient
-from infometric.engine.powers import view_key
+from infometric.engine.gradients import Gradient
+from infometric.engine.linear_maps import (
+    is_half_precision,
+)
+from infometric.engine.rotation import Rotator
 from infometric.estimators.base import Step
 from infometric.metric.block_diagonal import BlockDiagonal
 from infometric.metric.kronecker import CorrectedBlock, KroneckerBlock
-
-# Tensor cores rotate factors this many times faster, at the least, than float32 rotates their product.
-_TENSOR_CORE_GAIN = 4
-
-
-class _RotatedGradient(NamedTuple):
-    """A block's gradients in its eigenbasis, for some ``examples``, and the ``elements`` that they occupy."""
-
-    gradient: Gradient
-    examples: int
-    elements: int
 
 
 class EkfacAccumulator(KfacAccumulator):
@@ -77,10 +60,9 @@ class EigenvalueAccumulator(MomentAccumulator):
 
         self._tensor_cores = False
         self._input_bases = _shared_input_bases(self._blocks)
-        self._rotated_input: dict[Hashable, Tensor] = {}  # the last one, which the next block may read too
 
         self._buffer: dict[str, Gradient] = {}
-        self._buffer_shape = (0, 0)  # (backward passes, examples), the same for all buffered gradients
+        self._buffer_shape: tuple[int, ...] = ()  # (backward passes, examples) of all that is buffered
         self._buffer_elements = 0
 
     def open_batch(self, step: Step) -> None:
@@ -90,11 +72,11 @@ class EigenvalueAccumulator(MomentAccumulator):
         in_half_precision = is_half_precision(self._output_dtype, chunk.gradients.values())
         has_tensor_cores = self.layout.device.type == "cuda" and self.layout.dtype == torch.float32
         self._tensor_cores = in_half_precision and has_tensor_cores
+        rotator = Rotator(self._kfac.layout, self._tensor_cores, self._input_bases)
         with torch.autocast(self.layout.device.type, enabled=False):
             for name, block in self._blocks.items():
-                for rotated in self._rotate(block, chunk):
-                    self._append(name, rotated, chunk.directions)
-        self._rotated_input = {}
+                for rotated in rotator.rotate(chunk.gradients, block):
+                    self._append(name, rotated)
 
     def close_batch(self, examples: int) -> None:
         self._flush()
@@ -114,68 +96,11 @@ class EigenvalueAccumulator(MomentAccumulator):
             blocks.append(block)
         return BlockDiagonal("ekfac", blocks, self._kfac.layout, provenance)
 
-    def _rotate(self, block: KroneckerBlock, chunk: GradientChunk) -> Iterator[_RotatedGradient]:
-        """A chunk's gradients in the block's eigenbasis, some examples at a time."""
-        if not chunk.gradients.keys() & block.names:
-            return
-        if not _can_rotate_factors(block, chunk.gradients, self._tensor_cores):
-            yield from self._rotate_dense(block, chunk)
-            return
-
-        weight = chunk.gradients[block.names[0]]
-        if isinstance(weight, RoutedGradient):
-            routed = self._rotate_routed(block, weight)
-            yield _RotatedGradient(routed, chunk.count, routed.grad_output.numel() + routed.input.numel())
-            return
-
-        for span, linear in linear_slices(weight, chunk.count):
-            rotated = self._rotate_linear(block, linear)
-            elements = rotated.grad_output.numel() + rotated.input.numel()
-            yield _RotatedGradient(rotated, span.stop - span.start, elements)
-
-    def _rotate_linear(self, block: KroneckerBlock, weight: LinearGradient) -> LinearGradient:
-        input_basis = self._input_bases[block.names[0]]
-        key = (id(input_basis), view_key(weight.input))
-        if key not in self._rotated_input:
-            inputs = _with_bias_column(block, weight.input)
-            self._rotated_input = {key: rotate_factor(inputs, input_basis, self._tensor_cores)}
-
-        output_basis, _ = block.bases
-        grad_output = rotate_factor(weight.grad_output, output_basis, self._tensor_cores)
-        return LinearGradient(grad_output, self._rotated_input[key], transposed=False)
-
-    def _rotate_routed(self, block: KroneckerBlock, weight: RoutedGradient) -> RoutedGradient:
-        output_basis, input_basis = block.bases
-        inputs = _with_bias_column(block, weight.input)[None]
-        return replace(
-            weight,
-            grad_output=rotate_routed_factor(weight.grad_output, weight, output_basis, self._tensor_cores),
-            input=rotate_routed_factor(inputs, weight, input_basis, self._tensor_cores)[0],
-            transposed=False,
-            device_keys=weight.device_keys.to(output_basis.device),
-        )
-
-    def _rotate_dense(self, block: KroneckerBlock, chunk: GradientChunk) -> Iterator[_RotatedGradient]:
-        """Materialise the gradients of the weight and the bias, and rotate those."""
-        layout = self._kfac.layout.only(block.names)
-        names = chunk.gradients.keys() & block.names
-        gradients = {name: with_wide_factors(chunk.gradients[name]) for name in names}
-        step = max(1, 4 * tile_size(layout.device) // (chunk.directions * block.size))
-        for start in range(0, chunk.count, step):
-            span = slice(start, min(start + step, chunk.count))
-            examples = span.stop - start
-            values = block.outputs.new_zeros(chunk.directions, examples, block.size)
-            with tensor_core_products(self._tensor_cores):
-                for name, gradient in gradients.items():
-                    values[..., layout.spans[name]] = gradient.select(span).dense()
-            values = block.rotate(values.flatten(0, 1)).view(values.shape)
-            yield _RotatedGradient(DenseGradient(values), examples, values.numel())
-
-    def _append(self, name: str, rotated: _RotatedGradient, directions: int) -> None:
-        shape = (directions, rotated.examples)
+    def _append(self, name: str, rotated: Gradient) -> None:
+        shape = tuple(rotated.tensors[0].shape[:2])
         if shape != self._buffer_shape or name in self._buffer:
             self._flush()
-        self._buffer[name] = rotated.gradient
+        self._buffer[name] = rotated
         self._buffer_shape = shape
         self._buffer_elements += rotated.elements
         if self._buffer_elements >= 4 * tile_size(self.layout.device):
@@ -199,26 +124,6 @@ class EigenvalueAccumulator(MomentAccumulator):
         self._buffer_elements = 0
 
 
-def _can_rotate_factors(block: KroneckerBlock, gradients: Mapping[str, Gradient], tensor_cores: bool) -> bool:
-    """Whether rotating inputs and output gradients is valid, and cheaper than rotating their product.
-
-    The first sweep has already verified that the bias belongs to the map.
-    """
-    if not gradients.keys() >= set(block.names):
-        return False
-    weight = gradients[block.names[0]]
-    if linear_map_of(weight, block.names) != (block.names, block.transposed, *block.shape):
-        return False
-    if isinstance(weight, RoutedGradient):
-        return True
-
-    sample = linear_for_shapes(weight)
-    assert sample is not None
-    positions = sample.grad_output.shape[3]
-    _, outputs, inputs = block.shape
-    return positions <= min(outputs, inputs) * (_TENSOR_CORE_GAIN if tensor_cores else 1)
-
-
 def _shared_input_bases(blocks: Mapping[str, KroneckerBlock]) -> dict[str, Tensor]:
     """Each block's input basis. Neighbours that have read the same inputs get the same tensor."""
     bases = {}
@@ -229,8 +134,3 @@ def _shared_input_bases(blocks: Mapping[str, KroneckerBlock]) -> dict[str, Tenso
             previous = vectors
         bases[name] = previous
     return bases
-
-
-def _with_bias_column(block: KroneckerBlock, inputs: Tensor) -> Tensor:
-    """A map's inputs, followed by a feature of ones if the block has a bias."""
-    return pad(inputs, (0, 1), value=1) if len(block.names) > 1 else inputs

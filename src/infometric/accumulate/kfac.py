@@ -27,16 +27,6 @@ from infometric.accumulate.base import Replay
 from infometric.accumulate.chunks import GradientChunk
 from infometric.accumulate.grams import GramSum
 from infometric.accumulate.kfac_positions import CountedPositions, counted_rows
-from infometric.accumulate.linear_maps import (
-    LinearMap,
-    find_biases,
-    flatten_to_rows,
-    is_half_precision,
-    joint_key,
-    linear_map_of,
-    linear_maps_from_key,
-    linear_slices,
-)
 from infometric.accumulate.moments import MomentAccumulator
 from infometric.accumulate.shared_inputs import Readers, assign_sums, distinct_inputs
 from infometric.core.layout import Layout, abridge
@@ -46,6 +36,16 @@ from infometric.core.precision import tensor_core_products
 from infometric.core.provenance import ErrorMode, Provenance
 from infometric.core.sums import RunningSum
 from infometric.engine.gradients import Gradient, LinearGradient, RoutedGradient
+from infometric.engine.linear_maps import (
+    LinearMap,
+    find_biases,
+    flatten_to_rows,
+    is_half_precision,
+    joint_key,
+    linear_map_of,
+    linear_maps_from_key,
+    linear_slices,
+)
 from infometric.estimators.base import Step
 from infometric.metric.block_diagonal import BlockDiagonal
 from infometric.metric.blocks import Block, DiagonalBlock, decomposition_bytes

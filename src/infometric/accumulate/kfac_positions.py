@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from infometric.accumulate.chunks import Part
-from infometric.accumulate.linear_maps import LinearMap, convolution_uses
 from infometric.engine.gradients import Gradient, LinearGradient, RoutedGradient
+from infometric.engine.linear_maps import LinearMap, convolution_uses
 from infometric.estimators.base import Step
 
 

@@ -12,9 +12,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from infometric.accumulate.kfac_positions import counted_rows
-from infometric.accumulate.linear_maps import LinearMap, flatten_to_rows
 from infometric.core.transfer import to_host
 from infometric.engine.gradients import LinearGradient
+from infometric.engine.linear_maps import LinearMap, flatten_to_rows
 from infometric.engine.powers import view_key
 
 Readers = tuple[LinearMap, ...]

@@ -13,8 +13,8 @@ while hooks on modules miss tied weights, ``F.linear`` and class tokens. The mod
    compact forms of `gradients`. This is the *fast path*.
 5. A parameter with a use that has no rule takes the *general path*: plain autograd, one example at a time.
 
-`audit` checks the fast path against plain autograd once a run. `powers`, `norms`, `absmax` and
-`inner_products` reduce the gradients for their consumers.
+`audit` checks the fast path against plain autograd once a run. `powers`, `norms`, `absmax`, `linear_maps`,
+`rotation` and `inner_products` read and reduce the gradients for their consumers.
 
 The letters in shapes are B examples, K directions (the vectors ``z``), T positions (such as tokens), G groups
 (as in a convolution), N rows, C outputs of one position, and P elements of a parameter.

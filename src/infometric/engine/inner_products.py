@@ -15,49 +15,14 @@ The shapes have K directions (backward passes), B examples, Q vectors, D damping
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Protocol, TypeGuard
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from infometric.core.layout import Layout
 from infometric.core.memory import tile_size
-from infometric.engine.gradients import (
-    ConvGradient,
-    DenseGradient,
-    EmbeddingGradient,
-    Gradient,
-    GradientSum,
-    LinearGradient,
-    RoutedGradient,
-)
-
-
-class Eigenbasis(Protocol):
-    """A block of a metric, over the parameters ``names``."""
-
-    @property
-    def names(self) -> tuple[str, ...]: ...
-
-    @property
-    def eigenvalues(self) -> Tensor: ...
-
-    @property
-    def is_diagonal(self) -> bool: ...
-
-    def rotate(self, rows: Tensor) -> Tensor: ...
-
-
-class KroneckerEigenbasis(Eigenbasis, Protocol):
-    """A block over a linear map's weight and any bias, which has a basis for each side of the map."""
-
-    @property
-    def transposed(self) -> bool: ...
-
-    @property
-    def bases(self) -> tuple[Tensor, Tensor]: ...
+from infometric.engine.gradients import EmbeddingGradient, Gradient, GradientSum, LinearGradient
+from infometric.engine.rotation import Eigenbasis, Rotator
 
 
 def dot_products(gradient: Gradient, vectors: Tensor) -> Tensor:
@@ -100,7 +65,9 @@ def gram_matrices(
         dampings: Numbers that make all the eigenvalues positive.
     """
     eigenvalues = block.eigenvalues
-    pieces = _in_eigenbasis(gradients, block, layout.only(block.names))
+    if block.is_diagonal:
+        return _diagonal_gram_matrices(gradients[block.names[0]], eigenvalues, dampings)
+    pieces = Rotator(layout).rotate(gradients, block)
     return torch.cat([_diagonal_gram_matrices(piece, eigenvalues, dampings) for piece in pieces], 1)
 
 
@@ -138,69 +105,3 @@ def _weighted_vectors(
     else:
         for selected, span, tile in gradient.tiles(gradient.tensors[0].new_empty(()).expand(len(diagonal))):
             yield selected, tile.to(diagonal), inverses(diagonal[span])
-
-
-def _in_eigenbasis(
-    gradients: Mapping[str, Gradient], block: Eigenbasis, layout: Layout
-) -> Iterator[Gradient]:
-    """The gradients' coordinates in a block's eigenbasis, for one range of examples after another."""
-    if block.is_diagonal:
-        yield gradients[block.names[0]]
-        return
-
-    present = {name: gradients[name] for name in block.names if name in gradients}
-    first = next(iter(present.values()))
-    directions, examples = first.tensors[0].shape[:2]
-    if _has_sides(block) and len(present) == len(block.names) and (rotated := _rotate_sides(first, block)):
-        yield rotated
-        return
-
-    step = max(1, 4 * tile_size(layout.device) // (directions * layout.size + first.patch_size))
-    for start in range(0, examples, step):
-        selected = slice(start, min(start + step, examples))
-        shape = (directions, selected.stop - start, layout.size)
-        values = torch.zeros(shape, dtype=layout.dtype, device=layout.device)
-        for name, gradient in present.items():
-            values[..., layout.spans[name]] = gradient.select(selected).dense()
-        yield DenseGradient(block.rotate(values.flatten(0, 1)).reshape(shape))
-
-
-def _has_sides(block: Eigenbasis) -> TypeGuard[KroneckerEigenbasis]:
-    return hasattr(block, "bases")
-
-
-def _rotate_sides(weight: Gradient, block: KroneckerEigenbasis) -> Gradient | None:
-    """Rotate the two sides of a linear map's gradients; None if it is cheaper to rotate their product."""
-    output_basis, input_basis = block.bases
-    outputs = output_basis.shape[1]
-    inputs = input_basis.shape[1]
-    if isinstance(weight, ConvGradient) and not weight.transposed:
-        if weight.grad_output[0, 0].numel() > weight.out_features * min(outputs, inputs):
-            return None
-        weight = weight.to_linear()
-    if not isinstance(weight, LinearGradient | RoutedGradient) or weight.transposed != block.transposed:
-        return None
-
-    grad_output = weight.grad_output.to(output_basis)
-    input = pad(weight.input.to(input_basis), (0, len(block.names) - 1), value=1)  # a bias reads a one
-    if (grad_output.shape[-1], input.shape[-1]) != (outputs, inputs):
-        return None
-
-    if isinstance(weight, LinearGradient):
-        if grad_output.shape[3] > min(outputs, inputs):
-            return None
-        grad_output = torch.einsum("kbgto,gop->kbgtp", grad_output, output_basis)
-        input = torch.einsum("kbgti,gij->kbgtj", input, input_basis)
-        return LinearGradient(grad_output, input, transposed=False)
-
-    rotated = replace(
-        weight,
-        grad_output=torch.zeros_like(grad_output),
-        input=torch.zeros_like(input),
-        transposed=False,
-        device_keys=weight.device_keys.to(input.device),
-    )
-    for expert, rows in weight.rows_by_matrix():
-        rotated.grad_output[:, rows] = grad_output[:, rows] @ output_basis[expert]
-        rotated.input[rows] = input[rows] @ input_basis[expert]
-    return rotated

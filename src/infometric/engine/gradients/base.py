@@ -50,6 +50,11 @@ class Gradient(ABC):
         return [value for value in fields if isinstance(value, Tensor) and value.is_floating_point()]
 
     @property
+    def elements(self) -> int:
+        """How many elements the form's own tensors hold."""
+        return sum(value.numel() for value in vars(self).values() if isinstance(value, Tensor))
+
+    @property
     def device(self) -> torch.device:
         """Where the gradients are."""
         return next(value.device for value in vars(self).values() if isinstance(value, Tensor))

@@ -40,6 +40,7 @@ from infometric.engine.plan_cache import get_plan
 from infometric.engine.unreached import refuse_swapped
 from infometric.geometry.batch_values import BatchFunction, BatchValue
 from infometric.geometry.families.base import Family
+from infometric.model.agreement import parameter_dtypes, rounding_tolerance
 from infometric.model.checkpointing import verifying_recomputation
 from infometric.model.eval_context import unwrap
 from infometric.model.independence import BatchSplit, BatchSplitter, mixing_error
@@ -115,8 +116,7 @@ class Engine:
     @cached_property
     def dtypes(self) -> set[torch.dtype]:
         """The floating-point dtypes of all the model's parameters, selected or not."""
-        parameters = self.runner.model.parameters()
-        return {parameter.dtype for parameter in parameters if parameter.is_floating_point()}
+        return parameter_dtypes(self.runner.model)
 
 
 class Evaluation:
@@ -151,12 +151,7 @@ class Evaluation:
     @cached_property
     def tolerance(self) -> float:
         """The relative difference that rounding can explain between two ways to compute the same number."""
-        dtypes = set(self._dtypes)
-        if self.output.values.is_cuda and torch.float32 in dtypes:
-            dtypes.add(torch.float16)  # TF32, the default for convolutions, has as few digits
-        eps = max(torch.finfo(dtype).eps for dtype in dtypes)
-        is_half_precision = eps > 1e-4
-        return 8 * eps if is_half_precision else max(1e3 * eps, 1e-10)
+        return rounding_tolerance(self._dtypes, self.output.values.device)
 
     def pull_back(
         self,

@@ -7,21 +7,34 @@ Outputs have the shape ``(B, T, *event)``: B examples, each with T positions (su
 is the shape of one position's output, such as ``(classes,)``.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from infometric.core.numerics import upcast
 
 Array = NDArray[Any]
 
+_TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-10}  # half precision gets a few units of its last digit
 _ELEMENTS_PER_EXAMPLE = 2**14  # enough to see any difference, and cheap on a vocabulary
 _CLASSES_PER_POSITION = 2**9
 _MASKED_LOGIT = 9e3  # a logit of this size, or this far below the largest, only rules its outcome out
+
+
+def parameter_dtypes(model: nn.Module) -> set[torch.dtype]:
+    """The floating-point dtypes of a model's parameters."""
+    return {parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()}
+
+
+def rounding_tolerance(dtypes: Collection[torch.dtype], device: torch.device) -> float:
+    """The relative difference that rounding can explain between two ways to compute the same number."""
+    if device.type == "cuda" and torch.float32 in dtypes:
+        dtypes = {*dtypes, torch.float16}  # TF32, the default for convolutions, has as few digits
+    return max(_TOLERANCES.get(dtype) or 8 * torch.finfo(dtype).eps for dtype in dtypes)
 
 
 def outputs_agree(

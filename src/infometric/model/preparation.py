@@ -16,6 +16,7 @@ from torch import Tensor
 from infometric.core.attributes import set_temporarily
 from infometric.core.errors import DataError
 from infometric.model import examples as collation
+from infometric.model.agreement import outputs_agree
 from infometric.model.batches import in_class_of, select_examples
 from infometric.model.conventions import ModelConventions
 from infometric.model.examples import Examples, is_token_sequence, tokens_of
@@ -51,10 +52,20 @@ class Trial(NamedTuple):
     Attributes:
         scored: The outputs at the positions that count, ``(1, N, *event)``.
         positions: The number of all positions.
+        tolerance: The relative difference that rounding can explain.
+        is_logits: Whether the outputs are a softmax's logits, to which adding a constant makes no difference.
     """
 
     scored: Tensor
     positions: int
+    tolerance: float
+    is_logits: bool
+
+    def agrees_with(self, other: "Trial") -> bool:
+        """Whether the scored outputs are equal up to rounding."""
+        if self.scored.shape != other.scored.shape or not self.scored.numel():
+            return self.scored.shape == other.scored.shape
+        return outputs_agree(self.scored, other.scored, None, self.tolerance, shift_invariant=self.is_logits)
 
 
 class BatchPreparer:
@@ -64,20 +75,12 @@ class BatchPreparer:
         conventions: The model's conventions.
         has_forward: Whether the user's ``forward`` calls the model.
         run: Runs a batch as a test.
-        agree: Whether two trials are equal up to rounding.
     """
 
-    def __init__(
-        self,
-        conventions: ModelConventions,
-        has_forward: bool,
-        run: Callable[[Any], Trial],
-        agree: Callable[[Trial, Trial], bool],
-    ) -> None:
+    def __init__(self, conventions: ModelConventions, has_forward: bool, run: Callable[[Any], Trial]) -> None:
         self._conventions = conventions
         self._has_forward = has_forward
         self._run = run
-        self._agree = agree
         self._calls_transformers = conventions.is_hugging_face and not has_forward
         self._ignores_right_padding: bool | None = None
         self._fixes: dict[tuple[Hashable, type[LeftPadded]], _Fix] = {}
@@ -227,7 +230,7 @@ class BatchPreparer:
             if alone is None or not alone.scored.numel():
                 return False
             trial = self._try_run(select_examples(padded, [shortest], len(texts), axis=0))
-            self._ignores_right_padding = trial is not None and self._agree(trial, alone)
+            self._ignores_right_padding = trial is not None and trial.agrees_with(alone)
         return self._ignores_right_padding
 
     def _is_known_causal(self, batch: Any) -> bool:
@@ -272,7 +275,7 @@ class BatchPreparer:
         # The texts of an example differ in length, so they cannot all lose their padding. One token can go.
         example = select_examples(batch, [int(is_padded.int().argmax())], len(mask), axis=0)
         masked, cut = map(self._try_run, with_first_tokens_masked_and_cut(example))
-        if masked is None or cut is None or not self._agree(masked, cut):
+        if masked is None or cut is None or not masked.agrees_with(cut):
             raise _left_padding_error()
         self._choices_ignore_left_padding = True
 
@@ -318,7 +321,7 @@ class BatchPreparer:
             return None
         for method in methods:
             trial = self._try_run(_Fix(method).apply(row))
-            if trial is not None and self._agree(trial, expected):
+            if trial is not None and trial.agrees_with(expected):
                 return _Fix(method, labels_follow_tokens=trial.positions != expected.positions)
         return None
 

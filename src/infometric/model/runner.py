@@ -22,7 +22,7 @@ from infometric.geometry.batch_values import BatchValue, read_weights
 from infometric.geometry.families.base import Family, output_tensor
 from infometric.geometry.families.discrete import Categorical
 from infometric.geometry.families.heads import Heads
-from infometric.model.agreement import outputs_agree
+from infometric.model.agreement import parameter_dtypes, rounding_tolerance
 from infometric.model.batch_norm_fix import fix_batch_norm_gradients
 from infometric.model.batches import copy_to, inputs_of, lengths_in, select_examples, tensors_in
 from infometric.model.checkpoint_detection import CheckpointDetector, explaining_checkpoint_errors
@@ -232,21 +232,14 @@ class ModelRunner:
             set_temporarily(stack, self, "_has_position_weights", self.weights is not None)
             output = self._evaluate(batch, LabelChecks(), weights=None)
         values = output.values.detach()
-        return Trial(values if output.mask is None else values[output.mask][None], values.shape[1])
-
-    def _trials_agree(self, first: Trial, second: Trial) -> bool:
-        if first.scored.shape != second.scored.shape or not first.scored.numel():
-            return first.scored.shape == second.scored.shape
-        # Many float64 models have steps in float32, and CUDA's float32 may have the digits of float16.
-        dtypes = {first.scored.dtype, self._autocast_dtype or torch.float32}
-        dtypes.update(
-            parameter.dtype for parameter in self.model.parameters() if parameter.is_floating_point()
+        # Many float64 models have steps in float32.
+        dtypes = {values.dtype, torch.float32, self._autocast_dtype or torch.float32}
+        return Trial(
+            scored=values if output.mask is None else values[output.mask][None],
+            positions=values.shape[1],
+            tolerance=rounding_tolerance(dtypes | parameter_dtypes(self.model), values.device),
+            is_logits=isinstance(self.family, Categorical),
         )
-        if first.scored.is_cuda:
-            dtypes.add(torch.float16)
-        tolerance = max(1e-4, *(8 * torch.finfo(dtype).eps for dtype in dtypes))
-        is_logits = isinstance(self.family, Categorical)
-        return outputs_agree(first.scored, second.scored, None, tolerance, shift_invariant=is_logits)
 
     def _remember_roles(self, batch: Any) -> BatchRoles:
         """A batch's roles, kept for its forward pass. To find a tuple's may take a host synchronisation."""
@@ -371,8 +364,7 @@ class ModelRunner:
 
     @cached_property
     def _preparer(self) -> BatchPreparer:
-        has_forward = self.forward is not None
-        return BatchPreparer(self._conventions, has_forward, self._run_trial, self._trials_agree)
+        return BatchPreparer(self._conventions, has_forward=self.forward is not None, run=self._run_trial)
 
     @cached_property
     def _validator(self) -> OutputValidator:

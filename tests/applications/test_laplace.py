@@ -12,6 +12,7 @@ from torch import nn
 import infometric as im
 from tests import oracle
 from tests.applications import dense
+from tests.theory.labels import Waiting
 from tests.zoo import Net
 
 
@@ -38,20 +39,6 @@ def test_linear_regression_is_exact(inputs):
         predicted = posterior.predict(inputs)
     torch.testing.assert_close(predicted.variance, 0.25 + (inputs @ precision.inverse() * inputs).sum(1))
     assert [moment.shape for moment in posterior.moments(inputs)] == [(30,), (30, 1, 1)]
-
-
-class Waiting(im.families.ExponentialFamily):
-    def natural(self, output):
-        return -output.exp()
-
-    def log_partition(self, natural):
-        return -(-natural).log()
-
-    def statistic(self, outcome):
-        return outcome
-
-    def sample(self, natural):
-        return td.Exponential(-natural).sample()
 
 
 def laplace_of(outputs):

@@ -10,6 +10,7 @@ from torch import nn
 
 import infometric as im
 from tests import cases
+from tests.theory.labels import Waiting
 
 STORED, STRUCTURES = [*cases.STORED, "margins"], [*cases.STRUCTURES, "margins"]
 
@@ -114,20 +115,6 @@ def many_classes(bench):
     ]
     assert max(found) < 1.5 * min(found)
     return found[0], im.variance(model, bench.inputs, "categorical", im.Probe())
-
-
-class Waiting(im.families.ExponentialFamily):
-    def natural(self, output):
-        return -output.exp()
-
-    def log_partition(self, natural):
-        return -(-natural).log()
-
-    def statistic(self, outcome):
-        return outcome
-
-    def sample(self, natural):
-        return torch.distributions.Exponential(-natural).sample()
 
 
 def family(chosen, bench):

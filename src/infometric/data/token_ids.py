@@ -11,6 +11,7 @@ from infometric.data.fields import Fields, canonical
 from infometric.data.records import MAX_CHARACTERS
 
 ID_NAMES = ("input ids", "token ids", "tokens", "ids")
+IGNORE_INDEX = -100  # the label of a position that does not count, as cross_entropy's ignore_index
 
 # The columns with an entry for each token that tokenizers and trainers save.
 _PER_TOKEN_KEYS = (
@@ -38,7 +39,6 @@ _MEANINGS = {
     "seq_idx": "numbers packed documents",
     "cu_seqlens": "has the offsets of packed documents",
 }
-_IGNORE_INDEX = -100  # the label of a token that is not scored
 _START_OF_LIST = re.compile(r"\[\s*-?\d")  # in a CSV cell, a list of numbers is a string
 
 
@@ -55,7 +55,7 @@ def says_what_is_scored(name: str, value: Any) -> bool:
     """Whether a value in the column ``name`` is a trainer's mask or packing, which a text beside it lacks."""
     key = canonical(name).replace(" ", "_")
     if key in ("labels", "shift_labels"):
-        return _IGNORE_INDEX in (_as_integers(value) or ())
+        return IGNORE_INDEX in (_as_integers(value) or ())
     if key == "attention_mask":
         return max(_as_integers(value) or [0]) > 1  # it numbers the documents
     keys = ("completion_mask", "assistant_masks", *_PACKING_KEYS, *_UNCLEAR_KEYS)
@@ -93,7 +93,7 @@ def read_token_ids(fields: Fields, column: str) -> dict[str, list[int]] | None:
             )
 
     if shifted := lists.pop("shift_labels", None):  # label t is that of token t + 1
-        lists.setdefault("labels", [_IGNORE_INDEX, *shifted[:-1]])
+        lists.setdefault("labels", [IGNORE_INDEX, *shifted[:-1]])
     _refuse_unclear_columns(fields, lists)
     return lists
 
@@ -126,7 +126,7 @@ def split_documents(fields: Fields, row: dict[str, list[int]]) -> list[dict[str,
 
 def _refuse_unclear_columns(fields: Fields, row: dict[str, list[int]]) -> None:
     """Refuse a column that may mask or divide the row, unless a known column does that already."""
-    is_masked = "completion_mask" in row or "assistant_masks" in row or _IGNORE_INDEX in row.get("labels", ())
+    is_masked = "completion_mask" in row or "assistant_masks" in row or IGNORE_INDEX in row.get("labels", ())
     is_divided = any(key in row for key in _PACKING_KEYS)
     attended = row.get("attention_mask")
 

@@ -69,7 +69,7 @@ class LabelChecks:
         assert roles.tokens is not None
         for index, item in roles.binary_items.items():
             is_unread = index > 1 and roles.attention_mask is None
-            if is_unread and resembles_padding(item, roles.tokens) and not _is_ignored(batch[1], item):
+            if is_unread and resembles_padding(item, roles.tokens) and not _labels_cover(batch[1], item):
                 raise unnamed_mask_error(index)
 
         mask = roles.binary_items.get(1)
@@ -93,7 +93,7 @@ class LabelChecks:
         if inputs.tokens is None or inputs.tokens.shape[:2] != position_shape[:2]:
             return
         for mask in inputs.binary_items.values():
-            if resembles_padding(mask, inputs.tokens) and not _is_ignored(batch[1], mask):
+            if resembles_padding(mask, inputs.tokens) and not _labels_cover(batch[1], mask):
                 raise DataError(
                     "The model's inputs include a mask, but padding would count.", remedy=PASS_A_MASK
                 )
@@ -116,7 +116,7 @@ def _refuse_if(occurred: Tensor, problem: str, remedy: str) -> None:
         raise DataError(problem, remedy=remedy)
 
 
-def _is_ignored(labels: Any, mask: Tensor) -> bool:
+def _labels_cover(labels: Any, mask: Tensor) -> bool:
     """Whether the labels exclude the positions that a mask of either sign does."""
     if not isinstance(labels, Tensor) or labels.shape != mask.shape:
         return False

@@ -13,9 +13,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from infometric.data.token_ids import IGNORE_INDEX as IGNORE_INDEX
 from infometric.model.batches import inputs_of
 
-IGNORE_INDEX = -100  # the label of a position that does not count, as cross_entropy's ignore_index
 SHIFTED_LABELS_KEY = "shift_labels"  # labels that are already aligned with a causal model's outputs
 LABEL_KEYS = ("labels", "label", "label_ids")
 ANSWER_KEYS = ("completion_mask", "assistant_masks")

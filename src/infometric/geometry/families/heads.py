@@ -17,13 +17,14 @@ from torch.nn.functional import pad
 
 from infometric.core.errors import DataError, ShapeError
 from infometric.core.numerics import upcast
+from infometric.data.token_ids import IGNORE_INDEX
 from infometric.geometry.factors import Factor
 from infometric.geometry.families.base import Family, labels_by_position, read_arranged
 from infometric.geometry.families.exponential import ExponentialFamily
 from infometric.geometry.families.product import Marginal, ProductGeometry
 
 # The value that marks padding under each of these keys of a transformers batch.
-_PADDING_MARKERS = {"attention_mask": 0, "completion_mask": 0, "assistant_masks": 0, "labels": -100}
+_PADDING_MARKERS = {"attention_mask": 0, "completion_mask": 0, "assistant_masks": 0, "labels": IGNORE_INDEX}
 
 
 @dataclass(frozen=True, repr=False)

@@ -83,8 +83,15 @@ def _absmax_of_each(tensors: list[Tensor]) -> Tensor:
     if tensors[0].is_cuda:
         return torch.stack(foreach_absmax(tensors))
     # The CPU's infinity norm is not vectorised.
-    extremes = torch.stack([extreme for tensor in tensors for extreme in tensor.aminmax()])
+    extremes = torch.stack([extreme for tensor in tensors for extreme in _in_memory_order(tensor).aminmax()])
     return extremes.view(-1, 2).abs().amax(1)
+
+
+def _in_memory_order(tensor: Tensor) -> Tensor:
+    """A view that is contiguous, if any is. ``aminmax`` copies a tensor that is not."""
+    if tensor.is_contiguous():
+        return tensor
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
 
 
 def _storage_address(tensor: Tensor) -> int:

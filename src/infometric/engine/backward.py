@@ -25,7 +25,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from infometric.core.graph import Node, empty_like, shape_of
+from infometric.core.graph import Node, empty_like, op_name, shape_of
 from infometric.core.memory import tile_size
 from infometric.core.numerics import accumulation_dtype, upcast
 from infometric.engine.gradients import DenseGradient, Gradient, LinearGradient, sum_gradients
@@ -142,13 +142,13 @@ class FastPath:
             return {}
         stacks = {node: _empty_stack(node, len(vectors)) for node in self._sites_by_node}
 
-        def store(direction: int, node: Node, grad_output: Tensor) -> None:
+        def store(node: Node, grad_output: Tensor) -> None:
             stacks[node][direction].copy_(grad_output)
 
         # One at a time, because ``is_grads_batched`` can lose more to page faults than it saves.
-        for direction, vector in enumerate(vectors[:-1]):
-            with self._hook_sites(partial(store, direction)):
-                backward(vector)
+        with self._hook_sites(store):
+            for direction in range(len(vectors) - 1):
+                backward(vectors[direction])
         return stacks
 
     @contextmanager
@@ -271,7 +271,11 @@ def _direct_gradients(site_gradients: SiteGradients) -> dict[str, list[Gradient]
 
 
 def _empty_stack(node: Node, directions: int) -> Tensor:
+    """Room for a node's ``grad_output`` in each direction, ``(K, *shape)``."""
     template = empty_like((node, 0))
+    if op_name(node) == "Convolution":  # each image's directions lie together, as one factor of one product
+        images, *image_shape = template.shape
+        return template.new_empty((images, directions, *image_shape)).transpose(0, 1)
     return template.new_empty((directions, *template.shape))
 
 

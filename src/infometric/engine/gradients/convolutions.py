@@ -13,7 +13,10 @@ from torch.nn.functional import pad
 
 from infometric.engine.gradients.products import FactoredGradient, LinearGradient
 
-_NATIVE_MIN_CHANNELS = 16  # with at least this many input channels in a group, torch's kernel beats patches
+# Torch's kernel beats patches from this many input channels in a group, and this many pixels for each of its
+# output channels. With fewer pixels, it spends its time on rearranging the gradients that it has made.
+_NATIVE_MIN_CHANNELS = 16
+_NATIVE_MIN_PIXELS = 4
 
 
 @dataclass(frozen=True)
@@ -60,13 +63,14 @@ class ConvGradient(FactoredGradient):
         return LinearGradient(self._by_group(self.grad_output), patches, transposed=False)
 
     def _native_is_faster(self) -> bool:
-        """Whether torch's CPU kernel beats patches, as it does for one direction and many channels."""
+        """Whether torch's CPU kernel beats patches, as it does for one direction and one large image each."""
         if self.transposed or not self.input.is_cpu or self.input.dtype != torch.float32:
             return False
-        images, in_channels = self.input.shape[2:4]
-        return (
-            len(self.grad_output) == 1 and images == 1 and in_channels >= _NATIVE_MIN_CHANNELS * self.groups
-        )
+        directions, _, images, out_channels = self.grad_output.shape[:4]
+        pixels = self.grad_output.shape[4:].numel()
+        is_wide = self.input.shape[3] >= _NATIVE_MIN_CHANNELS * self.groups
+        is_large = pixels * self.groups >= _NATIVE_MIN_PIXELS * out_channels
+        return directions == 1 and images == 1 and is_wide and is_large
 
     def _dense_native(self) -> Tensor:
         """One direction's gradients, from one convolution in which each example has its own groups."""

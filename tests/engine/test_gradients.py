@@ -39,6 +39,15 @@ def test_positions_without_a_gradient_are_dropped():
     assert padded(2, False, [[1, 2], [], [3]])[0].input.shape[3] == 3
 
 
+@pytest.mark.parametrize("value", [1e-30, -1.0, torch.nan])
+@pytest.mark.parametrize(("position", "kept"), [(0, 4), (1, 3), (2, 2), (4, 3), (5, 4)])
+def test_a_position_is_kept_for_a_gradient_in_its_last_feature(position, kept, value):
+    gradient, _ = product(2, False, positions=6)
+    gradient.grad_output[..., [0, 1, 4, 5], :] = 0
+    gradient.grad_output[1, 2, 0, position, -1] = value
+    assert gradient.trimmed().input.shape[3] == kept
+
+
 def routed(directions, transposed):
     grad_output = torch.randn(directions, len(KEYS), 300)
     input = torch.randn(len(KEYS), 250)
@@ -92,9 +101,11 @@ def test_only_an_estimators_error_bars_are_rounded_and_keep_two_digits(error, mo
 
 @pytest.mark.parametrize("estimator", [im.Exact(), im.Probe(1)])
 @pytest.mark.parametrize("conv_class", [nn.Conv1d, nn.Conv2d, nn.Conv3d])
-def test_convolutions_with_many_channels(conv_class, estimator):
+@pytest.mark.parametrize("pixels", [2, 64])
+def test_convolutions_with_many_channels(pixels, conv_class, estimator):
     layer = conv_class(32, 4, 2, stride=2, padding=1, dilation=2, groups=2)
-    inputs = torch.randn(3, 32, *[3] * len(layer.kernel_size))
+    dims = len(layer.kernel_size)
+    inputs = torch.randn(3, 32, *[2 * round(pixels ** (1 / dims)) - 1] * dims)
     model = nn.Sequential(layer, nn.Tanh(), nn.Flatten(), lin(layer(inputs)[0].numel(), 3))
     if isinstance(estimator, im.Probe):  # which is exact for two classes, in one direction
         model.append(lin(3, 2))

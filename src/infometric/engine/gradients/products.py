@@ -256,9 +256,23 @@ def _nonzero_span(grad_output: Tensor) -> slice:
     if _ends_in_use(grad_output).any():
         return slice(None)
 
-    largest = torch.maximum(grad_output.amax(4), -grad_output.amin(4))
-    in_use = largest.flatten(0, 2).any(0).nonzero()[:, 0].tolist() or [0]
-    return slice(in_use[0], in_use[-1] + 1)
+    # A few features show most of the positions. Only the first and those outside are read in full.
+    in_use = _has_gradient(grad_output[..., :_SAMPLED_FEATURES])
+    sampled = _span_of(in_use)
+    for outside in (slice(0, sampled.start + 1), slice(sampled.stop, None)):
+        in_use[outside] = _has_gradient(grad_output[..., outside, :])
+    return _span_of(in_use)
+
+
+def _has_gradient(grad_output: Tensor) -> Tensor:
+    """Whether any direction, example or feature has a gradient at each position, ``(T,)``."""
+    return torch.maximum(grad_output.amax(4), -grad_output.amin(4)).flatten(0, 2).any(0)
+
+
+def _span_of(in_use: Tensor) -> slice:
+    """The positions from the first to the last that are in use. If none is, position 0."""
+    positions = in_use.nonzero()[:, 0].tolist() or [0]
+    return slice(positions[0], positions[-1] + 1)
 
 
 def _addmm_(total: Tensor, left: Tensor, right: Tensor, alpha: float) -> None:

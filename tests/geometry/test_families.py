@@ -185,7 +185,7 @@ def test_cumulants_find_the_classes_on_their_axis():
     assert torch.allclose(im.families.Categorical(dim=1).cumulants(logits).mean, logits.softmax(1).mT)
 
 
-@pytest.mark.parametrize(("classes", "count"), [(2, 1), (6, 2), (6, 5), (40, 3)])
+@pytest.mark.parametrize(("classes", "count"), [(2, 0), (2, 1), (6, 0), (6, 2), (6, 5), (40, 0), (40, 3)])
 def test_the_softmax_tails_are_what_the_columns_leave(classes, count):
     logits = torch.randn(5, classes, dtype=F64) * torch.tensor([0, 1, 3, 10, 1])[:, None]
     logits[-1, 1:] = -math.inf

@@ -84,7 +84,14 @@ class SoftmaxFactor:
 
     def remaining_traces(self, count: int) -> Tensor:
         """The trace that remains after the first 0, 1, ..., ``count`` columns, ``(N, count + 1)``."""
-        return _SortedClasses(self.logits, count).remaining_traces()
+        if count:
+            return _SortedClasses(self.logits, count).remaining_traces()
+
+        # This is 1 - sum(p^2), with the likeliest class's p written as 1 - r, so that nothing cancels.
+        others = to_float64(self.logits).softmax(-1)
+        others.scatter_(-1, others.argmax(-1, keepdim=True), 0)
+        rest = others.sum(-1, keepdim=True)
+        return rest * (2 - rest) - others.square_().sum(-1, keepdim=True)
 
     def probe_terms(self, skip: int) -> Iterator[Tensor]:
         """Yield the vectors that `probe` sums, each with an independent sign."""
@@ -145,8 +152,8 @@ class _MergedClasses:
     """
 
     def __init__(self, logits: Tensor, largest_logit: Tensor, sorted_classes: Tensor) -> None:
-        log_ratios = logits - largest_logit.clamp_min(_LOG_ZERO)
-        self.roots = log_ratios.scatter_(-1, sorted_classes, -torch.inf).mul_(0.5).exp_()
+        log_roots = torch.add(largest_logit.clamp_min(_LOG_ZERO) / -2, logits, alpha=0.5)
+        self.roots = log_roots.scatter_(-1, sorted_classes, -torch.inf).exp_()
         self.ratios = self.roots.square()
         self.total = self.ratios.sum(-1, keepdim=True).clamp_min_(1)
 

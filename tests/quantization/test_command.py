@@ -177,7 +177,7 @@ def test_the_file_of_another_model_is_refused(command):
     convert(build("qwen"), tokenizer(), "f16.gguf")
     assert "not a conversion of model: 15 of its 15 tensors" in command.error(QUICK)
     name = "blk.1.ffn_up.weight"
-    convert(model, tokenizer(), "f16.gguf", change=lambda tensors: tensors | {name: tensors[name] * 2})
+    convert(model, tokenizer(), "f16.gguf", change=lambda tensors: tensors | {name: tensors[name] + 0.01})
     assert f"such as {name}" in command.error(QUICK)
     assert "leave out 1 tensor" in command(f"{QUICK} --tensor-type {name}=Q8_0").stderr
     model.config.num_hidden_layers, model.model.layers = 1, model.model.layers[:1]

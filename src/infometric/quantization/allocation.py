@@ -8,8 +8,8 @@ would lead to other types.
 
 import math
 import statistics
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,6 +47,14 @@ class Allocator:
     weight_count: int
     calibration: Calibration
     parameters: Mapping[str, str]
+
+    def with_feedback(self, gains: Mapping[str, float], types: Collection[str]) -> "Allocator":
+        """The allocator if ``types`` get error feedback, which multiplies a tensor's costs by its gain."""
+        costs = {
+            (tensor, type_name): cost * gains[tensor] if type_name in types else cost
+            for (tensor, type_name), cost in self.costs.items()
+        }
+        return replace(self, costs=costs)
 
     def choose(self, limit: float, sample: int = 0) -> Assignment:
         """The types of least KL for a file of at most ``limit`` bytes. ``sample`` indexes `KLSamples`."""

@@ -1,21 +1,23 @@
 """Load the model and the calibration data, and get the Fisher information of the weights to be quantized.
 
-Only the Fisher's *margins* are computed: for each weight matrix, the sums of the Fisher's diagonal along its
+The Fisher's *margins* price each type: for each weight matrix, the sums of the Fisher's diagonal along its
 rows and along its columns. They are also kept for 16 disjoint groups of examples (*replicates*), which the
-bootstrap resamples.
+bootstrap resamples. The Kronecker factors for error feedback come later, a group of layers at a time.
 """
 
 import copy
 import logging
 import os
-from collections.abc import Sequence, Sized
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence, Sized
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from infometric import __version__
 from infometric.api import fisher
 from infometric.core.errors import ModelError
 from infometric.core.wording import Option, Phrase
@@ -26,10 +28,16 @@ from infometric.hf.options import DataOptions
 from infometric.hf.placement import choose_device, place
 from infometric.hf.ties import fold_adapter
 from infometric.metric.base import Metric, uncertainty_of
+from infometric.metric.block_diagonal import load
 from infometric.metric.margins import RowsAndColumns, as_stack
 from infometric.quantization.calibration_data import CalibrationBatches, pool_size
+from infometric.quantization.factor_steps import FactorSteps
+from infometric.quantization.measurement import Comparison, QuantizedWeights, measure_kl
 from infometric.quantization.request import TOKENS_PER_BATCH, QuantizeRequest
+from infometric.quantization.resuming import SavedSteps, folder_for_steps
 from infometric.quantization.saved_fisher import SavedFisher
+from infometric.run.weights.offloading import OffloadedWeights
+from infometric.run.weights.on_demand import weights_on_demand
 
 logger = logging.getLogger(__name__)
 
@@ -46,11 +54,16 @@ class Calibration:
         info: The Fisher, which is a mean over examples.
         tokens: The number of tokens that were scored for it, that is, whose prediction it covers.
         data_name: The data's path, or a word for data in memory.
+        factor_steps: Computes the Kronecker factors for whatever needs them. It is None if there is to be
+            no error feedback and no measurement.
+        notes: The Fisher's notes, and one on why there is no error feedback.
     """
 
     info: Metric
     tokens: int
     data_name: str
+    factor_steps: FactorSteps | None
+    notes: tuple[str, ...]
 
     @property
     def groups(self) -> int:
@@ -83,7 +96,7 @@ class Calibration:
 
 
 class Calibrator:
-    """Holds the model and the calibration data, until it is known which parameters need a Fisher.
+    """Holds the model and the data, for the Fisher and for measuring the KL.
 
     Attributes:
         model: The model, with any adapter merged in. If it was loaded here, by name, it is on the CPU until
@@ -110,21 +123,80 @@ class Calibrator:
         self.model = workload.model
 
         token_budget = request.token_budget if self._saved is None else None
+        will_measure = self._saved is None and not request.files_only
         self._batches = CalibrationBatches(
-            workload.data, token_budget, min_examples=_REPLICATES, batch_size=request.batch_size
+            workload.data,
+            token_budget,
+            min_examples=_REPLICATES,
+            batch_size=request.batch_size,
+            hold_out=np.random.default_rng(request.seed) if will_measure else None,
         )
 
-    def calibrate(self, parameters: Sequence[str]) -> Calibration:
-        """Compute the Fisher of these parameters, or check that the saved one has them."""
+    @contextmanager
+    def calibrate(self, parameters: Sequence[str]) -> Iterator[Calibration]:
+        """Compute the Fisher of these parameters, or check that the saved one has them.
+
+        Do the rest of the work inside the context. If that is killed, the same call will resume it.
+        """
+        request = self._request
         data_name = str(self._workload.data.records.reader.path)
         if self._saved is not None:
-            self._saved.check_covers(self.model, self._request.model.name, parameters)
+            self._saved.check_covers(self.model, request.model.name, parameters)
             tokens = self._saved.count_tokens(self._batches, data_name)
-            return Calibration(self._saved.info, tokens, data_name)
+            yield Calibration(self._saved.info, tokens, data_name, None, self._notes(self._saved.info))
+            return
 
-        with self._current_device():
-            info = self._compute_fisher(parameters)
-        return Calibration(info, self._batches.tokens, data_name)
+        with ExitStack() as stack:
+            folder = stack.enter_context(folder_for_steps(request.output))
+            if self._device.type == "cuda" and not request.model.is_loaded:
+                stack.enter_context(torch.cuda.device(self._device))
+            saved = SavedSteps(folder, self._identity(parameters))
+            info = self._compute_fisher(parameters, saved)
+
+            steps = None
+            if self._batches.held_out:
+                steps = FactorSteps(self.model, self._batches.folds(), saved, request.seed, request.progress)
+            yield Calibration(info, self._batches.tokens, data_name, steps, self._notes(info))
+
+    def compare(self, with_feedback: QuantizedWeights, plain: QuantizedWeights) -> Comparison:
+        """Measure the KL of the two ways to round, on the held-out examples."""
+        logger.info("Measuring the KL on held-out examples ...")
+        variants = [with_feedback, plain]
+        return Comparison(*measure_kl(self.model, self._batches.held_out, variants, self._request.progress))
+
+    def weight(self, name: str) -> Tensor:
+        """A parameter's values, which are on the CPU if `calibrate` has had to offload them."""
+        if not self.model.get_parameter(name).is_meta:
+            return self.model.get_parameter(name).detach()
+        with weights_on_demand(self.model) as offloaded:
+            assert isinstance(offloaded, OffloadedWeights)
+            wanted = self.model.get_parameter(name)
+            return next(values for placeholder, values in offloaded.stored_weights() if placeholder is wanted)
+
+    def _identity(self, parameters: Sequence[str]) -> list[object]:
+        """All that the Fisher depends on."""
+        model = self.model
+        values = [dict(model.named_parameters()), dict(model.named_buffers()), list(self._batches)]
+        settings = [__version__, self._workload.definition, list(parameters), self._request.seed]
+        return [*values, *settings]
+
+    def _notes(self, info: Metric) -> tuple[str, ...]:
+        if self._batches.held_out:
+            return info.notes
+        if self._request.files_only:
+            cause = Phrase("{option} leaves the rounding to llama-quantize", option=Option("files_only"))
+        elif self._saved is not None:
+            cause = Phrase("With {option} the model is not run on the data", option=Option("fisher"))
+        else:
+            cause = Phrase(
+                "The data has no second example to hold out ({pack} splits a long one)",
+                pack=Option("pack", True),
+            )
+        note = Phrase(
+            "{cause}, so there is no error feedback, which lowers the KL, and no measured KL.", cause=cause
+        )
+        logger.info(note)
+        return (*info.notes, self._request.vocabulary.spell(note))
 
     def _data_options(self) -> DataOptions:
         """The user's options, limited to the examples that are needed."""
@@ -143,17 +215,14 @@ class Calibrator:
         )
         return replace(request.data, max_examples=max_examples)
 
-    def _current_device(self) -> AbstractContextManager[Any]:
-        """A context that makes the model's GPU CUDA's current device, unless the caller loaded the model."""
-        if self._device.type == "cuda" and not self._request.model.is_loaded:
-            return torch.cuda.device(self._device)
-        return nullcontext()
-
-    def _compute_fisher(self, parameters: Sequence[str]) -> Metric:
+    def _compute_fisher(self, parameters: Sequence[str], saved: SavedSteps) -> Metric:
         request = self._request
         batches = self._batches
         workload = replace(self._workload, model_options=replace(request.model, params=parameters))
         placement = place(workload, batches, self._device)
+        if saved.has("Fisher"):
+            logger.info(f"Resuming with the Fisher in {saved.folder}.")
+            return load(saved.path("Fisher"))
 
         self._log_sample()
         info = workload.run(
@@ -179,6 +248,7 @@ class Calibrator:
         settings["batch size"] = str(request.batch_size or f"about {TOKENS_PER_BATCH} tokens")
         provenance = info.provenance.noting(*map(request.vocabulary.spell, notes))
         info.provenance = replace(provenance, settings=settings)
+        info.save(saved.new_file("Fisher"), overwrite=True)
         return info
 
     def _log_sample(self) -> None:

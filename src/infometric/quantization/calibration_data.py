@@ -1,4 +1,4 @@
-"""Pick the examples that the Fisher is computed on, and batch them."""
+"""Pick the examples that the Fisher is computed on, and those that the KL is measured on, and batch them."""
 
 import logging
 import math
@@ -16,6 +16,7 @@ from infometric.data.records import Record, format_count
 from infometric.hf.batches import Collate, ExampleCounts
 from infometric.hf.preprocessing import PreparedData
 from infometric.model.roles import IGNORE_INDEX
+from infometric.quantization.factors import Folds
 from infometric.quantization.request import TOKENS_PER_BATCH
 
 logger = logging.getLogger(__name__)
@@ -24,6 +25,10 @@ _MIN_POOL_SIZE = 4096
 _TOKENS_PER_POOLED_EXAMPLE = 8
 _TOLERATED_EXCESS = 1.25  # of the budget, up to which all examples stay whole
 _MIN_SHARE = 64  # scored tokens
+
+_HELD_OUT_TOKENS = 4096
+_MIN_HELD_OUT = 8  # examples, for a standard error
+_MAX_HELD_OUT_SHARE = 0.25  # of the examples
 
 
 class _TokenizedExample(NamedTuple):
@@ -47,20 +52,33 @@ class CalibrationBatches:
         token_budget: About how many tokens the sample is to have, or None for all examples.
         min_examples: The sample has at least this many examples, if the data does.
         batch_size: Examples per batch, or None for batches of about `TOKENS_PER_BATCH` tokens.
+        hold_out: Draws some examples, from all over the data, to keep out of the sample. None keeps none out.
 
     Attributes:
+        held_out: The batches of those examples. There are none unless two examples have scored tokens.
         examples: The number of examples in the sample.
         tokens: The number of their tokens that are scored, that is, whose prediction the Fisher covers.
-        has_all_examples: Whether the sample is the whole of ``data``.
+        has_all_examples: Whether the sample and the held-out examples are the whole of ``data``.
         counts: What the latest iteration has done to the examples, such as truncating them.
     """
 
     def __init__(
-        self, data: PreparedData, token_budget: int | None, min_examples: int, batch_size: int | None
+        self,
+        data: PreparedData,
+        token_budget: int | None,
+        min_examples: int,
+        batch_size: int | None,
+        hold_out: np.random.Generator | None = None,
     ) -> None:
         total = data.records.count
         rows = set(_spread(total, total if token_budget is None else pool_size(token_budget)))
         pool = [_tokenize(record, data.collate) for row, record in enumerate(data.records) if row in rows]
+        held_out_rows = set() if hold_out is None else _rows_to_hold_out(pool, hold_out)
+        held_out = [pool[row] for row in sorted(held_out_rows)]
+        held_out_share = _equal_share([example.scored_tokens for example in held_out], _HELD_OUT_TOKENS)
+        self.held_out = _collated(held_out, data.collate, batch_size, held_out_share)
+
+        pool = [example for row, example in enumerate(pool) if row not in held_out_rows]
         sample = _evenly_spaced(pool, token_budget, min_examples)
 
         self._share = None
@@ -72,12 +90,14 @@ class CalibrationBatches:
 
         self.examples = len(sample)
         self.tokens = sum(example.scored_tokens for example in sample)
-        self.has_all_examples = len(sample) == total
+        self.has_all_examples = len(sample) + len(held_out_rows) == total
         self.counts = ExampleCounts()
         if not self.tokens:
             raise DataError(f"{data.records.reader.path} has no token to predict.\nGive longer texts.")
 
         self._collate = data.collate
+        self._sample = sample
+        self._batch_size = batch_size
         self._batches = _batch_by_length(sample, batch_size)
 
     def __len__(self) -> int:
@@ -88,10 +108,38 @@ class CalibrationBatches:
         for records in self._batches:
             yield _end_after(self._collate(records, self.counts), self._share)
 
+    def folds(self) -> Folds:
+        """The same examples in other batches, with every fourth set apart."""
+        training = [example for index, example in enumerate(self._sample) if index % 4 != 1]
+        validation = self._sample[1::4]
+        return Folds(
+            *(
+                _collated(fold, self._collate, self._batch_size, self._share)
+                for fold in (training, validation)
+            )
+        )
+
 
 def pool_size(token_budget: int) -> int:
     """How many examples, from all over the data, are tokenized to draw the sample from."""
     return max(_MIN_POOL_SIZE, token_budget // _TOKENS_PER_POOLED_EXAMPLE)
+
+
+def _rows_to_hold_out(pool: list[_TokenizedExample], rng: np.random.Generator) -> set[int]:
+    """One example from each of some equal stretches of the pool. Even spacing could follow a pattern."""
+    rows = [row for row, example in enumerate(pool) if example.scored_tokens]
+    if len(rows) < 2:
+        return set()
+    wanted = math.ceil(_HELD_OUT_TOKENS * len(rows) / sum(pool[row].scored_tokens for row in rows))
+    count = min(max(wanted, _MIN_HELD_OUT), max(1, int(_MAX_HELD_OUT_SHARE * len(rows))))
+    return {int(rng.choice(stretch)) for stretch in np.array_split(rows, count)}
+
+
+def _collated(
+    examples: list[_TokenizedExample], collate: Collate, batch_size: int | None, share: int | None
+) -> list[Any]:
+    batches = _batch_by_length(examples, batch_size)
+    return [_end_after(collate(records, ExampleCounts()), share) for records in batches]
 
 
 def _tokenize(record: Record, collate: Collate, share: int | None = None) -> _TokenizedExample:

@@ -1,4 +1,4 @@
-"""What `infometric.quantize` returns: the chosen types and their predicted KL, beside those of a preset.
+"""What `infometric.quantize` returns: the chosen types, and their measured and predicted KL.
 
 A *type* is the format that one tensor is stored in, such as Q4_K. A *preset* is one of llama.cpp's own
 mixtures of types, such as Q4_K_M.
@@ -39,6 +39,21 @@ class PresetPrediction(Prediction):
 
 
 @dataclass(frozen=True)
+class Measurement:
+    """The real KL divergence per token of a quantized model from the original, on held-out examples.
+
+    Attributes:
+        kl: Its value.
+        stderr: The standard error from having only those examples; None if there is only one.
+        tokens: The number of their tokens that were scored.
+    """
+
+    kl: float
+    stderr: float | None
+    tokens: int
+
+
+@dataclass(frozen=True)
 class Stability:
     """How much the choice of types depends on the sample of data, estimated by the bootstrap.
 
@@ -67,14 +82,14 @@ class TensorChoice:
         bits: The type's bits per weight.
         size: The tensor's size in bytes.
         predicted_kl: The tensor's part of the predicted KL per token.
-        preset_type: The tensor's type in the preset.
+        preset_type: The tensor's type in the preset, if there is one.
     """
 
     type: str
     bits: float
     size: int
     predicted_kl: float
-    preset_type: str
+    preset_type: str | None
 
 
 @dataclass(frozen=True)
@@ -82,19 +97,26 @@ class QuantizationResult(Prediction):
     """What `infometric.quantize` has chosen and written.
 
     Attributes:
-        size: The file's size in bytes. With ``files_only`` it is an upper bound.
-        bits: The file's size in bits per weight.
-        predicted_kl: The KL divergence per token from the unquantized model, on text like the data.
+        size: The output's size in bytes. With ``files_only`` it is an upper bound.
+        bits: Its size in bits per weight.
+        predicted_kl: The KL divergence per token from the unquantized model, as the Fisher predicts it.
         predicted_kl_stderr: The standard error from having only this data, if it is known.
+        measured_kl: The real KL divergence per token, on examples that were held out of the data. It is None
+            with ``files_only`` or ``fisher``, and if the data has only one example.
+        measured_kl_stderr: Its standard error, if two examples or more were held out.
+        plain: The ``kl``, ``stderr`` and ``tokens`` that were measured on the same examples for plain
+            rounding, that is, for the types and codes that are best without error feedback.
+        error_feedback: Whether the output was rounded with error feedback. It is not if nothing could be
+            measured, or if plain rounding measured better.
         limit: The most bytes that the file was allowed.
         preset: The first four values above, and the ``name``, for the preset of llama.cpp that ``like``
-            named, or else for the one nearest in size.
+            named, or else for the one nearest in size. A folder has None.
         stability: How many tensors would get another type with other data (``changed`` of ``tensors``), the
             share of KL that this costs (``excess_kl``), and whether that is negligible (``settled``). It is
             None if the Fisher has too few groups of examples to tell.
         examples: The number of examples that the Fisher is a mean over.
         tokens: The number of their tokens that were scored, that is, whose prediction the Fisher covers.
-        notes: The Fisher's notes, such as on how many texts were truncated.
+        notes: Such as on how many texts were truncated, and on what an option has left out.
         files: The paths that were written, under the keys ``"output"`` (or with ``files_only``,
             ``"imatrix"`` and ``"types_file"``), ``"report"`` and ``"fisher"``.
         command: With ``files_only``, the shell command that writes the model.
@@ -103,7 +125,7 @@ class QuantizationResult(Prediction):
     """
 
     limit: int
-    preset: PresetPrediction
+    preset: PresetPrediction | None
     stability: Stability | None
     examples: int
     tokens: int
@@ -111,6 +133,10 @@ class QuantizationResult(Prediction):
     files: dict[str, Path]
     command: str | None
     tensors: dict[str, TensorChoice] = field(repr=False)
+    measured_kl: float | None = None
+    measured_kl_stderr: float | None = None
+    plain: Measurement | None = None
+    error_feedback: bool = False
 
     @property
     def types(self) -> dict[str, str]:
@@ -119,11 +145,18 @@ class QuantizationResult(Prediction):
 
     @property
     def comparison(self) -> str:
-        """A sentence that compares the predicted KL and the size with the preset's."""
-        preset = self.preset
-        kl_ratio = self.predicted_kl / preset.predicted_kl if preset.predicted_kl else 1
-        kl = f"{1 - kl_ratio:.0%} less" if kl_ratio <= 1 else f"{kl_ratio - 1:.0%} more"
+        """Sentences that compare the KL with that of plain rounding, and with the preset's."""
+        sentences = []
+        if self.plain and self.measured_kl is not None and self.error_feedback:
+            kl = _less_or_more(self.measured_kl, self.plain.kl)
+            tokens = f"{self.plain.tokens:,} held-out tokens"
+            sentences.append(f"Measured: {kl} KL than plain rounding, on {tokens}.")
+        if self.preset:
+            sentences.append(self._compare_with(self.preset))
+        return " ".join(sentences)
 
+    def _compare_with(self, preset: PresetPrediction) -> str:
+        kl = _less_or_more(self.predicted_kl, preset.predicted_kl)
         growth = self.size / preset.size - 1
         if abs(growth) < _SAME_SIZE:
             size = "of the same size"
@@ -157,6 +190,11 @@ class QuantizationResult(Prediction):
             change=change,
             tokens=Option("tokens"),
         )
+
+
+def _less_or_more(kl: float, other: float) -> str:
+    ratio = kl / other if other else 1
+    return f"{1 - ratio:.0%} less" if ratio <= 1 else f"{ratio - 1:.0%} more"
 
 
 def format_kl(prediction: Prediction) -> str:

@@ -24,7 +24,9 @@ def plan_outputs(request: QuantizeRequest, program: str) -> Outputs:
     if request.save_fisher:
         outputs.append(Output(request.save_fisher, RESULT))
 
-    inputs = [*request.inputs, *_parts_of(request.gguf), Path(program)]
+    inputs = [*request.inputs, Path(program)]
+    if request.gguf:
+        inputs += _parts_of(request.gguf)
     return Outputs(outputs, inputs, overwrite=request.overwrite)
 
 

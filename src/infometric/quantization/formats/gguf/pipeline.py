@@ -11,21 +11,26 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
-from infometric.core.errors import DataError
+from infometric.core.errors import ArgumentError, DataError
 from infometric.core.files import FileError, explaining_write_errors, temporary_beside
 from infometric.core.outputs import Outputs
 from infometric.core.wording import Option, Phrase
 from infometric.hf.input_files import loaded_files
 from infometric.quantization.allocation import Allocator, Assignment, KLSamples
 from infometric.quantization.calibration import Calibration, Calibrator
+from infometric.quantization.factor_steps import FactorSteps
+from infometric.quantization.formats.gguf.blocks import GRIDS
 from infometric.quantization.formats.gguf.candidates import IMATRIX_FILE, Candidates, find_candidates
 from infometric.quantization.formats.gguf.conversion_check import match_tensors, untie_head_as_in
+from infometric.quantization.formats.gguf.converter import convert, find_converter
 from infometric.quantization.formats.gguf.ggml_types import bits_per_weight
 from infometric.quantization.formats.gguf.llama_quantize import LlamaQuantize
 from infometric.quantization.formats.gguf.matching import TensorMatch
 from infometric.quantization.formats.gguf.outputs import plan_outputs
 from infometric.quantization.formats.gguf.recipe import export_recipe, stage_types, write_model
+from infometric.quantization.formats.gguf.rerounding import open_tensors, reround, weights_in
 from infometric.quantization.formats.gguf.trials import (
     Trial,
     TrialRunner,
@@ -34,6 +39,7 @@ from infometric.quantization.formats.gguf.trials import (
     scratch_size,
 )
 from infometric.quantization.formats.gguf.writing import write_imatrix
+from infometric.quantization.measurement import Comparison
 from infometric.quantization.report import render_report
 from infometric.quantization.request import QuantizeRequest
 from infometric.quantization.result import PresetPrediction, QuantizationResult, TensorChoice, format_size
@@ -43,92 +49,185 @@ logger = logging.getLogger(__name__)
 
 def quantize_to_gguf(request: QuantizeRequest, program: str) -> QuantizationResult:
     """Carry out a request with ``program``, the path of ``llama-quantize``."""
+    if request.files_only and not request.gguf:
+        raise ArgumentError(
+            Phrase("{option} gives a command that needs the unquantized GGUF.", option=Option("files_only")),
+            remedy=Phrase(
+                "Convert the model with llama.cpp's convert_hf_to_gguf.py, and name the file with {option}.",
+                option=Option("gguf"),
+            ),
+        )
+    converter = None if request.gguf else find_converter(request.converter)
     outputs = plan_outputs(request, program)
     # Scratch files go beside the output, where there is likely to be room.
     with outputs.claim(), temporary_beside(request.output, folder=True) as scratch:
+        if converter:
+            with explaining_write_errors(request.output):
+                request = replace(request, gguf=convert(converter, request.model, scratch), converter=None)
         result = _quantize(request, outputs, LlamaQuantize(program, scratch))
 
     logger.info(f"Wrote {', '.join(map(str, result.files.values()))}.")
     return result
 
 
+class _Choice(NamedTuple):
+    """The best types for one way of rounding, with the allocator that prices them."""
+
+    types: Assignment
+    candidates: Candidates
+    allocator: Allocator
+
+
 def _quantize(request: QuantizeRequest, outputs: Outputs, quantizer: LlamaQuantize) -> QuantizationResult:
-    # 1. List the candidate types, and check the quantizer's version and the disk space.
+    """List the candidate types, check the quantizer's version and the disk space, and get the Fisher."""
     with explaining_write_errors(request.output):
         candidates = find_candidates(request, quantizer)
         stage_types(candidates.smallest, candidates, quantizer)
-    preset_names = list(candidates.presets) if request.report else [candidates.baseline]
-    trials = list_trials(candidates, preset_names)
-    _check_disk_space(request, candidates, scratch_size(candidates, trials))
+    _check_disk_space(request, candidates)
 
-    # 2. Get the Fisher, and from it the cost of each candidate.
-    calibration, matches = _calibrate(request, outputs, candidates)
-    if request.save_fisher:
-        with outputs.write(request.save_fisher) as file:
-            calibration.info.save(file)
-    runner = TrialRunner(request, candidates, calibration, matches)
-    _check_reached(runner.unreached, candidates)
-    with explaining_write_errors(request.output):
-        costs = _run_trials(runner, trials, quantizer)
-
-    # 3. Choose the types.
-    allocator = _build_allocator(candidates, costs, calibration, matches)
-    types = allocator.choose(candidates.limit)
-    if _plain_q8_0_is_better(types, candidates, allocator):
-        types = dict.fromkeys(types, "Q8_0")
-        candidates = replace(candidates, use_imatrix=False)
-        allocator = replace(allocator, overhead=candidates.overhead)
-    presets = {name: _predict_preset(name, candidates, costs, allocator) for name in preset_names}
-    result = _summarize(request, types, candidates, allocator, presets[candidates.baseline])
-
-    # 4. Write the files.
-    dataset = Path(calibration.data_name).name
-    with explaining_write_errors(request.output):
-        write_imatrix(quantizer.folder / IMATRIX_FILE, runner.importance, dataset, calibration.info.examples)
-        stage_types(types, candidates, quantizer)
-    if request.files_only:
-        result = replace(result, command=export_recipe(request, outputs, candidates, quantizer))
-    else:
-        logger.info(f"Writing {request.output} ...")
-        size = write_model(request, outputs, types, candidates, quantizer)
-        result = replace(result, size=size, bits=8 * size / candidates.model.weight_count)
-    if request.report:
-        curve = allocator.tradeoff_curve(*_size_range(candidates))
-        with outputs.write(request.report) as page:
-            page.write_bytes(render_report(request, calibration, result, curve, list(presets.values())))
-    return result
-
-
-def _check_disk_space(request: QuantizeRequest, candidates: Candidates, scratch: int) -> None:
-    folder = request.output.resolve().parent
-    logger.info(
-        f"At most {format_size(candidates.limit)}. "
-        f"The trials need {format_size(scratch)} of scratch disk in {folder}."
-    )
-
-    needed = scratch
-    if not request.files_only:  # the trials' files are gone by the time that the model is written
-        unquantized_size = candidates.max_file_size(types={})
-        needed = max(scratch, min(candidates.limit, unquantized_size))
-    free = shutil.disk_usage(folder).free
-    if needed > free:
-        raise FileError(
-            f"This needs {format_size(needed)} in {folder}, and {format_size(free)} are free.\n"
-            "Make room, or put the output elsewhere."
-        )
-
-
-def _calibrate(
-    request: QuantizeRequest, outputs: Outputs, candidates: Candidates
-) -> tuple[Calibration, dict[str, TensorMatch]]:
-    """The Fisher, and each tensor's place among the parameters. A model loaded here is freed on return."""
     calibrator = Calibrator(request)
     outputs.add_inputs(loaded_files(calibrator.model))
     outputs.check()
     with untie_head_as_in(candidates.model, calibrator.model):
         matches = match_tensors(request, candidates, calibrator)
         parameters = dict.fromkeys(name for match in matches.values() for name in match.parameters)
-        return calibrator.calibrate(list(parameters)), matches
+        with calibrator.calibrate(list(parameters)) as calibration:
+            if request.save_fisher:
+                with outputs.write(request.save_fisher) as file:
+                    calibration.info.save(file)
+            return _Job(request, outputs, quantizer, candidates, calibrator, calibration, matches).run()
+
+
+class _Job:
+    """The steps that follow the Fisher: price the types, choose among them, and write the files."""
+
+    def __init__(
+        self,
+        request: QuantizeRequest,
+        outputs: Outputs,
+        quantizer: LlamaQuantize,
+        candidates: Candidates,
+        calibrator: Calibrator,
+        calibration: Calibration,
+        matches: Mapping[str, TensorMatch],
+    ) -> None:
+        self._request = request
+        self._outputs = outputs
+        self._quantizer = quantizer
+        self._candidates = candidates
+        self._calibrator = calibrator
+        self._calibration = calibration
+        self._matches = matches
+        self._runner = TrialRunner(request, candidates, calibration, matches)
+
+    def run(self) -> QuantizationResult:
+        request = self._request
+        candidates = self._candidates
+        _check_reached(self._runner.unreached, candidates)
+
+        costs = self._run_trials()
+        allocator = _build_allocator(candidates, costs, self._calibration, self._matches)
+        presets = {
+            name: _predict_preset(name, candidates, costs, allocator)
+            for name in _presets(request, candidates)
+        }
+        choice = _choose(candidates, allocator)
+
+        with explaining_write_errors(request.output):
+            dataset = Path(self._calibration.data_name).name
+            examples = self._calibration.info.examples
+            write_imatrix(self._quantizer.folder / IMATRIX_FILE, self._runner.importance, dataset, examples)
+
+        comparison = None
+        if request.files_only:
+            command = export_recipe(request, self._outputs, choice.types, choice.candidates, self._quantizer)
+            result = replace(_summarize(request, choice, presets[candidates.baseline]), command=command)
+        else:
+            with self._outputs.write(request.output) as file:
+                if steps := self._calibration.factor_steps:
+                    choice, comparison = self._write_the_better(file, choice, allocator, steps)
+                else:
+                    self._write_plainly(file, choice)
+                size = file.stat().st_size
+            result = _summarize(request, choice, presets[candidates.baseline])
+            result = replace(result, size=size, bits=8 * size / candidates.model.weight_count)
+        if comparison:
+            result = comparison.added_to(result)
+
+        if request.report:
+            curve = choice.allocator.tradeoff_curve(*_size_range(choice.candidates))
+            with self._outputs.write(request.report) as page:
+                page.write_bytes(
+                    render_report(request, self._calibration, result, curve, list(presets.values()))
+                )
+        return result
+
+    def _run_trials(self) -> dict[Trial, KLSamples]:
+        logger.info("Trying each type on a sample of each tensor's rows ...")
+        trials = list_trials(self._candidates, _presets(self._request, self._candidates))
+        quantizer = self._quantizer
+        with (
+            explaining_write_errors(self._request.output),
+            TemporaryDirectory(dir=quantizer.folder) as folder,
+        ):
+            return self._runner.run(trials, replace(quantizer, folder=Path(folder)))
+
+    def _write_plainly(self, file: Path, choice: _Choice) -> None:
+        logger.info("Rounding with llama-quantize ...")
+        write_model(file, choice.types, choice.candidates, self._quantizer, self._request.progress)
+
+    def _write_the_better(
+        self, file: Path, plain: _Choice, allocator: Allocator, steps: FactorSteps
+    ) -> tuple[_Choice, Comparison]:
+        """Round both with error feedback and without, and keep the model that measures better."""
+        matches = self._matches
+        gains = steps.feedback_gains({name: match.parameters for name, match in matches.items()})
+        choice = _choose(self._candidates, allocator.with_feedback(gains, GRIDS))
+
+        plain_file = self._quantizer.folder / "plain.gguf"
+        self._write_plainly(file, choice)
+        if choice.types == plain.types:
+            shutil.copyfile(file, plain_file)
+        else:
+            self._write_plainly(plain_file, plain)
+
+        tensors = open_tensors(file, "r+")
+        reround(tensors, self._candidates.model.tensors, self._runner.importance, matches, steps)
+        steps.free()
+        comparison = self._calibrator.compare(
+            weights_in(tensors, matches), weights_in(open_tensors(plain_file), matches)
+        )
+        del tensors  # which map the file into memory
+
+        if comparison.feedback_wins:
+            return choice, comparison
+        plain_file.replace(file)
+        return plain, comparison
+
+
+def _presets(request: QuantizeRequest, candidates: Candidates) -> list[str]:
+    """The presets to predict the KL of."""
+    return list(candidates.presets) if request.report else [candidates.baseline]
+
+
+def _check_disk_space(request: QuantizeRequest, candidates: Candidates) -> None:
+    # The trials' files are gone by the time that a model is written. Beside the one with error feedback lie
+    # the plain one, and the tensors that are kept for resuming.
+    needed = scratch_size(candidates, list_trials(candidates, _presets(request, candidates)))
+    if not request.files_only:
+        model_size = min(candidates.limit, candidates.max_file_size(types={}))
+        needed = max(needed, 3 * model_size if request.fisher is None else model_size)
+
+    folder = request.output.resolve().parent
+    logger.info(
+        f"At most {format_size(candidates.limit)}. This needs {format_size(needed)} of disk in {folder}."
+    )
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise FileError(
+            f"This needs {format_size(needed)} in {folder}, and {format_size(free)} are free.\n"
+            "Make room, or put the output elsewhere."
+        )
 
 
 def _check_reached(unreached: Mapping[str, int], candidates: Candidates) -> None:
@@ -148,12 +247,6 @@ def _check_reached(unreached: Mapping[str, int], candidates: Candidates) -> None
         )
 
 
-def _run_trials(runner: TrialRunner, trials: list[Trial], quantizer: LlamaQuantize) -> dict[Trial, KLSamples]:
-    logger.info("Trying each type on a sample of each tensor's rows ...")
-    with TemporaryDirectory(dir=quantizer.folder) as folder:
-        return runner.run(trials, replace(quantizer, folder=Path(folder)))
-
-
 def _build_allocator(
     candidates: Candidates,
     costs: Mapping[Trial, KLSamples],
@@ -170,7 +263,15 @@ def _build_allocator(
     )
 
 
-def _plain_q8_0_is_better(types: Assignment, candidates: Candidates, allocator: Allocator) -> bool:
+def _choose(candidates: Candidates, allocator: Allocator) -> _Choice:
+    types = allocator.choose(candidates.limit)
+    if not _all_q8_0_is_better(types, candidates, allocator):
+        return _Choice(types, candidates, allocator)
+    candidates = replace(candidates, use_imatrix=False)
+    return _Choice(dict.fromkeys(types, "Q8_0"), candidates, replace(allocator, overhead=candidates.overhead))
+
+
+def _all_q8_0_is_better(types: Assignment, candidates: Candidates, allocator: Allocator) -> bool:
     """Whether Q8_0 for every tensor is within the limit, and has less KL than ``types``.
 
     Q8_0 uses no importance matrix, so the header of such a file needs no metadata about one. The allocator
@@ -193,14 +294,9 @@ def _predict_preset(
     return PresetPrediction(**asdict(prediction), name=name)
 
 
-def _summarize(
-    request: QuantizeRequest,
-    types: Assignment,
-    candidates: Candidates,
-    allocator: Allocator,
-    baseline: PresetPrediction,
-) -> QuantizationResult:
+def _summarize(request: QuantizeRequest, choice: _Choice, baseline: PresetPrediction) -> QuantizationResult:
     """The result as it is known before any file is written, when the size is only an upper bound."""
+    types, candidates, allocator = choice
     tensors = {
         name: TensorChoice(
             type=ggml_type,
@@ -219,7 +315,7 @@ def _summarize(
         stability=allocator.stability(types, candidates.limit),
         examples=calibration.info.examples,
         tokens=calibration.tokens,
-        notes=calibration.info.notes,
+        notes=calibration.notes,
         files=request.files,
         command=None,
         tensors=tensors,

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import gguf
 
+from infometric.core.files import explaining_write_errors
 from infometric.core.outputs import Outputs
 from infometric.quantization.allocation import Assignment
 from infometric.quantization.formats.gguf.candidates import IMATRIX_FILE, Candidates
@@ -41,34 +42,34 @@ def stage_types(types: Assignment, candidates: Candidates, quantizer: LlamaQuant
 
 
 def write_model(
+    path: Path, types: Assignment, candidates: Candidates, quantizer: LlamaQuantize, progress: bool | None
+) -> None:
+    """Write the model with these types and the staged importance matrix, and check its size."""
+    stage_types(types, candidates, quantizer)
+    model = candidates.model
+    options = _quantizer_options(candidates, IMATRIX_FILE, _TYPES_FILE)
+    with progress_bar(len(model.tensors), progress, "tensors") as advance:
+        quantizer.quantize(model.path, path, *options, on_tensor=advance)
+
+    size = path.stat().st_size
+    min_size = candidates.min_file_size(types)
+    if not min_size <= size <= candidates.limit:
+        raise LlamaQuantizeError(
+            f"llama-quantize wrote {size:,} bytes, where {min_size:,} to {candidates.limit:,} were due.\n"
+            "Check that the disk has room. Nothing has been replaced."
+        )
+
+
+def export_recipe(
     request: QuantizeRequest,
     outputs: Outputs,
     types: Assignment,
     candidates: Candidates,
     quantizer: LlamaQuantize,
-) -> int:
-    """Write the model with the staged recipe, and return its size. A failure leaves an older file alone."""
-    model = candidates.model
-    options = _quantizer_options(candidates, IMATRIX_FILE, _TYPES_FILE)
-    with (
-        outputs.write(request.output) as temporary,
-        progress_bar(len(model.tensors), request.progress, "tensors") as advance,
-    ):
-        quantizer.quantize(model.path, temporary, *options, on_tensor=advance)
-        size = temporary.stat().st_size
-        min_size = candidates.min_file_size(types)
-        if not min_size <= size <= candidates.limit:
-            raise LlamaQuantizeError(
-                f"llama-quantize wrote {size:,} bytes, where {min_size:,} to {candidates.limit:,} were due.\n"
-                "Check that the disk has room. Nothing has been replaced."
-            )
-    return size
-
-
-def export_recipe(
-    request: QuantizeRequest, outputs: Outputs, candidates: Candidates, quantizer: LlamaQuantize
 ) -> str:
-    """Copy the staged recipe to the user's folder, and return the shell command that writes the model."""
+    """Copy the recipe to the user's folder, and return the shell command that writes the model."""
+    with explaining_write_errors(request.output):
+        stage_types(types, candidates, quantizer)
     imatrix = request.files["imatrix"]
     types_file = request.files["types_file"]
     with outputs.write(imatrix) as new_imatrix, outputs.write(types_file) as new_types_file:

@@ -54,6 +54,7 @@ def test_a_folder_and_a_loaded_model_give_the_file_of_the_command(command, capfd
     assert caplog.messages[-1] == "Wrote folder.gguf."
     for key in ("size", "bits", "predicted_kl", "predicted_kl_stderr", "limit", "tokens", "types", "verdict"):
         assert getattr(result, key) == summary[key]
+    assert (result.measured_kl, vars(result.plain)) == (summary["measured_kl"], summary["plain"])
     assert vars(result.preset) == summary["preset"]
     assert result.files == {"output": Path("folder.gguf")}
 
@@ -66,12 +67,13 @@ def test_a_folder_and_a_loaded_model_give_the_file_of_the_command(command, capfd
     assert state_of(model) == before
     assert keywords["tokenizer"].pad_token is None
 
+    saved = im.quantize(model, texts, "saved.gguf", fisher="fisher.safetensors", **keywords)
     # In a thread, where setting a signal handler would fail.
     keywords["fisher"] = 3 * im.load("fisher.safetensors")
     with ThreadPoolExecutor() as pool:
         reused = pool.submit(im.quantize, model, texts, "reused.gguf", **keywords).result()
-    assert reused.types == result.types
-    assert reused.predicted_kl == pytest.approx(result.predicted_kl, rel=1e-4)
+    assert reused.types == saved.types
+    assert reused.predicted_kl == pytest.approx(saved.predicted_kl, rel=1e-4)
 
 
 @needs_llama_cpp

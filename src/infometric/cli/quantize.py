@@ -131,7 +131,7 @@ def quantize(as_json: bool, **options: Any) -> None:
     if as_json:
         print_json(_as_json(result))
     else:
-        _print_summary(result, request.output.name)
+        _print_summary(result, request)
 
 
 # Adapt the shared `input_options` to this command: drop those that it lacks, and show its own batch size.
@@ -177,12 +177,17 @@ def _as_json(result: QuantizationResult) -> dict[str, Any]:
         stability = {**asdict(result.stability), "settled": result.stability.settled}
     return {
         **_prediction_as_json(result),
+        "measured_kl": result.measured_kl,
+        "measured_kl_stderr": result.measured_kl_stderr,
+        "plain": result.plain and asdict(result.plain),
+        "error_feedback": result.error_feedback,
         "limit": result.limit,
-        "preset": {"name": result.preset.name, **_prediction_as_json(result.preset)},
+        "preset": result.preset and {"name": result.preset.name, **_prediction_as_json(result.preset)},
         "stability": stability,
         "verdict": COMMAND_LINE.spell(result.verdict),
         "examples": result.examples,
         "tokens": result.tokens,
+        "notes": [COMMAND_LINE.spell(note) for note in result.notes],
         **result.files,
         "command": result.command,
         "types": result.types,
@@ -198,19 +203,40 @@ def _prediction_as_json(prediction: Prediction) -> dict[str, Any]:
     }
 
 
-def _print_summary(result: QuantizationResult, file_name: str) -> None:
-    """A table of our file and the preset, and then the conclusions in words."""
-    rows = [(printable(file_name), result), (result.preset.name, result.preset)]
-    width = max(len(name) for name, _ in rows)
-    click.echo(f"{'':{width}}  {'size':>9}  bits/weight  predicted KL per token")
-    for name, row in rows:
-        click.echo(f"{name:{width}}  {format_size(row.size):>9}  {row.bits:11.2f}  {format_kl(row)}")
+def _print_summary(result: QuantizationResult, request: QuantizeRequest) -> None:
+    """A table of the output and its baselines, and then the conclusions in words."""
+    rows = [
+        ("", "size", "bits/weight", "predicted KL per token", "measured KL" if result.plain else ""),
+        (
+            printable(request.output.name),
+            *_predicted(result),
+            _measured(result.measured_kl, result.measured_kl_stderr),
+        ),
+    ]
+    if result.plain and result.error_feedback:
+        rows.append(("plain rounding", "", "", "", _measured(result.plain.kl, result.plain.stderr)))
+    if result.preset:
+        rows.append((result.preset.name, *_predicted(result.preset), ""))
+    width = max(len(row[0]) for row in rows)
+    for name, size, bits, predicted, measured in rows:
+        click.echo(f"{name:{width}}  {size:>9}  {bits:>11}  {predicted:22}  {measured}".rstrip())
 
     click.echo()
-    for sentence in (result.comparison, COMMAND_LINE.spell(result.verdict), _describe_types(result)):
+    verdict = "" if request.scheme else COMMAND_LINE.spell(result.verdict)  # a scheme leaves no choice
+    for sentence in filter(None, (result.comparison, verdict, _describe_types(result))):
         click.echo(paragraph(sentence))
     if result.command:
         click.echo(f"\nTo write the model:\n{printable(result.command)}")
+
+
+def _predicted(prediction: Prediction) -> tuple[str, str, str]:
+    return format_size(prediction.size), f"{prediction.bits:.2f}", format_kl(prediction)
+
+
+def _measured(kl: float | None, stderr: float | None) -> str:
+    if kl is None:
+        return ""
+    return f"{kl:.3g}" if stderr is None else f"{kl:.3g} +- {stderr:.2g}"
 
 
 def _describe_types(result: QuantizationResult) -> str:

@@ -41,7 +41,7 @@ from infometric.run.progress import progress_bar
 # One row in 32 is tried, but at least _MIN_ROWS of each matrix, and about _MIN_WEIGHTS of each tensor.
 _ROWS_PER_SAMPLED_ROW = 32
 _MIN_ROWS = 8
-_MIN_WEIGHTS = 2**18
+_MIN_WEIGHTS = 2**16
 
 # The floor on a column's importance, as a share of the median. With it, a column that the data never uses is
 # still rounded with care.

@@ -22,9 +22,7 @@ from infometric.core.memory import tile_size
 from infometric.core.precision import tensor_core_products
 from infometric.core.provenance import Provenance
 from infometric.engine.gradients import Gradient
-from infometric.engine.linear_maps import (
-    is_half_precision,
-)
+from infometric.engine.linear_maps import is_half_precision
 from infometric.engine.rotation import Rotator
 from infometric.estimators.base import Step
 from infometric.metric.block_diagonal import BlockDiagonal

@@ -14,7 +14,7 @@ from infometric.applications.merging import plain_average
 from infometric.core.layout import abridge
 from infometric.hf.pretrained import Pretrained, quiet_transformers
 from infometric.hf.saved_model import SavedModel, metadata_of, open_weights, save_weights
-from infometric.hf.ties import tied_groups
+from infometric.hf.ties import has_broken_ties
 from infometric.metric.lazy_tensors import LazyTensors
 
 logger = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ class MergedFolder:
         """Write the first model as it is now, and all else."""
         first = self._saved[0]
         loaded = first.stored_layout(self._model)
-        is_untied = self._has_broken_ties()
+        is_untied = has_broken_ties(self._model)
         if not is_untied:  # so a tied weight needs only the names that it was stored under
             stored = {id(tensor) for key, tensor in loaded.items() if key in first}
             loaded = {
@@ -124,14 +124,6 @@ class MergedFolder:
             other and filecmp.cmp(path, other, shallow=False) for other in others
         ):
             self._unmerged.append(name)
-
-    def _has_broken_ties(self) -> bool:
-        """Whether the config ties weights that are now apart."""
-        group_of = {name: index for index, group in enumerate(tied_groups(self._model)) for name in group}
-        declared = self._model.get_expanded_tied_weights_keys(all_submodels=True)
-        return any(
-            group_of.get(copy, copy) != group_of.get(source, source) for copy, source in declared.items()
-        )
 
     def _write_config(self, folder: Path, is_untied: bool) -> None:
         """Write the config with what has changed: an adapter's head or vocabulary, or the ties."""

@@ -56,6 +56,7 @@ class SavedModel:
     Attributes:
         folder: The folder of the weights.
         shards: The tensors of each file of weights, by the name of the file. They are read on demand.
+        tensors: Those of all shards together.
         side_files: All other files that belong with a changed model, by their relative paths.
         other_copies: The relative paths of the files that do not.
     """
@@ -71,6 +72,7 @@ class SavedModel:
         entry, shard_names = _weight_files(self.folder)
         self.shards = {name: open_weights(undo, self.folder / name) for name in shard_names}
         self._shard_of = {key: shard for shard in self.shards.values() for key in shard}
+        self.tensors = LazyTensors(self._shard_of, lambda key: self._shard_of[key][key])
 
         files = dict(_files_in(self.folder))
         if source.adapter:  # whose card describes an adapter, and has the path of its base
@@ -83,16 +85,21 @@ class SavedModel:
         """Undo the rounding of parameters that are stored in a wider dtype than the config names."""
         for key, tensor in self.stored_layout(model).items():
             if isinstance(tensor, nn.Parameter) and key in self._shard_of:
-                stored = self._shard_of[key][key]
+                stored = self.tensors[key]
                 if stored.itemsize > tensor.itemsize and stored.to(tensor.dtype).equal(tensor):
                     tensor.data = stored.clone()
 
-    def stored_layout(self, model: Any) -> dict[str, Tensor]:
-        """A loaded model's tensors, under the keys and in the shapes of the files where those have them."""
+    def stored_layout(self, model: Any, state: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+        """A loaded model's tensors, under the keys and in the shapes of the files where those have them.
+
+        ``state`` stands in for the model's ``state_dict``, to lay out only a part of it.
+        """
         from transformers.core_model_loading import revert_weight_conversion
 
+        if state is None:
+            state = model.state_dict(keep_vars=True)
         with torch.no_grad():
-            tensors = revert_weight_conversion(model, model.state_dict(keep_vars=True))
+            tensors = revert_weight_conversion(model, dict(state))
 
         prefix = f"{model.base_model_prefix}."  # which transformers adds or removes as a class needs
         layout = {}

@@ -16,6 +16,13 @@ def tied_groups(model: nn.Module) -> list[list[str]]:
     return [group for group in names.values() if len(group) > 1]
 
 
+def has_broken_ties(model: Any) -> bool:
+    """Whether a Hugging Face model's config ties weights that are now apart."""
+    group_of = {name: index for index, group in enumerate(tied_groups(model)) for name in group}
+    declared = model.get_expanded_tied_weights_keys(all_submodels=True)
+    return any(group_of.get(copy, copy) != group_of.get(source, source) for copy, source in declared.items())
+
+
 def slot_of(model: nn.Module, name: str) -> tuple[nn.Module, str]:
     """The module that holds a parameter, and its attribute there. Both outlast untying and folding."""
     path, _, attribute = name.rpartition(".")

@@ -8,15 +8,16 @@ would lead to other types.
 
 import math
 import statistics
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from infometric.applications.allocation import allocate
 from infometric.quantization.calibration import Calibration
-from infometric.quantization.result import Prediction, Stability
+from infometric.quantization.result import Prediction, QuantizationResult, Stability, TensorChoice
 
 #: A type for each tensor, by name.
 Assignment = dict[str, str]
@@ -36,9 +37,11 @@ class Allocator:
         sizes: ``sizes[tensor][type]`` in bytes, for each type that a tensor may take.
         costs: ``costs[tensor, type]`` is the KL that this rounding causes. A missing entry counts as zero.
         overhead: The bytes of the file outside these tensors.
-        weight_count: The number of weights in the whole file.
+        weight_count: The number of weights that the bits per weight are a mean over.
         calibration: The Fisher that the costs come from.
         parameters: For each tensor that has costs, the name of a PyTorch parameter that its values come from.
+        groups: The tensors that must have the same type. By default each is chosen for by itself.
+        bits_count_overhead: Whether the overhead counts towards the bits per weight.
     """
 
     sizes: Mapping[str, Mapping[str, int]]
@@ -47,6 +50,8 @@ class Allocator:
     weight_count: int
     calibration: Calibration
     parameters: Mapping[str, str]
+    groups: Sequence[Sequence[str]] = ()
+    bits_count_overhead: bool = True
 
     def with_feedback(self, gains: Mapping[str, float], types: Collection[str]) -> "Allocator":
         """The allocator if ``types`` get error feedback, which multiplies a tensor's costs by its gain."""
@@ -58,10 +63,15 @@ class Allocator:
 
     def choose(self, limit: float, sample: int = 0) -> Assignment:
         """The types of least KL for a file of at most ``limit`` bytes. ``sample`` indexes `KLSamples`."""
+        groups = [tuple(group) for group in self.groups] or [(tensor,) for tensor in self.sizes]
         costs = {}
-        for tensor, types in self.sizes.items():
-            costs[tensor] = {type_name: self.cost(tensor, type_name, sample) for type_name in types}
-        return allocate(costs, self.sizes, budget=limit - self.overhead)
+        sizes = {}
+        for group in groups:
+            types = self.sizes[group[0]]
+            costs[group] = {name: sum(self.cost(tensor, name, sample) for tensor in group) for name in types}
+            sizes[group] = {name: sum(self.sizes[tensor][name] for tensor in group) for name in types}
+        chosen = allocate(costs, sizes, budget=limit - self.overhead)
+        return {tensor: type_name for group, type_name in chosen.items() for tensor in group}
 
     def cost(self, tensor: str, type_name: str, sample: int = 0) -> float:
         """The KL per token that one tensor causes in one type."""
@@ -87,7 +97,35 @@ class Allocator:
             stderr: float | None = float(total[1:].std(ddof=1)) * math.sqrt(groups / (groups - 1))
         else:
             stderr = self._stderr_from_traces(costs)
-        return Prediction(size, 8 * size / self.weight_count, float(total[0]), stderr)
+        counted = size if self.bits_count_overhead else size - self.overhead
+        return Prediction(size, 8 * counted / self.weight_count, float(total[0]), stderr)
+
+    def summarize(
+        self, types: Assignment, limit: int, files: dict[str, Path], bits_of: Callable[[str], float]
+    ) -> QuantizationResult:
+        """The result for ``types``, the best choice for ``limit``, before it is written or measured."""
+        tensors = {
+            tensor: TensorChoice(
+                type=type_name,
+                bits=bits_of(type_name),
+                size=self.sizes[tensor][type_name],
+                predicted_kl=self.cost(tensor, type_name),
+                preset_type=None,
+            )
+            for tensor, type_name in types.items()
+        }
+        return QuantizationResult(
+            **asdict(self.predict(types)),
+            limit=limit,
+            preset=None,
+            stability=self.stability(types, limit),
+            examples=self.calibration.info.examples,
+            tokens=self.calibration.tokens,
+            notes=self.calibration.notes,
+            files=files,
+            command=None,
+            tensors=tensors,
+        )
 
     def tradeoff_curve(self, min_size: int, max_size: int) -> list[Prediction]:
         """The predictions for the best types at evenly spaced limits on the size."""

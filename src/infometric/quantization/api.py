@@ -89,7 +89,7 @@ def quantize(
         like: For a GGUF file, be no larger than this preset (one of llama.cpp's own mixtures of types), such
             as ``"Q4_K_M"``.
         size: Be no larger than this: a number of bytes, or a text such as ``"95MB"`` or ``"4GiB"``. Of a
-            folder, the files of weights count.
+            folder, all files count.
         bits: Take at most this many bits a weight: over the whole of a GGUF file, and in a folder over the
             layers that are quantized, with their scales.
         gguf: The same model as an F16, BF16 or F32 GGUF. Of a split file, name the first part. By default
@@ -195,7 +195,13 @@ def quantize(
 
 
 def run_quantization(request: QuantizeRequest) -> QuantizationResult:
-    """Find the program, and then do the work. The command calls this too."""
+    """Find the format's tools, and then do the work. The command calls this too."""
+    if not request.is_gguf:
+        require("compressed_tensors", "quantize", "Quantizing to a folder")
+        from infometric.quantization.formats.compressed_tensors.pipeline import quantize_to_folder
+
+        return quantize_to_folder(request)
+
     program = find_program(request.llama_quantize)
     require("gguf", "quantize", "Quantizing to GGUF")
     from infometric.quantization.formats.gguf.pipeline import quantize_to_gguf  # needs the package gguf

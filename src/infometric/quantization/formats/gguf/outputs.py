@@ -5,9 +5,10 @@ from pathlib import Path
 
 import gguf
 
-from infometric.core.file_kinds import REPORT, RESULT, FileKind
+from infometric.core.file_kinds import FileKind
 from infometric.core.outputs import Output, Outputs
 from infometric.quantization.formats.gguf.candidates import IMATRIX_FILE
+from infometric.quantization.outputs import outputs_of
 from infometric.quantization.request import QuantizeRequest
 
 _PART_NUMBER = re.compile(r"\d{5}(?=-of-\d{5}\.gguf$)")
@@ -19,15 +20,9 @@ def plan_outputs(request: QuantizeRequest, program: str) -> Outputs:
     if request.files_only:
         outputs.append(Output(request.files["imatrix"], FileKind("an importance matrix"), named=False))
         outputs.append(Output(request.files["types_file"], FileKind("a list of types"), named=False))
-    if request.report:
-        outputs.append(Output(request.report, REPORT))
-    if request.save_fisher:
-        outputs.append(Output(request.save_fisher, RESULT))
 
-    inputs = [*request.inputs, Path(program)]
-    if request.gguf:
-        inputs += _parts_of(request.gguf)
-    return Outputs(outputs, inputs, overwrite=request.overwrite)
+    inputs = [Path(program), *(_parts_of(request.gguf) if request.gguf else ())]
+    return outputs_of(request, outputs, inputs)
 
 
 def _parts_of(model: Path) -> list[Path]:

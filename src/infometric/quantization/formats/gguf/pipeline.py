@@ -13,8 +13,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from infometric.core.errors import ArgumentError, DataError
-from infometric.core.files import FileError, explaining_write_errors, temporary_beside
+from infometric.core.errors import ArgumentError
+from infometric.core.files import explaining_write_errors, temporary_beside
 from infometric.core.outputs import Outputs
 from infometric.core.wording import Option, Phrase
 from infometric.hf.input_files import loaded_files
@@ -40,9 +40,11 @@ from infometric.quantization.formats.gguf.trials import (
 )
 from infometric.quantization.formats.gguf.writing import write_imatrix
 from infometric.quantization.measurement import Comparison
+from infometric.quantization.outputs import check_disk_space
+from infometric.quantization.pricing import check_reached
 from infometric.quantization.report import render_report
 from infometric.quantization.request import QuantizeRequest
-from infometric.quantization.result import PresetPrediction, QuantizationResult, TensorChoice, format_size
+from infometric.quantization.result import PresetPrediction, QuantizationResult
 
 logger = logging.getLogger(__name__)
 
@@ -217,34 +219,12 @@ def _check_disk_space(request: QuantizeRequest, candidates: Candidates) -> None:
     if not request.files_only:
         model_size = min(candidates.limit, candidates.max_file_size(types={}))
         needed = max(needed, 3 * model_size if request.fisher is None else model_size)
-
-    folder = request.output.resolve().parent
-    logger.info(
-        f"At most {format_size(candidates.limit)}. This needs {format_size(needed)} of disk in {folder}."
-    )
-    free = shutil.disk_usage(folder).free
-    if needed > free:
-        raise FileError(
-            f"This needs {format_size(needed)} in {folder}, and {format_size(free)} are free.\n"
-            "Make room, or put the output elsewhere."
-        )
+    check_disk_space(request, candidates.limit, needed)
 
 
 def _check_reached(unreached: Mapping[str, int], candidates: Candidates) -> None:
-    """Refuse to choose a type for a tensor of which the data says nothing: it would get the coarsest."""
-    for name, count in unreached.items():
-        if count == candidates.model.tensors[name].matrices and len(candidates.sizes[name]) > 1:
-            raise DataError(
-                f"No prediction on this data depends on {name}, so its type cannot be chosen.",
-                remedy=Phrase(
-                    "Give more or longer texts, or fix its type with {option}.", option=Option("tensor_type")
-                ),
-            )
-    if unreached:
-        logger.info(
-            f"No token reaches {sum(unreached.values()):,} of the matrices, such as experts of "
-            f"{next(iter(unreached))}. They are rounded without an importance matrix, in their tensor's type."
-        )
+    unused = (name for name, count in unreached.items() if count == candidates.model.tensors[name].matrices)
+    check_reached(unreached, (name for name in unused if len(candidates.sizes[name]) > 1))
 
 
 def _build_allocator(
@@ -297,29 +277,12 @@ def _predict_preset(
 def _summarize(request: QuantizeRequest, choice: _Choice, baseline: PresetPrediction) -> QuantizationResult:
     """The result as it is known before any file is written, when the size is only an upper bound."""
     types, candidates, allocator = choice
+    result = allocator.summarize(types, candidates.limit, request.files, bits_per_weight)
+    preset_types = candidates.presets[baseline.name]
     tensors = {
-        name: TensorChoice(
-            type=ggml_type,
-            bits=bits_per_weight(ggml_type),
-            size=candidates.sizes[name][ggml_type],
-            predicted_kl=allocator.cost(name, ggml_type),
-            preset_type=candidates.presets[baseline.name][name],
-        )
-        for name, ggml_type in types.items()
+        name: replace(tensor, preset_type=preset_types[name]) for name, tensor in result.tensors.items()
     }
-    calibration = allocator.calibration
-    return QuantizationResult(
-        **asdict(allocator.predict(types)),
-        limit=candidates.limit,
-        preset=baseline,
-        stability=allocator.stability(types, candidates.limit),
-        examples=calibration.info.examples,
-        tokens=calibration.tokens,
-        notes=calibration.notes,
-        files=request.files,
-        command=None,
-        tensors=tensors,
-    )
+    return replace(result, preset=baseline, tensors=tensors)
 
 
 def _size_range(candidates: Candidates) -> tuple[int, int]:

@@ -1,13 +1,6 @@
 """Predict the KL divergence that each type would cause in each tensor, by trying it on a sample of rows.
 
-The *margins* of a weight matrix are the row sums ``r`` and the column sums ``c`` of the Fisher's diagonal.
-A rounding error ``D`` of the matrix then costs a KL of about
-
-    sum over i, j of r[i] c[j] D[i, j]^2 / (2 sum(c))
-
-(Thomas et al., 2016, appendix A, for rounding errors that are uncorrelated). ``D`` comes from the real
-``llama-quantize``. As it rounds each row independently, a sample that favours the costly rows gives that
-sum for a small part of the time and of the disk space.
+The errors come from the real ``llama-quantize``, and `pricing` turns them into a KL.
 
 The *importance matrix* (imatrix) tells the quantizer how much the error in each column counts. In shapes,
 ``matrices`` is the number of experts that a tensor stacks, and 1 for any other tensor.
@@ -32,20 +25,11 @@ from infometric.quantization.formats.gguf.candidates import Candidates
 from infometric.quantization.formats.gguf.ggml_types import bits_per_weight, dequantize
 from infometric.quantization.formats.gguf.llama_quantize import LlamaQuantize
 from infometric.quantization.formats.gguf.matching import TensorMatch
-from infometric.quantization.formats.gguf.reading import GGUFTensor
 from infometric.quantization.formats.gguf.writing import write_imatrix, write_row_samples
+from infometric.quantization.pricing import column_importance, predict_costs, rows_to_sample
 from infometric.quantization.request import QuantizeRequest
 from infometric.quantization.row_sampling import RowSample, sample_rows
 from infometric.run.progress import progress_bar
-
-# One row in 32 is tried, but at least _MIN_ROWS of each matrix, and about _MIN_WEIGHTS of each tensor.
-_ROWS_PER_SAMPLED_ROW = 32
-_MIN_ROWS = 8
-_MIN_WEIGHTS = 2**16
-
-# The floor on a column's importance, as a share of the median. With it, a column that the data never uses is
-# still rounded with care.
-_MIN_IMPORTANCE = 0.01
 
 
 @dataclass(frozen=True)
@@ -86,7 +70,7 @@ def scratch_size(candidates: Candidates, trials: list[Trial]) -> int:
     input_bytes_by_type = defaultdict[str, float](float)
     for trial in trials:
         tensor = tensors[trial.tensor]
-        weights = tensor.matrices * _rows_to_sample(tensor) * tensor.columns
+        weights = tensor.matrices * rows_to_sample(tensor.shape) * tensor.columns
         output_bytes += weights * bits_per_weight(trial.ggml_type) / 8
         input_bytes_by_type[trial.ggml_type] += weights * bits_per_weight(tensor.ggml_type) / 8
 
@@ -128,12 +112,12 @@ class TrialRunner:
                 continue
 
             (row_sums,), (column_sums,) = self._margins(name, bootstrap=False)
-            self.importance[name] = _importance(column_sums)
+            self.importance[name] = column_importance(column_sums)
             if count := int((row_sums.sum(1) == 0).sum()):
                 self.unreached[name] = count
             # A row's rounding error is roughly proportional to its norm.
             expected_costs = row_sums * matches[name].row_norms.square()
-            self._samples[name] = sample_rows(expected_costs, _rows_to_sample(tensor), rng)
+            self._samples[name] = sample_rows(expected_costs, rows_to_sample(tensor.shape), rng)
 
     def run(self, trials: list[Trial], quantizer: LlamaQuantize) -> dict[Trial, KLSamples]:
         """The predicted KL per token of each trial. Tensors that the model lacks are left out."""
@@ -185,42 +169,19 @@ class TrialRunner:
         write_imatrix(imatrix, importance)
 
     def _predict_kl(self, name: str, rounded: Mapping[Trial, NDArray[np.uint8]]) -> dict[Trial, KLSamples]:
-        """Apply the formula in this module's docstring to the trials of one tensor."""
+        """The costs of the trials of one tensor."""
         tensor = self._tensors[name]
         sample = self._samples[name]
         original = dequantize(tensor.gather_rows(sample.indices), tensor.ggml_type)
 
-        row_sums, column_sums = self._margins(name, bootstrap=True)
-        column_shares = (column_sums / column_sums.sum(2, keepdim=True)).nan_to_num_(0).float()
-        matrices = torch.arange(tensor.matrices, device="cpu")[:, None]
-        row_sums = row_sums[:, matrices, sample.indices] * sample.weights
-        # The Fisher is a mean over examples, and the KL is wanted per token.
-        scale = self._calibration.info.examples / self._calibration.tokens / 2
-
-        costs = {}
-        for trial, data in rounded.items():
-            squared_errors = dequantize(data, trial.ggml_type).view(original.shape).sub_(original).square_()
-            # b: bootstrap samples, m: matrices, r: sampled rows, c: columns
-            row_errors = torch.einsum("mrc,bmc->bmr", squared_errors, column_shares)
-            costs[trial] = (scale * row_sums * row_errors).sum((1, 2)).numpy()
-        return costs
+        errors = (
+            dequantize(data, trial.ggml_type).view(original.shape).sub_(original)
+            for trial, data in rounded.items()
+        )
+        costs = predict_costs(self._calibration, self._margins(name, bootstrap=True), sample, errors)
+        return dict(zip(rounded, costs, strict=True))
 
     def _margins(self, name: str, *, bootstrap: bool) -> RowsAndColumns:
         """A tensor's margins, shaped as those of `Calibration.margins`."""
         match = self._matches[name]
         return match.rearrange_margins(self._calibration.margins(match.parameters, bootstrap=bootstrap))
-
-
-def _importance(column_sums: Tensor) -> Tensor:
-    """Put a floor under column margins, ``(matrices, columns)``, and scale each matrix's to mean 1."""
-    positive = column_sums.where(column_sums > 0, math.nan)
-    median = positive.nanmedian(1, keepdim=True).values.nan_to_num(1)
-    floored = column_sums.maximum(_MIN_IMPORTANCE * median)
-    return (floored / floored.mean(1, keepdim=True)).float()
-
-
-def _rows_to_sample(tensor: GGUFTensor) -> int:
-    """How many rows of each matrix of a tensor are tried."""
-    rows_for_min_weights = _MIN_WEIGHTS // (tensor.matrices * tensor.columns)
-    wanted = max(tensor.rows // _ROWS_PER_SAMPLED_ROW, _MIN_ROWS, rows_for_min_weights)
-    return min(wanted, tensor.rows)

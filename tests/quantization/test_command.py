@@ -17,6 +17,8 @@ import transformers
 
 import infometric as im
 from infometric.core.files import temporary_beside
+from infometric.quantization import calibration
+from infometric.quantization.measurement import measure_kl
 from tests.quantization.conversion import convert, laid_out
 from tests.quantization.models import FAMILIES, build, save, tokenizer
 
@@ -48,8 +50,8 @@ def values_of(path):
     return {n: torch.tensor(gguf.dequantize(t.data, t.tensor_type)) for n, t in tensors_of(path).items()}
 
 
-def measured_kl(model, examples, path):
-    """Per token, with the file's weights put back into the model."""
+def kl_by_example(model, examples, path):
+    """Each example's sum over its tokens, with the file's weights put back into the model."""
     flat = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
     indices = torch.arange(len(flat)).split([parameter.numel() for parameter in model.parameters()])
     named = {n: span.view(p.shape) for (n, p), span in zip(model.named_parameters(), indices, strict=True)}
@@ -57,16 +59,40 @@ def measured_kl(model, examples, path):
     for name, index in laid_out(model.config, named).items():
         flat[index] = values[name]
     changed = {name: flat[index] for name, index in named.items()}
-    total = 0
+    totals = []
     with torch.no_grad():
         for ids in examples:
             p, q = model(ids).logits, torch.func.functional_call(model, changed, ids).logits
-            total += float((p.softmax(-1) * (p.log_softmax(-1) - q.log_softmax(-1)))[:, :-1].sum())
-    return total / sum(ids.numel() - 1 for ids in examples)
+            p, q = p.double().log_softmax(-1), q.double().log_softmax(-1)
+            totals.append(float((p.exp() * (p - q))[:, :-1].sum()))
+    return np.array(totals)
+
+
+def scored_tokens(examples):
+    return np.array([ids.numel() - 1 for ids in examples])
+
+
+def real_kl(model, examples, path):
+    return kl_by_example(model, examples, path).sum() / scored_tokens(examples).sum()
+
+
+@pytest.fixture
+def held_out(monkeypatch):
+    """The examples that the KL has been measured on."""
+    examples = []
+
+    def recording(model, batches, *arguments):
+        for batch in batches:
+            rows = zip(batch["input_ids"], batch["attention_mask"], strict=True)
+            examples.extend(ids[mask.bool()][None] for ids, mask in rows)
+        return measure_kl(model, batches, *arguments)
+
+    monkeypatch.setattr(calibration, "measure_kl", recording)
+    return examples
 
 
 @pytest.mark.parametrize(("family", "kind"), list(zip(FAMILIES, ["F16", "BF16", "F32", "F16"], strict=True)))
-def test_each_family_beats_the_preset_within_its_size_as_predicted(command, family, kind):
+def test_each_family_beats_the_preset_within_its_size_as_predicted(command, held_out, family, kind):
     examples = save(model := build(family), kind=kind)
     summary = command.json(f"{LINE} --like q4_k_m --save-fisher fisher.safetensors")
     assert sorted(os.listdir()) == ["f16.gguf", "fisher.safetensors", "model", "out.gguf", "texts.txt"]
@@ -82,20 +108,34 @@ def test_each_family_beats_the_preset_within_its_size_as_predicted(command, fami
     assert summary["types"].items() <= written.items()
     assert len(set(summary["types"].values())) > 1
 
+    tokens = scored_tokens(held_out)
+    assert (summary["examples"], len(held_out)) == (12, 4)
+    assert summary["tokens"] + tokens.sum() == scored_tokens(examples).sum()
+    totals = kl_by_example(model, held_out, "out.gguf")
+    kl = totals.sum() / tokens.sum()
+    stderr = np.std(totals - kl * tokens, ddof=1) / tokens.mean() / len(tokens) ** 0.5
+    assert summary["measured_kl"] == pytest.approx(kl, rel=1e-3)
+    assert summary["measured_kl_stderr"] == pytest.approx(stderr, rel=1e-2)
+    kl = real_kl(model, examples, "out.gguf")
+    assert summary["predicted_kl"] == pytest.approx(kl, rel=0.3)
+    assert kl < real_kl(model, examples, "preset.gguf")
+    assert 0 < summary["predicted_kl_stderr"] < 0.2 * summary["predicted_kl"]
+    assert summary["stability"]["tensors"] == len(summary["types"])
+    assert summary["stability"]["settled"] is (summary["stability"]["excess_kl"] < 0.02)
+
+    plain = command.json(f"{LINE} --like q4_k_m --fisher fisher.safetensors")
     diagonal = laid_out(model.config, im.load("fisher.safetensors").diagonal())
     before, after = values_of("f16.gguf"), values_of("out.gguf")
     quadratic = sum(
         float((fisher * (after[name] - before[name]) ** 2).sum()) for name, fisher in diagonal.items()
     )
-    assert summary["tokens"] == sum(ids.numel() - 1 for ids in examples)
-    assert summary["predicted_kl"] == pytest.approx(
-        quadratic / 2 * len(examples) / summary["tokens"], rel=1e-3
-    )
-    assert summary["predicted_kl"] == pytest.approx(kl := measured_kl(model, examples, "out.gguf"), rel=0.3)
-    assert kl < measured_kl(model, examples, "preset.gguf")
-    assert 0 < summary["predicted_kl_stderr"] < 0.2 * summary["predicted_kl"]
-    assert summary["stability"]["tensors"] == len(summary["types"])
-    assert summary["stability"]["settled"] is (summary["stability"]["excess_kl"] < 0.02)
+    assert (plain["tokens"], plain["measured_kl"]) == (summary["tokens"], None)
+    assert plain["predicted_kl"] == pytest.approx(quadratic / 2 * 12 / plain["tokens"], rel=1e-3)
+    kl = real_kl(model, examples, "out.gguf")
+    assert plain["predicted_kl"] == pytest.approx(kl, rel=0.3)
+    assert kl < real_kl(model, examples, "preset.gguf")
+    assert summary["plain"]["kl"] == pytest.approx(real_kl(model, held_out, "out.gguf"), rel=1e-3)
+    assert summary["measured_kl"] < summary["plain"]["kl"]
 
 
 def test_llama_perplexity_agrees_where_the_file_stores_a_tied_head_apart(command):
@@ -104,6 +144,7 @@ def test_llama_perplexity_agrees_where_the_file_stores_a_tied_head_apart(command
     before, after = log_probabilities("f16.gguf"), log_probabilities("out.gguf")
     kl = float((np.exp(before) * (before - after)).sum(1).mean())
     assert summary["predicted_kl"] == pytest.approx(kl, rel=0.3)
+    assert summary["measured_kl"] == pytest.approx(kl, rel=0.2)
     command("fisher model texts.txt --structure margins")
     assert "treats as tied" in command.error(f"{QUICK} --fisher fisher.safetensors")
 
@@ -115,6 +156,7 @@ def test_the_two_files_give_the_same_model_within_the_size_or_the_bits(command):
     summary = command.json(f"{line} --bits 9.5 --save-fisher fisher.safetensors")
     assert 0.97 * limit < os.path.getsize("out.gguf") <= limit
     assert {summary["types"][f"blk.1.ffn_{role}.weight"] for role in ("up", "down")} == {"Q4_1"}
+    summary = command.json(f"{line} --bits 9.5 --fisher fisher.safetensors")
     os.rename("out.gguf", "first.gguf")
     printed = command(f"{line} --size {limit / 1000}kB --fisher fisher.safetensors --files-only").stdout
     assert [path.name for path in sorted(Path().glob("out*"))] == ["out.imatrix.gguf", "out.types.txt"]
@@ -126,12 +168,18 @@ def test_the_two_files_give_the_same_model_within_the_size_or_the_bits(command):
     torch.testing.assert_close(values_of("out.gguf"), values_of("first.gguf"), rtol=0, atol=0)
 
 
-def test_like_q8_0_is_no_worse_and_no_larger_than_q8_0(command):
-    save(build("qwen"))
-    summary = command.json(f"{LINE} --like Q8_0 --types Q5_0,Q8_0")
+def test_like_q8_0_is_no_worse_and_no_larger_than_q8_0(command, held_out):
+    save(model := build("qwen"))
+    summary = command.json(f"{LINE} --like Q8_0 --types Q5_0,Q8_0 --save-fisher fisher.safetensors")
     llama("llama-quantize f16.gguf preset.gguf Q8_0")
     assert os.path.getsize("out.gguf") == os.path.getsize("preset.gguf")
-    assert summary["predicted_kl"] == pytest.approx(summary["preset"]["predicted_kl"])
+    assert summary["predicted_kl"] < summary["preset"]["predicted_kl"]
+    assert summary["measured_kl"] < summary["plain"]["kl"]
+    assert summary["plain"]["kl"] == pytest.approx(real_kl(model, held_out, "preset.gguf"), rel=1e-2)
+
+    plain = command.json(f"{LINE} --like Q8_0 --types Q5_0,Q8_0 --fisher fisher.safetensors --overwrite")
+    assert os.path.getsize("out.gguf") == os.path.getsize("preset.gguf")
+    assert plain["predicted_kl"] == pytest.approx(plain["preset"]["predicted_kl"])
 
 
 def as_of_an_earlier_release(path):
@@ -241,7 +289,7 @@ def test_an_adapter_that_was_merged_in_bfloat16(command):
 
 def test_a_saved_fisher_that_was_pooled_or_is_of_other_data_or_another_family(command):
     save(build("qwen"))
-    once = command.json(f"{QUICK} --save-fisher part.safetensors")
+    once = command.json(f"{QUICK} --files-only --save-fisher part.safetensors")
     im.combine([im.load("part.safetensors")] * 2).save("fisher.safetensors")
     Path("twice.txt").write_text("\n".join([Path("texts.txt").read_text()] * 2))
     line = f"{QUICK} --fisher fisher.safetensors"

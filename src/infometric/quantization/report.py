@@ -1,76 +1,48 @@
-"""The HTML report of a quantization: predicted KL against size, and the type of each tensor."""
+"""The HTML report of a quantization: its KL beside the baselines, KL against size, and each tensor's type."""
 
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 from infometric.core.short_names import short_name
 from infometric.quantization.calibration import Calibration
+from infometric.quantization.chart import KLChart, Mark
 from infometric.quantization.request import QuantizeRequest
 from infometric.quantization.result import (
     Prediction,
     PresetPrediction,
     QuantizationResult,
-    format_kl,
+    TensorChoice,
     format_size,
 )
 from infometric.report.page import render_page
 
-# The plot area. The grid lines in report/templates/quantization.html must agree with it.
-_LEFT = 7  # percent of the chart's width
-_WIDTH = 90  # percent
-_TOP = 10  # pixels
-_HEIGHT = 300  # pixels
-
-_SIZE_MARGIN = 0.04  # of the range of sizes, on each side
-_MAX_TICK_INTERVALS = 8
-_MAX_DECADES = 6  # on the axis of the KL
-
 # A tensor of a transformer block. In "blk.3.attn_q.weight", the block is 3 and the role is "attn_q".
-_BLOCK_TENSOR = re.compile(r"blk\.(?P<block>\d+)\.(?P<role>.*?)(\.weight)?")
+_BLOCK_TENSOR = re.compile(r"(?:.*?\.)??(?P<block>\d+)\.(?P<role>.*?)(\.weight)?")
+_EXPERT_NUMBER = re.compile(r"(?<=experts\.)\d+")
+
+#: The tensors in one cell of the table of types, by name. Only experts share a cell.
+_Cell = dict[str, TensorChoice]
 
 
 @dataclass(frozen=True)
-class _KLChart:
-    """The axes of the chart: size across, and KL on a log scale from ``10**low`` up to ``10**high``."""
+class _Bar:
+    """A row of the comparison at the top of the page."""
 
-    min_size: float
-    max_size: float
-    low: int
-    high: int
-
-    @classmethod
-    def around(cls, points: Sequence[Prediction]) -> Self:
-        sizes = [point.size for point in points]
-        margin = _SIZE_MARGIN * (max(sizes) - min(sizes)) or 1
-
-        exponents = [math.log10(point.predicted_kl) for point in points if point.predicted_kl > 0]
-        high = math.floor(max(exponents, default=0)) + 1
-        low = max(math.floor(min(exponents, default=0)), high - _MAX_DECADES)
-        return cls(min(sizes) - margin, max(sizes) + margin, low, high)
+    name: str
+    kl: float
+    stderr: float | None
+    is_measured: bool
+    is_ours: bool
 
     @property
-    def size_ticks(self) -> list[float]:
-        """Round sizes to label, spaced by 1, 2 or 5 times a power of ten."""
-        min_step = (self.max_size - self.min_size) / _MAX_TICK_INTERVALS
-        power = 10 ** math.floor(math.log10(min_step))
-        step = min(factor * power for factor in (1, 2, 5, 10) if factor * power >= min_step)
-        first = math.ceil(self.min_size / step)
-        last = math.floor(self.max_size / step)
-        return [index * step for index in range(first, last + 1)]
-
-    def x(self, size: float) -> str:
-        """The horizontal position of a size, as an SVG percentage."""
-        return f"{_LEFT + _WIDTH * (size - self.min_size) / (self.max_size - self.min_size):.2f}%"
-
-    def y(self, kl: float) -> float:
-        """The vertical position of a KL, in pixels from the top, clamped at the bottom of the axis."""
-        exponent = max(math.log10(kl), self.low) if kl > 0 else self.low
-        return round(_TOP + _HEIGHT * (self.high - exponent) / (self.high - self.low), 1)
+    def interval(self) -> tuple[float, float]:
+        """Two standard errors each way."""
+        half_width = 2 * (self.stderr or 0)
+        return max(0, self.kl - half_width), self.kl + half_width
 
 
 def render_report(
@@ -80,28 +52,67 @@ def render_report(
     curve: Sequence[Prediction],
     presets: Sequence[PresetPrediction],
 ) -> bytes:
-    """The page. ``curve`` has the predictions for the best types at other sizes."""
+    """The page. ``curve`` has the predictions for the best types at other sizes, if there was any choice."""
+    bars = _bars(result)
     blocks, other_tensors = _group_by_block(result.tensors)
-    roles = dict.fromkeys(role for names in blocks.values() for role in names)
-    headline = (
-        f"{format_size(result.size)}, {result.bits:.2f} bits a weight, predicted KL {format_kl(result)}"
-    )
+    kl = _format_kl(bars[0].kl, bars[0].stderr)
+    source = "measured" if bars[0].is_measured else "predicted"
     return render_page(
         "quantization.html",
         title=short_name(request.model.name),
-        headline=headline,
+        headline=f"{format_size(result.size)}, {result.bits:.2f} bits a weight, {source} KL {kl}",
         settings=_settings_table(request, calibration, result),
         result=result,
-        verdict=request.vocabulary.spell(result.verdict),
-        curve=sorted([*curve, result], key=lambda point: point.size),
-        preset_groups=_group_coinciding(presets),
-        chart=_KLChart.around([*curve, *presets, result]),
+        verdict=None if request.scheme else request.vocabulary.spell(result.verdict),  # on the choice
+        notes=[request.vocabulary.spell(note) for note in result.notes],
+        bars=bars,
+        longest_bar=max(filter(math.isfinite, (bar.interval[1] for bar in bars))) or 1,
+        chart=_chart(result, curve, presets),
         blocks=blocks,
-        roles=list(roles),
+        roles=list(dict.fromkeys(role for cells in blocks.values() for role in cells)),
         other_tensors=other_tensors,
         format_size=format_size,
-        format_kl=format_kl,
+        format_kl=_format_kl,
     )
+
+
+def _bars(result: QuantizationResult) -> list[_Bar]:
+    """Each KL of the result, followed by that of the baseline which was found in the same way."""
+    bars = []
+    if result.measured_kl is not None:
+        kl = result.measured_kl, result.measured_kl_stderr
+        bars.append(_Bar("this model", *kl, is_measured=True, is_ours=True))
+    if result.plain and result.error_feedback:  # without which the result is plain rounding
+        kl = result.plain.kl, result.plain.stderr
+        bars.append(_Bar("plain rounding", *kl, is_measured=True, is_ours=False))
+
+    kl = result.predicted_kl, result.predicted_kl_stderr
+    bars.append(_Bar("this model", *kl, is_measured=False, is_ours=True))
+    if preset := result.preset:
+        kl = preset.predicted_kl, preset.predicted_kl_stderr
+        bars.append(_Bar(f"{preset.name}, {format_size(preset.size)}", *kl, is_measured=False, is_ours=False))
+    return bars
+
+
+def _chart(
+    result: QuantizationResult, curve: Sequence[Prediction], presets: Sequence[PresetPrediction]
+) -> KLChart | None:
+    """The chart of KL against size, unless it would show only one size."""
+    if not presets and len({point.size for point in curve}) < 2:
+        return None
+
+    marks = []
+    if result.measured_kl is not None:
+        kl = result.measured_kl, result.measured_kl_stderr
+        marks.append(Mark("this model, measured", "measured", result.size, *kl))
+    kl = result.predicted_kl, result.predicted_kl_stderr
+    marks.append(Mark("this model, predicted", "first", result.size, *kl))
+
+    names_by_point = defaultdict(list)  # presets that coincide share a label
+    for preset in presets:
+        names_by_point[preset.size, preset.predicted_kl, preset.predicted_kl_stderr].append(preset.name)
+    marks += [Mark(", ".join(names), "second", *point) for point, names in names_by_point.items()]
+    return KLChart(marks, [(point.size, point.predicted_kl) for point in curve])
 
 
 def _settings_table(
@@ -112,7 +123,7 @@ def _settings_table(
     table: dict[str, object] = {
         "model": request.model.name,
         "data": calibration.data_name,
-        "weights": request.gguf,
+        **({"weights": request.gguf} if request.gguf else {}),
         "limit": f"{result.limit:,} bytes",
         **provenance.settings,
     }
@@ -121,26 +132,27 @@ def _settings_table(
     return table | {
         "examples": f"{result.examples:,}",
         "scored tokens": f"{result.tokens:,}",
+        "held-out tokens": f"{result.plain.tokens:,}" if result.plain else "none",
+        "rounding": "with error feedback" if result.error_feedback else "plain",
         "estimator": provenance.estimator,
         "seed": request.seed,
     }
 
 
-def _group_by_block(names: Iterable[str]) -> tuple[dict[str, dict[str, str]], list[str]]:
-    """The tensors' names as ``blocks[number][role]``, and a list of the names outside all blocks."""
-    blocks: dict[str, dict[str, str]] = {}
-    others = []
-    for name in names:
+def _group_by_block(
+    tensors: Mapping[str, TensorChoice],
+) -> tuple[dict[int, dict[str, _Cell]], dict[str, TensorChoice]]:
+    """The tensors as ``blocks[number][role]``, and those outside all blocks."""
+    blocks: dict[int, dict[str, _Cell]] = {}
+    others = {}
+    for name, choice in tensors.items():
         if match := _BLOCK_TENSOR.fullmatch(name):
-            blocks.setdefault(match["block"], {})[match["role"]] = name
+            role = _EXPERT_NUMBER.sub("*", match["role"])
+            blocks.setdefault(int(match["block"]), {}).setdefault(role, {})[name] = choice
         else:
-            others.append(name)
+            others[name] = choice
     return blocks, others
 
 
-def _group_coinciding(presets: Sequence[PresetPrediction]) -> list[list[PresetPrediction]]:
-    """Group the presets that fall on one point of the chart, to share a label. The groups go by size."""
-    groups = defaultdict(list)
-    for preset in presets:
-        groups[preset.size, preset.predicted_kl].append(preset)
-    return sorted(groups.values(), key=lambda group: group[0].size)
+def _format_kl(kl: float, stderr: float | None) -> str:
+    return f"{kl:.3g}" if stderr is None else f"{kl:.3g} ± {stderr:.2g}"

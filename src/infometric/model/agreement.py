@@ -19,7 +19,7 @@ from infometric.core.numerics import upcast
 
 Array = NDArray[Any]
 
-_TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-10}  # half precision gets a few units of its last digit
+_FLOAT32_TOLERANCE = 1e3 * torch.finfo(torch.float32).eps
 _ELEMENTS_PER_EXAMPLE = 2**14  # enough to see any difference, and cheap on a vocabulary
 _CLASSES_PER_POSITION = 2**9
 _MASKED_LOGIT = 9e3  # a logit of this size, or this far below the largest, only rules its outcome out
@@ -30,11 +30,14 @@ def parameter_dtypes(model: nn.Module) -> set[torch.dtype]:
     return {parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()}
 
 
-def rounding_tolerance(dtypes: Collection[torch.dtype], device: torch.device) -> float:
+def rounding_tolerance(
+    dtypes: Collection[torch.dtype], device: torch.device, in_float32: float = _FLOAT32_TOLERANCE
+) -> float:
     """The relative difference that rounding can explain between two ways to compute the same number."""
     if device.type == "cuda" and torch.float32 in dtypes:
         dtypes = {*dtypes, torch.float16}  # TF32, the default for convolutions, has as few digits
-    return max(_TOLERANCES.get(dtype) or 8 * torch.finfo(dtype).eps for dtype in dtypes)
+    full_precision = {torch.float32: in_float32, torch.float64: 1e-10}
+    return max(full_precision.get(dtype, 8 * torch.finfo(dtype).eps) for dtype in dtypes)
 
 
 def outputs_agree(

@@ -233,11 +233,11 @@ class ModelRunner:
             output = self._evaluate(batch, LabelChecks(), weights=None)
         values = output.values.detach()
         # Many float64 models have steps in float32.
-        dtypes = {values.dtype, torch.float32, self._autocast_dtype or torch.float32}
+        dtypes = {values.dtype, self._autocast_dtype or torch.float32, *parameter_dtypes(self.model)}
         return Trial(
             scored=values if output.mask is None else values[output.mask][None],
             positions=values.shape[1],
-            tolerance=rounding_tolerance(dtypes | parameter_dtypes(self.model), values.device),
+            tolerance=rounding_tolerance(dtypes, values.device, in_float32=1e-4),
             is_logits=isinstance(self.family, Categorical),
         )
 

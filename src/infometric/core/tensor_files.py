@@ -43,22 +43,20 @@ def write_tensors(path: PathLike, tensors: Mapping[str, Tensor], metadata: Mappi
     data_checksum = 0
     for key in sorted(tensors):
         data_checksum = zlib.crc32(bytes_of(tensors[key]), data_checksum)
-    header = _make_header(tensors)
+    header = make_header(tensors)
 
     texts = {key: text.encode(errors="backslashreplace").decode() for key, text in metadata.items()}
     texts["checked"] = json.dumps(sorted(texts))
     texts["checksum"] = _header_checksum(texts, header)
     texts["crc32"] = str(data_checksum)
 
-    encoded = json.dumps({"__metadata__": texts, **header}, separators=(",", ":")).encode()
-    encoded += b" " * (-len(encoded) % 8)  # so that the data starts at a multiple of 8 bytes
     with atomic_write(path) as partial, partial.open("wb") as file:
-        file.write(len(encoded).to_bytes(8, "little") + encoded)
+        file.write(encode_header(header, texts))
         for key in header:
             file.write(bytes_of(tensors[key]))
 
 
-def _make_header(tensors: Mapping[str, Tensor]) -> _TensorEntries:
+def make_header(tensors: Mapping[str, Tensor]) -> _TensorEntries:
     """Lay the tensors out end to end, with the widest dtypes first so that each tensor is aligned."""
     header = {}
     start = 0
@@ -72,6 +70,13 @@ def _make_header(tensors: Mapping[str, Tensor]) -> _TensorEntries:
         }
         start = end
     return header
+
+
+def encode_header(header: _TensorEntries, metadata: Mapping[str, str]) -> bytes:
+    """The start of a file, which the tensors' data follows."""
+    encoded = json.dumps({"__metadata__": metadata, **header}, separators=(",", ":")).encode()
+    encoded += b" " * (-len(encoded) % 8)  # so that the data starts at a multiple of 8 bytes
+    return len(encoded).to_bytes(8, "little") + encoded
 
 
 class TensorFile(Mapping[str, Tensor]):

@@ -110,7 +110,7 @@ def test_transformers_loads_the_values_that_the_bits_stand_for(command, scheme, 
 
     assert {tensor.dtype for tensor in stored("out").values()} == {dtype, torch.int32, torch.int64}
     assert summary["bits"] == int(scheme[1]) + 16 / 64
-    assert summary["size"] == size_of("out") <= summary["limit"]
+    assert summary["size"] == size_of("out") == summary["limit"]
     assert Path("out/model.safetensors.index.json").exists()
     assert not Path("out/private.txt").exists()
     assert loaded.generation_config.max_new_tokens == 7
@@ -140,7 +140,7 @@ def test_a_limit_is_used_and_kept_and_fused_layers_share_their_width():
         assert found[fused_with] == width
 
     # This option of transformers knows only one scheme. It must not get wrong values without an error.
-    with pytest.raises(RuntimeError):
+    with pytest.raises(RuntimeError), pytest.warns(UserWarning, match="already has"):
         transformers.AutoModelForCausalLM.from_pretrained(
             "bits", quantization_config=transformers.CompressedTensorsConfig(dequantize=True)
         )
@@ -172,7 +172,7 @@ def test_a_vision_tower_and_tensors_that_are_not_loaded_are_kept():
     save_file(stored("model") | extra, "model/model.safetensors")
     Path("model/preprocessor_config.json").write_text("{}")
 
-    result = im.quantize("model", TEXTS, "out", scheme="W4A16", tensor_type="layers.0.self_attn.q=W8A16")
+    result = im.quantize("model", TEXTS[:1], "out", scheme="W4A16", tensor_type="layers.0.self_attn.q=W8A16")
     assert all("language_model" in name for name in result.types)
     assert all(stored("out").pop(key).equal(value) for key, value in extra.items())
     assert Path("out/preprocessor_config.json").exists()
@@ -190,8 +190,8 @@ def test_an_adapter_is_merged_and_unties_the_head_that_it_changes():
     adapted.save_pretrained("adapter", save_embedding_layers=False)
     before = state_of(adapted), copy.deepcopy(adapted.state_dict())
 
-    im.quantize("adapter", TEXTS, "named", scheme="W8A16")
-    im.quantize(adapted, TEXTS, "loaded", scheme="W8A16", tokenizer=tokenizer())
+    im.quantize("adapter", TEXTS[:1], "named", scheme="W8A16")
+    im.quantize(adapted, TEXTS[:1], "loaded", scheme="W8A16", tokenizer=tokenizer())
     assert state_of(adapted) == before[0]
     torch.testing.assert_close(adapted.state_dict(), before[1], rtol=0, atol=0)
 
@@ -215,18 +215,19 @@ def test_only_an_earlier_output_is_replaced_and_only_by_a_whole_one(monkeypatch)
 
     with monkeypatch.context() as patch:
         patch.setattr(writing, "SHARD_BYTES", 60_000)
-        im.quantize("model", TEXTS, "out", scheme="W8A16")
-    result = im.quantize("model", TEXTS, "out", scheme="W4A16")
-    assert result.size == size_of("out")
+        im.quantize("model", TEXTS[:1], "out", scheme="W8A16")
+    size = im.quantize("model", TEXTS[:1], "out", scheme="W4A16").size
+    result = im.quantize("model", TEXTS[:1], "out", size=size)
+    assert result.size == size == size_of("out")
     assert "lm_head.weight" not in stored("out")
     assert_quantizes(model, load("out"), result.types)
 
     def fill_disk(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(writing, "save_weights", fill_disk)
+    monkeypatch.setattr(writing, "pack_to_int32", fill_disk)
     with pytest.raises(OSError, match="An older file there is unchanged"):
-        im.quantize("model", TEXTS, "out", scheme="W8A16")
+        im.quantize("model", TEXTS[:1], "out", scheme="W8A16")
     assert result.size == size_of("out")
     for quantized, keywords in (("out", {}), (load("out"), {"tokenizer": tokenizer()})):
         with pytest.raises(im.ModelError, match="quantized already"):
@@ -237,7 +238,9 @@ def test_layers_that_could_not_be_loaded_again_stay_as_they_are():
     odd = build("qwen", intermediate_size=40, num_hidden_layers=1)
     initialized_by_name = build_type("gpt_bigcode", n_inner=64, num_hidden_layers=1)
     for model, left_out in ((odd, "down_proj"), (initialized_by_name, "c_proj")):
-        result = im.quantize(model, TEXTS, "out", scheme="W4A16", tokenizer=tokenizer())
+        result = im.quantize(
+            torch.compile(model, backend="eager"), TEXTS[:1], "out", scheme="W4A16", tokenizer=tokenizer()
+        )
         assert not [name for name in result.types if left_out in name]
         assert_quantizes(model, load("out"), result.types)
 
@@ -267,7 +270,7 @@ def test_the_measured_kl_is_that_of_the_folder_and_a_saved_fisher_measures_nothi
     keywords = {"scheme": "W4A16", "tokenizer": tokenizer()}
     # Whichever examples are held out, they are this text.
     texts = TEXTS[:1] * 4
-    result = im.quantize(model, texts, "out", save_fisher="fisher.safetensors", **keywords)
+    result = im.quantize(model, texts, "out", save_fisher="fisher.safetensors", report="out.html", **keywords)
     plain = im.quantize(model, texts, "plain", fisher="fisher.safetensors", **keywords)
 
     tokens = torch.tensor([tokenizer()(texts[0])["input_ids"]])
@@ -282,3 +285,4 @@ def test_the_measured_kl_is_that_of_the_folder_and_a_saved_fisher_measures_nothi
     assert result.plain.kl == pytest.approx(kl("plain"), rel=0.01)
     assert plain.predicted_kl == pytest.approx(kl("plain"), rel=0.3)
     assert (plain.measured_kl, plain.error_feedback, result.preset) == (None, False, None)
+    assert "W4A16" in Path("out.html").read_text()

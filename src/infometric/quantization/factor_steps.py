@@ -57,7 +57,7 @@ class FactorSteps:
         """Run the steps, given in the model's order, that have no saved result. ``doing`` is for the log."""
         pending = [step for step in steps if not self._saved.has(step.identity)]
         if len(pending) < len(steps):
-            done = format_count(len(steps) - len(pending), "tensor")
+            done = format_count(len(steps) - len(pending), "step")
             logger.info(f"{doing}: resuming after {done}, from {self._saved.folder}.")
 
         groups = self._groups(pending)
@@ -65,17 +65,26 @@ class FactorSteps:
         for number, group in enumerate(groups):
             logger.info(f"{doing}{_describe_group(number, len(groups), time.monotonic() - start)} ...")
             self._hold(_parameters_of(group))
-            with progress_bar(len(group), self._progress, "tensors") as advance:
+            with progress_bar(len(group), self._progress, "steps") as advance:
                 for step in group:
                     self._saved.save(step.identity, self._compute(step))
                     advance()
 
-    def feedback_gains(self, tensors: Mapping[str, Sequence[str]]) -> dict[str, float]:
-        """For each tensor, given its parameters, the share of the KL that feedback will leave."""
+    def feedback_gains(
+        self, tensors: Mapping[str, Sequence[str]], rounding: Mapping[str, Step] | None = None
+    ) -> dict[str, float]:
+        """For each tensor, given its parameters, the share of the KL that feedback will leave.
+
+        If each tensor's ``rounding`` is known already, it is run too, with the same factors.
+        """
         steps = {
             name: Step(parameters, _gain, ("gain", list(parameters))) for name, parameters in tensors.items()
         }
-        self.run(list(steps.values()), "Computing the Kronecker factors")
+        if rounding is None:
+            self.run(list(steps.values()), "Computing the Kronecker factors")
+        else:
+            both = [step for name in tensors for step in (steps[name], rounding[name])]
+            self.run(both, "Rounding with error feedback")
         return {name: float(self.result(step)["gain"]) for name, step in steps.items()}
 
     def result(self, step: Step) -> dict[str, Tensor]:

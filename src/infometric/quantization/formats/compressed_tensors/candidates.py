@@ -1,7 +1,7 @@
 """The schemes that each group of layers may get, their sizes, and the limit on the folder's size."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from infometric.core.errors import ArgumentError
@@ -12,6 +12,8 @@ from infometric.quantization.formats.compressed_tensors.layers import Layers
 from infometric.quantization.formats.compressed_tensors.writing import FolderWriter
 from infometric.quantization.request import QuantizeRequest
 from infometric.quantization.result import format_size
+
+_Sizes = dict[str, dict[str, int]]
 
 
 @dataclass(frozen=True)
@@ -24,13 +26,18 @@ class Candidates:
         limit: The most bytes that the folder may take.
     """
 
-    sizes: dict[str, dict[str, int]]
+    sizes: _Sizes
     overhead: int
     limit: int
 
     @property
     def has_choice(self) -> bool:
         return any(len(schemes) > 1 for schemes in self.sizes.values())
+
+    @property
+    def fits(self) -> bool:
+        """Whether the narrowest schemes are within the limit."""
+        return self.size_range[0] <= self.limit
 
     @property
     def size_range(self) -> tuple[int, int]:
@@ -63,8 +70,28 @@ def find_candidates(
         for name in names:
             sizes[name] = {scheme: writer.weight_size(name, scheme) for scheme in schemes}
 
-    overhead = side_bytes + writer.overhead(sizes)
-    return Candidates(sizes, overhead, _limit(request, sizes, overhead, layers.count))
+    def candidates(sizes: _Sizes) -> Candidates:
+        overhead = side_bytes + writer.overhead(sizes)
+        if request.bits is not None:
+            return Candidates(sizes, overhead, overhead + math.floor(request.bits * layers.count / 8))
+        unlimited = Candidates(sizes, overhead, limit=0).size_range[1]
+        return Candidates(sizes, overhead, unlimited if request.size is None else request.size)
+
+    # The config of mixed schemes is longer, so the narrowest and the widest folder are sized by themselves.
+    widest = candidates(_only(max, sizes))
+    if widest.fits:
+        return widest
+    narrowest = candidates(_only(min, sizes))
+    if not narrowest.fits:
+        raise _too_small(request, narrowest, layers.count)
+    mixed = candidates(sizes)
+    return mixed if mixed.fits else narrowest
+
+
+def _only(pick: Callable[..., str], sizes: _Sizes) -> _Sizes:
+    """Of each weight's schemes, the one whose size is the ``min`` or the ``max``."""
+    picked = {name: pick(by_scheme, key=by_scheme.get) for name, by_scheme in sizes.items()}
+    return {name: {scheme: sizes[name][scheme]} for name, scheme in picked.items()}
 
 
 def _fixed_scheme(names: Sequence[str], overrides: Sequence[TypeOverride]) -> list[str]:
@@ -81,24 +108,18 @@ def _fixed_scheme(names: Sequence[str], overrides: Sequence[TypeOverride]) -> li
     return list(named)
 
 
-def _limit(
-    request: QuantizeRequest, sizes: Mapping[str, Mapping[str, int]], overhead: int, count: int
-) -> int:
-    smallest = sum(min(by_scheme.values()) for by_scheme in sizes.values())
-    if request.bits is not None:
-        limit = overhead + math.floor(request.bits * count / 8)
-        least = math.ceil(8000 * smallest / count) / 1000
-        cause = f"The quantized layers take at least {least:g} bits a weight, with their scales."
-        option = Option("bits", least)
-    else:
-        limit = overhead + smallest if request.size is None else request.size
+def _too_small(request: QuantizeRequest, narrowest: Candidates, count: int) -> ArgumentError:
+    size, _ = narrowest.size_range
+    if request.bits is None:
         cause = (
-            f"The folder takes at least {format_size(overhead + smallest)}, of which {format_size(overhead)} "
-            "are for what is not quantized, such as the embedding."
+            f"The folder takes at least {format_size(size)}, of which {format_size(narrowest.overhead)} are "
+            "for what is not quantized, such as the embedding."
         )
-        option = Option("size", overhead + smallest)
-
-    if limit < overhead + smallest:
-        remedy = Phrase("Give {option} or more. A GGUF file can be smaller.", option=option)
-        raise ArgumentError(cause, remedy=remedy)
-    return limit
+        option = Option("size", size)
+    else:
+        bits = math.ceil(8000 * (size - narrowest.overhead) / count) / 1000
+        cause = f"The quantized layers take at least {bits:g} bits a weight, with their scales."
+        option = Option("bits", bits)
+    return ArgumentError(
+        cause, remedy=Phrase("Give {option} or more. A GGUF file can be smaller.", option=option)
+    )

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from infometric.core.compat import COMPILED_CHILD
 from infometric.core.files import explaining_write_errors, temporary_beside
 from infometric.core.outputs import Output
 from infometric.hf.input_files import loaded_files
@@ -50,6 +51,8 @@ class _Variant(NamedTuple):
 def quantize_to_folder(request: QuantizeRequest) -> QuantizationResult:
     """Carry out a request for a compressed-tensors folder."""
     check_schemes(request)
+    uncompiled = getattr(request.model.model, COMPILED_CHILD, request.model.model)
+    request = replace(request, model=replace(request.model, model=uncompiled))
     outputs = outputs_of(request, [Output(request.output, QUANTIZED_FOLDER)])
     with outputs.claim(), ExitStack() as undo:
         check_source(request.model)
@@ -152,11 +155,17 @@ def _round(
             allocator, plain_schemes, lambda name: rounder.round_plainly(name, plain_schemes[name])
         ), None
 
-    gains = steps.feedback_gains({name: [name] for name in plain_schemes})
-    feedback_allocator = allocator.with_feedback(gains, rounder.grids)
-    schemes = feedback_allocator.choose(candidates.limit)
-    feedback_steps = rounder.steps(schemes, feedback=True)
-    steps.run(list(feedback_steps.values()), "Rounding with error feedback")
+    parameters = {name: [name] for name in plain_schemes}
+    if candidates.has_choice:
+        feedback_allocator = allocator.with_feedback(steps.feedback_gains(parameters), rounder.grids)
+        schemes = feedback_allocator.choose(candidates.limit)
+        feedback_steps = rounder.steps(schemes, feedback=True)
+        steps.run(list(feedback_steps.values()), "Rounding with error feedback")
+    else:
+        schemes = plain_schemes
+        feedback_steps = rounder.steps(schemes, feedback=True)
+        gains = steps.feedback_gains(parameters, rounding=feedback_steps)
+        feedback_allocator = allocator.with_feedback(gains, rounder.grids)
     steps.free()
 
     plain_steps = rounder.steps(plain_schemes, feedback=False)

@@ -79,7 +79,8 @@ class Source:
         self.name = options.name
         self._tokenizer = options.tokenizer
         pretrained = None if options.is_loaded else _pretrained(options)
-        self._saved = None if pretrained is None else SavedModel(undo, pretrained)
+        with quiet_transformers():
+            self._saved = None if pretrained is None else SavedModel(undo, pretrained)
         self._files: Mapping[str, Tensor] = {} if self._saved is None else self._saved.tensors
         self._has_adapter = pretrained is not None and pretrained.adapter is not None
         self.dtype = self._default_dtype()

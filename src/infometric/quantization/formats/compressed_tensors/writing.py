@@ -1,4 +1,4 @@
-"""Write the folder, and tell its size beforehand."""
+"""Write the folder a tensor at a time, and tell its size beforehand."""
 
 import json
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -9,19 +9,22 @@ from compressed_tensors.compressors import pack_to_int32
 from torch import Tensor
 
 from infometric.core.file_kinds import MODEL_FOLDER, FileKind
-from infometric.hf.saved_model import metadata_of, save_weights
+from infometric.core.tensor_files import bytes_of, encode_header, make_header
+from infometric.hf.saved_model import metadata_of
 from infometric.quantization.arguments import SCHEME_BITS
 from infometric.quantization.formats.compressed_tensors.config import ignored_layers, quantization_config
 from infometric.quantization.formats.compressed_tensors.layers import Layers
 from infometric.quantization.formats.compressed_tensors.source import CONFIG, Source
 from infometric.quantization.grid import Rounded
 
-SHARD_BYTES = 2 * 10**9  # about as much is in memory at a time
+SHARD_BYTES = 5 * 10**9
 
 _METADATA = {"format": "pt", "quantized_by": "infometric"}
 _INDEX = "model.safetensors.index.json"
-_SHAPE_BYTES = 16  # two int64
-_SUFFIXES = ("weight_packed", "weight_scale", "weight_shape")
+_MAX_PADDING = 7  # bytes, of a header
+
+#: Tensors by their keys in the folder, on the meta device.
+_Shapes = dict[str, Tensor]
 
 
 def _is_ours(folder: Path) -> bool:
@@ -51,41 +54,41 @@ class FolderWriter:
         return round(self._layers.weights[name].count * self.bits(scheme) / 8)
 
     def overhead(self, candidates: Mapping[str, Collection[str]]) -> int:
-        """The most bytes that `write` adds to codes and scales, whichever candidate each weight gets."""
+        """The most bytes that `write` adds to codes and scales. It is exact if no weight has a choice."""
         widest = {name: max(schemes, key=self.bits) for name, schemes in candidates.items()}
-        shards = self._shards(widest)
-        total_size = sum(sum(shard.values()) for shard in shards)
+        shards = [_merged(shard) for shard in self._shards(widest)]
+        size = len(self._config(candidates)) + len(_index(shards))
+        for shard in shards:
+            size += len(encode_header(make_header(shard), _METADATA)) + _size_of(shard)
 
-        shapes = {key: tuple(tensor.shape) for key, tensor in self._plain.items()}
-        for weight in self._layers.weights.values():
-            for module in weight.modules:
-                shapes |= {f"{module}.{suffix}": weight.shape[1:] for suffix in _SUFFIXES}
-        overhead = len(self._config(candidates)) + _header_size(shapes, total_size, len(shards))
-        if len(shards) > 1:
-            overhead += len(_index(dict.fromkeys(shapes, _shard_name(1, len(shards))), total_size))
-
-        modules = sum(len(weight.modules) for weight in self._layers.weights.values())
-        return overhead + _SHAPE_BYTES * modules + sum(tensor.nbytes for tensor in self._plain.values())
+        if any(len(schemes) > 1 for schemes in candidates.values()):
+            # Other schemes give a tensor other offsets in the header, perhaps with more digits.
+            digits = len(str(size))
+            for shard in shards:
+                offsets = [
+                    offset for entry in make_header(shard).values() for offset in entry["data_offsets"]
+                ]
+                size += sum(digits - len(str(offset)) for offset in offsets) + _MAX_PADDING
+        return size - sum(self.weight_size(name, scheme) for name, scheme in widest.items())
 
     def write(self, folder: Path, schemes: Mapping[str, str], rounded: Callable[[str], Rounded]) -> None:
         """Write the weights and the config. ``rounded`` is asked for each weight once."""
         shards = self._shards(schemes)
-        weight_map: dict[str, str] = {}
-        total_size = 0
         for number, shard in enumerate(shards, start=1):
-            tensors = {}
-            for name in shard:
-                if name in schemes:
-                    tensors |= self._pack(name, schemes[name], rounded(name))
-                else:
-                    tensors[name] = self._source.tensors[name].cpu()
-            file_name = _shard_name(number, len(shards))
-            save_weights(tensors, folder / file_name, _METADATA)
-            weight_map |= dict.fromkeys(tensors, file_name)
-            total_size += sum(tensor.nbytes for tensor in tensors.values())
+            header = make_header(_merged(shard))
+            with (folder / _shard_name(number, len(shards))).open("wb") as file:
+                data_start = file.write(encode_header(header, _METADATA))
+                for name in shard:
+                    if name in schemes:
+                        tensors = self._pack(name, schemes[name], rounded(name))
+                    else:
+                        tensors = {name: self._source.tensors[name]}
+                    for key, tensor in tensors.items():
+                        file.seek(data_start + header[key]["data_offsets"][0])
+                        file.write(bytes_of(tensor))
 
-        if len(shards) > 1:
-            (folder / _INDEX).write_bytes(_index(weight_map, total_size))
+        if index := _index([_merged(shard) for shard in shards]):
+            (folder / _INDEX).write_bytes(index)
         (folder / CONFIG).write_bytes(self._config({name: [scheme] for name, scheme in schemes.items()}))
 
     def _pack(self, name: str, scheme: str, rounded: Rounded) -> dict[str, Tensor]:
@@ -94,34 +97,45 @@ class FolderWriter:
         zero = 2 ** (bits - 1)  # its code
         is_zero = rounded.scales == 0
         scales = rounded.scales.masked_fill(is_zero, 1).flatten(0, 1)  # loaders divide by them
-        codes = (
-            rounded.codes.view(*is_zero.shape, -1).masked_fill(is_zero[..., None], zero).view(len(scales), -1)
-        )
+        codes = rounded.codes.view(*is_zero.shape, -1).masked_fill(is_zero[..., None], zero)
+        codes = codes.view(len(scales), -1)
 
         tensors = {}
         for module, rows in self._layers.weights[name].modules.items():
             integers = (codes[rows].short() - zero).to(torch.int8)
             tensors[f"{module}.weight_packed"] = pack_to_int32(integers, bits)
-            tensors[f"{module}.weight_scale"] = scales[rows].to(self._source.dtype, copy=True)
-            tensors[f"{module}.weight_shape"] = torch.tensor(integers.shape, device="cpu")
+            tensors[f"{module}.weight_scale"] = scales[rows].to(self._source.dtype)
+            tensors[f"{module}.weight_shape"] = torch.tensor(integers.shape, dtype=torch.int64, device="cpu")
         return tensors
 
-    def _shards(self, schemes: Mapping[str, str]) -> list[dict[str, int]]:
-        """The contents of each file: keys of plain tensors and names of weights, with their bytes."""
-        sizes = {key: tensor.nbytes for key, tensor in self._plain.items()}
-        for name, scheme in schemes.items():
-            sizes[name] = self.weight_size(name, scheme) + _SHAPE_BYTES * len(
-                self._layers.weights[name].modules
+    def _packed_shapes(self, name: str, scheme: str) -> _Shapes:
+        """What `_pack` will give."""
+        weight = self._layers.weights[name]
+        words = weight.shape[2] * SCHEME_BITS[scheme] // 32
+        groups = weight.shape[2] // self._layers.group_size
+        shapes = {}
+        for module, rows in weight.modules.items():
+            height = rows.stop - rows.start
+            shapes[f"{module}.weight_packed"] = torch.empty(height, words, dtype=torch.int32, device="meta")
+            shapes[f"{module}.weight_scale"] = torch.empty(
+                height, groups, dtype=self._source.dtype, device="meta"
             )
+            shapes[f"{module}.weight_shape"] = torch.empty(2, dtype=torch.int64, device="meta")
+        return shapes
 
-        shards: list[dict[str, int]] = []
+    def _shards(self, schemes: Mapping[str, str]) -> list[dict[str, _Shapes]]:
+        """The contents of each file, under the keys of plain tensors and the names of weights."""
+        contents = {key: {key: tensor} for key, tensor in self._plain.items()}
+        contents |= {name: self._packed_shapes(name, schemes[name]) for name in self._layers.weights}
+
+        shards: list[dict[str, _Shapes]] = []
         room = -1
-        for name, size in sizes.items():
-            if size > room:
+        for name, shapes in contents.items():
+            if _size_of(shapes) > room:
                 shards.append({})
                 room = SHARD_BYTES
-            shards[-1][name] = size
-            room -= size
+            shards[-1][name] = shapes
+            room -= _size_of(shapes)
         return shards
 
     def _config(self, schemes: Mapping[str, Collection[str]]) -> bytes:
@@ -129,23 +143,27 @@ class FolderWriter:
         return _as_json({**self._source.config, "quantization_config": quantization})
 
 
+def _merged(shard: Mapping[str, _Shapes]) -> _Shapes:
+    return {key: tensor for shapes in shard.values() for key, tensor in shapes.items()}
+
+
+def _size_of(shapes: _Shapes) -> int:
+    return sum(tensor.nbytes for tensor in shapes.values())
+
+
 def _shard_name(number: int, count: int) -> str:
     return "model.safetensors" if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
 
 
-def _index(weight_map: Mapping[str, str], total_size: int) -> bytes:
-    return _as_json({"metadata": {"total_size": total_size}, "weight_map": weight_map})
+def _index(shards: Sequence[_Shapes]) -> bytes:
+    """The file that lists each tensor's shard. A single shard has none."""
+    if len(shards) == 1:
+        return b""
+    files = {
+        key: _shard_name(number, len(shards)) for number, shard in enumerate(shards, start=1) for key in shard
+    }
+    return _as_json({"metadata": {"total_size": sum(map(_size_of, shards))}, "weight_map": files})
 
 
 def _as_json(contents: Mapping[str, object]) -> bytes:
     return (json.dumps(contents, indent=2, sort_keys=True) + "\n").encode()
-
-
-def _header_size(shapes: Mapping[str, Sequence[int]], total_size: int, files: int) -> int:
-    """The most bytes that the headers of the safetensors files take: JSON, after its length, and padded."""
-    entries = {
-        key: {"dtype": "F8_E4M3", "shape": shape, "data_offsets": [total_size, total_size]}
-        for key, shape in shapes.items()
-    }
-    per_file = 8 + len(json.dumps({"__metadata__": _METADATA})) + 7
-    return len(json.dumps(entries, separators=(",", ":"))) + files * per_file

@@ -108,7 +108,7 @@ def test_the_matrix_and_the_optimizer_sum_over_the_vectors_of_an_example():
     expected = sum(j.T @ sliced(MOMENTS[family], h) @ j for j, h in zip(slopes, output.detach(), strict=True))
     info = im.energetic(model, inputs, family, distance=JOINT, structure="dense", estimator=im.Exact())
     assert oracle.distance(info.to_dense(), expected / 2) < 1e-10
-    optimizer = im.optim.NaturalGradient(model, family, distance=JOINT)
+    optimizer = im.optim.NaturalGradient(model, family, distance=JOINT, structure="dense", reduction="sum")
     output.sum().backward()
     optimizer.observe(inputs)
     optimizer.step()

@@ -1,7 +1,6 @@
-"""With default settings: what a step may do, how a full batch is solved, and a mean over positions."""
+"""Exact steps with default settings: what one may do, how a full batch is solved, and a mean over positions."""
 
 import copy
-import warnings
 
 import pytest
 import torch
@@ -31,7 +30,7 @@ def largest_divergence(name, closure):
     torch.manual_seed(0)
     family, distribution, outputs = DISTRIBUTIONS[name]
     model, inputs = tasks.network(4, 32, 32, outputs)(), torch.randn(30, 16, 4) ** 3
-    optimizer = NaturalGradient(model, family)
+    optimizer = NaturalGradient(model, family, structure=None if closure else "kfac")
     teacher = nn.Linear(4, outputs)
     divergences = []
     for batch in inputs:
@@ -117,7 +116,10 @@ def characters(reduce, **options):
     """The parameters after two steps on passages of text."""
     torch.manual_seed(0)
     model, text = tasks.Transformer(), tasks.passages()[:32]
-    optimizer, inputs = NaturalGradient(model.double(), "categorical", **options), text[:, :-1]
+    optimizer, inputs = (
+        NaturalGradient(model.double(), "categorical", structure="kfac", **options),
+        text[:, :-1],
+    )
     for _ in range(2):
         step(
             optimizer, inputs, lambda: reduce(cross_entropy(model(inputs).mT, text[:, 1:], reduction="none"))
@@ -125,13 +127,23 @@ def characters(reduce, **options):
     return flat(model)
 
 
-def test_a_mean_over_positions_is_noticed_and_once_declared_trains_as_the_sum_does():
-    with pytest.warns(UserWarning, match="mean over each example's 32 positions") as caught:
+def test_a_mean_over_positions_trains_as_the_sum_does_and_one_of_them_must_be_named():
+    with pytest.raises(im.ArgumentError, match="32 positions"):
         characters(torch.mean)
-    assert [warning.filename.endswith("steps.py") for warning in caught] == [True]
-    with warnings.catch_warnings(action="error"):
-        summed = characters(lambda losses: losses.sum(1).mean())
-        torch.testing.assert_close(characters(torch.mean, reduction="mean"), summed)
+    summed = characters(lambda losses: losses.sum(1).mean(), reduction="sum")
+    torch.testing.assert_close(characters(torch.mean, reduction="mean"), summed)
+
+
+def test_a_line_search_needs_the_reduction_only_on_minibatches():
+    model, inputs = nn.Linear(3, 4).double(), torch.randn(2, 20, 3).double()
+    optimizer = NaturalGradient(model, "gaussian")
+
+    def fit(batch):
+        return step(optimizer, batch, lambda: mse_loss(model(batch), batch.sum(1, True).expand(-1, 4)), True)
+
+    assert [fit(inputs[0]) for _ in range(3)][-1] < 1e-2
+    with pytest.raises(im.ArgumentError, match="4 positions"):
+        fit(10 * inputs[1])
 
 
 def test_least_squares_with_known_spreads_reaches_distant_targets():

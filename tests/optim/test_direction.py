@@ -7,7 +7,7 @@ from torch import nn
 import infometric as im
 from infometric.core.structures import structures_with
 from infometric.optim import natural_direction
-from infometric.optim.preconditioners import preconditioner
+from infometric.optim.exact.preconditioners import preconditioner
 from tests import oracle
 
 

@@ -5,10 +5,8 @@ import math
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import infometric as im
 from infometric.distances import Ordinal
@@ -127,7 +125,7 @@ def test_the_units_of_a_distance_change_nothing():
 
 @pytest.mark.parametrize(("closure", "kept"), [(False, 0.9), (True, 0)])
 def test_the_running_average_and_several_batches_in_a_step(task, closure, kept):
-    optimizer = NaturalGradient(task.model, "categorical")
+    optimizer = NaturalGradient(task.model, "categorical", structure=None if closure else "dense")
     first = oracle.fisher(task.model, task.inputs[:4])
     step(optimizer, task.inputs[:4], task.loss, closure)
     second = oracle.fisher(task.model, task.inputs[4:12])
@@ -138,7 +136,7 @@ def test_the_running_average_and_several_batches_in_a_step(task, closure, kept):
 
 def test_kfac_is_the_default_for_larger_models_and_is_measured_ever_less_often():
     model, inputs = nn.Linear(100, 10), torch.randn(8, 100)
-    optimizer, metrics = NaturalGradient(model, "gaussian"), [None]
+    optimizer, metrics = NaturalGradient(model, "gaussian", max_divergence=0.5, reduction="sum"), [None]
     for _ in range(30):
         step(optimizer, inputs, lambda: model(inputs).square().sum(1).mean())
         metrics.append(optimizer.metric)
@@ -227,7 +225,7 @@ def test_a_trial_outside_the_loss_domain_is_shortened():
 @pytest.mark.parametrize("closure", [False, True])
 @pytest.mark.parametrize("fault", ["gradient", "batch"])
 def test_a_non_finite_step_is_refused_and_leaves_no_trace(task, fault, closure):
-    optimizer = NaturalGradient(task.model, "categorical")
+    optimizer = NaturalGradient(task.model, "categorical", structure=None if closure else "dense")
     task.train(optimizer, range(2), closure)
     twin, untouched = copy.deepcopy((task, optimizer))
     inputs, factor = (task.inputs * torch.nan, 1) if fault == "batch" else (task.inputs, torch.inf)
@@ -319,7 +317,9 @@ def test_misuse_is_refused(task):
         "backward": optimizer.step,
         "observe": lambda: optimizer.step(closure_of(optimizer, task.loss)),
         "Return the mean loss": lambda: optimizer.step(lambda: task.loss().backward()),
-        "single group": lambda: optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]}),
+        "not a parameter of the model": lambda: optimizer.add_param_group(
+            {"params": [nn.Parameter(torch.ones(1))]}
+        ),
         "another structure": lambda: optimizer.load_state_dict(other.state_dict()),
         "distance": lambda: ordered.load_state_dict(shuffled.state_dict()),
         "torch.nn.Module": lambda: NaturalGradient(task.model.parameters(), "categorical"),
@@ -328,18 +328,3 @@ def test_misuse_is_refused(task):
     for reason, misuse in misuses.items():
         with pytest.raises(im.ArgumentError, match=reason):
             misuse()
-
-
-def test_data_parallel_training_is_refused_over_several_ranks(task):
-    def build(ranks):
-        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-        try:
-            return NaturalGradient(nn.parallel.DistributedDataParallel(task.model), "categorical")
-        finally:
-            dist.destroy_process_group()
-
-    before = task.loss()
-    task.train(build(ranks=1), range(3))
-    assert task.loss() < before
-    with pytest.raises(im.ArgumentError, match="one process"):
-        build(ranks=2)

@@ -168,6 +168,31 @@ def foreach_mul(tensors: list[Tensor], factors: list[float]) -> list[Tensor]:
     return list(torch._foreach_mul(tensors, factors))
 
 
+def foreach_copy_(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Copy each source to its target, with launches shared as in `foreach_add_`."""
+    torch._foreach_copy_(targets, sources)
+
+
+def foreach_add_scaled_(targets: list[Tensor], terms: list[Tensor], factor: float) -> None:
+    """Add each term, times ``factor``, to its target in place. The lists may be empty."""
+    if targets:
+        torch._foreach_add_(targets, terms, alpha=factor)
+
+
+class NoticesGradScaler:
+    """A base of an optimizer that must know of the steps which ``GradScaler`` skips without calling it."""
+
+    def before_scaled_step(self) -> None:
+        """Is called when ``GradScaler.step`` is about to take a step, or to skip it."""
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        # The scaler asks this in each of its steps. True would leave the unscaling to the optimizer, and
+        # Lightning could then no longer clip gradients, nor accelerate report a skipped step.
+        self.before_scaled_step()
+        return False
+
+
 def is_fused_weight_norm(func: object) -> bool:
     """Whether a function that a ``TorchFunctionMode`` sees is the fused kernel of weight normalisation."""
     if "weight_norm" not in getattr(func, "__name__", ""):

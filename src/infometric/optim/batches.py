@@ -5,25 +5,79 @@ two outputs at a position: the KL divergence, or the squared energy distance.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import torch
 
-from infometric.core.errors import NonFiniteError
+from infometric.core.errors import ArgumentError, NonFiniteError
 from infometric.engine.engine import Engine
 from infometric.estimators.positions import Positions
 from infometric.geometry.factors import Geometry
+from infometric.model.batches import copy_to
+
+
+@dataclass
+class Observations:
+    """Copies of the batches that the next step will use.
+
+    Attributes:
+        batches: Those observed since the last step; if there are none, those of the last step.
+        are_used: Whether a step has had them, so that the next batch replaces them.
+        are_fixed: Whether a line search is under way, whose calls of the closure must not add to them.
+    """
+
+    batches: list[Any] = field(default_factory=list)
+    are_used: bool = False
+    are_fixed: bool = False
+
+    def add(self, batch: Any) -> None:
+        """Keep a copy of a batch."""
+        if self.are_fixed:
+            return
+        if self.are_used:
+            self.batches = []
+            self.are_used = False
+        self.batches.append(copy_to(batch, device=None))
+
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        """The context of a step. However that ends, it has used the batches."""
+        try:
+            yield
+        finally:
+            self.are_used = True
+            self.are_fixed = False
+
+    def once(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        """A step's closure, of which only the first call may observe batches."""
+
+        def call() -> Any:
+            loss = closure()
+            self.are_fixed = True
+            return loss
+
+        return call
 
 
 @dataclass
 class ObservedBatches:
-    """One step's batches, with the model's outputs on them before the step."""
+    """One step's batches, as the user gave them, with the model's outputs on them before the step."""
 
     engine: Engine
-    batches: Sequence[Any]
+    given: Sequence[Any]
+
+    @cached_property
+    def batches(self) -> list[Any]:
+        """The batches in the form that the model runs on."""
+        if not self.given:
+            raise ArgumentError(
+                "There is no batch to measure the metric on.\nCall observe(batch) before step()."
+            )
+        return [part for batch in self.given for part in self.engine.runner.prepare(batch)]
 
     @cached_property
     def outputs(self) -> list[Positions]:

@@ -8,6 +8,7 @@ region* if its divergence is within a bound.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,11 +20,12 @@ from infometric.core.numerics import to_float64
 from infometric.core.random import global_states, with_global_states
 from infometric.engine.engine import Engine
 from infometric.metric.checks import require_finite
+from infometric.optim.groups import NO_GRADIENT, UNCHANGED, Groups, GroupSettings
+from infometric.optim.replicas import Replicas
 
 _MAX_TRIALS = 20  # for one line search, and also for shrinking a step into the trust region
 _ARMIJO_FRACTION = 1e-4  # a step must lower the loss by this fraction of what its slope predicts
 _LENGTH_TOLERANCE = 0.15  # the line search stops within this relative distance of its parabola's minimum
-_UNCHANGED = "The parameters were left as they were."
 
 
 class StepOutcome(NamedTuple):
@@ -55,9 +57,12 @@ class ParameterUpdate:
         gradient: The gradient of the loss and the penalty, as one flat vector over all parameters.
     """
 
-    def __init__(self, engine: Engine, weight_decay: float, closure: Callable[[], Any] | None) -> None:
+    def __init__(
+        self, engine: Engine, groups: Groups, closure: Callable[[], Any] | None, replicas: Replicas
+    ) -> None:
         self._layout = engine.layout
-        self._weight_decay = weight_decay
+        self._settings = {name: GroupSettings.of(group) for group in groups for name in group["param_names"]}
+        self._replicas = replicas
         self._closure = closure
 
         self.closure_result: Any = None
@@ -70,11 +75,11 @@ class ParameterUpdate:
             name: parameter for name, parameter in engine.parameters.items() if parameter.grad is not None
         }
         if not self._parameters:
-            raise ArgumentError(
-                "No parameter has a gradient.\nCall loss.backward() first, or in the closure."
-            )
-        gradients = {name: self._gradient_of(parameter) for name, parameter in engine.parameters.items()}
-        self.gradient = require_finite(self._layout.flatten(gradients), "The gradient", _UNCHANGED)
+            raise ArgumentError(NO_GRADIENT)
+        gradients = {
+            name: self._gradient_of(name, parameter) for name, parameter in engine.parameters.items()
+        }
+        self.gradient = require_finite(self._layout.flatten(gradients), "The gradient", UNCHANGED)
         self._start = {name: parameter.clone() for name, parameter in self._parameters.items()}
         self._direction: dict[str, Tensor] = {}
 
@@ -83,7 +88,7 @@ class ParameterUpdate:
         if closure is not None:
             self.loss = self._penalised_loss(self.closure_result)
             if not math.isfinite(self.loss):
-                raise NonFiniteError(f"The closure's loss is {self.loss}.\n{_UNCHANGED}")
+                raise NonFiniteError(f"The closure's loss is {self.loss}.\n{UNCHANGED}")
             is_tensor = isinstance(self.closure_result, Tensor)
             dtype = self.closure_result.dtype if is_tensor else self._layout.dtype
             self.loss_rounding = 4 * torch.finfo(dtype).eps * abs(self.loss)
@@ -93,12 +98,28 @@ class ParameterUpdate:
         """Whether the loss can be evaluated again, which a line search needs."""
         return self._closure is not None
 
+    def direction_by(self, solve: Callable[[Tensor], Tensor]) -> Tensor:
+        """The flat direction for the gradient, with each group's share scaled by its rate over the largest.
+
+        Half of that scaling comes before the solve and half after, so that the direction still descends.
+        """
+        rates = {name: settings.lr for name, settings in self._settings.items()}
+        largest = max(rates.values())
+        if min(rates.values()) == largest:
+            return solve(self.gradient)
+
+        roots = torch.empty_like(self.gradient)
+        for name, span in self._layout.spans.items():
+            roots[span] = math.sqrt(rates[name] / largest)
+        return roots * solve(roots * self.gradient)
+
     def set_direction(self, direction: Tensor) -> float:
         """Set the flat direction to subtract from the parameters, and return its slope."""
+        direction = self._layout.cast(direction)
         self._direction = self._layout.unflatten(direction)
         slope = float(self.gradient @ direction)
         if not math.isfinite(slope):
-            raise NonFiniteError(f"The step is NaN or infinite. {_UNCHANGED}\nUse more damping, or float64.")
+            raise NonFiniteError(f"The step is NaN or infinite. {UNCHANGED}\nUse more damping, or float64.")
         return slope
 
     def apply(self, slope: float, max_length: float, divergence_ratio: Callable[[], float]) -> StepOutcome:
@@ -123,7 +144,7 @@ class ParameterUpdate:
                     loss = math.nan
                 if not self._move_to(length):
                     raise NonFiniteError(
-                        f"The step would overflow a parameter. {_UNCHANGED}\nUse a smaller lr."
+                        f"The step would overflow a parameter. {UNCHANGED}\nUse a smaller lr."
                     )
 
                 ratio = divergence_ratio() if length else 0.0
@@ -206,13 +227,13 @@ class ParameterUpdate:
         torch.clear_autocast_cache()  # or a closure under the caller's autocast would see the old weights
         return True
 
-    def _gradient_of(self, parameter: Tensor) -> Tensor:
+    def _gradient_of(self, name: str, parameter: Tensor) -> Tensor:
         """A parameter's dense gradient, with that of weight decay; zeros if it has no gradient."""
         if parameter.grad is None:
             return self._layout.cast(torch.zeros_like(parameter))
         gradient = self._layout.cast(parameter.grad.to_dense())
-        if self._weight_decay:
-            return gradient + self._weight_decay * self._layout.cast(parameter)
+        if weight_decay := self._settings[name].weight_decay:
+            return gradient + weight_decay * self._layout.cast(parameter)
         return gradient
 
     def _penalised_loss(self, closure_result: Any) -> float:
@@ -224,8 +245,9 @@ class ParameterUpdate:
                 f"The closure returned {closure_result!r:.60}.\nReturn the mean loss, one number."
             )
 
-        loss = float(closure_result)
-        if not self._weight_decay:
-            return loss
-        squared_norm = sum(float(to_float64(values).square().sum()) for values in self._parameters.values())
-        return loss + self._weight_decay / 2 * squared_norm
+        squared_norms: dict[float, float] = defaultdict(float)  # by weight decay
+        for name, values in self._parameters.items():
+            if weight_decay := self._settings[name].weight_decay:
+                squared_norms[weight_decay] += float(to_float64(values).square().sum())
+        penalty = sum(weight_decay / 2 * squared_norm for weight_decay, squared_norm in squared_norms.items())
+        return self._replicas.mean(float(closure_result)) + penalty

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from infometric.estimators.probe import Exact, Probe
 from infometric.geometry.factors import Geometry
 from infometric.optim.batches import ObservedBatches
-from infometric.optim.hyperparameters import structure_defaults
+from infometric.optim.exact.hyperparameters import structure_defaults
 
 # The most parameters for which the default structure is dense. At the minibatch limit the dense matrix costs
 # about as little as K-FAC. At the full-batch limit it costs a few hundred gradients, for any batch size.

@@ -20,9 +20,9 @@ from infometric.geometry.factors import Geometry
 from infometric.metric.base import Metric
 from infometric.metric.solvers import Operator, SolveError
 from infometric.optim.direction import mean_eigenvalue
-from infometric.optim.exact_solve import RowAccumulator
-from infometric.optim.measurement import MeasurementPlan
-from infometric.optim.preconditioners import preconditioner
+from infometric.optim.exact.measurement import MeasurementPlan
+from infometric.optim.exact.preconditioners import preconditioner
+from infometric.optim.exact.solve import RowAccumulator
 from infometric.run.source import Source
 from infometric.run.sweeps import Run, accumulator_of
 from infometric.schedules.base import StepWithGraph

@@ -11,7 +11,7 @@ from infometric.metric.blocks import Block, DenseBlock, eigh_float64
 from infometric.metric.kronecker import KroneckerBlock
 from infometric.metric.lowrank import LowRankBlock
 from infometric.metric.solvers import ConjugateGradients, Operator
-from infometric.optim.exact_solve import invert_dense, invert_low_rank
+from infometric.optim.exact.solve import invert_dense, invert_low_rank
 
 # A step with a matrix-free metric stops its solve at this relative residual, or after this many products.
 _CG_TOLERANCE = 1e-3

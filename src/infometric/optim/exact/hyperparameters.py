@@ -1,4 +1,4 @@
-"""The hyperparameters of `NaturalGradient`: their defaults, and the checks of the user's values.
+"""The hyperparameters of exact steps: their defaults, and the checks of the user's values.
 
 A step subtracts a multiple of the *direction* ``(G + damping Id)^-1 gradient``. The *metric* ``G``, such as
 the Fisher matrix, is measured on batches of data. Its *structure* is the form in which it is stored, such as
@@ -19,8 +19,8 @@ from typing import Any, Self
 from infometric.core.errors import ArgumentError, check_choice, check_count
 from infometric.core.structures import STRUCTURES, OptimizerDefaults, structures_with
 from infometric.metric.checks import as_nonnegative
+from infometric.optim.groups import DEFAULT_LR, Groups, GroupSettings, check_shared_settings
 
-DEFAULT_LR = 0.1
 _DEFAULT_AVERAGING = 0.9
 _DEFAULT_INITIAL_DAMPING = 1e-3
 
@@ -58,20 +58,23 @@ class Hyperparameters:
     averaging: float
     refresh: int
 
+    def max_length(self, is_full_batch: bool) -> float:
+        """The longest step, as a multiple of the direction."""
+        return self.full_batch_lr if is_full_batch else self.lr
+
     @classmethod
-    def from_group(
-        cls, group: Mapping[str, Any], structure: str, parameter_count: int, has_closure: bool
-    ) -> Self:
-        """Read a parameter group, which schedulers and users may change between steps.
+    def from_groups(cls, groups: Groups, structure: str, parameter_count: int, has_closure: bool) -> Self:
+        """Read the parameter groups. Of their rates and weight decays, this keeps the largest.
 
         The defaults depend on the metric's ``structure``, on whether the step has a closure, and on
         ``parameter_count``, the number of elements of all trained parameters.
         """
         defaults = structure_defaults(structure)
 
-        lr = as_nonnegative("lr", group["lr"])
-        is_scheduled = "initial_lr" in group or lr != DEFAULT_LR  # a torch scheduler adds that key
-        has_default_lr = group["default_lr"] and not is_scheduled  # the key is True if no lr was given
+        check_shared_settings(groups)
+        group = groups[0]
+        settings = [GroupSettings.of(each) for each in groups]
+        lr = max(each.lr for each in settings)
 
         damping = group["relative_damping"]
         if damping is not None and as_nonnegative("relative_damping", damping) == 0:
@@ -89,14 +92,19 @@ class Hyperparameters:
         averaging, refresh = _averaging_and_refresh(group, structure, has_closure)
         return cls(
             lr=lr,
-            full_batch_lr=math.inf if has_default_lr else lr,
+            full_batch_lr=math.inf if all(map(_has_default_lr, groups)) else lr,
             minibatch_damping=float(damping or default_damping),
             initial_damping=float(damping or _DEFAULT_INITIAL_DAMPING),
             max_divergence=None if divergence is None else float(divergence),
-            weight_decay=as_nonnegative("weight_decay", group["weight_decay"]),
+            weight_decay=max(each.weight_decay for each in settings),
             averaging=averaging,
             refresh=refresh,
         )
+
+
+def _has_default_lr(group: Mapping[str, Any]) -> bool:
+    is_scheduled = "initial_lr" in group or group["lr"] != DEFAULT_LR  # a torch scheduler adds that key
+    return bool(group["default_lr"]) and not is_scheduled  # the key is True if no lr was given
 
 
 def _averaging_and_refresh(group: Mapping[str, Any], structure: str, has_closure: bool) -> tuple[float, int]:

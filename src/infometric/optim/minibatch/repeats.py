@@ -1,0 +1,65 @@
+"""Estimate how many examples the training set has, from how often observed ones come again.
+
+This is the capture-recapture method of Schnabel (1938). An example is known by a hash of its tensors, so data
+that is fresh or augmented every time counts as endless.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from infometric.core.random import keyed_generator
+from infometric.model.batches import tensors_in
+
+_MAX_REMEMBERED = 2**14
+_MIN_RECAPTURES = 3  # fewer may be duplicates in the data
+
+
+@dataclass
+class Repeats:
+    """The examples of the measured batches.
+
+    Attributes:
+        hashes: Those of the examples that are remembered.
+        pairs: How many pairs of a new and a remembered example have been compared.
+        recaptures: How many of the pairs were equal.
+    """
+
+    hashes: set[int] = field(default_factory=set)
+    pairs: int = 0
+    recaptures: int = 0
+
+    @property
+    def population(self) -> float:
+        """The estimated number of distinct examples; infinite until some have come again."""
+        return self.pairs / self.recaptures if self.recaptures >= _MIN_RECAPTURES else math.inf
+
+    def add(self, hashes: set[int]) -> None:
+        """Compare a batch's examples with the earlier ones, and remember them."""
+        self.pairs += len(hashes) * len(self.hashes)
+        self.recaptures += len(hashes & self.hashes)
+        if len(self.hashes) < _MAX_REMEMBERED:
+            self.hashes |= hashes
+
+    def state_dict(self) -> dict[str, Any]:
+        """The fields as plain values."""
+        return vars(self) | {"hashes": sorted(self.hashes)}
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any]) -> "Repeats":
+        """Restore the result of `state_dict`."""
+        return cls(set(state["hashes"]), state["pairs"], state["recaptures"])
+
+
+def hash_examples(batch: Any, examples: int) -> set[int]:
+    """A hash of each example, over the tensors that have the examples on their first axis."""
+    hashes = []
+    for number, tensor in enumerate(tensors_in(batch)):
+        if tensor.shape[:1] == (examples,) and tensor.numel() and tensor.layout == torch.strided:
+            bits = tensor.detach().reshape(examples, -1).float().contiguous().view(torch.int32)
+            generator = keyed_generator(bits.device, number)
+            factors = torch.randint(2**31, bits.shape[1:], generator=generator, device=bits.device)
+            hashes.append((bits * factors).sum(1).cpu())  # integers, which wrap and do not round
+    return set(torch.stack(hashes).sum(0).tolist()) if hashes else set()

@@ -1,0 +1,205 @@
+"""One sample of the metric: a forward pass, and one backward pass of a random probe.
+
+For each linear map, that gives *rows*: its input and the gradient at its output, at each place where it is
+applied. The metric's block for the map is about the Kronecker product of the two sides' Gram matrices.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from infometric.core.graph import Node, op_name, operands, reverse_topological
+from infometric.core.numerics import RESCALE
+from infometric.core.random import keyed_generator
+from infometric.engine.engine import Engine, Evaluation
+from infometric.engine.gradients import Gradient
+from infometric.engine.linear_maps import (
+    LinearMap,
+    find_biases,
+    flatten_to_rows,
+    linear_for_shapes,
+    linear_map_of,
+    linear_slices,
+)
+from infometric.estimators.probe import Probe
+from infometric.estimators.tally import Tally
+from infometric.geometry.factors import Geometry
+from infometric.metric.checks import require_finite
+from infometric.optim.minibatch.repeats import hash_examples
+from infometric.schedules.base import StepWithGraph
+
+_ROWS_PER_FEATURE = 8  # more rows than this tell little more about a factor
+_MIN_ROWS = 1024
+
+# The operations through which the model's output is still a linear function of a layer's.
+_LINEAR_OPERATIONS = {
+    *("Add", "Sub", "Mul", "Div", "Sum", "Mean", "Cat", "Stack", "Select", "Slice", "Expand", "Clone"),
+    *("Alias", "ToCopy", "View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "T", "Transpose"),
+    "Permute",
+}
+
+
+class Rows(NamedTuple):
+    """N rows of one map, scaled so that their Gram matrices are its factors.
+
+    Attributes:
+        outputs: The gradients at the output, ``(N, outputs)``.
+        inputs: The inputs ``(N, inputs)``, with a constant last column if the map has a bias.
+    """
+
+    outputs: Tensor
+    inputs: Tensor
+
+
+@dataclass
+class Sample:
+    """What the passes over one batch have shown.
+
+    Attributes:
+        maps: The linear maps, each with the number of places at which the batch applied it.
+        rows: The rows of each map.
+        heads: The weights of the maps whose outputs are the model's, but for linear operations.
+        outputs: The model's outputs at the positions that count, ``(N, *event)``.
+        examples: The number of examples.
+        hashes: A hash of each example.
+        operations: The number of operations in autograd's graph.
+        reruns: How many examples had to be run alone, for parameters without a rule.
+    """
+
+    maps: dict[LinearMap, int] = field(default_factory=dict)
+    rows: dict[LinearMap, Rows] = field(default_factory=dict)
+    heads: set[str] = field(default_factory=set)
+    outputs: Tensor = field(default_factory=lambda: torch.empty(0, device="cpu"))
+    examples: int = 0
+    hashes: set[int] = field(default_factory=set)
+    operations: int = 0
+    reruns: int = 0
+
+
+def take_sample(
+    engine: Engine, geometry: Geometry, batch: Any, key: Sequence[int], known: Collection[LinearMap] | None
+) -> Sample:
+    """Sample the metric on a prepared batch. The result is empty if none of its positions counts.
+
+    Args:
+        engine: The model.
+        geometry: Gives the metric's matrix in output space.
+        batch: The batch.
+        key: Selects the probe.
+        known: The maps to sample. With None, they are found.
+    """
+    sample = Sample()
+    if engine.runner.is_empty(batch):
+        return sample
+
+    with engine.eval_context():
+        evaluation = Evaluation(engine, batch)
+        generator = keyed_generator(evaluation.output.values.device, *key)
+        step = StepWithGraph.of(evaluation, geometry, generator, Tally())
+        if not step.positions.counts.any():
+            return sample
+
+        def consume(examples: slice, gradients: dict[str, Gradient]) -> None:
+            if examples.start:  # a slice is long enough to stand for the batch
+                return
+            for layer in _find_maps(engine, gradients) if known is None else known:
+                weight = gradients.get(layer.names[0])
+                if (
+                    weight is not None
+                    and _is_plain_map(weight)
+                    and linear_map_of(weight, layer.names) == layer
+                ):
+                    _add_rows(sample, layer, weight, examples.stop, step.examples, engine)
+
+        (probe,) = Probe(1).directions(step).iterator
+        evaluation.pull_back([probe.vector], consume, grouping="factors")
+
+        plan = evaluation.check_and_plan()
+        root = evaluation.output.values.grad_fn
+        sample.outputs = step.positions.at(step.positions.rows)
+        sample.examples = step.examples
+        sample.hashes = hash_examples(batch, step.examples)
+        sample.operations = sum(1 for _ in reverse_topological(root)) if root else 0
+        if plan.general or not all(site.direct for site in plan.sites):
+            sample.reruns = step.examples
+        if root:
+            weights = {layer.names[0] for layer in sample.maps}
+            weights_at: dict[Node, set[str]] = defaultdict(set)
+            for site in plan.sites:
+                weights_at[site.use.node] |= site.sources & weights
+            sample.heads = _heads_behind(root, weights_at)
+
+    if sample.rows:
+        norms = [side.norm() for rows in sample.rows.values() for side in rows]
+        require_finite(torch.stack(norms).square(), "The metric", RESCALE)
+    return sample
+
+
+def _is_plain_map(gradient: Gradient) -> bool:
+    """Whether a weight is one matrix, and not a table, a stack of experts or a grouped convolution."""
+    linear = linear_for_shapes(gradient)
+    return linear is not None and linear.grad_output.shape[2] == 1
+
+
+def _find_maps(engine: Engine, gradients: Mapping[str, Gradient]) -> list[LinearMap]:
+    """The plain linear maps among some gradients, each with its bias."""
+    maps = {}
+    for name, gradient in gradients.items():
+        if _is_plain_map(gradient) and (layer := linear_map_of(gradient, (name,))):
+            maps[name] = layer
+
+    siblings = engine.layout.by_module()
+    candidates = {}
+    for name, layer in maps.items():
+        others = [other for other in siblings[name.rpartition(".")[0]] if other in gradients.keys() - maps]
+        candidates[name] = [other for other in others if engine.parameters[other].numel() == layer.outputs]
+
+    taken = set()
+    for weight, bias in sorted(find_biases(candidates, gradients)):
+        if bias not in taken and not maps[weight].has_bias:
+            maps[weight] = maps[weight].with_bias(bias)
+            taken.add(bias)
+    return list(maps.values())
+
+
+def _add_rows(
+    sample: Sample, layer: LinearMap, gradient: Gradient, examples: int, batch_size: int, engine: Engine
+) -> None:
+    """Add a map's rows from the gradients of some ``examples``, using no more of those than it needs."""
+    first = linear_for_shapes(gradient)
+    assert first is not None
+    places = first.grad_output.shape[3]  # in one example
+    wanted = max(_MIN_ROWS, _ROWS_PER_FEATURE * max(layer.outputs, layer.inputs))
+    examples = min(examples, max(8, wanted // places))
+
+    parts = [linear for _, linear in linear_slices(gradient.select(slice(0, examples)), examples)]
+    outputs = engine.layout.cast(torch.cat([flatten_to_rows(part.grad_output)[0] for part in parts]))
+    inputs = engine.layout.cast(torch.cat([flatten_to_rows(part.input)[0] for part in parts]))
+    if layer.has_bias:
+        inputs = torch.nn.functional.pad(inputs, (0, 1), value=1.0)
+
+    # A place that no gradient reaches, such as padding, does not count.
+    counts = outputs.any(1, keepdim=True)
+    inputs = inputs.where(counts, 0) * counts.sum().clamp_min(1).rsqrt()
+    sample.rows[layer] = Rows(outputs * examples**-0.5, inputs)
+    sample.maps[layer] = batch_size * places
+
+
+def _heads_behind(root: Node, weights_at: Mapping[Node, set[str]]) -> set[str]:
+    """The weights that are reached from the output's node through linear operations alone."""
+    heads: set[str] = set()
+    pending = [root]
+    seen = {root}
+    while pending:
+        node = pending.pop()
+        if weights := weights_at.get(node):
+            heads |= weights
+        elif op_name(node) in _LINEAR_OPERATIONS:
+            sources = {source for source, _ in operands(node).values()} - seen
+            seen |= sources
+            pending += sources
+    return heads

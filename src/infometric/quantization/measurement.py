@@ -1,25 +1,20 @@
-"""Measure the real KL divergence of a quantized model from the original, on held-out text.
-
-The model is never changed, and no second copy is made. Instead, each operation that is about to use a
-quantized parameter gets the quantized values in its place.
-"""
+"""Measure the real KL divergence of a quantized model from the original, on held-out text."""
 
 import logging
 import math
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
+from infometric.core.errors import NonFiniteError
 from infometric.core.numerics import upcast
-from infometric.engine.engine import Engine
 from infometric.geometry.families.discrete import Categorical
+from infometric.model.runner import ModelRunner
 from infometric.quantization.result import Measurement, QuantizationResult
+from infometric.quantization.substitution import Substitution, has_half_precision
 from infometric.run.progress import progress_bar
 from infometric.run.weights.on_demand import weights_on_demand
 
@@ -28,9 +23,7 @@ logger = logging.getLogger(__name__)
 #: For each quantized parameter, a function from its original values to new ones, of any dtype and device.
 QuantizedWeights = Mapping[str, Callable[[Tensor], Tensor]]
 
-_CACHE_BYTES = 2**31  # of each variant's dequantized weights
 _LOGITS_AT_ONCE = 2**22
-_VIEWS = ("T", "mT", "data")  # the attributes of a tensor that have its values
 
 
 class Comparison(NamedTuple):
@@ -68,35 +61,69 @@ class Comparison(NamedTuple):
 def measure_kl(
     model: nn.Module, batches: Sequence[Any], variants: Sequence[QuantizedWeights], progress: bool | None
 ) -> list[Measurement]:
-    """The KL per scored token from a language model to each of some quantized variants of it."""
+    """The KL per scored token from a language model to each of some quantized variants of it.
+
+    A model of half precision runs in float32 if it can. Otherwise the rounding of its activations counts too,
+    and that may exceed the KL of a fine type.
+    """
+    if any(map(has_half_precision, model.parameters())):
+        try:
+            return _measure(model, batches, variants, progress, in_float32=True)
+        except Exception as error:  # such as from a kernel for half precision, or for lack of memory
+            logger.info(
+                f"The model does not run in float32 ({type(error).__name__}), so the measured KL includes "
+                "the rounding of its activations."
+            )
+    return _measure(model, batches, variants, progress, in_float32=False)
+
+
+def _measure(
+    model: nn.Module,
+    batches: Sequence[Any],
+    variants: Sequence[QuantizedWeights],
+    progress: bool | None,
+    *,
+    in_float32: bool,
+) -> list[Measurement]:
     totals = []  # for each batch, (variants, examples)
     counts = []
-    with weights_on_demand(model), torch.no_grad(), progress_bar(len(batches), progress) as advance:
-        engine = Engine(model, Categorical(), list(variants[0]))
-        runner = engine.runner
-        substitutions = [_Substitution(model, weights) for weights in variants]
-        with runner.eval_context({}):
-            for batch in _prepared(batches, runner.prepare, advance):
-                original = runner(batch)
-                scored = original.mask
-                if scored is None:
-                    scored = original.values.new_ones(original.values.shape[:2], dtype=torch.bool)
-                divergences = []
-                for substitution in substitutions:
-                    with substitution.within_forward():
-                        logits = runner.rerun(batch)
-                    divergences.append(_divergence(original.values, logits).where(scored, 0).sum(1))
-                totals.append(torch.stack(divergences).cpu().double())
-                counts.append(scored.sum(1).cpu())
-    return [_mean_per_token(by_example, torch.cat(counts)) for by_example in torch.cat(totals, 1)]
+    runner = ModelRunner(model, None, Categorical())
+    with weights_on_demand(model), runner.eval_context({}), progress_bar(len(batches), progress) as advance:
+        original, *others = (
+            Substitution(model, weights, in_float32=in_float32) for weights in ({}, *variants)
+        )
+        for batch in batches:
+            for prepared in runner.prepare(batch):
+                divergences, scored = _compare_on(prepared, runner, original, others)
+                totals.append(divergences)
+                counts.append(scored)
+            advance()
+
+    measurements = [_mean_per_token(by_example, torch.cat(counts)) for by_example in torch.cat(totals, 1)]
+    if all(measurement.kl == math.inf for measurement in measurements):
+        raise NonFiniteError(
+            "The KL on the held-out examples is NaN or infinite, however the model is rounded.\n"
+            "Check that the model's outputs are finite on all of the data."
+        )
+    return measurements
 
 
-def _prepared(
-    batches: Iterable[Any], prepare: Callable[[Any], Iterable[Any]], advance: Callable[[], None]
-) -> Iterator[Any]:
-    for batch in batches:
-        yield from prepare(batch)
-        advance()
+def _compare_on(
+    batch: Any, runner: ModelRunner, original: Substitution, variants: Sequence[Substitution]
+) -> tuple[Tensor, Tensor]:
+    """Each example's KL, ``(variants, B)``, summed over its scored tokens; and their number, ``(B,)``."""
+    with original.within_forward():
+        output = runner(batch)
+    scored = output.mask
+    if scored is None:
+        scored = output.values.new_ones(output.values.shape[:2], dtype=torch.bool)
+
+    totals = []
+    for variant in variants:
+        with variant.within_forward():
+            divergences = _divergence(output.values, runner.rerun(batch))
+        totals.append(divergences.where(scored, 0).sum(1))
+    return torch.stack(totals).cpu().double(), scored.sum(1).cpu()
 
 
 def _divergence(logits: Tensor, other_logits: Tensor) -> Tensor:
@@ -107,7 +134,7 @@ def _divergence(logits: Tensor, other_logits: Tensor) -> Tensor:
         log_p = upcast(first).log_softmax(-1)
         log_q = upcast(second).log_softmax(-1)
         p = log_p.exp()
-        pieces.append((p * (log_p - log_q)).where(p > 0, 0).sum(-1))
+        pieces.append((p * (log_p - log_q)).masked_fill(p == 0, 0).sum(-1))
     return torch.cat(pieces, 1)
 
 
@@ -122,56 +149,3 @@ def _mean_per_token(totals: Tensor, counts: Tensor) -> Measurement:
         return Measurement(mean, None, tokens)
     residuals = totals - mean * counts
     return Measurement(mean, float(residuals.norm()) / tokens * math.sqrt(examples / (examples - 1)), tokens)
-
-
-class _Substitution(TorchFunctionMode):
-    """Hands quantized values to every operation that is given one of the parameters.
-
-    Hooks on modules would miss a weight that is used outside its module, as Mamba's are.
-    """
-
-    def __init__(self, model: nn.Module, weights: QuantizedWeights) -> None:
-        super().__init__()
-        self._model = model
-        self._quantize = {id(model.get_parameter(name)): function for name, function in weights.items()}
-        self._recent: OrderedDict[int, Tensor] = OrderedDict()
-
-    @contextmanager
-    def within_forward(self) -> Iterator[None]:
-        """Substitute only while the model runs, and not in the checks around it."""
-        with ExitStack() as hooks, ExitStack() as mode:
-            enter = self._model.register_forward_pre_hook(lambda *_: mode.enter_context(self) and None)
-            leave = self._model.register_forward_hook(lambda *_: mode.close(), always_call=True)
-            hooks.callback(enter.remove)
-            hooks.callback(leave.remove)
-            yield
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if not _needs_values(func):
-            return func(*args, **kwargs)
-        return func(*self._replace(args), **{key: self._replace(value) for key, value in kwargs.items()})
-
-    def _replace(self, value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(self._replace, value))
-        if id(value) not in self._quantize or 0 in value.stride():  # an offloaded weight that is not loaded
-            return value
-
-        key = id(value)
-        if key not in self._recent:
-            self._recent[key] = self._quantize[key](value.detach()).to(value).view_as(value)
-            while len(self._recent) > 2 and sum(t.nbytes for t in self._recent.values()) > _CACHE_BYTES:
-                self._recent.popitem(last=False)
-        self._recent.move_to_end(key)
-        return self._recent[key]
-
-
-def _needs_values(func: Callable[..., Any]) -> bool:
-    """False for setting a tensor's attribute, and for reading one such as its dtype."""
-    name = getattr(func, "__name__", "")
-    if name == "__get__":
-        return getattr(func, "__self__").__name__ in _VIEWS  # noqa: B009
-    return name != "__set__"

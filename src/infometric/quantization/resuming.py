@@ -1,5 +1,7 @@
 """Keep the results of finished steps on the disk, so that a run which is killed can go on where it was."""
 
+import logging
+import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -12,6 +14,9 @@ from infometric.core.files import FileError, clear_leftovers, explaining_write_e
 from infometric.core.tensor_files import open_tensors, write_tensors
 from infometric.run.identity import digest
 
+logger = logging.getLogger(__name__)
+
+_MAX_STEM = 240  # bytes; with its suffix, a name may have 255
 _STEP_FILE = re.compile(r"step-[0-9a-f]{16}\.safetensors")
 
 
@@ -59,13 +64,29 @@ class SavedSteps:
 
 @contextmanager
 def folder_for_steps(output: Path) -> Iterator[Path]:
-    """The folder of an output's `SavedSteps`. It is cleared once the run has succeeded or been refused."""
+    """The folder of an output's `SavedSteps`, which is cleared once the run has succeeded.
+
+    A run that is refused removes the folder if it has made it, but never an earlier run's. Any other failure,
+    such as a full disk, keeps it.
+    """
     target = real_path(output)
-    folder = target.with_name(f"{target.name}.checkpoint")
+    stem = os.fsencode(target.name)[:_MAX_STEM].decode(errors="ignore")
+    folder = target.with_name(f"{stem}.checkpoint")
+    is_new = not os.path.lexists(folder)
+    if not is_new and not folder.is_dir():
+        raise FileError(
+            f"{folder} is needed as a folder for the finished steps, and is something else.\n"
+            "Move it away, or give the output another name."
+        )
+
     try:
         yield folder
-    except InfometricError:
-        _clear(folder)
+    except BaseException as error:
+        is_refusal = isinstance(error, InfometricError) and not isinstance(error, FileError)
+        if is_new and is_refusal:
+            _clear(folder)
+        elif any(folder.glob("step-*")):
+            logger.info(f"The finished steps are kept in {folder}. The same run will resume after them.")
         raise
     _clear(folder)
 

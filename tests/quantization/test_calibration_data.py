@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -17,6 +18,50 @@ def test_the_sample_covers_all_of_the_data():
     rows = torch.cat([batch["input_ids"][:, 0] for batch in batches])
     assert (rows + 100).div(4000).long().bincount().tolist() == [10, 10, 10]
     assert not batches.has_all_examples
+
+
+def numbered(lengths, token_budget, seed=0):
+    """Batches of examples whose tokens are their own numbers, with some held out."""
+
+    def collate(records, counts):
+        sizes = torch.tensor([lengths[record.row - 1] for record in records])
+        mask = torch.arange(int(sizes.max())) < sizes[:, None]
+        ids = torch.tensor([record.row - 1 for record in records])[:, None].expand_as(mask)
+        return {"input_ids": ids, "attention_mask": mask.long()}
+
+    data = PreparedData(open_data(["a text"] * len(lengths)), collate)
+    return CalibrationBatches(data, token_budget, 16, None, hold_out=np.random.default_rng(seed))
+
+
+def numbers(batches):
+    return sorted(number for batch in batches for number in batch["input_ids"][:, 0].tolist())
+
+
+def test_held_out_examples_come_from_all_over_and_are_in_neither_fold():
+    batches = numbered([50] * 900, token_budget=2000)
+    held_out = numbers(batches.held_out)
+    assert np.ptp(np.bincount(np.array(held_out) // 300)) <= 2
+    assert 0.3 < np.mean(np.array(held_out) % 2) < 0.7
+
+    training, validation = map(numbers, batches.folds())
+    assert len(training) > len(validation) > 0
+    assert sorted(training + validation) == numbers(batches)
+    assert len(set(training + validation + held_out)) == batches.examples + len(held_out)
+    assert numbers(numbered([50] * 900, token_budget=2000, seed=1).held_out) != held_out
+
+
+@pytest.mark.parametrize(("lengths", "count"), [([9], 0), ([9, 1, 1], 0), ([1, 9, 1, 9], 1), ([9] * 3, 1)])
+def test_little_data_keeps_something_to_predict_on_both_sides(lengths, count):
+    batches = numbered(lengths, token_budget=None)
+    assert [lengths[number] for number in numbers(batches.held_out)] == [9] * count
+    assert batches.tokens == 8 * (lengths.count(9) - count)
+    assert batches.has_all_examples
+
+
+def test_long_held_out_examples_are_cut():
+    held_out = numbered([20_000] * 40, token_budget=None).held_out
+    assert len(numbers(held_out)) > 1
+    assert sum(batch["input_ids"].numel() for batch in held_out) < 20_000
 
 
 def sample(records, token_budget):

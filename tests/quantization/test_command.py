@@ -18,7 +18,9 @@ import transformers
 import infometric as im
 from infometric.core.files import temporary_beside
 from infometric.quantization import calibration
+from infometric.quantization.formats.gguf import rerounding
 from infometric.quantization.measurement import measure_kl
+from infometric.quantization.rounding import round_tensor
 from tests.quantization.conversion import convert, laid_out
 from tests.quantization.models import FAMILIES, build, save, tokenizer
 
@@ -147,6 +149,41 @@ def test_llama_perplexity_agrees_where_the_file_stores_a_tied_head_apart(command
     assert summary["measured_kl"] == pytest.approx(kl, rel=0.2)
     command("fisher model texts.txt --structure margins")
     assert "treats as tied" in command.error(f"{QUICK} --fisher fisher.safetensors")
+
+
+def test_plain_rounding_is_written_if_feedback_measures_worse(command, held_out, monkeypatch):
+    save(model := build("qwen", num_hidden_layers=1))
+
+    def too_large(*arguments):
+        rounded = round_tensor(*arguments)
+        return rounded._replace(scales=1.25 * rounded.scales)
+
+    monkeypatch.setattr(rerounding, "round_tensor", too_large)
+    summary = command.json(f"{QUICK} --save-fisher fisher.safetensors")
+    assert not summary["error_feedback"]
+    assert "rounded plainly" in summary["notes"][-1]
+    assert summary["measured_kl"] == pytest.approx(real_kl(model, held_out, "out.gguf"), rel=1e-3)
+
+    plain = command.json(f"{QUICK} --fisher fisher.safetensors -o plain.gguf")
+    assert Path("out.gguf").read_bytes() == Path("plain.gguf").read_bytes()
+    for key in ("size", "types", "predicted_kl"):
+        assert summary[key] == plain[key]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("free", "places"), [(10**9, "cuda"), (900_000, "cpu, cuda:0, cuda:1"), (100, "cpu")]
+)
+def test_a_model_on_gpus_is_measured_with_its_head_apart(command, held_out, monkeypatch, free, places):
+    model = build("qwen")
+    save(model, change=lambda tensors: tensors | {"output.weight": tensors["token_embd.weight"]})
+    monkeypatch.setattr("infometric.hf.placement.free_memory", lambda device: free)
+    summary = command.json(f"{QUICK} --max-examples 8 --save-fisher fisher.safetensors")
+    assert im.load("fisher.safetensors").provenance.settings["device"] == places
+
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
+    assert summary["measured_kl"] == pytest.approx(real_kl(model, held_out, "out.gguf"), rel=1e-2)
+    assert summary["measured_kl"] < summary["plain"]["kl"]
 
 
 def test_the_two_files_give_the_same_model_within_the_size_or_the_bits(command):

@@ -7,6 +7,7 @@ bootstrap resamples. The Kronecker factors for error feedback come later, a grou
 
 import copy
 import logging
+import math
 import os
 from collections.abc import Iterator, Sequence, Sized
 from contextlib import ExitStack, contextmanager
@@ -30,8 +31,10 @@ from infometric.hf.ties import fold_adapter
 from infometric.metric.base import Metric, uncertainty_of
 from infometric.metric.block_diagonal import load
 from infometric.metric.margins import RowsAndColumns, as_stack
+from infometric.model.eval_context import unwrap
 from infometric.quantization.calibration_data import CalibrationBatches, pool_size
 from infometric.quantization.factor_steps import FactorSteps
+from infometric.quantization.factors import BUDGET, plan_factors
 from infometric.quantization.measurement import Comparison, QuantizedWeights, measure_kl
 from infometric.quantization.request import TOKENS_PER_BATCH, QuantizeRequest
 from infometric.quantization.resuming import SavedSteps, folder_for_steps
@@ -112,6 +115,7 @@ class Calibrator:
 
         data_options = self._data_options()
         workload = load_workload(request.model, data_options, data_options.open())
+        workload = replace(workload, model=unwrap(workload.model))
         _check_weights_in_memory(workload.model, request.model.name)
         self.rounded_to = torch.float16
         if hasattr(workload.model, "peft_config"):
@@ -147,7 +151,7 @@ class Calibrator:
             return
 
         with ExitStack() as stack:
-            folder = stack.enter_context(folder_for_steps(request.output))
+            folder = stack.enter_context(folder_for_steps(next(iter(request.files.values()))))
             if self._device.type == "cuda" and not request.model.is_loaded:
                 stack.enter_context(torch.cuda.device(self._device))
             saved = SavedSteps(folder, self._identity(parameters))
@@ -219,7 +223,9 @@ class Calibrator:
         request = self._request
         batches = self._batches
         workload = replace(self._workload, model_options=replace(request.model, params=parameters))
-        placement = place(workload, batches, self._device)
+        if not request.model.is_loaded:
+            _forget_broken_ties(self.model)
+        placement = place(workload, batches, self._device, sum_bytes=self._factor_bytes(parameters))
         if saved.has("Fisher"):
             logger.info(f"Resuming with the Fisher in {saved.folder}.")
             return load(saved.path("Fisher"))
@@ -251,6 +257,14 @@ class Calibrator:
         info.save(saved.new_file("Fisher"), overwrite=True)
         return info
 
+    def _factor_bytes(self, parameters: Sequence[str]) -> float:
+        """The memory that the Kronecker factors will take at once, for each element of the parameters."""
+        if not self._batches.held_out:
+            return 0
+        plans = plan_factors(self.model, parameters).values()
+        elements = sum(math.prod(plan.shape) for plan in plans)
+        return min(BUDGET, sum(plan.bytes for plan in plans)) / elements
+
     def _log_sample(self) -> None:
         batches = self._batches
         examples = format_count(batches.examples, "example")
@@ -277,6 +291,16 @@ def _check_weights_in_memory(model: nn.Module, model_name: str) -> None:
                 f"{model_name} has no values for {name}: it is offloaded, or on the meta device.\n"
                 "Give the model's name or folder in place of the loaded model."
             )
+
+
+def _forget_broken_ties(model: nn.Module) -> None:
+    """Strike the ties that have been undone from those that a model declares. Offloading would redo them."""
+    for module in model.modules():
+        weights = dict(module.named_parameters(remove_duplicate=False))
+        declared = vars(module).get("all_tied_weights_keys") or {}
+        for name, original in list(declared.items()):
+            if weights.get(name) is not weights.get(original):
+                del declared[name]
 
 
 def _has_bfloat16_base(model: nn.Module) -> bool:

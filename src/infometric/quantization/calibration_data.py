@@ -4,6 +4,7 @@ import logging
 import math
 from bisect import bisect
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ _TOLERATED_EXCESS = 1.25  # of the budget, up to which all examples stay whole
 _MIN_SHARE = 64  # scored tokens
 
 _HELD_OUT_TOKENS = 4096
+_HELD_OUT_PER_BATCH = 2048  # tokens. No graph is kept, and each batch has a large model dequantized anew.
 _MIN_HELD_OUT = 8  # examples, for a standard error
 _MAX_HELD_OUT_SHARE = 0.25  # of the examples
 
@@ -76,7 +78,8 @@ class CalibrationBatches:
         held_out_rows = set() if hold_out is None else _rows_to_hold_out(pool, hold_out)
         held_out = [pool[row] for row in sorted(held_out_rows)]
         held_out_share = _equal_share([example.scored_tokens for example in held_out], _HELD_OUT_TOKENS)
-        self.held_out = _collated(held_out, data.collate, batch_size, held_out_share)
+        held_out = [_tokenize(example.record, data.collate, held_out_share) for example in held_out]
+        self.held_out = _collated(held_out, data.collate, batch_size, held_out_share, _HELD_OUT_PER_BATCH)
 
         pool = [example for row, example in enumerate(pool) if row not in held_out_rows]
         sample = _evenly_spaced(pool, token_budget, min_examples)
@@ -132,13 +135,18 @@ def _rows_to_hold_out(pool: list[_TokenizedExample], rng: np.random.Generator) -
         return set()
     wanted = math.ceil(_HELD_OUT_TOKENS * len(rows) / sum(pool[row].scored_tokens for row in rows))
     count = min(max(wanted, _MIN_HELD_OUT), max(1, int(_MAX_HELD_OUT_SHARE * len(rows))))
-    return {int(rng.choice(stretch)) for stretch in np.array_split(rows, count)}
+    borders = [*_spread(len(rows), count), len(rows)]
+    return {rows[rng.integers(start, stop)] for start, stop in pairwise(borders)}
 
 
 def _collated(
-    examples: list[_TokenizedExample], collate: Collate, batch_size: int | None, share: int | None
+    examples: list[_TokenizedExample],
+    collate: Collate,
+    batch_size: int | None,
+    share: int | None,
+    batch_tokens: int = TOKENS_PER_BATCH,
 ) -> list[Any]:
-    batches = _batch_by_length(examples, batch_size)
+    batches = _batch_by_length(examples, batch_size, batch_tokens)
     return [_end_after(collate(records, ExampleCounts()), share) for records in batches]
 
 
@@ -208,13 +216,15 @@ def _spread(total: int, count: int) -> list[int]:
     return indices
 
 
-def _batch_by_length(examples: list[_TokenizedExample], batch_size: int | None) -> list[list[Record]]:
+def _batch_by_length(
+    examples: list[_TokenizedExample], batch_size: int | None, batch_tokens: int = TOKENS_PER_BATCH
+) -> list[list[Record]]:
     longest_first = sorted(examples, key=lambda example: example.length, reverse=True)
     batches = []
     start = 0
     while start < len(longest_first):
         padded_length = max(longest_first[start].length, 1)
-        size = batch_size or max(TOKENS_PER_BATCH // padded_length, 1)
+        size = batch_size or max(batch_tokens // padded_length, 1)
         batches.append([example.record for example in longest_first[start : start + size]])
         start += size
     return batches

@@ -1,0 +1,1 @@
+"""`infometric quantize` against llama.cpp's own recipes, auto-round, GPTQ and an earlier release."""

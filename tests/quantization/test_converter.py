@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -101,6 +102,17 @@ def test_an_adapter_is_merged_and_a_loaded_model_is_left_as_it_was():
     assert model.config.to_dict() == before
     with pytest.raises(im.ArgumentError, match="Pass tokenizer="):
         run(model)
+
+
+@pytest.mark.skipif(not shutil.which("llama-quantize"), reason="needs llama.cpp")
+def test_the_command_goes_from_a_models_folder_to_the_file(command):
+    save(build("qwen"))
+    Path("script.py").write_text("import shutil, sys; shutil.move('f16.gguf', sys.argv[3])")
+    summary = command.json(
+        "quantize model texts.txt --converter script.py --like Q4_0 --types Q4_0 -o out.gguf"
+    )
+    assert summary["size"] == os.path.getsize("out.gguf")
+    assert sorted(os.listdir()) == ["model", "out.gguf", "scratch", "script.py", "texts.txt"]
 
 
 def test_a_saved_model_keeps_its_sentencepiece_file_and_its_added_tokens():

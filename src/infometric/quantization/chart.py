@@ -42,8 +42,8 @@ class KLChart:
         self.marks = marks
         sizes, kls = zip(*curve, *((mark.size, mark.kl) for mark in marks), strict=True)
         margin = _SIZE_MARGIN * max(max(sizes) - min(sizes), max(sizes) / 10)
-        self._min_size = min(sizes) - margin
-        self._max_size = max(sizes) + margin
+        self._min_size: float = min(sizes) - margin
+        self._max_size: float = max(sizes) + margin
 
         exponents = [math.log10(kl) for kl in kls if 0 < kl < math.inf]
         self._high = math.floor(max(exponents, default=0)) + 1

@@ -140,9 +140,14 @@ class GroupSearch:
         mean_levels = _weighted_sums(levels, shares)
         centred = levels - mean_levels
         covariances = _weighted_sums(centred, shares * (groups - mean_weight))
-        scales = _divide(covariances, _weighted_sums(centred.square_(), shares))
-        scales = _storable(scales, grid.scales, units[..., :1])
-        return scales, _storable(mean_weight[:, None] - scales * mean_levels, grid.offsets, units[..., 1:])
+        variances = _weighted_sums(centred.square_(), shares)
+        scales = _storable(_divide(covariances, variances), grid.scales, units[..., :1])
+        offsets = _storable(mean_weight[:, None] - scales * mean_levels, grid.offsets, units[..., 1:])
+
+        # The offset may be far from the one that the scale was fitted to, as for a group of positive weights.
+        products = covariances + mean_levels * (mean_weight[:, None] - offsets)
+        scales = _divide(products, variances + mean_levels.square())
+        return _storable(scales, grid.scales, units[..., :1]), offsets
 
     def _nearest(self, positions: Tensor) -> Tensor:
         """The nearest levels. This overwrites ``positions``."""

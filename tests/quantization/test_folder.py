@@ -265,6 +265,17 @@ def test_what_cannot_be_written_is_refused(family, keywords, message):
     assert not os.listdir()
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("free", [10**9, 100])
+def test_a_model_may_run_on_a_gpu_or_be_offloaded_from_it(monkeypatch, free):
+    model = build("experts", num_hidden_layers=1)
+    save(model)
+    monkeypatch.setattr("infometric.hf.placement.free_memory", lambda device: free)
+    result = im.quantize("model", TEXTS, "out", bits=6)
+    assert 0 < result.measured_kl < 0.1
+    assert_quantizes(model, load("out"), result.types)
+
+
 def test_the_measured_kl_is_that_of_the_folder_and_a_saved_fisher_measures_nothing():
     model = build("llama")
     keywords = {"scheme": "W4A16", "tokenizer": tokenizer()}

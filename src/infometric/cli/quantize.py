@@ -33,8 +33,13 @@ from infometric.quantization.arguments import (
     parse_size,
     parse_types,
 )
-from infometric.quantization.formats.gguf.llama_quantize import PROGRAM_NAME
-from infometric.quantization.request import DEFAULT_TOKENS, MAX_BITS, TOKENS_PER_BATCH, QuantizeRequest
+from infometric.quantization.request import (
+    DEFAULT_QUANTIZER,
+    DEFAULT_TOKENS,
+    MAX_BITS,
+    TOKENS_PER_BATCH,
+    QuantizeRequest,
+)
 from infometric.quantization.result import Prediction, QuantizationResult, format_kl, format_size
 
 # Options of `input_options` that this command lacks, because the model is always a causal language model.
@@ -101,7 +106,7 @@ _UNUSED_OPTIONS = ("head", "family", "params", "mask_rate")
 )
 @click.option(
     "--llama-quantize",
-    default=PROGRAM_NAME,
+    default=DEFAULT_QUANTIZER,
     metavar="PROGRAM",
     help="llama.cpp's quantizer, or the folder that holds it.",
 )

@@ -22,8 +22,8 @@ from infometric.quantization.arguments import (
     parse_size,
     parse_types,
 )
-from infometric.quantization.formats.gguf.llama_quantize import PROGRAM_NAME, find_program
-from infometric.quantization.request import QuantizeRequest
+from infometric.quantization.formats.gguf.llama_quantize import find_program
+from infometric.quantization.request import DEFAULT_QUANTIZER, QuantizeRequest
 from infometric.quantization.result import QuantizationResult
 
 
@@ -47,7 +47,7 @@ def quantize(
     files_only: bool = False,
     report: PathLike | None = None,
     overwrite: bool = False,
-    llama_quantize: PathLike = PROGRAM_NAME,
+    llama_quantize: PathLike = DEFAULT_QUANTIZER,
     text_column: str | Sequence[str] = (),
     answer_column: str | None = None,
     all_tokens: bool = False,

@@ -13,11 +13,11 @@ from infometric.core.wording import PYTHON, Option, Phrase, Vocabulary
 from infometric.hf.input_files import loaded_files, model_files
 from infometric.hf.options import DataOptions, ModelOptions
 from infometric.quantization.arguments import TypeOverride, is_number_between
-from infometric.quantization.formats.gguf.llama_quantize import PROGRAM_NAME
 
 if TYPE_CHECKING:
     from infometric.metric.base import Metric
 
+DEFAULT_QUANTIZER = "llama-quantize"
 DEFAULT_TOKENS = 2**13
 TOKENS_PER_BATCH = 512  # unless the user gives a batch size
 MAX_BITS = 64
@@ -119,7 +119,7 @@ class QuantizeRequest:
             )
 
     def _check_folder_options(self) -> None:
-        given = {"files_only": self.files_only, "llama_quantize": self.llama_quantize != PROGRAM_NAME}
+        given = {"files_only": self.files_only, "llama_quantize": self.llama_quantize != DEFAULT_QUANTIZER}
         for name in filter(given.get, given):
             raise ArgumentError(
                 Phrase(

@@ -91,7 +91,7 @@ def find_layers(source: Source) -> Layers:
 
     weights = {name: _weight(source, name, parameter) for name, parameter in parameters.items()}
     obstacles = _obstacles(source.model, weights)
-    left_out = defaultdict(list)
+    left_out = defaultdict[str, list[str]](list)
     for group, names in list(groups.items()):
         if obstacle := next(filter(None, map(obstacles.get, names)), None):
             if group == EXPERTS:
@@ -138,13 +138,14 @@ def _group_of(name: str, parameter: Tensor) -> str:
 def _weight(source: Source, name: str, parameter: Tensor) -> Weight:
     """A weight with the layers that it is stored as: none, if it is not stored as linear layers."""
     shape = as_stack(name, parameter.shape)
-    if name not in source.experts:
+    parts = source.experts.get(name)
+    if parts is None:
         key = source.keys.get(name, "")
-        return Weight(
-            shape, {key.removesuffix(".weight"): slice(0, shape[1])} if key.endswith(".weight") else {}
-        )
+        is_linear = source.has(key) and key.endswith(".weight")
+        return Weight(shape, {key.removesuffix(".weight"): slice(0, shape[1])} if is_linear else {})
 
-    parts = source.experts[name]
+    if not all(map(source.has, parts)):
+        return Weight(shape, {})
     if len(parts) == 1:
         parts = _as_separate_experts(source.model, name, stored_as=next(iter(parts)))
     modules = {}

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
 
 from infometric.core.errors import ArgumentError, ModelError
 from infometric.hf.options import ModelOptions
@@ -51,9 +51,8 @@ def check_source(options: ModelOptions) -> None:
         )
 
     config = getattr(model, "config", None)
-    if any(
-        getattr(part, "quantization_config", None) for part in (config, getattr(config, "text_config", None))
-    ):
+    configs = (config, getattr(config, "text_config", None))
+    if any(getattr(part, "quantization_config", None) for part in configs):
         raise ModelError(f"{options.name} is quantized already.\nGive the model that it was made from.")
 
 
@@ -71,7 +70,7 @@ class Source:
         tensors: The tensors under their keys in the folder. A tied weight is there once.
         keys: The key of each parameter that is stored as it is loaded, neither split nor rearranged.
         unloaded: The keys of the tensors that the model has no use for.
-        experts: How each stack of experts is stored, as the keys of its parts.
+        experts: How each stack of experts is stored, as the `row_numbers` of its parts by their keys.
     """
 
     def __init__(self, undo: ExitStack, options: ModelOptions, model: Any) -> None:
@@ -101,7 +100,12 @@ class Source:
         self._loaded = {key: tensor.detach() for key, tensor in loaded.items() if not self._is_copied(key)}
         self.tensors = LazyTensors(dict.fromkeys([*loaded, *self.unloaded]), self._tensor)
 
+    def has(self, key: str) -> bool:
+        """Whether the model came with a key. If not, transformers has renamed it in a way it cannot undo."""
+        return self._saved is None or key in self._files
+
     def _config(self) -> dict[str, Any]:
+        config: dict[str, Any]
         if self._saved is None:
             config = json.loads(self.model.config.to_json_string())
             config["architectures"] = [type(self.model).__name__]
@@ -111,7 +115,7 @@ class Source:
         config.pop("torch_dtype", None)
         config["dtype"] = str(self.dtype).removeprefix("torch.")
 
-        text_config = config.get("text_config", config)
+        text_config = config.get("text_config") or config
         if self._has_adapter:
             text_config["vocab_size"] = self.model.config.get_text_config().vocab_size
         if has_broken_ties(self.model) or not self.model.get_expanded_tied_weights_keys(all_submodels=True):
@@ -147,7 +151,8 @@ class Source:
     def _layout(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         if self._saved is not None:
             return self._saved.stored_layout(self.model, state)
-        return revert_weight_conversion(self.model, dict(state))
+        layout: dict[str, Tensor] = revert_weight_conversion(self.model, dict(state))
+        return layout
 
     def _is_copied(self, key: str) -> bool:
         return key in self._files and not self._has_adapter
@@ -177,9 +182,8 @@ def is_stack(name: str, shape: Sequence[int]) -> bool:
 def row_numbers(stack: Tensor) -> Tensor:
     """A stand-in for a stack of matrices with two columns, both of which number all its rows."""
     matrices, rows, _ = stack.shape
-    return (
-        torch.arange(matrices * rows, dtype=torch.int32, device="cpu").view(matrices, rows, 1).repeat(1, 1, 2)
-    )
+    numbers = torch.arange(matrices * rows, dtype=torch.int32, device="cpu")
+    return numbers.view(matrices, rows, 1).repeat(1, 1, 2)
 
 
 def _without_tied_copies(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:

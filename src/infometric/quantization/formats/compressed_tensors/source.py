@@ -105,12 +105,9 @@ class Source:
         return self._saved is None or key in self._files
 
     def _config(self) -> dict[str, Any]:
-        config: dict[str, Any]
+        config = self._given_config()
         if self._saved is None:
-            config = json.loads(self.model.config.to_json_string())
             config["architectures"] = [type(self.model).__name__]
-        else:
-            config = json.loads((self._saved.folder / CONFIG).read_bytes())
         config.pop("transformers_weights", None)
         config.pop("torch_dtype", None)
         config["dtype"] = str(self.dtype).removeprefix("torch.")
@@ -120,6 +117,12 @@ class Source:
             text_config["vocab_size"] = self.model.config.get_text_config().vocab_size
         if has_broken_ties(self.model) or not self.model.get_expanded_tied_weights_keys(all_submodels=True):
             config["tie_word_embeddings"] = text_config["tie_word_embeddings"] = False
+        return config
+
+    def _given_config(self) -> dict[str, Any]:
+        saved = self._saved
+        text = self.model.config.to_json_string() if saved is None else (saved.folder / CONFIG).read_bytes()
+        config: dict[str, Any] = json.loads(text)
         return config
 
     def write_side_files(self, folder: Path) -> None:
@@ -168,7 +171,7 @@ class Source:
     def _default_dtype(self) -> torch.dtype:
         dtype: torch.dtype = self.model.dtype
         if self._saved is not None:
-            config = json.loads((self._saved.folder / CONFIG).read_bytes())
+            config = self._given_config()
             name = config.get("dtype") or config.get("torch_dtype")
             dtype = getattr(torch, name) if name else max(self._files.values(), key=Tensor.numel).dtype
         return dtype

@@ -11,8 +11,7 @@ from pathlib import Path
 
 from infometric.core.errors import ArgumentError, InfometricError
 from infometric.core.wording import Option, Phrase
-
-PROGRAM_NAME = "llama-quantize"
+from infometric.quantization.request import DEFAULT_QUANTIZER
 
 # The program needs a preset (a named mixture of types) even if it is told every tensor's type. This one gives
 # all tensors the same type. With a mixed preset, some builds ignore a requested type that equals the preset's
@@ -38,7 +37,7 @@ def find_program(name: str) -> str:
     """The absolute path of ``llama-quantize``, from a name on PATH, a path, or the folder that holds it."""
     path = None
     if Path(name).is_dir():
-        path = shutil.which(PROGRAM_NAME, path=name)
+        path = shutil.which(DEFAULT_QUANTIZER, path=name)
     if path is None:
         path = shutil.which(name)
     if path is None:

@@ -24,6 +24,8 @@ from benchmarks.quantization.texts import LENGTH, WINDOWS
 from benchmarks.quantization.workspace import size_of, timed
 from benchmarks.workloads import LLAMAS
 
+RANK = 32
+
 COLUMNS = {
     "weights": "Weights, GiB",
     "VmHWM": "Peak resident, GiB",
@@ -34,8 +36,15 @@ COLUMNS = {
 
 
 def save_model(shape, dtype, folder):
-    """Save a model whose tokenizer reads each number below the vocabulary's size as one token."""
-    llama(shape, "cpu").to(getattr(torch, dtype)).save_pretrained(folder)
+    """Save a model whose tokenizer reads each number below the vocabulary's size as one token.
+
+    Each matrix gets a strong part of low rank. Without one its factors would be noise, and be left unused.
+    """
+    model = llama(shape, "cpu").to(getattr(torch, dtype))
+    for weight in (parameter.detach() for parameter in model.parameters() if parameter.ndim == 2):
+        left, right = (torch.randn(size, RANK) for size in weight.shape)
+        weight.mul_(0.2).add_(left @ right.T, alpha=0.004 / RANK**0.5)
+    model.save_pretrained(folder)
     tokenizer = Tokenizer(models.WordLevel({str(word): word for word in range(shape.words)}, unk_token="0"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)

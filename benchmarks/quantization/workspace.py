@@ -93,10 +93,17 @@ class Workspace:
     def convert(self, output):
         if not self.converter:
             sys.exit("Name llama.cpp's convert_hf_to_gguf.py with --converter.")
-        from transformers import AutoModelForCausalLM, AutoTokenizer
+        from huggingface_hub import snapshot_download
+        from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-        # Saving anew drops the attention masks in GPT-2's checkpoint, which the converter refuses.
-        with TemporaryDirectory(dir=self.folder) as saved:
-            AutoModelForCausalLM.from_pretrained(self.model).save_pretrained(saved)
-            AutoTokenizer.from_pretrained(self.model).save_pretrained(saved)
-            run(sys.executable, self.converter, saved, "--outtype", "f16", "--outfile", output)
+        with TemporaryDirectory(dir=self.folder) as source:
+            if AutoConfig.from_pretrained(self.model).model_type == "gpt2":
+                # Saving anew drops the checkpoint's attention masks, which the converter refuses.
+                AutoModelForCausalLM.from_pretrained(self.model).save_pretrained(source)
+                AutoTokenizer.from_pretrained(self.model).save_pretrained(source)
+            elif Path(self.model).is_dir():
+                source = self.model
+            else:
+                patterns = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
+                source = snapshot_download(self.model, allow_patterns=patterns, ignore_patterns="*/*")
+            run(sys.executable, self.converter, source, "--outtype", "f16", "--outfile", output)

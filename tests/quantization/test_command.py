@@ -151,6 +151,13 @@ def test_llama_perplexity_agrees_where_the_file_stores_a_tied_head_apart(command
     assert "treats as tied" in command.error(f"{QUICK} --fisher fisher.safetensors")
 
 
+def test_changes_of_routing_are_measured_even_on_little_data(command):
+    examples = save(model := build("experts", num_hidden_layers=1, num_experts=8, num_experts_per_tok=2))
+    summary = command.json(QUICK)
+    assert real_kl(model, examples, "out.gguf") < 1.21 * summary["measured_kl"]
+    assert summary["measured_kl"] <= summary["plain"]["kl"]
+
+
 def test_plain_rounding_is_written_if_feedback_measures_worse(command, held_out, monkeypatch):
     save(model := build("qwen", num_hidden_layers=1))
 

@@ -54,7 +54,7 @@ def direct(model, weights):
     totals, counts = torch.stack(totals), torch.tensor(counts).double()
     kl = totals.sum() / counts.sum()
     stderr = (totals - kl * counts).std() / counts.mean() / math.sqrt(len(counts))
-    return {"kl": float(kl), "stderr": float(stderr), "tokens": int(counts.sum())}
+    return {"kl": float(kl), "stderr": float(stderr), "tokens": int(counts.sum()), "held_out": True}
 
 
 def mamba():
@@ -114,6 +114,21 @@ def test_a_model_that_insists_on_half_precision_is_measured_in_it(caplog):
         (measured,) = measure_kl(model, batches(), [weights], False)
     assert measured.kl == pytest.approx(expected["kl"], rel=0.02)
     assert "does not run in float32" in caplog.text
+
+
+def test_a_large_error_that_the_held_out_examples_miss_is_counted():
+    model = build("llama")
+    first, second = batches()
+    rare = next(token for token in second["input_ids"][0, 1:6] if token not in first["input_ids"])
+    weights = variant(model, 0.01)
+    weights["model.embed_tokens.weight"] = lambda weight: weight.index_fill(0, rare, 0.1)
+    on_both = direct(model, weights)
+
+    (lucky,) = measure_kl(model, [first], [weights], False, fitted=[second])
+    assert vars(lucky) == pytest.approx(on_both | {"held_out": False}, rel=1e-3)
+    (unlucky,) = measure_kl(model, [second], [weights], False, fitted=[first])
+    assert unlucky.kl > on_both["kl"]
+    assert [unlucky] == measure_kl(model, [second], [weights], False)
 
 
 def test_outputs_that_are_not_finite_do_not_pass_for_a_small_kl():

@@ -47,6 +47,7 @@ logger = logging.getLogger(__name__)
 _REPLICATES = 16
 _MIN_GROUPS = 8  # of examples; with fewer, the bootstrap says little
 _BOOTSTRAP_SAMPLES = 32
+_FEW_TOKENS = 1024  # held out; fewer may lack any of the rare tokens that have most of the KL
 
 
 @dataclass(frozen=True)
@@ -165,8 +166,10 @@ class Calibrator:
     def compare(self, with_feedback: QuantizedWeights, plain: QuantizedWeights) -> Comparison:
         """Measure the KL of the two ways to round, on the held-out examples."""
         logger.info("Measuring the KL on held-out examples ...")
+        batches = self._batches
+        fitted = list(batches) if batches.held_out_tokens < _FEW_TOKENS else []
         variants = [with_feedback, plain]
-        return Comparison(*measure_kl(self.model, self._batches.held_out, variants, self._request.progress))
+        return Comparison(*measure_kl(self.model, batches.held_out, variants, self._request.progress, fitted))
 
     def weight(self, name: str) -> Tensor:
         """A parameter's values, which are on the CPU if `calibrate` has had to offload them."""

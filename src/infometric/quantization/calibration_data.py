@@ -58,6 +58,7 @@ class CalibrationBatches:
 
     Attributes:
         held_out: The batches of those examples. There are none unless two examples have scored tokens.
+        held_out_tokens: The number of their scored tokens.
         examples: The number of examples in the sample.
         tokens: The number of their tokens that are scored, that is, whose prediction the Fisher covers.
         has_all_examples: Whether the sample and the held-out examples are the whole of ``data``.
@@ -79,6 +80,7 @@ class CalibrationBatches:
         held_out = [pool[row] for row in sorted(held_out_rows)]
         held_out_share = _equal_share([example.scored_tokens for example in held_out], _HELD_OUT_TOKENS)
         held_out = [_tokenize(example.record, data.collate, held_out_share) for example in held_out]
+        self.held_out_tokens = sum(example.scored_tokens for example in held_out)
         self.held_out = _collated(held_out, data.collate, batch_size, held_out_share, _HELD_OUT_PER_BATCH)
 
         pool = [example for row, example in enumerate(pool) if row not in held_out_rows]

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 QuantizedWeights = Mapping[str, Callable[[Tensor], Tensor]]
 
 _LOGITS_AT_ONCE = 2**22
+_TOLERATED_EXCESS = 1.2  # of the KL on all examples over that on the held-out ones
 
 
 class Comparison(NamedTuple):
@@ -48,6 +49,13 @@ class Comparison(NamedTuple):
             )
             logger.info(note)
             notes += (note,)
+        if not (self.with_feedback.held_out and self.plain.held_out):
+            note = (
+                "The few held-out examples have missed rare large errors, such as changes of routing. Where "
+                "they have, the measured KL is that on all examples. More data would make it more reliable."
+            )
+            logger.info(note)
+            notes += (note,)
         return replace(
             result,
             measured_kl=written.kl,
@@ -59,47 +67,28 @@ class Comparison(NamedTuple):
 
 
 def measure_kl(
-    model: nn.Module, batches: Sequence[Any], variants: Sequence[QuantizedWeights], progress: bool | None
+    model: nn.Module,
+    held_out: Sequence[Any],
+    variants: Sequence[QuantizedWeights],
+    progress: bool | None,
+    fitted: Sequence[Any] = (),
 ) -> list[Measurement]:
     """The KL per scored token from a language model to each of some quantized variants of it.
 
-    A model of half precision runs in float32 if it can. Otherwise the rounding of its activations counts too,
-    and that may exceed the KL of a fine type.
+    Args:
+        model: The original.
+        held_out: The batches to measure on.
+        variants: The weights of each.
+        progress: Whether to show a progress bar.
+        fitted: Batches that the rounding was fitted to. On them the KL can only be expected to be lower. So
+            if it is clearly higher, the held-out ones have been lucky, and it is measured on both.
     """
-    if any(map(has_half_precision, model.parameters())):
-        try:
-            return _measure(model, batches, variants, progress, in_float32=True)
-        except Exception as error:  # such as from a kernel for half precision, or for lack of memory
-            logger.info(
-                f"The model does not run in float32 ({type(error).__name__}), so the measured KL includes "
-                "the rounding of its activations."
-            )
-    return _measure(model, batches, variants, progress, in_float32=False)
-
-
-def _measure(
-    model: nn.Module,
-    batches: Sequence[Any],
-    variants: Sequence[QuantizedWeights],
-    progress: bool | None,
-    *,
-    in_float32: bool,
-) -> list[Measurement]:
-    totals = []  # for each batch, (variants, examples)
-    counts = []
-    runner = ModelRunner(model, None, Categorical())
-    with weights_on_demand(model), runner.eval_context({}), progress_bar(len(batches), progress) as advance:
-        original, *others = (
-            Substitution(model, weights, in_float32=in_float32) for weights in ({}, *variants)
-        )
-        for batch in batches:
-            for prepared in runner.prepare(batch):
-                divergences, scored = _compare_on(prepared, runner, original, others)
-                totals.append(divergences)
-                counts.append(scored)
-            advance()
-
-    measurements = [_mean_per_token(by_example, torch.cat(counts)) for by_example in torch.cat(totals, 1)]
+    sums = _sums_by_batch(model, [*held_out, *fitted], variants, progress)
+    on_held_out = _Sums.join(sums[: len(held_out)]).means()
+    measurements = [
+        replace(overall, held_out=False) if overall.kl > _TOLERATED_EXCESS * unseen.kl else unseen
+        for unseen, overall in zip(on_held_out, _Sums.join(sums).means(), strict=True)
+    ]
     if all(measurement.kl == math.inf for measurement in measurements):
         raise NonFiniteError(
             "The KL on the held-out examples is NaN or infinite, however the model is rounded.\n"
@@ -108,10 +97,58 @@ def _measure(
     return measurements
 
 
+class _Sums(NamedTuple):
+    """Each example's KL ``(variants, B)``, summed over its scored tokens; and their number ``(B,)``."""
+
+    totals: Tensor
+    counts: Tensor
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        return cls(*(torch.cat(tensors, -1) for tensors in zip(*parts, strict=True)))
+
+    def means(self) -> list[Measurement]:
+        return [_mean_per_token(totals, self.counts) for totals in self.totals]
+
+
+def _sums_by_batch(
+    model: nn.Module, batches: Sequence[Any], variants: Sequence[QuantizedWeights], progress: bool | None
+) -> list[_Sums]:
+    """Run the model in float32 if possible: in half precision, its noise may exceed a fine type's KL."""
+    if any(map(has_half_precision, model.parameters())):
+        try:
+            return _run(model, batches, variants, progress, in_float32=True)
+        except Exception as error:  # such as from a kernel for half precision, or for lack of memory
+            logger.info(
+                f"The model does not run in float32 ({type(error).__name__}), so the measured KL includes "
+                "the rounding of its activations."
+            )
+    return _run(model, batches, variants, progress, in_float32=False)
+
+
+def _run(
+    model: nn.Module,
+    batches: Sequence[Any],
+    variants: Sequence[QuantizedWeights],
+    progress: bool | None,
+    *,
+    in_float32: bool,
+) -> list[_Sums]:
+    sums = []
+    runner = ModelRunner(model, None, Categorical())
+    with weights_on_demand(model), runner.eval_context({}), progress_bar(len(batches), progress) as advance:
+        original = Substitution(model, {}, in_float32=in_float32)
+        quantized = [Substitution(model, weights, in_float32=in_float32) for weights in variants]
+        for batch in batches:
+            parts = [_compare_on(part, runner, original, quantized) for part in runner.prepare(batch)]
+            sums.append(_Sums.join(parts))
+            advance()
+    return sums
+
+
 def _compare_on(
     batch: Any, runner: ModelRunner, original: Substitution, variants: Sequence[Substitution]
-) -> tuple[Tensor, Tensor]:
-    """Each example's KL, ``(variants, B)``, summed over its scored tokens; and their number, ``(B,)``."""
+) -> _Sums:
     with original.within_forward():
         output = runner(batch)
     scored = output.mask
@@ -123,7 +160,7 @@ def _compare_on(
         with variant.within_forward():
             divergences = _divergence(output.values, runner.rerun(batch))
         totals.append(divergences.where(scored, 0).sum(1))
-    return torch.stack(totals).cpu().double(), scored.sum(1).cpu()
+    return _Sums(torch.stack(totals).cpu().double(), scored.sum(1).cpu())
 
 
 def _divergence(logits: Tensor, other_logits: Tensor) -> Tensor:

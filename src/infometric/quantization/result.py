@@ -46,11 +46,13 @@ class Measurement:
         kl: Its value.
         stderr: The standard error from having only those examples; None if there is only one.
         tokens: The number of their tokens that were scored.
+        held_out: False if the KL is that on all examples, as the few held-out ones had clearly less.
     """
 
     kl: float
     stderr: float | None
     tokens: int
+    held_out: bool = True
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,8 @@ class QuantizationResult(Prediction):
         predicted_kl: The KL divergence per token from the unquantized model, as the Fisher predicts it.
         predicted_kl_stderr: The standard error from having only this data, if it is known.
         measured_kl: The real KL divergence per token, on examples that were held out of the data. It is None
-            with ``files_only`` or ``fisher``, and if the data has only one example.
+            with ``files_only`` or ``fisher``, and if the data has only one example. If under 1,024 tokens
+            were held out and the KL on all examples is over 20% higher, it is that KL, and a note says so.
         measured_kl_stderr: Its standard error, if two examples or more were held out.
         plain: The ``kl``, ``stderr`` and ``tokens`` that were measured on the same examples for plain
             rounding, that is, for the types and codes that are best without error feedback.
@@ -149,7 +152,7 @@ class QuantizationResult(Prediction):
         sentences = []
         if self.plain and self.measured_kl is not None and self.error_feedback:
             kl = _less_or_more(self.measured_kl, self.plain.kl)
-            tokens = f"{self.plain.tokens:,} held-out tokens"
+            tokens = f"{self.plain.tokens:,} {'held-out tokens' if self.plain.held_out else 'tokens'}"
             sentences.append(f"Measured: {kl} KL than plain rounding, on {tokens}.")
         if self.preset:
             sentences.append(self._compare_with(self.preset))

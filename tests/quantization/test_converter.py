@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import peft
 import pytest
@@ -13,8 +14,7 @@ import transformers
 from transformers import dynamic_module_utils
 
 import infometric as im
-from infometric.hf.options import ModelOptions
-from infometric.quantization.formats.gguf import converter
+from infometric.quantization.formats.gguf import converter, pipeline
 from tests.quantization.conversion import convert
 from tests.quantization.models import build, save, tokenizer
 
@@ -37,14 +37,24 @@ def in_tmp_path(tmp_path, monkeypatch):
     Path("scratch").mkdir()
 
 
-def run(model, fault="", **options):
+class ConvertedError(Exception):
+    """Ends a run once the converter is done."""
+
+
+def run(model, fault="", data=("abc",), **options):
     """Convert with a script that copies f16.gguf, after the line ``fault``. Gives the script's calls."""
     Path("calls.jsonl").write_text("")
     Path("script.py").write_text(f"{SCRIPT}{fault}\nshutil.copy(source, output)\n")
-    script = converter.find_converter("script.py")
-    output = converter.convert(script, ModelOptions(model, head="causal-lm", **options), Path("scratch"))
-    assert list(Path("scratch").absolute().iterdir()) == [output]
-    assert output.read_bytes() == Path("f16.gguf").read_bytes()
+
+    def check(request, _):
+        assert list(request.gguf.parent.iterdir()) == [request.gguf]
+        assert request.gguf.read_bytes() == Path("f16.gguf").read_bytes()
+        raise ConvertedError
+
+    with mock.patch.object(pipeline, "find_candidates", check), pytest.raises(ConvertedError):
+        im.quantize(
+            model, data, "out", bits=5, converter="script.py", llama_quantize=sys.executable, **options
+        )
     return [json.loads(line) for line in Path("calls.jsonl").read_text().splitlines()]
 
 
@@ -96,12 +106,32 @@ def test_an_adapter_is_merged_and_a_loaded_model_is_left_as_it_was():
 
     model = build("qwen")
     model.generation_config.temperature = 0.5  # without sampling, which save_pretrained refuses
-    before = model.config.to_dict()
-    run(model, tokenizer=tokenizer())
+    before = model.config.to_dict(), model.generation_config.to_dict()
+    run(torch.compile(model, backend="eager"), tokenizer=tokenizer())
     assert_seen(model)
-    assert model.config.to_dict() == before
-    with pytest.raises(im.ArgumentError, match="Pass tokenizer="):
-        run(model)
+    assert (model.config.to_dict(), model.generation_config.to_dict()) == before
+    with pytest.raises(im.ArgumentError, match="tokenizer too"):
+        run(model, data=[{"input_ids": [1, 2, 3]}])
+
+
+def test_a_mistake_in_the_data_is_found_before_the_conversion():
+    save(build("qwen"))
+    with pytest.raises(im.InfometricError, match="no such file"):
+        run("model", data="txets.txt")
+    assert not Path("calls.jsonl").read_text()
+
+
+def test_granites_layers_get_the_names_that_the_converter_knows():
+    save(build("qwen"))
+    sizes = {"hidden_size": 32, "num_attention_heads": 1, "mamba_n_heads": 2, "mamba_d_state": 4}
+    sizes |= {"shared_intermediate_size": 32, "num_local_experts": 0, "mamba_chunk_size": 4}
+    config = transformers.GraniteMoeHybridConfig(
+        vocab_size=258, num_hidden_layers=2, layer_types=["mamba", "attention"], **sizes
+    )
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained("model")
+    assert "full_attention" in Path("model/config.json").read_text()
+    run("model")
+    assert json.loads(Path("seen/config.json").read_text())["layer_types"] == ["mamba", "attention"]
 
 
 @pytest.mark.skipif(not shutil.which("llama-quantize"), reason="needs llama.cpp")

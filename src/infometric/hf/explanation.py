@@ -165,9 +165,7 @@ def _tokenizer(workload: Workload) -> Any:
     options = workload.model_options
     if not options.is_script:
         with suppress(ModelError):
-            return Pretrained(
-                options.model, options.trust_remote_code, base_model=options.base_model
-            ).tokenizer()
+            return Pretrained.named_by(options).tokenizer()
     return None
 
 

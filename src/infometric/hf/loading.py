@@ -81,7 +81,7 @@ class _NamedModel:
 
     def __init__(self, options: ModelOptions) -> None:
         self.name = options.name
-        self._files = Pretrained(options.model, options.trust_remote_code, base_model=options.base_model)
+        self._files = Pretrained.named_by(options)
         if options.base_model and not self._files.adapter:
             cause = Phrase(
                 "{option} is for a PEFT adapter, and {model} is none.",

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError
@@ -16,6 +16,7 @@ from infometric.core.extras import require
 from infometric.core.wording import Option, Phrase
 from infometric.hf.adapters import Adapter
 from infometric.hf.heads import auto_class_name, head_of_config
+from infometric.hf.options import ModelOptions
 
 DType = torch.dtype | str | None
 
@@ -40,6 +41,11 @@ class Pretrained:
     trust_remote_code: bool = False
     revision: str | None = None
     base_model: str | None = None
+
+    @classmethod
+    def named_by(cls, options: ModelOptions) -> Self:
+        """The files of a model that the options give by its name."""
+        return cls(options.model, options.trust_remote_code, base_model=options.base_model)
 
     @cached_property
     def adapter(self) -> Adapter | None:

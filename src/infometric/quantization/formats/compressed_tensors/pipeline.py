@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from infometric.core.compat import COMPILED_CHILD
 from infometric.core.files import explaining_write_errors, temporary_beside
 from infometric.core.outputs import Output
 from infometric.hf.input_files import loaded_files
@@ -51,8 +50,6 @@ class _Variant(NamedTuple):
 def quantize_to_folder(request: QuantizeRequest) -> QuantizationResult:
     """Carry out a request for a compressed-tensors folder."""
     check_schemes(request)
-    uncompiled = getattr(request.model.model, COMPILED_CHILD, request.model.model)
-    request = replace(request, model=replace(request.model, model=uncompiled))
     outputs = outputs_of(request, [Output(request.output, QUANTIZED_FOLDER)])
     with outputs.claim(), ExitStack() as undo:
         check_source(request.model)

@@ -44,7 +44,7 @@ def check_source(options: ModelOptions) -> None:
     """Refuse a model that cannot become a folder, before any weights are loaded."""
     model: Any = options.model
     if not options.is_loaded:
-        model, _ = _pretrained(options).model_without_weights(options.head)
+        model, _ = Pretrained.named_by(options).model_without_weights(options.head)
     elif options.tokenizer is None:
         raise ArgumentError(
             "A loaded model needs its tokenizer, which goes into the folder.\nPass tokenizer=..."
@@ -77,7 +77,7 @@ class Source:
         self.model = model
         self.name = options.name
         self._tokenizer = options.tokenizer
-        pretrained = None if options.is_loaded else _pretrained(options)
+        pretrained = None if options.is_loaded else Pretrained.named_by(options)
         with quiet_transformers():
             self._saved = None if pretrained is None else SavedModel(undo, pretrained)
         self._files: Mapping[str, Tensor] = {} if self._saved is None else self._saved.tensors
@@ -193,7 +193,3 @@ def _without_tied_copies(model: Any, state: Mapping[str, Tensor]) -> dict[str, T
     declared = model.get_expanded_tied_weights_keys(all_submodels=True)
     copies = {name for name, source in declared.items() if state.get(name) is state.get(source)}
     return {name: tensor for name, tensor in state.items() if name not in copies}
-
-
-def _pretrained(options: ModelOptions) -> Pretrained:
-    return Pretrained(options.model, options.trust_remote_code, base_model=options.base_model)

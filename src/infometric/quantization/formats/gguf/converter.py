@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from torch import nn
+
 from infometric.core.errors import ArgumentError, InfometricError
 from infometric.core.wording import Option, Phrase
 from infometric.hf.options import ModelOptions
@@ -67,20 +69,20 @@ def find_converter(name: str | None) -> Path:
     )
 
 
-def convert(script: Path, model: ModelOptions, scratch: Path) -> Path:
+def convert(script: Path, options: ModelOptions, model: nn.Module, scratch: Path) -> Path:
     """Convert a model, and return the path of the file, which is all that stays in the folder ``scratch``.
 
-    A named model is converted from its own files, which may hold more than transformers loads. A loaded model
-    is saved first, and so is an adapter, merged into its base.
+    A named model is converted from its own files, which may hold more than transformers loads. Where those
+    will not do, ``model`` is saved first: it is what ``options`` give, with any adapter merged in.
     """
     output = scratch.absolute() / "unquantized.gguf"
     with TemporaryDirectory(dir=scratch.absolute()) as temporary:
-        converter = _Converter(script, model, Path(temporary), output)
+        converter = _Converter(script, options, Path(temporary), output)
         # The converter takes the name in the file's metadata from that of the folder.
-        folder = converter.workspace / "model" / (Path(model.name).name.strip(".") or "model")
+        folder = converter.workspace / "model" / (Path(options.name).name.strip(".") or "model")
         folder.parent.mkdir()
 
-        if original := original_folder(model):
+        if original := original_folder(options):
             try:
                 converter.convert(_link(folder, original))
                 return output
@@ -90,7 +92,7 @@ def convert(script: Path, model: ModelOptions, scratch: Path) -> Path:
                     raise
             folder.unlink(missing_ok=True)
 
-        save_model(model, folder)
+        save_model(options, model, folder)
         converter.convert(folder)
     return output
 

@@ -7,37 +7,29 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from infometric.core.errors import ArgumentError, ModelError
+from infometric.core.errors import ArgumentError
 from infometric.hf.options import ModelOptions
 from infometric.hf.pretrained import Pretrained, quiet_transformers
 from infometric.hf.saved_model import SavedModel
-from infometric.hf.ties import fold_adapter
 
 _SENTENCEPIECE_FILE = "tokenizer.model"
 
 
 def original_folder(options: ModelOptions) -> Path | None:
-    """The folder that holds the whole model. A loaded model and an adapter have none."""
-    if options.is_loaded or (files := _files_of(options)).adapter:
+    """The folder that holds the whole model as the converter needs it, if there is one."""
+    if options.is_loaded or (files := Pretrained.named_by(options)).adapter:
         return None
-    _load(options)  # this fetches the weights, and refuses what could not be calibrated later
     with ExitStack() as undo:
-        return SavedModel(undo, files).folder
+        folder = SavedModel(undo, files).folder
+    config = (folder / "config.json").read_bytes()
+    return folder if config == _with_older_layer_types(config) else None
 
 
-def save_model(options: ModelOptions, folder: Path) -> None:
-    """Save a model with its tokenizer, and with any adapter merged in. A loaded model is left as it was."""
-    if options.is_loaded and options.tokenizer is None:
+def save_model(options: ModelOptions, model: Any, folder: Path) -> None:
+    """Save a model, which is left as it was, with the tokenizer that its options give."""
+    tokenizer = options.tokenizer if options.is_loaded else Pretrained.named_by(options).tokenizer()
+    if tokenizer is None:
         raise ArgumentError("A GGUF file holds the model's tokenizer too.\nPass tokenizer=...")
-    model = options.model if options.is_loaded else _load(options)
-    tokenizer = options.tokenizer if options.is_loaded else _files_of(options).tokenizer()
-
-    if hasattr(model, "peft_config"):
-        if not hasattr(model, "merge_and_unload"):
-            raise ModelError(f"The adapter of {options.name} cannot be merged into the weights.")
-        model = fold_adapter(copy.deepcopy(model) if options.is_loaded else model)
 
     with quiet_transformers() as transformers:
         # Saving changes the config, and refuses settings for generation that loading has accepted.
@@ -45,16 +37,25 @@ def save_model(options: ModelOptions, folder: Path) -> None:
         twin.config = copy.deepcopy(model.config)
         twin.generation_config = transformers.GenerationConfig()
         twin.save_pretrained(folder)
+        config = folder / "config.json"
+        config.write_bytes(_with_older_layer_types(config.read_bytes()))
         if getattr(model, "generation_config", None):
             model.generation_config.to_json_file(folder / "generation_config.json")
 
-        tokenizer.save_pretrained(folder)
+        copy.deepcopy(tokenizer).save_pretrained(folder)
         for origin in filter(None, (tokenizer.name_or_path, model.name_or_path)):
             with suppress(OSError, ValueError):
                 _add_sentencepiece(
                     folder, transformers.utils.cached_file(origin, _SENTENCEPIECE_FILE), tokenizer
                 )
                 break
+
+
+def _with_older_layer_types(config: bytes) -> bytes:
+    """Undo transformers' renaming of Granite 4's layers, after which the converter takes all for Mamba's."""
+    if b'"granitemoehybrid"' not in config:
+        return config
+    return config.replace(b'"full_attention"', b'"attention"').replace(b'"linear_attention"', b'"mamba"')
 
 
 def _add_sentencepiece(folder: Path, source: str, tokenizer: Any) -> None:
@@ -66,13 +67,3 @@ def _add_sentencepiece(folder: Path, source: str, tokenizer: Any) -> None:
         for number, token in tokenizer.added_tokens_decoder.items()
     }
     path.write_text(json.dumps({"added_tokens_decoder": added} | json.loads(path.read_bytes())))
-
-
-def _files_of(options: ModelOptions) -> Pretrained:
-    return Pretrained(options.model, options.trust_remote_code, base_model=options.base_model)
-
-
-def _load(options: ModelOptions) -> Any:
-    dtype = getattr(torch, options.dtype) if options.dtype else None
-    model, _ = _files_of(options).model(options.head, dtype)
-    return model

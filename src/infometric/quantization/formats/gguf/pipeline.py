@@ -63,10 +63,13 @@ def quantize_to_gguf(request: QuantizeRequest, program: str) -> QuantizationResu
     outputs = plan_outputs(request, program)
     # Scratch files go beside the output, where there is likely to be room.
     with outputs.claim(), temporary_beside(request.output, folder=True) as scratch:
+        calibrator = None  # a given file is checked sooner than a model is loaded
         if converter:
+            calibrator = Calibrator(request)
             with explaining_write_errors(request.output):
-                request = replace(request, gguf=convert(converter, request.model, scratch), converter=None)
-        result = _quantize(request, outputs, LlamaQuantize(program, scratch))
+                converted = convert(converter, request.model, calibrator.model, scratch)
+            request = replace(request, gguf=converted, converter=None)
+        result = _quantize(request, outputs, LlamaQuantize(program, scratch), calibrator)
 
     logger.info(f"Wrote {', '.join(map(str, result.files.values()))}.")
     return result
@@ -80,14 +83,16 @@ class _Choice(NamedTuple):
     allocator: Allocator
 
 
-def _quantize(request: QuantizeRequest, outputs: Outputs, quantizer: LlamaQuantize) -> QuantizationResult:
+def _quantize(
+    request: QuantizeRequest, outputs: Outputs, quantizer: LlamaQuantize, calibrator: Calibrator | None
+) -> QuantizationResult:
     """List the candidate types, check the quantizer's version and the disk space, and get the Fisher."""
     with explaining_write_errors(request.output):
         candidates = find_candidates(request, quantizer)
         stage_types(candidates.smallest, candidates, quantizer)
     _check_disk_space(request, candidates)
 
-    calibrator = Calibrator(request)
+    calibrator = calibrator or Calibrator(request)
     outputs.add_inputs(loaded_files(calibrator.model))
     outputs.check()
     with untie_head_as_in(candidates.model, calibrator.model):

@@ -72,6 +72,13 @@ def test_experts_in_mxfp4_are_compared_and_kept(command):
     assert "such as blk.1.ffn_down_exps.weight, hold other values" in command.error(LINE)
 
 
+@needs_llama_cpp
+def test_q8_0_alone_fits_the_size_of_its_preset(command):
+    save(build("qwen"))
+    summary = command.json(f"{LINE} --like Q8_0 --types Q8_0 --max-examples 1")
+    assert Path("out.gguf").stat().st_size == summary["preset"]["size"]
+
+
 def test_a_checkpoint_in_mxfp4_is_loaded_as_plain_weights(tmp_path):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 32}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}

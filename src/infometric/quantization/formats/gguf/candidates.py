@@ -145,6 +145,9 @@ def find_candidates(request: QuantizeRequest, quantizer: LlamaQuantize) -> Candi
     )
     if limit < _TIGHT_LIMIT * candidates.max_file_size(candidates.smallest):
         candidates = replace(candidates, sizes=sizes_with(_TWO_BIT_TYPES + _BLOCK_256_TYPES))
+    smallest = candidates.smallest
+    if set(smallest.values()) == {"Q8_0"} and limit < candidates.max_file_size(smallest):
+        candidates = replace(candidates, use_imatrix=False)  # Q8_0 uses none, and its record would not fit
     _check_limit(candidates)
     return candidates
 

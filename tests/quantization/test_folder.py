@@ -203,6 +203,35 @@ def test_an_adapter_is_merged_and_unties_the_head_that_it_changes():
         assert not list(Path(folder).glob("adapter*"))
 
 
+def test_an_adapters_tokenizer_is_not_overridden_by_files_of_its_base():
+    save(build("qwen", num_hidden_layers=1))
+    Path("model/special_tokens_map.json").write_text('{"eos_token": "<|endoftext|>"}')
+    Path("model/chat_template.jinja").write_text("of the base")
+    base = transformers.AutoModelForCausalLM.from_pretrained("model")
+    peft.get_peft_model(base, peft.LoraConfig(target_modules=["v_proj"])).save_pretrained("adapter")
+    tuned = tokenizer()
+    tuned.eos_token = "ab"
+    tuned.chat_template = "tuned"
+    tuned.save_pretrained("adapter", save_jinja_files=False)
+
+    im.quantize("adapter", TEXTS[:1], "out", scheme="W4A16")
+    written = transformers.AutoTokenizer.from_pretrained("out")
+    assert (written.eos_token, written.chat_template) == ("ab", "tuned")
+
+
+def test_a_tokenizer_keeps_files_of_any_name_and_the_config_loses_its_paths(monkeypatch):
+    save(build("qwen", num_hidden_layers=1))
+    monkeypatch.setitem(transformers.Qwen2Tokenizer.vocab_files_names, "emoji_file", "emoji.json")
+    Path("model/emoji.json").write_text("{}")
+    config = json.loads(Path("model/config.json").read_text())
+    path = {"_name_or_path": "/home/ada/runs/7"}  # as transformers 4 saved it
+    Path("model/config.json").write_text(json.dumps(config | path | {"audio_config": path}))
+
+    im.quantize("model", TEXTS[:1], "out", scheme="W4A16")
+    assert Path("out/emoji.json").exists()
+    assert "/home/ada" not in Path("out/config.json").read_text()
+
+
 def test_only_an_earlier_output_is_replaced_and_only_by_a_whole_one(monkeypatch):
     model = build("qwen", num_hidden_layers=1)
     save(model)

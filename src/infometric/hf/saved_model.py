@@ -45,6 +45,9 @@ _OTHER_COPIES = (
     *("optimizer.pt", "optimizer.bin", "scheduler.pt", "scaler.pt", "rng_state*", "global_step*"),
 )
 
+# What transformers prefers to the tokens and the template in tokenizer_config.json, and does not always save.
+_TOKENIZER_OVERRIDES = ("special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+
 
 class SavedModel:
     """The files of a model. For an adapter, they are its base model's, with its own laid over them.
@@ -76,7 +79,10 @@ class SavedModel:
 
         files = dict(_files_in(self.folder))
         if source.adapter:  # whose card describes an adapter, and has the path of its base
-            files |= {name: path for name, path in _files_in(folders[1]) if name != "README.md"}
+            adapter_files = {name: path for name, path in _files_in(folders[1]) if name != "README.md"}
+            if "tokenizer_config.json" in adapter_files:
+                files = {name: path for name, path in files.items() if name not in _TOKENIZER_OVERRIDES}
+            files |= adapter_files
         others = sorted(files.keys() - {entry, *self.shards})
         self.other_copies = [name for name in others if _is_other_copy(name, files[name])]
         self.side_files = {name: files[name] for name in others if name not in self.other_copies}

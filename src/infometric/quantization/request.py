@@ -119,12 +119,11 @@ class QuantizeRequest:
             )
 
     def _check_folder_options(self) -> None:
-        given = {"files_only": self.files_only, "llama_quantize": self.llama_quantize != DEFAULT_QUANTIZER}
-        for name in filter(given.get, given):
+        if self.files_only or self.llama_quantize != DEFAULT_QUANTIZER:
             raise ArgumentError(
                 Phrase(
                     "{option} is for a GGUF file, and {output} would be a compressed-tensors folder.",
-                    option=Option(name),
+                    option=Option("files_only" if self.files_only else "llama_quantize"),
                     output=self.output,
                 ),
                 remedy="Leave it out, or end the output's name in .gguf.",

@@ -82,6 +82,9 @@ class Source:
             self._saved = None if pretrained is None else SavedModel(undo, pretrained)
         self._files: Mapping[str, Tensor] = {} if self._saved is None else self._saved.tensors
         self._has_adapter = pretrained is not None and pretrained.adapter is not None
+        if pretrained is not None:
+            with suppress(ModelError):  # data of token ids needs none
+                self._tokenizer = pretrained.tokenizer()
         self.dtype = self._default_dtype()
         self.config = self._config()
 
@@ -122,7 +125,7 @@ class Source:
     def _given_config(self) -> dict[str, Any]:
         saved = self._saved
         text = self.model.config.to_json_string() if saved is None else (saved.folder / CONFIG).read_bytes()
-        config: dict[str, Any] = json.loads(text)
+        config: dict[str, Any] = json.loads(text, object_hook=_without_origin)
         return config
 
     def write_side_files(self, folder: Path) -> None:
@@ -131,7 +134,9 @@ class Source:
             self._save_components(folder)
             return
         has_code = any(b'"auto_map"' in path.read_bytes() for path in self._saved.folder.glob("*config.json"))
-        patterns = (*_SIDE_FILES, "*.py") if has_code else _SIDE_FILES
+        patterns = [*_SIDE_FILES, *getattr(self._tokenizer, "vocab_files_names", {}).values()]
+        if has_code:
+            patterns.append("*.py")
         for name, path in self._saved.side_files.items():
             relative = Path(name)
             if relative.parent in (Path(), Path(_TEMPLATES_FOLDER)) and any(map(relative.match, patterns)):
@@ -187,6 +192,11 @@ def row_numbers(stack: Tensor) -> Tensor:
     matrices, rows, _ = stack.shape
     numbers = torch.arange(matrices * rows, dtype=torch.int32, device="cpu")
     return numbers.view(matrices, rows, 1).repeat(1, 1, 2)
+
+
+def _without_origin(config: dict[str, Any]) -> dict[str, Any]:
+    """A config without the path that its model was once loaded from, which older releases saved."""
+    return {key: value for key, value in config.items() if key != "_name_or_path"}
 
 
 def _without_tied_copies(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -34,7 +34,7 @@ from infometric.metric.block_diagonal import BlockDiagonal
 from infometric.metric.margins import MarginsBlock, as_stack
 from infometric.metric.uncertainty import Uncertainty
 
-_RANK_ONE_NOTE = (
+RANK_ONE_NOTE = (
     "Only each weight's row and column sums were measured, and the errors are theirs. diagonal() is the "
     "matrix of rank one with those sums, and a single entry can be far from the true one."
 )
@@ -130,7 +130,7 @@ class MarginsAccumulator(ErrorBarAccumulator):
 
         layout = replace(self._parameter_layout, device=self.layout.device)
         spread = Uncertainty(trace_errors, group_sizes, group_means)
-        return BlockDiagonal("margins", blocks, layout, provenance.noting(_RANK_ONE_NOTE), stderr, spread)
+        return BlockDiagonal("margins", blocks, layout, provenance.noting(RANK_ONE_NOTE), stderr, spread)
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         super().load_state_dict(state)

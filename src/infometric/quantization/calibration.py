@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from infometric import __version__
+from infometric.accumulate.margins import RANK_ONE_NOTE
 from infometric.api import fisher
 from infometric.core.errors import ModelError
 from infometric.core.wording import Option, Phrase
@@ -188,8 +189,9 @@ class Calibrator:
         return [*values, *settings]
 
     def _notes(self, info: Metric) -> tuple[str, ...]:
+        notes = tuple(note for note in info.notes if note != RANK_ONE_NOTE)  # which is about using a Metric
         if self._batches.held_out:
-            return info.notes
+            return notes
         if self._request.files_only:
             cause = Phrase("{option} leaves the rounding to llama-quantize", option=Option("files_only"))
         elif self._saved is not None:
@@ -203,7 +205,7 @@ class Calibrator:
             "{cause}, so there is no error feedback, which lowers the KL, and no measured KL.", cause=cause
         )
         logger.info(note)
-        return (*info.notes, self._request.vocabulary.spell(note))
+        return (*notes, self._request.vocabulary.spell(note))
 
     def _data_options(self) -> DataOptions:
         """The user's options, limited to the examples that are needed."""

@@ -182,7 +182,7 @@ class _VectorAccumulator(Accumulator):
                 self._add_vectors(name, 1, whole)
 
     def _add_tokens(self, name: str, sides: Sequence[Tensor], first_matrix: int = 0) -> None:
-        """Add the gradients of some tokens, given over the rows and the columns: ``(matrices, tokens, n)``."""
+        """Add some tokens' gradients, given over the rows and the columns: ``(matrices, tokens, n)``."""
         for axis in (0, 1):
             if self.wants((name, axis)):
                 norms = torch.linalg.vector_norm(upcast(sides[1 - axis]), dim=2, keepdim=True)

@@ -132,7 +132,7 @@ def _settings_table(
     return table | {
         "examples": f"{result.examples:,}",
         "scored tokens": f"{result.tokens:,}",
-        "held-out tokens": f"{result.plain.tokens:,}" if result.plain else "none",
+        "measured tokens": f"{result.plain.tokens:,}" if result.plain else "none",
         "rounding": "with error feedback" if result.error_feedback else "plain",
         "estimator": provenance.estimator,
         "seed": request.seed,

@@ -55,6 +55,7 @@ def stock(tmp_path_factory):
     weight[0] = 0
     weight[1, :40] = 0
     weight[2, ::100] = 3000
+    weight[3] = weight[3].abs() + 1
     weight[4] = -0.5
     weight[5] *= 1e-7
 

@@ -152,8 +152,10 @@ def test_llama_perplexity_agrees_where_the_file_stores_a_tied_head_apart(command
 
 
 def test_changes_of_routing_are_measured_even_on_little_data(command):
-    examples = save(model := build("experts", num_hidden_layers=1, num_experts=8, num_experts_per_tok=2))
-    summary = command.json(QUICK)
+    model = build("experts", num_hidden_layers=1, num_experts=12, num_experts_per_tok=2)
+    model.model.layers[0].mlp.experts.down_proj.data *= 8  # so that the few changes have most of the KL
+    examples = save(model)
+    summary = command.json(f"{LINE} --like Q8_0 --types Q5_0,Q8_0")
     assert real_kl(model, examples, "out.gguf") < 1.21 * summary["measured_kl"]
     assert summary["measured_kl"] <= summary["plain"]["kl"]
 
@@ -168,7 +170,7 @@ def test_plain_rounding_is_written_if_feedback_measures_worse(command, held_out,
     monkeypatch.setattr(rerounding, "round_tensor", too_large)
     summary = command.json(f"{QUICK} --save-fisher fisher.safetensors")
     assert not summary["error_feedback"]
-    assert "rounded plainly" in summary["notes"][-1]
+    assert ["rounded plainly" in note for note in summary["notes"]] == [True]
     assert summary["measured_kl"] == pytest.approx(real_kl(model, held_out, "out.gguf"), rel=1e-3)
 
     plain = command.json(f"{QUICK} --fisher fisher.safetensors -o plain.gguf")

@@ -7,11 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import infometric as im
 from infometric.core.files import FileError
-from infometric.core.tensor_files import bytes_of
 from infometric.quantization import calibration
 from infometric.quantization.resuming import SavedSteps, folder_for_steps
 from tests.quantization.models import build, save
@@ -48,9 +46,8 @@ def interrupt(*_):
 
 
 def contents(path):
-    if not os.path.isdir(path):
-        return Path(path).read_bytes()
-    return {key: bytes(bytes_of(values)) for key, values in load_file(f"{path}/model.safetensors").items()}
+    files = sorted(Path(path).iterdir()) if os.path.isdir(path) else [Path(path)]
+    return [file.read_bytes() for file in files]
 
 
 @pytest.mark.parametrize(

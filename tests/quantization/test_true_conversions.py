@@ -53,6 +53,13 @@ def test_other_blocks_and_another_head_are_refused(command):
 
 
 @needs_llama_cpp
+def test_transposed_experts_are_refused(command):
+    name = "blk.1.ffn_down_exps.weight"
+    save(build("experts"), change=lambda tensors: tensors | {name: tensors[name].mT.contiguous()})
+    assert f"{name} is transposed" in command.error(LINE)
+
+
+@needs_llama_cpp
 def test_experts_in_mxfp4_are_compared_and_kept(command):
     model = build("experts").requires_grad_(False)
     for name, weight in model.named_parameters():

@@ -131,7 +131,7 @@ def quantize(
         progress: Whether to show progress bars. By default they appear on long steps in a terminal.
 
     Returns:
-        The file's ``size``, its ``predicted_kl`` and the chosen ``types``, beside those of a preset. See
+        The output's ``size``, its ``measured_kl`` and ``predicted_kl``, and the chosen ``types``. See
         `QuantizationResult`.
 
     Example:

@@ -52,6 +52,7 @@ def match_tensors(
     if the model lacks them.
     """
     file = candidates.model
+    _check_experts(file)
     logger.info(f"Comparing {short_name(file.path)} with the model ...")
     matcher = TensorMatcher(calibrator.model.named_parameters(), calibrator.rounded_to)
     unused_tensors = file.unused_tensors
@@ -97,6 +98,21 @@ def match_tensors(
         logger.info(f"The predictions leave out {format_count(len(missing), 'tensor')} that the model lacks.")
     _log_special_tensors(candidates, matches)
     return matches
+
+
+def _check_experts(file: GGUFModel) -> None:
+    """Refuse transposed experts, whose values would be found in the model all the same."""
+    embedding = file.tensors.get("token_embd.weight")
+    if embedding is None or any("latent" in name for name in file.tensors):  # such experts are narrower
+        return
+    width = embedding.columns
+    for name, tensor in file.tensors.items():
+        if name.endswith("ffn_down_exps.weight") and tensor.rows != width and tensor.columns == width:
+            raise ModelError(
+                f"{name} is transposed in {short_name(file.path)}, which llama.cpp cannot load. The "
+                "converter does that to Qwen3-VL's experts once transformers 5 has saved them.\n"
+                "Give the model's files as they were released, or try a newer llama.cpp."
+            )
 
 
 def _log_special_tensors(candidates: Candidates, matches: Mapping[str, TensorMatch]) -> None:

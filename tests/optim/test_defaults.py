@@ -1,4 +1,4 @@
-"""Exact steps with default settings: what one may do, how a full batch is solved, and a mean over positions."""
+"""Exact steps by default: what one may do, how a full batch is solved, and a mean over positions."""
 
 import copy
 

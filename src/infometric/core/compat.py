@@ -179,6 +179,12 @@ def foreach_add_scaled_(targets: list[Tensor], terms: list[Tensor], factor: floa
         torch._foreach_add_(targets, terms, alpha=factor)
 
 
+def foreach_lerp_(targets: list[Tensor], ends: list[Tensor], weight: float) -> None:
+    """Move each target towards its end by ``weight``, in place. The lists may be empty."""
+    if targets:
+        torch._foreach_lerp_(targets, ends, weight)
+
+
 class NoticesGradScaler:
     """A base of an optimizer that must know of the steps which ``GradScaler`` skips without calling it."""
 

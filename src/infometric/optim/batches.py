@@ -5,8 +5,7 @@ two outputs at a position: the KL divergence, or the squared energy distance.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -41,16 +40,13 @@ class Observations:
         if self.are_used:
             self.batches = []
             self.are_used = False
-        self.batches.append(copy_to(batch, device=None))
+        is_plain = type(batch) is torch.Tensor and not batch.requires_grad  # the usual batch, in one call
+        self.batches.append(batch.clone() if is_plain else copy_to(batch, device=None))
 
-    @contextmanager
-    def in_step(self) -> Iterator[None]:
-        """The context of a step. However that ends, it has used the batches."""
-        try:
-            yield
-        finally:
-            self.are_used = True
-            self.are_fixed = False
+    def end_step(self) -> None:
+        """Mark the batches as used, whether their step was taken, refused or skipped."""
+        self.are_used = True
+        self.are_fixed = False
 
     def once(self, closure: Callable[[], Any]) -> Callable[[], Any]:
         """A step's closure, of which only the first call may observe batches."""

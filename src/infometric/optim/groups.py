@@ -95,6 +95,8 @@ def _select(model: nn.Module, entries: list[Any], taken: Collection[str]) -> dic
                     "A tensor in params is not a parameter of the model, so it has no metric.\n"
                     "Register it in the model, or give it to a second optimizer."
                 )
+            if not entry.requires_grad:  # as torch's optimizers take all of model.parameters()
+                continue
             entry = names[id(entry)]
             if entry in taken:
                 raise ArgumentError(f"{entry} is in two parameter groups.\nLeave it out of one.")

@@ -54,9 +54,8 @@ class NaturalGradient(NoticesGradScaler, torch.optim.Optimizer):
         lr: By default 0.1. It scales the default step. For an exact step it is the greatest length, as a
             multiple of the direction; without it or a scheduler, a full batch's line search has no limit.
         weight_decay: Adds ``weight_decay / 2`` times the parameters' squared norm to the loss.
-        decoupled_decay: The default step also shrinks each matrix by about ``lr * decoupled_decay``, as AdamW
-            does. By default it is small until examples come again, and then grows with the number of
-            parameters for each example.
+        decoupled_decay: The default step also shrinks each matrix by its length times this, as AdamW does.
+            With None, matrices instead decay towards their initial values, once examples come again.
         momentum: The share of the long average in the default step.
         line_search: If false, a closure is called once, and the step is that without a closure.
         structure: How exact steps represent the metric: ``"dense"``, ``"kfac"``, ``"implicit"`` or
@@ -185,28 +184,28 @@ class NaturalGradient(NoticesGradScaler, torch.optim.Optimizer):
         Raises:
             NonFiniteError: The loss, the gradient or the step is not finite. The parameters are unchanged.
         """
-        observations = self._observations
-        with observations.in_step(), torch.no_grad():
-            if closure is not None and self._line_search:
-                self._last_method = self._exact
-                return self._exact.step(self.param_groups, observations, observations.once(closure))
+        try:
+            with torch.no_grad():
+                return self._step(closure)
+        finally:
+            self._observations.end_step()
 
-            loss = None if closure is None else torch.enable_grad()(closure)()
-            if self._asks_for_exact_steps():
-                self._last_method = self._exact
-                self._exact.step(self.param_groups, observations, closure=None)
-            else:
-                self._last_method = self._minibatch
-                self._minibatch.step(self.param_groups, observations.batches)
-            return loss
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the gradients, as torch does but without its profiling, which a small network would feel."""
+        if not set_to_none:
+            super().zero_grad(set_to_none=False)
+            return
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
 
     def before_scaled_step(self) -> None:
         """Let the next `observe` replace the batches, even if ``GradScaler`` skips their step."""
-        self._observations.are_used = True
+        self._observations.end_step()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group of the model's parameters. The metric joins all groups, so it is then measured anew."""
-        taken = [name for group in self.param_groups for name in group["param_names"]]
+        taken = self._names()
         members = members_of(self._model, param_group, taken)
         group = param_group | {"params": list(members.values()), "param_names": list(members)}
         if "lr" in param_group:
@@ -249,6 +248,27 @@ class NaturalGradient(NoticesGradScaler, torch.optim.Optimizer):
         # torch's optimizer pickles and copies only its own attributes.
         return super().__getstate__() | {name: getattr(self, name) for name in _ATTRIBUTES}
 
+    def _step(self, closure: Callable[[], Any] | None) -> Any:
+        if self._placement != self._current_placement():
+            self._follow_model()
+
+        observations = self._observations
+        if closure is not None and self._line_search:
+            self._last_method = self._exact
+            return self._exact.step(self.param_groups, observations, observations.once(closure))
+
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        if self._asks_for_exact_steps():
+            self._last_method = self._exact
+            self._exact.step(self.param_groups, observations, closure=None)
+        else:
+            self._last_method = self._minibatch
+            self._minibatch.step(self.param_groups, observations.batches)
+        return loss
+
     def _start(self, names: list[str]) -> None:
         """Set up both methods for the parameters with these names."""
         family = self._arguments.family
@@ -260,8 +280,23 @@ class NaturalGradient(NoticesGradScaler, torch.optim.Optimizer):
         self._exact = ExactMethod(engine, geometry, self._arguments, replicas, self._seed)
         self._minibatch = MinibatchMethod(engine, geometry, self._arguments.reduction, replicas, self._seed)
         self._last_method: ExactMethod | MinibatchMethod = self._exact
+        self._first_parameter = engine.parameters[names[0]]
+        self._placement = self._current_placement()
         self._exact.check(self.param_groups)
         self._mark_state()
+
+    def _current_placement(self) -> tuple[torch.device, torch.dtype]:
+        return self._first_parameter.device, self._first_parameter.dtype
+
+    def _follow_model(self) -> None:
+        """Move the state to a model that has been moved or cast, as accelerate does after the constructor."""
+        exact, minibatch = self._exact.state_dict(), self._minibatch.state_dict()
+        self._start(self._names())
+        self._exact.load_state_dict(exact)
+        self._minibatch.load_state_dict(minibatch)
+
+    def _names(self) -> list[str]:
+        return [name for group in self.param_groups for name in group["param_names"]]
 
     def _mark_state(self) -> None:
         """Give each parameter an entry, or torch.distributed.checkpoint would take a step to make them."""
@@ -287,6 +322,8 @@ _ATTRIBUTES = (
     "_exact",
     "_minibatch",
     "_last_method",
+    "_first_parameter",
+    "_placement",
 )
 
 

@@ -4,8 +4,10 @@ Nothing here reads a clock, so the same run always makes the same choices. The c
 times on a CPU. They need only be right to within a factor of two.
 """
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from infometric.engine.linear_maps import LinearMap
 from infometric.optim.minibatch.sampling import Rows, Sample
@@ -16,9 +18,10 @@ _EIGH = 12  # times the cube of the size
 
 # Shares of the training passes' work.
 _SHARE = 1 / 3  # for samples, eigenvectors and checks
-_TOTAL_SHARE = 0.48  # for those and the step itself
+_TOTAL_SHARE = 0.43  # for those and the step itself
 _ROTATION_SHARE = 0.25
 _MIN_SHARE = 0.06  # for either, whatever the rest costs
+_FOR_SAMPLES = 0.7  # of the budget; checks get the rest
 
 _MAX_UPDATE = 6  # one update of all factors, in training passes
 _WIDTHS = (2048, 1024, 512, 320, 200, 136, 100, 68, 34, 17)
@@ -28,46 +31,73 @@ Ranks = dict[LinearMap, tuple[int, int]]
 
 
 @dataclass
-class Budget:
-    """An account that each step pays into, and that samples and checks draw on.
+class Account:
+    """What one kind of work may still spend.
 
     Attributes:
-        balance: What is left. It is negative while an urgent check or the first steps are being paid off.
-        training: The cost of one batch's forward and backward pass.
-        stepping: The cost of a step without a sample or a check.
-        sample: The cost of a sample of the metric, with its eigenvectors.
-        check: The cost of one check of the real divergence.
+        credit: How far it may go into debt, which lets it work early, when the metric changes fastest.
+            Urgent work may go twice as far.
+        price: The cost of doing the work once.
+        debt: How often the work has been done beyond what the income has paid for.
     """
 
-    balance: float = 0.0
+    credit: int
+    price: float = math.inf
+    debt: float = 0.0
+
+    def allows(self, is_urgent: bool = False) -> bool:
+        """Whether the work can be done now."""
+        return self.debt + 1 <= (2 if is_urgent else 1) * self.credit
+
+    def spend(self, times: float = 1.0) -> None:
+        """Pay for the work. What could not wait for the budget does not hold up later work for ever."""
+        self.debt = min(self.debt + times, 2 * self.credit)
+
+    def earn(self, income: float) -> None:
+        """Pay in so many multiplications."""
+        self.debt = max(self.debt - income / self.price, 0.0)
+
+
+@dataclass
+class Budget:
+    """The income of each step, and the two accounts that share it, so that neither can starve the other.
+
+    Attributes:
+        samples: Pays for samples of the metric, with their eigenvectors.
+        checks: Pays for checks of the real divergence.
+        training: The cost of one batch's forward and backward pass.
+        stepping: The cost of a step without a sample or a check.
+    """
+
+    samples: Account = field(default_factory=lambda: Account(credit=4))
+    checks: Account = field(default_factory=lambda: Account(credit=6))
     training: float = 0.0
     stepping: float = 0.0
-    sample: float = 0.0
-    check: float = 0.0
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any]) -> "Budget":
+        """Restore the result of ``asdict``."""
+        return cls(**state | {name: Account(**state[name]) for name in ("samples", "checks")})
 
     def set_prices(self, sample: Sample, ranks: Ranks, parameters: int) -> None:
         """Price everything for batches like that of the ``sample``."""
         arithmetic = _arithmetic(sample)
         self.training = _training_cost(sample)
         self.stepping = _elementwise_cost(sample, parameters)
-        self.check = (70 + 1.2 * sample.operations) * _CALL + 0.7 * arithmetic
-        self.sample = (110 + 2.5 * sample.operations) * _CALL + arithmetic
-        self.sample += sample.reruns * self.training
+        self.checks.price = (60 + 1.2 * sample.operations) * _CALL + 0.7 * arithmetic
+        self.samples.price = (100 + 2.5 * sample.operations) * _CALL + arithmetic
+        self.samples.price += sample.reruns * self.training
         for layer, rows in sample.rows.items():
             self.stepping += _rotation_cost(layer, ranks[layer])
-            self.sample += _update_cost(rows, ranks[layer])
+            self.samples.price += _update_cost(rows, ranks[layer])
 
     def earn(self, batches: int) -> None:
         """Pay in the share of a step on so many batches."""
         training = batches * self.training
         left = _TOTAL_SHARE * training - self.stepping
-        self.balance += min(max(left, _MIN_SHARE * training), _SHARE * training)
-        self.balance = min(self.balance, self.savings)
-
-    @property
-    def savings(self) -> float:
-        """The balance at the start, where the metric changes fastest, and the most that it can be."""
-        return 3 * self.sample + 6 * self.check
+        income = min(max(left, _MIN_SHARE * training), _SHARE * training)
+        self.samples.earn(_FOR_SAMPLES * income)
+        self.checks.earn((1 - _FOR_SAMPLES) * income)
 
 
 def choose_ranks(sample: Sample, parameters: int) -> Ranks:
@@ -80,7 +110,8 @@ def choose_ranks(sample: Sample, parameters: int) -> Ranks:
     ranks: Ranks = {}
     for layer in sorted(sample.maps, key=lambda layer: (layer.outputs * layer.inputs, layer.names)):
         waiting = len(sample.maps) - len(ranks)
-        for pair in _candidates(layer):
+        # A head's rows may have different units, which a rotation would mix.
+        for pair in _candidates(layer, rotates_outputs=layer.names[0] not in sample.heads):
             rotation = _rotation_cost(layer, pair)
             update = _update_cost(sample.rows[layer], pair)
             if rotation <= for_rotations / waiting and update <= for_updates / waiting:
@@ -91,10 +122,10 @@ def choose_ranks(sample: Sample, parameters: int) -> Ranks:
     return ranks
 
 
-def _candidates(layer: LinearMap) -> Iterator[tuple[int, int]]:
+def _candidates(layer: LinearMap, rotates_outputs: bool) -> Iterator[tuple[int, int]]:
     """A map's possible ranks, from rich to poor. The output side gives way first, as it matters less."""
     for widest in _WIDTHS:
-        for widest_output in (widest, widest // 2, widest // 4):
+        for widest_output in (widest, widest // 2, widest // 4) if rotates_outputs else (0,):
             yield _rank(layer.outputs, widest_output), _rank(layer.inputs, widest)
 
 

@@ -1,50 +1,107 @@
 """Check the real KL divergence of some steps, and shorten the steps that follow to keep it near a target.
 
-A check runs the model before and after the step, so most steps go without. They are safe because a step's
-size changes slowly: the gradient is normalised, and an unusual one is clipped.
+A check runs the model before and after the step, so most steps go without one. Checks thin out while they
+find little, and come at once if the step has grown or the gradient is unusual.
 """
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
+from infometric.core.compat import foreach_copy_
+from infometric.geometry.families.base import Family
+from infometric.geometry.families.discrete import Bernoulli, Categorical
+from infometric.optim.minibatch.budget import Account
+from infometric.optim.minibatch.heads import has_fixed_std
+
+_LEAST_TARGET = 1e-4  # a smaller divergence may be mere rounding
+_RAMP = 70  # steps, over which a target rises from a fifth
+_EARLY_STEPS = 40  # while the model's sensitivity grows fastest
+
 _TOLERANCE = 2.0  # a checked step is shortened if it exceeds the target by more
+_CALM = 0.5  # of the target
 _MAX_GROWTH = 1.5  # of the steps' length from one check to the next
+_SPACING = 5  # after step t, the next check is due within this many times sqrt(t) steps
 _MAX_TRIALS = 20
+
+
+def has_classes(family: Family) -> bool:
+    """Whether a family's outputs are logits."""
+    return isinstance(family, Categorical | Bernoulli)
+
+
+class Limit(NamedTuple):
+    """How far a step may move the predictions of one kind of model.
+
+    Attributes:
+        target: The KL divergence per position.
+        ramps: Whether the first steps have a lower target.
+        can_leap: Whether the divergence grows exponentially with the outputs, as for a predicted rate or
+            spread. It can then leap from one step to the next, so no check of a risky step is spared.
+    """
+
+    target: float
+    ramps: bool
+    can_leap: bool
+
+    @classmethod
+    def of(cls, family: Family, is_energetic: bool) -> "Limit":
+        """The limit for a family, and for the loss that goes with its metric."""
+        if has_classes(family):
+            return cls(0.12, ramps=True, can_leap=False)
+        if has_fixed_std(family):  # as if the targets were standardised
+            return cls(0.05, ramps=False, can_leap=False)
+        # An outlier sways the gradient of an energy score less than that of a log loss.
+        return cls(0.04 if is_energetic else 0.015, ramps=True, can_leap=True)
 
 
 @dataclass
 class Checks:
-    """What the checks have found.
+    """What the checks have found. The fields' names are keys of a saved state.
 
     Attributes:
         scale: The factor on the steps' length, at most 1.
-        checked_length: The length of the last checked step, before that factor.
+        unit: With a fixed standard deviation, the factor by which the targets' units scale the divergence.
+        checked_length: The length of the last checked step, without the scale.
+        calm: How many checks in a row have been well within the target.
         next_step: The step from which the next check is due.
     """
 
     scale: float = 1.0
+    unit: float = 1.0
     checked_length: float = 0.0
+    calm: int = 0
     next_step: int = 0
 
-    def is_urgent(self, length: float) -> bool:
-        """Whether the warm-up or a scheduler has made a step much longer than any that was just checked."""
-        return length > _MAX_GROWTH * self.checked_length
+    def target(self, limit: Limit, step: int, rate: float) -> float:
+        """The KL divergence per position that a step may cause, at ``rate`` times the default ``lr``."""
+        ramp = min(1.0, 0.2 + step / _RAMP) if limit.ramps else 1.0
+        # A falling rate must shorten the steps, and not just leave room for the scale to grow.
+        return self.unit * max(limit.target * ramp * min(rate, 1.0) ** 2, _LEAST_TARGET)
+
+    def is_due(self, limit: Limit, step: int, length: float, is_surprising: bool, account: Account) -> bool:
+        """Whether to check a step of this ``length``, which may come from a surprisingly large gradient."""
+        is_early = step <= _EARLY_STEPS
+        if length > _MAX_GROWTH * self.checked_length or (limit.can_leap and (is_early or is_surprising)):
+            return True
+        return (is_surprising or step >= self.next_step) and account.allows(
+            is_urgent=is_surprising or is_early
+        )
 
     def record(self, step: int, length: float, ratio: float) -> None:
         """Adapt to a step whose divergence was ``ratio`` times its target."""
         change = max(ratio, _MAX_GROWTH**-2) ** -0.5  # the divergence grows as the square of the length
         self.scale = min(self.scale * max(change, 0.1), 1.0)
         self.checked_length = length
-        is_calm = self.scale == 1 and ratio < 0.25
-        self.next_step = step + math.ceil((4 if is_calm else 1) * math.sqrt(step))
+        self.calm = self.calm + 1 if ratio < _CALM else 0
+        self.next_step = step + 1 + min(self.calm**2 // 4, int(_SPACING * math.sqrt(step)))
 
 
 def move_within_target(
-    parameters: Collection[Tensor], move: Callable[[], None], ratio_of: Callable[[], float]
+    parameters: list[Tensor], move: Callable[[], None], ratio_of: Callable[[], float]
 ) -> tuple[float, int]:
     """Call ``move``, and take back as much of it as the target requires.
 
@@ -57,23 +114,17 @@ def move_within_target(
         The ratio of the whole step, and how often the model was run.
     """
     starts = [parameter.clone() for parameter in parameters]
+    ratios = []
     try:
         move()
-        first_ratio = ratio = ratio_of()
-        for trial in range(1, _MAX_TRIALS + 1):
-            if ratio <= _TOLERANCE:
-                return first_ratio, trial
+        for _ in range(_MAX_TRIALS):
+            ratios.append(ratio_of())
+            if ratios[-1] <= _TOLERANCE:
+                return ratios[0], len(ratios)
             for parameter, start in zip(parameters, starts, strict=True):
-                parameter.lerp_(start, 1 - max(ratio**-0.5, 0.1))
-            torch.clear_autocast_cache()
-            ratio = ratio_of()
+                parameter.lerp_(start, 1 - max(ratios[-1] ** -0.5, 0.1))
     except BaseException:
-        _restore(parameters, starts)
+        foreach_copy_(parameters, starts)
         raise
-    _restore(parameters, starts)
-    return first_ratio, _MAX_TRIALS
-
-
-def _restore(parameters: Collection[Tensor], starts: list[Tensor]) -> None:
-    for parameter, start in zip(parameters, starts, strict=True):
-        parameter.copy_(start)
+    foreach_copy_(parameters, starts)
+    return ratios[0], len(ratios)

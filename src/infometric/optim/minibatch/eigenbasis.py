@@ -24,11 +24,14 @@ from infometric.metric.blocks import Block, DiagonalBlock
 from infometric.metric.kronecker import KroneckerBlock
 from infometric.optim.minibatch.budget import Ranks
 from infometric.optim.minibatch.factors import new_factor
+from infometric.optim.minibatch.heads import as_matrix
 from infometric.optim.minibatch.sampling import Rows
 
 _VECTOR_REACH = 1 / 8  # of norms' gains, and the like
-_TABLE_REACH = 0.5  # times a table's own scale, if that is more
-_TYPICAL = 4.0  # where the metric begins to limit a step, in its mean eigenvalue
+_TABLE_REACH = 0.125  # times a table's own scale, if that is more
+_TYPICAL = 10.0  # where the metric begins to limit a step, in its mean eigenvalue
+_WEIGHT_REACH = 0.6  # a layer's reach follows the size of its weights, times this,
+_MAX_WEIGHT_REACH = 2.0  # up to so many times its first one
 _FLOOR = 1e-4  # under a coordinate's mean square, as a share of its layer's mean
 _LEAST_FLOOR = 1e-30
 
@@ -39,12 +42,12 @@ class Layer:
     """A linear map's factors, and its part of the flat buffers as matrices ``(outputs, inputs)``.
 
     Attributes:
-        reach: About the size of one of the map's weights.
+        units: The unit of each output, which is 1 but for a regression's head.
     """
 
     def __init__(self, linear: LinearMap, ranks: tuple[int, int], buffers: Tensor) -> None:
         self.map = linear
-        self.reach = max(linear.outputs, linear.inputs) ** -0.5
+        self.units = buffers.new_ones(linear.outputs)
         self.matrix, self._scratch, self.squares, self.scales = buffers.unflatten(
             1, (linear.outputs, linear.inputs)
         )
@@ -64,6 +67,12 @@ class Layer:
         """Move the factors towards those of some rows, by ``weight``."""
         self.outputs.update(rows.outputs, weight, self.squares.T)
         self.inputs.update(rows.inputs, weight, self.squares)
+
+    def reach(self, weight: Tensor) -> Tensor:
+        """The reach of each output's coordinates: about the size of a weight, as it is first drawn."""
+        least = max(self.matrix.shape) ** -0.5
+        size = (as_matrix(weight, self.map).to(self.units) / self.units[:, None]).square().mean().sqrt()
+        return (_WEIGHT_REACH * size).clamp(least, _MAX_WEIGHT_REACH * least) * self.units
 
     def _transform(self, columns: _Rotation, rows: _Rotation) -> None:
         """Apply one rotation to the matrix's columns and one to its rows, with at most one copy."""
@@ -87,6 +96,7 @@ class Eigenbasis:
 
     def __init__(self, parameters: Mapping[str, Tensor], layout: Layout, ranks: Ranks) -> None:
         self.ranks = ranks
+        self._parameters = parameters
         self._layout = layout
         factored = {name for linear in ranks for name in linear.names}
         self._others = [name for name in parameters if name not in factored]
@@ -98,17 +108,16 @@ class Eigenbasis:
         parts = buffers[:4].split(self._sizes, 1)
         self.layers = [Layer(*entry, part) for entry, part in zip(ranks.items(), parts, strict=False)]
         self.views = self._views_of(self.flat)
-        self._floors.fill_(_LEAST_FLOOR)
 
         scales = self._views_of(self._scales)
         for name in self._others:
             scales[name].copy_(_reach_of(parameters[name]))
 
-    def set_scales(self, units: Mapping[str, float]) -> None:
-        """Set each coordinate's limit from the eigenvalues. ``units`` multiply some weights' reaches."""
+    def set_scales(self) -> None:
+        """Set each coordinate's limit from the eigenvalues and the reach."""
         if not self.layers:
             return
-        reaches = [layer.reach * units.get(layer.map.names[0], 1.0) for layer in self.layers]
+        reaches = [layer.reach(self._parameters[layer.map.names[0]]) for layer in self.layers]
         for layer, reach in zip(self.layers, reaches, strict=True):
             torch.outer(layer.outputs.values.sqrt() * reach, layer.inputs.values.sqrt(), out=layer.scales)
 
@@ -116,7 +125,7 @@ class Eigenbasis:
         typical = scales.norm() * math.sqrt(_TYPICAL / len(scales))
         scales.div_(typical.clamp_min(torch.finfo(scales.dtype).tiny)).add_(1).reciprocal_()
         for layer, reach in zip(self.layers, reaches, strict=True):
-            layer.scales.mul_(reach)
+            layer.scales.mul_(reach[:, None])
 
     def set_floors(self) -> None:
         """Set the floors from the gradient in `flat`, so that rounding noise is not taken for a gradient."""
@@ -125,25 +134,16 @@ class Eigenbasis:
         ):
             floors.copy_(gradient.square().mean() * _FLOOR + _LEAST_FLOOR)
 
-    def normalise(self, weight: float) -> float:
-        """Rotate the gradient in `flat`, and divide it by its spread, in which it has this ``weight``.
+    def norm(self) -> float:
+        """The norm of `flat`. This waits for an accelerator."""
+        return math.sqrt(self.flat.dot(self.flat).item())
 
-        Returns:
-            The result's root mean square, which is usually about 1.
-        """
+    def precondition(self, weight: float) -> None:
+        """Turn the gradient in `flat` into the direction. It has this ``weight`` in the mean squares."""
         for layer in self.layers:
             layer.rotate()
         self._squares.lerp_(self._floors, weight).addcmul_(self.flat, self.flat, value=weight)
-        self.flat.mul_(torch.rsqrt(self._squares, out=self._scratch))
-        return self.size()
-
-    def size(self) -> float:
-        """The root mean square of `flat`. This waits for an accelerator."""
-        return math.sqrt(self.flat.dot(self.flat).item() / self.flat.numel())
-
-    def finish_direction(self) -> None:
-        """Scale the normalised gradient, and bring it back into the parameters' coordinates."""
-        self.flat.mul_(self._scales)
+        self.flat.mul_(torch.rsqrt(self._squares, out=self._scratch)).mul_(self._scales)
         for layer in self.layers:
             layer.unrotate()
 

@@ -119,10 +119,10 @@ class LowRankFactor(Factor):
         self.values.lerp_(self.rotate(rows.clone(), spare=rows).square().sum(0), weight)
 
     def rotate(self, matrix: Tensor, spare: Tensor) -> Tensor:
-        return matrix.addmm_(matrix @ self.reflectors, self.weights, alpha=-1)
+        return _reflect(matrix, self.reflectors, self.weights)
 
     def unrotate(self, matrix: Tensor, spare: Tensor) -> Tensor:
-        return matrix.addmm_(matrix @ self.weights.T, self.reflectors.T, alpha=-1)
+        return _reflect(matrix, self.weights.T, self.reflectors.T)
 
     def _leading_vectors(self, rows: Tensor, weight: float) -> Tensor:
         """The leading eigenvectors of the new average, within the span of the old ones and one iteration."""
@@ -155,6 +155,12 @@ def new_factor(like: Tensor, features: int, rank: int) -> Factor:
     if rank == features:
         return FullFactor(like, features)
     return LowRankFactor(like, features, rank)
+
+
+def _reflect(matrix: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """Multiply by ``Id - left @ right`` in place. Autocast leaves a product with ``out`` alone."""
+    projected = torch.mm(matrix, left, out=matrix.new_empty(0))
+    return matrix.addmm_(projected, right, alpha=-1)
 
 
 def _eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:

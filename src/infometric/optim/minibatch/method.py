@@ -1,78 +1,60 @@
 """One step of the default on minibatches.
 
 The gradient becomes a direction in the metric's eigenbasis (``eigenbasis.py``). The step mixes that with a
-long average of the earlier directions, which averages the iterates as in Defazio et al. (2024), and decays
-the weights. Now and then, as far as a budget allows (``budget.py``), the metric is sampled (``sampling.py``)
-and the step's real KL divergence is checked (``checks.py``).
+long average of the earlier directions, and decays the weights (``schedule.py``). Now and then, as far as a
+budget allows (``budget.py``), the metric is sampled (``sampling.py``) and the step's real KL divergence is
+checked (``checks.py``). A regression first finds its targets' units (``units.py``).
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from infometric.core.compat import foreach_add_scaled_, foreach_copy_
+from infometric.core.compat import foreach_add_scaled_, foreach_copy_, foreach_lerp_
 from infometric.core.errors import ArgumentError, NonFiniteError
 from infometric.core.provenance import Provenance
 from infometric.engine.engine import Engine
 from infometric.geometry.factors import Geometry
-from infometric.geometry.families.continuous import Gaussian, KnownStdGaussian
-from infometric.geometry.families.discrete import Bernoulli, Categorical
 from infometric.metric.base import Metric
 from infometric.metric.block_diagonal import BlockDiagonal
 from infometric.model.batches import copy_to
 from infometric.optim.batches import ObservedBatches
 from infometric.optim.groups import DEFAULT_LR, NO_GRADIENT, UNCHANGED, Groups, GroupSettings
+from infometric.optim.minibatch import schedule
 from infometric.optim.minibatch.budget import Budget, choose_ranks
-from infometric.optim.minibatch.checks import Checks, move_within_target
+from infometric.optim.minibatch.checks import Checks, Limit, has_classes, move_within_target
 from infometric.optim.minibatch.eigenbasis import Eigenbasis
-from infometric.optim.minibatch.repeats import Repeats
+from infometric.optim.minibatch.gradient_norms import GradientNorms
+from infometric.optim.minibatch.heads import has_fixed_std
+from infometric.optim.minibatch.repeats import Repeats, hash_examples
 from infometric.optim.minibatch.sampling import Sample, take_sample
-from infometric.optim.minibatch.units import Head, Unit
+from infometric.optim.minibatch.units import Units
 from infometric.optim.replicas import Replicas
 
-_LENGTH = 4.0  # of a step, over lr times the reach
-_AVERAGE_LENGTH = 0.7  # that of the long average, beside it
-_WARMUP = 20  # steps
-_PATIENCE = 300  # steps; later ones are shorter
-_POWER = 0.0
-_AGE_POWER = 0.5
-_HORIZON = 3  # the long average spans about this share of the steps so far: one in so many
-
-_SQUARES_WEIGHT = 0.01  # of one step in the gradient's mean squares
-_FACTORS_WEIGHT = 0.15  # of one sample in the factors
+_FACTORS_WEIGHT = 0.3  # of one sample in the factors
 _SPACING = 4  # after step t, the next sample is due in this many times sqrt(t) steps
-_CLIP = 2.0  # the largest root mean square of a normalised gradient
-_STALE_WEIGHT = 0.3
-_STALE = 0.15  # below this one, the mean squares are out of date
-
-_CLASS_TARGET = 0.1  # the KL divergence of a step, per position
-_TARGET = 0.05
-_MAX_OPENING = 30  # steps
-
-_BASE_DECAY = 0.001
-_REPEAT_DECAY = 0.012
-_CLASS_DECAY = 2.5
-_MAX_DECAY = 0.1
+_GROWING = 1.2  # while a head's unit grows by this factor from sample to sample, they come every few steps
+_MAX_OPENING = 60  # steps that move only the heads
 
 
 @dataclass
 class _History:
-    """The method's counters and running scalars. The fields' names are keys of a saved state.
+    """The method's counters. The fields' names are keys of a saved state.
 
     Attributes:
         seed: The user's seed.
-        steps: The number of steps so far, after the opening.
+        steps: The number of steps so far, without those that moved only the heads.
         samples: The number of samples of the metric.
         next_sample: The step from which the next one is due.
         batch_size: The number of examples in the last sample.
-        positions: The mean number of positions in one of them.
+        positions: The mean number of positions in one of those.
         seen: About how many examples the steps have trained on.
-        size: The last normalised gradient's root mean square.
-        target: The KL divergence per position that a step may cause.
+        unit: The largest unit of a regression's heads.
+        is_growing: Whether that has just grown, so that the next sample cannot wait for the budget.
     """
 
     seed: int
@@ -82,16 +64,15 @@ class _History:
     batch_size: int = 0
     positions: float = 1.0
     seen: int = 0
-    size: float = 1.0
-    target: float = _TARGET
+    unit: float = 1.0
+    is_growing: bool = False
 
 
-@dataclass
-class _Group:
-    """A group's settings in one step, and its parameters that have a gradient."""
+class _Group(NamedTuple):
+    """A group's settings in one step, and those of its parameters that have a gradient."""
 
     settings: GroupSettings
-    parameters: dict[str, Tensor] = field(default_factory=dict)
+    parameters: dict[str, Tensor]
 
 
 class MinibatchMethod:
@@ -101,7 +82,9 @@ class MinibatchMethod:
         self, engine: Engine, geometry: Geometry, reduction: str | None, replicas: Replicas, seed: int
     ) -> None:
         self._engine = engine
+        self._family = engine.runner.family
         self._geometry = geometry
+        self._limit = Limit.of(self._family, is_energetic=geometry is not self._family)
         self._reduction = reduction
         self._replicas = replicas
         self._has_one_device = len(set(engine.layout.sum_devices.values())) == 1
@@ -120,7 +103,7 @@ class MinibatchMethod:
             return None
         history = self._history
         provenance = Provenance(
-            kind="Fisher" if self._geometry is self._engine.runner.family else "energetic",
+            kind="Fisher" if self._geometry is self._family else "energetic",
             family=repr(self._geometry),
             estimator="Probe(passes=1)",
             seed=history.seed,
@@ -135,8 +118,13 @@ class MinibatchMethod:
         """Take a step. Only the last of the observed ``batches`` is run."""
         history = self._history
         groups = self._read_groups(param_groups)
+        if not any(group.settings.lr for group in groups):
+            return
+
         observed = ObservedBatches(self._engine, batches[-1:])
-        is_due = history.steps >= history.next_sample and self._budget.balance >= 0
+        is_due = history.steps >= history.next_sample and (
+            history.is_growing or self._budget.samples.allows()
+        )
         sample = self._take_sample(observed) if is_due else None
 
         basis = self._basis
@@ -146,20 +134,25 @@ class MinibatchMethod:
             basis = Eigenbasis(
                 self._engine.parameters, self._engine.layout, choose_ranks(sample, self._engine.layout.size)
             )
-        self._load_gradient(basis, groups)
+        norm = self._load_gradient(basis, groups)
         self._basis = basis
 
-        with self._engine.runner.autocast_only_in_forward():
-            if sample is not None:
-                history.samples += 1
-                if history.steps == 0 and self._open(basis, sample, groups):
+        if sample is not None:
+            history.samples += 1
+            with self._engine.runner.autocast_only_in_forward():
+                if self._open(basis, sample, groups):
                     return
                 self._learn_from(basis, sample)
-            history.steps += 1
-            history.seen += history.batch_size * len(batches) * self._replicas.size
-            self._budget.earn(len(batches))
-            self._find_direction(basis)
-        self._move(basis, groups, observed)
+        if history.steps == 0:
+            self._initial = self._copy_matrices(self._engine.parameters)
+        self._count_step(batches)
+
+        verdict = self._norms.add(norm, history.steps)
+        basis.precondition(verdict.weight)
+        if verdict.is_surprising:
+            basis.flat.mul_(verdict.clipping)
+        basis.average.lerp_(basis.flat, schedule.average_weight(history.steps))
+        self._move(basis, groups, observed, verdict.is_surprising)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state, as tensors and plain values; empty before the first step."""
@@ -168,19 +161,23 @@ class MinibatchMethod:
         return {
             "history": asdict(self._history),
             "budget": asdict(self._budget),
+            "norms": asdict(self._norms),
             "checks": asdict(self._checks),
             "repeats": self._repeats.state_dict(),
-            "units": {name: asdict(unit) for name, unit in self._units.items()},
+            "units": self._units.state_dict(),
+            "initial": self._copy_matrices(self._initial),
             "basis": self._basis.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Resume from the result of `state_dict`. What it lacks starts anew."""
         self._history = _History(**state.get("history", {"seed": self._history.seed}))
-        self._budget = Budget(**state.get("budget", {}))
+        self._budget = Budget.from_state_dict(state["budget"]) if "budget" in state else Budget()
+        self._norms = GradientNorms(**state.get("norms", {}))
         self._checks = Checks(**state.get("checks", {}))
         self._repeats = Repeats.from_state_dict(state["repeats"]) if "repeats" in state else Repeats()
-        self._units = {name: Unit(**unit) for name, unit in state.get("units", {}).items()}
+        self._units = Units(self._family, self._engine.parameters, state.get("units", {}))
+        self._initial = self._copy_matrices(state.get("initial", {}))
         self._basis: Eigenbasis | None = None
         if "basis" in state:
             self._basis = Eigenbasis.from_state_dict(
@@ -204,16 +201,17 @@ class MinibatchMethod:
 
         def first_that_counts() -> Sample | None:
             key = (history.seed, history.samples)
-            samples = (
-                take_sample(self._engine, self._geometry, part, key, known) for part in observed.batches
-            )
-            return next((sample for sample in samples if sample.examples), None)
+            for part in observed.batches:
+                sample = take_sample(self._engine, self._geometry, part, key, known, history.steps == 0)
+                if sample.examples:
+                    return sample
+            return None
 
         sample = self._replicas.run_on_one(first_that_counts, turn=history.samples)
         return sample if self._replicas.size == 1 else copy_to(sample, self._engine.layout.device)
 
-    def _load_gradient(self, basis: Eigenbasis, groups: list[_Group]) -> None:
-        """Copy the gradient, with that of weight decay, to the flat buffer."""
+    def _load_gradient(self, basis: Eigenbasis, groups: list[_Group]) -> float:
+        """Copy the gradient, with that of weight decay, to the flat buffer. Returns its norm."""
         if sum(len(group.parameters) for group in groups) < len(basis.views):
             basis.flat.zero_()
         for group in groups:
@@ -226,127 +224,105 @@ class MinibatchMethod:
             if group.settings.weight_decay:
                 foreach_add_scaled_(views, self._beside(parameters, views), group.settings.weight_decay)
 
-        if not math.isfinite(basis.size()):
+        norm = basis.norm()
+        if not math.isfinite(norm):
             raise NonFiniteError("The gradient or its square is NaN or infinite.", remedy=UNCHANGED)
+        return norm
 
     def _open(self, basis: Eigenbasis, sample: Sample, groups: list[_Group]) -> bool:
         """Find the units of a regression's targets. Returns whether that has taken this step."""
-        if not isinstance(self._engine.runner.family, Gaussian | KnownStdGaussian):
+        if not sample.heads or self._history.samples > _MAX_OPENING:
             return False
+        moving = {name for group in groups if group.settings.lr for name in group.parameters}
+        layers = [layer for layer in basis.layers if moving.issuperset(layer.map.names)]
         positions = 1.0 if self._reduction == "sum" else len(sample.outputs) / sample.examples
-        frozen = {name for group in groups if not group.settings.lr for name in group.parameters}
-        if len(frozen) == sum(len(group.parameters) for group in groups):
-            return True  # a warm-up from zero
-
-        has_moved = False
-        for layer in basis.layers:
-            names = layer.map.names
-            if (
-                names[0] in sample.heads
-                and frozen.isdisjoint(names)
-                and self._history.samples <= _MAX_OPENING
-            ):
-                unit = self._units.setdefault(names[0], Unit())
-                has_moved |= unit.adjust(layer, sample.rows[layer.map], self._engine.parameters, positions)
-        return has_moved
+        return self._units.open(layers, sample, positions)
 
     def _learn_from(self, basis: Eigenbasis, sample: Sample) -> None:
         """Add a sample to the factors, and renew all that follows from them."""
         history = self._history
         weight = 1.0 if history.steps == 0 else max(_FACTORS_WEIGHT, 2 / (history.samples + 1))
-        units = {name: unit.size for name, unit in self._units.items()}
         for layer in basis.layers:
             if (rows := sample.rows.get(layer.map)) is not None:
                 layer.update(rows, weight)
-                if (name := layer.map.names[0]) in units:
-                    units[name] = max(units[name], Head.of(layer, rows, self._engine.parameters).spread)
-        basis.set_scales(units)
+
+        unit = self._units.follow(basis.layers, sample, is_warm=history.steps >= schedule.WARMUP)
+        if has_fixed_std(self._family):
+            self._checks.unit = self._units.divergence_unit(sample, unit)
+        basis.set_scales()
         basis.set_floors()
 
-        self._repeats.add(sample.hashes)
+        history.is_growing = history.steps > 0 and unit > _GROWING * history.unit
+        history.unit = unit
         history.batch_size = sample.examples
         history.positions = len(sample.outputs) / sample.examples
-        history.target = self._target(sample, max(units.values(), default=1.0))
-        history.next_sample = history.steps + max(1, int(_SPACING * math.sqrt(history.steps)))
+        spacing = _SPACING if history.is_growing else _SPACING * math.sqrt(history.steps)
+        history.next_sample = history.steps + max(1, int(spacing))
 
         self._budget.set_prices(sample, basis.ranks, len(basis.flat))
-        if history.steps == 0:
-            self._budget.balance = self._budget.savings
-        self._budget.balance -= self._budget.sample
+        self._budget.samples.spend()
 
-    def _target(self, sample: Sample, unit: float) -> float:
-        """The KL divergence per position that a step may cause, in the targets' units if they have any."""
-        family = self._engine.runner.family
-        if isinstance(family, Categorical | Bernoulli):
-            return _CLASS_TARGET
-        if not isinstance(family, Gaussian | KnownStdGaussian):
-            return _TARGET
-        means = sample.outputs[:, 0] if isinstance(family, KnownStdGaussian) else sample.outputs
-        variance = max(unit**2, float(means.var(correction=0)))
-        return _TARGET * variance * float(family.trace(sample.outputs).mean())
-
-    def _find_direction(self, basis: Eigenbasis) -> None:
-        """Turn the gradient in the flat buffer into the direction, and add that to the long average."""
+    def _count_step(self, batches: Sequence[Any]) -> None:
+        """Count a step and its examples. At steps 1, 4, 9 and so on, also look for repeated ones."""
         history = self._history
-        # After an outlier, or a fast fall of the loss, old squares would stall the steps for long.
-        weight = max(_STALE_WEIGHT if history.size < _STALE else _SQUARES_WEIGHT, 1 / history.steps)
-        history.size = basis.normalise(weight)
-        if history.size > _CLIP:
-            basis.flat.mul_(_CLIP / history.size)
-        basis.finish_direction()
-        basis.average.lerp_(basis.flat, _HORIZON / (history.steps + _HORIZON))
+        history.steps += 1
+        history.seen += history.batch_size * len(batches) * self._replicas.size
+        self._budget.earn(len(batches))
+        if math.isqrt(history.steps) ** 2 == history.steps:
+            hashes_by_rank = self._replicas.gather(hash_examples(batches[-1:]))
+            self._repeats.add(set().union(*hashes_by_rank))
 
-    def _move(self, basis: Eigenbasis, groups: list[_Group], observed: ObservedBatches) -> None:
+    def _move(
+        self, basis: Eigenbasis, groups: list[_Group], observed: ObservedBatches, is_surprising: bool
+    ) -> None:
         """Move the parameters, with a check if one is due."""
-        history, checks = self._history, self._checks
-        move = partial(self._apply, basis, groups)
+        step = self._history.steps
+        checks = self._checks
         rate = max(group.settings.lr for group in groups) / DEFAULT_LR
-        length = rate * min(1.0, history.steps / _WARMUP)
-        is_due = history.steps >= checks.next_step and self._budget.balance >= 0
-        if not length:
-            return
-        if not (is_due or checks.is_urgent(length)):
-            move()
+        length = rate * schedule.warmup(step)
+        if not checks.is_due(self._limit, step, length, is_surprising, self._budget.checks):
+            self._apply(basis, groups)
             return
 
-        # A falling rate must shorten the steps, and not just leave room for the scale to grow.
-        target = history.target * min(rate, 1.0) ** 2
-        ratio_of = observed.divergence_ratio(self._engine.runner.family, target, per_example=False)
+        target = checks.target(self._limit, step, rate)
+        ratio_of = observed.divergence_ratio(self._family, target, per_example=False)
         parameters = [parameter for group in groups for parameter in group.parameters.values()]
+        move = partial(self._apply, basis, groups)
         ratio, runs = move_within_target(parameters, move, lambda: self._replicas.mean(ratio_of()))
-        checks.record(history.steps, length, ratio)
-        self._budget.balance -= self._budget.check * (1 + runs) / 2
+        checks.record(step, length, ratio)
+        self._budget.checks.spend((1 + runs) / 2)
 
     def _apply(self, basis: Eigenbasis, groups: list[_Group]) -> None:
-        """Subtract the direction and the long average from the parameters, and decay them."""
-        steps = self._history.steps
-        age = 1 + steps / _PATIENCE
-        length = _LENGTH * self._checks.scale * min(1.0, steps / _WARMUP) / age**_AGE_POWER
-        momentum = groups[0].settings.momentum
-        new = length * (1 - momentum) / age**_POWER
-        old = length * momentum * _AVERAGE_LENGTH
-        basis.flat.lerp_(basis.average, old / (new + old))
+        """Decay the parameters, and subtract the mixture of the direction and the long average."""
+        history = self._history
+        newest, average = schedule.lengths(history.steps, groups[0].settings.momentum)
+        basis.flat.lerp_(basis.average, average / (newest + average))
+        default_decay = schedule.default_decay(
+            basis.flat.numel(),
+            self._repeats.population,
+            history.positions,
+            history.seen,
+            has_classes(self._family),
+        )
 
-        for group in groups:
-            lr, _, _, decay = group.settings
-            factor = -lr * (new + old)
-            parameters = list(group.parameters.values())
-            matrices = [parameter for parameter in parameters if parameter.ndim > 1]
-            foreach_add_scaled_(matrices, matrices, factor * (self._decay() if decay is None else decay))
-            directions = [basis.views[name] for name in group.parameters]
-            foreach_add_scaled_(parameters, self._beside(directions, parameters), factor)
+        for settings, named in groups:
+            length = settings.lr * self._checks.scale * (newest + average)
+            matrices = {name: parameter for name, parameter in named.items() if parameter.ndim > 1}
+            decayed = list(matrices.values())
+            if settings.decoupled_decay:
+                foreach_add_scaled_(decayed, decayed, -length * settings.decoupled_decay)
+            elif settings.decoupled_decay is None and default_decay:
+                foreach_lerp_(decayed, [self._initial[name] for name in matrices], length * default_decay)
 
-    def _decay(self) -> float:
-        """The default decay, which grows with the share of repeated examples and with the model's size."""
-        population = self._repeats.population
-        epochs = self._history.seen / population
-        if not epochs:
-            return _BASE_DECAY
-        repeated = 1 + math.expm1(-epochs) / epochs
-        decay = _REPEAT_DECAY * len(self._basis.flat) / (population * math.sqrt(self._history.positions))
-        if isinstance(self._engine.runner.family, Categorical | Bernoulli):
-            decay *= _CLASS_DECAY
-        return _BASE_DECAY + repeated * min(decay, _MAX_DECAY)
+            parameters = list(named.values())
+            directions = [basis.views[name] for name in named]
+            foreach_add_scaled_(parameters, self._beside(directions, parameters), -length)
+
+    def _copy_matrices(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Copies of those tensors that are decayed, each with its parameter's device and dtype."""
+        parameters = self._engine.parameters
+        matrices = {name: tensor for name, tensor in tensors.items() if tensor.ndim > 1}
+        return {name: tensor.detach().to(parameters[name], copy=True) for name, tensor in matrices.items()}
 
     def _beside(self, tensors: list[Tensor], others: list[Tensor]) -> list[Tensor]:
         """Each tensor on the device of its counterpart."""

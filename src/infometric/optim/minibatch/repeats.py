@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from infometric.core.random import keyed_generator
+from infometric.core.transfer import to_host
 from infometric.model.batches import tensors_in
 
 _MAX_REMEMBERED = 2**14
@@ -19,7 +20,7 @@ _MIN_RECAPTURES = 3  # fewer may be duplicates in the data
 
 @dataclass
 class Repeats:
-    """The examples of the measured batches.
+    """The examples of some of the batches so far.
 
     Attributes:
         hashes: Those of the examples that are remembered.
@@ -53,13 +54,14 @@ class Repeats:
         return cls(set(state["hashes"]), state["pairs"], state["recaptures"])
 
 
-def hash_examples(batch: Any, examples: int) -> set[int]:
-    """A hash of each example, over the tensors that have the examples on their first axis."""
+def hash_examples(batch: Any) -> set[int]:
+    """A hash of each row of a batch's first tensor, together with those rows of its other tensors."""
+    tensors = [tensor for tensor in tensors_in(batch) if tensor.ndim and tensor.layout == torch.strided]
     hashes = []
-    for number, tensor in enumerate(tensors_in(batch)):
-        if tensor.shape[:1] == (examples,) and tensor.numel() and tensor.layout == torch.strided:
-            bits = tensor.detach().reshape(examples, -1).float().contiguous().view(torch.int32)
+    for number, tensor in enumerate(tensors):
+        if len(tensor) == len(tensors[0]) and tensor.numel():
+            bits = tensor.detach().reshape(len(tensor), -1).float().contiguous().view(torch.int32)
             generator = keyed_generator(bits.device, number)
             factors = torch.randint(2**31, bits.shape[1:], generator=generator, device=bits.device)
-            hashes.append((bits * factors).sum(1).cpu())  # integers, which wrap and do not round
-    return set(torch.stack(hashes).sum(0).tolist()) if hashes else set()
+            hashes.append((bits * factors).sum(1))  # integers, which wrap and do not round
+    return set(torch.stack(to_host(hashes)).sum(0).tolist()) if hashes else set()

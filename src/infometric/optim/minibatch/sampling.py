@@ -4,7 +4,6 @@ For each linear map, that gives *rows*: its input and the gradient at its output
 applied. The metric's block for the map is about the Kronecker product of the two sides' Gram matrices.
 """
 
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from infometric.core.graph import Node, op_name, operands, reverse_topological
+from infometric.core.graph import reverse_topological
 from infometric.core.numerics import RESCALE
 from infometric.core.random import keyed_generator
 from infometric.engine.engine import Engine, Evaluation
@@ -29,18 +28,11 @@ from infometric.estimators.probe import Probe
 from infometric.estimators.tally import Tally
 from infometric.geometry.factors import Geometry
 from infometric.metric.checks import require_finite
-from infometric.optim.minibatch.repeats import hash_examples
+from infometric.optim.minibatch.heads import HeadRows, find_heads
 from infometric.schedules.base import StepWithGraph
 
 _ROWS_PER_FEATURE = 8  # more rows than this tell little more about a factor
 _MIN_ROWS = 1024
-
-# The operations through which the model's output is still a linear function of a layer's.
-_LINEAR_OPERATIONS = {
-    *("Add", "Sub", "Mul", "Div", "Sum", "Mean", "Cat", "Stack", "Select", "Slice", "Expand", "Clone"),
-    *("Alias", "ToCopy", "View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "T", "Transpose"),
-    "Permute",
-}
 
 
 class Rows(NamedTuple):
@@ -62,26 +54,29 @@ class Sample:
     Attributes:
         maps: The linear maps, each with the number of places at which the batch applied it.
         rows: The rows of each map.
-        heads: The weights of the maps whose outputs are the model's, but for linear operations.
+        heads: A regression's last maps, by the names of their weights.
         outputs: The model's outputs at the positions that count, ``(N, *event)``.
         examples: The number of examples.
-        hashes: A hash of each example.
         operations: The number of operations in autograd's graph.
         reruns: How many examples had to be run alone, for parameters without a rule.
     """
 
     maps: dict[LinearMap, int] = field(default_factory=dict)
     rows: dict[LinearMap, Rows] = field(default_factory=dict)
-    heads: set[str] = field(default_factory=set)
+    heads: dict[str, HeadRows] = field(default_factory=dict)
     outputs: Tensor = field(default_factory=lambda: torch.empty(0, device="cpu"))
     examples: int = 0
-    hashes: set[int] = field(default_factory=set)
     operations: int = 0
     reruns: int = 0
 
 
 def take_sample(
-    engine: Engine, geometry: Geometry, batch: Any, key: Sequence[int], known: Collection[LinearMap] | None
+    engine: Engine,
+    geometry: Geometry,
+    batch: Any,
+    key: Sequence[int],
+    known: Collection[LinearMap] | None,
+    with_heads: bool,
 ) -> Sample:
     """Sample the metric on a prepared batch. The result is empty if none of its positions counts.
 
@@ -91,6 +86,7 @@ def take_sample(
         batch: The batch.
         key: Selects the probe.
         known: The maps to sample. With None, they are found.
+        with_heads: Whether to find the `Sample.heads`.
     """
     sample = Sample()
     if engine.runner.is_empty(batch):
@@ -122,16 +118,11 @@ def take_sample(
         root = evaluation.output.values.grad_fn
         sample.outputs = step.positions.at(step.positions.rows)
         sample.examples = step.examples
-        sample.hashes = hash_examples(batch, step.examples)
         sample.operations = sum(1 for _ in reverse_topological(root)) if root else 0
         if plan.general or not all(site.direct for site in plan.sites):
             sample.reruns = step.examples
-        if root:
-            weights = {layer.names[0] for layer in sample.maps}
-            weights_at: dict[Node, set[str]] = defaultdict(set)
-            for site in plan.sites:
-                weights_at[site.use.node] |= site.sources & weights
-            sample.heads = _heads_behind(root, weights_at)
+        if with_heads:
+            sample.heads = find_heads(evaluation, sample.maps)
 
     if sample.rows:
         norms = [side.norm() for rows in sample.rows.values() for side in rows]
@@ -187,19 +178,3 @@ def _add_rows(
     inputs = inputs.where(counts, 0) * counts.sum().clamp_min(1).rsqrt()
     sample.rows[layer] = Rows(outputs * examples**-0.5, inputs)
     sample.maps[layer] = batch_size * places
-
-
-def _heads_behind(root: Node, weights_at: Mapping[Node, set[str]]) -> set[str]:
-    """The weights that are reached from the output's node through linear operations alone."""
-    heads: set[str] = set()
-    pending = [root]
-    seen = {root}
-    while pending:
-        node = pending.pop()
-        if weights := weights_at.get(node):
-            heads |= weights
-        elif op_name(node) in _LINEAR_OPERATIONS:
-            sources = {source for source, _ in operands(node).values()} - seen
-            seen |= sources
-            pending += sources
-    return heads

@@ -26,10 +26,11 @@ class Task:
     score: Callable[[Tensor, Tensor], Tensor] | None = None
     options: dict = field(default_factory=dict)
     batch: int = 128
+    most_held: int = 2000
 
     def __post_init__(self):
         order = torch.randperm(len(self.inputs), generator=generator())
-        held = min(len(order) // 5, 2000)
+        held = min(len(order) // 5, self.most_held)
         self.held, self.training = order[:held], order[held:]
 
     def start(self, seed):
@@ -49,7 +50,10 @@ class Task:
 
     @torch.no_grad()
     def held_out(self, model):
-        return (self.score or self.loss)(model(self.inputs[self.held]), self.targets[self.held]).item()
+        model.eval()
+        outputs = torch.cat([model(self.inputs[rows]) for rows in self.held.split(250)])
+        model.train()
+        return (self.score or self.loss)(outputs, self.targets[self.held]).item()
 
 
 def generator():
@@ -120,7 +124,7 @@ def policy():
     return Task(contexts, (contexts @ mixing.T / 2).sin(), network(8, 64, 64, 4), "categorical", loss, regret)
 
 
-# Those that set no default.
+# Those on which the other defaults were chosen.
 
 
 def survey():
@@ -202,3 +206,6 @@ def spirals():
     return Task(
         points + 0.25 * (torch.stack(noise, 1) - 0.5), labels, model, "categorical", functional.cross_entropy
     )
+
+
+TASKS = [survey, friedman, photograph, spirals, autoencoder, convolution, characters]

@@ -99,6 +99,8 @@ class NaturalGradient(NoticesGradScaler, torch.optim.Optimizer):
         (3.0, 1.0)
     """
 
+    _last_method: ExactMethod | MinibatchMethod
+
     def __init__(
         self,
         model: nn.Module,
@@ -279,7 +281,7 @@ class NaturalGradient(NoticesGradScaler, torch.optim.Optimizer):
 
         self._exact = ExactMethod(engine, geometry, self._arguments, replicas, self._seed)
         self._minibatch = MinibatchMethod(engine, geometry, self._arguments.reduction, replicas, self._seed)
-        self._last_method: ExactMethod | MinibatchMethod = self._exact
+        self._last_method = self._exact
         self._first_parameter = engine.parameters[names[0]]
         self._placement = self._current_placement()
         self._exact.check(self.param_groups)

@@ -77,7 +77,8 @@ class Budget:
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> "Budget":
         """Restore the result of ``asdict``."""
-        return cls(**state | {name: Account(**state[name]) for name in ("samples", "checks")})
+        accounts = Account(**state["samples"]), Account(**state["checks"])
+        return cls(*accounts, state["training"], state["stepping"])
 
     def set_prices(self, sample: Sample, ranks: Ranks, parameters: int) -> None:
         """Price everything for batches like that of the ``sample``."""

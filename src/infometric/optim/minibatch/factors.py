@@ -170,6 +170,6 @@ def _eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
     scaled.diagonal().add_(_JITTER)
     try:
         values, vectors = torch.linalg.eigh(scaled)
-    except (torch.linalg.LinAlgError, NotImplementedError):
+    except RuntimeError:  # no convergence in float32, or a device without eigh
         values, vectors = torch.linalg.eigh(to_float64(scaled))
     return (values.to(matrix) - _JITTER).clamp_min(0) * scale, vectors.to(matrix)

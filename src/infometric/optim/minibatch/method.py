@@ -89,6 +89,7 @@ class MinibatchMethod:
         self._replicas = replicas
         self._has_one_device = len(set(engine.layout.sum_devices.values())) == 1
         self._history = _History(seed)
+        self._basis: Eigenbasis | None = None
         self.load_state_dict({})
 
     @property
@@ -178,7 +179,7 @@ class MinibatchMethod:
         self._repeats = Repeats.from_state_dict(state["repeats"]) if "repeats" in state else Repeats()
         self._units = Units(self._family, self._engine.parameters, state.get("units", {}))
         self._initial = self._copy_matrices(state.get("initial", {}))
-        self._basis: Eigenbasis | None = None
+        self._basis = None
         if "basis" in state:
             self._basis = Eigenbasis.from_state_dict(
                 self._engine.parameters, self._engine.layout, state["basis"]

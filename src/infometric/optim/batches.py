@@ -61,10 +61,15 @@ class Observations:
 
 @dataclass
 class ObservedBatches:
-    """One step's batches, as the user gave them, with the model's outputs on them before the step."""
+    """One step's batches, as the user gave them, with the model's outputs on them before the step.
+
+    With ``tracks_parameters`` false, the model runs without a graph of its parameters. That is faster, and
+    may round differently from a training pass.
+    """
 
     engine: Engine
     given: Sequence[Any]
+    tracks_parameters: bool = True
 
     @cached_property
     def batches(self) -> list[Any]:
@@ -136,7 +141,7 @@ class ObservedBatches:
 
     def _forward(self) -> list[Positions]:
         runner = self.engine.runner
-        with self.engine.eval_context():
+        with self.engine.eval_context() if self.tracks_parameters else runner.eval_context({}):
             return [Positions(runner(batch), runner.family) for batch in self.batches]
 
 

@@ -24,7 +24,7 @@ _MIN_SHARE = 0.06  # for either, whatever the rest costs
 _FOR_SAMPLES = 0.7  # of the budget; checks get the rest
 
 _MAX_UPDATE = 6  # one update of all factors, in training passes
-_WIDTHS = (2048, 1024, 512, 320, 200, 136, 100, 68, 34, 17)
+_WIDTHS = (2048, 1024, 512, 320, 200, 136, 100, 68, 34, 17)  # usual widths, with room for a bias
 
 #: For each map, how many eigenvectors its output factor and its input factor keep.
 Ranks = dict[LinearMap, tuple[int, int]]

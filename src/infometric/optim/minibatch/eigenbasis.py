@@ -2,11 +2,11 @@
 
 In that basis, with the eigenvalues ``f`` and the running root mean square ``rms`` of the gradient,
 
-    direction = gradient / (rms * (1 / reach + sqrt(f / typical)))
+    direction = reach * gradient / (rms * (1 + sqrt(f / typical)))
 
 The gradient's spread is about proportional to ``sqrt(f)``. So where the metric is large, that is the natural
-gradient. Where it is small, or out of date, a coordinate moves by at most about its *reach*. No factor on the
-loss or on the metric changes the result.
+gradient. Where it is small, or out of date, a coordinate moves by at most about its *reach*, which is about
+the size of a weight. No factor on the loss or on the metric changes the direction.
 
 One flat buffer holds first the gradient and then the direction. Layers and parameters are views of it.
 """
@@ -30,8 +30,8 @@ from infometric.optim.minibatch.sampling import Rows
 _VECTOR_REACH = 1 / 8  # of norms' gains, and the like
 _TABLE_REACH = 0.125  # times a table's own scale, if that is more
 _TYPICAL = 10.0  # where the metric begins to limit a step, in its mean eigenvalue
-_WEIGHT_REACH = 0.6  # a layer's reach follows the size of its weights, times this,
-_MAX_WEIGHT_REACH = 2.0  # up to so many times its first one
+_WEIGHT_REACH = 0.6  # times the size of a layer's weights, once they have grown
+_MAX_WEIGHT_REACH = 2.0  # times the layer's first reach
 _FLOOR = 1e-4  # under a coordinate's mean square, as a share of its layer's mean
 _LEAST_FLOOR = 1e-30
 

@@ -122,7 +122,7 @@ class MinibatchMethod:
         if not any(group.settings.lr for group in groups):
             return
 
-        observed = ObservedBatches(self._engine, batches[-1:])
+        observed = ObservedBatches(self._engine, batches[-1:], tracks_parameters=False)
         is_due = history.steps >= history.next_sample and (
             history.is_growing or self._budget.samples.allows()
         )

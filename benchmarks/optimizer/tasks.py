@@ -124,7 +124,7 @@ def policy():
     return Task(contexts, (contexts @ mixing.T / 2).sin(), network(8, 64, 64, 4), "categorical", loss, regret)
 
 
-# Those on which the other defaults were chosen.
+# Seven that also shaped the defaults. For tasks that did not, see unseen_tasks.py.
 
 
 def survey():

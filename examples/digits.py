@@ -1,9 +1,10 @@
-"""KFAC against Adam and SGD on real digits, by steps and by CPU time on one thread.
+"""The natural gradient against Adam and SGD on real digits, by steps and by CPU time on one thread.
 
     python -m examples.digits [FOLDER | --tune]
 
 A 784-512-512-10 network trains on 4,000 MNIST digits (LeCun, Cortes and Burges), and 1,000 are held out.
-Each method's learning rate is the best of its grid, by training loss after ten epochs on other seeds.
+"default" is the optimizer without arguments, and "KFAC" its exact steps in that structure. The rate of each
+method but the default is the best of its grid, by training loss after ten epochs on other seeds.
 """
 
 import math
@@ -23,6 +24,7 @@ TRAINING, BATCH = 4000, 256
 STEPS = 10 * math.ceil(TRAINING / BATCH)
 GRIDS = {"Adam": [0.001, 0.002, 0.004, 0.008], "SGD": [0.05, 0.1, 0.2, 0.4], "KFAC": [0.025, 0.05, 0.1, 0.2]}
 TUNED = {"Adam": 0.004, "SGD": 0.2, "KFAC": 0.2}  # what --tune prints
+RATES = TUNED | {"default": None}
 
 
 def train(method, lr, seed):
@@ -30,8 +32,10 @@ def train(method, lr, seed):
     (images, labels), order = digits(), torch.Generator().manual_seed(seed)
     torch.manual_seed(seed)
     model = mlp()
-    if method == "KFAC":
-        optimizer = im.optim.NaturalGradient(model, "categorical", lr=lr)
+    if method == "default":
+        optimizer = im.optim.NaturalGradient(model, "categorical")
+    elif method == "KFAC":
+        optimizer = im.optim.NaturalGradient(model, "categorical", structure="kfac", lr=lr)
     elif method == "Adam":
         optimizer = torch.optim.Adam(model.parameters(), lr, fused=True)
     else:
@@ -40,7 +44,7 @@ def train(method, lr, seed):
         for rows in torch.randperm(TRAINING, generator=order).split(BATCH):
             optimizer.zero_grad()
             cross_entropy(model(batch := images[rows]), labels[rows]).backward()
-            if method == "KFAC":
+            if isinstance(optimizer, im.optim.NaturalGradient):
                 optimizer.observe(batch)
             optimizer.step()
             yield model
@@ -74,17 +78,17 @@ def cost(method, lr, seed):
 
 
 def compare():
-    stops, runs = [4, 8, 16, 24, 32, 48, 64, 96, 128, STEPS], {method: [] for method in TUNED}
-    for method, lr in TUNED.items():  # to warm up
+    stops, runs = [4, 8, 16, 24, 32, 48, 64, 96, 128, STEPS], {method: [] for method in RATES}
+    for method, lr in RATES.items():  # to warm up
         record(method, lr, 0, [2])
     for seed in range(5):
-        for method, lr in TUNED.items():
+        for method, lr in RATES.items():
             runs[method].append(record(method, lr, seed, stops))
     by_step, by_time, held_out = panels(3)
     for method, rows in runs.items():
         seconds, losses, accuracies = np.moveaxis(rows, 2, 0)
         last = np.median(rows, 0)[-1]
-        print(f"{method:5} after {STEPS} steps: {last[0]:.2f} s, loss {last[1]:.2g}, accuracy {last[2]:.1%}")
+        print(f"{method:7} after {STEPS} steps: {last[0]:.2f} s, loss {last[1]:.2g}, accuracy {last[2]:.1%}")
         band(by_step, method, losses, stops)
         band(by_time, method, losses, np.median(seconds, 0))
         band(held_out, method, 100 * accuracies, stops)

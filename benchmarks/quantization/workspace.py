@@ -40,8 +40,8 @@ def timed(compute, *arguments):
 
 
 def size_of(path):
-    """The bytes of a GGUF file, or of a folder's weights."""
-    files = path.glob("*.safetensors") if path.is_dir() else [path]
+    """The bytes of a GGUF file, or of all the files in a folder."""
+    files = path.iterdir() if path.is_dir() else [path]
     return sum(file.stat().st_size for file in files)
 
 

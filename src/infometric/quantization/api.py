@@ -100,9 +100,10 @@ def quantize(
         tensor_type: Fix the type of the tensors in whose names in the output a regular expression is found,
             as in ``{"token_embd": "Q8_0"}`` or ``"down_proj=W8A16"``. The preset gets the same types.
         tokens: Compute the Fisher on evenly spaced examples with about this many tokens. The default is
-            8,192, or all that are read if ``max_examples`` is given.
+            8,192, or all that are read if ``max_examples`` is given, less those that are held out.
         fisher: Use this Fisher, a file or a `Metric`, and compute none. It must be of the same
             weights. If it does not record its tokens, ``data`` must be what it was computed on.
+            This leaves out error feedback and the measured KL, and so does ``files_only``.
         save_fisher: Save the Fisher to this file, to reuse it for other sizes.
         files_only: Write no GGUF file, but two inputs for ``llama-quantize`` beside ``output``: the
             importance matrix and the list of types. The result's ``command`` then writes the model.

@@ -1,4 +1,4 @@
-"""GGUF models for llama.cpp. We choose the types, and its program ``llama-quantize`` does the rounding.
+"""GGUF models for llama.cpp. Its program ``llama-quantize`` writes our types, which we then round again.
 
 Start reading at ``pipeline``. This subpackage needs the optional package ``gguf``.
 """

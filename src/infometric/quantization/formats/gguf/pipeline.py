@@ -29,8 +29,9 @@ from infometric.quantization.formats.gguf.ggml_types import bits_per_weight
 from infometric.quantization.formats.gguf.llama_quantize import LlamaQuantize
 from infometric.quantization.formats.gguf.matching import TensorMatch
 from infometric.quantization.formats.gguf.outputs import plan_outputs
+from infometric.quantization.formats.gguf.reading import memory_map
 from infometric.quantization.formats.gguf.recipe import export_recipe, stage_types, write_model
-from infometric.quantization.formats.gguf.rerounding import open_tensors, reround, weights_in
+from infometric.quantization.formats.gguf.rerounding import reround, weights_in
 from infometric.quantization.formats.gguf.trials import (
     Trial,
     TrialRunner,
@@ -198,11 +199,11 @@ class _Job:
         else:
             self._write_plainly(plain_file, plain)
 
-        tensors = open_tensors(file, "r+")
+        tensors = memory_map(file, "r+")
         reround(tensors, self._candidates.model.tensors, self._runner.importance, matches, steps)
         steps.free()
         comparison = self._calibrator.compare(
-            weights_in(tensors, matches), weights_in(open_tensors(plain_file), matches)
+            weights_in(tensors, matches), weights_in(memory_map(plain_file), matches)
         )
         del tensors  # which map the file into memory
 

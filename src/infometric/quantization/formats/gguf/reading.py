@@ -1,11 +1,11 @@
-"""Read an unquantized GGUF model, and work out the exact size of a quantized copy."""
+"""Read a GGUF model, and work out the exact size of a quantized copy."""
 
 import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 import gguf
 import numpy as np
@@ -151,6 +151,11 @@ class GGUFModel:
         for name, tensor in self.tensors.items():
             size += tensor.size_as(types.get(name, tensor.ggml_type))
         return size
+
+
+def memory_map(path: Path, mode: Literal["r", "r+"] = "r") -> dict[str, GGUFTensor]:
+    """The tensors of a single file. With ``"r+"``, changing their data changes the file."""
+    return {entry.name: GGUFTensor.from_reader(entry) for entry in gguf.GGUFReader(path, mode).tensors}
 
 
 def _open_parts(path: Path) -> list[gguf.GGUFReader]:

@@ -6,10 +6,7 @@ Both go through each tensor's `TensorMatch`: the factors from the model to the f
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
-from pathlib import Path
-from typing import Literal
 
-import gguf
 import numpy as np
 import torch
 from torch import Tensor
@@ -26,11 +23,6 @@ from infometric.quantization.rounding import Piece, round_tensor
 from infometric.run.identity import digest
 
 _ROWS_AT_ONCE = 2048  # to dequantize
-
-
-def open_tensors(path: Path, mode: Literal["r", "r+"] = "r") -> dict[str, GGUFTensor]:
-    """The tensors of a quantized file. With ``"r+"``, changing their data changes the file."""
-    return {entry.name: GGUFTensor.from_reader(entry) for entry in gguf.GGUFReader(path, mode).tensors}
 
 
 def reround(

@@ -223,9 +223,18 @@ def test_like_q8_0_is_no_worse_and_no_larger_than_q8_0(command, held_out):
     assert summary["measured_kl"] < summary["plain"]["kl"]
     assert summary["plain"]["kl"] == pytest.approx(real_kl(model, held_out, "preset.gguf"), rel=1e-2)
 
-    plain = command.json(f"{LINE} --like Q8_0 --types Q5_0,Q8_0 --fisher fisher.safetensors --overwrite")
+    plain = command.json(f"{LINE} --like Q8_0 --types Q5_0,Q8_0 --fisher fisher.safetensors")
     assert os.path.getsize("out.gguf") == os.path.getsize("preset.gguf")
     assert plain["predicted_kl"] == pytest.approx(plain["preset"]["predicted_kl"])
+
+    ours, stock = (gguf.GGUFReader(name).fields.values() for name in ("out.gguf", "preset.gguf"))
+    assert {field.name: field.contents() for field in ours} == {
+        field.name: field.contents() for field in stock
+    }
+    llama("llama-quantize --allow-requantize out.gguf derived.gguf Q4_0")
+    llama("llama-quantize --prune-layers 1 f16.gguf pruned.gguf Q8_0")  # which also sets the block count
+    for name in ("derived.gguf", "pruned.gguf"):
+        assert "pass --overwrite" in command.error(f"{QUICK} -o {name}")
 
 
 def as_of_an_earlier_release(path):

@@ -8,6 +8,7 @@ import gguf
 from infometric.core.file_kinds import FileKind
 from infometric.core.outputs import Output, Outputs
 from infometric.quantization.formats.gguf.candidates import IMATRIX_FILE
+from infometric.quantization.formats.gguf.reading import GGUFModel
 from infometric.quantization.outputs import outputs_of
 from infometric.quantization.request import QuantizeRequest
 
@@ -25,6 +26,16 @@ def plan_outputs(request: QuantizeRequest, program: str) -> Outputs:
     return outputs_of(request, outputs, inputs)
 
 
+def mark_without_imatrix(model: GGUFModel) -> str:
+    """An override of metadata by which a later run knows a model as ours, if no importance matrix tells it.
+
+    Such a file must fit the size of the preset Q8_0, which leaves no byte for a key of our own. So one key
+    is set to the value that it has. That moves it between the two with which ``llama-quantize`` ends the
+    metadata, where no other writer puts it.
+    """
+    return f"{model.architecture}.block_count=int:{model.block_count + model.multi_token_blocks}"
+
+
 def _parts_of(model: Path) -> list[Path]:
     """A GGUF file, with the other parts if it is split. Their names differ only in a number."""
     series = _PART_NUMBER.sub("", model.name)
@@ -34,6 +45,12 @@ def _parts_of(model: Path) -> list[Path]:
 
 def _is_our_model(path: Path) -> bool:
     try:
-        return bool(gguf.GGUFReader(path).fields["quantize.imatrix.file"].contents() == IMATRIX_FILE)
+        metadata = gguf.GGUFReader(path).fields
+        architecture = metadata["general.architecture"].contents()
     except (ValueError, LookupError):
         return False
+
+    if imatrix := metadata.get("quantize.imatrix.file"):
+        return bool(imatrix.contents() == IMATRIX_FILE)
+    last_keys = list(metadata)[-3:]
+    return last_keys == ["general.quantization_version", f"{architecture}.block_count", "general.file_type"]

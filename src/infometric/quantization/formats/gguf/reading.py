@@ -83,6 +83,7 @@ class GGUFModel:
 
     Attributes:
         path: The file, or its first part.
+        architecture: The name under which the metadata has the model's settings, such as ``"llama"``.
         tensors: By name, in the order of the model from the embedding to the head.
         header_size: The bytes before the first tensor in a copy that ``llama-quantize`` writes without an
             importance matrix.
@@ -92,6 +93,7 @@ class GGUFModel:
     """
 
     path: Path
+    architecture: str
     tensors: dict[str, GGUFTensor]
     header_size: int
     block_count: int
@@ -117,6 +119,7 @@ class GGUFModel:
         tensors = sorted(map(GGUFTensor.from_reader, entries), key=lambda tensor: _depth(tensor.name))
         return cls(
             path,
+            architecture,
             tensors={tensor.name: tensor for tensor in tensors},
             header_size=_header_size(metadata, entries),
             block_count=all_blocks - count("nextn_predict_layers"),

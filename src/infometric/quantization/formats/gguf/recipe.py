@@ -21,6 +21,7 @@ from infometric.quantization.formats.gguf.llama_quantize import (
     LlamaQuantize,
     LlamaQuantizeError,
 )
+from infometric.quantization.formats.gguf.outputs import mark_without_imatrix
 from infometric.quantization.formats.gguf.writing import write_types
 from infometric.quantization.request import QuantizeRequest
 from infometric.run.progress import progress_bar
@@ -84,6 +85,8 @@ def _quantizer_options(candidates: Candidates, imatrix: str | Path, types_file: 
     options = []
     if candidates.use_imatrix:
         options += ["--imatrix", str(imatrix)]
+    else:
+        options += ["--override-kv", mark_without_imatrix(candidates.model)]
     options += ["--tensor-type-file", str(types_file)]
 
     # Label the model as the preset that it is compared with. Otherwise its metadata would name BASE_PRESET.

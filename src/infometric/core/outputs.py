@@ -11,6 +11,7 @@ way by then, it stays, and the output gets a free name beside it.
 import filecmp
 import logging
 import os
+import shutil
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -25,6 +26,7 @@ from infometric.core.files import (
     FileError,
     PathLike,
     as_path,
+    atomic_write,
     clear_leftovers,
     lack_of_room,
     lock_output,
@@ -37,6 +39,7 @@ from infometric.core.wording import Option, Phrase
 logger = logging.getLogger(__name__)
 
 _OVERWRITE = Option("overwrite", True)
+_CONFIGS = ("config.json", "adapter_config.json")  # without which no model or adapter loads
 
 
 @dataclass(frozen=True)
@@ -113,7 +116,7 @@ class Outputs:
                 target = _free_name(target)
                 self._diversions.append(f"{error.cause} It was kept, and the output is in {target}.")
             if target.is_dir() and any(target.iterdir()):
-                _replace_parts(temporary, target, output.kind)
+                self._update_folder(temporary, target, output.kind)
             else:
                 move_into_place(temporary, target)
 
@@ -121,6 +124,23 @@ class Outputs:
         """Raise an error that says where an output is, if it could not have its own name."""
         if self._diversions:
             raise FileError(" ".join(self._diversions), remedy="Move it to where you want it.")
+
+    def _update_folder(self, new: Path, folder: Path, kind: FileKind) -> None:
+        """Put an output into a folder that has files, so that a kill leaves the old or the new one whole.
+
+        Several files cannot be replaced in one step, and the folder itself must stay: it may hold other
+        files, or be a working directory. So until the last is in place, a subfolder has the new output too.
+        """
+        spare = _free_name(folder / "new")
+        with atomic_write(spare, folder=True) as links:
+            for file in _files_in(new):
+                _link_or_copy(file, links / file.relative_to(new))
+        try:
+            _replace_parts(new, folder, kind)
+        except OSError as error:
+            self._diversions.append(f"{folder} is incomplete: {error}. The whole output is in {spare}.")
+        else:
+            shutil.rmtree(spare)
 
     def _check_replaceable(self, output: Output, target: Path) -> None:
         is_ours = _is_ours(output.kind, target)
@@ -243,16 +263,42 @@ def _free_name(target: Path) -> Path:
     return next(name for name in names if not os.path.lexists(name))
 
 
+def _link_or_copy(source: Path, destination: Path) -> None:
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source, destination)
+    except OSError:  # the file system has no hard links
+        shutil.copyfile(source, destination)
+
+
 def _replace_parts(new: Path, folder: Path, kind: FileKind) -> None:
-    """Move a new output's files into a folder, in place of an older one's. No other file is lost."""
+    """Move a new output's files into a folder, in place of an older one's. No other file is lost.
+
+    The config goes first and comes last, so that a mixture of two models never loads.
+    """
     stale = [file for file in folder.iterdir() if kind.has_part(file) and not (new / file.name).exists()]
-    for file in list(_files_in(new)):
-        destination = folder / file.relative_to(new)
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        if destination.exists() and not (kind.has_part(file) or filecmp.cmp(file, destination, False)):
-            kept = destination.rename(_free_name(destination))
-            logger.info(f"The {destination.relative_to(folder)} that was in the folder is now {kept.name}.")
-        file.replace(destination)
+    files = [file.relative_to(new) for file in _files_in(new)]
+    configs = [file for file in files if str(file) in _CONFIGS]
+
+    for name in _CONFIGS:
+        _remove_file(folder / name)
+    for file in files:
+        if file not in configs:
+            _move_in(new / file, folder / file, kind)
     for file in stale:
-        if not file.is_dir():
-            file.unlink()
+        _remove_file(file)
+    for file in configs:
+        _move_in(new / file, folder / file, kind)
+
+
+def _move_in(file: Path, destination: Path, kind: FileKind) -> None:
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    if destination.exists() and not (kind.has_part(file) or filecmp.cmp(file, destination, False)):
+        kept = destination.rename(_free_name(destination))
+        logger.info(f"The {destination.name} that was in the folder is now {kept.name}.")
+    file.replace(destination)
+
+
+def _remove_file(path: Path) -> None:
+    if not path.is_dir():
+        path.unlink(missing_ok=True)

@@ -17,7 +17,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 
 from infometric.core.errors import ArgumentError
@@ -170,9 +170,9 @@ class Outputs:
 
         replaced = _identities(_files_in(target))
         if is_ours:
-            inputs: Iterable[Path] = self._inputs
+            inputs: Iterable[PathLike] = self._inputs
         else:
-            inputs = (file for path in [*self._inputs, *_imported_files()] for file in _files_in(path))
+            inputs = chain(_imported_files(), *map(_files_in, self._inputs))
         return bool(replaced) and not replaced.isdisjoint(_identities(inputs))
 
 
@@ -241,20 +241,21 @@ def _files_in(path: Path) -> Iterator[Path]:
         yield from (Path(folder, name) for name in names)
 
 
-def _identities(files: Iterable[Path]) -> set[tuple[int, int]]:
+def _identities(files: Iterable[PathLike]) -> set[tuple[int, int]]:
     """The device and inode of each file that exists, which all its names and links share."""
     identities = set()
     for file in files:
         with suppress(OSError):
-            status = file.stat()
+            status = os.stat(file)
             identities.add((status.st_dev, status.st_ino))
     return identities
 
 
-def _imported_files() -> list[Path]:
+def _imported_files() -> list[str]:
+    """The files of the imported modules. They are thousands, too many to make a ``Path`` of each."""
     # Not getattr, on which a lazy module would import its contents.
     names = [getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())]
-    return [Path(name) for name in names if isinstance(name, str)]
+    return [name for name in names if isinstance(name, str)]
 
 
 def _free_name(target: Path) -> Path:

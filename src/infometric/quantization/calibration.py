@@ -198,7 +198,7 @@ class Calibrator:
             cause = Phrase("With {option} the model is not run on the data", option=Option("fisher"))
         else:
             cause = Phrase(
-                "The data has no second example to hold out ({pack} splits a long one)",
+                "The data has no second example to hold out (give more text; {pack} splits a long one)",
                 pack=Option("pack", True),
             )
         note = Phrase(

@@ -51,8 +51,15 @@ def pytest_collection_modifyitems(session, config, items):
         raise pytest.UsageError(f"No test matches {sorted(unmatched)} of quick_tests in pyproject.toml.")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or every full collection would walk all that torch and transformers have defined
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector from walking all that torch and transformers define, now and later."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_unconfigure():
@@ -75,7 +82,10 @@ def simulation(request):
 
 @pytest.fixture(autouse=True)
 def _seed():
-    torch.manual_seed(0)
+    # Not torch.manual_seed, which formats a traceback for each kind of device that is absent.
+    torch.default_generator.manual_seed(0)
+    if torch.cuda.is_available():
+        torch.cuda.manual_seed_all(0)
 
 
 def pytest_runtest_setup(item):

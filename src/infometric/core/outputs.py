@@ -181,9 +181,10 @@ def write_output(path: PathLike, kind: FileKind, *, overwrite: bool) -> Iterator
     """Like `Outputs.write`, for a function that saves one file and has no work to lose."""
     output = Output(as_path(path), kind)
     outputs = Outputs([output], overwrite=overwrite)
-    if output.path.is_file():
-        outputs.check()
     with outputs.write(output.path) as temporary:
+        is_staged = temporary == real_path(path)  # by an enclosing call, which checks the real target
+        if output.path.is_file() and not is_staged:
+            outputs.check()
         yield temporary
     outputs.raise_if_diverted()
 

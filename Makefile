@@ -3,7 +3,11 @@ PYTHON ?= python3
 VENV_OPTIONS ?=
 # The device of `make bench`: cpu, cuda or cuda:N.
 DEVICE ?= cpu
+# The extra processes of `make test-cuda`. With 0, it runs in one.
+CUDA_WORKERS ?= 2
 BIN := .venv/bin
+# The command that installs packages into .venv.
+INSTALL ?= $(BIN)/pip install --no-compile
 # Packages are compiled when first imported. Without that cache, each process takes many seconds to start.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -21,7 +25,7 @@ test-quick: .venv/installed
 
 # The CUDA tests on simulated devices, which needs a C++ compiler. With a GPU, `make test` runs them on that.
 test-cuda: .venv/installed
-	$(BIN)/pytest -q -n 2 --dist worksteal -m cuda --simulate-cuda
+	$(BIN)/pytest -q -n $(CUDA_WORKERS) --dist worksteal -m cuda --simulate-cuda
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -39,5 +43,5 @@ bench: .venv/installed
 
 .venv/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV_OPTIONS) .venv
-	$(BIN)/pip install -q --no-compile -r requirements-dev.txt -e .
+	$(INSTALL) -q -r requirements-dev.txt -e .
 	touch $@

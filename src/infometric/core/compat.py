@@ -158,9 +158,10 @@ def foreach_absmax(tensors: list[Tensor]) -> list[Tensor]:
     return list(torch._foreach_norm(tensors, math.inf))
 
 
-def foreach_add_(targets: list[Tensor], terms: Sequence[Tensor]) -> None:
-    """Add each term to its target in place. On CUDA, that is one launch for about a hundred of them."""
-    torch._foreach_add_(targets, list(terms))
+def foreach_add_(targets: list[Tensor], terms: Sequence[Tensor], factor: float = 1) -> None:
+    """Add each term, times ``factor``, to its target. On CUDA, that is one launch for about a hundred."""
+    if targets:
+        torch._foreach_add_(targets, list(terms), alpha=factor)
 
 
 def foreach_mul(tensors: list[Tensor], factors: list[float]) -> list[Tensor]:
@@ -171,12 +172,6 @@ def foreach_mul(tensors: list[Tensor], factors: list[float]) -> list[Tensor]:
 def foreach_copy_(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Copy each source to its target, with launches shared as in `foreach_add_`."""
     torch._foreach_copy_(targets, sources)
-
-
-def foreach_add_scaled_(targets: list[Tensor], terms: list[Tensor], factor: float) -> None:
-    """Add each term, times ``factor``, to its target in place. The lists may be empty."""
-    if targets:
-        torch._foreach_add_(targets, terms, alpha=factor)
 
 
 def foreach_lerp_(targets: list[Tensor], ends: list[Tensor], weight: float) -> None:

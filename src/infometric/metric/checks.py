@@ -14,7 +14,7 @@ from infometric.core.wording import Phrase
 def as_nonnegative(name: str, value: object) -> float:
     """Check that an argument is a finite number and not negative. It may be a tensor with one element."""
     number = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
-    if not isinstance(number, Real) or not 0 <= float(number) < math.inf:
+    if not isinstance(number, (float, Real)) or not 0 <= float(number) < math.inf:
         raise ArgumentError(f"{name} must be a finite number that is not negative, not {value!r}.")
     return float(number)
 

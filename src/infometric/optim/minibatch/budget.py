@@ -13,6 +13,7 @@ from infometric.engine.linear_maps import LinearMap
 from infometric.optim.minibatch.sampling import Rows, Sample
 
 _CALL = 1e6  # about what it takes Python and torch to launch an operation and its backward pass
+_PRODUCT_CALL = _CALL / 5
 _ELEMENT = 8  # reading and writing one element, in multiplications of a matrix product
 _EIGH = 12  # times the cube of the size
 
@@ -126,7 +127,7 @@ def choose_ranks(sample: Sample, parameters: int) -> Ranks:
 def _candidates(layer: LinearMap, rotates_outputs: bool) -> Iterator[tuple[int, int]]:
     """A map's possible ranks, from rich to poor. The output side gives way first, as it matters less."""
     for widest in _WIDTHS:
-        for widest_output in (widest, widest // 2, widest // 4) if rotates_outputs else (0,):
+        for widest_output in (widest, widest // 2, widest // 4, 0) if rotates_outputs else (0,):
             yield _rank(layer.outputs, widest_output), _rank(layer.inputs, widest)
 
 
@@ -134,7 +135,7 @@ def _rank(features: int, widest: int) -> int:
     """How many eigenvectors a side keeps, if only sides up to ``widest`` can keep them all."""
     if features <= widest:
         return features
-    return widest // 4 if widest >= _WIDTHS[-1] else 0
+    return widest // 16 * 4 if widest >= _WIDTHS[-1] else 0
 
 
 def _arithmetic(sample: Sample) -> float:
@@ -150,18 +151,20 @@ def _training_cost(sample: Sample) -> float:
 
 def _elementwise_cost(sample: Sample, parameters: int) -> float:
     """The cost of a step's calls and of its passes over the parameters, beyond those of any optimizer."""
-    return (3 + len(sample.maps)) * _CALL + 11 * _ELEMENT * parameters
+    return (3 + len(sample.maps) / 5) * _CALL + 11 * _ELEMENT * parameters
 
 
 def _rotation_cost(layer: LinearMap, ranks: tuple[int, int]) -> float:
     """The cost of rotating a map's gradient into its basis and back."""
-    per_element = 0
+    per_element = calls = 0
     for features, rank in zip((layer.outputs, layer.inputs), ranks, strict=True):
         if rank == features:
             per_element += features
+            calls += 2
         elif rank:
             per_element += 2 * (rank + _ELEMENT)
-    return 2 * layer.outputs * layer.inputs * per_element
+            calls += 6
+    return 2 * layer.outputs * layer.inputs * per_element + calls * _PRODUCT_CALL
 
 
 def _update_cost(rows: Rows, ranks: tuple[int, int]) -> float:

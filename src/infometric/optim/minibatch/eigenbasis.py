@@ -55,6 +55,11 @@ class Layer:
         self.inputs = new_factor(buffers, linear.inputs, ranks[1])
         self._transposes = self.matrix.T, self._scratch.T
 
+    @property
+    def trace(self) -> Tensor:
+        """The trace of the layer's block of the metric."""
+        return self.outputs.values.sum() * self.inputs.values.sum()
+
     def rotate(self) -> None:
         """Bring `matrix` into the eigenbasis."""
         self._transform(self.outputs.rotate, self.inputs.rotate)

@@ -159,8 +159,9 @@ def new_factor(like: Tensor, features: int, rank: int) -> Factor:
 
 def _reflect(matrix: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """Multiply by ``Id - left @ right`` in place. Autocast leaves a product with ``out`` alone."""
-    projected = torch.mm(matrix, left, out=matrix.new_empty(0))
-    return matrix.addmm_(projected, right, alpha=-1)
+    # On a CPU, a product with few rows is several times as fast as one with few columns.
+    projected = torch.mm(left.T, matrix.T, out=matrix.new_empty(0))
+    return matrix.addmm_(projected.T, right, alpha=-1)
 
 
 def _eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 _RECENT_WEIGHT = 0.1
-_SQUARES_WEIGHT = 0.02
+_SQUARES_WEIGHT = 0.05
 _SURPRISE = 1.8  # times the recent norm
 
 # After an outlier, or a fast fall of the loss, old squares would stall the steps for long.

@@ -1,20 +1,21 @@
 """One step of the default on minibatches.
 
 The gradient becomes a direction in the metric's eigenbasis (``eigenbasis.py``). The step mixes that with a
-long average of the earlier directions, and decays the weights (``schedule.py``). Now and then, as far as a
-budget allows (``budget.py``), the metric is sampled (``sampling.py``) and the step's real KL divergence is
-checked (``checks.py``). A regression first finds its targets' units (``units.py``).
+long average of the earlier directions (``schedule.py``). Now and then, as far as a budget allows
+(``budget.py``), the metric is sampled (``sampling.py``) and the step's real KL divergence is checked
+(``checks.py``). A regression first finds its targets' units (``units.py``), and repeated examples bring in a
+prior (``prior.py``).
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from infometric.core.compat import foreach_add_scaled_, foreach_copy_, foreach_lerp_
+from infometric.core.compat import foreach_add_, foreach_copy_
 from infometric.core.errors import ArgumentError, NonFiniteError
 from infometric.core.provenance import Provenance
 from infometric.engine.engine import Engine
@@ -26,16 +27,17 @@ from infometric.optim.batches import ObservedBatches
 from infometric.optim.groups import DEFAULT_LR, NO_GRADIENT, UNCHANGED, Groups, GroupSettings
 from infometric.optim.minibatch import schedule
 from infometric.optim.minibatch.budget import Budget, choose_ranks
-from infometric.optim.minibatch.checks import Checks, Limit, has_classes, move_within_target
+from infometric.optim.minibatch.checks import Checks, Limit, move_within_target
 from infometric.optim.minibatch.eigenbasis import Eigenbasis
 from infometric.optim.minibatch.gradient_norms import GradientNorms
 from infometric.optim.minibatch.heads import has_fixed_std
+from infometric.optim.minibatch.prior import DataSizes, Prior
 from infometric.optim.minibatch.repeats import Repeats, hash_examples
 from infometric.optim.minibatch.sampling import Sample, take_sample
 from infometric.optim.minibatch.units import Units
 from infometric.optim.replicas import Replicas
 
-_FACTORS_WEIGHT = 0.3  # of one sample in the factors
+_FACTORS_WEIGHT = 0.5  # of one sample in the factors
 _SPACING = 4  # after step t, the next sample is due in this many times sqrt(t) steps
 _GROWING = 1.2  # while a head's unit grows by this factor from sample to sample, they come every few steps
 _MAX_OPENING = 60  # steps that move only the heads
@@ -145,9 +147,12 @@ class MinibatchMethod:
                     return
                 self._learn_from(basis, sample)
         if history.steps == 0:
-            self._initial = self._copy_matrices(self._engine.parameters)
-        self._count_step(batches)
+            self._prior.start()
+        self._count_step(basis, batches)
 
+        for settings, named in groups:
+            if settings.decoupled_decay is None:
+                self._prior.add_gradient(basis.views, named)
         verdict = self._norms.add(norm, history.steps)
         basis.precondition(verdict.weight)
         if verdict.is_surprising:
@@ -166,7 +171,7 @@ class MinibatchMethod:
             "checks": asdict(self._checks),
             "repeats": self._repeats.state_dict(),
             "units": self._units.state_dict(),
-            "initial": self._copy_matrices(self._initial),
+            "prior": self._prior.state_dict(),
             "basis": self._basis.state_dict(),
         }
 
@@ -178,7 +183,7 @@ class MinibatchMethod:
         self._checks = Checks(**state.get("checks", {}))
         self._repeats = Repeats.from_state_dict(state["repeats"]) if "repeats" in state else Repeats()
         self._units = Units(self._family, self._engine.parameters, state.get("units", {}))
-        self._initial = self._copy_matrices(state.get("initial", {}))
+        self._prior = Prior(self._family, self._geometry, self._engine.parameters, state.get("prior", {}))
         self._basis = None
         if "basis" in state:
             self._basis = Eigenbasis.from_state_dict(
@@ -223,7 +228,7 @@ class MinibatchMethod:
             gradients: list[Any] = [parameter.grad for parameter in parameters]
             foreach_copy_(views, [each.to_dense() if each.is_sparse else each for each in gradients])
             if group.settings.weight_decay:
-                foreach_add_scaled_(views, self._beside(parameters, views), group.settings.weight_decay)
+                foreach_add_(views, self._beside(parameters, views), group.settings.weight_decay)
 
         norm = basis.norm()
         if not math.isfinite(norm):
@@ -252,6 +257,7 @@ class MinibatchMethod:
             self._checks.unit = self._units.divergence_unit(sample, unit)
         basis.set_scales()
         basis.set_floors()
+        self._prior.learn_from(sample)
 
         history.is_growing = history.steps > 0 and unit > _GROWING * history.unit
         history.unit = unit
@@ -263,15 +269,18 @@ class MinibatchMethod:
         self._budget.set_prices(sample, basis.ranks, len(basis.flat))
         self._budget.samples.spend()
 
-    def _count_step(self, batches: Sequence[Any]) -> None:
+    def _count_step(self, basis: Eigenbasis, batches: Sequence[Any]) -> None:
         """Count a step and its examples. At steps 1, 4, 9 and so on, also look for repeated ones."""
         history = self._history
+        examples = history.batch_size * len(batches) * self._replicas.size
         history.steps += 1
-        history.seen += history.batch_size * len(batches) * self._replicas.size
+        history.seen += examples
         self._budget.earn(len(batches))
         if math.isqrt(history.steps) ** 2 == history.steps:
             hashes_by_rank = self._replicas.gather(hash_examples(batches[-1:]))
             self._repeats.add(set().union(*hashes_by_rank))
+            sizes = DataSizes(self._repeats.population, history.seen, examples, history.positions)
+            self._prior.update(basis.layers, sizes)
 
     def _move(
         self, basis: Eigenbasis, groups: list[_Group], observed: ObservedBatches, is_surprising: bool
@@ -298,32 +307,18 @@ class MinibatchMethod:
         history = self._history
         newest, average = schedule.lengths(history.steps, groups[0].settings.momentum)
         basis.flat.lerp_(basis.average, average / (newest + average))
-        default_decay = schedule.default_decay(
-            basis.flat.numel(),
-            self._repeats.population,
-            history.positions,
-            history.seen,
-            has_classes(self._family),
-        )
 
         for settings, named in groups:
             length = settings.lr * self._checks.scale * (newest + average)
-            matrices = {name: parameter for name, parameter in named.items() if parameter.ndim > 1}
-            decayed = list(matrices.values())
-            if settings.decoupled_decay:
-                foreach_add_scaled_(decayed, decayed, -length * settings.decoupled_decay)
-            elif settings.decoupled_decay is None and default_decay:
-                foreach_lerp_(decayed, [self._initial[name] for name in matrices], length * default_decay)
+            if settings.decoupled_decay is None:
+                self._prior.decay(named, length)
+            elif settings.decoupled_decay:
+                matrices = [parameter for parameter in named.values() if parameter.ndim > 1]
+                foreach_add_(matrices, matrices, -length * settings.decoupled_decay)
 
             parameters = list(named.values())
             directions = [basis.views[name] for name in named]
-            foreach_add_scaled_(parameters, self._beside(directions, parameters), -length)
-
-    def _copy_matrices(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Copies of those tensors that are decayed, each with its parameter's device and dtype."""
-        parameters = self._engine.parameters
-        matrices = {name: tensor for name, tensor in tensors.items() if tensor.ndim > 1}
-        return {name: tensor.detach().to(parameters[name], copy=True) for name, tensor in matrices.items()}
+            foreach_add_(parameters, self._beside(directions, parameters), -length)
 
     def _beside(self, tensors: list[Tensor], others: list[Tensor]) -> list[Tensor]:
         """Each tensor on the device of its counterpart."""

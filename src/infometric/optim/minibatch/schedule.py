@@ -1,21 +1,27 @@
-"""How long the default steps are, and how fast the weights decay, as training goes on.
+"""How long the default steps are, and how strongly they are regularised, as training goes on.
 
 The model holds nearly the average of its iterates, as in Defazio et al. (2024). That is the same as stepping
 along a mixture of the newest direction and a long average of the earlier ones. So the schedule needs no end,
 and there is no other set of weights to evaluate. The constants are empirical.
+
+*Crowding* is the number of parameters for each example of the training set.
 """
 
-WARMUP = 20  # steps
-_PATIENCE = 200  # steps, after which both parts of the mixture shrink
+import math
+
+WARMUP = 10  # steps
+_PATIENCE = 200  # steps, after which they shorten as 1 / t
+_LATE = 1500  # steps, after which they shorten only as 1 / sqrt(t)
 _NEWEST_LENGTH = 3.6  # over lr times the reach
 _AVERAGE_LENGTH = 2.5
 _HORIZON = 5  # the long average spans about one in so many of the steps so far
 
-# The decay with one parameter for each example, and the largest. A classifier also overfits by growing sure
-# of itself, while a regression may have no noise to overfit.
-_CLASS_DECAYS = (0.05, 0.06)
-_OTHER_DECAYS = (0.012, 0.012)
-_HALF_EPOCHS = 8  # after so many passes over the data, the decay has half of its size
+# Stopping early regularises too. So each of these is a final size, and the epochs after which it has half.
+_CLASS_PRIOR = (2.0, 30)
+_OTHER_PRIOR = (3.0, 60)
+_DECAY = (0.09, 8)
+_FULL_DECAY = 1.34  # the crowding from which the decay is whole
+_LEAST_DECAY = 1e-3  # a smaller one is not worth a pass over the parameters
 
 
 def warmup(step: int) -> float:
@@ -30,25 +36,23 @@ def average_weight(step: int) -> float:
 
 def lengths(step: int, momentum: float) -> tuple[float, float]:
     """The multiples of the newest direction and of the long average in a step, over ``lr``."""
-    age = 1 + step / _PATIENCE
-    newest = (1 - momentum) * _NEWEST_LENGTH / age
-    average = momentum * _AVERAGE_LENGTH / age**0.75
-    return warmup(step) * newest, warmup(step) * average
+    age = min(step, math.sqrt(_LATE * step))
+    length = warmup(step) / (1 + age / _PATIENCE)
+    return length * (1 - momentum) * _NEWEST_LENGTH, length * momentum * _AVERAGE_LENGTH
 
 
-def default_decay(parameters: int, examples: float, positions: float, seen: int, has_classes: bool) -> float:
-    """The decay towards the initial weights, which erases nothing that a pretrained model knows.
+def prior_share(epochs: float, crowding: float, has_classes: bool) -> float:
+    """The factor on the prior. A crowded regression needs it sooner, and a crowded classifier has a decay."""
+    if has_classes:
+        return _setting_in(epochs, *_CLASS_PRIOR) / (1 + crowding)
+    return _setting_in(epochs * max(crowding, 1.0), *_OTHER_PRIOR)
 
-    A model overfits only on repeated examples, and the more so the larger it is.
 
-    Args:
-        parameters: The number of trained parameters.
-        examples: The number of examples in the training set; infinite if none has come again.
-        positions: The number of predictions in an example.
-        seen: The number of examples in all steps so far.
-        has_classes: Whether the model predicts classes.
-    """
-    epochs = seen / examples
-    at_one, largest = _CLASS_DECAYS if has_classes else _OTHER_DECAYS
-    decay = min(at_one * (parameters / examples) ** 2 / positions, largest)
-    return decay * epochs / (epochs + _HALF_EPOCHS)
+def decay(epochs: float, crowding: float, positions: float) -> float:
+    """A classifier's decay, over a step's length, if each example has so many ``positions``."""
+    size = _setting_in(epochs, *_DECAY) * min((crowding / _FULL_DECAY) ** 2 / positions, 1.0)
+    return size if size >= _LEAST_DECAY else 0.0
+
+
+def _setting_in(epochs: float, final: float, half: float) -> float:
+    return final * epochs / (epochs + half)

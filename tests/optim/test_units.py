@@ -1,71 +1,184 @@
-"""By default, targets in other units are fitted about as well as standardised ones."""
+"""By default, targets in other units are fitted about as well as standardised ones, or are refused."""
 
 import copy
+import io
 
 import pytest
 import torch
-from torch import nn
-from torch.nn.functional import huber_loss, mse_loss
+from torch import distributions, nn
+from torch.nn.functional import mse_loss, normalize
 
 import infometric as im
+from benchmarks.optimizer.units import CASES, HEADS, SOFT_NORMAL, Case, unexplained
 from infometric.optim import NaturalGradient
+from infometric.optim.minibatch.opening import Opening
+from infometric.optim.minibatch.search import Search
 from tests.optim.steps import flat, step
 
 HETEROSCEDASTIC = im.families.HeteroscedasticGaussian()
 
 
 def gaussian_loss(outputs, targets):
-    mean, log_std = outputs.split(1, 1)
-    return (((targets - mean) / log_std.exp()).square() / 2 + log_std).mean()
+    return -distributions.Normal(outputs[:, :1], outputs[:, 1:].exp()).log_prob(targets).mean()
 
 
-def unexplained(scale, offset, outputs=1, family="gaussian", loss=mse_loss, middle=nn.Identity):
+def network(outputs=1):
     torch.manual_seed(0)
-    inputs = torch.randn(512, 6)
-    targets = scale * (inputs @ torch.randn(6, outputs)).tanh() + offset
-    width = 2 if family is HETEROSCEDASTIC else outputs
-    model = nn.Sequential(nn.Linear(6, 16), middle(16), nn.Tanh(), nn.Linear(16, width))
-    optimizer = NaturalGradient(model, family)
-    for rows in torch.randint(512, (90, 64)):
-        step(optimizer, inputs[rows], lambda rows=rows: loss(model(inputs[rows]), targets[rows]))
-    return (mse_loss(model.eval()(inputs)[:, :outputs], targets) / targets.var()).item()
+    return nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, outputs))
 
 
-CASES = {
-    "standard": (1, 0, {}),
-    "large": (1e4, 0, {}),
-    "small": (1e-3, 0, {}),
-    "offset": (10, 3000, {}),
-    "a mean of four": (1000, 2000, {"outputs": 4}),
-    "a small std": (
-        1,
-        0,
-        {"family": im.families.Gaussian(0.01), "loss": lambda *pair: 5e3 * mse_loss(*pair)},
-    ),
-    "a bounded gradient": (1, 1000, {"loss": huber_loss}),
-    "batch norm": (1, 1000, {"middle": nn.BatchNorm1d}),
-    "a predicted std": (1000, 5000, {"family": HETEROSCEDASTIC, "loss": gaussian_loss}),
-}
+def open_heads(model, family, loss):
+    """Train until the first layer moves. Returns the parameters before that, and the steps so far."""
+    optimizer, first = NaturalGradient(model, family), flat(model[0])
+    for steps, inputs in enumerate(torch.randn(60, 64, 3)):
+        before = flat(model)
+        step(optimizer, inputs, lambda inputs=inputs: loss(model(inputs), inputs))
+        if not flat(model[0]).equal(first):
+            return before, steps
+    raise AssertionError("The opening has not ended.")
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_the_variance_is_explained_in_any_units(name):
-    scale, offset, options = CASES[name]
-    assert unexplained(scale, offset, **options) < 0.02
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Times 1,000, beside a classifier, with a weighted loss",
+        "Plus 1,000, absolute error",
+        "House prices, clipped gradients",
+        "Times 0.001, dropout",
+        "Plus 1,000, batch norm",
+        "Times 1,000, no bias",
+        "Times 1,000, a loss that ignores the predicted std",
+        "House prices, through an exponential",
+        "House prices, CRPS",
+        "Times 0.001, `Normal` with a softplus",
+        "House prices, `StudentT`",
+        "Poisson counts of 400,000, and of 7",
+    ],
+)
+def test_the_signal_is_learnt_in_any_units(name):
+    assert unexplained(CASES[name], seed=1, steps=48) < 0.15
 
 
-def test_a_run_resumes_while_it_looks_for_the_units():
-    model, inputs = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 4)), torch.randn(32, 3)
+def test_without_the_opening_it_is_not(monkeypatch):
+    monkeypatch.setattr(Opening, "step", lambda *_: False)
+    assert unexplained(CASES["Times 1,000, no bias"], seed=1, steps=48) > 0.9
 
-    def train(model, optimizer, steps):
-        for _ in range(steps):
-            step(optimizer, inputs, lambda: mse_loss(model(inputs), 500 + inputs[:, :1].expand(-1, 4)))
-        return flat(model)
 
-    hidden = flat(model[0])
-    train(model, optimizer := NaturalGradient(model, "gaussian"), 1)
-    assert flat(model[0]).equal(hidden)
-    resumed = NaturalGradient(twin := copy.deepcopy(model), "gaussian")
-    resumed.load_state_dict(optimizer.state_dict())
-    assert train(twin, resumed, 12).equal(train(model, optimizer, 12))
-    assert not flat(model[0]).equal(hidden)
+def test_an_opening_that_was_misled_is_repeated(monkeypatch):
+    def conclude_that_all_is_standard(search, matrix, reading):
+        monkeypatch.undo()
+        search.unit = torch.ones_like(search.unit)
+        return search.start
+
+    monkeypatch.setattr(Search, "finish", conclude_that_all_is_standard)
+    assert unexplained(Case(1e4), seed=0, steps=110) < 0.1
+
+
+@pytest.mark.parametrize("outputs", [1, 20])
+def test_standardised_targets_lose_two_steps(outputs):
+    model, mixing = network(outputs), normalize(torch.randn(3, outputs), dim=0)
+    assert open_heads(model, "gaussian", lambda outputs, inputs: mse_loss(outputs, inputs @ mixing))[1] == 2
+
+
+@pytest.mark.parametrize("scale", [1e-2, 1e3])
+@pytest.mark.parametrize("family", ["gaussian", HETEROSCEDASTIC])
+def test_a_model_that_fits_leaves_the_opening_as_it_was(family, scale):
+    model = network(2 if family is HETEROSCEDASTIC else 1)
+    with torch.no_grad():
+        model[2].weight[0] *= 5 * scale
+        model[2].weight[1:] = 0
+        model[2].bias[1:] = torch.tensor(0.1 * scale).log()
+    teacher = copy.deepcopy(model)
+
+    def loss(outputs, inputs):
+        targets = teacher(inputs)[:, :1].detach() + 0.1 * scale * torch.randn(len(inputs), 1)
+        return (gaussian_loss if family is HETEROSCEDASTIC else mse_loss)(outputs, targets)
+
+    assert open_heads(model, family, loss)[0].equal(flat(teacher))
+
+
+def test_a_constant_target_is_not_taken_for_one_in_other_units():
+    model = network(2)
+    open_heads(model, "gaussian", lambda outputs, inputs: mse_loss(outputs, inputs[:, :2] * torch.eye(2)[0]))
+    assert model(torch.randn(8, 3))[:, 1].abs().max() < 1e-3
+
+
+def test_a_loss_that_ignores_the_offset_leaves_it_alone():
+    model = network()
+    start = flat(model)
+    after, steps = open_heads(model, "gaussian", lambda outputs, inputs: (outputs - inputs[:, :1]).var())
+    assert after.equal(start)
+    assert steps <= 3
+
+
+def test_a_move_that_leaves_the_domain_of_the_loss_is_taken_back():
+    model = network()
+    nn.init.constant_(model[2].weight, 0.02)
+    nn.init.constant_(model[2].bias, 0.85)  # the first move is 0.9
+    open_heads(
+        model, "gaussian", lambda outputs, inputs: (outputs.sqrt() - 0.8 - inputs[:, :1] / 9).square().mean()
+    )
+    assert model(torch.randn(64, 3)).mean().item() == pytest.approx(0.7, abs=0.3)
+
+
+def test_a_gradient_of_pure_noise_leaves_the_head_as_it_was():
+    def policy_loss(means, inputs):
+        actions = means.detach() + torch.randn_like(means)
+        return (torch.randn_like(means) * (actions - means).square() / 2).mean()
+
+    model = network(2)
+    start = flat(model)
+    assert open_heads(model, "gaussian", policy_loss)[0].equal(start)
+
+
+def test_a_run_on_small_batches_resumes_in_the_opening():
+    model, batches = network(), torch.randn(26, 4, 3)
+
+    def train(model, optimizer, batches):
+        for inputs in batches:
+            step(optimizer, inputs, lambda inputs=inputs: mse_loss(model(inputs), 4 + inputs[:, :1]))
+
+    optimizer, twin = NaturalGradient(model, "gaussian"), copy.deepcopy(model)
+    train(model, optimizer, batches)
+    optimizer = NaturalGradient(twin, "gaussian")
+    for some in batches.split(7):
+        train(twin, optimizer, some)
+        torch.save(optimizer.state_dict(), file := io.BytesIO())
+        optimizer = NaturalGradient(twin, "gaussian")
+        optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    assert flat(twin).equal(flat(model))
+    assert not flat(model[0]).equal(flat(network()[0]))
+    assert model(batches).mean().item() == pytest.approx(4, abs=1)
+
+
+def test_the_opening_leaves_the_running_statistics_to_training():
+    model, inputs = nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 1)), 5 + torch.randn(32, 3)
+    step(NaturalGradient(model, "gaussian"), inputs, lambda: model(inputs).square().mean())
+    torch.testing.assert_close(model[0].running_mean, 0.1 * inputs.mean(0))
+    assert model[0].momentum == 0.1
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        (Case((1e3, 1), signals=2, width=2), "nothing for row 1 of 3.weight"),
+        (Case((1e3, 1), **HEADS), "nothing for the logits"),
+        (Case((1e-3, 1), **HEADS), "nothing for row 0"),
+        (Case(1e3, **SOFT_NORMAL), "softplus is linear"),
+    ],
+)
+def test_what_the_heads_cannot_mend_is_refused(case, message):
+    with pytest.raises(im.ArgumentError, match=message):
+        unexplained(case, seed=0, steps=30)
+
+
+def test_outputs_in_other_units_are_accepted_if_they_share_no_layer():
+    class Pair(nn.ModuleList):
+        def forward(self, inputs):
+            return torch.cat([each(inputs) for each in self], 1)
+
+    model, scales = Pair([network(), network()]), torch.tensor([1e3, 1])
+    optimizer = NaturalGradient(model, "gaussian")
+    for inputs in torch.randn(45, 64, 3):
+        step(optimizer, inputs, lambda inputs=inputs: mse_loss(model(inputs), scales * inputs[:, :2]))
+    assert mse_loss(model(inputs) / scales, inputs[:, :2]) < 0.1

@@ -13,9 +13,8 @@ from torch import Tensor
 
 from infometric.core.compat import foreach_copy_
 from infometric.geometry.families.base import Family
-from infometric.geometry.families.discrete import Bernoulli, Categorical
 from infometric.optim.minibatch.budget import Account
-from infometric.optim.minibatch.heads import has_fixed_std
+from infometric.optim.minibatch.heads import has_classes, has_fixed_std
 
 _LEAST_TARGET = 1e-4  # a smaller divergence may be mere rounding
 _RAMP = 70  # steps, over which a target rises from a fifth
@@ -26,11 +25,6 @@ _CALM = 0.5  # of the target
 _MAX_GROWTH = 1.5  # of the steps' length from one check to the next
 _SPACING = 5  # after step t, the next check is due within this many times sqrt(t) steps
 _MAX_TRIALS = 20
-
-
-def has_classes(family: Family) -> bool:
-    """Whether a family's outputs are logits."""
-    return isinstance(family, Categorical | Bernoulli)
 
 
 class Limit(NamedTuple):
@@ -64,7 +58,7 @@ class Checks:
 
     Attributes:
         scale: The factor on the steps' length, at most 1.
-        unit: With a fixed standard deviation, the factor by which the targets' units scale the divergence.
+        unit: The factor by which the targets' units scale the divergence.
         checked_length: The length of the last checked step, without the scale.
         calm: How many checks in a row have been well within the target.
         next_step: The step from which the next check is due.

@@ -1,0 +1,341 @@
+"""Move each row of a head to its best offset, and find the size of what that leaves: the row's *unit*.
+
+This is a secant method on the ratio of ``readings.py``, whose zero is the best offset and whose slope is the
+inverse of the unit. Moves grow while the ratio does not respond, and bisect once it has changed its sign.
+A row whose outputs dwarf its targets is shrunk, and searched again.
+
+Only a `Role.MEAN` needs the slope. Once a predicted spread fits, the Fisher information gives the unit.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from infometric.optim.minibatch.heads import HeadRows, Role
+from infometric.optim.minibatch.readings import LARGEST_RATIO, Evidence, Reading
+
+# Sizes of the ratio.
+_NEAR = 0.7
+_FAR = 2.0  # beyond this, a bounded gradient or dropout may have bent it
+_RESPONSE = (0.75, 1.5)  # limits on the three standard errors by which a move must change it
+_BLIND = 1e-5  # the loss ignores the offset
+
+# Lengths of a move.
+_MEAN_PROBE = 0.9  # natural units, for a KL divergence of 0.4
+_OTHER_PROBE = 0.5  # several of these rows share one divergence
+_GROWTH = 4.0
+_MAX_LOG_MOVE = 3.0
+_MAX_MOVE = 1e12
+_MIN_MOVE = 1e-10
+_RESOLUTION = 3e-7  # of the offset, in float32
+
+# Cosines.
+_AGREEING = 0.5
+_ALIGNED = 0.55
+_CLEARLY_ALIGNED = 0.7
+_PARALLEL = 0.95
+
+_SHRINK = 1 / 16
+_OWN_SIZE = (0.25, 2.0)  # of a residual that is mostly the row's own outputs, over their spread
+_SUSPICIOUS = 30.0  # times the gradient of a log loss that fits; such targets are probably large
+_SHARP = 100.0  # the information of a shape, such as a large rate, that is searched like a mean
+_SLIGHT = 0.01  # that of a shape which hardly matters, such as many degrees of freedom
+
+# In units.
+_FIRST_SPREAD = 0.1
+_LEAST_SHIFT = 0.6  # training makes a smaller one as well
+_LEAST_SHAPE_SHIFT = 0.4  # to undo more would raise the loss again
+_STANDARD = (0.15, 3.0)  # a unit in this range is taken for 1
+
+
+class _Response(NamedTuple):
+    """What the last move did to each row's ratio.
+
+    Attributes:
+        ratio: The ratio now.
+        gain: Its change in the move's direction.
+        is_clear: Whether that stands out from the noise.
+        agreement: The cosine between the two readings' covariances.
+        flips: Whether it has changed its sign.
+        least: The lesser of its sizes before and after.
+        most: The greater.
+        alignment: Its mean over both readings, where the nearer counts more.
+    """
+
+    ratio: Tensor
+    gain: Tensor
+    is_clear: Tensor
+    agreement: Tensor
+    flips: Tensor
+    least: Tensor
+    most: Tensor
+    alignment: Tensor
+
+    @property
+    def is_linear(self) -> Tensor:
+        """Whether the move stayed where the ratio is proportional to the offset."""
+        return (self.least < _NEAR) & (self.most < _FAR)
+
+    @property
+    def is_noise(self) -> Tensor:
+        """Whether the gradients show neither an offset nor anything to learn from the inputs."""
+        return (self.agreement < _AGREEING) & (self.least < _FAR) & (self.most < 2 * _FAR)
+
+    @property
+    def is_quiet(self) -> Tensor:
+        """Whether the move was too short to tell anything."""
+        return ~self.is_clear & (self.is_linear | self.flips)
+
+
+@dataclass
+class Search:
+    """The search of one head. Its tensors have an entry for each row. Their names are keys of a saved state.
+
+    Attributes:
+        roles: The row's `Role`.
+        are_logs: Whether it goes through an exponential.
+        trunk: The parameters that the head's inputs depend on.
+        direction: That in which all rows move: the bias, or without one the mean input.
+        start: The head as it was given.
+        covariance: That of the last reading.
+        ratio: That of the last reading.
+        information: That of the last reading.
+        alignment: That of the last reading.
+        move: The last move.
+        streak: How many moves in a row have kept the ratio's sign.
+        responses: How many more moves have shown the offset than mere noise, since it was last shrunk.
+        unit: The unit, as far as it is known.
+        pull: The size of the row's gradient in that unit, and so its part in the gradient of the trunk.
+        was_quiet: Whether the last move was too short to tell anything.
+        has_shrunk: Whether the row has been shrunk.
+        has_shifted: Whether `finish` has kept a change of its offset.
+        is_constant: Whether its targets have no spread that a move could resolve.
+        is_found: Whether it is at its best offset.
+        readings: The number of readings so far.
+    """
+
+    roles: Tensor
+    are_logs: Tensor
+    trunk: list[str]
+    direction: Tensor
+    start: Tensor
+    covariance: Tensor
+    ratio: Tensor
+    information: Tensor
+    alignment: Tensor
+    move: Tensor
+    streak: Tensor
+    responses: Tensor
+    unit: Tensor
+    pull: Tensor
+    was_quiet: Tensor
+    has_shrunk: Tensor
+    has_shifted: Tensor
+    is_constant: Tensor
+    is_found: Tensor
+    readings: int
+
+    @classmethod
+    def of(cls, rows: HeadRows, matrix: Tensor, batch: Evidence, has_bias: bool) -> Self:
+        """The search of a head ``matrix``, before its first reading."""
+        if has_bias:
+            direction = torch.zeros_like(matrix[0])
+            direction[-1] = 1
+        else:
+            direction = batch.inputs.sum(0)
+            direction = (direction / (batch.inputs @ direction).norm()).nan_to_num(0)
+
+        roles = torch.tensor(rows.roles, device="cpu")
+        are_logs = torch.tensor(rows.are_logs, device="cpu")
+        zeros = torch.zeros_like(matrix[:, 0])
+        progress = dict.fromkeys(("ratio", "information", "alignment", "move", "pull"), zeros)
+        progress |= dict.fromkeys(("streak", "responses"), zeros)
+        progress |= dict.fromkeys(("was_quiet", "has_shrunk", "has_shifted", "is_constant"), zeros.bool())
+        progress |= {"unit": zeros + 1, "is_found": roles == Role.UNITLESS}
+        return cls(roles, are_logs, rows.trunk, direction, matrix, matrix * 0, **progress, readings=0)
+
+    def advance(self, matrix: Tensor, reading: Reading) -> Tensor:
+        """Take in a reading of the head ``matrix``, and return the head to read next."""
+        self.information = reading.information.where(reading.information > 0, self.information)
+        response = self._response(reading)
+        self._drop_unsearchable(response, reading)
+
+        natural = self._natural_unit(reading)
+        gives_up = self._is_mean & self._count_response(response, reading, natural)
+        arrives = self._is_mean & self._shows_slope(response, reading, natural)
+        stays = self.is_found & (self.move == 0)
+        is_found = torch.where(self._is_mean, arrives | gives_up | stays, self._is_near(response, natural))
+        is_found |= self.is_constant | (self.roles == Role.UNITLESS)
+        length = self._next_length(response, reading, natural)
+        move = torch.where(response.ratio > 0, -length, length).masked_fill(is_found, 0)
+
+        inverse_slope = self.move.abs() / response.gain
+        shift = torch.where(arrives, -response.ratio * inverse_slope, move)
+        shift = shift.where(~gives_up, (self.start - matrix) @ reading.mean)
+        unit = torch.where(arrives, inverse_slope / reading.visibility, self.unit)
+        unit = unit.masked_fill(gives_up, 1).where(self._is_mean, natural)
+
+        shrinks = arrives | is_found & (self.roles == Role.LOCATION)
+        shrinks &= _is_mostly_own(response.alignment, unit / reading.spread)
+        factor = torch.ones_like(unit).masked_fill(shrinks, _SHRINK)
+
+        self.covariance = reading.covariance
+        self.ratio = response.ratio
+        self.alignment = reading.alignment.where(reading.spread > 0, self.alignment).masked_fill(shrinks, 0)
+        self.was_quiet = response.is_quiet & (self.move != 0)
+        self.move = move
+        self.readings += 1
+        self.responses = self.responses.masked_fill(shrinks, 0)
+        self.unit = unit * factor
+        self.pull = reading.size * torch.where(is_found, unit, length * response.ratio.abs().clamp_min(1))
+        self.has_shrunk = self.has_shrunk | shrinks
+        self.is_found = is_found & ~shrinks
+        return self._rescale(matrix, factor, shift, reading)
+
+    def doubt_spread(self, reading: Reading) -> bool:
+        """Search those locations like means whose spread seems far off. Returns whether there are any."""
+        is_large = reading.size > _SUSPICIOUS * reading.information.sqrt()
+        doubts = (self.roles == Role.LOCATION) & (is_large | (reading.alignment > _PARALLEL))
+        self.roles = self.roles.masked_fill(doubts, Role.MEAN)
+        return bool(doubts.any())
+
+    def finish(self, matrix: Tensor, reading: Reading) -> Tensor:
+        """Settle the units, and return the head ``matrix`` without the changes that have proved needless.
+
+        So a head that already fits ends exactly as it was.
+        """
+        self.roles = self.roles.masked_fill(self._is_mean, Role.MEAN)
+        is_unitless = self.roles == Role.UNITLESS
+        first_spread = reading.spread_of(self.start)
+        stays_shrunk = self.has_shrunk & (self.unit < first_spread / 4) & ~is_unitless
+        unit = self.unit.where(stays_shrunk, self.unit.maximum(first_spread))
+        self.unit = unit.masked_fill(is_unitless | (_STANDARD[0] < unit) & (unit < _STANDARD[1]), 1)
+
+        shift = (matrix - self.start) @ reading.mean
+        least = torch.where(self.roles == Role.SHAPE, _LEAST_SHAPE_SHIFT, _LEAST_SHIFT)
+        self.has_shifted = (shift.abs() > least * self.unit) & ~is_unitless
+        # Outputs that start far too small would give the trunk a gradient that soon grows as much.
+        factor = (_FIRST_SPREAD * unit / first_spread).clamp_min(1).minimum(unit)
+        factor = factor.where((self.unit > _STANDARD[1]) & (self.roles <= Role.LOCATION), 1)
+        result = self._rescale(self.start, factor, shift.where(self.has_shifted, 0), reading)
+        return matrix.where(stays_shrunk[:, None], result)
+
+    def _rescale(self, matrix: Tensor, factor: Tensor, shift: Tensor, reading: Reading) -> Tensor:
+        """Scale each row's outputs about their mean, and shift them."""
+        offsets = (1 - factor) * (matrix @ reading.mean) + shift
+        return factor[:, None] * matrix + offsets.outer(self.direction)
+
+    @property
+    def _is_mean(self) -> Tensor:
+        return (self.roles == Role.MEAN) | (self.roles == Role.SHAPE) & (self.information > _SHARP)
+
+    @property
+    def _is_curved(self) -> Tensor:
+        return (self.roles == Role.SHAPE) | self.are_logs
+
+    def _natural_unit(self, reading: Reading) -> Tensor:
+        """The change that one outcome can tell; at most a logarithm's 1, or a softplus's value."""
+        unit = self.information.rsqrt().nan_to_num(posinf=1)
+        return unit.where(~self._is_curved, unit.minimum(reading.offset.clamp_min(1)))
+
+    def _response(self, reading: Reading) -> _Response:
+        last = self.ratio
+        # A row that has lost its gradient has gone too far, as below a ReLU.
+        too_far = last.where(self.pull == 0, -LARGEST_RATIO * last.sign())
+        ratio = reading.ratio.where(~reading.ratio.isnan(), too_far)
+        gain = (ratio - last) * self.move.sign()
+        agreement = reading.agreement(self.covariance)
+        noise = (2 * (1 - agreement).clamp_min(0) / reading.degrees).sqrt()  # the gain's standard error
+        is_clear = gain > (3 * noise).clamp(*_RESPONSE)
+        if self.readings == 1 and (means := self._is_mean).any():
+            # Standardised targets are likely, so the rows vouch for each other.
+            typical = gain[means].median()
+            if typical > (2 * noise[means].median()).clamp(*_RESPONSE):
+                agrees = means & (gain > noise / 2) & ~is_clear
+                gain = gain.where(~agrees, typical)
+                is_clear |= agrees
+
+        weight = (1 + last.square()) / (2 + last.square() + ratio.square())
+        return _Response(
+            ratio=ratio,
+            gain=gain,
+            is_clear=is_clear,
+            agreement=agreement,
+            flips=ratio * last < 0,
+            least=ratio.abs().minimum(last.abs()),
+            most=ratio.abs().maximum(last.abs()),
+            alignment=self.alignment.lerp(reading.alignment, weight),
+        )
+
+    def _drop_unsearchable(self, response: _Response, reading: Reading) -> None:
+        """Note the rows whose loss ignores the offset or has no best one, and those with constant targets."""
+        length = self.move.abs()
+        is_blind = (response.most < _BLIND) & (self.was_quiet | (reading.size == 0))
+        self.roles = self.roles.masked_fill(is_blind | (length > _MAX_MOVE), Role.UNITLESS)
+        is_unresolved = (length > 0) & (length < _RESOLUTION * reading.offset.abs() + _MIN_MOVE)
+        self.is_constant = self.is_constant | is_unresolved & self._is_mean
+
+    def _count_response(self, response: _Response, reading: Reading, natural: Tensor) -> Tensor:
+        """Add to `responses`, and return whether to give up.
+
+        A policy gradient may never respond, and a long search would take its noise for a response.
+        """
+        is_blank = response.is_noise & self._is_unfounded(reading, natural)
+        responds = response.is_clear | (response.least > _FAR)
+        self.responses = torch.where(is_blank, self.responses - 1, self.responses + responds)
+        return is_blank & (self.responses < -1)
+
+    def _shows_slope(self, response: _Response, reading: Reading, natural: Tensor) -> Tensor:
+        """Whether a response gives the unit, or brackets the offset as closely as the row's outputs allow."""
+        length = self.move.abs()
+        is_fine = response.flips & (length < LARGEST_RATIO * reading.spread)
+        # Whether to shrink an aligned row depends on its unit, which a bent ratio overstates.
+        is_small = length / response.gain / reading.visibility < _OWN_SIZE[1] * reading.spread
+        is_fine &= torch.where(response.alignment > _CLEARLY_ALIGNED, is_small, response.least < _FAR)
+        # A single weak response may be chance.
+        is_short = length < _GROWTH * natural.maximum(reading.spread)
+        is_expected = is_short & ~self.has_shrunk & (reading.size * natural < _SUSPICIOUS)
+        is_sure: Tensor = is_expected | (self.responses > 1) | (response.gain > _FAR)
+        is_sure &= (self.responses > 2) | ~self._is_unfounded(reading, natural)
+        is_sudden = self.was_quiet & (response.least < _NEAR)  # a quarter of the move had no response
+        return response.is_clear & is_sure & (response.is_linear | is_sudden | is_fine)
+
+    def _is_unfounded(self, reading: Reading, natural: Tensor) -> Tensor:
+        """Whether the move was far longer than a log loss with a gradient of this size would call for."""
+        expected = natural.maximum(reading.spread).maximum(reading.size * natural.square())
+        return self.move.abs() > _GROWTH * expected
+
+    def _is_near(self, response: _Response, natural: Tensor) -> Tensor:
+        """Whether a row can rest. It may have to follow the others later, but not for one noisy reading."""
+        size = response.ratio.abs()
+        may_be_noise = self.is_found & (size < _FAR) & (response.flips | response.is_linear)
+        return (size < _NEAR) | may_be_noise | (natural.square() * self.information < _SLIGHT)
+
+    def _next_length(self, response: _Response, reading: Reading, natural: Tensor) -> Tensor:
+        """Count the streak, and return the length of the next move."""
+        # After a flip, moves of 1/2, 1/4 and 1/4 reach the bracket's other end, which may no longer hold.
+        has_moved = self.move != 0
+        self.streak = (self.streak + 1).masked_fill(response.flips, 0).where(has_moved, 1 + 2 * self._is_mean)
+        growth = (self.streak - 2).exp2().clamp_max(_GROWTH).masked_fill(response.flips, 7 / 8)
+        growth = growth.masked_fill(self._is_mean & response.is_quiet, _GROWTH)
+        secant = (response.ratio.abs().clamp_min(0.5) / response.gain).where(response.is_clear, math.inf)
+        length = self.move.abs() * secant.clamp_min(1 / 8).minimum(growth)
+
+        mean_probe = (_MEAN_PROBE * natural).maximum(reading.spread).where(~self.has_shrunk, 2 * self.unit)
+        probe = mean_probe.where(self._is_mean, _OTHER_PROBE * natural)
+        length = length.where(has_moved, probe)
+        length = length.maximum(probe * ((self.roles == Role.LOCATION) & (self.streak > 1)))
+
+        # An exponential must not overflow. A softplus is one below 1, and above that it must stay positive.
+        limit = torch.where(response.ratio < 0, _MAX_LOG_MOVE * natural, 0.75 * reading.offset)
+        limit = limit.masked_fill(self.are_logs, 0).clamp_min(_MAX_LOG_MOVE)
+        return length.where(~self._is_curved, length.minimum(limit))
+
+
+def _is_mostly_own(alignment: Tensor, size: Tensor) -> Tensor:
+    """Whether a residual of this ``size``, over the outputs' spread, is mostly those outputs."""
+    least, most = _OWN_SIZE
+    return (alignment > _ALIGNED) & (size < most) & ((size > least) | (alignment > _PARALLEL))

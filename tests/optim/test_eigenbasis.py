@@ -35,8 +35,8 @@ def test_a_basis_is_orthonormal_and_holds_the_leading_eigenvectors(rank):
 def test_the_metric_of_a_linear_regression_is_its_fisher():
     model, inputs = nn.Linear(5, 1).double(), torch.randn(40, 5).double() + 1
     optimizer = NaturalGradient(model, "gaussian")
-    targets = model(inputs).detach() + inputs[:, :1] - inputs[:, 0].mean()
-    step(optimizer, inputs, lambda: mse_loss(model(inputs), targets))
+    while optimizer.metric is None:  # the first steps move only the head
+        step(optimizer, inputs, lambda: mse_loss(model(inputs), inputs[:, :1]))
     rows = torch.cat([inputs, torch.ones(40, 1)], 1)
     torch.testing.assert_close(optimizer.metric.to_dense(), rows.T @ rows / 40)
 

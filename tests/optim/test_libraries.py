@@ -246,6 +246,17 @@ def train_on_rank(rank, folder):
     model = network()
     optimizer = natural(model)  # as accelerate and Lightning do
     found["wrapped later"] = train(nn.parallel.DistributedDataParallel(model), optimizer, data)
+    model = nn.parallel.DistributedDataParallel(network())
+    optimizer = im.optim.NaturalGradient(model, "gaussian")
+    for inputs, _ in data:  # large targets that are largest at the label
+        optimizer.zero_grad()
+        (model(inputs) - 1000 * inputs[:, :3]).square().mean().backward()
+        optimizer.observe(inputs)
+        optimizer.step()
+    with torch.no_grad():
+        for parameter in model.module[-1].parameters():
+            parameter /= 300
+    found["other units"] = weights(model)
     torch.save(found, folder / f"{rank}.pt")
     dist.destroy_process_group()
 

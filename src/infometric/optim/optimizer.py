@@ -280,7 +280,7 @@ class NaturalGradient(NoticesGradScaler, torch.optim.Optimizer):
         replicas = Replicas(engine.parameters[names[0]], self._process_group)
 
         self._exact = ExactMethod(engine, geometry, self._arguments, replicas, self._seed)
-        self._minibatch = MinibatchMethod(engine, geometry, self._arguments.reduction, replicas, self._seed)
+        self._minibatch = MinibatchMethod(engine, geometry, replicas, self._seed)
         self._last_method = self._exact
         self._first_parameter = engine.parameters[names[0]]
         self._placement = self._current_placement()

@@ -5,7 +5,7 @@ times on a CPU. They need only be right to within a factor of two.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -102,7 +102,7 @@ class Budget:
         self.checks.earn((1 - _FOR_SAMPLES) * income)
 
 
-def choose_ranks(sample: Sample, parameters: int) -> Ranks:
+def choose_ranks(sample: Sample, parameters: int, heads: Container[LinearMap] = ()) -> Ranks:
     """The richest factors that fit the budget. What the smaller maps leave of theirs goes to the larger."""
     training = _training_cost(sample)
     left = (_TOTAL_SHARE - _MIN_SHARE) * training - _elementwise_cost(sample, parameters)
@@ -113,7 +113,7 @@ def choose_ranks(sample: Sample, parameters: int) -> Ranks:
     for layer in sorted(sample.maps, key=lambda layer: (layer.outputs * layer.inputs, layer.names)):
         waiting = len(sample.maps) - len(ranks)
         # A head's rows may have different units, which a rotation would mix.
-        for pair in _candidates(layer, rotates_outputs=layer.names[0] not in sample.heads):
+        for pair in _candidates(layer, rotates_outputs=layer not in heads):
             rotation = _rotation_cost(layer, pair)
             update = _update_cost(sample.rows[layer], pair)
             if rotation <= for_rotations / waiting and update <= for_updates / waiting:

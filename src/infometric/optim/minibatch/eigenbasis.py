@@ -138,6 +138,10 @@ class Eigenbasis:
             self._floors.split(self._sizes), self.flat.split(self._sizes), strict=True
         ):
             floors.copy_(gradient.square().mean() * _FLOOR + _LEAST_FLOOR)
+        for layer, floors in zip(self.layers, self._floors.split(self._sizes), strict=False):
+            units = layer.units[:, None]  # a row's gradient is comparable only in its own unit
+            floor = (layer.matrix * units).square().mean() * _FLOOR
+            floors.view_as(layer.matrix).copy_(floor / units.square() + _LEAST_FLOOR)
 
     def norm(self) -> float:
         """The norm of `flat`. This waits for an accelerator."""

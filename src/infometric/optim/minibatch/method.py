@@ -30,7 +30,6 @@ from infometric.optim.minibatch.budget import Budget, choose_ranks
 from infometric.optim.minibatch.checks import Checks, Limit, move_within_target
 from infometric.optim.minibatch.eigenbasis import Eigenbasis
 from infometric.optim.minibatch.gradient_norms import GradientNorms
-from infometric.optim.minibatch.heads import has_fixed_std
 from infometric.optim.minibatch.prior import DataSizes, Prior
 from infometric.optim.minibatch.repeats import Repeats, hash_examples
 from infometric.optim.minibatch.sampling import Sample, take_sample
@@ -40,7 +39,6 @@ from infometric.optim.replicas import Replicas
 _FACTORS_WEIGHT = 0.5  # of one sample in the factors
 _SPACING = 4  # after step t, the next sample is due in this many times sqrt(t) steps
 _GROWING = 1.2  # while a head's unit grows by this factor from sample to sample, they come every few steps
-_MAX_OPENING = 60  # steps that move only the heads
 
 
 @dataclass
@@ -80,14 +78,11 @@ class _Group(NamedTuple):
 class MinibatchMethod:
     """Takes the default steps, and keeps what they have learnt."""
 
-    def __init__(
-        self, engine: Engine, geometry: Geometry, reduction: str | None, replicas: Replicas, seed: int
-    ) -> None:
+    def __init__(self, engine: Engine, geometry: Geometry, replicas: Replicas, seed: int) -> None:
         self._engine = engine
         self._family = engine.runner.family
         self._geometry = geometry
         self._limit = Limit.of(self._family, is_energetic=geometry is not self._family)
-        self._reduction = reduction
         self._replicas = replicas
         self._has_one_device = len(set(engine.layout.sum_devices.values())) == 1
         self._history = _History(seed)
@@ -124,6 +119,12 @@ class MinibatchMethod:
         if not any(group.settings.lr for group in groups):
             return
 
+        moving = {name for group in groups if group.settings.lr for name in group.parameters}
+        if self._units.open(moving, batches):
+            if history.steps:  # what the steps have learnt is in the wrong units
+                self.load_state_dict({"units": self._units.state_dict()})
+            return
+
         observed = ObservedBatches(self._engine, batches[-1:], tracks_parameters=False)
         is_due = history.steps >= history.next_sample and (
             history.is_growing or self._budget.samples.allows()
@@ -134,17 +135,14 @@ class MinibatchMethod:
         if basis is None:
             if sample is None:
                 return  # no position has counted yet
-            basis = Eigenbasis(
-                self._engine.parameters, self._engine.layout, choose_ranks(sample, self._engine.layout.size)
-            )
+            ranks = choose_ranks(sample, self._engine.layout.size, self._units.heads)
+            basis = Eigenbasis(self._engine.parameters, self._engine.layout, ranks)
         norm = self._load_gradient(basis, groups)
         self._basis = basis
 
         if sample is not None:
             history.samples += 1
             with self._engine.runner.autocast_only_in_forward():
-                if self._open(basis, sample, groups):
-                    return
                 self._learn_from(basis, sample)
         if history.steps == 0:
             self._prior.start()
@@ -161,9 +159,9 @@ class MinibatchMethod:
         self._move(basis, groups, observed, verdict.is_surprising)
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the state, as tensors and plain values; empty before the first step."""
+        """A copy of the state, as tensors and plain values."""
         if self._basis is None:
-            return {"history": asdict(self._history)}
+            return {"history": asdict(self._history), "units": self._units.state_dict()}
         return {
             "history": asdict(self._history),
             "budget": asdict(self._budget),
@@ -182,7 +180,7 @@ class MinibatchMethod:
         self._norms = GradientNorms(**state.get("norms", {}))
         self._checks = Checks(**state.get("checks", {}))
         self._repeats = Repeats.from_state_dict(state["repeats"]) if "repeats" in state else Repeats()
-        self._units = Units(self._family, self._engine.parameters, state.get("units", {}))
+        self._units = Units(self._engine, self._replicas, state.get("units", {}))
         self._prior = Prior(self._family, self._geometry, self._engine.parameters, state.get("prior", {}))
         self._basis = None
         if "basis" in state:
@@ -208,7 +206,7 @@ class MinibatchMethod:
         def first_that_counts() -> Sample | None:
             key = (history.seed, history.samples)
             for part in observed.batches:
-                sample = take_sample(self._engine, self._geometry, part, key, known, history.steps == 0)
+                sample = take_sample(self._engine, self._geometry, part, key, known)
                 if sample.examples:
                     return sample
             return None
@@ -235,15 +233,6 @@ class MinibatchMethod:
             raise NonFiniteError("The gradient or its square is NaN or infinite.", remedy=UNCHANGED)
         return norm
 
-    def _open(self, basis: Eigenbasis, sample: Sample, groups: list[_Group]) -> bool:
-        """Find the units of a regression's targets. Returns whether that has taken this step."""
-        if not sample.heads or self._history.samples > _MAX_OPENING:
-            return False
-        moving = {name for group in groups if group.settings.lr for name in group.parameters}
-        layers = [layer for layer in basis.layers if moving.issuperset(layer.map.names)]
-        positions = 1.0 if self._reduction == "sum" else len(sample.outputs) / sample.examples
-        return self._units.open(layers, sample, positions)
-
     def _learn_from(self, basis: Eigenbasis, sample: Sample) -> None:
         """Add a sample to the factors, and renew all that follows from them."""
         history = self._history
@@ -252,9 +241,7 @@ class MinibatchMethod:
             if (rows := sample.rows.get(layer.map)) is not None:
                 layer.update(rows, weight)
 
-        unit = self._units.follow(basis.layers, sample, is_warm=history.steps >= schedule.WARMUP)
-        if has_fixed_std(self._family):
-            self._checks.unit = self._units.divergence_unit(sample, unit)
+        unit, self._checks.unit = self._units.follow(basis.layers, sample, history.steps)
         basis.set_scales()
         basis.set_floors()
         self._prior.learn_from(sample)

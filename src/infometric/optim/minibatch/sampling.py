@@ -54,7 +54,7 @@ class Sample:
     Attributes:
         maps: The linear maps, each with the number of places at which the batch applied it.
         rows: The rows of each map.
-        heads: A regression's last maps, by the names of their weights.
+        heads: The last maps, if they were asked for.
         outputs: The model's outputs at the positions that count, ``(N, *event)``.
         examples: The number of examples.
         operations: The number of operations in autograd's graph.
@@ -63,7 +63,7 @@ class Sample:
 
     maps: dict[LinearMap, int] = field(default_factory=dict)
     rows: dict[LinearMap, Rows] = field(default_factory=dict)
-    heads: dict[str, HeadRows] = field(default_factory=dict)
+    heads: dict[LinearMap, HeadRows] = field(default_factory=dict)
     outputs: Tensor = field(default_factory=lambda: torch.empty(0, device="cpu"))
     examples: int = 0
     operations: int = 0
@@ -76,7 +76,7 @@ def take_sample(
     batch: Any,
     key: Sequence[int],
     known: Collection[LinearMap] | None,
-    with_heads: bool,
+    with_heads: bool = False,
 ) -> Sample:
     """Sample the metric on a prepared batch. The result is empty if none of its positions counts.
 

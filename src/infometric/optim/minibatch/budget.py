@@ -19,8 +19,8 @@ _EIGH = 12  # times the cube of the size
 
 # Shares of the training passes' work.
 _SHARE = 1 / 3  # for samples, eigenvectors and checks
-_TOTAL_SHARE = 0.43  # for those and the step itself
-_ROTATION_SHARE = 0.25
+_TOTAL_SHARE = 0.38  # for those and the step itself
+_ROTATION_SHARE = 0.18
 _MIN_SHARE = 0.06  # for either, whatever the rest costs
 _FOR_SAMPLES = 0.7  # of the budget; checks get the rest
 
@@ -105,7 +105,7 @@ class Budget:
 def choose_ranks(sample: Sample, parameters: int, heads: Container[LinearMap] = ()) -> Ranks:
     """The richest factors that fit the budget. What the smaller maps leave of theirs goes to the larger."""
     training = _training_cost(sample)
-    left = (_TOTAL_SHARE - _MIN_SHARE) * training - _elementwise_cost(sample, parameters)
+    left = _TOTAL_SHARE * training - _elementwise_cost(sample, parameters)
     for_rotations = min(max(left, 2 * _MIN_SHARE * training), _ROTATION_SHARE * training)
     for_updates = _MAX_UPDATE * training
 
@@ -133,6 +133,8 @@ def _candidates(layer: LinearMap, rotates_outputs: bool) -> Iterator[tuple[int, 
 
 def _rank(features: int, widest: int) -> int:
     """How many eigenvectors a side keeps, if only sides up to ``widest`` can keep them all."""
+    if features == 1:
+        return 0  # there is nothing to rotate
     if features <= widest:
         return features
     return widest // 16 * 4 if widest >= _WIDTHS[-1] else 0

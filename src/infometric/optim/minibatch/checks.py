@@ -22,8 +22,10 @@ _EARLY_STEPS = 40  # while the model's sensitivity grows fastest
 
 _TOLERANCE = 2.0  # a checked step is shortened if it exceeds the target by more
 _CALM = 0.5  # of the target
-_MAX_GROWTH = 1.5  # of the steps' length from one check to the next
-_SPACING = 5  # after step t, the next check is due within this many times sqrt(t) steps
+_IDLE = 0.2
+_LEAST_RATIO = 0.04
+_MAX_GROWTH = 1.5  # of the steps' scheduled length from one check to the next
+_SPACING = 8  # after step t, the next check is due within this many times sqrt(t) steps
 _MAX_TRIALS = 20
 
 
@@ -62,6 +64,7 @@ class Checks:
         checked_length: The length of the last checked step, without the scale.
         calm: How many checks in a row have been well within the target.
         next_step: The step from which the next check is due.
+        is_held_back: Whether the scale has proved far too small, so that its recovery must not wait.
     """
 
     scale: float = 1.0
@@ -69,6 +72,7 @@ class Checks:
     checked_length: float = 0.0
     calm: int = 0
     next_step: int = 0
+    is_held_back: bool = False
 
     def target(self, limit: Limit, step: int, rate: float) -> float:
         """The KL divergence per position that a step may cause, at ``rate`` times the default ``lr``."""
@@ -79,7 +83,8 @@ class Checks:
     def is_due(self, limit: Limit, step: int, length: float, is_surprising: bool, account: Account) -> bool:
         """Whether to check a step of this ``length``, which may come from a surprisingly large gradient."""
         is_early = step <= _EARLY_STEPS
-        if length > _MAX_GROWTH * self.checked_length or (limit.can_leap and (is_early or is_surprising)):
+        has_grown = length > _MAX_GROWTH * self.checked_length
+        if has_grown or self.is_held_back or (limit.can_leap and (is_early or is_surprising)):
             return True
         return (is_surprising or step >= self.next_step) and account.allows(
             is_urgent=is_surprising or is_early
@@ -87,8 +92,10 @@ class Checks:
 
     def record(self, step: int, length: float, ratio: float) -> None:
         """Adapt to a step whose divergence was ``ratio`` times its target."""
-        change = max(ratio, _MAX_GROWTH**-2) ** -0.5  # the divergence grows as the square of the length
+        # The divergence grows as the square of the length. One calm batch earns only part of that.
+        change = ratio**-0.5 if ratio > 1 else max(ratio, _LEAST_RATIO) ** (-1 / 3)
         self.scale = min(self.scale * max(change, 0.1), 1.0)
+        self.is_held_back = ratio < _IDLE and self.scale < 1
         self.checked_length = length
         self.calm = self.calm + 1 if ratio < _CALM else 0
         self.next_step = step + 1 + min(self.calm**2 // 4, int(_SPACING * math.sqrt(step)))

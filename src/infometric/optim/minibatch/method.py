@@ -37,7 +37,8 @@ from infometric.optim.minibatch.units import Units
 from infometric.optim.replicas import Replicas
 
 _FACTORS_WEIGHT = 0.5  # of one sample in the factors
-_SPACING = 4  # after step t, the next sample is due in this many times sqrt(t) steps
+_SPACING = 5  # after step t, the next sample is due in this many times sqrt(t) steps
+_PRIOR_INTERVAL = 3  # steps; the prior's gradient is small, and not worth a pass in each
 _GROWING = 1.2  # while a head's unit grows by this factor from sample to sample, they come every few steps
 
 
@@ -119,7 +120,7 @@ class MinibatchMethod:
         if not any(group.settings.lr for group in groups):
             return
 
-        moving = {name for group in groups if group.settings.lr for name in group.parameters}
+        moving = (name for group in groups if group.settings.lr for name in group.parameters)
         if self._units.open(moving, batches):
             if history.steps:  # what the steps have learnt is in the wrong units
                 self.load_state_dict({"units": self._units.state_dict()})
@@ -149,8 +150,8 @@ class MinibatchMethod:
         self._count_step(basis, batches)
 
         for settings, named in groups:
-            if settings.decoupled_decay is None:
-                self._prior.add_gradient(basis.views, named)
+            if settings.decoupled_decay is None and history.steps % _PRIOR_INTERVAL == 0:
+                self._prior.add_gradient(basis.views, named, _PRIOR_INTERVAL)
         verdict = self._norms.add(norm, history.steps)
         basis.precondition(verdict.weight)
         if verdict.is_surprising:

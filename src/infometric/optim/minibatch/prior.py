@@ -133,14 +133,14 @@ class Prior:
                 precision = estimates.precisions[name] = determined / length**2
                 estimates.penalties[name] = min(scale * precision, _MAX_PULL * norm / length)
 
-    def add_gradient(self, gradients: Mapping[str, Tensor], names: Collection[str]) -> None:
-        """Add the prior's gradient to those of the parameters with these ``names``."""
+    def add_gradient(self, gradients: Mapping[str, Tensor], names: Collection[str], steps: int) -> None:
+        """Add the prior's gradient for so many ``steps`` to those of the parameters with these ``names``."""
         for name, penalty in self._estimates.penalties.items():
             if name in names:
                 gradient = gradients[name]
-                gradient.add_(self._parameters[name].to(gradient.device), alpha=penalty)
+                gradient.add_(self._parameters[name].to(gradient.device), alpha=steps * penalty)
                 if self._centres:
-                    gradient.sub_(self._centres[name].to(gradient.device), alpha=penalty)
+                    gradient.sub_(self._centres[name].to(gradient.device), alpha=steps * penalty)
 
     def decay(self, parameters: Mapping[str, Tensor], length: float) -> None:
         """Decay the matrices among some parameters, for a step of this ``length``."""

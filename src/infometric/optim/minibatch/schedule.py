@@ -9,7 +9,7 @@ and there is no other set of weights to evaluate. The constants are empirical.
 
 import math
 
-WARMUP = 10  # steps
+_WARMUP = 15  # steps
 _PATIENCE = 200  # steps, after which they shorten as 1 / t
 _LATE = 1500  # steps, after which they shorten only as 1 / sqrt(t)
 _NEWEST_LENGTH = 3.6  # over lr times the reach
@@ -26,7 +26,7 @@ _LEAST_DECAY = 1e-3  # a smaller one is not worth a pass over the parameters
 
 def warmup(step: int) -> float:
     """The factor by which the first steps are shortened."""
-    return min(1.0, step / WARMUP)
+    return min(1.0, step / _WARMUP)
 
 
 def average_weight(step: int) -> float:

@@ -5,7 +5,7 @@ To standardise the targets is to shift and scale the *heads*: the linear maps th
 the row's reach, and scales the KL divergence that a step may cause.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -49,7 +49,7 @@ class Units:
         """What the constructor takes as ``state``."""
         return self._opening.state_dict()
 
-    def open(self, moving: Collection[str], batches: Sequence[Any]) -> bool:
+    def open(self, moving: Iterable[str], batches: Sequence[Any]) -> bool:
         """Take a step of the opening, unless that is over. Returns whether the step is used up.
 
         Args:
@@ -59,7 +59,7 @@ class Units:
         if self._opening.is_over:
             return False
         with self._engine.runner.autocast_only_in_forward():
-            return self._opening.step(self._engine, self._replicas, moving, batches)
+            return self._opening.step(self._engine, self._replicas, list(moving), batches)
 
     def follow(self, layers: Iterable[Layer], sample: Sample, step: int) -> tuple[float, float]:
         """Give the heads among some layers their units of today.

@@ -12,7 +12,8 @@ from torch.nn.functional import cross_entropy, mse_loss
 import infometric as im
 from benchmarks.optimizer import tasks
 from infometric.optim import NaturalGradient
-from infometric.optim.minibatch.checks import Checks
+from infometric.optim.minibatch.budget import Account
+from infometric.optim.minibatch.checks import Checks, Limit
 from infometric.optim.minibatch.repeats import Repeats, hash_examples
 from tests.optim.steps import closure_of, flat, step
 
@@ -186,18 +187,16 @@ def test_the_model_is_run_on_few_steps_beyond_the_training_passes():
     assert 0 < calls.count(False) < calls.count(True) / 4
 
 
-def test_the_default_decay_spares_what_a_model_knew_and_a_given_one_shrinks_it():
-    def unused_rows(**options):
-        model, optimizer = tagger(**options)
-        before = model.table.weight[4:].detach().clone()
-        for _ in range(10):
-            step(optimizer, TOKENS % 4, lambda: tagging_loss(model, TOKENS % 4))
-        return (model.table.weight[4:].norm() / before.norm()).item(), flat(model)
-
-    kept, decayed = unused_rows()
-    assert kept == 1
-    assert not decayed.allclose(unused_rows(decoupled_decay=0.0)[1], atol=1e-4)
-    assert unused_rows(decoupled_decay=0.5)[0] < 0.9
+def test_steps_that_the_checks_have_shortened_recover_without_a_budget():
+    checks, broke = Checks(checked_length=1.0), Account(credit=1, debt=2)
+    limit = Limit.of(im.families.Categorical(), is_energetic=False)
+    checks.record(50, 1.0, ratio=100.0)
+    checks.record(51, 1.0, ratio=0.001)
+    for number in range(52, 56):
+        if checks.is_due(limit, number, 1.0, False, broke):
+            checks.record(number, 1.0, ratio=0.1 * checks.scale**2)
+    assert checks.scale == 1
+    assert not checks.is_due(limit, 56, 1.0, False, broke)
 
 
 @pytest.mark.parametrize("examples", [300, 3000])

@@ -22,7 +22,8 @@ _EARLY_STEPS = 40  # while the model's sensitivity grows fastest
 
 _TOLERANCE = 2.0  # a checked step is shortened if it exceeds the target by more
 _CALM = 0.5  # of the target
-_IDLE = 0.2
+_TRUSTED = 5  # calm checks in a row, after which a surprise can wait for the budget
+_IDLE = 0.2  # of the target
 _LEAST_RATIO = 0.04
 _MAX_GROWTH = 1.5  # of the steps' scheduled length from one check to the next
 _SPACING = 8  # after step t, the next check is due within this many times sqrt(t) steps
@@ -84,7 +85,8 @@ class Checks:
         """Whether to check a step of this ``length``, which may come from a surprisingly large gradient."""
         is_early = step <= _EARLY_STEPS
         has_grown = length > _MAX_GROWTH * self.checked_length
-        if has_grown or self.is_held_back or (limit.can_leap and (is_early or is_surprising)):
+        is_risky = is_early or (is_surprising and self.calm < _TRUSTED)
+        if has_grown or self.is_held_back or (limit.can_leap and is_risky):
             return True
         return (is_surprising or step >= self.next_step) and account.allows(
             is_urgent=is_surprising or is_early

@@ -1,0 +1,88 @@
+"""The default regularisation: what it spares, what it prevents, and what it is blind to."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy, mse_loss
+
+from benchmarks.optimizer.tasks import network
+from infometric.optim import NaturalGradient
+from infometric.optim.minibatch.prior import looks_random
+from tests.optim.steps import flat, step
+
+
+def fit(model, inputs, targets, steps, factor=1, optimizer=None, **options):
+    family, loss = ("gaussian", mse_loss) if targets.is_floating_point() else ("categorical", cross_entropy)
+    optimizer = optimizer or NaturalGradient(model, family, **options)
+    for rows in torch.randint(len(inputs), (steps, 32), generator=torch.Generator().manual_seed(0)):
+        step(optimizer, inputs[rows], lambda rows=rows: factor * loss(model(inputs[rows]), targets[rows]))
+    return optimizer
+
+
+def held_out_error(noise, scale=1.0, **options):
+    """The squared error against the true function, after 200 noisy examples with irrelevant inputs."""
+    torch.manual_seed(0)
+    inputs = torch.randn(1200, 8)
+    truth = scale * (inputs[:, :1] - inputs[:, 1:2]).tanh()
+    model = network(8, 32, 32, 1, activation=nn.Tanh)()
+    fit(model, inputs[:200], truth[:200] + scale * noise * torch.randn(200, 1), 300, **options)
+    return mse_loss(model(inputs[200:]), truth[200:]).item() / scale**2
+
+
+@pytest.mark.parametrize("scale", [1.0, 1000.0])
+def test_noise_is_not_learnt_in_any_units(scale):
+    assert held_out_error(0.3, scale) < 0.5 * held_out_error(0.3, scale, decoupled_decay=0.0)
+
+
+def test_targets_without_noise_are_fitted_closely():
+    assert held_out_error(0.0) < 0.002
+
+
+def test_a_factor_on_the_loss_does_not_change_the_prior():
+    def trained(factor, **options):
+        torch.manual_seed(0)
+        model, inputs = network(4, 6, 3)().double(), torch.randn(100, 4).double()
+        fit(model, inputs, inputs[:, :3].argmax(1), 40, factor, **options)
+        return flat(model)
+
+    torch.testing.assert_close(trained(1024), trained(1))
+    assert not trained(1).allclose(trained(1, decoupled_decay=0.0), atol=0.01)
+
+
+def test_what_a_model_knew_is_spared_but_random_weights_are_not():
+    def unused_rows(is_pretrained, **options):
+        torch.manual_seed(0)
+        model, tokens = nn.Sequential(nn.Embedding(40, 8), nn.Linear(8, 2)), torch.arange(40)
+        if is_pretrained:
+            fit(model, tokens, tokens % 2, 30)
+        before = model[0].weight[20:].norm().item()
+        fit(model, tokens[:20], tokens[:20] % 2, 20, **options)
+        return model[0].weight[20:].norm().item() / before
+
+    assert unused_rows(is_pretrained=True) == 1
+    assert unused_rows(is_pretrained=False) < 0.95
+    assert unused_rows(is_pretrained=True, decoupled_decay=0.5) < 0.9
+
+
+def test_a_run_with_a_prior_resumes_bit_for_bit():
+    model, inputs = network(4, 16, 1)(), torch.randn(60, 4)
+    targets = inputs[:, :1] + torch.randn(60, 1) / 3
+    optimizer = fit(model, inputs, targets, 25)
+    resumed = NaturalGradient(twin := copy.deepcopy(model), "gaussian")
+    resumed.load_state_dict(optimizer.state_dict())
+    for pair in (model, optimizer), (twin, resumed):
+        fit(pair[0], inputs, targets, 15, optimizer=pair[1])
+    assert flat(twin).equal(flat(model))
+
+
+@pytest.mark.parametrize(
+    "draw", [nn.init.kaiming_uniform_, nn.init.normal_, nn.init.orthogonal_, nn.init.zeros_]
+)
+@pytest.mark.parametrize("shape", [(1, 30), (300, 20), (16, 8, 3, 3)])
+def test_new_weights_look_random_until_they_gain_a_pattern(draw, shape):
+    weight = draw(torch.empty(shape))
+    assert looks_random(weight)
+    if len(weight) > 1:
+        assert not looks_random(weight + (weight.std() + 1e-3) * torch.randn(shape[1:]))

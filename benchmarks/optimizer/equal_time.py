@@ -19,13 +19,13 @@ import numpy as np
 import torch
 
 import infometric as im
-from benchmarks.optimizer import tasks, unseen_tasks
+from benchmarks.optimizer import architecture_tasks, tasks
 from benchmarks.optimizer.rivals import RIVALS
 from benchmarks.optimizer.search import SCHEDULES, UNDECAYED, USUAL, Setting, search
 
 SECONDS, LOOKS = 3.0, 10
 SEEDS, TUNING_SEEDS = range(3), [100, 101]
-TASKS = {make.__name__: make for make in tasks.TASKS + unseen_tasks.TASKS}
+TASKS = {make.__name__: make for make in tasks.TASKS + architecture_tasks.TASKS}
 CACHE = Path(".cache/equal_time")
 
 

@@ -13,6 +13,8 @@ from torch.nn import functional
 import infometric as im
 from benchmarks.workloads import digits
 
+MEAN = {"reduction": "mean"}
+
 
 @dataclass
 class Task:
@@ -157,7 +159,7 @@ def autoencoder():
     images = torch.tensor(datasets.load_digits().data / 16, dtype=torch.float32)
     model = network(64, 64, 32, 6, 32, 64, 64, activation=nn.Tanh)
     loss = functional.binary_cross_entropy_with_logits
-    return Task(images, images, model, "bernoulli", loss, options={"reduction": "mean"})
+    return Task(images, images, model, "bernoulli", loss, options=MEAN)
 
 
 def convolution():
@@ -194,7 +196,7 @@ def characters():
 
     text = passages()
     inputs, targets = text[:, :-1], text[:, 1:]
-    return Task(inputs, targets, Transformer, "categorical", loss, options={"reduction": "mean"}, batch=32)
+    return Task(inputs, targets, Transformer, "categorical", loss, options=MEAN, batch=32)
 
 
 def spirals():

@@ -1,4 +1,4 @@
-"""Tasks that were written down before the optimizer's defaults were chosen, and first run after that."""
+"""Five tasks with varied architectures. Like those of tasks.py, they shaped the optimizer's defaults."""
 
 import re
 import sysconfig
@@ -12,11 +12,10 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from torch import nn
 from torch.nn import functional
 
-from benchmarks.optimizer.tasks import Task, generator, network, squared_error
+from benchmarks.optimizer.tasks import MEAN, Task, generator, network, squared_error
 from benchmarks.workloads import digits
 
 PACKAGES = ["asyncio", "email", "http", "importlib", "json", "logging", "multiprocessing", "urllib", "xml"]
-MEAN = {"reduction": "mean"}
 
 
 def source(package):

@@ -19,10 +19,10 @@ class Muon:
 
     def __init__(self, model, lr, weight_decay):
         tables = [layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding)]
-        named = dict(model.named_parameters())
+        named = dict(model.named_parameters(remove_duplicate=False))  # the last layer may be tied
         weights = [value for name, value in named.items() if value.ndim > 1 and "weight" in name]
         hidden = set(weights[:-1]) - set(tables)
-        rest = [value for value in named.values() if value not in hidden]
+        rest = [value for value in model.parameters() if value not in hidden]
         self.model = model
         self.matrices = {weight: weight.detach().flatten(1) for weight in weights if weight in hidden}
         self.muon = torch.optim.Muon(self.matrices.values(), lr, weight_decay, adjust_lr_fn="match_rms_adamw")

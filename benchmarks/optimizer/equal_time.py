@@ -1,11 +1,14 @@
 """Held-out loss at equal time: NaturalGradient with its defaults, against tuned AdamW, Muon and SOAP.
 
-    python -m benchmarks.optimizer.equal_time [TASK ...] [--rivals [NAME ...]] [--tune-only]
+    python -m benchmarks.optimizer.equal_time [TASK ...] [--rivals [NAME ...]] [--seeds N] [--tune[-only]]
 
 Time is the process's CPU time on one thread, without the evaluations. A run's result is its lowest held-out
 loss at ten moments, as early stopping would give. AdamW's rate, weight decay and schedule are tuned on other
-seeds. Muon and SOAP take its decay and schedule, and have their rates tuned. Tuning runs are kept in
-.cache/equal_time; the runs that are reported are always fresh, and take turns.
+seeds. Muon and SOAP take its decay and schedule, and have their rates tuned. The runs that are reported are
+always fresh, and take turns.
+
+The tuned settings come from tuned.csv. --tune searches again and updates that table, and --tune-only stops
+there. A search reuses the runs that it finds in .cache/equal_time; delete that folder to start afresh.
 """
 
 import argparse
@@ -19,13 +22,13 @@ import numpy as np
 import torch
 
 import infometric as im
-from benchmarks.optimizer import architecture_tasks, tasks
+from benchmarks.optimizer import architecture_tasks, tasks, tuned, unseen_tasks
 from benchmarks.optimizer.rivals import RIVALS
 from benchmarks.optimizer.search import SCHEDULES, UNDECAYED, USUAL, Setting, search
 
 SECONDS, LOOKS = 3.0, 10
-SEEDS, TUNING_SEEDS = range(3), [100, 101]
-TASKS = {make.__name__: make for make in tasks.TASKS + architecture_tasks.TASKS}
+TUNING_SEEDS = [100, 101]
+TASKS = {make.__name__: make for make in tasks.TASKS + architecture_tasks.TASKS + unseen_tasks.TASKS}
 CACHE = Path(".cache/equal_time")
 
 
@@ -100,18 +103,33 @@ def tune(name, task, rival):
     return min(finalists, key=lambda setting: sum(trials.loss(setting, seed) for seed in TUNING_SEEDS))
 
 
-def compare(task, settings):
-    """The runs of ours, and then of each rival, for every seed."""
-    contenders = [(), *settings.items()]
-    for contender in contenders:
+def compare(task, settings, seeds):
+    """The runs of ours and of each rival, by name."""
+    contenders = {"Ours": (), **{rival: (rival, setting) for rival, setting in settings.items()}}
+    for contender in contenders.values():
         warm_up(task, *contender)
-    return zip(*[[run(task, seed, *contender) for contender in contenders] for seed in SEEDS], strict=True)
+    results = {name: [] for name in contenders}
+    for seed in range(seeds):
+        for name, contender in contenders.items():
+            results[name].append(run(task, seed, *contender))
+    return results
 
 
-def describe(runs):
+def median_loss(runs):
+    return np.median([run.lowest for run in runs])
+
+
+def loss_with_range(runs):
     lowest = [run.lowest for run in runs]
-    last, steps = np.median([(run.losses[-1], run.steps) for run in runs], 0)
-    return f"{np.median(lowest):.4g} ({min(lowest):.4g} to {max(lowest):.4g}) | {last:.4g} | {steps:,.0f}"
+    return f"{median_loss(runs):#.4g} ({min(lowest):#.4g} to {max(lowest):#.4g})"
+
+
+def last_loss(runs):
+    return f"{np.median([run.losses[-1] for run in runs]):#.4g}"
+
+
+def step_count(runs):
+    return f"{np.median([run.steps for run in runs]):,.0f}"
 
 
 def step_cost(runs, baselines):
@@ -120,26 +138,75 @@ def step_cost(runs, baselines):
     return np.median([(run.seconds / run.steps) / (other.seconds / other.steps) for run, other in pairs])
 
 
-def main():
+def summarise(results, others):
+    """A task's row of the last table, by heading. ``others`` are the rivals beside AdamW."""
+    ours, adamw = results["Ours"], results["AdamW"]
+    return {
+        "Ours": loss_with_range(ours),
+        "AdamW": loss_with_range(adamw),
+        "Against AdamW": f"{median_loss(ours) / median_loss(adamw) - 1:+.1%}",
+        **{rival: f"{median_loss(results[rival]):#.4g}" for rival in others},
+        "Our last loss": last_loss(ours),
+        "AdamW's steps": step_count(adamw),
+        "Our step": f"{step_cost(ours, adamw):.2f}",
+        **{f"{rival}'s step": f"{step_cost(results[rival], adamw):.2f}" for rival in others},
+    }
+
+
+def print_row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def print_header(*headings):
+    print()
+    print_row(*headings)
+    print("|---" * len(headings) + "|")
+
+
+def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    others = [rival for rival in RIVALS if rival != "AdamW"]
     parser.add_argument("tasks", nargs="*", default=TASKS)
-    parser.add_argument("--rivals", nargs="*", default=["Muon", "SOAP"], help="those beside AdamW")
-    parser.add_argument("--tune-only", action="store_true")
+    parser.add_argument("--rivals", nargs="*", choices=others, default=others, help="those beside AdamW")
+    parser.add_argument("--seeds", type=int, default=3, metavar="N", help="runs of each optimizer on a task")
+    parser.add_argument("--tune", action="store_true", help="search for the rivals' settings again")
+    parser.add_argument("--tune-only", action="store_true", help="search, and compare nothing")
     arguments = parser.parse_args()
+    if unknown := [name for name in arguments.tasks if name not in TASKS]:
+        parser.error(f"there is no task {unknown[0]}; choose from {', '.join(TASKS)}")
+    if not 1 <= arguments.seeds <= min(TUNING_SEEDS):
+        parser.error(f"--seeds must be from 1 to {min(TUNING_SEEDS)}, where the seeds for tuning start")
+    return arguments
+
+
+def main():
+    arguments = parse_arguments()
+    rivals = ["AdamW", *arguments.rivals]
     torch.set_num_threads(1)
-    print("| Task | Optimizer | Lowest loss | Last | Steps | A step, in AdamW's | Rate, decay, schedule |")
-    print("|---" * 7 + "|")
+    if arguments.tune or arguments.tune_only:
+        print_header("Task", "Optimizer", "Rate, decay, schedule")
+        for name in arguments.tasks:
+            task = TASKS[name]()
+            for rival in rivals:
+                setting = tune(name, task, rival)
+                tuned.record(name, rival, setting)
+                print_row(name, rival, setting)
+    if arguments.tune_only:
+        return
+
+    table, summaries = tuned.read(), {}
+    print_header("Task", "Optimizer", "Lowest loss", "Last", "Steps", "Rate, decay, schedule")
     for name in arguments.tasks:
-        task = TASKS[name]()
-        settings = {rival: tune(name, task, rival) for rival in ["AdamW", *arguments.rivals]}
-        if arguments.tune_only:
-            print(name, settings, flush=True)
-            continue
-        results = dict(zip(["Ours", *settings], compare(task, settings), strict=True))
+        settings = {rival: table[name, rival] for rival in rivals}
+        results = compare(TASKS[name](), settings, arguments.seeds)
         for contender, runs in results.items():
-            cost = step_cost(runs, results["AdamW"])
             setting = settings.get(contender, "defaults")
-            print(f"| {name} | {contender} | {describe(runs)} | {cost:.2f} | {setting} |", flush=True)
+            print_row(name, contender, loss_with_range(runs), last_loss(runs), step_count(runs), setting)
+        summaries[name] = summarise(results, arguments.rivals)
+
+    print_header("Task", *summaries[name])
+    for name, summary in summaries.items():
+        print_row(name, *summary.values())
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ _FOR_SAMPLES = 0.7  # of the budget; checks get the rest
 
 _MAX_UPDATE = 6  # one update of all factors, in training passes
 _WIDTHS = (2048, 1024, 512, 320, 200, 136, 100, 68, 34, 17)  # usual widths, with room for a bias
+_VERY_WIDE = 600  # features of the data, which get all eigenvectors or one; a few more do worse
 
 #: For each map, how many eigenvectors its output factor and its input factor keep.
 Ranks = dict[LinearMap, tuple[int, int]]
@@ -113,7 +114,9 @@ def choose_ranks(sample: Sample, parameters: int, heads: Container[LinearMap] = 
     for layer in sorted(sample.maps, key=lambda layer: (layer.outputs * layer.inputs, layer.names)):
         waiting = len(sample.maps) - len(ranks)
         # A head's rows may have different units, which a rotation would mix.
-        for pair in _candidates(layer, rotates_outputs=layer not in heads):
+        for pair in _candidates(
+            layer, rotates_outputs=layer not in heads, reads_data=layer in sample.first_maps
+        ):
             rotation = _rotation_cost(layer, pair)
             update = _update_cost(sample.rows[layer], pair)
             if rotation <= for_rotations / waiting and update <= for_updates / waiting:
@@ -124,11 +127,13 @@ def choose_ranks(sample: Sample, parameters: int, heads: Container[LinearMap] = 
     return ranks
 
 
-def _candidates(layer: LinearMap, rotates_outputs: bool) -> Iterator[tuple[int, int]]:
+def _candidates(layer: LinearMap, rotates_outputs: bool, reads_data: bool) -> Iterator[tuple[int, int]]:
     """A map's possible ranks, from rich to poor. The output side gives way first, as it matters less."""
     for widest in _WIDTHS:
+        is_wide = reads_data and layer.inputs > max(widest, _VERY_WIDE)
+        input_rank = 1 if is_wide else _rank(layer.inputs, widest)
         for widest_output in (widest, widest // 2, widest // 4, 0) if rotates_outputs else (0,):
-            yield _rank(layer.outputs, widest_output), _rank(layer.inputs, widest)
+            yield _rank(layer.outputs, widest_output), input_rank
 
 
 def _rank(features: int, widest: int) -> int:

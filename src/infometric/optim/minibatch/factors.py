@@ -1,7 +1,7 @@
 """One Kronecker factor of a layer's metric, as a running average with an orthonormal eigenbasis.
 
 A factor is the mean of ``x x^T`` over the *rows* ``x`` that a layer reads, or over the gradients at its
-output. A narrow side keeps the whole matrix. A wide one keeps only the leading eigenvectors, or none.
+output. A narrow side keeps the whole matrix. A wider one keeps only some leading eigenvectors, or none.
 """
 
 from abc import ABC, abstractmethod
@@ -13,6 +13,8 @@ from torch import Tensor
 from infometric.core.numerics import to_float64
 
 _JITTER = 1e-6  # of the mean eigenvalue; without it, eigh may fail on a matrix with many zero rows
+_WIDE_REACH = 2.0  # of an input of the typical size
+_REACH_LIMITS = (0.3, 3.0)
 
 
 class Factor(ABC):
@@ -40,6 +42,10 @@ class Factor(ABC):
     @abstractmethod
     def unrotate(self, matrix: Tensor, spare: Tensor) -> Tensor:
         """The inverse of `rotate`."""
+
+    def relative_reach(self) -> Tensor | float:
+        """The factor on the reach of each direction of the basis, if the rows are a layer's inputs."""
+        return 1.0
 
     def to_dense(self) -> Tensor:
         """The factor as a matrix ``(n, n)``."""
@@ -148,12 +154,39 @@ class LowRankFactor(Factor):
         self.weights.copy_(torch.linalg.solve_triangular(gram, reflectors.T, upper=True))
 
 
+class WideFactor(LowRankFactor):
+    """A factor with only its leading eigenvector, which is mostly the mean of the rows.
+
+    Among very many inputs, the faint ones are mostly noise, which a normalised step would learn as fast as
+    the signal. So an input's reach follows its size *when it is active*, which spares a rare word.
+    """
+
+    def __init__(self, like: Tensor, features: int) -> None:
+        super().__init__(like, features, rank=1)
+        self.magnitudes = like.new_zeros(features)
+        self.squares = like.new_zeros(features)
+
+    def update(self, rows: Tensor, weight: float, squares: Tensor) -> None:
+        super().update(rows, weight, squares)
+        self.magnitudes.lerp_(rows.abs().sum(0), weight)
+        self.squares.lerp_(rows.square().sum(0), weight)
+
+    def relative_reach(self) -> Tensor:
+        typical = self.squares.sum() / self.magnitudes.sum()
+        sizes = (self.squares / self.magnitudes / typical).nan_to_num(1)
+        reach = (_WIDE_REACH * sizes).clamp(*_REACH_LIMITS)
+        reach[0].fill_(1)  # the eigenvector
+        return reach
+
+
 def new_factor(like: Tensor, features: int, rank: int) -> Factor:
     """A factor that keeps ``rank`` eigenvectors, with the dtype and device of ``like``."""
     if rank == 0:
         return DiagonalFactor(like, features)
     if rank == features:
         return FullFactor(like, features)
+    if rank == 1:
+        return WideFactor(like, features)
     return LowRankFactor(like, features, rank)
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from infometric.core.graph import reverse_topological
+from infometric.core.graph import Edge, Node, reverse_topological
 from infometric.core.numerics import RESCALE
 from infometric.core.random import keyed_generator
 from infometric.engine.engine import Engine, Evaluation
@@ -24,6 +24,7 @@ from infometric.engine.linear_maps import (
     linear_map_of,
     linear_slices,
 )
+from infometric.engine.sites import Site
 from infometric.estimators.probe import Probe
 from infometric.estimators.tally import Tally
 from infometric.geometry.factors import Geometry
@@ -54,6 +55,7 @@ class Sample:
     Attributes:
         maps: The linear maps, each with the number of places at which the batch applied it.
         rows: The rows of each map.
+        first_maps: Those that read the data, and no trained layer's output. They are found with the maps.
         heads: The last maps, if they were asked for.
         outputs: The model's outputs at the positions that count, ``(N, *event)``.
         examples: The number of examples.
@@ -63,6 +65,7 @@ class Sample:
 
     maps: dict[LinearMap, int] = field(default_factory=dict)
     rows: dict[LinearMap, Rows] = field(default_factory=dict)
+    first_maps: list[LinearMap] = field(default_factory=list)
     heads: dict[LinearMap, HeadRows] = field(default_factory=dict)
     outputs: Tensor = field(default_factory=lambda: torch.empty(0, device="cpu"))
     examples: int = 0
@@ -118,7 +121,11 @@ def take_sample(
         root = evaluation.output.values.grad_fn
         sample.outputs = step.positions.at(step.positions.rows)
         sample.examples = step.examples
-        sample.operations = sum(1 for _ in reverse_topological(root)) if root else 0
+        graph = list(reverse_topological(root)) if root else []
+        sample.operations = len(graph)
+        if known is None:
+            first = _first_parameters(graph, plan.sites)
+            sample.first_maps = [layer for layer in sample.maps if layer.names[0] in first]
         if plan.general or not all(site.direct for site in plan.sites):
             sample.reruns = step.examples
         if with_heads:
@@ -128,6 +135,17 @@ def take_sample(
         norms = [side.norm() for rows in sample.rows.values() for side in rows]
         require_finite(torch.stack(norms).square(), "The metric", RESCALE)
     return sample
+
+
+def _first_parameters(graph: Sequence[tuple[Node, Mapping[int, Edge]]], sites: Sequence[Site]) -> set[str]:
+    """The parameters that are only used on tensors which no parameter has touched."""
+    uses = {site.use.node for site in sites}
+    later: set[Node] = set()
+    for node, sources in reversed(graph):
+        if any(source in uses or source in later for source, _ in sources.values()):
+            later.add(node)
+    used = {name for site in sites for name in site.sources}
+    return used - {name for site in sites if site.use.node in later for name in site.sources}
 
 
 def _is_plain_map(gradient: Gradient) -> bool:

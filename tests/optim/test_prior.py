@@ -66,15 +66,45 @@ def test_what_a_model_knew_is_spared_but_random_weights_are_not():
     assert unused_rows(is_pretrained=True, decoupled_decay=0.5) < 0.9
 
 
-def test_a_run_with_a_prior_resumes_bit_for_bit():
-    model, inputs = network(4, 16, 1)(), torch.randn(60, 4)
-    targets = inputs[:, :1] + torch.randn(60, 1) / 3
-    optimizer = fit(model, inputs, targets, 25)
-    resumed = NaturalGradient(twin := copy.deepcopy(model), "gaussian")
-    resumed.load_state_dict(optimizer.state_dict())
-    for pair in (model, optimizer), (twin, resumed):
-        fit(pair[0], inputs, targets, 15, optimizer=pair[1])
+@pytest.mark.parametrize("scales", [(1.0,), (1.0, 10.0)])
+def test_a_run_with_a_prior_resumes_bit_for_bit(scales):
+    model, inputs = network(4, 16, len(scales))(), torch.randn(60, 4)
+    targets = (inputs[:, :1] + torch.randn(60, 1) / 3) * torch.tensor(scales)
+    optimizer, twin = fit(model, inputs, targets, 25), copy.deepcopy(model)
+    state = optimizer.state_dict()
+    for _ in range(8):
+        resumed = NaturalGradient(twin, "gaussian")
+        resumed.load_state_dict(state)
+        state = fit(twin, inputs, targets, 2, optimizer=resumed).state_dict()
+        fit(model, inputs, targets, 2, optimizer=optimizer)
     assert flat(twin).equal(flat(model))
+
+
+def test_a_trained_model_may_have_a_vector_for_its_last_weight():
+    class Scorer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.trunk, self.weight = nn.Linear(4, 16), nn.Parameter(torch.randn(16) / 4)
+
+        def forward(self, inputs):
+            return self.trunk(inputs).tanh() @ self.weight
+
+    model, inputs = Scorer(), torch.randn(60, 4)
+    model.trunk.weight.data += 0.5  # a pattern, as from training
+    fit(model, inputs, inputs[:, 0], 30)
+    assert mse_loss(model(inputs), inputs[:, 0]) < 0.3
+
+
+def test_batches_of_one_sequence_get_a_prior():
+    def trained(**options):
+        torch.manual_seed(0)
+        model, sequences = network(4, 8, 1)(), torch.randn(4, 1, 32, 4)
+        optimizer = NaturalGradient(model, "gaussian", **options)
+        for inputs in sequences.repeat(20, 1, 1, 1):
+            step(optimizer, inputs, lambda inputs=inputs: mse_loss(model(inputs), inputs[..., :1]))
+        return flat(model)
+
+    assert not trained().equal(trained(decoupled_decay=0.0))
 
 
 @pytest.mark.parametrize(

@@ -191,7 +191,7 @@ class Eigenbasis:
 
     @property
     def _lasting_buffers(self) -> tuple[Tensor, ...]:
-        return self._squares, self._scales, self._floors, self.average
+        return self._squares, self._scales, self._floors, self.average, *(each.units for each in self.layers)
 
     def _views_of(self, buffer: Tensor) -> dict[str, Tensor]:
         shapes = self._layout.shapes

@@ -94,15 +94,16 @@ class Prior:
         return {"estimates": asdict(self._estimates), "centres": self._copies(self._centres)}
 
     def start(self) -> None:
-        """Take the matrices as they are now for the prior's centre, unless all of them are still random."""
-        matrices = _matrices(self._parameters)
-        if not all(map(looks_random, matrices.values())):
-            self._centres = self._copies(matrices)
+        """Take the parameters as they are now for the prior's centre, unless all matrices are random."""
+        if not all(map(looks_random, _matrices(self._parameters).values())):
+            self._centres = self._copies(self._parameters)
 
     def learn_from(self, sample: Sample) -> None:
         """Measure how much the outputs differ between examples, unless the family gives the noise."""
-        if not self._has_known_noise:
-            others = sample.outputs.roll(len(sample.outputs) // sample.examples, 0)
+        positions = len(sample.outputs)
+        if not self._has_known_noise and positions > 1:
+            # A single example is compared with its own other half.
+            others = sample.outputs.roll(max(positions // max(sample.examples, 2), 1), 0)
             self._estimates.variation = float(self._geometry.divergence(sample.outputs, others).mean())
 
     def update(self, layers: Sequence[Layer], data: DataSizes) -> None:

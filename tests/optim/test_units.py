@@ -103,6 +103,55 @@ def test_a_constant_target_is_not_taken_for_one_in_other_units():
     assert model(torch.randn(8, 3))[:, 1].abs().max() < 1e-3
 
 
+def fit(model, targets_of, steps, optimizer=None):
+    optimizer = optimizer or NaturalGradient(model, "gaussian")
+    for inputs in torch.randn(steps, 32, 3):
+        step(optimizer, inputs, lambda inputs=inputs: mse_loss(model(inputs), targets_of(inputs)))
+    return optimizer
+
+
+def unexplained_by(model, targets_of):
+    targets = targets_of(inputs := torch.randn(2000, 3))
+    return (model(inputs) - targets).square().mean(0) / targets.var(0)
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_a_target_that_is_zero_at_first_is_learnt_once_it_varies(outputs):
+    model = network(outputs)
+    optimizer = fit(model, lambda inputs: inputs[:, :outputs] * torch.arange(outputs), 45)
+    fit(model, lambda inputs: inputs[:, :outputs], 50, optimizer)
+    assert unexplained_by(model, lambda inputs: inputs[:, :outputs]).max() < 0.1
+
+
+def test_rare_events_are_not_taken_for_small_targets():
+    def targets_of(inputs):
+        return torch.stack([10 * (inputs[:, 0] - 2.3).relu(), inputs[:, 1]], 1)
+
+    for seed in range(6):
+        model = network(2)
+        torch.manual_seed(seed)
+        fit(model, targets_of, 25)
+        assert model(torch.randn(200, 3))[:, 0].std() > 0.005
+
+
+def test_a_picture_on_a_dark_ground_is_not_refused():
+    model, mixing = network(48), normalize(torch.randn(3, 48), dim=0)
+    mixing[:, 20:] *= 1e-3
+    fit(model, lambda inputs: inputs @ mixing, 60)
+    assert unexplained_by(model, lambda inputs: inputs @ mixing)[:20].max() < 0.2
+
+
+@pytest.mark.parametrize("outputs", [2, 20])
+def test_a_refusal_leaves_the_model_as_it_was_given(outputs):
+    model, mixing = network(outputs), normalize(torch.randn(3, outputs), dim=0)
+    start, optimizer = flat(model), NaturalGradient(model, "gaussian")
+    with pytest.raises(im.ArgumentError, match="would learn nothing"):
+        fit(model, lambda inputs: inputs @ mixing * (1 + 1e3 * torch.eye(outputs)[0]), 30, optimizer)
+    assert flat(model).equal(start)
+    fit(model, lambda inputs: inputs @ mixing, 40, optimizer)
+    assert unexplained_by(model, lambda inputs: inputs @ mixing).max() < 0.2
+
+
 def test_a_loss_that_ignores_the_offset_leaves_it_alone():
     model = network()
     start = flat(model)

@@ -55,7 +55,7 @@ class NaturalGradient(NoticesGradScaler, torch.optim.Optimizer):
             multiple of the direction; without it or a scheduler, a full batch's line search has no limit.
         weight_decay: Adds ``weight_decay / 2`` times the parameters' squared norm to the loss.
         decoupled_decay: The default step also shrinks each matrix by its length times this, as AdamW does.
-            With None, matrices instead decay towards their initial values, once examples come again.
+            With None, a prior regularises the model instead, once examples come again.
         momentum: The share of the long average in the default step.
         line_search: If false, a closure is called once, and the step is that without a closure.
         structure: How exact steps represent the metric: ``"dense"``, ``"kfac"``, ``"implicit"`` or
@@ -158,7 +158,7 @@ class NaturalGradient(NoticesGradScaler, torch.optim.Optimizer):
 
     @property
     def metric(self) -> Metric | None:
-        """The metric that the last step used; None before the first step."""
+        """The last step's metric; None before the first, and while a regression finds its units."""
         return self._last_method.metric
 
     def observe(self, batch: Any) -> None:
@@ -185,6 +185,8 @@ class NaturalGradient(NoticesGradScaler, torch.optim.Optimizer):
 
         Raises:
             NonFiniteError: The loss, the gradient or the step is not finite. The parameters are unchanged.
+            ArgumentError: A regression's targets are in units that the default step cannot train on. The
+                last layers get back the weights that they had before it searched for those.
         """
         try:
             with torch.no_grad():

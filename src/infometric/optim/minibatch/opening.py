@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from infometric.core.attributes import set_temporarily
+from infometric.core.errors import ArgumentError
 from infometric.engine.engine import Engine
 from infometric.engine.linear_maps import LinearMap
 from infometric.model.batches import copy_to
@@ -145,8 +146,12 @@ class Opening:
 
         if self._is_all_found() or self.readings >= _MAX_READINGS:
             after = {head: self.searches[head].finish(after[head], readings[head]) for head in after}
-            refuse_drowned_outputs(self.searches)
-            refuse_large_shapes(self.searches)
+            try:
+                refuse_drowned_outputs(self.searches)
+                refuse_large_shapes(self.searches)
+            except ArgumentError:
+                self._undo(parameters)
+                raise
             self.is_over = True
 
         for head, matrix in after.items():
@@ -166,6 +171,12 @@ class Opening:
             set_matrix(parameters, head, _matrix_of(parameters, head) - search.move.outer(search.direction))
         self._start_reading()
         return True
+
+    def _undo(self, parameters: Mapping[str, Tensor]) -> None:
+        """Give the heads their first weights back, so that the next step begins the search anew."""
+        for head, search in self.searches.items():
+            set_matrix(parameters, head, search.start)
+        self.searches, self.readings, self.spread_lags = {}, 0, False
 
     def _start_reading(self) -> None:
         self.gradients, self.batches, self.examples = {}, {}, 0
@@ -199,7 +210,8 @@ def _batch_statistics(runner: ModelRunner, batch: Any) -> Iterator[None]:
     if norms and not runner.is_empty(batch):
         with runner.eval_context({}):
             for norm in norms:
-                norm.train().momentum = 1.0
+                norm.train()
+                norm.momentum = 1.0
             runner.forward_no_grad(batch)
             for norm in norms:
                 statistics += [(norm, name, each.clone()) for name, each in norm.named_buffers(recurse=False)]

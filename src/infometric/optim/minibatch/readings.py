@@ -53,7 +53,8 @@ class Reading:
         size: The spread of that gradient's part which the inputs explain.
         degrees: The number of directions of the inputs that count in `size`.
         visibility: The share of a typical linear function's spread that `size` shows.
-        ratio: The mean of that gradient, over `size`; NaN for a row without a gradient.
+        slope: The mean of that gradient.
+        ratio: That over `size`; NaN for a row without a gradient.
         alignment: The cosine between that gradient and the outputs. It is near 1 if they dwarf the targets.
     """
 
@@ -80,10 +81,10 @@ class Reading:
         self.degrees = (variances / ridged).sum() + _TINY
         self.visibility = ((variances.square() / ridged).sum() / variances.sum()).sqrt().nan_to_num(1)
 
-        slope = gradient @ direction
-        self.covariance = gradient - slope.outer(self.mean)
+        self.slope = gradient @ direction
+        self.covariance = gradient - self.slope.outer(self.mean)
         self.size = (self.covariance @ self._whitening).norm(dim=1)
-        self.ratio = (slope / self.size).clamp(-LARGEST_RATIO, LARGEST_RATIO)
+        self.ratio = (self.slope / self.size).clamp(-LARGEST_RATIO, LARGEST_RATIO)
         self.alignment = self.agreement(matrix @ centred.T @ centred)
 
     def spread_of(self, matrix: Tensor) -> Tensor:

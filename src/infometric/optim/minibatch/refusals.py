@@ -9,9 +9,7 @@ from infometric.optim.minibatch.heads import Role
 from infometric.optim.minibatch.search import Search
 
 _DROWNING = 1e4  # the ratio of two pulls, as for a squared error whose targets differ a hundredfold
-_LEAST_FACTOR = (
-    30.0  # in each of the unit and the gradient; one alone may be an error, or a weight that is meant
-)
+_LEAST_FACTOR = 30.0  # in both unit and gradient; one alone may be an error, or a weight that is meant
 FEW_OUTPUTS = 16  # among more, such as pixels, some may be all but constant
 _LARGE_SHAPE = 14.0  # the unit of a standard deviation of 20
 
@@ -41,8 +39,9 @@ def refuse_drowned_outputs(searches: Mapping[LinearMap, Search]) -> None:
         return
 
     outputs.sort()
-    weak = outputs[0 if len(outputs) <= FEW_OUTPUTS else len(outputs) // 2]
-    strong = outputs[-1]
+    weak, strong = outputs[0], outputs[-1]
+    if len(outputs) > FEW_OUTPUTS:  # a few must drown most, which a picture on a dark ground does not do
+        weak = outputs[max(len(outputs) // 2, len(outputs) - FEW_OUTPUTS)]
     by_units = strong.unit / weak.unit
     by_gradients = strong.pull / weak.pull / by_units
     is_drowned = by_units * by_gradients > _DROWNING and min(by_units, by_gradients) > _LEAST_FACTOR

@@ -2,7 +2,8 @@
 
 This is a secant method on the ratio of ``readings.py``, whose zero is the best offset and whose slope is the
 inverse of the unit. Moves grow while the ratio does not respond, and bisect once it has changed its sign.
-A row whose outputs dwarf its targets is shrunk, and searched again.
+A row whose outputs dwarf its targets is shrunk, and searched again. Rare events and sparse rewards look like
+that in most batches. So a shrunk row whose gradient leaps takes its unit from the leap.
 
 Only a `Role.MEAN` needs the slope. Once a predicted spread fits, the Fisher information gives the unit.
 """
@@ -40,6 +41,7 @@ _PARALLEL = 0.95
 
 _SHRINK = 1 / 16
 _OWN_SIZE = (0.25, 2.0)  # of a residual that is mostly the row's own outputs, over their spread
+_LEAP = (8.0, 2.0)  # times the size and the slope of a gradient that showed only the row's own outputs
 _SUSPICIOUS = 30.0  # times the gradient of a log loss that fits; such targets are probably large
 _SHARP = 100.0  # the information of a shape, such as a large rate, that is searched like a mean
 _SLIGHT = 0.01  # that of a shape which hardly matters, such as many degrees of freedom
@@ -109,6 +111,9 @@ class Search:
         responses: How many more moves have shown the offset than mere noise, since it was last shrunk.
         unit: The unit, as far as it is known.
         pull: The size of the row's gradient in that unit, and so its part in the gradient of the trunk.
+        peak: The largest size of that gradient since the row was last shrunk.
+        ceiling: The largest that targets without rare events could cause.
+        compliance: The spread of a residual, over the size of its gradient.
         was_quiet: Whether the last move was too short to tell anything.
         has_shrunk: Whether the row has been shrunk.
         has_shifted: Whether `finish` has kept a change of its offset.
@@ -131,6 +136,9 @@ class Search:
     responses: Tensor
     unit: Tensor
     pull: Tensor
+    peak: Tensor
+    ceiling: Tensor
+    compliance: Tensor
     was_quiet: Tensor
     has_shrunk: Tensor
     has_shifted: Tensor
@@ -152,9 +160,9 @@ class Search:
         are_logs = torch.tensor(rows.are_logs, device="cpu")
         zeros = torch.zeros_like(matrix[:, 0])
         progress = dict.fromkeys(("ratio", "information", "alignment", "move", "pull"), zeros)
-        progress |= dict.fromkeys(("streak", "responses"), zeros)
+        progress |= dict.fromkeys(("streak", "responses", "peak", "compliance"), zeros)
         progress |= dict.fromkeys(("was_quiet", "has_shrunk", "has_shifted", "is_constant"), zeros.bool())
-        progress |= {"unit": zeros + 1, "is_found": roles == Role.UNITLESS}
+        progress |= {"unit": zeros + 1, "ceiling": zeros + math.inf, "is_found": roles == Role.UNITLESS}
         return cls(roles, are_logs, rows.trunk, direction, matrix, matrix * 0, **progress, readings=0)
 
     def advance(self, matrix: Tensor, reading: Reading) -> Tensor:
@@ -164,9 +172,10 @@ class Search:
         self._drop_unsearchable(response, reading)
 
         natural = self._natural_unit(reading)
-        gives_up = self._is_mean & self._count_response(response, reading, natural)
-        arrives = self._is_mean & self._shows_slope(response, reading, natural)
-        stays = self.is_found & (self.move == 0)
+        is_rare = self._watch_for_leaps(reading)
+        gives_up = self._is_mean & ~is_rare & self._count_response(response, reading, natural)
+        arrives = self._is_mean & ~is_rare & self._shows_slope(response, reading, natural)
+        stays = is_rare | self.is_found & (self.move == 0)
         is_found = torch.where(self._is_mean, arrives | gives_up | stays, self._is_near(response, natural))
         is_found |= self.is_constant | (self.roles == Role.UNITLESS)
         length = self._next_length(response, reading, natural)
@@ -176,6 +185,7 @@ class Search:
         shift = torch.where(arrives, -response.ratio * inverse_slope, move)
         shift = shift.where(~gives_up, (self.start - matrix) @ reading.mean)
         unit = torch.where(arrives, inverse_slope / reading.visibility, self.unit)
+        unit = torch.where(is_rare, (self.peak * self.compliance).clamp_max(1), unit)
         unit = unit.masked_fill(gives_up, 1).where(self._is_mean, natural)
 
         shrinks = arrives | is_found & (self.roles == Role.LOCATION)
@@ -189,6 +199,7 @@ class Search:
         self.move = move
         self.readings += 1
         self.responses = self.responses.masked_fill(shrinks, 0)
+        self.peak = self.peak.masked_fill(shrinks, 0)
         self.unit = unit * factor
         self.pull = reading.size * torch.where(is_found, unit, length * response.ratio.abs().clamp_min(1))
         self.has_shrunk = self.has_shrunk | shrinks
@@ -221,6 +232,11 @@ class Search:
         factor = (_FIRST_SPREAD * unit / first_spread).clamp_min(1).minimum(unit)
         factor = factor.where((self.unit > _STANDARD[1]) & (self.roles <= Role.LOCATION), 1)
         result = self._rescale(self.start, factor, shift.where(self.has_shifted, 0), reading)
+
+        # Constant targets show no unit, and may begin to vary. The other rows have the best guess at it.
+        others = self.unit[(self.roles == Role.MEAN) & ~self.is_constant]
+        guess = min(float(others.median()), 1.0) if len(others) else 1.0
+        self.unit = self.unit.where(~self.is_constant, self.unit.clamp_min(guess))
         return matrix.where(stays_shrunk[:, None], result)
 
     def _rescale(self, matrix: Tensor, factor: Tensor, shift: Tensor, reading: Reading) -> Tensor:
@@ -277,6 +293,16 @@ class Search:
         self.roles = self.roles.masked_fill(is_blind | (length > _MAX_MOVE), Role.UNITLESS)
         is_unresolved = (length > 0) & (length < _RESOLUTION * reading.offset.abs() + _MIN_MOVE)
         self.is_constant = self.is_constant | is_unresolved & self._is_mean
+
+    def _watch_for_leaps(self, reading: Reading) -> Tensor:
+        """Add to `peak` and `ceiling`, and return which shrunk rows have had a gradient far too large."""
+        self.peak = self.peak.maximum(reading.size)
+        # A bounded gradient loses its size far from the best offset, but not its slope.
+        ceiling = (_LEAP[0] * reading.size).maximum(_LEAP[1] * reading.slope.abs())
+        is_lower = (reading.alignment > _PARALLEL) & (ceiling < self.ceiling)
+        self.ceiling = ceiling.where(is_lower, self.ceiling)
+        self.compliance = (reading.spread / reading.size).where(is_lower, self.compliance)
+        return (self.roles == Role.MEAN) & self.has_shrunk & (self.peak > self.ceiling)
 
     def _count_response(self, response: _Response, reading: Reading, natural: Tensor) -> Tensor:
         """Add to `responses`, and return whether to give up.

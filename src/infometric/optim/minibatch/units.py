@@ -35,9 +35,9 @@ class Units:
         self._engine = engine
         self._replicas = replicas
         self._family = engine.runner.family
-        self._opening = Opening(is_over=has_classes(self._family))
-        if state:
-            self._opening = Opening.from_state_dict(state)
+        self._opening = (
+            Opening.from_state_dict(state) if state else Opening(is_over=has_classes(self._family))
+        )
 
     @property
     def heads(self) -> list[LinearMap]:
@@ -102,7 +102,8 @@ class Units:
             information = information_of(sample, head)
         divergences = (information / _STANDARD_INFORMATION).clamp_min(1).where(roles == Role.SHAPE, 1)
         divergences = divergences.where(roles != Role.MEAN, units.square() * information)
-        spreads = (spread / search.unit.to(spread))[roles == Role.MEAN]
+        varies = (search.roles == Role.MEAN) & ~search.is_constant
+        spreads = (spread / search.unit.to(spread))[varies.to(spread.device)]
         has_unit = roles != Role.UNITLESS
         return units[has_unit], divergences[has_unit], spreads
 

@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy, mse_loss
 
 from benchmarks.optimizer.tasks import network
 from infometric.optim import NaturalGradient
-from infometric.optim.minibatch.prior import looks_random
+from infometric.optim.minibatch.new_weights import looks_random
 from tests.optim.steps import flat, step
 
 
@@ -116,3 +116,21 @@ def test_new_weights_look_random_until_they_gain_a_pattern(draw, shape):
     assert looks_random(weight)
     if len(weight) > 1:
         assert not looks_random(weight + (weight.std() + 1e-3) * torch.randn(shape[1:]))
+
+
+@pytest.mark.parametrize("is_observed_once", [False, True])
+def test_few_states_or_one_standing_batch_are_not_taken_for_a_small_training_set(is_observed_once):
+    def trained(**options):
+        torch.manual_seed(0)
+        model, states = network(3, 16, 2)(), torch.randn(32 if is_observed_once else 4, 3)
+        optimizer = NaturalGradient(model, "categorical", **options)
+        optimizer.observe(states)
+        for rows in torch.randint(len(states), (20, 32)):
+            if not is_observed_once:
+                optimizer.observe(states[rows])
+            optimizer.zero_grad()
+            cross_entropy(model(states[rows]), torch.randint(2, (32,))).backward()
+            optimizer.step()
+        return flat(model)
+
+    assert trained().equal(trained(decoupled_decay=0.0))

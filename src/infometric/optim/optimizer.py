@@ -270,7 +270,7 @@ class NaturalGradient(NoticesGradScaler, torch.optim.Optimizer):
             self._exact.step(self.param_groups, observations, closure=None)
         else:
             self._last_method = self._minibatch
-            self._minibatch.step(self.param_groups, observations.batches)
+            self._minibatch.step(self.param_groups, observations)
         return loss
 
     def _start(self, names: list[str]) -> None:

@@ -130,7 +130,7 @@ class Eigenbasis:
         typical = scales.norm() * math.sqrt(_TYPICAL / len(scales))
         scales.div_(typical.clamp_min(torch.finfo(scales.dtype).tiny)).add_(1).reciprocal_()
         for layer, reach in zip(self.layers, reaches, strict=True):
-            layer.scales.mul_(reach[:, None])
+            layer.scales.mul_(reach[:, None]).mul_(layer.inputs.relative_reach())
 
     def set_floors(self) -> None:
         """Set the floors from the gradient in `flat`, so that rounding noise is not taken for a gradient."""

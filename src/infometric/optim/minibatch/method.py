@@ -8,7 +8,6 @@ prior (``prior.py``).
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,7 +22,7 @@ from infometric.geometry.factors import Geometry
 from infometric.metric.base import Metric
 from infometric.metric.block_diagonal import BlockDiagonal
 from infometric.model.batches import copy_to
-from infometric.optim.batches import ObservedBatches
+from infometric.optim.batches import Observations, ObservedBatches
 from infometric.optim.groups import DEFAULT_LR, NO_GRADIENT, UNCHANGED, Groups, GroupSettings
 from infometric.optim.minibatch import schedule
 from infometric.optim.minibatch.budget import Budget, choose_ranks
@@ -113,8 +112,9 @@ class MinibatchMethod:
         )
         return BlockDiagonal("kfac", self._basis.blocks(), self._engine.layout, provenance)
 
-    def step(self, param_groups: Groups, batches: Sequence[Any]) -> None:
-        """Take a step. Only the last of the observed ``batches`` is run."""
+    def step(self, param_groups: Groups, observations: Observations) -> None:
+        """Take a step. Only the last of the observed batches is run."""
+        batches = observations.batches
         history = self._history
         groups = self._read_groups(param_groups)
         if not any(group.settings.lr for group in groups):
@@ -147,7 +147,7 @@ class MinibatchMethod:
                 self._learn_from(basis, sample)
         if history.steps == 0:
             self._prior.start()
-        self._count_step(basis, batches)
+        self._count_step(basis, observations)
 
         for settings, named in groups:
             if settings.decoupled_decay is None and history.steps % _PRIOR_INTERVAL == 0:
@@ -257,15 +257,18 @@ class MinibatchMethod:
         self._budget.set_prices(sample, basis.ranks, len(basis.flat))
         self._budget.samples.spend()
 
-    def _count_step(self, basis: Eigenbasis, batches: Sequence[Any]) -> None:
+    def _count_step(self, basis: Eigenbasis, observations: Observations) -> None:
         """Count a step and its examples. At steps 1, 4, 9 and so on, also look for repeated ones."""
         history = self._history
+        batches = observations.batches
         examples = history.batch_size * len(batches) * self._replicas.size
         history.steps += 1
         history.seen += examples
         self._budget.earn(len(batches))
         if math.isqrt(history.steps) ** 2 == history.steps:
-            hashes_by_rank = self._replicas.gather(hash_examples(batches[-1:]))
+            # A batch that is not observed anew may stand in for ever new data.
+            hashes = set() if observations.are_used else hash_examples(batches[-1:])
+            hashes_by_rank = self._replicas.gather(hashes)
             self._repeats.add(set().union(*hashes_by_rank))
             sizes = DataSizes(self._repeats.population, history.seen, examples, history.positions)
             self._prior.update(basis.layers, sizes)

@@ -18,6 +18,7 @@ from infometric.model.batches import copy_to
 from infometric.model.runner import ModelRunner
 from infometric.optim.batches import ObservedBatches
 from infometric.optim.minibatch.heads import HeadRows, Role, matrix_of, set_matrix
+from infometric.optim.minibatch.new_weights import is_new
 from infometric.optim.minibatch.readings import Evidence, Reading
 from infometric.optim.minibatch.refusals import FEW_OUTPUTS, refuse_drowned_outputs, refuse_large_shapes
 from infometric.optim.minibatch.sampling import Sample, take_sample
@@ -106,13 +107,14 @@ class Opening:
 
     def _start(self, look: _Look, parameters: Mapping[str, Tensor], gradients: Mapping[str, Tensor]) -> None:
         """Begin a search for each head that may move."""
+        may_fit = not self.is_repeat and not is_new(parameters.values())
         shapes_are_used: list[bool] = []
         for head, rows in look.heads.items():
             are_used = [False] * head.outputs
             if gradients.keys() >= set(head.names):
                 are_used = matrix_of(gradients, head).any(1).tolist()
                 matrix = _matrix_of(parameters, head)
-                self.searches[head] = Search.of(rows, matrix, look.evidence[head], head.has_bias)
+                self.searches[head] = Search.of(rows, matrix, look.evidence[head], head.has_bias, may_fit)
             shapes_are_used += compress(are_used, [role == Role.SHAPE for role in rows.roles])
 
         if shapes_are_used and not any(shapes_are_used):  # the loss ignores the predicted spread

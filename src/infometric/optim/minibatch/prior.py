@@ -29,15 +29,13 @@ from infometric.geometry.families.base import Family
 from infometric.optim.minibatch import schedule
 from infometric.optim.minibatch.eigenbasis import Layer
 from infometric.optim.minibatch.heads import has_classes, has_fixed_std
+from infometric.optim.minibatch.new_weights import is_new
 from infometric.optim.minibatch.sampling import Sample
 
 _MAX_PULL = 0.1  # the prior's gradient, over that of the loss on one batch
 _NOISE_SHARE = 0.2  # of the outputs' variation, where the family does not give the noise
 _DEEP_FALL = 0.004  # a gradient's variance that falls below this share of its peak shows less noise than that
 _ALIKE = 4.0  # the ratio of two rows' units up to which one prior serves both
-
-_CORNER = (128, 1024)  # the part of a matrix that tells whether it is random
-_MAX_DEVIATIONS = 5.0
 
 
 class DataSizes(NamedTuple):
@@ -95,7 +93,7 @@ class Prior:
 
     def start(self) -> None:
         """Take the parameters as they are now for the prior's centre, unless all matrices are random."""
-        if not all(map(looks_random, _matrices(self._parameters).values())):
+        if not is_new(self._parameters.values()):
             self._centres = self._copies(self._parameters)
 
     def learn_from(self, sample: Sample) -> None:
@@ -148,7 +146,7 @@ class Prior:
         share = length * self._estimates.decay
         if not share:
             return
-        matrices = _matrices(parameters)
+        matrices = {name: parameter for name, parameter in parameters.items() if parameter.ndim > 1}
         decayed = list(matrices.values())
         if self._centres:
             foreach_lerp_(decayed, [self._centres[name] for name in matrices], share)
@@ -184,21 +182,3 @@ class Prior:
     def _copies(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Copies, each with its parameter's device and dtype."""
         return {name: each.detach().to(self._parameters[name], copy=True) for name, each in tensors.items()}
-
-
-def looks_random(weight: Tensor) -> bool:
-    """Whether a matrix's rows are no more aligned with each other than independent draws would be."""
-    matrix = weight.detach().flatten(1)
-    rows = matrix if len(matrix) <= matrix.shape[1] else matrix.T
-    rows = rows[: _CORNER[0], : _CORNER[1]].float().cpu()
-    rows = rows[rows.any(1)]
-    pairs = len(rows) * (len(rows) - 1) / 2
-
-    # For such draws, this has about the chi-squared distribution with one degree for each pair.
-    directions = rows / rows.norm(dim=1, keepdim=True)
-    statistic = rows.shape[1] * float((directions @ directions.T).triu(1).square().sum())
-    return statistic <= pairs + _MAX_DEVIATIONS * math.sqrt(2 * pairs)
-
-
-def _matrices(parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: parameter for name, parameter in parameters.items() if parameter.ndim > 1}

@@ -55,7 +55,11 @@ class Repeats:
 
 
 def hash_examples(batch: Any) -> set[int]:
-    """A hash of each row of a batch's first tensor, together with those rows of its other tensors."""
+    """A hash of each row of a batch's first tensor, together with those rows of its other tensors.
+
+    If most rows repeat others of the same batch, they are a few states that come with ever new targets, and
+    identify no examples. Then the result is empty.
+    """
     tensors = [tensor for tensor in tensors_in(batch) if tensor.ndim and tensor.layout == torch.strided]
     hashes = []
     for number, tensor in enumerate(tensors):
@@ -64,4 +68,5 @@ def hash_examples(batch: Any) -> set[int]:
             generator = keyed_generator(bits.device, number)
             factors = torch.randint(2**31, bits.shape[1:], generator=generator, device=bits.device)
             hashes.append((bits * factors).sum(1))  # integers, which wrap and do not round
-    return set(torch.stack(to_host(hashes)).sum(0).tolist()) if hashes else set()
+    distinct = set(torch.stack(to_host(hashes)).sum(0).tolist()) if hashes else set()
+    return distinct if distinct and 2 * len(distinct) > len(tensors[0]) else set()

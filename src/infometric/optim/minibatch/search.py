@@ -26,6 +26,7 @@ _BLIND = 1e-5  # the loss ignores the offset
 
 # Lengths of a move.
 _MEAN_PROBE = 0.9  # natural units, for a KL divergence of 0.4
+_GENTLE_PROBE = 1 / 16  # of the outputs' spread
 _OTHER_PROBE = 0.5  # several of these rows share one divergence
 _GROWTH = 4.0
 _MAX_LOG_MOVE = 3.0
@@ -100,6 +101,7 @@ class Search:
         roles: The row's `Role`.
         are_logs: Whether it goes through an exponential.
         trunk: The parameters that the head's inputs depend on.
+        may_fit: Whether the model has been trained, so that the first moves must be gentle.
         direction: That in which all rows move: the bias, or without one the mean input.
         start: The head as it was given.
         covariance: That of the last reading.
@@ -125,6 +127,7 @@ class Search:
     roles: Tensor
     are_logs: Tensor
     trunk: list[str]
+    may_fit: bool
     direction: Tensor
     start: Tensor
     covariance: Tensor
@@ -147,7 +150,7 @@ class Search:
     readings: int
 
     @classmethod
-    def of(cls, rows: HeadRows, matrix: Tensor, batch: Evidence, has_bias: bool) -> Self:
+    def of(cls, rows: HeadRows, matrix: Tensor, batch: Evidence, has_bias: bool, may_fit: bool) -> Self:
         """The search of a head ``matrix``, before its first reading."""
         if has_bias:
             direction = torch.zeros_like(matrix[0])
@@ -163,7 +166,9 @@ class Search:
         progress |= dict.fromkeys(("streak", "responses", "peak", "compliance"), zeros)
         progress |= dict.fromkeys(("was_quiet", "has_shrunk", "has_shifted", "is_constant"), zeros.bool())
         progress |= {"unit": zeros + 1, "ceiling": zeros + math.inf, "is_found": roles == Role.UNITLESS}
-        return cls(roles, are_logs, rows.trunk, direction, matrix, matrix * 0, **progress, readings=0)
+        return cls(
+            roles, are_logs, rows.trunk, may_fit, direction, matrix, matrix * 0, **progress, readings=0
+        )
 
     def advance(self, matrix: Tensor, reading: Reading) -> Tensor:
         """Take in a reading of the head ``matrix``, and return the head to read next."""
@@ -350,7 +355,10 @@ class Search:
         secant = (response.ratio.abs().clamp_min(0.5) / response.gain).where(response.is_clear, math.inf)
         length = self.move.abs() * secant.clamp_min(1 / 8).minimum(growth)
 
-        mean_probe = (_MEAN_PROBE * natural).maximum(reading.spread).where(~self.has_shrunk, 2 * self.unit)
+        mean_probe = (_MEAN_PROBE * natural).maximum(reading.spread)
+        if self.may_fit:
+            mean_probe = torch.where(reading.spread > 0, _GENTLE_PROBE * reading.spread, mean_probe)
+        mean_probe = mean_probe.where(~self.has_shrunk, 2 * self.unit)
         probe = mean_probe.where(self._is_mean, _OTHER_PROBE * natural)
         length = length.where(has_moved, probe)
         length = length.maximum(probe * ((self.roles == Role.LOCATION) & (self.streak > 1)))

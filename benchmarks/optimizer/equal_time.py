@@ -22,13 +22,14 @@ import numpy as np
 import torch
 
 import infometric as im
-from benchmarks.optimizer import architecture_tasks, tasks, tuned, unseen_tasks
+from benchmarks.optimizer import application_tasks, architecture_tasks, tasks, tuned, unseen_tasks
 from benchmarks.optimizer.rivals import RIVALS
 from benchmarks.optimizer.search import SCHEDULES, UNDECAYED, USUAL, Setting, search
 
 SECONDS, LOOKS = 3.0, 10
 TUNING_SEEDS = [100, 101]
-TASKS = {make.__name__: make for make in tasks.TASKS + architecture_tasks.TASKS + unseen_tasks.TASKS}
+TASK_MODULES = [tasks, architecture_tasks, application_tasks, unseen_tasks]
+TASKS = {make.__name__: make for module in TASK_MODULES for make in module.TASKS}
 CACHE = Path(".cache/equal_time")
 
 

@@ -1,185 +1,163 @@
 """Tasks that were written down before the optimizer's defaults were frozen, and first run after that."""
 
-import string
-import sys
-import unicodedata
-from collections import Counter
-from itertools import product
+import re
 from pathlib import Path
 
-import matplotlib
-import numpy as np
+import sklearn
 import torch
-from PIL import Image, ImageDraw, ImageFont
 from torch import nn
 from torch.nn import functional
 
-from benchmarks.optimizer.tasks import MEAN, Task, generator, network, squared_error
-
-SYMBOLS = string.ascii_letters + string.digits
-FONTS = ["DejaVuSans", "DejaVuSansMono-Bold", "DejaVuSerif", "STIXGeneral", "STIXGeneralBolIta", "cmtt10"]
-PADDING, BLANK = 0, 1
+from benchmarks.optimizer.tasks import MEAN, Task, generator
 
 
-def printed(symbol, font, side):
-    """A symbol in one of the fonts that Matplotlib ships, white on black."""
-    face = ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts", "ttf", f"{font}.ttf"), 0.7 * side)
-    image = Image.new("L", (side, side))
-    ImageDraw.Draw(image).text((side / 2, side / 2), symbol, 255, face, anchor="mm")
-    return torch.tensor(np.array(image)) / 255
-
-
-def glyphs(count=20_000, side=40):
-    """An MLP with dropout reads a warped and noisy letter or digit from its 1,600 pixels: a wide layer."""
+def spectra(count=20_000, channels=2048, compounds=24, shifts=15):
+    """An MLP with batch norm tells the compounds in a mixture, from 2,048 spectral channels: a wide layer."""
 
     def model():
-        first = nn.Linear(side * side, 160), nn.GELU(), nn.Dropout(0.1)
-        second = nn.Linear(160, 160), nn.GELU(), nn.Dropout(0.1)
-        return nn.Sequential(*first, *second, nn.Linear(160, len(SYMBOLS)))
+        first = nn.Linear(channels, 96), nn.BatchNorm1d(96), nn.SiLU()
+        second = nn.Linear(96, 96), nn.BatchNorm1d(96), nn.SiLU()
+        return nn.Sequential(*first, *second, nn.Linear(96, compounds))
 
     random = generator()
-    originals = torch.stack([printed(symbol, font, side) for symbol, font in product(SYMBOLS, FONTS)])
-    chosen = torch.randint(len(originals), (count,), generator=random)
-    warps = torch.eye(2, 3) + 0.12 * torch.randn(count, 2, 3, generator=random)
-    grid = functional.affine_grid(warps, (count, 1, side, side), align_corners=False)
-    images = functional.grid_sample(originals[chosen, None], grid, align_corners=False).flatten(1)
-    images += 0.1 * torch.randn(images.shape, generator=random)
-    return Task(images, chosen // len(FONTS), model, "categorical", functional.cross_entropy)
-
-
-class Tracker(nn.Module):
-    def __init__(self, width=40):
-        super().__init__()
-        self.gru = nn.GRU(2, width, num_layers=2, batch_first=True)
-        self.head = nn.Linear(width, 2)
-
-    def forward(self, signals):
-        states, _ = self.gru(signals)
-        return self.head(states)
-
-
-def oscillator(count=10_000, length=20):
-    """A two-layer GRU tracks the state of a Duffing oscillator, from the force and a noisy position."""
-    random = generator()
-    position, velocity = torch.randn(2, count, generator=random)
-    forces, noise = torch.randn(2, count, length, generator=random)
-    states = []
-    for force in forces.T:
-        for _ in range(10):
-            velocity = velocity + 0.05 * (position - position**3 - 0.2 * velocity + force)
-            position = position + 0.05 * velocity
-        states.append(torch.stack([position, velocity], 1))
-    states = torch.stack(states, 1)
-    signals = torch.stack([forces, states[..., 0] + 0.5 * noise], 2)
-    return Task(signals, states, Tracker, "gaussian", squared_error, options=MEAN, batch=32, most_held=1000)
-
-
-class Encoder(nn.Module):
-    """As in BERT: attention both ways, norms after the sums, and a head that is tied to the embedding."""
-
-    def __init__(self, words=512, length=8, width=32):
-        super().__init__()
-        self.words = nn.Embedding(words, width)
-        self.places = nn.Embedding(length, width)
-        self.norm = nn.LayerNorm(width)
-        self.layers = nn.ModuleList(
-            nn.TransformerEncoderLayer(width, 4, 2 * width, 0.0, "gelu", batch_first=True) for _ in range(2)
-        )
-        self.head = nn.Linear(width, words)
-        self.head.weight = self.words.weight
-        for table in (self.words, self.places):
-            nn.init.normal_(table.weight, std=0.02)
-
-    def forward(self, tokens):
-        places = torch.arange(tokens.shape[1], device=tokens.device)
-        states = self.norm(self.words(tokens) + self.places(places))
-        for layer in self.layers:
-            states = layer(states, src_key_padding_mask=tokens == PADDING)
-        blanks = (tokens == BLANK).unsqueeze(2)
-        return self.head((states * blanks).sum(1))
-
-
-def masked_words(words=512, length=8):
-    """A transformer fills a blank in the name of a Unicode character. Rare words count as one."""
-    names = [unicodedata.name(chr(point), "").split() for point in range(sys.maxunicode)]
-    names = [name for name in names if 3 <= len(name) <= length and name[0] not in ("CJK", "HANGUL")]
-    rare = BLANK + 1
-    common = Counter(word for name in names for word in name).most_common(words - rare - 1)
-    numbers = {word: number for number, (word, _) in enumerate(common, rare + 1)}
-    rows = [[numbers.get(word, rare) for word in name] + [PADDING] * (length - len(name)) for name in names]
-    tokens = torch.tensor(rows)
-    blanks = torch.multinomial((tokens != PADDING).float(), 1, generator=generator())
-    inputs, targets = tokens.scatter(1, blanks, BLANK), tokens.gather(1, blanks)[:, 0]
-    return Task(inputs, targets, Encoder, "categorical", functional.cross_entropy, batch=64)
-
-
-class Recommender(nn.Module):
-    """Neural collaborative filtering: an MLP over the embeddings of a user and an item, and their product."""
-
-    def __init__(self, users=1000, items=600, width=16):
-        super().__init__()
-        self.users = nn.Embedding(users, width)
-        self.items = nn.Embedding(items, width)
-        self.head = network(3 * width, 64, 32, 1)()
-        for table in (self.users, self.items):
-            nn.init.normal_(table.weight, std=0.1)
-
-    def forward(self, pairs):
-        user, item = self.users(pairs[:, 0]), self.items(pairs[:, 1])
-        return self.head(torch.cat([user, item, user * item], 1))
-
-
-def clicks(count=200_000, users=1000, items=600):
-    """Whether a user clicks on an item, by eight hidden tastes. A few users and items have most records."""
-    random = generator()
-
-    def draw(size):
-        frequencies = 1 / (10 + torch.arange(size))
-        members = torch.multinomial(frequencies, count, replacement=True, generator=random)
-        return members, torch.randn(size, 8, generator=random)[members]
-
-    user, tastes = draw(users)
-    item, traits = draw(items)
-    logits = (tastes * traits).sum(1) + traits[:, 0] - 1
-    clicked = torch.bernoulli(logits.sigmoid(), generator=random)[:, None]
+    axis = torch.linspace(0, 1, channels)
+    centres, widths, heights = torch.rand(3, compounds, 6, 1, generator=random)
+    pure = (heights / (1 + ((axis - centres) / (0.002 + 0.01 * widths)).square())).sum(1)
+    present = (torch.rand(count, compounds, generator=random) < 0.2).float()
+    amounts = present * torch.randn(count, compounds, generator=random).mul(0.7).exp()
+    groups = enumerate(amounts.chunk(shifts))  # each from an instrument with its own calibration
+    signals = torch.cat([group @ pure.roll(2 * shift, 1) for shift, group in groups])
+    signals += torch.rand(count, 3, generator=random) @ torch.vander(axis, 3).T
+    signals += 0.5 * torch.randn(signals.shape, generator=random)
+    inputs = (signals - signals.mean(0)) / signals.std()
     loss = functional.binary_cross_entropy_with_logits
-    pairs = torch.stack([user, item], 1)
-    return Task(pairs, clicked, Recommender, "bernoulli", loss, batch=256, most_held=5000)
+    return Task(inputs, present, model, "bernoulli", loss, options=MEAN, most_held=1000)
 
 
-class GraphNetwork(nn.Module):
-    """Each round updates a node from its own state and the mean of its neighbours'."""
-
-    def __init__(self, groups=4, width=32, rounds=4):
+class Tagger(nn.Module):
+    def __init__(self, width=48):
         super().__init__()
-        self.groups = groups
-        self.embed = nn.Linear(groups, width)
-        self.updates = nn.ModuleList(network(2 * width, width, width)() for _ in range(rounds))
-        self.head = nn.Linear(width, groups)
+        self.letters = nn.Embedding(26, 24)
+        self.lstm = nn.LSTM(24, width, batch_first=True, bidirectional=True)
+        self.head = nn.Sequential(nn.Dropout(0.1), nn.Linear(2 * width, 1))
 
-    def forward(self, graphs):
-        hints, edges = graphs.tensor_split([self.groups], 2)
-        weights = functional.normalize(edges, p=1, dim=2)
-        states = self.embed(hints)
-        for update in self.updates:
-            states = states + update(torch.cat([states, weights @ states], 2))
+    def forward(self, letters):
+        states, _ = self.lstm(self.letters(letters))
         return self.head(states)
 
 
-def communities(count=10_000, nodes=32, groups=4):
-    """A graph network finds each node's group in a stochastic block model, given one member of each."""
+def word_breaks(length=24):
+    """A bidirectional LSTM puts the spaces back into the prose of scikit-learn's docstrings."""
+    files = sorted(Path(sklearn.__file__).parent.rglob("*.py"))
+    docstrings = [text for file in files for text in file.read_text("utf-8").split('"""')[1::2]]
+    lines = dict.fromkeys(line.strip().lower() for text in docstrings for line in text.splitlines())
+    prose = " ".join(line for line in lines if re.fullmatch(r"[a-z ,.]{30,}", line))
+    words = re.findall("[a-z]+", prose)
+    letters = torch.tensor([ord(letter) - ord("a") for word in words for letter in word])
+    starts = torch.tensor([float(place == 0) for word in words for place in range(len(word))])
+    inputs, targets = letters.unfold(0, length, length), starts.unfold(0, length, length)[..., None]
+    loss = functional.binary_cross_entropy_with_logits
+    return Task(inputs, targets, Tagger, "bernoulli", loss, options=MEAN, batch=32, most_held=1000)
 
-    def loss(logits, labels):
-        return functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+class VisionTransformer(nn.Module):
+    def __init__(self, classes=24, width=40):
+        super().__init__()
+        self.patches = nn.Conv2d(1, width, 4, stride=4)
+        self.token = nn.Parameter(torch.zeros(1, 1, width))
+        self.places = nn.Parameter(0.02 * torch.randn(1, 17, width))
+        options = {"dropout": 0.0, "activation": "gelu", "batch_first": True, "norm_first": True}
+        layers = [nn.TransformerEncoderLayer(width, 4, 2 * width, **options) for _ in range(2)]
+        self.layers = nn.Sequential(*layers)
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, classes))
+
+    def forward(self, images):
+        patches = self.patches(images).flatten(2).mT
+        states = torch.cat([self.token.expand(len(images), -1, -1), patches], 1) + self.places
+        return self.head(self.layers(states)[:, 0])
+
+
+def textures(count=20_000, side=16):
+    """A vision transformer tells a noisy texture's grain: one of eight directions and three scales."""
+    random = generator()
+    radii, angles = torch.cartesian_prod(torch.tensor([0.14, 0.24, 0.34]), torch.arange(8) * torch.pi / 8).T
+    frequencies = torch.fft.fftfreq(side)
+    plane, peaks = torch.complex(frequencies, frequencies[:, None]), torch.polar(radii, angles)
+    filters = (-((plane - peaks[:, None, None]).abs() / 0.1).square()).exp()
+    labels = torch.randint(len(filters), (count,), generator=random)
+    white, noise = torch.randn(2, count, side, side, generator=random)
+    images = torch.fft.ifft2(torch.fft.fft2(white) * filters[labels]).real
+    images = images / images.std() + 0.5 * noise
+    loss = functional.cross_entropy
+    return Task(images[:, None], labels, VisionTransformer, "categorical", loss, batch=32, most_held=1000)
+
+
+class UNet(nn.Module):
+    def __init__(self, width=8):
+        super().__init__()
+
+        def block(inputs, outputs):
+            return nn.Conv2d(inputs, outputs, 3, padding=1), nn.GroupNorm(4, outputs), nn.ReLU()
+
+        self.encoder = nn.Sequential(*block(1, width))
+        middle = *block(width, 2 * width), *block(2 * width, 2 * width)
+        self.coarse = nn.Sequential(nn.MaxPool2d(2), *middle, nn.ConvTranspose2d(2 * width, width, 2, 2))
+        self.decoder = nn.Sequential(*block(2 * width, width), nn.Conv2d(width, 1, 1))
+
+    def forward(self, images):
+        fine = self.encoder(images)
+        return self.decoder(torch.cat([fine, self.coarse(fine)], 1))
+
+
+def segmentation(count=10_000, side=16):
+    """A U-Net marks the pixels of two discs in a noisy image, and not those of two squares."""
+    random = generator()
+    rows, columns, sizes, shades = torch.rand(4, count, 4, 1, 1, generator=random)
+    axis = torch.linspace(0, 1, side)
+    down, across = (axis[:, None] - rows).abs(), (axis - columns).abs()
+    round_ = torch.tensor([True, True, False, False])[:, None, None]
+    shapes = torch.where(round_, down.hypot(across), 1.13 * down.maximum(across)) < 0.12 + 0.12 * sizes
+    images = (shapes * (0.5 + shades)).sum(1, keepdim=True)
+    images += 0.15 * torch.randn(images.shape, generator=random)
+    masks = (shapes & round_).any(1, keepdim=True).float()
+    loss = functional.binary_cross_entropy_with_logits
+    return Task(images, masks, UNet, "bernoulli", loss, options=MEAN, batch=16, most_held=300)
+
+
+class TemporalNetwork(nn.Module):
+    """Residual, causal convolutions whose dilation doubles."""
+
+    def __init__(self, horizon=7, width=24):
+        super().__init__()
+        self.embed = nn.Conv1d(1, width, 1)
+        self.layers = nn.ModuleList(nn.Conv1d(width, width, 3, dilation=2**depth) for depth in range(4))
+        self.head = nn.Linear(width, horizon)
+
+    def forward(self, sales):
+        states = self.embed(sales.log1p()[:, None])
+        for layer in self.layers:
+            update = layer(functional.gelu(states))
+            states = states[..., -update.shape[2] :] + update
+        return self.head(states[..., -1])
+
+
+def demand(count=20_000, past=31, horizon=7):
+    """A temporal convolutional network forecasts a week's daily sales, with a level, a trend and a cycle."""
+
+    def deviance(log_rates, sales):
+        return 2 * (log_rates.exp() - sales * log_rates + sales.xlogy(sales) - sales).mean()
+
+    def loss(log_rates, sales):
+        return functional.poisson_nll_loss(log_rates, sales)
 
     random = generator()
-    labels = torch.randint(groups, (count, nodes), generator=random)
-    labels[:, :groups] = torch.arange(groups)
-    chances = torch.where(labels[:, None] == labels[:, :, None], 0.6, 0.08)
-    edges = torch.bernoulli(chances, generator=random).triu(1)
-    hints = torch.eye(nodes, groups).expand(count, -1, -1)
-    graphs = torch.cat([hints, edges + edges.mT], 2)
-    return Task(graphs, labels, GraphNetwork, "categorical", loss, options=MEAN, batch=16, most_held=500)
+    days = torch.arange(past + horizon)
+    level, trend = torch.randn(2, count, 1, generator=random)
+    cycle = torch.randn(count, 7, generator=random)[:, days % 7]
+    drift = torch.randn(count, len(days), generator=random).cumsum(1)
+    log_rates = 1.5 + 0.7 * level + 0.01 * trend * days + 0.4 * cycle + 0.02 * drift
+    inputs, targets = torch.poisson(log_rates.exp(), generator=random).split([past, horizon], 1)
+    return Task(inputs, targets, TemporalNetwork, "poisson", loss, deviance, options=MEAN, batch=64)
 
 
-TASKS = [glyphs, oscillator, masked_words, clicks, communities]
+TASKS = [spectra, word_breaks, textures, segmentation, demand]

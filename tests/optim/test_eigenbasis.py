@@ -66,7 +66,7 @@ def test_the_first_step_follows_the_formula_of_the_manual():
         torch.kron(left.contiguous(), right.contiguous()),
     )
     gradient = basis.T @ model.weight.grad.flatten()
-    spread = (gradient.square() + 1e-4 * gradient.square().mean()).sqrt()
-    direction = basis @ (gradient / spread / (1 + (eigenvalues / (10 * eigenvalues.mean())).sqrt()))
+    spread = (gradient.square() + 1e-3 * gradient.square().mean()).sqrt()
+    direction = basis @ (gradient / spread / (1 + (eigenvalues / (30 * eigenvalues.mean())).sqrt()))
     moved = before - flat(model)
     assert oracle.distance(moved / moved.norm(), direction / direction.norm()) < 1e-4

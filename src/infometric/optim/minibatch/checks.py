@@ -13,11 +13,11 @@ from torch import Tensor
 
 from infometric.core.compat import foreach_copy_
 from infometric.geometry.families.base import Family
+from infometric.optim.minibatch import schedule
 from infometric.optim.minibatch.budget import Account
 from infometric.optim.minibatch.heads import has_classes, has_fixed_std
 
 _LEAST_TARGET = 1e-4  # a smaller divergence may be mere rounding
-_RAMP = 70  # steps, over which a target rises from a fifth
 _EARLY_STEPS = 40  # while the model's sensitivity grows fastest
 
 _TOLERANCE = 2.0  # a checked step is shortened if it exceeds the target by more
@@ -34,25 +34,37 @@ class Limit(NamedTuple):
     """How far a step may move the predictions of one kind of model.
 
     Attributes:
-        target: The KL divergence per position.
-        ramps: Whether the first steps have a lower target.
+        first: The KL divergence per position that the first step may cause.
+        target: That which it rises to.
+        ramp: The number of steps that the rise takes.
         can_leap: Whether the divergence grows exponentially with the outputs, as for a predicted rate or
             spread. It can then leap from one step to the next, so no check of a risky step is spared.
     """
 
+    first: float
     target: float
-    ramps: bool
+    ramp: int
     can_leap: bool
 
     @classmethod
     def of(cls, family: Family, is_energetic: bool) -> "Limit":
         """The limit for a family, and for the loss that goes with its metric."""
         if has_classes(family):
-            return cls(0.12, ramps=True, can_leap=False)
+            return cls(0.035, 0.17, ramp=56, can_leap=False)
         if has_fixed_std(family):  # as if the targets were standardised
-            return cls(0.05, ramps=False, can_leap=False)
-        # An outlier sways the gradient of an energy score less than that of a log loss.
-        return cls(0.04 if is_energetic else 0.015, ramps=True, can_leap=True)
+            return cls(0.1, 0.1, ramp=1, can_leap=False)
+        if is_energetic:  # an outlier sways the gradient of an energy score less than that of a log loss
+            return cls(0.008, 0.08, ramp=250, can_leap=True)
+        return cls(0.003, 0.03, ramp=250, can_leap=True)
+
+    def at(self, step: int) -> float:
+        """The limit of one step.
+
+        It falls with the schedule, or the steps that it shortens would never anneal. Where the divergence can
+        leap it does not: a predicted spread that narrows anneals them by itself.
+        """
+        risen = self.first + (self.target - self.first) * min(step / self.ramp, 1.0)
+        return risen if self.can_leap else risen * schedule.annealing(step)
 
 
 @dataclass
@@ -77,9 +89,8 @@ class Checks:
 
     def target(self, limit: Limit, step: int, rate: float) -> float:
         """The KL divergence per position that a step may cause, at ``rate`` times the default ``lr``."""
-        ramp = min(1.0, 0.2 + step / _RAMP) if limit.ramps else 1.0
         # A falling rate must shorten the steps, and not just leave room for the scale to grow.
-        return self.unit * max(limit.target * ramp * min(rate, 1.0) ** 2, _LEAST_TARGET)
+        return self.unit * max(limit.at(step) * min(rate, 1.0) ** 2, _LEAST_TARGET)
 
     def is_due(self, limit: Limit, step: int, length: float, is_surprising: bool, account: Account) -> bool:
         """Whether to check a step of this ``length``, which may come from a surprisingly large gradient."""

@@ -27,12 +27,12 @@ from infometric.optim.minibatch.factors import new_factor
 from infometric.optim.minibatch.heads import as_matrix
 from infometric.optim.minibatch.sampling import Rows
 
-_VECTOR_REACH = 1 / 8  # of norms' gains, and the like
-_TABLE_REACH = 0.125  # times a table's own scale, if that is more
-_TYPICAL = 10.0  # where the metric begins to limit a step, in its mean eigenvalue
-_WEIGHT_REACH = 0.6  # times the size of a layer's weights, once they have grown
+_VECTOR_REACH = 1 / 8  # of norms' gains, and other parameters whose size is about 1
+_TABLE_REACH = 1.5  # a table's row has a gradient in few steps, and so takes longer ones
+_TYPICAL = 30.0  # where the metric begins to limit a step, in its mean eigenvalue
+_WEIGHT_REACH = 0.75  # times the size of a layer's weights, once they have grown
 _MAX_WEIGHT_REACH = 2.0  # times the layer's first reach
-_FLOOR = 1e-4  # under a coordinate's mean square, as a share of its layer's mean
+_FLOOR = 1e-3  # under a coordinate's mean square, as a share of its layer's mean
 _LEAST_FLOOR = 1e-30
 
 _Rotation = Callable[[Tensor, Tensor], Tensor]
@@ -42,7 +42,7 @@ class Layer:
     """A linear map's factors, and its part of the flat buffers as matrices ``(outputs, inputs)``.
 
     Attributes:
-        units: The unit of each output, which is 1 but for a regression's head.
+        units: The unit of each output, which is 1 but for the last layers.
     """
 
     def __init__(self, linear: LinearMap, ranks: tuple[int, int], buffers: Tensor) -> None:
@@ -212,4 +212,5 @@ def _reach_of(parameter: Tensor) -> Tensor:
     if parameter.ndim < 2 or not parameter.numel():
         return parameter.new_tensor(_VECTOR_REACH)
     least = min(_VECTOR_REACH, parameter.shape[-1] ** -0.5)
-    return (_TABLE_REACH * parameter.detach().float().square().mean().sqrt()).clamp_min(least)
+    size = parameter.detach().float().square().mean().sqrt()
+    return _TABLE_REACH * (_VECTOR_REACH * size).clamp_min(least)

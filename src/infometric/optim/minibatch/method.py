@@ -29,16 +29,17 @@ from infometric.optim.minibatch.budget import Budget, choose_ranks
 from infometric.optim.minibatch.checks import Checks, Limit, move_within_target
 from infometric.optim.minibatch.eigenbasis import Eigenbasis
 from infometric.optim.minibatch.gradient_norms import GradientNorms
-from infometric.optim.minibatch.prior import DataSizes, Prior
+from infometric.optim.minibatch.prior import DataSizes, Prior, shrink
 from infometric.optim.minibatch.repeats import Repeats, hash_examples
 from infometric.optim.minibatch.sampling import Sample, take_sample
 from infometric.optim.minibatch.units import Units
 from infometric.optim.replicas import Replicas
 
 _FACTORS_WEIGHT = 0.5  # of one sample in the factors
-_SPACING = 5  # after step t, the next sample is due in this many times sqrt(t) steps
+_SPACING = 7  # after step t, the next sample is due in this many times sqrt(t) steps
 _PRIOR_INTERVAL = 3  # steps; the prior's gradient is small, and not worth a pass in each
-_GROWING = 1.2  # while a head's unit grows by this factor from sample to sample, they come every few steps
+_GROWING = 1.2  # while a head's unit grows by this factor from sample to sample,
+_GROWING_SPACING = 5  # they come every so many steps
 
 
 @dataclass
@@ -73,6 +74,11 @@ class _Group(NamedTuple):
 
     settings: GroupSettings
     parameters: dict[str, Tensor]
+
+    @property
+    def matrices(self) -> dict[str, Tensor]:
+        """The parameters that decay: not biases or gains."""
+        return {name: parameter for name, parameter in self.parameters.items() if parameter.ndim > 1}
 
 
 class MinibatchMethod:
@@ -145,13 +151,12 @@ class MinibatchMethod:
             history.samples += 1
             with self._engine.runner.autocast_only_in_forward():
                 self._learn_from(basis, sample)
-        if history.steps == 0:
-            self._prior.start()
-        self._count_step(basis, observations)
+        history.steps += 1
+        history.seen += self._examples_in(observations)
+        self._budget.earn(len(batches))
 
-        for settings, named in groups:
-            if settings.decoupled_decay is None and history.steps % _PRIOR_INTERVAL == 0:
-                self._prior.add_gradient(basis.views, named, _PRIOR_INTERVAL)
+        if regularised := [group for group in groups if group.settings.decoupled_decay is None]:
+            self._regularise(basis, regularised, observations)
         verdict = self._norms.add(norm, history.steps)
         basis.precondition(verdict.weight)
         if verdict.is_surprising:
@@ -251,27 +256,31 @@ class MinibatchMethod:
         history.unit = unit
         history.batch_size = sample.examples
         history.positions = len(sample.outputs) / sample.examples
-        spacing = _SPACING if history.is_growing else _SPACING * math.sqrt(history.steps)
+        spacing = _GROWING_SPACING if history.is_growing else _SPACING * math.sqrt(history.steps)
         history.next_sample = history.steps + max(1, int(spacing))
 
         self._budget.set_prices(sample, basis.ranks, len(basis.flat))
         self._budget.samples.spend()
 
-    def _count_step(self, basis: Eigenbasis, observations: Observations) -> None:
-        """Count a step and its examples. At steps 1, 4, 9 and so on, also look for repeated ones."""
+    def _examples_in(self, observations: Observations) -> int:
+        """About how many examples a step has, on all ranks."""
+        return self._history.batch_size * len(observations.batches) * self._replicas.size
+
+    def _regularise(self, basis: Eigenbasis, groups: list[_Group], observations: Observations) -> None:
+        """Add the prior's gradient to that of some groups. At steps 1, 4, 9 and so on, renew the prior."""
         history = self._history
-        batches = observations.batches
-        examples = history.batch_size * len(batches) * self._replicas.size
-        history.steps += 1
-        history.seen += examples
-        self._budget.earn(len(batches))
+        self._prior.start()
         if math.isqrt(history.steps) ** 2 == history.steps:
             # A batch that is not observed anew may stand in for ever new data.
-            hashes = set() if observations.are_used else hash_examples(batches[-1:])
-            hashes_by_rank = self._replicas.gather(hashes)
-            self._repeats.add(set().union(*hashes_by_rank))
+            hashes = set() if observations.are_used else hash_examples(observations.batches[-1:])
+            self._repeats.add(set().union(*self._replicas.gather(hashes)))
+            examples = self._examples_in(observations)
             sizes = DataSizes(self._repeats.population, history.seen, examples, history.positions)
             self._prior.update(basis.layers, sizes)
+
+        if history.steps % _PRIOR_INTERVAL == 0:
+            for group in groups:
+                self._prior.add_gradient(basis.views, group.parameters, _PRIOR_INTERVAL)
 
     def _move(
         self, basis: Eigenbasis, groups: list[_Group], observed: ObservedBatches, is_surprising: bool
@@ -299,16 +308,15 @@ class MinibatchMethod:
         newest, average = schedule.lengths(history.steps, groups[0].settings.momentum)
         basis.flat.lerp_(basis.average, average / (newest + average))
 
-        for settings, named in groups:
-            length = settings.lr * self._checks.scale * (newest + average)
-            if settings.decoupled_decay is None:
-                self._prior.decay(named, length)
-            elif settings.decoupled_decay:
-                matrices = [parameter for parameter in named.values() if parameter.ndim > 1]
-                foreach_add_(matrices, matrices, -length * settings.decoupled_decay)
+        for group in groups:
+            length = group.settings.lr * self._checks.scale * (newest + average)
+            if (decay := group.settings.decoupled_decay) is not None:
+                shrink(group.matrices, length * decay)
+            elif self._prior.decay:
+                shrink(group.matrices, length * self._prior.decay, towards=self._prior.centres)
 
-            parameters = list(named.values())
-            directions = [basis.views[name] for name in named]
+            parameters = list(group.parameters.values())
+            directions = [basis.views[name] for name in group.parameters]
             foreach_add_(parameters, self._beside(directions, parameters), -length)
 
     def _beside(self, tensors: list[Tensor], others: list[Tensor]) -> list[Tensor]:

@@ -59,6 +59,7 @@ class _Estimates:
     """What the prior has worked out. The fields' names are keys of a saved state.
 
     Attributes:
+        has_started: Whether its centres are chosen.
         variation: The divergence between the outputs of two examples.
         variance: That of an example's gradient, over the metric's trace.
         peak_variance: The largest so far.
@@ -67,6 +68,7 @@ class _Estimates:
         decay: The decay of all matrices, over a step's length.
     """
 
+    has_started: bool = False
     variation: float = 0.0
     variance: float = 0.0
     peak_variance: float = 0.0
@@ -76,7 +78,11 @@ class _Estimates:
 
 
 class Prior:
-    """The prior of all layers, and the decay. ``state`` is the result of `state_dict`, or empty."""
+    """The prior of all layers, and the decay. ``state`` is the result of `state_dict`, or empty.
+
+    Attributes:
+        centres: What each parameter is drawn towards; empty for zero.
+    """
 
     def __init__(
         self, family: Family, geometry: Geometry, parameters: Mapping[str, Tensor], state: Mapping[str, Any]
@@ -85,16 +91,17 @@ class Prior:
         self._geometry = geometry
         self._parameters = parameters
         self._estimates = _Estimates(**copy.deepcopy(state.get("estimates", {})))
-        self._centres = self._copies(state.get("centres", {}))
+        self.centres = self._copies(state.get("centres", {}))
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state."""
-        return {"estimates": asdict(self._estimates), "centres": self._copies(self._centres)}
+        return {"estimates": asdict(self._estimates), "centres": self._copies(self.centres)}
 
     def start(self) -> None:
-        """Take the parameters as they are now for the prior's centre, unless all matrices are random."""
-        if not is_new(self._parameters.values()):
-            self._centres = self._copies(self._parameters)
+        """On the first call, take the parameters for the centres, unless all matrices are random."""
+        if not self._estimates.has_started and not is_new(self._parameters.values()):
+            self.centres = self._copies(self._parameters)
+        self._estimates.has_started = True
 
     def learn_from(self, sample: Sample) -> None:
         """Measure how much the outputs differ between examples, unless the family gives the noise."""
@@ -138,20 +145,13 @@ class Prior:
             if name in names:
                 gradient = gradients[name]
                 gradient.add_(self._parameters[name].to(gradient.device), alpha=steps * penalty)
-                if self._centres:
-                    gradient.sub_(self._centres[name].to(gradient.device), alpha=steps * penalty)
+                if self.centres:
+                    gradient.sub_(self.centres[name].to(gradient.device), alpha=steps * penalty)
 
-    def decay(self, parameters: Mapping[str, Tensor], length: float) -> None:
-        """Decay the matrices among some parameters, for a step of this ``length``."""
-        share = length * self._estimates.decay
-        if not share:
-            return
-        matrices = {name: parameter for name, parameter in parameters.items() if parameter.ndim > 1}
-        decayed = list(matrices.values())
-        if self._centres:
-            foreach_lerp_(decayed, [self._centres[name] for name in matrices], share)
-        else:
-            foreach_add_(decayed, decayed, -share)
+    @property
+    def decay(self) -> float:
+        """The share by which the matrices shrink towards the `centres`, over a step's length."""
+        return self._estimates.decay
 
     @property
     def _has_known_noise(self) -> bool:
@@ -182,3 +182,12 @@ class Prior:
     def _copies(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Copies, each with its parameter's device and dtype."""
         return {name: each.detach().to(self._parameters[name], copy=True) for name, each in tensors.items()}
+
+
+def shrink(matrices: Mapping[str, Tensor], share: float, towards: Mapping[str, Tensor] | None = None) -> None:
+    """Move some parameters a ``share`` of the way to their namesakes, or else to zero."""
+    tensors = list(matrices.values())
+    if towards:
+        foreach_lerp_(tensors, [towards[name] for name in matrices], share)
+    elif share:
+        foreach_add_(tensors, tensors, -share)

@@ -73,7 +73,7 @@ class Reading:
         self.spread = self.spread_of(matrix)
 
         # Dropout, or another batch, gave the gradient another mean input. The ridge hides that difference.
-        _, roots, vectors = torch.linalg.svd(centred, full_matrices=False)
+        _, roots, vectors = torch.linalg.svd(torch.linalg.qr(centred, mode="r").R, full_matrices=False)
         variances = roots.square()
         sampling = (_RIDGE * variances.sum() + self.mean[:-1].square().sum()) / examples
         ridged = variances + sampling + variances.sum() / len(direction) + _TINY

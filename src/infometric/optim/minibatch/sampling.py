@@ -35,6 +35,8 @@ from infometric.schedules.base import StepWithGraph
 _ROWS_PER_FEATURE = 8  # more rows than this tell little more about a factor
 _MIN_ROWS = 1024
 
+_Graph = Sequence[tuple[Node, Mapping[int, Edge]]]  # each node with its sources, the output first
+
 
 class Rows(NamedTuple):
     """N rows of one map, scaled so that their Gram matrices are its factors.
@@ -56,6 +58,7 @@ class Sample:
         maps: The linear maps, each with the number of places at which the batch applied it.
         rows: The rows of each map.
         first_maps: Those that read the data, and no trained layer's output. They are found with the maps.
+        last_maps: Those whose output no trained matrix reads. They too are found with the maps.
         heads: The last maps, if they were asked for.
         outputs: The model's outputs at the positions that count, ``(N, *event)``.
         examples: The number of examples.
@@ -66,6 +69,7 @@ class Sample:
     maps: dict[LinearMap, int] = field(default_factory=dict)
     rows: dict[LinearMap, Rows] = field(default_factory=dict)
     first_maps: list[LinearMap] = field(default_factory=list)
+    last_maps: list[LinearMap] = field(default_factory=list)
     heads: dict[LinearMap, HeadRows] = field(default_factory=dict)
     outputs: Tensor = field(default_factory=lambda: torch.empty(0, device="cpu"))
     examples: int = 0
@@ -126,6 +130,9 @@ def take_sample(
         if known is None:
             first = _first_parameters(graph, plan.sites)
             sample.first_maps = [layer for layer in sample.maps if layer.names[0] in first]
+            matrices = {name for name, parameter in engine.parameters.items() if parameter.ndim > 1}
+            last = _last_parameters(graph, [site for site in plan.sites if site.sources & matrices])
+            sample.last_maps = [layer for layer in sample.maps if layer.names[0] in last]
         if plan.general or not all(site.direct for site in plan.sites):
             sample.reruns = step.examples
         if with_heads:
@@ -137,15 +144,30 @@ def take_sample(
     return sample
 
 
-def _first_parameters(graph: Sequence[tuple[Node, Mapping[int, Edge]]], sites: Sequence[Site]) -> set[str]:
-    """The parameters that are only used on tensors which no parameter has touched."""
+def _first_parameters(graph: _Graph, sites: Sequence[Site]) -> set[str]:
+    """The parameters of some sites that are only used on tensors which none of the sites has touched."""
     uses = {site.use.node for site in sites}
     later: set[Node] = set()
     for node, sources in reversed(graph):
         if any(source in uses or source in later for source, _ in sources.values()):
             later.add(node)
+    return _only_outside(later, sites)
+
+
+def _last_parameters(graph: _Graph, sites: Sequence[Site]) -> set[str]:
+    """The parameters of some sites whose results reach none of the sites."""
+    uses = {site.use.node for site in sites}
+    earlier: set[Node] = set()
+    for node, sources in graph:
+        if node in uses or node in earlier:
+            earlier.update(source for source, _ in sources.values())
+    return _only_outside(earlier, sites)
+
+
+def _only_outside(nodes: set[Node], sites: Sequence[Site]) -> set[str]:
+    """The parameters of some sites that are not used at any of the nodes."""
     used = {name for site in sites for name in site.sources}
-    return used - {name for site in sites if site.use.node in later for name in site.sources}
+    return used - {name for site in sites if site.use.node in nodes for name in site.sources}
 
 
 def _is_plain_map(gradient: Gradient) -> bool:

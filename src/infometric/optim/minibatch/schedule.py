@@ -9,11 +9,11 @@ and there is no other set of weights to evaluate. The constants are empirical.
 
 import math
 
-_WARMUP = 15  # steps
+_WARMUP = 8  # steps
 _PATIENCE = 200  # steps, after which they shorten as 1 / t
 _LATE = 1500  # steps, after which they shorten only as 1 / sqrt(t)
-_NEWEST_LENGTH = 3.6  # over lr times the reach
-_AVERAGE_LENGTH = 2.5
+_NEWEST_LENGTH = 4.5  # over lr times the reach
+_AVERAGE_LENGTH = 2.3
 _HORIZON = 5  # the long average spans about one in so many of the steps so far
 
 # Stopping early regularises too. So each of these is a final size, and the epochs after which it has half.
@@ -29,6 +29,12 @@ def warmup(step: int) -> float:
     return min(1.0, step / _WARMUP)
 
 
+def annealing(step: int) -> float:
+    """The factor by which later steps are shortened."""
+    age = min(step, math.sqrt(_LATE * step))
+    return 1 / (1 + age / _PATIENCE)
+
+
 def average_weight(step: int) -> float:
     """The weight of a step's direction in the long average."""
     return _HORIZON / (step + _HORIZON)
@@ -36,8 +42,7 @@ def average_weight(step: int) -> float:
 
 def lengths(step: int, momentum: float) -> tuple[float, float]:
     """The multiples of the newest direction and of the long average in a step, over ``lr``."""
-    age = min(step, math.sqrt(_LATE * step))
-    length = warmup(step) / (1 + age / _PATIENCE)
+    length = warmup(step) * annealing(step)
     return length * (1 - momentum) * _NEWEST_LENGTH, length * momentum * _AVERAGE_LENGTH
 
 

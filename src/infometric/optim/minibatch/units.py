@@ -21,6 +21,7 @@ from infometric.optim.minibatch.sampling import Sample
 from infometric.optim.replicas import Replicas
 
 _HEAD_REACH = 0.6  # a location does better with shorter steps than other layers
+_LOGIT_UNIT = 2.0  # a classifier's last weights must grow further than the others
 _SHAPE_REACH = 1 / 6  # of a large softplus's least values, so that it stays positive
 _STANDARD_INFORMATION = 4.0  # up to which a shape, such as a small rate, counts as standard
 
@@ -29,7 +30,7 @@ _EARLY_STEPS = (40, 100)  # from when the lower limit holds, and until when both
 
 
 class Units:
-    """The units of all heads. For a classifier, it does nothing."""
+    """The units of all heads. A classifier's are fixed, and need no opening."""
 
     def __init__(self, engine: Engine, replicas: Replicas, state: Mapping[str, Any]) -> None:
         self._engine = engine
@@ -67,6 +68,12 @@ class Units:
         Returns:
             The largest unit, and the factor by which the units scale the KL divergence.
         """
+        if has_classes(self._family):
+            for layer in layers:
+                if layer.map in sample.last_maps:
+                    layer.units.fill_(_LOGIT_UNIT)
+            return 1.0, 1.0
+
         heads = sample.rows.keys() & self.heads
         rows = [self._follow(layer, sample) for layer in layers if layer.map in heads]
         if not rows:

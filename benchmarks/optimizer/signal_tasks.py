@@ -1,4 +1,4 @@
-"""Tasks that were written down before the optimizer's defaults were frozen, and first run after that."""
+"""Five tasks on 1-D and 2-D signals. Like those of tasks.py, they shaped the optimizer's defaults."""
 
 import re
 from pathlib import Path

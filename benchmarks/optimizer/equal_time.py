@@ -22,13 +22,20 @@ import numpy as np
 import torch
 
 import infometric as im
-from benchmarks.optimizer import application_tasks, architecture_tasks, signal_tasks, tasks, tuned
+from benchmarks.optimizer import (
+    application_tasks,
+    architecture_tasks,
+    signal_tasks,
+    tasks,
+    tuned,
+    unseen_tasks,
+)
 from benchmarks.optimizer.rivals import RIVALS
 from benchmarks.optimizer.search import SCHEDULES, UNDECAYED, USUAL, Setting, search
 
 SECONDS, LOOKS = 3.0, 10
 TUNING_SEEDS = [100, 101]
-TASK_MODULES = [tasks, architecture_tasks, application_tasks, signal_tasks]
+TASK_MODULES = [tasks, architecture_tasks, application_tasks, signal_tasks, unseen_tasks]
 TASKS = {make.__name__: make for module in TASK_MODULES for make in module.TASKS}
 CACHE = Path(".cache/equal_time")
 

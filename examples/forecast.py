@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import infometric as im
-from benchmarks.optimizer.equal_time import LOOKS, SECONDS, run, tune, warm_up
+from benchmarks.optimizer.equal_time import LOOKS, SECONDS, in_turns, training, tune, warm_up
 from benchmarks.optimizer.tasks import Task, generator, network, standard
 from examples.comparison import band, panels, save
 
@@ -51,7 +51,8 @@ def main():
     for task in (energetic, fisher):
         warm_up(task)
     rounds = [
-        (run(energetic, seed), run(fisher, seed), run(fisher, seed, "AdamW", setting)) for seed in SEEDS
+        in_turns(training(energetic, seed), training(fisher, seed), training(fisher, seed, "AdamW", setting))
+        for seed in SEEDS
     ]
 
     by_time, by_step = panels(2, width=4.2)

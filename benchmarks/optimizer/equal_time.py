@@ -33,7 +33,7 @@ from benchmarks.optimizer import (
 from benchmarks.optimizer.rivals import RIVALS
 from benchmarks.optimizer.search import SCHEDULES, UNDECAYED, USUAL, Setting, search
 
-SECONDS, LOOKS = 3.0, 10
+SECONDS, LOOKS, TURNS = 3.0, 10, 50
 TUNING_SEEDS = [100, 101]
 TASK_MODULES = [tasks, architecture_tasks, application_tasks, signal_tasks, unseen_tasks]
 TASKS = {make.__name__: make for module in TASK_MODULES for make in module.TASKS}
@@ -50,8 +50,11 @@ class Run(NamedTuple):
         return min(filter(math.isfinite, self.losses), default=math.inf)
 
 
-def run(task, seed, rival=None, setting=None, *, steps=None, looks=LOOKS):
-    """Train with a rival, or else with ours, for ``steps`` if given and otherwise for `SECONDS`."""
+def training(task, seed, rival=None, setting=None, *, steps=None, looks=LOOKS):
+    """Train with a rival, or else with ours, for ``steps`` if given and otherwise for `SECONDS`.
+
+    It yields the run so far `TURNS` times. While it waits, its clock and its random numbers stand still.
+    """
     model = task.start(seed)
     start = time.process_time()
     if rival:
@@ -59,17 +62,32 @@ def run(task, seed, rival=None, setting=None, *, steps=None, looks=LOOKS):
     else:
         optimizer = im.optim.NaturalGradient(model, task.family, **task.options)
     losses, taken, passed = [], 0, 0.0
-    for look in range(1, looks + 1):
-        while passed < look / looks:
+    for turn in range(1, TURNS + 1):
+        while passed < turn / TURNS:
             for group in optimizer.param_groups if rival else ():
                 group["lr"] = setting.lr * SCHEDULES[setting.schedule](passed)
             task.step(model, optimizer, task.draw())
             taken += 1
             spent = time.process_time() - start
             passed = taken / steps if steps else spent / SECONDS
-        losses.append(task.held_out(model))
+        if turn * looks % TURNS == 0:
+            losses.append(task.held_out(model))
+
+        random_state = torch.get_rng_state()
+        yield Run(losses, taken, spent)
+        torch.set_rng_state(random_state)
         start = time.process_time() - spent
-    return Run(losses, taken, spent)
+
+
+def in_turns(*trainings):
+    """The finished runs. They take short turns, since a machine's speed drifts within seconds."""
+    *_, runs = zip(*trainings, strict=True)
+    return runs
+
+
+def run(*arguments, **options):
+    """One `training`, by itself."""
+    return in_turns(training(*arguments, **options))[0]
 
 
 def warm_up(task, *contender):
@@ -116,11 +134,11 @@ def compare(task, settings, seeds):
     contenders = {"Ours": (), **{rival: (rival, setting) for rival, setting in settings.items()}}
     for contender in contenders.values():
         warm_up(task, *contender)
-    results = {name: [] for name in contenders}
-    for seed in range(seeds):
-        for name, contender in contenders.items():
-            results[name].append(run(task, seed, *contender))
-    return results
+    rounds = [
+        in_turns(*(training(task, seed, *contender) for contender in contenders.values()))
+        for seed in range(seeds)
+    ]
+    return dict(zip(contenders, zip(*rounds, strict=True), strict=True))
 
 
 def median_loss(runs):

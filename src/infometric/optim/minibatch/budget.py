@@ -20,7 +20,7 @@ _EIGH = 12  # times the cube of the size
 # Shares of the training passes' work.
 _SHARE = 1 / 3  # for samples, eigenvectors and checks
 _TOTAL_SHARE = 0.4  # for those and the step itself
-_ROTATION_SHARE = 0.24
+_ROTATION_SHARE = 0.21
 _MIN_SHARE = 0.06  # for either, whatever the rest costs
 _FOR_SAMPLES = 0.7  # of the budget; checks get the rest
 

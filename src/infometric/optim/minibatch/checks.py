@@ -111,7 +111,7 @@ class Checks:
         self.is_held_back = ratio < _IDLE and self.scale < 1
         self.checked_length = length
         self.calm = self.calm + 1 if ratio < _CALM else 0
-        self.next_step = step + 1 + min(self.calm**2 // 4, int(_SPACING * math.sqrt(step)))
+        self.next_step = step + 1 + min(self.calm**2 // 3, int(_SPACING * math.sqrt(step)))
 
 
 def move_within_target(

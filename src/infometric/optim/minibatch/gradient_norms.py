@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 _RECENT_WEIGHT = 0.1
 _SQUARES_WEIGHT = 0.05
-_SURPRISE = 1.8  # times the recent norm
+_SURPRISE = 1.4  # times the recent norm
 
 # After an outlier, or a fast fall of the loss, old squares would stall the steps for long.
 _STALE = 0.15  # the recent norm, over the root of the mean square

@@ -25,7 +25,7 @@ _LOGIT_UNIT = 2.0  # a classifier's last weights must grow further than the othe
 _SHAPE_REACH = 1 / 6  # of a large softplus's least values, so that it stays positive
 _STANDARD_INFORMATION = 4.0  # up to which a shape, such as a small rate, counts as standard
 
-_PLAUSIBLE_SPREAD = (0.05, 4.0)  # of a mean's outputs, in the opening's unit
+_PLAUSIBLE_SPREAD = (0.05, 8.0)  # of a mean's outputs, in the opening's unit
 _EARLY_STEPS = (40, 100)  # from when the lower limit holds, and until when both do
 
 

@@ -6,6 +6,7 @@ two outputs at a position: the KL divergence, or the squared energy distance.
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -142,6 +143,9 @@ class ObservedBatches:
     def _forward(self) -> list[Positions]:
         runner = self.engine.runner
         with self.engine.eval_context() if self.tracks_parameters else runner.eval_context({}):
+            if not self.tracks_parameters:
+                with suppress(RuntimeError), torch.no_grad():  # a model may take derivatives itself
+                    return [Positions(runner(batch), runner.family) for batch in self.batches]
             return [Positions(runner(batch), runner.family) for batch in self.batches]
 
 

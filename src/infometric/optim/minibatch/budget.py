@@ -15,11 +15,12 @@ from infometric.optim.minibatch.sampling import Rows, Sample
 _CALL = 1e6  # about what it takes Python and torch to launch an operation and its backward pass
 _PRODUCT_CALL = _CALL / 5
 _ELEMENT = 8  # reading and writing one element, in multiplications of a matrix product
+_PARAMETER = 220  # a step's passes over one parameter, whose buffers seldom fit a cache
 _EIGH = 12  # times the cube of the size
 
 # Shares of the training passes' work.
 _SHARE = 1 / 3  # for samples, eigenvectors and checks
-_TOTAL_SHARE = 0.4  # for those and the step itself
+_TOTAL_SHARE = 0.42  # for those and the step itself
 _ROTATION_SHARE = 0.21
 _MIN_SHARE = 0.06  # for either, whatever the rest costs
 _FOR_SAMPLES = 0.7  # of the budget; checks get the rest
@@ -158,7 +159,7 @@ def _training_cost(sample: Sample) -> float:
 
 def _elementwise_cost(sample: Sample, parameters: int) -> float:
     """The cost of a step's calls and of its passes over the parameters, beyond those of any optimizer."""
-    return (3 + len(sample.maps) / 5) * _CALL + 11 * _ELEMENT * parameters
+    return (3 + len(sample.maps) / 5) * _CALL + _PARAMETER * parameters
 
 
 def _rotation_cost(layer: LinearMap, ranks: tuple[int, int]) -> float:

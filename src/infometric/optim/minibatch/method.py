@@ -36,8 +36,8 @@ from infometric.optim.minibatch.units import Units
 from infometric.optim.replicas import Replicas
 
 _FACTORS_WEIGHT = 0.5  # of one sample in the factors
-_SPACING = 7  # after step t, the next sample is due in this many times sqrt(t) steps
-_PRIOR_INTERVAL = 3  # steps; the prior's gradient is small, and not worth a pass in each
+_SPACING = 8  # after step t, the next sample is due in this many times sqrt(t) steps
+_PRIOR_INTERVAL = 4  # steps; the prior's gradient is small, and not worth a pass in each
 _GROWING = 1.2  # while a head's unit grows by this factor from sample to sample,
 _GROWING_SPACING = 5  # they come every so many steps
 
@@ -256,8 +256,8 @@ class MinibatchMethod:
         history.unit = unit
         history.batch_size = sample.examples
         history.positions = len(sample.outputs) / sample.examples
-        spacing = _GROWING_SPACING if history.is_growing else _SPACING * math.sqrt(history.steps)
-        history.next_sample = history.steps + max(1, int(spacing))
+        spacing = _GROWING_SPACING if history.is_growing else _SPACING * math.sqrt(history.steps + 1)
+        history.next_sample = history.steps + int(spacing)
 
         self._budget.set_prices(sample, basis.ranks, len(basis.flat))
         self._budget.samples.spend()

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 
 from benchmarks.optimizer.tasks import network
+from infometric.model.batches import tensors_in
 from infometric.optim import NaturalGradient
 from infometric.optim.minibatch.new_weights import looks_random
 from tests.optim.steps import flat, step
@@ -134,3 +135,56 @@ def test_few_states_or_one_standing_batch_are_not_taken_for_a_small_training_set
         return flat(model)
 
     assert trained().equal(trained(decoupled_decay=0.0))
+
+
+def test_a_run_under_a_gradient_scaler_gets_the_same_prior():
+    def trained(is_scaled, **options):
+        torch.manual_seed(0)
+        model, inputs = network(4, 16, 3)(), torch.randn(60, 4)
+        optimizer = NaturalGradient(model, "categorical", **options)
+        scaler = torch.amp.GradScaler("cpu", enabled=is_scaled)
+        for batch in inputs[torch.randint(60, (12, 32))]:
+            optimizer.zero_grad()
+            scaler.scale(cross_entropy(model(batch), batch[:, :3].argmax(1))).backward()
+            optimizer.observe(batch)
+            scaler.step(optimizer)
+            scaler.update()
+        return flat(model)
+
+    assert trained(is_scaled=True).equal(trained(is_scaled=False))
+    assert not trained(is_scaled=True).equal(trained(is_scaled=True, decoupled_decay=0.0))
+
+
+def patterned_classifier():
+    """A model that does not look new, with its inputs and labels."""
+    torch.manual_seed(0)
+    model, inputs = network(4, 16, 3)(), torch.randn(60, 4)
+    model[0].weight.data += 0.5
+    return model, inputs, inputs[:, :3].argmax(1)
+
+
+@pytest.mark.parametrize(("decays", "copies"), [((0.0, 0.1), 0), ((0.1, None), 1)])
+def test_the_weights_are_copied_only_if_some_group_has_the_prior(decays, copies):
+    model, inputs, labels = patterned_classifier()
+    given = model[2].weight.detach().clone()
+    groups = [{"params": "0.*", "decoupled_decay": decays[0]}, {"params": "*", "decoupled_decay": decays[1]}]
+    tensors = tensors_in(fit(model, inputs, labels, 2, params=groups).state_dict())
+    assert sum(tensor.equal(given) for tensor in tensors) == copies
+
+
+@pytest.mark.parametrize("decays", [(0.0, None, None), (None, 0.1, None)])
+def test_a_run_whose_decay_changes_resumes_bit_for_bit(decays):
+    def trained(decays, resumes):
+        model, inputs, labels = patterned_classifier()
+        optimizer = NaturalGradient(model, "categorical")
+        for decay in decays:
+            if resumes:
+                state, optimizer = optimizer.state_dict(), NaturalGradient(model, "categorical")
+                optimizer.load_state_dict(state)
+            optimizer.param_groups[0]["decoupled_decay"] = decay
+            fit(model, inputs, labels, 9, optimizer=optimizer)
+        return flat(model)
+
+    expected = trained(decays, resumes=False)
+    assert trained(decays, resumes=True).equal(expected)
+    assert not trained([*decays[:2], 0.0], resumes=False).equal(expected)

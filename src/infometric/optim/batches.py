@@ -26,11 +26,13 @@ class Observations:
 
     Attributes:
         batches: Those observed since the last step; if there are none, those of the last step.
-        are_used: Whether a step has had them, so that the next batch replaces them.
+        are_closed: Whether their step has come, if only to be skipped, so that the next batch replaces them.
+        are_used: Whether an earlier step has had them.
         are_fixed: Whether a line search is under way, whose calls of the closure must not add to them.
     """
 
     batches: list[Any] = field(default_factory=list)
+    are_closed: bool = False
     are_used: bool = False
     are_fixed: bool = False
 
@@ -38,14 +40,16 @@ class Observations:
         """Keep a copy of a batch."""
         if self.are_fixed:
             return
-        if self.are_used:
+        if self.are_closed:
             self.batches = []
+            self.are_closed = False
             self.are_used = False
         is_plain = type(batch) is torch.Tensor and not batch.requires_grad  # the usual batch, in one call
         self.batches.append(batch.clone() if is_plain else copy_to(batch, device=None))
 
     def end_step(self) -> None:
-        """Mark the batches as used, whether their step was taken, refused or skipped."""
+        """Mark the batches as used, whether their step was taken or refused."""
+        self.are_closed = True
         self.are_used = True
         self.are_fixed = False
 

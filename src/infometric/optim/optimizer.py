@@ -205,7 +205,7 @@ class NaturalGradient(NoticesGradScaler, torch.optim.Optimizer):
 
     def before_scaled_step(self) -> None:
         """Let the next `observe` replace the batches, even if ``GradScaler`` skips their step."""
-        self._observations.end_step()
+        self._observations.are_closed = True
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group of the model's parameters. The metric joins all groups, so it is then measured anew."""

@@ -178,6 +178,20 @@ def test_checks_bound_the_real_divergence_of_a_step(monkeypatch):
     assert largest_divergence() > 0.5
 
 
+def test_the_divergence_of_steps_that_are_held_back_falls_with_the_schedule(monkeypatch):
+    monkeypatch.setattr(Checks, "is_due", lambda *_: True)
+    model, divergences = nn.Linear(8, 4), []
+    optimizer = NaturalGradient(model, "categorical", lr=10.0)
+    for batch in torch.randn(220, 64, 8):
+        before = distributions.Categorical(logits=model(batch).detach())
+        step(optimizer, batch, lambda batch=batch: cross_entropy(model(batch), torch.randint(4, (64,))))
+        after = distributions.Categorical(logits=model(batch).detach())
+        divergences.append(distributions.kl_divergence(before, after).mean())
+    for middle in (80, 200):
+        typical = torch.stack(divergences[middle - 20 : middle + 20]).median()
+        assert typical == pytest.approx(0.17 / (1 + middle / 200), rel=0.2)
+
+
 def test_the_model_is_run_on_few_steps_beyond_the_training_passes():
     model, calls = tasks.network(5, 16, 1)(), []
     model.register_forward_hook(lambda module, *_: calls.append(module.training))

@@ -97,6 +97,22 @@ def test_a_model_that_fits_leaves_the_opening_as_it_was(family, scale):
     assert open_heads(model, family, loss)[0].equal(flat(teacher))
 
 
+@pytest.mark.parametrize("scale", [1e-3, 1.0, 1e3])
+def test_a_trained_model_that_fits_is_probed_gently(scale):
+    model = network()
+    model[0].weight.data += 1  # a pattern, as from training
+    model[2].weight.data = scale * model[2].weight.abs()
+    teacher, errors = copy.deepcopy(model), []
+
+    def loss(outputs, inputs):
+        means = teacher(inputs).detach()
+        errors.append((outputs.detach() - means).square().mean() / means.var())
+        return mse_loss(outputs, means + 0.1 * means.std() * torch.randn_like(means))
+
+    assert open_heads(model, "gaussian", loss)[0].equal(flat(teacher))
+    assert 0 < max(errors) < 0.1
+
+
 def test_a_constant_target_is_not_taken_for_one_in_other_units():
     model = network(2)
     open_heads(model, "gaussian", lambda outputs, inputs: mse_loss(outputs, inputs[:, :2] * torch.eye(2)[0]))

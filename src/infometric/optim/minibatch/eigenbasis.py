@@ -42,7 +42,7 @@ class Layer:
     """A linear map's factors, and its part of the flat buffers as matrices ``(outputs, inputs)``.
 
     Attributes:
-        units: The unit of each output, which is 1 but for the last layers.
+        units: The unit of each output, which multiplies its reach. It is 1 but for the last layers.
     """
 
     def __init__(self, linear: LinearMap, ranks: tuple[int, int], buffers: Tensor) -> None:

@@ -159,6 +159,10 @@ class WideFactor(LowRankFactor):
 
     Among very many inputs, the faint ones are mostly noise, which a normalised step would learn as fast as
     the signal. So an input's reach follows its size *when it is active*, which spares a rare word.
+
+    Attributes:
+        magnitudes: The running sum of each input's absolute values.
+        squares: That of its squares. The ratio of the two is its size, to which zeros add nothing.
     """
 
     def __init__(self, like: Tensor, features: int) -> None:

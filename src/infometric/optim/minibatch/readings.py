@@ -72,9 +72,10 @@ class Reading:
         self.offset = matrix @ self.mean
         self.spread = self.spread_of(matrix)
 
-        # Dropout, or another batch, gave the gradient another mean input. The ridge hides that difference.
-        _, roots, vectors = torch.linalg.svd(torch.linalg.qr(centred, mode="r").R, full_matrices=False)
+        triangle = torch.linalg.qr(centred, mode="r").R  # spares the left singular vectors
+        _, roots, vectors = torch.linalg.svd(triangle, full_matrices=False)
         variances = roots.square()
+        # Dropout, or another batch, gave the gradient another mean input. The ridge hides that difference.
         sampling = (_RIDGE * variances.sum() + self.mean[:-1].square().sum()) / examples
         ridged = variances + sampling + variances.sum() / len(direction) + _TINY
         self._whitening = vectors.T * ridged.rsqrt()

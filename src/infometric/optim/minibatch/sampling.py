@@ -58,8 +58,8 @@ class Sample:
         maps: The linear maps, each with the number of places at which the batch applied it.
         rows: The rows of each map.
         first_maps: Those that read the data, and no trained layer's output. They are found with the maps.
-        last_maps: Those whose output no trained matrix reads. They too are found with the maps.
-        heads: The last maps, if they were asked for.
+        last_maps: Those whose output reaches no trained matrix. They too are found with the maps.
+        heads: The maps that give a regression's outputs, if they were asked for.
         outputs: The model's outputs at the positions that count, ``(N, *event)``.
         examples: The number of examples.
         operations: The number of operations in autograd's graph.

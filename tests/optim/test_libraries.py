@@ -257,6 +257,15 @@ def train_on_rank(rank, folder):
         for parameter in model.module[-1].parameters():
             parameter /= 300
     found["other units"] = weights(model)
+    model = nn.parallel.DistributedDataParallel(network())
+    optimizer = natural(model)
+    for inputs, labels in 5 * data:  # the second rank observes its examples in parts
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(inputs), labels).backward()
+        for part in inputs.chunk(1 + 6 * rank):
+            optimizer.observe(part)
+        optimizer.step()
+    found["uneven"] = weights(model)
     torch.save(found, folder / f"{rank}.pt")
     dist.destroy_process_group()
 

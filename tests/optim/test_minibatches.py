@@ -14,7 +14,7 @@ from benchmarks.optimizer import tasks
 from infometric.optim import NaturalGradient
 from infometric.optim.minibatch.budget import Account
 from infometric.optim.minibatch.checks import Checks, Limit
-from infometric.optim.minibatch.repeats import Repeats, hash_examples
+from infometric.optim.minibatch.repeats import Repeats, hash_examples, next_capture
 from tests.optim.steps import closure_of, flat, step
 
 
@@ -221,6 +221,15 @@ def test_the_size_of_the_training_set_is_estimated_from_repeats(examples):
         fresh.add(hash_examples(data[rows] + torch.randn(64, 3) / 100))
     assert repeats.population == pytest.approx(examples, rel=0.2)
     assert fresh.population == torch.inf
+
+
+@pytest.mark.parametrize("batches", [8, 12, 16, 24, 31, 48, 100])
+def test_the_size_of_data_that_is_not_shuffled_is_estimated_too(batches):
+    repeats, number = Repeats(), 1
+    while number < 5000:
+        repeats.add({(number % batches, row) for row in range(4)})
+        number = next_capture(number)
+    assert repeats.population == pytest.approx(4 * batches, rel=0.35)
 
 
 @pytest.mark.cuda

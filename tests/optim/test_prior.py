@@ -55,12 +55,12 @@ def test_a_factor_on_the_loss_does_not_change_the_prior():
 def test_what_a_model_knew_is_spared_but_random_weights_are_not():
     def unused_rows(is_pretrained, **options):
         torch.manual_seed(0)
-        model, tokens = nn.Sequential(nn.Embedding(40, 8), nn.Linear(8, 2)), torch.arange(40)
+        model, tokens = nn.Sequential(nn.Embedding(80, 8), nn.Linear(8, 2)), torch.arange(80)
         if is_pretrained:
             fit(model, tokens, tokens % 2, 30)
-        before = model[0].weight[20:].norm().item()
-        fit(model, tokens[:20], tokens[:20] % 2, 20, **options)
-        return model[0].weight[20:].norm().item() / before
+        before = model[0].weight[40:].norm().item()
+        fit(model, tokens[:40], tokens[:40] % 2, 20, **options)
+        return model[0].weight[40:].norm().item() / before
 
     assert unused_rows(is_pretrained=True) == 1
     assert unused_rows(is_pretrained=False) < 0.95
@@ -101,7 +101,7 @@ def test_batches_of_one_sequence_get_a_prior():
         torch.manual_seed(0)
         model, sequences = network(4, 8, 1)(), torch.randn(4, 1, 32, 4)
         optimizer = NaturalGradient(model, "gaussian", **options)
-        for inputs in sequences.repeat(20, 1, 1, 1):
+        for inputs in sequences.repeat(30, 1, 1, 1):  # the search for units takes about half
             step(optimizer, inputs, lambda inputs=inputs: mse_loss(model(inputs), inputs[..., :1]))
         return flat(model)
 

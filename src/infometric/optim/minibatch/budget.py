@@ -95,7 +95,7 @@ class Budget:
             self.stepping += _rotation_cost(layer, ranks[layer])
             self.samples.price += _update_cost(rows, ranks[layer])
 
-    def earn(self, batches: int) -> None:
+    def earn(self, batches: float) -> None:
         """Pay in the share of a step on so many batches."""
         training = batches * self.training
         left = _TOTAL_SHARE * training - self.stepping

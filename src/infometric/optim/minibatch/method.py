@@ -30,7 +30,7 @@ from infometric.optim.minibatch.checks import Checks, Limit, move_within_target
 from infometric.optim.minibatch.eigenbasis import Eigenbasis
 from infometric.optim.minibatch.gradient_norms import GradientNorms
 from infometric.optim.minibatch.prior import DataSizes, Prior, shrink
-from infometric.optim.minibatch.repeats import Repeats, hash_examples
+from infometric.optim.minibatch.repeats import Repeats, hash_examples, next_capture
 from infometric.optim.minibatch.sampling import Sample, take_sample
 from infometric.optim.minibatch.units import Units
 from infometric.optim.replicas import Replicas
@@ -53,7 +53,9 @@ class _History:
         next_sample: The step from which the next one is due.
         batch_size: The number of examples in the last sample.
         positions: The mean number of positions in one of those.
+        batches: The number of batches in that sample's step, as a mean over the ranks, which must agree.
         seen: About how many examples the steps have trained on.
+        next_renewal: The step in which the prior is next renewed.
         unit: The largest unit of a regression's heads.
         is_growing: Whether that has just grown, so that the next sample cannot wait for the budget.
     """
@@ -64,7 +66,9 @@ class _History:
     next_sample: int = 0
     batch_size: int = 0
     positions: float = 1.0
+    batches: float = 1.0
     seen: int = 0
+    next_renewal: int = 0
     unit: float = 1.0
     is_growing: bool = False
 
@@ -149,11 +153,12 @@ class MinibatchMethod:
 
         if sample is not None:
             history.samples += 1
+            history.batches = self._replicas.mean(len(batches))
             with self._engine.runner.autocast_only_in_forward():
                 self._learn_from(basis, sample)
         history.steps += 1
-        history.seen += self._examples_in(observations)
-        self._budget.earn(len(batches))
+        history.seen += self._examples_per_step
+        self._budget.earn(history.batches)
 
         if regularised := [group for group in groups if group.settings.decoupled_decay is None]:
             self._regularise(basis, regularised, observations)
@@ -262,21 +267,22 @@ class MinibatchMethod:
         self._budget.set_prices(sample, basis.ranks, len(basis.flat))
         self._budget.samples.spend()
 
-    def _examples_in(self, observations: Observations) -> int:
-        """About how many examples a step has, on all ranks."""
-        return self._history.batch_size * len(observations.batches) * self._replicas.size
+    @property
+    def _examples_per_step(self) -> int:
+        return round(self._history.batch_size * self._history.batches * self._replicas.size)
 
     def _regularise(self, basis: Eigenbasis, groups: list[_Group], observations: Observations) -> None:
-        """Add the prior's gradient to that of some groups. At steps 1, 4, 9 and so on, renew the prior."""
+        """Add the prior's gradient to that of some groups. Ever more rarely, renew the prior first."""
         history = self._history
         self._prior.start()
-        if math.isqrt(history.steps) ** 2 == history.steps:
+        if history.steps >= history.next_renewal:
             # A batch that is not observed anew may stand in for ever new data.
             hashes = set() if observations.are_used else hash_examples(observations.batches[-1:])
             self._repeats.add(set().union(*self._replicas.gather(hashes)))
-            examples = self._examples_in(observations)
-            sizes = DataSizes(self._repeats.population, history.seen, examples, history.positions)
+            population = self._repeats.population
+            sizes = DataSizes(population, history.seen, self._examples_per_step, history.positions)
             self._prior.update(basis.layers, sizes)
+            history.next_renewal = next_capture(history.steps)
 
         if history.steps % _PRIOR_INTERVAL == 0:
             for group in groups:

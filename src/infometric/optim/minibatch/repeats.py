@@ -5,6 +5,7 @@ that is fresh or augmented every time counts as endless.
 """
 
 import math
+import random
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,6 +53,15 @@ class Repeats:
     def from_state_dict(cls, state: dict[str, Any]) -> "Repeats":
         """Restore the result of `state_dict`."""
         return cls(set(state["hashes"]), state["pairs"], state["recaptures"])
+
+
+def next_capture(step: int) -> int:
+    """The step whose batch is to be added after this one's. There is one between each two square numbers.
+
+    Its place is random, since the squares themselves keep to a few batches of data that is not shuffled.
+    """
+    root = math.isqrt(step - 1) + 1
+    return random.Random(root).randint(root**2 + 1, (root + 1) ** 2)
 
 
 def hash_examples(batch: Any) -> set[int]:

@@ -5,7 +5,7 @@
 Time is the process's CPU time on one thread, without the evaluations. A run's result is its lowest held-out
 loss at ten moments, as early stopping would give. AdamW's rate, weight decay and schedule are tuned on other
 seeds. Muon and SOAP take its decay and schedule, and have their rates tuned. The runs that are reported are
-always fresh, and take turns.
+always fresh, and take short turns.
 
 The tuned settings come from tuned.csv. --tune searches again and updates that table, and --tune-only stops
 there. A search reuses the runs that it finds in .cache/equal_time; delete that folder to start afresh.
@@ -25,7 +25,7 @@ import infometric as im
 from benchmarks.optimizer import (
     application_tasks,
     architecture_tasks,
-    reserve_tasks,
+    practice_tasks,
     signal_tasks,
     tasks,
     tuned,
@@ -36,7 +36,7 @@ from benchmarks.optimizer.search import SCHEDULES, UNDECAYED, USUAL, Setting, se
 
 SECONDS, LOOKS, TURNS = 3.0, 10, 50
 TUNING_SEEDS = [100, 101]
-TASK_MODULES = [tasks, architecture_tasks, application_tasks, signal_tasks, unseen_tasks, reserve_tasks]
+TASK_MODULES = [tasks, architecture_tasks, application_tasks, signal_tasks, practice_tasks, unseen_tasks]
 TASKS = {make.__name__: make for module in TASK_MODULES for make in module.TASKS}
 CACHE = Path(".cache/equal_time")
 

@@ -1,209 +1,179 @@
 """Tasks that were written down before the optimizer's defaults were frozen, and first run after that."""
 
-import re
-import string
-from collections import Counter
 from pathlib import Path
-from random import Random
 
-import numpy as np
-import scipy
+import matplotlib
 import torch
-from matplotlib import cbook
+from fontTools.ttLib import TTFont
 from torch import nn
 from torch.nn import functional
 
-from benchmarks.optimizer.tasks import MEAN, Task, generator, squared_error
+from benchmarks.optimizer.tasks import MEAN, Task, generator, network, squared_error
 
-END, START = 0, 27
-
-
-def sequence_loss(logits, labels):
-    return functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+FONTS = ["DejaVuSans", "DejaVuSerif-Italic", "STIXGeneral"]
 
 
-def arm_pose(count=20_000, side=32, links=3):
-    """A convolutional network finds a robot arm's joints. Its dense head has 2,048 inputs: a wide layer."""
+def genotypes(count=20_000, variants=1800, waves=16):
+    """As in Locator, a deep MLP tells where an animal is from, by 1,800 genetic variants: a wide layer."""
 
     def model():
-        first = nn.Conv2d(1, 16, 4, stride=2, padding=1), nn.ReLU()
-        second = nn.Conv2d(16, 32, 4, stride=2, padding=1), nn.ReLU()
-        head = nn.Linear(32 * (side // 4) ** 2, 96), nn.ReLU(), nn.Linear(96, 2 * links)
-        return nn.Sequential(*first, *second, nn.Flatten(), *head)
+        trunk = network(variants, 96, 96, 96, activation=nn.ELU)()
+        return nn.Sequential(*trunk, nn.ELU(), nn.Dropout(0.25), *network(96, 96, 2, activation=nn.ELU)())
 
     random = generator()
-    turns = torch.rand(links, count, 1, 1, generator=random) - 0.5
-    angles = (turns * torch.tensor([2 * torch.pi, 4, 4]).view(-1, 1, 1, 1)).cumsum(0)
-    bones = torch.polar(torch.tensor(0.32), angles)
-    joints = bones.cumsum(0)
-    axis = torch.linspace(-1, 1, side)
-    pixels = torch.complex(axis, axis[:, None])
-    images = torch.zeros(count, side, side)
-    for bone, joint in zip(bones, joints, strict=True):
-        along = ((joint - pixels) / bone).real.clamp(0, 1)
-        images = images.maximum((joint - along * bone - pixels).abs().lt(0.07))
-    images += 0.4 * torch.randn(images.shape, generator=random)
-    places = torch.view_as_real(joints.flatten(1).T).flatten(1)
-    targets = places / places.std()
-    return Task(images[:, None], targets, model, "gaussian", squared_error, options=MEAN, batch=32)
+    places = 12**0.5 * (torch.rand(count, 2, generator=random) - 0.5)
+    angles = places @ torch.randn(2, waves, generator=random)
+    clines = torch.cat([angles.sin(), angles.cos()], 1) @ torch.randn(2 * waves, variants, generator=random)
+    frequencies = (0.05 * clines + torch.randn(variants, generator=random) - 1).sigmoid()
+    copies = sum(torch.bernoulli(frequencies, generator=random) for _ in range(2))
+    inputs = (copies - copies.mean(0)) / copies.std(0)
+    return Task(inputs, places, model, "gaussian", squared_error, options=MEAN, batch=64)
 
 
-class Basecaller(nn.Module):
-    """As in Bonito: strided convolutions, then LSTMs that read in turn backwards and forwards."""
-
-    def __init__(self, width=48):
+class SpikeDecoder(nn.Module):
+    def __init__(self, neurons=48, width=96):
         super().__init__()
-        first = nn.Conv1d(1, 8, 5, padding=2), nn.SiLU()
-        self.stem = nn.Sequential(*first, nn.Conv1d(8, width, 5, stride=2, padding=2), nn.SiLU())
-        self.lstms = nn.ModuleList(nn.LSTM(width, width, batch_first=True) for _ in range(2))
-        self.head = nn.Linear(width, 4)
+        self.rnn = nn.RNN(neurons, width, batch_first=True)
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 2))
 
-    def forward(self, currents):
-        states = self.stem(currents[:, None]).mT
-        for lstm in self.lstms:
-            states, _ = lstm(states.flip(1))
+    def forward(self, spikes):
+        states, _ = self.rnn(spikes)
         return self.head(states)
 
 
-def basecalling(count=20_000, length=48):
-    """LSTMs name the base in a nanopore. The current depends on three bases, which advance at random."""
+def spikes(count=10_000, length=30, neurons=48):
+    """An Elman network decodes a hand's velocity from the spikes of neurons whose shared gain varies."""
     random = generator()
-    strands = torch.randint(4, (count, length + 3), generator=random)
-    places = (torch.rand(count, length, generator=random) < 0.2).cumsum(1)
-    before, base, after = (strands.gather(1, places + offset) for offset in range(3))
-    effects = torch.tensor([-1.3, -0.4, 0.4, 1.3])
-    interactions = 0.2 * torch.randn(4, 4, 4, generator=random)
-    currents = (
-        0.4 * effects[before] + effects[base] - 0.3 * effects[after] + interactions[before, base, after]
-    )
-    currents += 0.2 * torch.randn(currents.shape, generator=random)
-    labels = base[:, ::2]
+    times = torch.arange(length)
+    smoothing = (-((times - torch.arange(-10, length + 10)[:, None]) / 6).square()).exp()
+    pushes = torch.randn(count, 2, len(smoothing), generator=random)
+    velocities = (pushes @ functional.normalize(smoothing, dim=0)).mT
+    motion = torch.cat([velocities, velocities.norm(dim=2, keepdim=True)], 2)
+    drives = 0.5 * motion @ torch.randn(3, neurons, generator=random)
+    gains = (0.4 * torch.randn(count, 1, 1, generator=random)).exp()
+    counts = torch.poisson(gains * functional.softplus(drives - 1.5), generator=random)
     return Task(
-        currents, labels, Basecaller, "categorical", sequence_loss, options=MEAN, batch=32, most_held=1000
+        counts, velocities, SpikeDecoder, "gaussian", squared_error, options=MEAN, batch=32, most_held=1000
     )
 
 
-class Speller(nn.Module):
-    """An encoder and a decoder with cross-attention. It reads the typed word and the right one so far."""
+class OutlineModel(nn.Module):
+    """Transformers' GPT-NeoX: rotary positions, and attention beside the MLP."""
 
-    def __init__(self, length=10, width=48):
+    def __init__(self, tokens=128, width=48):
+        from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
+
         super().__init__()
-        self.letters = nn.Embedding(START + 1, width)
-        self.places = nn.Embedding(length, width)
-        self.transformer = nn.Transformer(width, 4, 1, 1, 2 * width, dropout=0.0, batch_first=True)
-        self.head = nn.Linear(width, START)
-        self.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(length))
+        sizes = {"vocab_size": tokens, "hidden_size": width, "intermediate_size": 2 * width}
+        self.model = GPTNeoXForCausalLM(GPTNeoXConfig(**sizes, num_hidden_layers=2, num_attention_heads=3))
 
-    def forward(self, pairs):
-        places = torch.arange(pairs.shape[2], device=pairs.device)
-        typed, written = (self.letters(pairs) + self.places(places)).unbind(1)
-        return self.head(self.transformer(typed, written, tgt_mask=self.mask, tgt_is_causal=True))
+    def forward(self, tokens):
+        return self.model(tokens, use_cache=False).logits
 
 
-def mistype(word, random):
-    """The word with a letter dropped, added or replaced, or with two swapped."""
-    place = random.randrange(len(word) - 1)
-    first, second = word[place : place + 2]
-    stray = random.choice(string.ascii_lowercase)
-    slip = random.choice([second, first + stray + second, stray + second, second + first])
-    return word[:place] + slip + word[place + 2 :]
+def glyph_points(font):
+    """The points of each outline in one of the fonts that Matplotlib ships."""
+    table = TTFont(Path(matplotlib.get_data_path(), "fonts", "ttf", f"{font}.ttf"))["glyf"]
+    glyphs = [table[name] for name in table.glyphOrder]
+    return [torch.tensor(list(glyph.coordinates)).float() for glyph in glyphs if glyph.numberOfContours > 0]
 
 
-def spelling(count=50_000, length=10):
-    """An encoder-decoder transformer corrects a typing error in one of 3,000 words of SciPy's source."""
+def outlines(points=12, levels=64):
+    """A transformer predicts the next coordinate of a glyph's outline, on a grid of 64 x 64."""
 
-    def encode(words):
-        rows = [[ord(letter) - 96 for letter in word] + [END] * (length - len(word)) for word in words]
-        return torch.tensor(rows)
+    def loss(logits, tokens):
+        return functional.cross_entropy(logits.flatten(0, 1), tokens.flatten())
 
-    files = sorted(Path(scipy.__file__).parent.glob("*/*.py"))
-    found = Counter(word for file in files for word in re.findall(r" ([a-z]{5,9}) ", file.read_text("utf-8")))
-    random = Random(0)
-    words = random.choices([word for word, _ in found.most_common(3000)], k=count)
-    typed, right = encode(mistype(word, random) for word in words), encode(words)
-    pairs = torch.stack([typed, functional.pad(right[:, :-1], (1, 0), value=START)], 1)
-    return Task(pairs, right, Speller, "categorical", sequence_loss, options=MEAN, batch=32, most_held=1000)
+    pieces = []
+    for outline in (outline for font in FONTS for outline in glyph_points(font) if len(outline) >= points):
+        outline = outline - outline.amin(0)
+        cells = (outline / outline.max() * (levels - 1)).round().long()
+        tokens = (cells + torch.tensor([0, levels])).flatten()
+        pieces.append(tokens.unfold(0, 2 * points, 2 * points))
+    tokens = torch.cat(pieces).unique(dim=0)
+    inputs, targets = tokens[:, :-1], tokens[:, 1:]
+    return Task(inputs, targets, OutlineModel, "categorical", loss, options=MEAN, batch=16, most_held=500)
 
 
-class ModulatedBlock(nn.Module):
-    """A residual MLP whose norm takes its scale and shift from a condition."""
+class InvertedResidual(nn.Module):
+    """As in MobileNetV3: expansion, a depthwise convolution, squeeze and excitation, and projection."""
 
     def __init__(self, width):
         super().__init__()
-        self.modulation = nn.Linear(width, 2 * width)
-        self.mlp = nn.Sequential(nn.Linear(width, width), nn.SiLU(), nn.Linear(width, width))
+        inner = 2 * width
+        expansion = nn.Conv1d(width, inner, 1, bias=False), nn.BatchNorm1d(inner), nn.Hardswish()
+        depthwise = nn.Conv1d(inner, inner, 5, padding=2, groups=inner), nn.Hardswish()
+        self.features = nn.Sequential(*expansion, *depthwise)
+        self.gate = network(inner, width // 2, inner)()
+        self.projection = nn.Sequential(nn.Conv1d(inner, width, 1, bias=False), nn.BatchNorm1d(width))
 
-    def forward(self, states, condition):
-        scale, shift = self.modulation(condition).chunk(2, 1)
-        return states + self.mlp(functional.layer_norm(states, states.shape[1:]) * (1 + scale) + shift)
+    def forward(self, states):
+        features = self.features(states)
+        return states + self.projection(features * self.gate(features.mean(2)).sigmoid()[..., None])
 
 
-class NoisePredictor(nn.Module):
-    def __init__(self, pixels=36, width=96):
+def constellations():
+    """The symbols of eight modulations, each at unit power: PSK, amplitude keying and QAM."""
+    circles = [torch.polar(torch.ones(size), 2 * torch.pi * torch.arange(size) / size) for size in (2, 4, 8)]
+    lines = [torch.tensor(levels) + 0j for levels in ([0, 1], [1, 2, 3, 4], [-3, -1, 1, 3])]
+    axis = torch.linspace(-1, 1, 4)
+    grids = [torch.complex(axis, rows[:, None]).flatten() for rows in (torch.tensor([-1 / 3, 1 / 3]), axis)]
+    return [symbols / symbols.abs().square().mean().sqrt() for symbols in circles + lines + grids]
+
+
+def modulations(each=3000, length=32, width=16):
+    """A MobileNet tells a radio signal's modulation, under an unknown phase, drift and level of noise."""
+
+    def model():
+        stem = nn.Conv1d(2, width, 4, stride=2, padding=1), nn.BatchNorm1d(width), nn.Hardswish()
+        head = nn.AdaptiveAvgPool1d(1), nn.Flatten(), *network(width, 64, 8, activation=nn.Hardswish)()
+        return nn.Sequential(*stem, InvertedResidual(width), InvertedResidual(width), *head)
+
+    random = generator()
+    sent = [kind[torch.randint(len(kind), (each, length), generator=random)] for kind in constellations()]
+    signals = torch.cat(sent).repeat_interleave(2, 1)
+    phase, drift, level = torch.rand(3, len(signals), 1, generator=random)
+    signals *= torch.exp(1j * (2 * torch.pi * phase + 0.01 * (drift - 0.5) * torch.arange(2 * length)))
+    signals += (0.1 + 0.4 * level) * torch.randn(signals.shape, dtype=signals.dtype, generator=random)
+    inputs = torch.stack([signals.real, signals.imag], 1)
+    labels = torch.arange(len(sent)).repeat_interleave(each)
+    return Task(inputs, labels, model, "categorical", functional.cross_entropy, batch=32, most_held=1000)
+
+
+class DeepONet(nn.Module):
+    """The product of a network of the initial state and a network of the place."""
+
+    def __init__(self, sensors=32, width=64):
         super().__init__()
-        self.embed = nn.Linear(pixels, width)
-        self.time = nn.Sequential(nn.Linear(16, width), nn.SiLU())
-        self.blocks = nn.ModuleList(ModulatedBlock(width) for _ in range(3))
-        self.head = nn.Linear(width, pixels)
-        self.register_buffer("frequencies", torch.logspace(0, 2, 8))
+        self.sensors = sensors
+        self.branch = network(sensors, 2 * width, 2 * width, width, activation=nn.GELU)()
+        self.trunk = network(2, width, width, width, activation=nn.Tanh)()
 
     def forward(self, inputs):
-        angles = inputs[:, :1] * self.frequencies
-        condition = self.time(torch.cat([angles.sin(), angles.cos()], 1))
-        states = self.embed(inputs[:, 1:])
-        for block in self.blocks:
-            states = block(states, condition)
-        return self.head(states)
+        initial, places = inputs.tensor_split([self.sensors], 1)
+        bases = self.trunk(torch.stack([places.sin(), places.cos()], 2))
+        return (bases * self.branch(initial)[:, None]).sum(2)
 
 
-def diffusion(count=200_000, side=6):
-    """A diffusion model of patches of an MRI slice predicts the noise, on a cosine schedule."""
-    with cbook.get_sample_data("s1045.ima.gz") as file:
-        scan = torch.tensor(np.frombuffer(file.read(), ">u2").astype("float32")).view(256, 256)
-    patches = scan.unfold(0, side, 1).unfold(1, side, 1).reshape(-1, side * side)
-    patches = patches[patches.all(1)]  # within the head
-    patches = (patches - patches.mean()) / patches.std()
+def burgers(count=20_000, cells=64, queries=8, viscosity=0.1):
+    """A DeepONet gives the solution of Burgers' equation on a circle, at time 1, from its initial state."""
     random = generator()
-    clean = patches[torch.randint(len(patches), (count,), generator=random)]
-    times = torch.rand(count, 1, generator=random)
-    noise = torch.randn(clean.shape, generator=random)
-    noisy = (times * torch.pi / 2).cos() * clean + (times * torch.pi / 2).sin() * noise
-    inputs = torch.cat([times, noisy], 1)
-    return Task(inputs, noise, NoisePredictor, "gaussian", squared_error, options=MEAN)
+    spacing = 2 * torch.pi / cells
+    modes = torch.arange(1, 7)[:, None]
+    angles = modes * spacing * torch.arange(cells)
+    initial = torch.randn(count, 12, generator=random) @ torch.cat(
+        [angles.sin() / modes, angles.cos() / modes]
+    )
+    initial = 0.6 * initial
+    state = initial
+    for _ in range(100):
+        left, right = state.roll(1, 1), state.roll(-1, 1)
+        advection = (right.square() - left.square()) / (4 * spacing)
+        state = state + 0.01 * (viscosity * (left - 2 * state + right) / spacing**2 - advection)
+    asked = torch.randint(cells, (count, queries), generator=random)
+    inputs = torch.cat([initial[:, ::2], spacing * asked], 1)
+    targets = state.gather(1, asked) / state.std()
+    return Task(inputs, targets, DeepONet, "gaussian", squared_error, options=MEAN, batch=64)
 
 
-class PointNet(nn.Module):
-    def __init__(self, classes=9, width=64):
-        super().__init__()
-
-        def block(inputs, outputs):
-            return nn.Conv1d(inputs, outputs, 1, bias=False), nn.BatchNorm1d(outputs), nn.ReLU()
-
-        self.points = nn.Sequential(*block(3, width // 2), *block(width // 2, width), *block(width, width))
-        self.head = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, classes))
-
-    def forward(self, clouds):
-        return self.head(self.points(clouds).amax(2))
-
-
-def point_clouds(count=20_000, points=48):
-    """A PointNet tells nine solids apart, such as cube, cylinder and ball: stretched, turned and jittered."""
-
-    def norm(first, second, power):
-        return (first.abs() ** power + second.abs() ** power) ** (1 / power)
-
-    random = generator()
-    powers = torch.tensor([1.0, 2.0, 8.0])
-    solids = torch.cartesian_prod(powers, powers)
-    labels = torch.randint(len(solids), (count,), generator=random)
-    section, profile = solids[labels].T[..., None]
-    x, y, z = rays = torch.randn(3, count, points, generator=random)
-    stretches = 0.7 + 0.6 * torch.rand(3, count, 1, generator=random)
-    x, y, z = stretches * rays / norm(norm(x, y, section), z, profile)
-    angles = 2 * torch.pi * torch.rand(count, 1, generator=random)
-    clouds = torch.stack([x * angles.cos() - y * angles.sin(), x * angles.sin() + y * angles.cos(), z], 1)
-    clouds += 0.04 * torch.randn(clouds.shape, generator=random)
-    return Task(clouds, labels, PointNet, "categorical", functional.cross_entropy, batch=32, most_held=1000)
-
-
-TASKS = [arm_pose, basecalling, spelling, diffusion, point_clouds]
+TASKS = [genotypes, spikes, outlines, modulations, burgers]

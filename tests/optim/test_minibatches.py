@@ -192,6 +192,27 @@ def test_the_divergence_of_steps_that_are_held_back_falls_with_the_schedule(monk
         assert typical == pytest.approx(0.17 / (1 + middle / 200), rel=0.2)
 
 
+def test_a_model_that_takes_derivatives_itself_is_checked_and_trained():
+    class Force(nn.Sequential):
+        def forward(self, places):
+            places = places.detach().requires_grad_()
+            return -torch.autograd.grad(super().forward(places).sum(), places, create_graph=True)[0]
+
+    model, places = Force(nn.Linear(2, 16), nn.Tanh(), nn.Linear(16, 1, bias=False)), torch.randn(32, 2)
+    optimizer = NaturalGradient(model, "gaussian")
+    for _ in range(30):
+        step(optimizer, places, lambda: mse_loss(model(places), -places))
+    assert mse_loss(model(places), -places) < 0.1
+
+
+def test_a_check_leaves_recurrent_layers_fused():
+    model, optimizer = tagger()
+    runs = set()
+    model.register_forward_hook(lambda *_: runs.add((torch.is_grad_enabled(), torch.backends.cudnn.enabled)))
+    tag(model, optimizer, [0])
+    assert (False, True) in runs
+
+
 def test_the_model_is_run_on_few_steps_beyond_the_training_passes():
     model, calls = tasks.network(5, 16, 1)(), []
     model.register_forward_hook(lambda module, *_: calls.append(module.training))

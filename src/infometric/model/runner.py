@@ -273,6 +273,7 @@ class ModelRunner:
         """One forward pass, within the contexts that apply to the model's code alone."""
         device = self._input_device
         with ExitStack() as stack:
+            # A run without a graph must round like those with one, if there are any.
             if self._is_recurrent and (self._selected or torch.is_grad_enabled()):
                 stack.enter_context(unfused_recurrence())
             if self._autocast_dtype:  # autocast's cache may hold casts that were made without a graph

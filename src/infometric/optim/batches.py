@@ -145,12 +145,17 @@ class ObservedBatches:
         return measure
 
     def _forward(self) -> list[Positions]:
+        if self.tracks_parameters:
+            with self.engine.eval_context():
+                return self._run()
+        with self.engine.runner.eval_context({}):
+            with suppress(RuntimeError), torch.no_grad():
+                return self._run()
+            return self._run()  # the model takes derivatives itself
+
+    def _run(self) -> list[Positions]:
         runner = self.engine.runner
-        with self.engine.eval_context() if self.tracks_parameters else runner.eval_context({}):
-            if not self.tracks_parameters:
-                with suppress(RuntimeError), torch.no_grad():  # a model may take derivatives itself
-                    return [Positions(runner(batch), runner.family) for batch in self.batches]
-            return [Positions(runner(batch), runner.family) for batch in self.batches]
+        return [Positions(runner(batch), runner.family) for batch in self.batches]
 
 
 def _total_divergence(

@@ -14,7 +14,7 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import nn
 from torch.nn import functional
 
-from benchmarks.optimizer.tasks import MEAN, Task, generator, network, squared_error
+from benchmarks.optimizer.tasks import MEAN, Task, generator, network, sequence_loss, squared_error
 
 SYMBOLS = string.ascii_letters + string.digits
 FONTS = ["DejaVuSans", "DejaVuSansMono-Bold", "DejaVuSerif", "STIXGeneral", "STIXGeneralBolIta", "cmtt10"]
@@ -168,10 +168,6 @@ class GraphNetwork(nn.Module):
 
 def communities(count=10_000, nodes=32, groups=4):
     """A graph network finds each node's group in a stochastic block model, given one member of each."""
-
-    def loss(logits, labels):
-        return functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
-
     random = generator()
     labels = torch.randint(groups, (count, nodes), generator=random)
     labels[:, :groups] = torch.arange(groups)
@@ -179,7 +175,9 @@ def communities(count=10_000, nodes=32, groups=4):
     edges = torch.bernoulli(chances, generator=random).triu(1)
     hints = torch.eye(nodes, groups).expand(count, -1, -1)
     graphs = torch.cat([hints, edges + edges.mT], 2)
-    return Task(graphs, labels, GraphNetwork, "categorical", loss, options=MEAN, batch=16, most_held=500)
+    return Task(
+        graphs, labels, GraphNetwork, "categorical", sequence_loss, options=MEAN, batch=16, most_held=500
+    )
 
 
 TASKS = [glyphs, oscillator, masked_words, clicks, communities]

@@ -12,7 +12,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from torch import nn
 from torch.nn import functional
 
-from benchmarks.optimizer.tasks import MEAN, Task, generator, network, squared_error
+from benchmarks.optimizer.tasks import MEAN, Task, generator, network, sequence_loss, squared_error
 from benchmarks.workloads import digits
 
 PACKAGES = ["asyncio", "email", "http", "importlib", "json", "logging", "multiprocessing", "urllib", "xml"]
@@ -92,15 +92,11 @@ class Decoder(nn.Module):
 
 def code(length=25):
     """A two-layer transformer predicts the next token of Python code. Rare tokens count as one."""
-
-    def loss(logits, tokens):
-        return functional.cross_entropy(logits.flatten(0, 1), tokens.flatten())
-
     words = re.findall(r"\w+|\S|\n", "\n".join(map(source, PACKAGES)))
     numbers = {word: number for number, (word, _) in enumerate(Counter(words).most_common(255), 1)}
     tokens = torch.tensor([numbers.get(word, 0) for word in words]).unfold(0, length, length)
     inputs, targets = tokens[:, :-1], tokens[:, 1:]
-    return Task(inputs, targets, Decoder, "categorical", loss, options=MEAN, batch=16, most_held=500)
+    return Task(inputs, targets, Decoder, "categorical", sequence_loss, options=MEAN, batch=16, most_held=500)
 
 
 class Denoiser(nn.Module):

@@ -13,13 +13,9 @@ from matplotlib import cbook
 from torch import nn
 from torch.nn import functional
 
-from benchmarks.optimizer.tasks import MEAN, Task, generator, squared_error
+from benchmarks.optimizer.tasks import MEAN, Task, generator, sequence_loss, squared_error
 
 END, START = 0, 27
-
-
-def sequence_loss(logits, labels):
-    return functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
 
 def arm_pose(count=20_000, side=32, links=3):

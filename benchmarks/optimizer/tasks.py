@@ -79,6 +79,10 @@ def squared_error(outputs, targets):
     return functional.mse_loss(outputs, targets) / 2
 
 
+def sequence_loss(logits, labels):
+    return functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+
 # The four on which the bounds of the trust region were chosen.
 
 
@@ -190,13 +194,9 @@ def passages(length=33):
 
 def characters():
     """The next letter of Python's manual."""
-
-    def loss(logits, letters):
-        return functional.cross_entropy(logits.flatten(0, 1), letters.flatten())
-
     text = passages()
     inputs, targets = text[:, :-1], text[:, 1:]
-    return Task(inputs, targets, Transformer, "categorical", loss, options=MEAN, batch=32)
+    return Task(inputs, targets, Transformer, "categorical", sequence_loss, options=MEAN, batch=32)
 
 
 def spirals():

@@ -8,7 +8,7 @@ from fontTools.ttLib import TTFont
 from torch import nn
 from torch.nn import functional
 
-from benchmarks.optimizer.tasks import MEAN, Task, generator, network, squared_error
+from benchmarks.optimizer.tasks import MEAN, Task, generator, network, sequence_loss, squared_error
 
 FONTS = ["DejaVuSans", "DejaVuSerif-Italic", "STIXGeneral"]
 
@@ -80,10 +80,6 @@ def glyph_points(font):
 
 def outlines(points=12, levels=64):
     """A transformer predicts the next coordinate of a glyph's outline, on a grid of 64 x 64."""
-
-    def loss(logits, tokens):
-        return functional.cross_entropy(logits.flatten(0, 1), tokens.flatten())
-
     pieces = []
     for outline in (outline for font in FONTS for outline in glyph_points(font) if len(outline) >= points):
         outline = outline - outline.amin(0)
@@ -92,7 +88,9 @@ def outlines(points=12, levels=64):
         pieces.append(tokens.unfold(0, 2 * points, 2 * points))
     tokens = torch.cat(pieces).unique(dim=0)
     inputs, targets = tokens[:, :-1], tokens[:, 1:]
-    return Task(inputs, targets, OutlineModel, "categorical", loss, options=MEAN, batch=16, most_held=500)
+    return Task(
+        inputs, targets, OutlineModel, "categorical", sequence_loss, options=MEAN, batch=16, most_held=500
+    )
 
 
 class InvertedResidual(nn.Module):

@@ -6,9 +6,9 @@ removes the wrappers that would hide a model's autograd graph.
 
 import random
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -22,6 +22,8 @@ from infometric.core.random import global_states, with_global_states
 from infometric.model.checkpointing import ActivationCheckpointing
 from infometric.model.missing_backward import disable_hub_kernels, disable_inference_kernels
 from infometric.model.writes import WriteTracker
+
+T = TypeVar("T")
 
 _MAX_COPIED_BUFFER = 2**16  # elements; larger buffers are weights of some kind, such as quantised ones
 _WRAPPER_PREFIXES = rf"(?:module\.|{compat.COMPILED_CHILD}\.)*"
@@ -93,6 +95,13 @@ def eval_context(model: nn.Module, selected: Collection[Tensor]) -> Iterator[For
         for parameter in model.parameters():
             parameter.requires_grad = id(parameter) in selected_ids
         yield ForwardHelpers(writes, checkpointing)
+
+
+def without_graph(run_model: Callable[[], T]) -> T:
+    """Call a function with autograd off, and again with it on if the model takes derivatives itself."""
+    with suppress(RuntimeError), torch.no_grad():
+        return run_model()
+    return run_model()
 
 
 @contextmanager

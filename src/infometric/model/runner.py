@@ -28,7 +28,7 @@ from infometric.model.batches import copy_to, inputs_of, lengths_in, select_exam
 from infometric.model.checkpoint_detection import CheckpointDetector, explaining_checkpoint_errors
 from infometric.model.conventions import ModelConventions
 from infometric.model.default_forward import DefaultForward
-from infometric.model.eval_context import ForwardHelpers, eval_context, unfused_recurrence
+from infometric.model.eval_context import ForwardHelpers, eval_context, unfused_recurrence, without_graph
 from infometric.model.label_checks import LabelChecks
 from infometric.model.missing_backward import RequireBackward
 from infometric.model.position_masks import MaskInference, expand_mask
@@ -133,9 +133,7 @@ class ModelRunner:
 
     def forward_no_grad(self, batch: Any) -> Tensor:
         """Like `rerun`, but without a graph, unless the model needs one to take derivatives itself."""
-        with suppress(RuntimeError), torch.no_grad():
-            return self.rerun(batch).detach()
-        return self.rerun(batch).detach()
+        return without_graph(partial(self.rerun, batch)).detach()
 
     def is_empty(self, batch: Any) -> bool:
         """Whether a batch has no examples. Many models fail on such a batch."""

@@ -6,7 +6,6 @@ two outputs at a position: the KL divergence, or the squared energy distance.
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -18,6 +17,7 @@ from infometric.engine.engine import Engine
 from infometric.estimators.positions import Positions
 from infometric.geometry.factors import Geometry
 from infometric.model.batches import copy_to
+from infometric.model.eval_context import without_graph
 
 
 @dataclass
@@ -149,9 +149,7 @@ class ObservedBatches:
             with self.engine.eval_context():
                 return self._run()
         with self.engine.runner.eval_context({}):
-            with suppress(RuntimeError), torch.no_grad():
-                return self._run()
-            return self._run()  # the model takes derivatives itself
+            return without_graph(self._run)
 
     def _run(self) -> list[Positions]:
         runner = self.engine.runner

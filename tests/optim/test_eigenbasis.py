@@ -35,18 +35,6 @@ def test_a_basis_is_orthonormal_and_holds_the_leading_eigenvectors(rank):
     assert oracle.distance(factor.to_dense(), expected) < 1e-3
 
 
-def test_a_faint_input_of_a_wide_layer_has_less_reach_but_a_rare_one_has_not():
-    rows = torch.ones(100, 40)
-    rows[:, 10] = 0.25
-    rows[1:, 20] = 0
-    rows[:, 30] = 0
-    factor = new_factor(rows, 40, rank=1)
-    factor.update(rows, 1.0, torch.ones(2, 40))
-    reach = factor.relative_reach()
-    expected = torch.tensor([0.25, 1, 1])
-    torch.testing.assert_close(reach[[10, 20, 30]] / reach[5], expected, rtol=0.01, atol=0)
-
-
 def test_the_metric_of_a_linear_regression_is_its_fisher():
     model, inputs = nn.Linear(5, 1).double(), torch.randn(40, 5).double() + 1
     optimizer = NaturalGradient(model, "gaussian")

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import distributions, nn
 from torch.nn.functional import cross_entropy, mse_loss
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 import infometric as im
 from benchmarks.optimizer import tasks
@@ -147,6 +148,28 @@ def test_frozen_tensors_are_left_out_and_can_join_later():
     assert not flat(model.cell).equal(before)
 
 
+@pytest.mark.parametrize(
+    "register",
+    [
+        lambda optimizer, hook: optimizer.register_step_pre_hook(hook),
+        lambda optimizer, hook: optimizer.register_step_post_hook(hook),
+        lambda _, hook: register_optimizer_step_pre_hook(hook),
+        lambda _, hook: register_optimizer_step_post_hook(hook),
+    ],
+)
+def test_hooks_run_once_in_a_step(register):
+    (model, optimizer), calls = tagger(), []
+    with register(optimizer, lambda *_: calls.append(None)):
+        tag(model, optimizer, [0])
+    assert len(calls) == 1
+
+
+def test_the_profiler_sees_a_step():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        tag(*tagger(), [0])
+    assert "Optimizer.step#NaturalGradient.step" in {event.name for event in profile.events()}
+
+
 def test_the_state_follows_a_model_that_is_cast():
     model, optimizer = tagger()
     tag(model, optimizer, range(2))
@@ -154,8 +177,8 @@ def test_the_state_follows_a_model_that_is_cast():
     torch.testing.assert_close(cast.double(), tag(*tagger(), range(4)), rtol=0, atol=1e-3)
 
 
-def largest_divergence():
-    """The largest KL divergence of a step on counts with outliers, by torch.distributions."""
+def divergences_of_steps():
+    """The KL divergence of each step on counts with outliers, by torch.distributions."""
     torch.manual_seed(0)
     model, teacher = tasks.network(4, 32, 32, 1)(), nn.Linear(4, 1)
     optimizer = NaturalGradient(model, "poisson")
@@ -163,19 +186,17 @@ def largest_divergence():
     def predict(batch):
         return distributions.Poisson(model(batch).exp(), validate_args=False)
 
-    divergences = []
     for batch in torch.randn(25, 32, 4) ** 3:
         before = distributions.Poisson(predict(batch).rate.detach(), validate_args=False)
         counts = torch.poisson((3 * teacher(batch).tanh()).exp().detach())
         step(optimizer, batch, lambda batch=batch, counts=counts: -predict(batch).log_prob(counts).mean())
-        divergences.append(distributions.kl_divergence(before, predict(batch)).mean().item())
-    return max(divergences)
+        yield distributions.kl_divergence(before, predict(batch)).mean().item()
 
 
 def test_checks_bound_the_real_divergence_of_a_step(monkeypatch):
-    assert largest_divergence() < 0.05
+    assert max(divergences_of_steps()) < 0.05
     monkeypatch.setattr(Checks, "is_due", lambda *_: False)
-    assert largest_divergence() > 0.5
+    assert any(divergence > 0.5 for divergence in divergences_of_steps())
 
 
 def test_the_divergence_of_steps_that_are_held_back_falls_with_the_schedule(monkeypatch):
@@ -254,12 +275,13 @@ def test_the_size_of_data_that_is_not_shuffled_is_estimated_too(batches):
 
 
 @pytest.mark.cuda
-def test_a_model_that_moves_to_a_gpu_takes_the_same_kind_of_steps():
-    layers = nn.Linear(600, 40), nn.LayerNorm(40), nn.Tanh(), nn.Linear(40, 2)
+@pytest.mark.parametrize("features", [600, 700])
+def test_a_model_that_moves_to_a_gpu_takes_the_same_kind_of_steps(features):
+    layers = nn.Linear(features, 40), nn.LayerNorm(40), nn.Tanh(), nn.Linear(40, 2)
     model = nn.Sequential(*layers)
     optimizer = NaturalGradient(model, "gaussian")
     model.cuda()
-    inputs = torch.randn(32, 600, device="cuda")
+    inputs = torch.randn(32, features, device="cuda")
     targets = 100 * inputs[:, :2] + 1000
     for number in range(25):
         step(optimizer, inputs, lambda: mse_loss(model(inputs), targets))
@@ -270,8 +292,9 @@ def test_a_model_that_moves_to_a_gpu_takes_the_same_kind_of_steps():
 
 
 @pytest.mark.cuda
-def test_most_steps_wait_for_the_host_once(simulation):
-    model, inputs = tasks.network(5, 16, 3)().cuda(), torch.randn(60, 16, 5, device="cuda")
+@pytest.mark.parametrize("features", [5, 700])
+def test_most_steps_wait_for_the_host_once(simulation, features):
+    model, inputs = tasks.network(features, 16, 3)().cuda(), torch.randn(60, 16, features, device="cuda")
     optimizer, waits = NaturalGradient(model, "categorical"), []
     for batch in inputs:
         optimizer.zero_grad()

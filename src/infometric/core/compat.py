@@ -14,14 +14,16 @@ from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
-from functools import cache, partial
-from typing import Any, NamedTuple
+from functools import cache, partial, wraps
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from infometric.core.attributes import set_context_variable, set_temporarily
 from infometric.core.errors import ModelError
+
+Step = TypeVar("Step", bound=Callable[..., Any])
 
 COMPILED_CHILD = "_orig_mod"  # the name under which torch.compile's wrapper holds the model
 _REQUIRED: Any = object()
@@ -171,7 +173,8 @@ def foreach_mul(tensors: list[Tensor], factors: list[float]) -> list[Tensor]:
 
 def foreach_copy_(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Copy each source to its target, with launches shared as in `foreach_add_`."""
-    torch._foreach_copy_(targets, sources)
+    if targets:
+        torch._foreach_copy_(targets, sources)
 
 
 def foreach_lerp_(targets: list[Tensor], ends: list[Tensor], weight: float) -> None:
@@ -192,6 +195,29 @@ class NoticesGradScaler:
         # Lightning could then no longer clip gradients, nor accelerate report a skipped step.
         self.before_scaled_step()
         return False
+
+
+def hooked_on_demand(step: Step) -> Step:
+    """Spare an optimizer's ``step`` torch's wrapper, unless a hook or a profiler is there to use it.
+
+    The wrapper's record for the profiler takes a twentieth of a small network's training step.
+    """
+    hooked = torch.optim.Optimizer.profile_hook_step(step)
+
+    @wraps(step)
+    def call(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        module = sys.modules[torch.optim.Optimizer.__module__]
+        is_watched = (
+            getattr(optimizer, "_optimizer_step_pre_hooks", True)
+            or getattr(optimizer, "_optimizer_step_post_hooks", True)
+            or getattr(module, "_global_optimizer_pre_hooks", True)
+            or getattr(module, "_global_optimizer_post_hooks", True)
+            or getattr(torch.autograd.profiler, "_is_profiler_enabled", True)
+        )
+        return (hooked if is_watched else step)(optimizer, *args, **kwargs)
+
+    vars(call)["hooked"] = True  # or torch would wrap it again
+    return cast(Step, call)
 
 
 def is_fused_weight_norm(func: object) -> bool:

@@ -6,7 +6,7 @@ finds the positions that count. A *position* is one prediction within an example
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -167,14 +167,18 @@ class ModelRunner:
             # From here on it is an optimizer that sets the weights, and a model may clamp its trial steps.
             self._weights_validated |= bool(selected) and self._batches_run > 0
 
-    @contextmanager
-    def autocast_only_in_forward(self) -> Iterator[None]:
+    def autocast_only_in_forward(self) -> AbstractContextManager[None]:
         """Apply the caller's autocast to the model's forward passes only, and not to the package's sums."""
         device_type = self._input_device.type
+        if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+            return self._postponing_autocast(device_type)
+        return nullcontext()
+
+    @contextmanager
+    def _postponing_autocast(self, device_type: str) -> Iterator[None]:
         with ExitStack() as stack:
-            if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
-                set_temporarily(stack, self, "_autocast_dtype", torch.get_autocast_dtype(device_type))
-                stack.enter_context(torch.autocast(device_type, enabled=False))
+            set_temporarily(stack, self, "_autocast_dtype", torch.get_autocast_dtype(device_type))
+            stack.enter_context(torch.autocast(device_type, enabled=False))
             yield
 
     def _evaluate(self, batch: Any, label_checks: LabelChecks, weights: BatchValue | None) -> Output:

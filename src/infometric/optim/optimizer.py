@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from infometric.core.compat import NoticesGradScaler
+from infometric.core.compat import NoticesGradScaler, hooked_on_demand
 from infometric.core.errors import ArgumentError, check_choice, check_count
 from infometric.engine.engine import Engine
 from infometric.estimators.probe import Exact, Probe
@@ -172,6 +172,7 @@ class NaturalGradient(NoticesGradScaler, torch.optim.Optimizer):
         """
         self._observations.add(batch)
 
+    @hooked_on_demand
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step, along the natural gradient of the parameters' ``grad``.
 

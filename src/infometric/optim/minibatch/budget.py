@@ -7,7 +7,7 @@ times on a CPU. They need only be right to within a factor of two.
 import math
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from infometric.engine.linear_maps import LinearMap
 from infometric.optim.minibatch.sampling import Rows, Sample
@@ -27,10 +27,33 @@ _FOR_SAMPLES = 0.7  # of the budget; checks get the rest
 
 _MAX_UPDATE = 6  # one update of all factors, in training passes
 _WIDTHS = (2048, 1024, 512, 320, 200, 136, 100, 68, 34, 17)  # usual widths, with room for a bias
-_VERY_WIDE = 600  # features of the data, which get all eigenvectors or one; a few more do worse
+_VERY_WIDE = 600  # features of the data, which make a wide layer unless all eigenvectors are affordable
+_LEADING = 32  # directions of a wide layer's inputs
 
-#: For each map, how many eigenvectors its output factor and its input factor keep.
-Ranks = dict[LinearMap, tuple[int, int]]
+
+class Plan(NamedTuple):
+    """How much of a map's metric is kept.
+
+    Attributes:
+        output_rank: How many eigenvectors the output factor keeps.
+        input_rank: The same for the input factor.
+        leading: The number of directions that stand for the inputs of a wide layer; 0 for other layers.
+    """
+
+    output_rank: int
+    input_rank: int
+    leading: int = 0
+
+    def columns(self, layer: LinearMap) -> int:
+        """The number of features of the input factor."""
+        return self.leading + layer.has_bias if self.leading else layer.inputs
+
+    def sides(self, layer: LinearMap) -> tuple[tuple[int, int], ...]:
+        """The number of features and the rank of each factor."""
+        return (layer.outputs, self.output_rank), (self.columns(layer), self.input_rank)
+
+
+Plans = dict[LinearMap, Plan]
 
 
 @dataclass
@@ -83,7 +106,7 @@ class Budget:
         accounts = Account(**state["samples"]), Account(**state["checks"])
         return cls(*accounts, state["training"], state["stepping"])
 
-    def set_prices(self, sample: Sample, ranks: Ranks, parameters: int) -> None:
+    def set_prices(self, sample: Sample, plans: Plans, parameters: int) -> None:
         """Price everything for batches like that of the ``sample``."""
         arithmetic = _arithmetic(sample)
         self.training = _training_cost(sample)
@@ -92,8 +115,8 @@ class Budget:
         self.samples.price = (100 + 2.5 * sample.operations) * _CALL + arithmetic
         self.samples.price += sample.reruns * self.training
         for layer, rows in sample.rows.items():
-            self.stepping += _rotation_cost(layer, ranks[layer])
-            self.samples.price += _update_cost(rows, ranks[layer])
+            self.stepping += _rotation_cost(layer, plans[layer])
+            self.samples.price += _update_cost(layer, rows, plans[layer])
 
     def earn(self, batches: float) -> None:
         """Pay in the share of a step on so many batches."""
@@ -104,37 +127,47 @@ class Budget:
         self.checks.earn((1 - _FOR_SAMPLES) * income)
 
 
-def choose_ranks(sample: Sample, parameters: int, heads: Container[LinearMap] = ()) -> Ranks:
+def choose_plans(sample: Sample, parameters: int, heads: Container[LinearMap] = ()) -> Plans:
     """The richest factors that fit the budget. What the smaller maps leave of theirs goes to the larger."""
     training = _training_cost(sample)
     left = _TOTAL_SHARE * training - _elementwise_cost(sample, parameters)
     for_rotations = min(max(left, 2 * _MIN_SHARE * training), _ROTATION_SHARE * training)
     for_updates = _MAX_UPDATE * training
 
-    ranks: Ranks = {}
+    plans: Plans = {}
     for layer in sorted(sample.maps, key=lambda layer: (layer.outputs * layer.inputs, layer.names)):
-        waiting = len(sample.maps) - len(ranks)
+        waiting = len(sample.maps) - len(plans)
         # A head's rows may have different units, which a rotation would mix.
-        for pair in _candidates(
+        candidates = _candidates(
             layer, rotates_outputs=layer not in heads, reads_data=layer in sample.first_maps
-        ):
-            rotation = _rotation_cost(layer, pair)
-            update = _update_cost(sample.rows[layer], pair)
-            if rotation <= for_rotations / waiting and update <= for_updates / waiting:
-                break
-        ranks[layer] = pair
+        )
+        costs = {
+            plan: (_rotation_cost(layer, plan), _update_cost(layer, sample.rows[layer], plan))
+            for plan in candidates
+        }
+        affordable = (
+            plan
+            for plan, (rotation, update) in costs.items()
+            if rotation <= for_rotations / waiting and update <= for_updates / waiting
+        )
+        # On a narrow side, all eigenvectors cost less than a few.
+        plans[layer] = next(affordable, min(costs, key=costs.__getitem__))
+        rotation, update = costs[plans[layer]]
         for_rotations -= rotation
         for_updates -= update
-    return ranks
+    return plans
 
 
-def _candidates(layer: LinearMap, rotates_outputs: bool, reads_data: bool) -> Iterator[tuple[int, int]]:
-    """A map's possible ranks, from rich to poor. The output side gives way first, as it matters less."""
+def _candidates(layer: LinearMap, rotates_outputs: bool, reads_data: bool) -> Iterator[Plan]:
+    """A map's possible plans, from rich to poor. The output side gives way first, as it matters less."""
     for widest in _WIDTHS:
         is_wide = reads_data and layer.inputs > max(widest, _VERY_WIDE)
-        input_rank = 1 if is_wide else _rank(layer.inputs, widest)
         for widest_output in (widest, widest // 2, widest // 4, 0) if rotates_outputs else (0,):
-            yield _rank(layer.outputs, widest_output), input_rank
+            output_rank = _rank(layer.outputs, widest_output)
+            if is_wide:
+                yield Plan(output_rank, 0, _LEADING)  # those directions are about its eigenvectors
+            else:
+                yield Plan(output_rank, _rank(layer.inputs, widest))
 
 
 def _rank(features: int, widest: int) -> int:
@@ -162,24 +195,24 @@ def _elementwise_cost(sample: Sample, parameters: int) -> float:
     return (3 + len(sample.maps) / 5) * _CALL + _PARAMETER * parameters
 
 
-def _rotation_cost(layer: LinearMap, ranks: tuple[int, int]) -> float:
+def _rotation_cost(layer: LinearMap, plan: Plan) -> float:
     """The cost of rotating a map's gradient into its basis and back."""
     per_element = calls = 0
-    for features, rank in zip((layer.outputs, layer.inputs), ranks, strict=True):
+    for features, rank in plan.sides(layer):
         if rank == features:
             per_element += features
             calls += 2
         elif rank:
             per_element += 2 * (rank + _ELEMENT)
-            calls += 6
-    return 2 * layer.outputs * layer.inputs * per_element + calls * _PRODUCT_CALL
+            calls += 9
+    return 2 * layer.outputs * plan.columns(layer) * per_element + calls * _PRODUCT_CALL
 
 
-def _update_cost(rows: Rows, ranks: tuple[int, int]) -> float:
+def _update_cost(layer: LinearMap, rows: Rows, plan: Plan) -> float:
     """The cost of adding rows to a map's factors, and of their new eigenvectors."""
     total = 0.0
-    for side, rank in zip(rows, ranks, strict=True):
-        count, features = side.shape
+    count = len(rows.inputs)
+    for features, rank in plan.sides(layer):
         if rank == features:
             total += (4 + features / 8) * _CALL + count * features**2 + _EIGH * features**3
         elif rank:

@@ -8,168 +8,148 @@ The gradient's spread is about proportional to ``sqrt(f)``. So where the metric 
 gradient. Where it is small, or out of date, a coordinate moves by at most about its *reach*, which is about
 the size of a weight. No factor on the loss or on the metric changes the direction.
 
-One flat buffer holds first the gradient and then the direction. Layers and parameters are views of it.
+One flat buffer holds first the gradient and then the direction. Layers (``layer.py``) and parameters are
+views of it, but for the weights of wide layers (``wide_layer.py``).
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from infometric.core.compat import foreach_add_, foreach_copy_
 from infometric.core.layout import Layout
 from infometric.engine.linear_maps import LinearMap
 from infometric.metric.blocks import Block, DiagonalBlock
-from infometric.metric.kronecker import KroneckerBlock
-from infometric.optim.minibatch.budget import Ranks
-from infometric.optim.minibatch.factors import new_factor
-from infometric.optim.minibatch.heads import as_matrix
-from infometric.optim.minibatch.sampling import Rows
+from infometric.optim.minibatch import schedule
+from infometric.optim.minibatch.budget import Plan, Plans
+from infometric.optim.minibatch.gradient_norms import Verdict
+from infometric.optim.minibatch.layer import Layer, floor_under
+from infometric.optim.minibatch.wide_layer import WideLayer
 
 _VECTOR_REACH = 1 / 8  # of norms' gains, and other parameters whose size is about 1
 _TABLE_REACH = 1.5  # a table's row has a gradient in few steps, and so takes longer ones
 _TYPICAL = 30.0  # where the metric begins to limit a step, in its mean eigenvalue
-_WEIGHT_REACH = 0.75  # times the size of a layer's weights, once they have grown
-_MAX_WEIGHT_REACH = 2.0  # times the layer's first reach
-_FLOOR = 1e-3  # under a coordinate's mean square, as a share of its layer's mean
-_LEAST_FLOOR = 1e-30
-
-_Rotation = Callable[[Tensor, Tensor], Tensor]
-
-
-class Layer:
-    """A linear map's factors, and its part of the flat buffers as matrices ``(outputs, inputs)``.
-
-    Attributes:
-        units: The unit of each output, which multiplies its reach. It is 1 but for the last layers.
-    """
-
-    def __init__(self, linear: LinearMap, ranks: tuple[int, int], buffers: Tensor) -> None:
-        self.map = linear
-        self.units = buffers.new_ones(linear.outputs)
-        self.matrix, self._scratch, self.squares, self.scales = buffers.unflatten(
-            1, (linear.outputs, linear.inputs)
-        )
-        self.outputs = new_factor(buffers, linear.outputs, ranks[0])
-        self.inputs = new_factor(buffers, linear.inputs, ranks[1])
-        self._transposes = self.matrix.T, self._scratch.T
-
-    @property
-    def trace(self) -> Tensor:
-        """The trace of the layer's block of the metric."""
-        return self.outputs.values.sum() * self.inputs.values.sum()
-
-    def rotate(self) -> None:
-        """Bring `matrix` into the eigenbasis."""
-        self._transform(self.outputs.rotate, self.inputs.rotate)
-
-    def unrotate(self) -> None:
-        """The inverse of `rotate`."""
-        self._transform(self.outputs.unrotate, self.inputs.unrotate)
-
-    def update(self, rows: Rows, weight: float) -> None:
-        """Move the factors towards those of some rows, by ``weight``."""
-        self.outputs.update(rows.outputs, weight, self.squares.T)
-        self.inputs.update(rows.inputs, weight, self.squares)
-
-    def reach(self, weight: Tensor) -> Tensor:
-        """The reach of each output's coordinates: about the size of a weight, as it is first drawn."""
-        least = max(self.matrix.shape) ** -0.5
-        size = (as_matrix(weight, self.map).to(self.units) / self.units[:, None]).square().mean().sqrt()
-        return (_WEIGHT_REACH * size).clamp(least, _MAX_WEIGHT_REACH * least) * self.units
-
-    def _transform(self, columns: _Rotation, rows: _Rotation) -> None:
-        """Apply one rotation to the matrix's columns and one to its rows, with at most one copy."""
-        if columns(*self._transposes) is self._transposes[0]:
-            result = rows(self.matrix, self._scratch)
-        else:
-            result = rows(self._scratch, self.matrix)
-        if result is not self.matrix:
-            self.matrix.copy_(result)
 
 
 class Eigenbasis:
     """The flat buffers, with the layers' factors. A parameter outside the layers keeps its own coordinates.
 
     Attributes:
-        layers: The linear maps, which come first in the buffers.
-        flat: The gradient, and then the direction.
-        average: The long average of the directions.
-        views: Each parameter's part of `flat`, in its own shape.
+        plans: How much of each linear map's metric is kept.
+        layers: The linear maps.
     """
 
-    def __init__(self, parameters: Mapping[str, Tensor], layout: Layout, ranks: Ranks) -> None:
-        self.ranks = ranks
+    def __init__(self, parameters: Mapping[str, Tensor], layout: Layout, plans: Plans) -> None:
+        self.plans = plans
         self._parameters = parameters
-        self._layout = layout
-        factored = {name for linear in ranks for name in linear.names}
-        self._others = [name for name in parameters if name not in factored]
-        self._sizes = [linear.outputs * linear.inputs for linear in ranks]
-        self._sizes += [parameters[name].numel() for name in self._others]
+        self._has_one_device = len(set(layout.sum_devices.values())) == 1
+        factored = {name for linear in plans for name in linear.names}
+        others = [name for name in parameters if name not in factored]
+        sizes = [linear.outputs * plan.columns(linear) for linear, plan in plans.items()]
+        sizes += [parameters[name].numel() for name in others]
 
-        buffers = torch.zeros(6, layout.size, dtype=layout.dtype, device=layout.device)
-        self.flat, self._scratch, self._squares, self._scales, self._floors, self.average = buffers
-        parts = buffers[:4].split(self._sizes, 1)
-        self.layers = [Layer(*entry, part) for entry, part in zip(ranks.items(), parts, strict=False)]
-        self.views = self._views_of(self.flat)
+        buffers = torch.zeros(6, sum(sizes), dtype=layout.dtype, device=layout.device)
+        self._flat, self._scratch, self._squares, self._scales, self._floors, self._average = buffers
+        parts = iter(buffers.split(sizes, 1))
+        self.layers = [
+            (WideLayer if plan.leading else Layer)(linear, plan, next(parts))
+            for linear, plan in plans.items()
+        ]
+        self._wide = {layer.map.names[0]: layer for layer in self.layers if isinstance(layer, WideLayer)}
 
-        scales = self._views_of(self._scales)
-        for name in self._others:
-            scales[name].copy_(_reach_of(parameters[name]))
+        views = {name: view for layer in self.layers for name, view in _views_of(layer).items()}
+        self._other_floors = {}
+        for name, part in zip(others, parts, strict=True):
+            views[name], _, _, scales, self._other_floors[name], _ = part
+            scales.copy_(_reach_of(parameters[name]))
+        self._views = {
+            name: views[name].view(layout.shapes[name]) for name in views if name not in self._wide
+        }
+
+    def load(self, gradients: Mapping[str, Tensor]) -> None:
+        """Take a step's gradient, which is zero for the parameters that are not named."""
+        if self._wide or len(gradients) < len(self._views):
+            self._flat.zero_()
+        views, sources = self._pair(gradients)
+        foreach_copy_(views, [each.to_dense() if each.is_sparse else each for each in sources])
+        for name, layer in self._wide.items():
+            layer.load(gradients.get(name))
+
+    def add_to_gradient(self, terms: Mapping[str, Tensor], factor: float) -> None:
+        """Add a multiple of some tensors to the gradients of the parameters with their names."""
+        views, sources = self._pair(terms)
+        foreach_add_(views, self._beside(sources, views), factor)
+        for name in self._wide.keys() & terms.keys():
+            self._wide[name].add_to_gradient(terms[name], factor)
+
+    def subtract_from(self, parameters: Mapping[str, Tensor], length: float) -> None:
+        """Move some parameters along the direction."""
+        views, targets = self._pair(parameters)
+        foreach_add_(targets, self._beside(views, targets), -length)
+        for name in self._wide.keys() & parameters.keys():
+            self._wide[name].subtract_from(parameters[name], length)
 
     def set_scales(self) -> None:
         """Set each coordinate's limit from the eigenvalues and the reach."""
         if not self.layers:
             return
-        reaches = [layer.reach(self._parameters[layer.map.names[0]]) for layer in self.layers]
-        for layer, reach in zip(self.layers, reaches, strict=True):
-            torch.outer(layer.outputs.values.sqrt() * reach, layer.inputs.values.sqrt(), out=layer.scales)
-
-        scales = self._scales[: sum(self._sizes[: len(self.layers)])]
-        typical = scales.norm() * math.sqrt(_TYPICAL / len(scales))
-        scales.div_(typical.clamp_min(torch.finfo(scales.dtype).tiny)).add_(1).reciprocal_()
-        for layer, reach in zip(self.layers, reaches, strict=True):
-            layer.scales.mul_(reach[:, None]).mul_(layer.inputs.relative_reach())
+        reaches = {layer: layer.reach(self._parameters[layer.map.names[0]]) for layer in self.layers}
+        traces = [
+            layer.outputs.values.dot(reach.square()) * layer.input_values.sum()
+            for layer, reach in reaches.items()
+        ]
+        mean = torch.stack(traces).sum() / sum(layer.gradient.numel() for layer in self.layers)
+        typical = (_TYPICAL * mean).sqrt().clamp_min(torch.finfo(mean.dtype).tiny)
+        for layer, reach in reaches.items():
+            layer.set_scales(reach, typical)
 
     def set_floors(self) -> None:
-        """Set the floors from the gradient in `flat`, so that rounding noise is not taken for a gradient."""
-        for floors, gradient in zip(
-            self._floors.split(self._sizes), self.flat.split(self._sizes), strict=True
-        ):
-            floors.copy_(gradient.square().mean() * _FLOOR + _LEAST_FLOOR)
-        for layer, floors in zip(self.layers, self._floors.split(self._sizes), strict=False):
-            units = layer.units[:, None]  # a row's gradient is comparable only in its own unit
-            floor = (layer.matrix * units).square().mean() * _FLOOR
-            floors.view_as(layer.matrix).copy_(floor / units.square() + _LEAST_FLOOR)
+        """Set the floors from the gradient."""
+        for layer in self.layers:
+            layer.floors.copy_(layer.floor_under(layer.gradient))
+        for name, floors in self._other_floors.items():
+            floors.copy_(floor_under(self._views[name]))
 
     def norm(self) -> float:
-        """The norm of `flat`. This waits for an accelerator."""
-        return math.sqrt(self.flat.dot(self.flat).item())
+        """The gradient's norm. This waits for an accelerator."""
+        square = self._flat.dot(self._flat)
+        for layer in self._wide.values():
+            square += layer.gradient.flatten().dot(layer.gradient.flatten())
+        return math.sqrt(square.item())
 
-    def precondition(self, weight: float) -> None:
-        """Turn the gradient in `flat` into the direction. It has this ``weight`` in the mean squares."""
+    def precondition(self, step: int, verdict: Verdict, share: float) -> None:
+        """Turn the gradient into the direction, mixed with a ``share`` of the long average."""
+        for wide in self._wide.values():
+            wide.project(step, verdict.clipping)
         for layer in self.layers:
             layer.rotate()
-        self._squares.lerp_(self._floors, weight).addcmul_(self.flat, self.flat, value=weight)
-        self.flat.mul_(torch.rsqrt(self._squares, out=self._scratch)).mul_(self._scales)
+        flat = self._flat
+        self._squares.lerp_(self._floors, verdict.weight).addcmul_(flat, flat, value=verdict.weight)
+        flat.mul_(torch.rsqrt(self._squares, out=self._scratch)).mul_(self._scales)
         for layer in self.layers:
             layer.unrotate()
 
+        if verdict.is_surprising:
+            flat.mul_(verdict.clipping)
+        self._average.lerp_(flat, schedule.average_weight(step))
+        flat.lerp_(self._average, share)
+        for name, wide in self._wide.items():
+            wide.finish(step, share, self._parameters[name])
+
     def blocks(self) -> list[Block]:
         """The metric's blocks. It is not measured for the parameters outside the layers, which get zeros."""
-        blocks: list[Block] = []
-        for layer in self.layers:
-            factors = layer.outputs.to_dense()[None], layer.inputs.to_dense()[None]
-            blocks.append(KroneckerBlock(layer.map.names, layer.map.transposed, *factors))
-        return blocks + [DiagonalBlock((name,), torch.zeros_like(self.views[name])) for name in self._others]
+        zeros = [DiagonalBlock((name,), torch.zeros_like(self._views[name])) for name in self._other_floors]
+        return [*(layer.block() for layer in self.layers), *zeros]
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that lasts from one step to the next."""
         return {
-            "layers": [(*linear, *ranks) for linear, ranks in self.ranks.items()],
+            "plans": [(tuple(linear), tuple(plan)) for linear, plan in self.plans.items()],
             "buffers": [buffer.clone() for buffer in self._lasting_buffers],
-            "factors": [(layer.outputs.state_dict(), layer.inputs.state_dict()) for layer in self.layers],
+            "layers": [layer.state_dict() for layer in self.layers],
         }
 
     @classmethod
@@ -177,34 +157,34 @@ class Eigenbasis:
         cls, parameters: Mapping[str, Tensor], layout: Layout, state: dict[str, Any]
     ) -> "Eigenbasis":
         """Restore the result of `state_dict`."""
-        ranks = {
-            LinearMap(tuple(names), *shape): (output_rank, input_rank)
-            for names, *shape, output_rank, input_rank in state["layers"]
-        }
-        basis = cls(parameters, layout, ranks)
+        plans = {LinearMap(tuple(names), *shape): Plan(*plan) for (names, *shape), plan in state["plans"]}
+        basis = cls(parameters, layout, plans)
         for buffer, saved in zip(basis._lasting_buffers, state["buffers"], strict=True):
             buffer.copy_(saved)
-        for layer, (outputs, inputs) in zip(basis.layers, state["factors"], strict=True):
-            layer.outputs.load_state_dict(outputs)
-            layer.inputs.load_state_dict(inputs)
+        for layer, saved in zip(basis.layers, state["layers"], strict=True):
+            layer.load_state_dict(saved)
         return basis
 
     @property
     def _lasting_buffers(self) -> tuple[Tensor, ...]:
-        return self._squares, self._scales, self._floors, self.average, *(each.units for each in self.layers)
+        return self._squares, self._scales, self._floors, self._average
 
-    def _views_of(self, buffer: Tensor) -> dict[str, Tensor]:
-        shapes = self._layout.shapes
-        parts = iter(buffer.split(self._sizes))
-        views = {}
-        for linear in self.ranks:
-            weight = next(parts).view(linear.outputs, linear.inputs)
-            if linear.has_bias:
-                views[linear.names[1]] = weight[:, -1]
-                weight = weight[:, :-1]
-            views[linear.names[0]] = weight.T if linear.transposed else weight
-        views.update(zip(self._others, parts, strict=True))
-        return {name: view.view(shapes[name]) for name, view in views.items()}
+    def _pair(self, tensors: Mapping[str, Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """The views that some tensors are named for, and those tensors."""
+        names = [name for name in tensors if name in self._views]
+        return [self._views[name] for name in names], [tensors[name] for name in names]
+
+    def _beside(self, tensors: list[Tensor], others: list[Tensor]) -> list[Tensor]:
+        """Each tensor on the device of its counterpart."""
+        if self._has_one_device:
+            return tensors
+        return [tensor.to(other.device) for tensor, other in zip(tensors, others, strict=True)]
+
+
+def _views_of(layer: Layer) -> dict[str, Tensor]:
+    """The parts of a layer's matrix that are its weight and its bias."""
+    weight, *bias = layer.matrix.split(layer.matrix.shape[1] - layer.map.has_bias, 1)
+    return dict(zip(layer.map.names, [weight.T if layer.map.transposed else weight, *bias], strict=True))
 
 
 def _reach_of(parameter: Tensor) -> Tensor:

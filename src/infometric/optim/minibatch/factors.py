@@ -13,8 +13,6 @@ from torch import Tensor
 from infometric.core.numerics import to_float64
 
 _JITTER = 1e-6  # of the mean eigenvalue; without it, eigh may fail on a matrix with many zero rows
-_WIDE_REACH = 2.0  # of an input of the typical size
-_REACH_LIMITS = (0.3, 3.0)
 
 
 class Factor(ABC):
@@ -42,10 +40,6 @@ class Factor(ABC):
     @abstractmethod
     def unrotate(self, matrix: Tensor, spare: Tensor) -> Tensor:
         """The inverse of `rotate`."""
-
-    def relative_reach(self) -> Tensor | float:
-        """The factor on the reach of each direction of the basis, if the rows are a layer's inputs."""
-        return 1.0
 
     def to_dense(self) -> Tensor:
         """The factor as a matrix ``(n, n)``."""
@@ -85,7 +79,7 @@ class FullFactor(Factor):
 
     def update(self, rows: Tensor, weight: float, squares: Tensor) -> None:
         self.matrix.addmm_(rows.T, rows, beta=1 - weight, alpha=weight)
-        values, vectors = _eigh(self.matrix)
+        values, vectors = eigh(self.matrix)
         squares.copy_(squares @ (self.vectors.T @ vectors).square())
         self.values.copy_(values)
         self.vectors.copy_(vectors)
@@ -100,7 +94,7 @@ class FullFactor(Factor):
 class LowRankFactor(Factor):
     """A factor with r leading eigenvectors, which never forms a matrix ``(n, n)``.
 
-    The basis is the product ``Id - V W`` of r Householder reflections, with ``V (n, r)`` and ``W (r, n)``
+    The basis is the product ``Id - V^T W`` of r Householder reflections, with ``V`` and ``W`` both ``(r, n)``
     (Schreiber and Van Loan, 1989). Its first r columns are the eigenvectors, and the others stay near the
     standard basis. So a rotation takes 2r multiplications for each element, in place of n.
     """
@@ -108,7 +102,7 @@ class LowRankFactor(Factor):
     def __init__(self, like: Tensor, features: int, rank: int) -> None:
         super().__init__(like, features)
         self.vectors = like.new_zeros(features, rank)
-        self.reflectors = like.new_zeros(features, rank)  # V
+        self.reflectors = like.new_zeros(rank, features)  # V
         self.weights = like.new_zeros(rank, features)  # W
 
     def update(self, rows: Tensor, weight: float, squares: Tensor) -> None:
@@ -128,7 +122,7 @@ class LowRankFactor(Factor):
         return _reflect(matrix, self.reflectors, self.weights)
 
     def unrotate(self, matrix: Tensor, spare: Tensor) -> Tensor:
-        return _reflect(matrix, self.weights.T, self.reflectors.T)
+        return _reflect(matrix, self.weights, self.reflectors)
 
     def _leading_vectors(self, rows: Tensor, weight: float) -> Tensor:
         """The leading eigenvectors of the new average, within the span of the old ones and one iteration."""
@@ -141,7 +135,7 @@ class LowRankFactor(Factor):
         starts = torch.cat([self.vectors, rows[rank:][:rank].T], 1)
         span = torch.linalg.qr(rows.T @ (rows @ starts)).Q
         projected = rows @ span
-        _, rotation = _eigh(projected.T @ projected)
+        _, rotation = eigh(projected.T @ projected)
         vectors: Tensor = span @ rotation.flip(1)[:, :rank]
         return vectors
 
@@ -150,37 +144,8 @@ class LowRankFactor(Factor):
         reflectors.diagonal().fill_(1)
         gram = reflectors.T @ reflectors
         gram.diagonal().div_(2)
-        self.reflectors.copy_(reflectors)
+        self.reflectors.copy_(reflectors.T)
         self.weights.copy_(torch.linalg.solve_triangular(gram, reflectors.T, upper=True))
-
-
-class WideFactor(LowRankFactor):
-    """A factor with only its leading eigenvector, which is mostly the mean of the rows.
-
-    Among very many inputs, the faint ones are mostly noise, which a normalised step would learn as fast as
-    the signal. So an input's reach follows its size *when it is active*, which spares a rare word.
-
-    Attributes:
-        magnitudes: The running sum of each input's absolute values.
-        squares: That of its squares. The ratio of the two is its size, to which zeros add nothing.
-    """
-
-    def __init__(self, like: Tensor, features: int) -> None:
-        super().__init__(like, features, rank=1)
-        self.magnitudes = like.new_zeros(features)
-        self.squares = like.new_zeros(features)
-
-    def update(self, rows: Tensor, weight: float, squares: Tensor) -> None:
-        super().update(rows, weight, squares)
-        self.magnitudes.lerp_(rows.abs().sum(0), weight)
-        self.squares.lerp_(rows.square().sum(0), weight)
-
-    def relative_reach(self) -> Tensor:
-        typical = self.squares.sum() / self.magnitudes.sum()
-        sizes = (self.squares / self.magnitudes / typical).nan_to_num(1)
-        reach = (_WIDE_REACH * sizes).clamp(*_REACH_LIMITS)
-        reach[0].fill_(1)  # the eigenvector
-        return reach
 
 
 def new_factor(like: Tensor, features: int, rank: int) -> Factor:
@@ -189,19 +154,17 @@ def new_factor(like: Tensor, features: int, rank: int) -> Factor:
         return DiagonalFactor(like, features)
     if rank == features:
         return FullFactor(like, features)
-    if rank == 1:
-        return WideFactor(like, features)
     return LowRankFactor(like, features, rank)
 
 
 def _reflect(matrix: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """Multiply by ``Id - left @ right`` in place. Autocast leaves a product with ``out`` alone."""
-    # On a CPU, a product with few rows is several times as fast as one with few columns.
-    projected = torch.mm(left.T, matrix.T, out=matrix.new_empty(0))
+    """Multiply by ``Id - left^T right`` in place."""
+    # On a CPU, a product with a few contiguous rows is up to twenty times as fast as other forms.
+    projected = left @ matrix.T
     return matrix.addmm_(projected.T, right, alpha=-1)
 
 
-def _eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
+def eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """The ascending eigenvalues and the eigenvectors of a positive semidefinite matrix of any scale."""
     scale = matrix.diagonal().mean().clamp_min(torch.finfo(matrix.dtype).tiny)
     scaled = matrix / scale

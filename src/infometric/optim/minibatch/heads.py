@@ -69,6 +69,11 @@ def as_matrix(weight: Tensor, linear: LinearMap) -> Tensor:
     return weight.reshape(-1, linear.outputs).T if linear.transposed else weight.reshape(linear.outputs, -1)
 
 
+def as_weight(matrix: Tensor, linear: LinearMap, weight: Tensor) -> Tensor:
+    """The inverse of `as_matrix`, with the shape and the device of the ``weight``."""
+    return (matrix.T if linear.transposed else matrix).reshape_as(weight).to(weight.device)
+
+
 def matrix_of(tensors: Mapping[str, Tensor], linear: LinearMap) -> Tensor:
     """A map's parameters or gradients as ``(outputs, inputs)``, with any bias as the last column."""
     weight, *bias = (tensors[name].detach() for name in linear.names)
@@ -79,7 +84,7 @@ def set_matrix(parameters: Mapping[str, Tensor], linear: LinearMap, matrix: Tens
     """Copy a matrix like that of `matrix_of` into the parameters."""
     weight, *bias = (parameters[name] for name in linear.names)
     columns = matrix[:, : linear.inputs - linear.has_bias]
-    weight.copy_((columns.T if linear.transposed else columns).reshape_as(weight))
+    weight.copy_(as_weight(columns, linear, weight))
     if bias:
         bias[0].copy_(matrix[:, -1].view_as(bias[0]))
 

@@ -8,13 +8,13 @@ prior (``prior.py``).
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from infometric.core.compat import foreach_add_, foreach_copy_
 from infometric.core.errors import ArgumentError, NonFiniteError
 from infometric.core.provenance import Provenance
 from infometric.engine.engine import Engine
@@ -25,7 +25,7 @@ from infometric.model.batches import copy_to
 from infometric.optim.batches import Observations, ObservedBatches
 from infometric.optim.groups import DEFAULT_LR, NO_GRADIENT, UNCHANGED, Groups, GroupSettings
 from infometric.optim.minibatch import schedule
-from infometric.optim.minibatch.budget import Budget, choose_ranks
+from infometric.optim.minibatch.budget import Budget, choose_plans
 from infometric.optim.minibatch.checks import Checks, Limit, move_within_target
 from infometric.optim.minibatch.eigenbasis import Eigenbasis
 from infometric.optim.minibatch.gradient_norms import GradientNorms
@@ -94,7 +94,6 @@ class MinibatchMethod:
         self._geometry = geometry
         self._limit = Limit.of(self._family, is_energetic=geometry is not self._family)
         self._replicas = replicas
-        self._has_one_device = len(set(engine.layout.sum_devices.values())) == 1
         self._history = _History(seed)
         self._basis: Eigenbasis | None = None
         self.load_state_dict({})
@@ -124,50 +123,10 @@ class MinibatchMethod:
 
     def step(self, param_groups: Groups, observations: Observations) -> None:
         """Take a step. Only the last of the observed batches is run."""
-        batches = observations.batches
-        history = self._history
         groups = self._read_groups(param_groups)
-        if not any(group.settings.lr for group in groups):
-            return
-
-        moving = (name for group in groups if group.settings.lr for name in group.parameters)
-        if self._units.open(moving, batches):
-            if history.steps:  # what the steps have learnt is in the wrong units
-                self.load_state_dict({"units": self._units.state_dict()})
-            return
-
-        observed = ObservedBatches(self._engine, batches[-1:], tracks_parameters=False)
-        is_due = history.steps >= history.next_sample and (
-            history.is_growing or self._budget.samples.allows()
-        )
-        sample = self._take_sample(observed) if is_due else None
-
-        basis = self._basis
-        if basis is None:
-            if sample is None:
-                return  # no position has counted yet
-            ranks = choose_ranks(sample, self._engine.layout.size, self._units.heads)
-            basis = Eigenbasis(self._engine.parameters, self._engine.layout, ranks)
-        norm = self._load_gradient(basis, groups)
-        self._basis = basis
-
-        if sample is not None:
-            history.samples += 1
-            history.batches = self._replicas.mean(len(batches))
+        if any(group.settings.lr for group in groups):
             with self._engine.runner.autocast_only_in_forward():
-                self._learn_from(basis, sample)
-        history.steps += 1
-        history.seen += self._examples_per_step
-        self._budget.earn(history.batches)
-
-        if regularised := [group for group in groups if group.settings.decoupled_decay is None]:
-            self._regularise(basis, regularised, observations)
-        verdict = self._norms.add(norm, history.steps)
-        basis.precondition(verdict.weight)
-        if verdict.is_surprising:
-            basis.flat.mul_(verdict.clipping)
-        basis.average.lerp_(basis.flat, schedule.average_weight(history.steps))
-        self._move(basis, groups, observed, verdict.is_surprising)
+                self._step(groups, observations)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state, as tensors and plain values."""
@@ -199,6 +158,47 @@ class MinibatchMethod:
                 self._engine.parameters, self._engine.layout, state["basis"]
             )
 
+    def _step(self, groups: list[_Group], observations: Observations) -> None:
+        batches = observations.batches
+        history = self._history
+        moving = (name for group in groups if group.settings.lr for name in group.parameters)
+        if self._units.open(moving, batches):
+            if history.steps:  # what the steps have learnt is in the wrong units
+                self.load_state_dict({"units": self._units.state_dict()})
+            return
+
+        observed = ObservedBatches(self._engine, batches[-1:], tracks_parameters=False)
+        is_due = history.steps >= history.next_sample and (
+            history.is_growing or self._budget.samples.allows()
+        )
+        sample = self._take_sample(observed) if is_due else None
+
+        basis = self._basis
+        if basis is None:
+            if sample is None:
+                return  # no position has counted yet
+            plans = choose_plans(sample, self._engine.layout.size, self._units.heads)
+            basis = Eigenbasis(self._engine.parameters, self._engine.layout, plans)
+        norm = self._load_gradient(basis, groups)
+        self._basis = basis
+
+        if sample is not None:
+            history.samples += 1
+            history.batches = self._replicas.mean(len(batches))
+            self._learn_from(basis, sample)
+        history.steps += 1
+        history.seen += self._examples_per_step
+        self._budget.earn(history.batches)
+
+        if regularised := [group for group in groups if group.settings.decoupled_decay is None]:
+            self._regularise(basis, regularised, observations, sample)
+        verdict = self._norms.add(norm, history.steps)
+        newest, average = schedule.lengths(history.steps, groups[0].settings.momentum)
+        basis.precondition(history.steps, verdict, share=average / (newest + average))
+        self._move(
+            partial(self._apply, basis, groups, newest + average), groups, observed, verdict.is_surprising
+        )
+
     def _read_groups(self, param_groups: Groups) -> list[_Group]:
         groups = []
         for group in param_groups:
@@ -212,7 +212,7 @@ class MinibatchMethod:
     def _take_sample(self, observed: ObservedBatches) -> Sample | None:
         """Sample the metric, on each rank in turn. Returns None if no position of the batch counts."""
         history = self._history
-        known = None if self._basis is None else self._basis.ranks
+        known = None if self._basis is None else self._basis.plans
 
         def first_that_counts() -> Sample | None:
             key = (history.seed, history.samples)
@@ -226,18 +226,14 @@ class MinibatchMethod:
         return sample if self._replicas.size == 1 else copy_to(sample, self._engine.layout.device)
 
     def _load_gradient(self, basis: Eigenbasis, groups: list[_Group]) -> float:
-        """Copy the gradient, with that of weight decay, to the flat buffer. Returns its norm."""
-        if sum(len(group.parameters) for group in groups) < len(basis.views):
-            basis.flat.zero_()
+        """Give the basis the gradient, with that of weight decay. Returns its norm."""
+        gradients: dict[str, Any] = {
+            name: parameter.grad for group in groups for name, parameter in group.parameters.items()
+        }
+        basis.load(gradients)
         for group in groups:
-            if not group.parameters:
-                continue
-            views = [basis.views[name] for name in group.parameters]
-            parameters = list(group.parameters.values())
-            gradients: list[Any] = [parameter.grad for parameter in parameters]
-            foreach_copy_(views, [each.to_dense() if each.is_sparse else each for each in gradients])
             if group.settings.weight_decay:
-                foreach_add_(views, self._beside(parameters, views), group.settings.weight_decay)
+                basis.add_to_gradient(group.parameters, group.settings.weight_decay)
 
         norm = basis.norm()
         if not math.isfinite(norm):
@@ -255,7 +251,6 @@ class MinibatchMethod:
         unit, self._checks.unit = self._units.follow(basis.layers, sample, history.steps)
         basis.set_scales()
         basis.set_floors()
-        self._prior.learn_from(sample)
 
         history.is_growing = history.steps > 0 and unit > _GROWING * history.unit
         history.unit = unit
@@ -264,17 +259,21 @@ class MinibatchMethod:
         spacing = _GROWING_SPACING if history.is_growing else _SPACING * math.sqrt(history.steps + 1)
         history.next_sample = history.steps + int(spacing)
 
-        self._budget.set_prices(sample, basis.ranks, len(basis.flat))
+        self._budget.set_prices(sample, basis.plans, self._engine.layout.size)
         self._budget.samples.spend()
 
     @property
     def _examples_per_step(self) -> int:
         return round(self._history.batch_size * self._history.batches * self._replicas.size)
 
-    def _regularise(self, basis: Eigenbasis, groups: list[_Group], observations: Observations) -> None:
+    def _regularise(
+        self, basis: Eigenbasis, groups: list[_Group], observations: Observations, sample: Sample | None
+    ) -> None:
         """Add the prior's gradient to that of some groups. Ever more rarely, renew the prior first."""
         history = self._history
         self._prior.start()
+        if sample is not None:
+            self._prior.learn_from(sample)
         if history.steps >= history.next_renewal:
             # A batch that is not observed anew may stand in for ever new data.
             hashes = set() if observations.are_used else hash_examples(observations.batches[-1:])
@@ -286,10 +285,10 @@ class MinibatchMethod:
 
         if history.steps % _PRIOR_INTERVAL == 0:
             for group in groups:
-                self._prior.add_gradient(basis.views, group.parameters, _PRIOR_INTERVAL)
+                self._prior.add_gradient(basis.layers, group.parameters, _PRIOR_INTERVAL)
 
     def _move(
-        self, basis: Eigenbasis, groups: list[_Group], observed: ObservedBatches, is_surprising: bool
+        self, move: Callable[[], None], groups: list[_Group], observed: ObservedBatches, is_surprising: bool
     ) -> None:
         """Move the parameters, with a check if one is due."""
         step = self._history.steps
@@ -297,39 +296,25 @@ class MinibatchMethod:
         rate = max(group.settings.lr for group in groups) / DEFAULT_LR
         length = rate * schedule.warmup(step)
         if not checks.is_due(self._limit, step, length, is_surprising, self._budget.checks):
-            self._apply(basis, groups)
+            move()
             return
 
         target = checks.target(self._limit, step, rate)
         ratio_of = observed.divergence_ratio(self._family, target, per_example=False)
         parameters = [parameter for group in groups for parameter in group.parameters.values()]
-        move = partial(self._apply, basis, groups)
         ratio, runs = move_within_target(parameters, move, lambda: self._replicas.mean(ratio_of()))
         checks.record(step, length, ratio)
         self._budget.checks.spend((1 + runs) / 2)
 
-    def _apply(self, basis: Eigenbasis, groups: list[_Group]) -> None:
-        """Decay the parameters, and subtract the mixture of the direction and the long average."""
-        history = self._history
-        newest, average = schedule.lengths(history.steps, groups[0].settings.momentum)
-        basis.flat.lerp_(basis.average, average / (newest + average))
-
+    def _apply(self, basis: Eigenbasis, groups: list[_Group], scheduled: float) -> None:
+        """Decay the parameters, and subtract the direction. Its length is ``scheduled`` times the rate."""
         for group in groups:
-            length = group.settings.lr * self._checks.scale * (newest + average)
+            length = group.settings.lr * self._checks.scale * scheduled
             if (decay := group.settings.decoupled_decay) is not None:
                 shrink(group.matrices, length * decay)
             elif self._prior.decay:
                 shrink(group.matrices, length * self._prior.decay, towards=self._prior.centres)
-
-            parameters = list(group.parameters.values())
-            directions = [basis.views[name] for name in group.parameters]
-            foreach_add_(parameters, self._beside(directions, parameters), -length)
-
-    def _beside(self, tensors: list[Tensor], others: list[Tensor]) -> list[Tensor]:
-        """Each tensor on the device of its counterpart."""
-        if self._has_one_device:
-            return tensors
-        return [tensor.to(other.device) for tensor, other in zip(tensors, others, strict=True)]
+            basis.subtract_from(group.parameters, length)
 
     def __getstate__(self) -> dict[str, Any]:
         # Pickling would cut the views off from their buffers.

@@ -27,8 +27,8 @@ from infometric.core.transfer import to_host
 from infometric.geometry.factors import Geometry
 from infometric.geometry.families.base import Family
 from infometric.optim.minibatch import schedule
-from infometric.optim.minibatch.eigenbasis import Layer
 from infometric.optim.minibatch.heads import has_classes, has_fixed_std
+from infometric.optim.minibatch.layer import Layer
 from infometric.optim.minibatch.new_weights import is_new
 from infometric.optim.minibatch.sampling import Sample
 
@@ -114,7 +114,7 @@ class Prior:
     def update(self, layers: Sequence[Layer], data: DataSizes) -> None:
         """Take a step of MacKay's iteration, and set the decay. Each layer's matrix holds its gradient."""
         estimates = self._estimates
-        norms = [float(norm) for norm in to_host([layer.matrix.norm() for layer in layers])]
+        norms = [float(norm) for norm in to_host([layer.gradient.norm() for layer in layers])]
         if trace := sum(map(float, to_host([layer.trace for layer in layers]))):
             variance = data.batch * sum(norm**2 for norm in norms) / trace
             estimates.variance = (variance + (estimates.variance or variance)) / 2
@@ -139,14 +139,13 @@ class Prior:
                 precision = estimates.precisions[name] = determined / length**2
                 estimates.penalties[name] = min(scale * precision, _MAX_PULL * norm / length)
 
-    def add_gradient(self, gradients: Mapping[str, Tensor], names: Collection[str], steps: int) -> None:
-        """Add the prior's gradient for so many ``steps`` to those of the parameters with these ``names``."""
-        for name, penalty in self._estimates.penalties.items():
-            if name in names:
-                gradient = gradients[name]
-                gradient.add_(self._parameters[name].to(gradient.device), alpha=steps * penalty)
-                if self.centres:
-                    gradient.sub_(self.centres[name].to(gradient.device), alpha=steps * penalty)
+    def add_gradient(self, layers: Sequence[Layer], names: Collection[str], steps: int) -> None:
+        """Add the prior's gradient for so many ``steps`` to the layers whose weights have these ``names``."""
+        for layer in layers:
+            name = layer.map.names[0]
+            if name in names and (penalty := self._estimates.penalties.get(name)):
+                weight = self._parameters[name]
+                layer.add_prior(weight - self.centres[name] if self.centres else weight, steps * penalty)
 
     @property
     def decay(self) -> float:
@@ -174,8 +173,8 @@ class Prior:
         """A layer's number of well-determined directions, its weight's norm, and the range of its units."""
         name = layer.map.names[0]
         length = self._parameters[name].to(layer.matrix).norm()
-        precision = self._estimates.precisions.get(name) or layer.matrix.numel() / length**2
-        eigenvalues = layer.outputs.values.outer(layer.inputs.values)
+        precision = self._estimates.precisions.get(name) or layer.gradient.numel() / length**2
+        eigenvalues = layer.outputs.values.outer(layer.input_values)
         determined = eigenvalues.div_(eigenvalues + precision * noise_of_mean).sum()
         return torch.stack([determined, length, layer.units.max() / layer.units.min()])
 

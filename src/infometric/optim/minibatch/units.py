@@ -14,8 +14,8 @@ from torch import Tensor
 from infometric.engine.engine import Engine
 from infometric.engine.linear_maps import LinearMap
 from infometric.geometry.families.continuous import KnownStdGaussian
-from infometric.optim.minibatch.eigenbasis import Layer
 from infometric.optim.minibatch.heads import Role, has_classes, has_fixed_std, matrix_of
+from infometric.optim.minibatch.layer import Layer
 from infometric.optim.minibatch.opening import Opening, information_of
 from infometric.optim.minibatch.sampling import Sample
 from infometric.optim.replicas import Replicas
@@ -59,8 +59,7 @@ class Units:
         """
         if self._opening.is_over:
             return False
-        with self._engine.runner.autocast_only_in_forward():
-            return self._opening.step(self._engine, self._replicas, list(moving), batches)
+        return self._opening.step(self._engine, self._replicas, list(moving), batches)
 
     def follow(self, layers: Iterable[Layer], sample: Sample, step: int) -> tuple[float, float]:
         """Give the heads among some layers their units of today.

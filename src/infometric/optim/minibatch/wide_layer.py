@@ -1,0 +1,168 @@
+"""A layer that reads very many features of the data, and steps mainly in their leading directions.
+
+Most directions of such data hold little but noise, which a normalised step would learn as fast as the signal.
+So the layer is treated as a narrow one, which reads only the leading directions (``subspace.py``) and its
+bias. The *rest* has a shorter reach, the less of the data's variance it holds. It also moves only now and
+then, along the sum of its gradients, which spares most passes over the weight.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from infometric.engine.linear_maps import LinearMap
+from infometric.optim.minibatch import schedule
+from infometric.optim.minibatch.budget import Plan
+from infometric.optim.minibatch.heads import as_matrix, as_weight
+from infometric.optim.minibatch.layer import Layer
+from infometric.optim.minibatch.sampling import Rows
+from infometric.optim.minibatch.subspace import Subspace
+
+_LEADING_REACH = 0.13  # times the root of the number of inputs, and so about that of a narrow layer
+_REST_REACH = 0.9  # of an input of the typical size, if the rest holds all the variance
+_REST_LIMITS = (0.05, 1.35)
+_REST_PRIOR = 3.0  # times the layer's
+_REST_INTERVAL = 16  # steps
+_REST_WEIGHT = 0.3  # of one sum of gradients in the mean squares
+
+_FOLLOWED_ROWS = 64  # of a gradient
+_MAX_SPACING = 16  # steps between two gradients that are followed
+_FOLLOWS_PER_TURN = 4
+
+
+class WideLayer(Layer):
+    """A layer whose `matrix` holds only the leading coordinates and the bias.
+
+    Its weight has no place in the flat buffers. In a step, `load` takes the gradient, `project` fills the
+    `matrix`, `finish` follows the normalisation of that, and `subtract_from` moves the weight.
+    """
+
+    def __init__(self, linear: LinearMap, plan: Plan, buffers: Tensor) -> None:
+        super().__init__(linear, plan, buffers)
+        features = linear.inputs - linear.has_bias
+        self._subspace = Subspace(buffers, features, plan.leading)
+        self._leading = self.matrix[:, : plan.leading]
+
+        # For each feature: its mean square in the rest, its variance, its mean magnitude and its mean square.
+        self._moments = buffers.new_zeros(4, features)
+        self._input_reach = buffers.new_zeros(features)
+        self._output_reach = buffers.new_zeros(linear.outputs, 1)
+        self._sum, self._rest_squares, self._rest_average = buffers.new_zeros(3, linear.outputs, features)
+
+        self._gradient = self._zeros = buffers.new_zeros(()).expand_as(self._sum)
+        self._rest_direction: Tensor | None = None
+
+    @property
+    def gradient(self) -> Tensor:
+        """The weight's gradient. It may be the parameter's own ``grad``, and must not be changed."""
+        return self._gradient
+
+    @property
+    def input_values(self) -> Tensor:
+        return torch.cat([self.inputs.values, self._moments[0]])
+
+    def update(self, rows: Rows, weight: float) -> None:
+        inputs, ones = rows.inputs.tensor_split([len(self._input_reach)], 1)
+        if not self._subspace.vectors.any():
+            self._subspace.start(inputs)
+        super().update(Rows(rows.outputs, torch.cat([inputs @ self._subspace.vectors, ones], 1)), weight)
+
+        rest = self._subspace.remove_from(inputs.clone())
+        terms = rest.square(), (inputs - inputs.mean(0)).square(), inputs.abs(), inputs.square()
+        self._moments.lerp_(torch.stack([term.sum(0) for term in terms]), weight)
+
+    def set_scales(self, reach: Tensor, typical: Tensor) -> None:
+        super().set_scales(reach, typical)
+        self.scales[:, : self._subspace.rank].mul_(_LEADING_REACH * math.sqrt(self.map.inputs))
+
+        # A faint feature is mostly noise. Its size is that when it is active, which spares a rare word.
+        rest, variances, magnitudes, squares = self._moments
+        sizes = squares / magnitudes
+        sizes = (sizes / _mean(sizes, weights=rest)).nan_to_num(1)
+        share = _mean((rest / variances).clamp_max(1), weights=rest).nan_to_num(1)
+        self._input_reach.copy_((_REST_REACH * share**2 * sizes).clamp(*_REST_LIMITS))
+        self._output_reach.copy_(reach[:, None])
+
+    def load(self, gradient: Tensor | None) -> None:
+        """Take the weight's gradient, if it has one."""
+        self._gradient = self._zeros if gradient is None else self._as_matrix(gradient.to_dense())
+
+    def add_to_gradient(self, term: Tensor, factor: float) -> None:
+        """Add a multiple of a tensor with the weight's shape."""
+        self._gradient = self._gradient.add(self._as_matrix(term), alpha=factor)
+
+    def add_prior(self, offset: Tensor, penalty: float) -> None:
+        """A leading direction is spared, as far as its variance stands out from that of the rest."""
+        matrix = self._as_matrix(offset)
+        ratios = self._moments[0].mean() / self.inputs.values[: self._subspace.rank]
+        shares = ratios.nan_to_num(1).clamp_max(1).square()
+        self._leading.addcmul_(matrix @ self._subspace.vectors, shares, value=_REST_PRIOR * penalty)
+        self._sum.add_(matrix, alpha=_REST_PRIOR * penalty)
+
+    def project(self, step: int, clipping: float) -> None:
+        """Add the gradient's leading coordinates to `matrix`, and the gradient to the rest's sum."""
+        gradient, self._gradient = self._gradient, self._zeros
+        leading = gradient @ self._subspace.vectors
+        self._leading.add_(leading)
+        self._sum.add_(gradient, alpha=clipping)
+
+        count, remainder = divmod(step, _spacing(step))
+        if not remainder:
+            stride = math.ceil(len(gradient) / _FOLLOWED_ROWS)
+            some = slice(count % stride, None, stride)
+            self._subspace.follow(gradient[some], leading[some])
+
+    def finish(self, step: int, share: float, weight: Tensor) -> None:
+        """Now and then, find the rest's direction, with a ``share`` of its average, and turn the subspace."""
+        count, remainder = divmod(step, _REST_INTERVAL)
+        self._rest_direction = None if remainder else self._normalise_sum(count, share)
+        if step % (_FOLLOWS_PER_TURN * _spacing(step)) == 0:
+            carry = self._subspace.turn(self._as_matrix(weight))
+            for leading in (self._leading, self.average[:, : self._subspace.rank]):
+                leading.copy_(leading @ carry)
+
+    def subtract_from(self, weight: Tensor, length: float) -> None:
+        """Move the weight along the direction."""
+        directions = self._subspace.vectors.T
+        if weight.is_contiguous() and (weight.dtype, weight.device) == (directions.dtype, directions.device):
+            as_matrix(weight, self.map).addmm_(self._leading, directions, alpha=-length)
+        else:
+            weight.sub_(as_weight(self._leading @ directions, self.map, weight), alpha=length)
+        if self._rest_direction is not None:
+            weight.sub_(as_weight(self._rest_direction, self.map, weight), alpha=length)
+
+    def _normalise_sum(self, count: int, share: float) -> Tensor:
+        """Turn the sum into a direction that is as long as if each step had moved the rest, and clear it."""
+        floor = self.floor_under(self._sum)
+        rest = self._subspace.remove_from(self._sum)
+        weight = max(_REST_WEIGHT, 1 / count)
+        self._rest_squares.lerp_(floor, weight).addcmul_(rest, rest, value=weight)
+        direction: Tensor = self._rest_squares.rsqrt().mul_(rest).mul_(self._input_reach)
+        direction.mul_(self._output_reach * math.sqrt(_REST_INTERVAL))
+        self._sum.zero_()
+
+        self._rest_average.lerp_(direction, schedule.average_weight(count))
+        return direction.lerp_(self._rest_average, share)
+
+    @property
+    def _lasting_tensors(self) -> list[Tensor]:
+        subspace = self._subspace.vectors, self._subspace.sketch
+        rest = self._sum, self._rest_squares, self._rest_average
+        return [self.units, *subspace, self._moments, self._input_reach, self._output_reach, *rest]
+
+    def _input_factor(self) -> Tensor:
+        biases = int(self.map.has_bias)
+        basis: Tensor = torch.block_diag(self._subspace.vectors, self._sum.new_ones(biases, biases))
+        return basis @ self.inputs.to_dense() @ basis.T + pad(self._moments[0], (0, biases)).diag()
+
+
+def _spacing(step: int) -> int:
+    """The steps between two gradients that are followed: a power of two, near ``sqrt(step) / 3``."""
+    return min(1 << (math.isqrt(step) // 4).bit_length(), _MAX_SPACING)
+
+
+def _mean(values: Tensor, weights: Tensor) -> Tensor:
+    """A weighted mean, to which a feature that is always zero adds nothing."""
+    return weights.dot(values.nan_to_num(0)) / weights.sum()

@@ -1,0 +1,194 @@
+"""The default step on a layer that reads very many features."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy, mse_loss
+
+import infometric as im
+from infometric.optim import NaturalGradient
+from infometric.optim.minibatch.subspace import Subspace
+from tests.optim.steps import flat, step
+
+FEATURES = 675  # three channels of 15 x 15
+
+
+def planted(count, strength=4.0, rank=3):
+    """Noise of unit variance, and a few stronger directions. Returns the inputs and those directions."""
+    directions = torch.linalg.qr(torch.randn(FEATURES, rank)).Q
+    return torch.randn(count, FEATURES) + strength * torch.randn(count, rank) @ directions.T, directions
+
+
+def test_a_subspace_finds_the_leading_directions_through_gradients():
+    inputs, directions = planted(100 * 16)
+    subspace = Subspace(inputs, FEATURES, rank=8)
+    subspace.start(torch.randn(4, FEATURES))
+    for batch in inputs.split(16):
+        errors = torch.randn(16, 16) * torch.logspace(0, -1, 16)
+        gradient = 1e-6 * errors.T @ batch
+        subspace.follow(gradient, gradient @ subspace.vectors)
+        before = subspace.vectors.clone()
+        carry = subspace.turn(torch.zeros(16, FEATURES))
+
+    torch.testing.assert_close(subspace.vectors.T @ subspace.vectors, torch.eye(8))
+    assert torch.linalg.svdvals(directions.T @ subspace.vectors).min() > 0.8
+    assert carry.diagonal().min() > 0.5  # no direction has flipped or changed places
+    coordinates = torch.randn(8)
+    torch.testing.assert_close(coordinates @ carry, before @ coordinates @ subspace.vectors)
+
+
+def test_a_wide_layer_learns_the_signal_and_little_of_the_noise():
+    inputs, directions = planted(2000)
+    signal = inputs @ directions[:, :1] / 4
+    targets = signal + torch.randn_like(signal)
+    model = nn.Sequential(nn.Linear(FEATURES, 16), nn.Tanh(), nn.Linear(16, 1))
+    optimizer = NaturalGradient(model, "gaussian")
+    for rows in torch.randint(1000, (150, 32)):
+        step(optimizer, inputs[rows], lambda rows=rows: mse_loss(model(inputs[rows]), targets[rows]))
+
+    least_squares = inputs[1000:] @ torch.linalg.lstsq(inputs[:1000], targets[:1000]).solution
+    assert mse_loss(model(inputs[1000:]), signal[1000:]) < mse_loss(least_squares, signal[1000:]) / 4
+
+
+@pytest.mark.parametrize("loud", [0, 10])
+def test_what_lies_outside_the_leading_directions_is_learnt_too(loud):
+    scales = torch.ones(FEATURES)
+    scales[:loud] = 30
+    teacher, model = torch.randn(FEATURES, 1) / FEATURES**0.5, nn.Linear(FEATURES, 1)
+    optimizer = NaturalGradient(model, "gaussian")
+    for batch in torch.randn(300, 64, FEATURES):
+        step(optimizer, batch * scales, lambda batch=batch: mse_loss(model(batch * scales), batch @ teacher))
+    assert (model.weight * scales - teacher.T).square().sum() < 0.03
+
+
+def test_the_rest_of_a_faint_feature_moves_less_but_that_of_a_rare_one_does_not():
+    inputs = torch.randn(48, 64, FEATURES).sign()
+    inputs[..., :100] *= 0.25
+    inputs[..., 100:200] *= torch.rand(48, 64, 100) < 0.1
+    model = nn.Linear(FEATURES, 8)
+    optimizer = NaturalGradient(model, "categorical", lr=1e-3)
+    for batch in inputs:
+        before = model.weight.detach().clone()
+        step(optimizer, batch, lambda batch=batch: cross_entropy(model(batch), torch.randint(8, (64,))))
+    faint, rare, usual = (moves.std().item() for moves in (model.weight - before).tensor_split([100, 200], 1))
+    assert faint / usual == pytest.approx(0.25, rel=0.2)
+    assert rare / usual == pytest.approx(1, rel=0.2)
+
+
+def test_the_metric_has_the_fishers_trace_and_its_leading_directions():
+    inputs, directions = planted(64, strength=30)
+    model = nn.Linear(FEATURES, 1)
+    optimizer = NaturalGradient(model, "gaussian")
+    while optimizer.metric is None:  # the first steps move only the head
+        step(optimizer, inputs, lambda: mse_loss(model(inputs), inputs[:, :1]))
+
+    rows = torch.cat([inputs, torch.ones(64, 1)], 1)
+    fisher, metric = rows.T @ rows / 64, optimizer.metric.to_dense()
+    torch.testing.assert_close(metric.trace(), fisher.trace())
+    along = [(directions.T @ each[:-1, :-1] @ directions).diagonal() for each in (metric, fisher)]
+    torch.testing.assert_close(*along, rtol=0.01, atol=0)
+
+
+class Transposed(nn.Module):
+    def __init__(self, linear):
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(linear.weight.detach().T.contiguous()), linear.bias
+
+    def forward(self, inputs):
+        return torch.addmm(self.bias, inputs, self.weight)
+
+
+def channels_last(linear):
+    convolution = nn.Conv2d(3, 8, 15).double()
+    convolution.load_state_dict({"weight": linear.weight.view(8, 3, 15, 15), "bias": linear.bias})
+    convolution.to(memory_format=torch.channels_last)
+    return nn.Sequential(nn.Unflatten(1, (3, 15, 15)), convolution, nn.Flatten())
+
+
+INPUTS = torch.randn(5, 48, FEATURES, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+
+
+def classifier(form=lambda linear: linear, **options):
+    torch.manual_seed(0)
+    first, last = nn.Linear(FEATURES, 8).double(), nn.Linear(8, 3).double()
+    model = nn.Sequential(form(first), nn.Tanh(), last)
+    return model, NaturalGradient(model, "categorical", **options)
+
+
+def train(model, optimizer, steps=range(18), change=lambda loss: loss):
+    """The outputs after some steps, which by default include one of the rest."""
+    for number in steps:
+        batch = INPUTS[number % 5]
+        step(
+            optimizer, batch, lambda batch=batch: change(cross_entropy(model(batch), batch[:, :3].argmax(1)))
+        )
+    return model(INPUTS[0]).detach()
+
+
+@pytest.mark.parametrize("form", [Transposed, channels_last])
+def test_the_weights_layout_does_not_matter(form):
+    torch.testing.assert_close(train(*classifier(form)), train(*classifier()), rtol=0, atol=1e-4)
+
+
+def test_a_factor_on_the_loss_does_not_matter():
+    scaled = train(*classifier(), change=lambda loss: 1e-6 * loss)
+    torch.testing.assert_close(scaled, train(*classifier()), rtol=0, atol=1e-4)
+
+
+def test_weight_decay_is_a_penalty_in_the_loss_and_leaves_the_gradient_alone():
+    model, optimizer = classifier()
+
+    def penalised(loss):
+        return loss + 0.1 / 2 * sum(parameter.square().sum() for parameter in model.parameters())
+
+    expected = train(model, optimizer, change=penalised)
+    model, optimizer = classifier(weight_decay=0.1)
+    torch.testing.assert_close(train(model, optimizer), expected, rtol=0, atol=1e-4)
+
+    gradient = model[0].weight.grad.clone()
+    optimizer.step()
+    assert model[0].weight.grad.equal(gradient)
+
+
+def test_a_run_resumes_bit_for_bit_between_two_steps_of_the_rest():
+    model, optimizer = classifier()
+    train(model, optimizer, range(21))
+    with pytest.raises(im.NonFiniteError):
+        train(model, optimizer, [21], change=lambda loss: torch.inf * loss)
+    loaded = NaturalGradient(twin := copy.deepcopy(model), "categorical")
+    loaded.load_state_dict(optimizer.state_dict())
+    runs = [(twin, loaded), pickle.loads(pickle.dumps((model, optimizer))), (model, optimizer)]
+
+    expected = train(*classifier(), range(34))
+    assert all(train(*run, range(21, 34)).equal(expected) for run in runs)
+
+
+def test_a_weight_without_a_gradient_stays():
+    model, optimizer = classifier()
+    train(model, optimizer, range(14))
+    before = flat(model[0]), flat(model[2])
+    for batch in INPUTS:
+        optimizer.observe(batch)
+        optimizer.zero_grad()
+        cross_entropy(model(batch), batch[:, :3].argmax(1)).backward(inputs=list(model[2].parameters()))
+        optimizer.step()
+    assert flat(model[0]).equal(before[0])
+    assert not flat(model[2]).equal(before[1])
+
+
+def test_a_step_under_autocast_keeps_its_own_precision():
+    def weights(is_on):
+        model, optimizer = classifier()
+        model.float().forward = torch.autocast("cpu", enabled=False)(model.forward)
+        for batch in INPUTS.float().repeat(4, 1, 1):
+            optimizer.observe(batch)
+            optimizer.zero_grad()
+            cross_entropy(model(batch), batch[:, :3].argmax(1)).backward()
+            with torch.autocast("cpu", enabled=is_on):
+                optimizer.step()
+        return flat(model)
+
+    assert weights(True).equal(weights(False))

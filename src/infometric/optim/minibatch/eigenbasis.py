@@ -69,6 +69,11 @@ class Eigenbasis:
             name: views[name].view(layout.shapes[name]) for name in views if name not in self._wide
         }
 
+    @property
+    def moves_rest(self) -> bool:
+        """Whether this step also moves the rest of a wide layer, which makes it longer than the others."""
+        return any(layer.moves_rest for layer in self._wide.values())
+
     def load(self, gradients: Mapping[str, Tensor]) -> None:
         """Take a step's gradient, which is zero for the parameters that are not named."""
         if self._wide or len(gradients) < len(self._views):

@@ -8,7 +8,6 @@ prior (``prior.py``).
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -38,6 +37,7 @@ from infometric.optim.replicas import Replicas
 _FACTORS_WEIGHT = 0.5  # of one sample in the factors
 _SPACING = 8  # after step t, the next sample is due in this many times sqrt(t) steps
 _PRIOR_INTERVAL = 4  # steps; the prior's gradient is small, and not worth a pass in each
+_BOLD_STEPS = 200  # up to which each step that moves the rest of a wide layer is checked
 _GROWING = 1.2  # while a head's unit grows by this factor from sample to sample,
 _GROWING_SPACING = 5  # they come every so many steps
 
@@ -195,9 +195,7 @@ class MinibatchMethod:
         verdict = self._norms.add(norm, history.steps)
         newest, average = schedule.lengths(history.steps, groups[0].settings.momentum)
         basis.precondition(history.steps, verdict, share=average / (newest + average))
-        self._move(
-            partial(self._apply, basis, groups, newest + average), groups, observed, verdict.is_surprising
-        )
+        self._move(basis, groups, newest + average, observed, verdict.is_surprising)
 
     def _read_groups(self, param_groups: Groups) -> list[_Group]:
         groups = []
@@ -288,14 +286,21 @@ class MinibatchMethod:
                 self._prior.add_gradient(basis.layers, group.parameters, _PRIOR_INTERVAL)
 
     def _move(
-        self, move: Callable[[], None], groups: list[_Group], observed: ObservedBatches, is_surprising: bool
+        self,
+        basis: Eigenbasis,
+        groups: list[_Group],
+        scheduled: float,
+        observed: ObservedBatches,
+        is_surprising: bool,
     ) -> None:
         """Move the parameters, with a check if one is due."""
         step = self._history.steps
         checks = self._checks
+        move = partial(self._apply, basis, groups, scheduled)
         rate = max(group.settings.lr for group in groups) / DEFAULT_LR
         length = rate * schedule.warmup(step)
-        if not checks.is_due(self._limit, step, length, is_surprising, self._budget.checks):
+        is_bold = step <= _BOLD_STEPS and basis.moves_rest
+        if not (is_bold or checks.is_due(self._limit, step, length, is_surprising, self._budget.checks)):
             move()
             return
 
@@ -303,8 +308,9 @@ class MinibatchMethod:
         ratio_of = observed.divergence_ratio(self._family, target, per_example=False)
         parameters = [parameter for group in groups for parameter in group.parameters.values()]
         ratio, runs = move_within_target(parameters, move, lambda: self._replicas.mean(ratio_of()))
-        checks.record(step, length, ratio)
         self._budget.checks.spend((1 + runs) / 2)
+        if not basis.moves_rest:  # such a step says little about the others
+            checks.record(step, length, ratio)
 
     def _apply(self, basis: Eigenbasis, groups: list[_Group], scheduled: float) -> None:
         """Decay the parameters, and subtract the direction. Its length is ``scheduled`` times the rate."""

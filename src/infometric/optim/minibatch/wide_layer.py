@@ -24,12 +24,11 @@ _LEADING_REACH = 0.13  # times the root of the number of inputs, and so about th
 _REST_REACH = 0.9  # of an input of the typical size, if the rest holds all the variance
 _REST_LIMITS = (0.05, 1.35)
 _REST_PRIOR = 3.0  # times the layer's
-_REST_INTERVAL = 16  # steps
 _REST_WEIGHT = 0.3  # of one sum of gradients in the mean squares
 
 _FOLLOWED_ROWS = 64  # of a gradient
-_MAX_SPACING = 16  # steps between two gradients that are followed
-_FOLLOWS_PER_TURN = 4
+_FOLLOWS = 4  # gradients that are followed in a round
+_LONGEST_ROUND = 32  # steps
 
 
 class WideLayer(Layer):
@@ -58,6 +57,11 @@ class WideLayer(Layer):
     def gradient(self) -> Tensor:
         """The weight's gradient. It may be the parameter's own ``grad``, and must not be changed."""
         return self._gradient
+
+    @property
+    def moves_rest(self) -> bool:
+        """Whether this step moves the rest too."""
+        return self._rest_direction is not None
 
     @property
     def input_values(self) -> Tensor:
@@ -108,17 +112,17 @@ class WideLayer(Layer):
         self._leading.add_(leading)
         self._sum.add_(gradient, alpha=clipping)
 
-        count, remainder = divmod(step, _spacing(step))
+        count, remainder = divmod(step, _round_length(step) // _FOLLOWS)
         if not remainder:
             stride = math.ceil(len(gradient) / _FOLLOWED_ROWS)
             some = slice(count % stride, None, stride)
             self._subspace.follow(gradient[some], leading[some])
 
     def finish(self, step: int, share: float, weight: Tensor) -> None:
-        """Now and then, find the rest's direction, with a ``share`` of its average, and turn the subspace."""
-        count, remainder = divmod(step, _REST_INTERVAL)
-        self._rest_direction = None if remainder else self._normalise_sum(count, share)
-        if step % (_FOLLOWS_PER_TURN * _spacing(step)) == 0:
+        """At a round's end, find the rest's direction, with a ``share`` of its average, and turn."""
+        self._rest_direction = None
+        if step % _round_length(step) == 0:
+            self._rest_direction = self._normalise_sum(step, share)
             carry = self._subspace.turn(self._as_matrix(weight))
             for leading in (self._leading, self.average[:, : self._subspace.rank]):
                 leading.copy_(leading @ carry)
@@ -133,17 +137,18 @@ class WideLayer(Layer):
         if self._rest_direction is not None:
             weight.sub_(as_weight(self._rest_direction, self.map, weight), alpha=length)
 
-    def _normalise_sum(self, count: int, share: float) -> Tensor:
+    def _normalise_sum(self, step: int, share: float) -> Tensor:
         """Turn the sum into a direction that is as long as if each step had moved the rest, and clear it."""
+        length = _round_length(step)
         floor = self.floor_under(self._sum)
         rest = self._subspace.remove_from(self._sum)
-        weight = max(_REST_WEIGHT, 1 / count)
+        weight = max(_REST_WEIGHT, length / step)
         self._rest_squares.lerp_(floor, weight).addcmul_(rest, rest, value=weight)
         direction: Tensor = self._rest_squares.rsqrt().mul_(rest).mul_(self._input_reach)
-        direction.mul_(self._output_reach * math.sqrt(_REST_INTERVAL))
+        direction.mul_(self._output_reach * math.sqrt(length))
         self._sum.zero_()
 
-        self._rest_average.lerp_(direction, schedule.average_weight(count))
+        self._rest_average.lerp_(direction, schedule.average_weight(step // length))
         return direction.lerp_(self._rest_average, share)
 
     @property
@@ -158,9 +163,9 @@ class WideLayer(Layer):
         return basis @ self.inputs.to_dense() @ basis.T + pad(self._moments[0], (0, biases)).diag()
 
 
-def _spacing(step: int) -> int:
-    """The steps between two gradients that are followed: a power of two, near ``sqrt(step) / 3``."""
-    return min(1 << (math.isqrt(step) // 4).bit_length(), _MAX_SPACING)
+def _round_length(step: int) -> int:
+    """The steps between two moves of the rest: a power of two, which doubles at steps 16, 64 and 256."""
+    return min(_FOLLOWS << (math.isqrt(step) // 4).bit_length(), _LONGEST_ROUND)
 
 
 def _mean(values: Tensor, weights: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ import infometric as im
 from benchmarks.optimizer import (
     application_tasks,
     architecture_tasks,
+    fresh_tasks,
     practice_tasks,
     signal_tasks,
     tasks,
@@ -36,7 +37,15 @@ from benchmarks.optimizer.search import SCHEDULES, UNDECAYED, USUAL, Setting, se
 
 SECONDS, LOOKS, TURNS = 3.0, 10, 50
 TUNING_SEEDS = [100, 101]
-TASK_MODULES = [tasks, architecture_tasks, application_tasks, signal_tasks, practice_tasks, unseen_tasks]
+TASK_MODULES = [
+    tasks,
+    architecture_tasks,
+    application_tasks,
+    signal_tasks,
+    practice_tasks,
+    unseen_tasks,
+    fresh_tasks,
+]
 TASKS = {make.__name__: make for module in TASK_MODULES for make in module.TASKS}
 CACHE = Path(".cache/equal_time")
 

@@ -27,6 +27,7 @@ from benchmarks.optimizer import (
     architecture_tasks,
     fresh_tasks,
     practice_tasks,
+    reserve_tasks,
     signal_tasks,
     tasks,
     tuned,
@@ -45,6 +46,7 @@ TASK_MODULES = [
     practice_tasks,
     unseen_tasks,
     fresh_tasks,
+    reserve_tasks,
 ]
 TASKS = {make.__name__: make for module in TASK_MODULES for make in module.TASKS}
 CACHE = Path(".cache/equal_time")

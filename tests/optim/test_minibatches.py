@@ -164,6 +164,18 @@ def test_hooks_run_once_in_a_step(register):
     assert len(calls) == 1
 
 
+def test_hooks_run_once_in_the_step_of_a_subclass():
+    class Subclass(NaturalGradient):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    model, calls = Tagger(), []
+    optimizer = Subclass(model, "categorical")
+    optimizer.register_step_post_hook(lambda *_: calls.append(None))
+    tag(model, optimizer, [0])
+    assert len(calls) == 1
+
+
 def test_the_profiler_sees_a_step():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         tag(*tagger(), [0])

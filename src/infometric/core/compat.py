@@ -214,7 +214,9 @@ def hooked_on_demand(step: Step) -> Step:
             or getattr(module, "_global_optimizer_post_hooks", True)
             or getattr(torch.autograd.profiler, "_is_profiler_enabled", True)
         )
-        return (hooked if is_watched else step)(optimizer, *args, **kwargs)
+        # torch has wrapped a subclass's own step, and the hooks must run only once.
+        needs_wrapper = is_watched and inspect.unwrap(type(optimizer).step) is step
+        return (hooked if needs_wrapper else step)(optimizer, *args, **kwargs)
 
     vars(call)["hooked"] = True  # or torch would wrap it again
     return cast(Step, call)

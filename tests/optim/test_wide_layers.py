@@ -179,6 +179,34 @@ def test_a_weight_without_a_gradient_stays():
     assert not flat(model[2]).equal(before[1])
 
 
+def test_the_rest_of_a_weight_that_has_a_gradient_in_every_other_step_moves():
+    model, optimizer = classifier(decoupled_decay=0.0)
+    start = model[0].weight.detach().clone()
+    for number, batch in enumerate(INPUTS.repeat(2, 1, 1)):
+        optimizer.observe(batch)
+        optimizer.zero_grad()
+        trained = model[2] if number % 2 else model
+        cross_entropy(model(batch), batch[:, :3].argmax(1)).backward(inputs=list(trained.parameters()))
+        optimizer.step()
+        if number == 0:
+            leading = optimizer._minibatch._basis.layers[-1]._subspace.vectors.clone()
+    move = model[0].weight - start
+    assert (move - move @ leading @ leading.T).norm() > 0.5 * move.norm()
+
+
+def test_targets_in_very_large_units_do_not_overflow_the_rest():
+    model = nn.Linear(FEATURES, 1)
+    optimizer = NaturalGradient(model, "gaussian")
+    inputs, directions = planted(64)
+    targets = 1e9 * (inputs @ directions[:, :1] + 12)
+    while optimizer.metric is None:
+        step(optimizer, inputs, lambda: mse_loss(model(inputs), targets))
+    for _ in range(24):
+        step(optimizer, inputs, lambda: mse_loss(model(inputs), targets))
+    state = optimizer.state_dict()["state"][0]["natural"][0]["minibatch"]["basis"]
+    assert all(tensor.isfinite().all() for tensor in [*state["buffers"], *state["layers"][0]["tensors"]])
+
+
 def test_a_step_under_autocast_keeps_its_own_precision():
     def weights(is_on):
         model, optimizer = classifier()

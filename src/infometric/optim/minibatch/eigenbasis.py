@@ -128,7 +128,7 @@ class Eigenbasis:
     def precondition(self, step: int, verdict: Verdict, share: float) -> None:
         """Turn the gradient into the direction, mixed with a ``share`` of the long average."""
         for wide in self._wide.values():
-            wide.project(step, verdict.clipping)
+            wide.project(verdict.clipping)
         for layer in self.layers:
             layer.rotate()
         flat = self._flat
@@ -142,7 +142,7 @@ class Eigenbasis:
         self._average.lerp_(flat, schedule.average_weight(step))
         flat.lerp_(self._average, share)
         for name, wide in self._wide.items():
-            wide.finish(step, share, self._parameters[name])
+            wide.finish(share, self._parameters[name])
 
     def blocks(self) -> list[Block]:
         """The metric's blocks. It is not measured for the parameters outside the layers, which get zeros."""

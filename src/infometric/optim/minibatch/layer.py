@@ -87,7 +87,8 @@ class Layer:
 
     def floor_under(self, gradient: Tensor) -> Tensor:
         """The `floor_under` each row, whose gradient is comparable with the others only in its own unit."""
-        units = self.units[:, None]
+        # Large units would overflow the squares. A power of two takes them down without rounding.
+        units = self.units[:, None] / self.units.max().clamp_min(1).log2().floor().exp2()
         return (floor_under(gradient * units) / units.square()).clamp_min(_LEAST_FLOOR)
 
     def state_dict(self) -> dict[str, Any]:

@@ -7,6 +7,7 @@ then, along the sum of its gradients, which spares most passes over the weight.
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,6 +37,8 @@ class WideLayer(Layer):
 
     Its weight has no place in the flat buffers. In a step, `load` takes the gradient, `project` fills the
     `matrix`, `finish` follows the normalisation of that, and `subtract_from` moves the weight.
+
+    Rounds count only the steps in which the weight has a gradient, as it cannot move in the others.
     """
 
     def __init__(self, linear: LinearMap, plan: Plan, buffers: Tensor) -> None:
@@ -52,6 +55,8 @@ class WideLayer(Layer):
 
         self._gradient = self._zeros = buffers.new_zeros(()).expand_as(self._sum)
         self._rest_direction: Tensor | None = None
+        self._steps = 0
+        self._ends_round = False
 
     @property
     def gradient(self) -> Tensor:
@@ -61,7 +66,7 @@ class WideLayer(Layer):
     @property
     def moves_rest(self) -> bool:
         """Whether this step moves the rest too."""
-        return self._rest_direction is not None
+        return self._ends_round
 
     @property
     def input_values(self) -> Tensor:
@@ -105,24 +110,31 @@ class WideLayer(Layer):
         self._leading.addcmul_(matrix @ self._subspace.vectors, shares, value=_REST_PRIOR * penalty)
         self._sum.add_(matrix, alpha=_REST_PRIOR * penalty)
 
-    def project(self, step: int, clipping: float) -> None:
+    def project(self, clipping: float) -> None:
         """Add the gradient's leading coordinates to `matrix`, and the gradient to the rest's sum."""
         gradient, self._gradient = self._gradient, self._zeros
+        self._ends_round = False
+        if gradient is self._zeros:
+            return
+        self._steps += 1
+        length = _round_length(self._steps)
+        self._ends_round = self._steps % length == 0
+
         leading = gradient @ self._subspace.vectors
         self._leading.add_(leading)
         self._sum.add_(gradient, alpha=clipping)
 
-        count, remainder = divmod(step, _round_length(step) // _FOLLOWS)
+        count, remainder = divmod(self._steps, length // _FOLLOWS)
         if not remainder:
             stride = math.ceil(len(gradient) / _FOLLOWED_ROWS)
             some = slice(count % stride, None, stride)
             self._subspace.follow(gradient[some], leading[some])
 
-    def finish(self, step: int, share: float, weight: Tensor) -> None:
+    def finish(self, share: float, weight: Tensor) -> None:
         """At a round's end, find the rest's direction, with a ``share`` of its average, and turn."""
         self._rest_direction = None
-        if step % _round_length(step) == 0:
-            self._rest_direction = self._normalise_sum(step, share)
+        if self._ends_round:
+            self._rest_direction = self._normalise_sum(share)
             carry = self._subspace.turn(self._as_matrix(weight))
             for leading in (self._leading, self.average[:, : self._subspace.rank]):
                 leading.copy_(leading @ carry)
@@ -137,18 +149,25 @@ class WideLayer(Layer):
         if self._rest_direction is not None:
             weight.sub_(as_weight(self._rest_direction, self.map, weight), alpha=length)
 
-    def _normalise_sum(self, step: int, share: float) -> Tensor:
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"steps": self._steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._steps = state["steps"]
+
+    def _normalise_sum(self, share: float) -> Tensor:
         """Turn the sum into a direction that is as long as if each step had moved the rest, and clear it."""
-        length = _round_length(step)
+        length = _round_length(self._steps)
         floor = self.floor_under(self._sum)
         rest = self._subspace.remove_from(self._sum)
-        weight = max(_REST_WEIGHT, length / step)
+        weight = max(_REST_WEIGHT, length / self._steps)
         self._rest_squares.lerp_(floor, weight).addcmul_(rest, rest, value=weight)
         direction: Tensor = self._rest_squares.rsqrt().mul_(rest).mul_(self._input_reach)
         direction.mul_(self._output_reach * math.sqrt(length))
         self._sum.zero_()
 
-        self._rest_average.lerp_(direction, schedule.average_weight(step // length))
+        self._rest_average.lerp_(direction, schedule.average_weight(self._steps // length))
         return direction.lerp_(self._rest_average, share)
 
     @property

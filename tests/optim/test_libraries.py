@@ -266,7 +266,12 @@ def train_on_rank(rank, folder):
             optimizer.observe(part)
         optimizer.step()
     found["uneven"] = weights(model)
-    torch.save(found, folder / f"{rank}.pt")
+    torch.manual_seed(0)
+    wide = nn.Sequential(nn.Linear(700, 4), nn.Tanh(), nn.Linear(4, 3))
+    torch.manual_seed(rank)
+    wide_data = [(inputs, inputs[:, :3].argmax(1)) for inputs in torch.randn(20, 16, 700)]
+    wide_weights = train(nn.parallel.DistributedDataParallel(wide), natural(wide), wide_data)
+    torch.save((found, wide_weights), folder / f"{rank}.pt")
     dist.destroy_process_group()
 
 
@@ -280,7 +285,7 @@ def test_all_ranks_of_distributed_data_parallel_stay_in_step(tmp_path):
             rank.kill()
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
-    for vector in first.values():
+    for vector in first[0].values():
         nn.utils.vector_to_parameters(vector, (model := network()).parameters())
         assert has_learned(model)
 

@@ -64,6 +64,15 @@ def test_what_lies_outside_the_leading_directions_is_learnt_too(loud):
     assert (model.weight * scales - teacher.T).square().sum() < 0.03
 
 
+def test_two_outliers_do_not_stall_the_rest():
+    teacher, model = torch.randn(FEATURES, 4) / FEATURES**0.5, nn.Linear(FEATURES, 4)
+    optimizer = NaturalGradient(model, "gaussian")
+    for number, batch in enumerate(torch.randn(300, 64, FEATURES)):
+        targets = batch @ teacher + 1e6 * (number in (20, 30))
+        step(optimizer, batch, lambda batch=batch, targets=targets: mse_loss(model(batch), targets))
+    assert (model.weight - teacher.T).square().sum() / 4 < 0.015
+
+
 def test_the_rest_of_a_faint_feature_moves_less_but_that_of_a_rare_one_does_not():
     inputs = torch.randn(48, 64, FEATURES).sign()
     inputs[..., :100] *= 0.25

@@ -72,7 +72,7 @@ class Eigenbasis:
     @property
     def moves_rest(self) -> bool:
         """Whether this step also moves the rest of a wide layer, which makes it longer than the others."""
-        return any(layer.moves_rest for layer in self._wide.values())
+        return any(layer.ends_round for layer in self._wide.values())
 
     def load(self, gradients: Mapping[str, Tensor]) -> None:
         """Take a step's gradient, which is zero for the parameters that are not named."""

@@ -24,11 +24,12 @@ from infometric.optim.minibatch.subspace import Subspace
 _LEADING_REACH = 0.13  # times the root of the number of inputs, and so about that of a narrow layer
 _REST_REACH = 0.9  # of an input of the typical size, if the rest holds all the variance
 _REST_LIMITS = (0.05, 1.35)
-_REST_PRIOR = 3.0  # times the layer's
+_DENSE_PRIOR = 3.0  # is added to the prior's factor for a feature that is always active, and so always noisy
 _REST_WEIGHT = 0.3  # of one sum of gradients in the mean squares
+_STALE = 0.02  # the least share of those that a new sum may have, lest an outlier stall the rest
 
 _FOLLOWED_ROWS = 64  # of a gradient
-_FOLLOWS = 4  # gradients that are followed in a round
+_FOLLOWS = 4  # gradients that are followed in a round, which has at least that many steps
 _LONGEST_ROUND = 32  # steps
 
 
@@ -39,6 +40,9 @@ class WideLayer(Layer):
     `matrix`, `finish` follows the normalisation of that, and `subtract_from` moves the weight.
 
     Rounds count only the steps in which the weight has a gradient, as it cannot move in the others.
+
+    Attributes:
+        ends_round: Whether this step ends a round, and so moves the rest too.
     """
 
     def __init__(self, linear: LinearMap, plan: Plan, buffers: Tensor) -> None:
@@ -50,23 +54,19 @@ class WideLayer(Layer):
         # For each feature: its mean square in the rest, its variance, its mean magnitude and its mean square.
         self._moments = buffers.new_zeros(4, features)
         self._input_reach = buffers.new_zeros(features)
+        self._rest_prior, self._leading_prior = buffers.new_zeros(features), buffers.new_zeros(plan.leading)
         self._output_reach = buffers.new_zeros(linear.outputs, 1)
         self._sum, self._rest_squares, self._rest_average = buffers.new_zeros(3, linear.outputs, features)
 
         self._gradient = self._zeros = buffers.new_zeros(()).expand_as(self._sum)
         self._rest_direction: Tensor | None = None
         self._steps = 0
-        self._ends_round = False
+        self.ends_round = False
 
     @property
     def gradient(self) -> Tensor:
         """The weight's gradient. It may be the parameter's own ``grad``, and must not be changed."""
         return self._gradient
-
-    @property
-    def moves_rest(self) -> bool:
-        """Whether this step moves the rest too."""
-        return self._ends_round
 
     @property
     def input_values(self) -> Tensor:
@@ -79,7 +79,8 @@ class WideLayer(Layer):
         super().update(Rows(rows.outputs, torch.cat([inputs @ self._subspace.vectors, ones], 1)), weight)
 
         rest = self._subspace.remove_from(inputs.clone())
-        terms = rest.square(), (inputs - inputs.mean(0)).square(), inputs.abs(), inputs.square()
+        centred = inputs - inputs.mean(0)
+        terms = rest.square(), centred.square(), inputs.abs() / math.sqrt(len(inputs)), inputs.square()
         self._moments.lerp_(torch.stack([term.sum(0) for term in terms]), weight)
 
     def set_scales(self, reach: Tensor, typical: Tensor) -> None:
@@ -94,6 +95,12 @@ class WideLayer(Layer):
         self._input_reach.copy_((_REST_REACH * share**2 * sizes).clamp(*_REST_LIMITS))
         self._output_reach.copy_(reach[:, None])
 
+        # The prior spares a leading direction, as far as its variance stands out from that of the rest.
+        densities = (magnitudes.square() / squares).nan_to_num(0)
+        self._rest_prior.copy_(1 + _DENSE_PRIOR * densities)
+        ratios = (rest.mean() / self.inputs.values[: self._subspace.rank]).clamp_max(1).nan_to_num(1)
+        self._leading_prior.copy_(self._rest_prior.mean() * ratios.square())
+
     def load(self, gradient: Tensor | None) -> None:
         """Take the weight's gradient, if it has one."""
         self._gradient = self._zeros if gradient is None else self._as_matrix(gradient.to_dense())
@@ -103,22 +110,19 @@ class WideLayer(Layer):
         self._gradient = self._gradient.add(self._as_matrix(term), alpha=factor)
 
     def add_prior(self, offset: Tensor, penalty: float) -> None:
-        """A leading direction is spared, as far as its variance stands out from that of the rest."""
         matrix = self._as_matrix(offset)
-        ratios = self._moments[0].mean() / self.inputs.values[: self._subspace.rank]
-        shares = ratios.nan_to_num(1).clamp_max(1).square()
-        self._leading.addcmul_(matrix @ self._subspace.vectors, shares, value=_REST_PRIOR * penalty)
-        self._sum.add_(matrix, alpha=_REST_PRIOR * penalty)
+        self._leading.addcmul_(matrix @ self._subspace.vectors, self._leading_prior, value=penalty)
+        self._sum.addcmul_(matrix, self._rest_prior, value=penalty)
 
     def project(self, clipping: float) -> None:
         """Add the gradient's leading coordinates to `matrix`, and the gradient to the rest's sum."""
         gradient, self._gradient = self._gradient, self._zeros
-        self._ends_round = False
+        self.ends_round = False
         if gradient is self._zeros:
             return
         self._steps += 1
         length = _round_length(self._steps)
-        self._ends_round = self._steps % length == 0
+        self.ends_round = self._steps % length == 0
 
         leading = gradient @ self._subspace.vectors
         self._leading.add_(leading)
@@ -133,7 +137,7 @@ class WideLayer(Layer):
     def finish(self, share: float, weight: Tensor) -> None:
         """At a round's end, find the rest's direction, with a ``share`` of its average, and turn."""
         self._rest_direction = None
-        if self._ends_round:
+        if self.ends_round:
             self._rest_direction = self._normalise_sum(share)
             carry = self._subspace.turn(self._as_matrix(weight))
             for leading in (self._leading, self.average[:, : self._subspace.rank]):
@@ -162,19 +166,23 @@ class WideLayer(Layer):
         floor = self.floor_under(self._sum)
         rest = self._subspace.remove_from(self._sum)
         weight = max(_REST_WEIGHT, length / self._steps)
+        fall = rest.square().mean() / self._rest_squares.mean()
+        self._rest_squares.mul_((fall / _STALE).clamp_max(1).nan_to_num(1))
         self._rest_squares.lerp_(floor, weight).addcmul_(rest, rest, value=weight)
         direction: Tensor = self._rest_squares.rsqrt().mul_(rest).mul_(self._input_reach)
         direction.mul_(self._output_reach * math.sqrt(length))
         self._sum.zero_()
 
         self._rest_average.lerp_(direction, schedule.average_weight(self._steps // length))
-        return direction.lerp_(self._rest_average, share)
+        # Normalising has brought the leading directions back in, where a long step would do most harm.
+        return self._subspace.remove_from(direction.lerp_(self._rest_average, share))
 
     @property
     def _lasting_tensors(self) -> list[Tensor]:
         subspace = self._subspace.vectors, self._subspace.sketch
         rest = self._sum, self._rest_squares, self._rest_average
-        return [self.units, *subspace, self._moments, self._input_reach, self._output_reach, *rest]
+        factors = self._input_reach, self._output_reach, self._rest_prior, self._leading_prior
+        return [self.units, self._moments, *subspace, *factors, *rest]
 
     def _input_factor(self) -> Tensor:
         biases = int(self.map.has_bias)

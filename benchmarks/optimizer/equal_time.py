@@ -25,9 +25,9 @@ import infometric as im
 from benchmarks.optimizer import (
     application_tasks,
     architecture_tasks,
-    fresh_tasks,
+    mixed_tasks,
     practice_tasks,
-    reserve_tasks,
+    science_tasks,
     signal_tasks,
     tasks,
     tuned,
@@ -44,9 +44,9 @@ TASK_MODULES = [
     application_tasks,
     signal_tasks,
     practice_tasks,
+    science_tasks,
+    mixed_tasks,
     unseen_tasks,
-    fresh_tasks,
-    reserve_tasks,
 ]
 TASKS = {make.__name__: make for module in TASK_MODULES for make in module.TASKS}
 CACHE = Path(".cache/equal_time")

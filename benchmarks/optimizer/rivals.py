@@ -83,7 +83,9 @@ class Soap(torch.optim.Optimizer):
             rows = gradient.T if side else gradient
             factor.addmm_(rows, rows.T, beta=self.beta, alpha=1 - self.beta)
             if not self.steps:
-                state["bases"][side] = torch.linalg.eigh(factor.double()).eigenvectors.flip(1).to(factor)
+                # A shift keeps the eigenvectors. Without it, eigh may fail on a table's many zero rows.
+                shifted = factor.double() + 1e-6 * factor.trace() * torch.eye(len(factor))
+                state["bases"][side] = torch.linalg.eigh(shifted).eigenvectors.flip(1).to(factor)
             elif self.steps % self.interval == 0:  # a round of power iteration, largest eigenvalue first
                 images = factor @ state["bases"][side]
                 order = (images * state["bases"][side]).sum(0).argsort(descending=True)

@@ -1,177 +1,151 @@
 """Tasks that were written down before the optimizer's defaults were frozen, and first run after that."""
 
-from pathlib import Path
+import re
+from collections import Counter
+from importlib.resources import files
 
-import matplotlib
 import torch
-from fontTools.ttLib import TTFont
+from matplotlib import cbook, image
+from sklearn import datasets
 from torch import nn
 from torch.nn import functional
 
-from benchmarks.optimizer.tasks import MEAN, Task, generator, network, sequence_loss, squared_error
-
-FONTS = ["DejaVuSans", "DejaVuSerif-Italic", "STIXGeneral"]
+from benchmarks.optimizer.tasks import MEAN, Task, generator, network, sequence_loss, squared_error, standard
 
 
-def genotypes(count=20_000, variants=1800, waves=16):
-    """As in Locator, a deep MLP tells where an animal is from, by 1,800 genetic variants: a wide layer."""
+def cell_types(count=20_000, genes=2000, lineages=4, types=16, programs=24):
+    """An MLP with layer norm tells a cell's type, from the RNA counts of 2,000 genes: a wide layer."""
 
     def model():
-        trunk = network(variants, 96, 96, 96, activation=nn.ELU)()
-        return nn.Sequential(*trunk, nn.ELU(), nn.Dropout(0.25), *network(96, 96, 2, activation=nn.ELU)())
+        first = nn.Linear(genes, 96), nn.LayerNorm(96), nn.SiLU(), nn.Dropout(0.1)
+        return nn.Sequential(*first, nn.Linear(96, 96), nn.LayerNorm(96), nn.SiLU(), nn.Linear(96, types))
 
     random = generator()
-    places = 12**0.5 * (torch.rand(count, 2, generator=random) - 0.5)
-    angles = places @ torch.randn(2, waves, generator=random)
-    clines = torch.cat([angles.sin(), angles.cos()], 1) @ torch.randn(2 * waves, variants, generator=random)
-    frequencies = (0.05 * clines + torch.randn(variants, generator=random) - 1).sigmoid()
-    copies = sum(torch.bernoulli(frequencies, generator=random) for _ in range(2))
-    inputs = (copies - copies.mean(0)) / copies.std(0)
-    return Task(inputs, places, model, "gaussian", squared_error, options=MEAN, batch=64)
+    labels = torch.multinomial(1 / (torch.arange(types) + 3), count, replacement=True, generator=random)
+    centres = torch.randn(lineages, programs, generator=random).repeat(types // lineages, 1)
+    centres += 0.6 * torch.randn(types, programs, generator=random)
+    states = centres[labels] + torch.randn(count, programs, generator=random)
+    used = torch.rand(programs, genes, generator=random) < 0.1
+    loadings = 0.4 * used * torch.randn(programs, genes, generator=random)
+    shares = torch.addmm(torch.randn(genes, generator=random), states, loadings).softmax(1)
+    depths = 1500 * (0.5 * torch.randn(count, 1, generator=random)).exp()
+    counts = torch.poisson(shares.mul_(depths), generator=random)
+    inputs = counts.mul_(1500 / counts.sum(1, keepdim=True)).log1p_()
+    return Task(inputs, labels, model, "categorical", functional.cross_entropy, batch=64, most_held=4000)
 
 
-class SpikeDecoder(nn.Module):
-    def __init__(self, neurons=48, width=96):
+class WordModel(nn.Module):
+    def __init__(self, words=600, width=64):
         super().__init__()
-        self.rnn = nn.RNN(neurons, width, batch_first=True)
-        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 2))
+        self.words = nn.Embedding(words, width)
+        self.gru = nn.GRU(width, width, batch_first=True)
+        self.head = nn.Sequential(nn.Dropout(0.1), nn.Linear(width, words))
 
-    def forward(self, spikes):
-        states, _ = self.rnn(spikes)
+    def forward(self, tokens):
+        states, _ = self.gru(self.words(tokens))
         return self.head(states)
 
 
-def spikes(count=10_000, length=30, neurons=48):
-    """An Elman network decodes a hand's velocity from the spikes of neurons whose shared gain varies."""
-    random = generator()
-    times = torch.arange(length)
-    smoothing = (-((times - torch.arange(-10, length + 10)[:, None]) / 6).square()).exp()
-    pushes = torch.randn(count, 2, len(smoothing), generator=random)
-    velocities = (pushes @ functional.normalize(smoothing, dim=0)).mT
-    motion = torch.cat([velocities, velocities.norm(dim=2, keepdim=True)], 2)
-    drives = 0.5 * motion @ torch.randn(3, neurons, generator=random)
-    gains = (0.4 * torch.randn(count, 1, 1, generator=random)).exp()
-    counts = torch.poisson(gains * functional.softplus(drives - 1.5), generator=random)
-    return Task(
-        counts, velocities, SpikeDecoder, "gaussian", squared_error, options=MEAN, batch=32, most_held=1000
-    )
-
-
-class OutlineModel(nn.Module):
-    """Transformers' GPT-NeoX: rotary positions, and attention beside the MLP."""
-
-    def __init__(self, tokens=128, width=48):
-        from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
-
-        super().__init__()
-        sizes = {"vocab_size": tokens, "hidden_size": width, "intermediate_size": 2 * width}
-        self.model = GPTNeoXForCausalLM(GPTNeoXConfig(**sizes, num_hidden_layers=2, num_attention_heads=3))
-
-    def forward(self, tokens):
-        return self.model(tokens, use_cache=False).logits
-
-
-def glyph_points(font):
-    """The points of each outline in one of the fonts that Matplotlib ships."""
-    table = TTFont(Path(matplotlib.get_data_path(), "fonts", "ttf", f"{font}.ttf"))["glyf"]
-    glyphs = [table[name] for name in table.glyphOrder]
-    return [torch.tensor(list(glyph.coordinates)).float() for glyph in glyphs if glyph.numberOfContours > 0]
-
-
-def outlines(points=12, levels=64):
-    """A transformer predicts the next coordinate of a glyph's outline, on a grid of 64 x 64."""
-    pieces = []
-    for outline in (outline for font in FONTS for outline in glyph_points(font) if len(outline) >= points):
-        outline = outline - outline.amin(0)
-        cells = (outline / outline.max() * (levels - 1)).round().long()
-        tokens = (cells + torch.tensor([0, levels])).flatten()
-        pieces.append(tokens.unfold(0, 2 * points, 2 * points))
-    tokens = torch.cat(pieces).unique(dim=0)
+def next_word(words=600, length=13):
+    """A GRU predicts the next word of statsmodels' docstrings. Rare words count as one."""
+    sources = [file.read_text("utf-8") for file in sorted(files("statsmodels").rglob("*.py"))]
+    docstrings = [text for source in sources for text in source.split('"""')[1::2]]
+    lines = dict.fromkeys(line.strip() for text in docstrings for line in text.lower().splitlines())
+    text = re.findall(r"[a-z]+|[.,:]", " ".join(lines))
+    ranks = {word: rank for rank, (word, _) in enumerate(Counter(text).most_common(words - 1), 1)}
+    tokens = torch.tensor([ranks.get(word, 0) for word in text]).unfold(0, length, length)
     inputs, targets = tokens[:, :-1], tokens[:, 1:]
     return Task(
-        inputs, targets, OutlineModel, "categorical", sequence_loss, options=MEAN, batch=16, most_held=500
+        inputs, targets, WordModel, "categorical", sequence_loss, options=MEAN, batch=32, most_held=1000
     )
 
 
-class InvertedResidual(nn.Module):
-    """As in MobileNetV3: expansion, a depthwise convolution, squeeze and excitation, and projection."""
+class PatchForecaster(nn.Module):
+    """As in PatchTST: each series is scaled by itself, and cut into patches that are the tokens."""
 
-    def __init__(self, width):
+    def __init__(self, past=96, horizon=24, patch=8, width=40):
         super().__init__()
-        inner = 2 * width
-        expansion = nn.Conv1d(width, inner, 1, bias=False), nn.BatchNorm1d(inner), nn.Hardswish()
-        depthwise = nn.Conv1d(inner, inner, 5, padding=2, groups=inner), nn.Hardswish()
-        self.features = nn.Sequential(*expansion, *depthwise)
-        self.gate = network(inner, width // 2, inner)()
-        self.projection = nn.Sequential(nn.Conv1d(inner, width, 1, bias=False), nn.BatchNorm1d(width))
+        self.patch, self.embedding = patch, nn.Linear(patch, width)
+        self.places = nn.Parameter(0.02 * torch.randn(past // patch, width))
+        layers = [nn.TransformerEncoderLayer(width, 4, 2 * width, 0.0, batch_first=True) for _ in range(2)]
+        self.layers = nn.Sequential(*layers, nn.Flatten(), nn.Linear(past // patch * width, horizon))
 
-    def forward(self, states):
-        features = self.features(states)
-        return states + self.projection(features * self.gate(features.mean(2)).sigmoid()[..., None])
-
-
-def constellations():
-    """The symbols of eight modulations, each at unit power: PSK, amplitude keying and QAM."""
-    circles = [torch.polar(torch.ones(size), 2 * torch.pi * torch.arange(size) / size) for size in (2, 4, 8)]
-    lines = [torch.tensor(levels) + 0j for levels in ([0, 1], [1, 2, 3, 4], [-3, -1, 1, 3])]
-    axis = torch.linspace(-1, 1, 4)
-    grids = [torch.complex(axis, rows[:, None]).flatten() for rows in (torch.tensor([-1 / 3, 1 / 3]), axis)]
-    return [symbols / symbols.abs().square().mean().sqrt() for symbols in circles + lines + grids]
+    def forward(self, series):
+        mean, spread = series.mean(1, keepdim=True), series.std(1, keepdim=True)
+        patches = ((series - mean) / spread).unflatten(1, (-1, self.patch))
+        return mean + spread * self.layers(self.embedding(patches) + self.places)
 
 
-def modulations(each=3000, length=32, width=16):
-    """A MobileNet tells a radio signal's modulation, under an unknown phase, drift and level of noise."""
-
-    def model():
-        stem = nn.Conv1d(2, width, 4, stride=2, padding=1), nn.BatchNorm1d(width), nn.Hardswish()
-        head = nn.AdaptiveAvgPool1d(1), nn.Flatten(), *network(width, 64, 8, activation=nn.Hardswish)()
-        return nn.Sequential(*stem, InvertedResidual(width), InvertedResidual(width), *head)
-
+def traffic(count=30_000, past=96, horizon=24):
+    """A transformer forecasts a day of a road's hourly traffic, with two rush hours and quiet weekends."""
     random = generator()
-    sent = [kind[torch.randint(len(kind), (each, length), generator=random)] for kind in constellations()]
-    signals = torch.cat(sent).repeat_interleave(2, 1)
-    phase, drift, level = torch.rand(3, len(signals), 1, generator=random)
-    signals *= torch.exp(1j * (2 * torch.pi * phase + 0.01 * (drift - 0.5) * torch.arange(2 * length)))
-    signals += (0.1 + 0.4 * level) * torch.randn(signals.shape, dtype=signals.dtype, generator=random)
-    inputs = torch.stack([signals.real, signals.imag], 1)
-    labels = torch.arange(len(sent)).repeat_interleave(each)
-    return Task(inputs, labels, model, "categorical", functional.cross_entropy, batch=32, most_held=1000)
+    hours = torch.randint(168, (count, 1), generator=random) + torch.arange(past + horizon)
+
+    def peak(hour, width):
+        height, delay = torch.rand(2, count, 1, generator=random)
+        return (0.5 + height) * (-((hours % 24 - hour - 2 * delay) / width).square()).exp()
+
+    working = hours % 168 < 120
+    usual = 0.2 + 0.5 * peak(12, 6) + torch.where(working, peak(7, 1.5) + peak(16, 2), 0.4 * peak(13, 3))
+    drift, noise = torch.randn(2, *hours.shape, generator=random)
+    flows = usual * (0.02 * drift.cumsum(1) + 0.1 * noise).exp()
+    inputs, targets = ((flows - flows.mean()) / flows.std()).split([past, horizon], 1)
+    return Task(inputs, targets, PatchForecaster, "gaussian", squared_error, options=MEAN, batch=32)
 
 
-class DeepONet(nn.Module):
-    """The product of a network of the initial state and a network of the place."""
+class Upscaler(nn.Module):
+    """As in ESPCN: convolutions at the low resolution, then a pixel shuffle. It corrects a plain resize."""
 
-    def __init__(self, sensors=32, width=64):
+    def __init__(self, width=24):
         super().__init__()
-        self.sensors = sensors
-        self.branch = network(sensors, 2 * width, 2 * width, width, activation=nn.GELU)()
-        self.trunk = network(2, width, width, width, activation=nn.Tanh)()
+        first = nn.Conv2d(3, width, 5, padding=2), nn.PReLU(width)
+        second = nn.Conv2d(width, width, 3, padding=1), nn.PReLU(width)
+        self.layers = nn.Sequential(*first, *second, nn.Conv2d(width, 12, 3, padding=1), nn.PixelShuffle(2))
 
-    def forward(self, inputs):
-        initial, places = inputs.tensor_split([self.sensors], 1)
-        bases = self.trunk(torch.stack([places.sin(), places.cos()], 2))
-        return (bases * self.branch(initial)[:, None]).sum(2)
+    def forward(self, images):
+        return functional.interpolate(images, scale_factor=2) + self.layers(images)
 
 
-def burgers(count=20_000, cells=64, queries=8, viscosity=0.1):
-    """A DeepONet gives the solution of Burgers' equation on a circle, at time 1, from its initial state."""
+def upscaling(side=12):
+    """A convolutional network doubles the resolution of patches of three colour photographs."""
+    portrait = image.imread(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))
+    pictures = map(torch.tensor, [*datasets.load_sample_images().images, portrait])
+    tiles = [picture.unfold(0, side, side).unfold(1, side, side).flatten(0, 1) for picture in pictures]
+    patches = torch.cat(tiles).float()
+    sharp = (patches - patches.mean()) / patches.std()
+    blurred = functional.avg_pool2d(sharp, 2)
+    return Task(blurred, sharp, Upscaler, "gaussian", squared_error, options=MEAN, batch=32)
+
+
+class CrossRanker(nn.Module):
+    """As in DCN-V2: layers that multiply the features by a map of their state, then an MLP."""
+
+    def __init__(self, features=32):
+        super().__init__()
+        self.crosses = nn.ModuleList(nn.Linear(features, features) for _ in range(2))
+        self.head = network(features, 64, 32, 1)()
+
+    def forward(self, documents):
+        states = documents
+        for cross in self.crosses:
+            states = states + documents * cross(states)
+        return self.head(states)[..., 0]
+
+
+def ranking(count=50_000, documents=8, features=32, rules=60):
+    """A ranker tells which of eight search results is chosen. Relevance is a sum of rules with thresholds."""
     random = generator()
-    spacing = 2 * torch.pi / cells
-    modes = torch.arange(1, 7)[:, None]
-    angles = modes * spacing * torch.arange(cells)
-    initial = torch.randn(count, 12, generator=random) @ torch.cat(
-        [angles.sin() / modes, angles.cos() / modes]
-    )
-    initial = 0.6 * initial
-    state = initial
-    for _ in range(100):
-        left, right = state.roll(1, 1), state.roll(-1, 1)
-        advection = (right.square() - left.square()) / (4 * spacing)
-        state = state + 0.01 * (viscosity * (left - 2 * state + right) / spacing**2 - advection)
-    asked = torch.randint(cells, (count, queries), generator=random)
-    inputs = torch.cat([initial[:, ::2], spacing * asked], 1)
-    targets = state.gather(1, asked) / state.std()
-    return Task(inputs, targets, DeepONet, "gaussian", squared_error, options=MEAN, batch=64)
+    traits = torch.randn(count, documents, 12, generator=random)
+    traits += 0.7 * torch.randn(count, 1, 12, generator=random)  # what a query's results share
+    signals = traits @ torch.randn(12, features, generator=random) / 4
+    signals += 0.3 * torch.randn(signals.shape, generator=random)
+    relevance = torch.zeros(count, documents)
+    for pair in torch.randint(features, (rules, 2), generator=random):
+        thresholds, weight = (0.7 * torch.randn(3, generator=random)).split([2, 1])
+        relevance += 1.5 * weight * (signals[..., pair] > thresholds).all(2)
+    chosen = torch.multinomial(relevance.softmax(1), 1, generator=random)[:, 0]
+    inputs = standard(functional.softplus(2 * signals).flatten(0, 1).numpy()).view_as(signals)
+    return Task(inputs, chosen, CrossRanker, "categorical", functional.cross_entropy, most_held=5000)
 
 
-TASKS = [genotypes, spikes, outlines, modulations, burgers]
+TASKS = [cell_types, next_word, traffic, upscaling, ranking]

@@ -1,4 +1,4 @@
-"""Five test tasks, written without regard to any optimizer and kept unseen while the defaults were tuned."""
+"""Five tasks on molecules, rivers, code and images. They shaped the optimizer's step on a wide layer."""
 
 import inspect
 from pathlib import Path

@@ -64,6 +64,14 @@ def test_what_lies_outside_the_leading_directions_is_learnt_too(loud):
     assert (model.weight * scales - teacher.T).square().sum() < 0.03
 
 
+def test_every_output_of_a_wide_head_learns_large_targets():
+    teacher, model = torch.randn(FEATURES, 10) / FEATURES**0.5, nn.Linear(FEATURES, 10)
+    optimizer = NaturalGradient(model, "gaussian")
+    for batch in torch.randn(250, 32, FEATURES):
+        step(optimizer, batch, lambda batch=batch: mse_loss(model(batch), 1e4 * batch @ teacher))
+    assert (model.weight / 1e4 - teacher.T).square().sum(1).max() < 0.3
+
+
 def test_two_outliers_do_not_stall_the_rest():
     teacher, model = torch.randn(FEATURES, 4) / FEATURES**0.5, nn.Linear(FEATURES, 4)
     optimizer = NaturalGradient(model, "gaussian")

@@ -85,7 +85,8 @@ class _Response(NamedTuple):
     @property
     def is_noise(self) -> Tensor:
         """Whether the gradients show neither an offset nor anything to learn from the inputs."""
-        return (self.agreement < _AGREEING) & (self.least < _FAR) & (self.most < 2 * _FAR)
+        is_small = (self.least < _FAR) & (self.most < 2 * _FAR) & (self.gain < _FAR)
+        return (self.agreement < _AGREEING) & is_small
 
     @property
     def is_quiet(self) -> Tensor:
@@ -336,7 +337,8 @@ class Search:
 
     def _is_unfounded(self, reading: Reading, natural: Tensor) -> Tensor:
         """Whether the move was far longer than a log loss with a gradient of this size would call for."""
-        expected = natural.maximum(reading.spread).maximum(reading.size * natural.square())
+        residual = reading.size / reading.visibility * natural.square()
+        expected = natural.maximum(reading.spread).maximum(residual)
         return self.move.abs() > _GROWTH * expected
 
     def _is_near(self, response: _Response, natural: Tensor) -> Tensor:

@@ -79,7 +79,7 @@ class FullFactor(Factor):
 
     def update(self, rows: Tensor, weight: float, squares: Tensor) -> None:
         self.matrix.addmm_(rows.T, rows, beta=1 - weight, alpha=weight)
-        values, vectors = eigh(self.matrix)
+        values, vectors = _eigh(self.matrix)
         squares.copy_(squares @ (self.vectors.T @ vectors).square())
         self.values.copy_(values)
         self.vectors.copy_(vectors)
@@ -133,11 +133,7 @@ class LowRankFactor(Factor):
 
         # The old vectors, and as many of the new rows.
         starts = torch.cat([self.vectors, rows[rank:][:rank].T], 1)
-        span = torch.linalg.qr(rows.T @ (rows @ starts)).Q
-        projected = rows @ span
-        _, rotation = eigh(projected.T @ projected)
-        vectors: Tensor = span @ rotation.flip(1)[:, :rank]
-        return vectors
+        return leading_within(torch.linalg.qr(rows.T @ (rows @ starts)).Q, rows)[:, :rank]
 
     def _set_reflections(self) -> None:
         reflectors = torch.geqrf(self.vectors)[0].tril(-1)
@@ -157,6 +153,13 @@ def new_factor(like: Tensor, features: int, rank: int) -> Factor:
     return LowRankFactor(like, features, rank)
 
 
+def leading_within(span: Tensor, rows: Tensor) -> Tensor:
+    """The eigenvectors of ``rows^T rows`` within an orthonormal ``span``, by falling eigenvalue."""
+    projected = rows @ span
+    _, rotation = _eigh(projected.T @ projected)
+    return span @ rotation.flip(1)
+
+
 def _reflect(matrix: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """Multiply by ``Id - left^T right`` in place."""
     # On a CPU, a product with a few contiguous rows is up to twenty times as fast as other forms.
@@ -164,7 +167,7 @@ def _reflect(matrix: Tensor, left: Tensor, right: Tensor) -> Tensor:
     return matrix.addmm_(projected.T, right, alpha=-1)
 
 
-def eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
+def _eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """The ascending eigenvalues and the eigenvectors of a positive semidefinite matrix of any scale."""
     scale = matrix.diagonal().mean().clamp_min(torch.finfo(matrix.dtype).tiny)
     scaled = matrix / scale

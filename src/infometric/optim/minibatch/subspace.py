@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from infometric.core.random import keyed_generator
-from infometric.optim.minibatch.factors import eigh
+from infometric.optim.minibatch.factors import leading_within
 
 _WHITENING_RIDGE = 0.05  # of the mean eigenvalue
 _TURN = 0.1  # the share of the sketch that is forgotten in a turn
@@ -34,9 +34,7 @@ class Subspace:
         span = torch.empty_like(self.vectors).normal_(generator=keyed_generator(rows.device, 0))
         for _ in range(2):
             span = torch.linalg.qr(rows.T @ (rows @ span) + _TETHER * span).Q
-        projected = rows @ span
-        _, rotation = eigh(projected.T @ projected)
-        self.vectors.copy_(span @ rotation.flip(1))
+        self.vectors.copy_(leading_within(span, rows))
         self.sketch.copy_(rows.T @ (rows @ self.vectors) + _TETHER * self.vectors)
 
     def follow(self, rows: Tensor, coordinates: Tensor) -> None:

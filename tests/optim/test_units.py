@@ -6,7 +6,7 @@ import io
 import pytest
 import torch
 from torch import distributions, nn
-from torch.nn.functional import mse_loss, normalize
+from torch.nn.functional import l1_loss, mse_loss, normalize
 
 import infometric as im
 from benchmarks.optimizer.units import CASES, HEADS, SOFT_NORMAL, Case, unexplained
@@ -74,10 +74,11 @@ def test_an_opening_that_was_misled_is_repeated(monkeypatch):
     assert unexplained(Case(1e4), seed=0, steps=110) < 0.1
 
 
-@pytest.mark.parametrize("outputs", [1, 20])
-def test_standardised_targets_lose_two_steps(outputs):
+@pytest.mark.parametrize(("outputs", "lost"), [(1, 4), (20, 2)])
+def test_standardised_targets_lose_few_steps(outputs, lost):
     model, mixing = network(outputs), normalize(torch.randn(3, outputs), dim=0)
-    assert open_heads(model, "gaussian", lambda outputs, inputs: mse_loss(outputs, inputs @ mixing))[1] == 2
+    _, steps = open_heads(model, "gaussian", lambda outputs, inputs: mse_loss(outputs, inputs @ mixing))
+    assert steps == lost
 
 
 @pytest.mark.parametrize("scale", [1e-2, 1e3])
@@ -111,6 +112,15 @@ def test_a_trained_model_that_fits_is_probed_gently(scale):
 
     assert open_heads(model, "gaussian", loss)[0].equal(flat(teacher))
     assert 0 < max(errors) < 0.1
+
+
+@pytest.mark.parametrize("loss", [mse_loss, l1_loss, lambda *pair: mse_loss(*pair) / 1e8])
+def test_a_gradient_that_is_mostly_noise_gives_the_units_of_large_targets(loss):
+    model, mixing = nn.Linear(200, 12), normalize(torch.randn(200, 12), dim=0)
+    optimizer = NaturalGradient(model, "gaussian")
+    for inputs in torch.randn(45, 32, 200):
+        step(optimizer, inputs, lambda inputs=inputs: loss(model(inputs), 1e4 * inputs @ mixing))
+    assert model(torch.randn(500, 200)).std(0).min() > 500
 
 
 def test_a_constant_target_is_not_taken_for_one_in_other_units():
@@ -173,7 +183,7 @@ def test_a_loss_that_ignores_the_offset_leaves_it_alone():
     start = flat(model)
     after, steps = open_heads(model, "gaussian", lambda outputs, inputs: (outputs - inputs[:, :1]).var())
     assert after.equal(start)
-    assert steps <= 3
+    assert steps <= 4
 
 
 def test_a_move_that_leaves_the_domain_of_the_loss_is_taken_back():
@@ -197,7 +207,7 @@ def test_a_gradient_of_pure_noise_leaves_the_head_as_it_was():
 
 
 def test_a_run_on_small_batches_resumes_in_the_opening():
-    model, batches = network(), torch.randn(26, 4, 3)
+    model, batches = network(), torch.randn(40, 4, 3)
 
     def train(model, optimizer, batches):
         for inputs in batches:

@@ -20,9 +20,9 @@ from infometric.optim.batches import ObservedBatches
 from infometric.optim.minibatch.heads import HeadRows, Role, matrix_of, set_matrix
 from infometric.optim.minibatch.new_weights import is_new
 from infometric.optim.minibatch.readings import Evidence, Reading
-from infometric.optim.minibatch.refusals import FEW_OUTPUTS, refuse_drowned_outputs, refuse_large_shapes
+from infometric.optim.minibatch.refusals import refuse_drowned_outputs, refuse_large_shapes
 from infometric.optim.minibatch.sampling import Sample, take_sample
-from infometric.optim.minibatch.search import Search
+from infometric.optim.minibatch.search import FEW_OUTPUTS, Search
 from infometric.optim.replicas import Replicas
 
 _MIN_EXAMPLES = 16  # for one reading, which may take several steps

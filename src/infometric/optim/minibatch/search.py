@@ -1,7 +1,8 @@
 """Move each row of a head to its best offset, and find the size of what that leaves: the row's *unit*.
 
 This is a secant method on the ratio of ``readings.py``, whose zero is the best offset and whose slope is the
-inverse of the unit. Moves grow while the ratio does not respond, and bisect once it has changed its sign.
+inverse of the unit. Moves grow while the ratio does not respond, and repeat until a response is proven.
+They bisect once it has changed its sign.
 A row whose outputs dwarf its targets is shrunk, and searched again. Rare events and sparse rewards look like
 that in most batches. So a shrunk row whose gradient leaps takes its unit from the leap.
 
@@ -18,11 +19,19 @@ from torch import Tensor
 from infometric.optim.minibatch.heads import HeadRows, Role
 from infometric.optim.minibatch.readings import LARGEST_RATIO, Evidence, Reading
 
+FEW_OUTPUTS = 16  # more, such as pixels, vouch for each other, and some may be all but constant
+
 # Sizes of the ratio.
 _NEAR = 0.7
 _FAR = 2.0  # beyond this, a bounded gradient or dropout may have bent it
-_RESPONSE = (0.75, 1.5)  # limits on the three standard errors by which a move must change it
-_BLIND = 1e-5  # the loss ignores the offset
+_RESPONSE = (0.75, 2.25)  # limits on the three standard errors by which a move must change it
+_BLIND = 1e-5  # the loss ignores the offset,
+_BLIND_MOVES = 3  # if that lasts; the signs of absolute errors often cancel in one batch
+
+# A sequential test of a row's responses, in multiples of the least that is clear (Page, 1954).
+_STRONGEST = 1.4  # so that one odd reading, which enters two responses, proves nothing
+_CHANCE = 0.75  # is taken off each
+_PROOF = 1.5
 
 # Lengths of a move.
 _MEAN_PROBE = 0.9  # natural units, for a KL divergence of 0.4
@@ -30,6 +39,7 @@ _GENTLE_PROBE = 1 / 16  # of the outputs' spread
 _OTHER_PROBE = 0.5  # several of these rows share one divergence
 _GROWTH = 4.0
 _MAX_LOG_MOVE = 3.0
+_FUTILE = 1e6  # times the expected unit; further out, float32 loses the noise of a policy
 _MAX_MOVE = 1e12
 _MIN_MOVE = 1e-10
 _RESOLUTION = 3e-7  # of the offset, in float32
@@ -60,7 +70,8 @@ class _Response(NamedTuple):
     Attributes:
         ratio: The ratio now.
         gain: Its change in the move's direction.
-        is_clear: Whether that stands out from the noise.
+        strength: That, over the least that stands out from the noise.
+        is_typical: Whether it is like that of many other rows to the first move.
         agreement: The cosine between the two readings' covariances.
         flips: Whether it has changed its sign.
         least: The lesser of its sizes before and after.
@@ -70,12 +81,18 @@ class _Response(NamedTuple):
 
     ratio: Tensor
     gain: Tensor
-    is_clear: Tensor
+    strength: Tensor
+    is_typical: Tensor
     agreement: Tensor
     flips: Tensor
     least: Tensor
     most: Tensor
     alignment: Tensor
+
+    @property
+    def is_clear(self) -> Tensor:
+        """Whether the gain stands out from the noise."""
+        return (self.strength > 1) | self.is_typical
 
     @property
     def is_linear(self) -> Tensor:
@@ -111,13 +128,14 @@ class Search:
         alignment: That of the last reading.
         move: The last move.
         streak: How many moves in a row have kept the ratio's sign.
-        responses: How many more moves have shown the offset than mere noise, since it was last shrunk.
+        evidence: By how much its latest responses exceed chance, since it was last shrunk.
         unit: The unit, as far as it is known.
         pull: The size of the row's gradient in that unit, and so its part in the gradient of the trunk.
         peak: The largest size of that gradient since the row was last shrunk.
         ceiling: The largest that targets without rare events could cause.
         compliance: The spread of a residual, over the size of its gradient.
         was_quiet: Whether the last move was too short to tell anything.
+        has_slope: Whether any reading has had a ratio that is not zero.
         has_shrunk: Whether the row has been shrunk.
         has_shifted: Whether `finish` has kept a change of its offset.
         is_constant: Whether its targets have no spread that a move could resolve.
@@ -137,13 +155,14 @@ class Search:
     alignment: Tensor
     move: Tensor
     streak: Tensor
-    responses: Tensor
+    evidence: Tensor
     unit: Tensor
     pull: Tensor
     peak: Tensor
     ceiling: Tensor
     compliance: Tensor
     was_quiet: Tensor
+    has_slope: Tensor
     has_shrunk: Tensor
     has_shifted: Tensor
     is_constant: Tensor
@@ -164,8 +183,9 @@ class Search:
         are_logs = torch.tensor(rows.are_logs, device="cpu")
         zeros = torch.zeros_like(matrix[:, 0])
         progress = dict.fromkeys(("ratio", "information", "alignment", "move", "pull"), zeros)
-        progress |= dict.fromkeys(("streak", "responses", "peak", "compliance"), zeros)
-        progress |= dict.fromkeys(("was_quiet", "has_shrunk", "has_shifted", "is_constant"), zeros.bool())
+        progress |= dict.fromkeys(("streak", "evidence", "peak", "compliance"), zeros)
+        progress |= dict.fromkeys(("was_quiet", "has_slope", "is_constant"), zeros.bool())
+        progress |= dict.fromkeys(("has_shrunk", "has_shifted"), zeros.bool())
         progress |= {"unit": zeros + 1, "ceiling": zeros + math.inf, "is_found": roles == Role.UNITLESS}
         return cls(
             roles, are_logs, rows.trunk, may_fit, direction, matrix, matrix * 0, **progress, readings=0
@@ -179,12 +199,14 @@ class Search:
 
         natural = self._natural_unit(reading)
         is_rare = self._watch_for_leaps(reading)
-        gives_up = self._is_mean & ~is_rare & self._count_response(response, reading, natural)
-        arrives = self._is_mean & ~is_rare & self._shows_slope(response, reading, natural)
+        is_proven = self._weigh_response(response)
+        is_searched = self._is_mean & ~is_rare
+        gives_up = is_searched & ~is_proven & self._is_futile(response, reading, natural)
+        arrives = is_searched & is_proven & self._shows_slope(response, reading)
         stays = is_rare | self.is_found & (self.move == 0)
         is_found = torch.where(self._is_mean, arrives | gives_up | stays, self._is_near(response, natural))
         is_found |= self.is_constant | (self.roles == Role.UNITLESS)
-        length = self._next_length(response, reading, natural)
+        length = self._next_length(response, reading, natural, is_proven)
         move = torch.where(response.ratio > 0, -length, length).masked_fill(is_found, 0)
 
         inverse_slope = self.move.abs() / response.gain
@@ -204,7 +226,7 @@ class Search:
         self.was_quiet = response.is_quiet & (self.move != 0)
         self.move = move
         self.readings += 1
-        self.responses = self.responses.masked_fill(shrinks, 0)
+        self.evidence = self.evidence.masked_fill(shrinks, 0)
         self.peak = self.peak.masked_fill(shrinks, 0)
         self.unit = unit * factor
         self.pull = reading.size * torch.where(is_found, unit, length * response.ratio.abs().clamp_min(1))
@@ -271,20 +293,21 @@ class Search:
         gain = (ratio - last) * self.move.sign()
         agreement = reading.agreement(self.covariance)
         noise = (2 * (1 - agreement).clamp_min(0) / reading.degrees).sqrt()  # the gain's standard error
-        is_clear = gain > (3 * noise).clamp(*_RESPONSE)
-        if self.readings == 1 and (means := self._is_mean).any():
-            # Standardised targets are likely, so the rows vouch for each other.
+        strength = gain / (3 * noise).clamp(*_RESPONSE)
+        is_typical = torch.zeros_like(self.is_found)
+        if self.readings == 1 and (means := self._is_mean).sum() > FEW_OUTPUTS:
+            # Standardised targets are likely, so many rows vouch for each other.
             typical = gain[means].median()
             if typical > (2 * noise[means].median()).clamp(*_RESPONSE):
-                agrees = means & (gain > noise / 2) & ~is_clear
-                gain = gain.where(~agrees, typical)
-                is_clear |= agrees
+                is_typical = means & (gain > noise / 2)
+                gain = gain.where((strength > 1) | ~is_typical, typical)
 
         weight = (1 + last.square()) / (2 + last.square() + ratio.square())
         return _Response(
             ratio=ratio,
             gain=gain,
-            is_clear=is_clear,
+            strength=strength,
+            is_typical=is_typical,
             agreement=agreement,
             flips=ratio * last < 0,
             least=ratio.abs().minimum(last.abs()),
@@ -295,7 +318,9 @@ class Search:
     def _drop_unsearchable(self, response: _Response, reading: Reading) -> None:
         """Note the rows whose loss ignores the offset or has no best one, and those with constant targets."""
         length = self.move.abs()
-        is_blind = (response.most < _BLIND) & (self.was_quiet | (reading.size == 0))
+        self.has_slope = self.has_slope | (response.most > _BLIND)
+        is_blind = self.was_quiet & ~self.has_slope & (self.readings >= _BLIND_MOVES)
+        is_blind |= (response.most < _BLIND) & (reading.size == 0)
         self.roles = self.roles.masked_fill(is_blind | (length > _MAX_MOVE), Role.UNITLESS)
         is_unresolved = (length > 0) & (length < _RESOLUTION * reading.offset.abs() + _MIN_MOVE)
         self.is_constant = self.is_constant | is_unresolved & self._is_mean
@@ -310,36 +335,28 @@ class Search:
         self.compliance = (reading.spread / reading.size).where(is_lower, self.compliance)
         return (self.roles == Role.MEAN) & self.has_shrunk & (self.peak > self.ceiling)
 
-    def _count_response(self, response: _Response, reading: Reading, natural: Tensor) -> Tensor:
-        """Add to `responses`, and return whether to give up.
+    def _weigh_response(self, response: _Response) -> Tensor:
+        """Add to `evidence`, and return whether it proves that the row responds to its offset."""
+        is_proven = (self.evidence >= _PROOF) | response.is_typical
+        added = (response.strength.clamp_max(_STRONGEST) - _CHANCE).where(self.move != 0, 0)
+        self.evidence = (self.evidence + added).clamp_min(0).masked_fill(is_proven, _PROOF)
+        return self.evidence >= _PROOF
 
-        A policy gradient may never respond, and a long search would take its noise for a response.
-        """
-        is_blank = response.is_noise & self._is_unfounded(reading, natural)
-        responds = response.is_clear | (response.least > _FAR)
-        self.responses = torch.where(is_blank, self.responses - 1, self.responses + responds)
-        return is_blank & (self.responses < -1)
+    def _is_futile(self, response: _Response, reading: Reading, natural: Tensor) -> Tensor:
+        """Whether a vast move has met only noise, as that of a policy gradient with bounded rewards."""
+        residual = reading.size / reading.visibility * natural.square()  # if the loss is a log loss
+        expected = natural.maximum(reading.spread).maximum(residual)
+        return response.is_noise & (self.move.abs() > _FUTILE * expected)
 
-    def _shows_slope(self, response: _Response, reading: Reading, natural: Tensor) -> Tensor:
+    def _shows_slope(self, response: _Response, reading: Reading) -> Tensor:
         """Whether a response gives the unit, or brackets the offset as closely as the row's outputs allow."""
         length = self.move.abs()
         is_fine = response.flips & (length < LARGEST_RATIO * reading.spread)
         # Whether to shrink an aligned row depends on its unit, which a bent ratio overstates.
         is_small = length / response.gain / reading.visibility < _OWN_SIZE[1] * reading.spread
         is_fine &= torch.where(response.alignment > _CLEARLY_ALIGNED, is_small, response.least < _FAR)
-        # A single weak response may be chance.
-        is_short = length < _GROWTH * natural.maximum(reading.spread)
-        is_expected = is_short & ~self.has_shrunk & (reading.size * natural < _SUSPICIOUS)
-        is_sure: Tensor = is_expected | (self.responses > 1) | (response.gain > _FAR)
-        is_sure &= (self.responses > 2) | ~self._is_unfounded(reading, natural)
         is_sudden = self.was_quiet & (response.least < _NEAR)  # a quarter of the move had no response
-        return response.is_clear & is_sure & (response.is_linear | is_sudden | is_fine)
-
-    def _is_unfounded(self, reading: Reading, natural: Tensor) -> Tensor:
-        """Whether the move was far longer than a log loss with a gradient of this size would call for."""
-        residual = reading.size / reading.visibility * natural.square()
-        expected = natural.maximum(reading.spread).maximum(residual)
-        return self.move.abs() > _GROWTH * expected
+        return response.is_clear & (response.is_linear | is_sudden | is_fine)
 
     def _is_near(self, response: _Response, natural: Tensor) -> Tensor:
         """Whether a row can rest. It may have to follow the others later, but not for one noisy reading."""
@@ -347,7 +364,9 @@ class Search:
         may_be_noise = self.is_found & (size < _FAR) & (response.flips | response.is_linear)
         return (size < _NEAR) | may_be_noise | (natural.square() * self.information < _SLIGHT)
 
-    def _next_length(self, response: _Response, reading: Reading, natural: Tensor) -> Tensor:
+    def _next_length(
+        self, response: _Response, reading: Reading, natural: Tensor, is_proven: Tensor
+    ) -> Tensor:
         """Count the streak, and return the length of the next move."""
         # After a flip, moves of 1/2, 1/4 and 1/4 reach the bracket's other end, which may no longer hold.
         has_moved = self.move != 0
@@ -355,7 +374,10 @@ class Search:
         growth = (self.streak - 2).exp2().clamp_max(_GROWTH).masked_fill(response.flips, 7 / 8)
         growth = growth.masked_fill(self._is_mean & response.is_quiet, _GROWTH)
         secant = (response.ratio.abs().clamp_min(0.5) / response.gain).where(response.is_clear, math.inf)
-        length = self.move.abs() * secant.clamp_min(1 / 8).minimum(growth)
+        factor = secant.clamp_min(1 / 8).minimum(growth)
+        # A response that is not yet proven must come again, from a move as long.
+        factor = factor.where(is_proven | ~self._is_mean, torch.where(self.evidence > 0, 1, _GROWTH))
+        length = self.move.abs() * factor
 
         mean_probe = (_MEAN_PROBE * natural).maximum(reading.spread)
         if self.may_fit:

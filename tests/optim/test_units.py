@@ -74,11 +74,10 @@ def test_an_opening_that_was_misled_is_repeated(monkeypatch):
     assert unexplained(Case(1e4), seed=0, steps=110) < 0.1
 
 
-@pytest.mark.parametrize(("outputs", "lost"), [(1, 4), (20, 2)])
-def test_standardised_targets_lose_few_steps(outputs, lost):
+@pytest.mark.parametrize("outputs", [1, 20])
+def test_standardised_targets_lose_two_steps(outputs):
     model, mixing = network(outputs), normalize(torch.randn(3, outputs), dim=0)
-    _, steps = open_heads(model, "gaussian", lambda outputs, inputs: mse_loss(outputs, inputs @ mixing))
-    assert steps == lost
+    assert open_heads(model, "gaussian", lambda outputs, inputs: mse_loss(outputs, inputs @ mixing))[1] == 2
 
 
 @pytest.mark.parametrize("scale", [1e-2, 1e3])
@@ -207,7 +206,7 @@ def test_a_gradient_of_pure_noise_leaves_the_head_as_it_was():
 
 
 def test_a_run_on_small_batches_resumes_in_the_opening():
-    model, batches = network(), torch.randn(40, 4, 3)
+    model, batches = network(), torch.randn(26, 4, 3)
 
     def train(model, optimizer, batches):
         for inputs in batches:

@@ -20,9 +20,9 @@ from infometric.optim.batches import ObservedBatches
 from infometric.optim.minibatch.heads import HeadRows, Role, matrix_of, set_matrix
 from infometric.optim.minibatch.new_weights import is_new
 from infometric.optim.minibatch.readings import Evidence, Reading
-from infometric.optim.minibatch.refusals import refuse_drowned_outputs, refuse_large_shapes
+from infometric.optim.minibatch.refusals import FEW_OUTPUTS, refuse_drowned_outputs, refuse_large_shapes
 from infometric.optim.minibatch.sampling import Sample, take_sample
-from infometric.optim.minibatch.search import FEW_OUTPUTS, Search
+from infometric.optim.minibatch.search import Search
 from infometric.optim.replicas import Replicas
 
 _MIN_EXAMPLES = 16  # for one reading, which may take several steps
@@ -137,13 +137,14 @@ class Opening:
     def _advance(self, parameters: Mapping[str, Tensor]) -> bool:
         """Read what has been gathered, and move the heads. Returns whether the step is used up."""
         readings, before, after = {}, {}, {}
+        longest_move = max(search.longest_move for search in self.searches.values())
         for head, gradient in self.gradients.items():
             search = self.searches[head]
             before[head] = _matrix_of(parameters, head)
             readings[head] = Reading(before[head], gradient, search.direction, self.batches[head])
             if not any((each.roles == Role.SHAPE).any() for each in self.searches.values()):
                 self.spread_lags |= search.doubt_spread(readings[head])
-            after[head] = search.advance(before[head], readings[head])
+            after[head] = search.advance(before[head], readings[head], longest_move)
         self._start_reading()
 
         if self._is_all_found() or self.readings >= _MAX_READINGS:

@@ -6,10 +6,11 @@ from typing import NamedTuple
 from infometric.core.errors import ArgumentError
 from infometric.engine.linear_maps import LinearMap
 from infometric.optim.minibatch.heads import Role
-from infometric.optim.minibatch.search import FEW_OUTPUTS, Search
+from infometric.optim.minibatch.search import Search
 
 _DROWNING = 1e4  # the ratio of two pulls, as for a squared error whose targets differ a hundredfold
 _LEAST_FACTOR = 30.0  # in both unit and gradient; one alone may be an error, or a weight that is meant
+FEW_OUTPUTS = 16  # among more, such as pixels, some may be all but constant
 _LARGE_SHAPE = 14.0  # the unit of a standard deviation of 20
 
 

@@ -1,8 +1,8 @@
 """Move each row of a head to its best offset, and find the size of what that leaves: the row's *unit*.
 
 This is a secant method on the ratio of ``readings.py``, whose zero is the best offset and whose slope is the
-inverse of the unit. Moves grow while the ratio does not respond, and repeat until a response is proven.
-They bisect once it has changed its sign.
+inverse of the unit. Moves grow while the ratio does not respond, and long ones repeat until a response is
+proven. They bisect once it has changed its sign.
 A row whose outputs dwarf its targets is shrunk, and searched again. Rare events and sparse rewards look like
 that in most batches. So a shrunk row whose gradient leaps takes its unit from the leap.
 
@@ -19,8 +19,6 @@ from torch import Tensor
 from infometric.optim.minibatch.heads import HeadRows, Role
 from infometric.optim.minibatch.readings import LARGEST_RATIO, Evidence, Reading
 
-FEW_OUTPUTS = 16  # more, such as pixels, vouch for each other, and some may be all but constant
-
 # Sizes of the ratio.
 _NEAR = 0.7
 _FAR = 2.0  # beyond this, a bounded gradient or dropout may have bent it
@@ -32,6 +30,7 @@ _BLIND_MOVES = 3  # if that lasts; the signs of absolute errors often cancel in 
 _STRONGEST = 1.4  # so that one odd reading, which enters two responses, proves nothing
 _CHANCE = 0.75  # is taken off each
 _PROOF = 1.5
+_OVERWHELMING = 10.0  # a gain that is proof by itself, in standard errors of a ratio that is all noise
 
 # Lengths of a move.
 _MEAN_PROBE = 0.9  # natural units, for a KL divergence of 0.4
@@ -50,6 +49,7 @@ _ALIGNED = 0.55
 _CLEARLY_ALIGNED = 0.7
 _PARALLEL = 0.95
 
+_VISIBLE = 0.7
 _SHRINK = 1 / 16
 _OWN_SIZE = (0.25, 2.0)  # of a residual that is mostly the row's own outputs, over their spread
 _LEAP = (8.0, 2.0)  # times the size and the slope of a gradient that showed only the row's own outputs
@@ -71,7 +71,7 @@ class _Response(NamedTuple):
         ratio: The ratio now.
         gain: Its change in the move's direction.
         strength: That, over the least that stands out from the noise.
-        is_typical: Whether it is like that of many other rows to the first move.
+        is_typical: Whether it is like that of the other rows to the first move.
         agreement: The cosine between the two readings' covariances.
         flips: Whether it has changed its sign.
         least: The lesser of its sizes before and after.
@@ -128,7 +128,7 @@ class Search:
         alignment: That of the last reading.
         move: The last move.
         streak: How many moves in a row have kept the ratio's sign.
-        evidence: By how much its latest responses exceed chance, since it was last shrunk.
+        evidence: By how much its latest responses exceed chance.
         unit: The unit, as far as it is known.
         pull: The size of the row's gradient in that unit, and so its part in the gradient of the trunk.
         peak: The largest size of that gradient since the row was last shrunk.
@@ -191,22 +191,26 @@ class Search:
             roles, are_logs, rows.trunk, may_fit, direction, matrix, matrix * 0, **progress, readings=0
         )
 
-    def advance(self, matrix: Tensor, reading: Reading) -> Tensor:
-        """Take in a reading of the head ``matrix``, and return the head to read next."""
+    def advance(self, matrix: Tensor, reading: Reading, longest_move: float) -> Tensor:
+        """Take in a reading of the head ``matrix``, and return the head to read next.
+
+        ``longest_move`` is the longest among all heads.
+        """
         self.information = reading.information.where(reading.information > 0, self.information)
         response = self._response(reading)
         self._drop_unsearchable(response, reading)
 
         natural = self._natural_unit(reading)
         is_rare = self._watch_for_leaps(reading)
-        is_proven = self._weigh_response(response)
+        is_proven = self._weigh_response(response, reading)
+        is_sure = is_proven | self._seems_standard(reading, natural, longest_move)
         is_searched = self._is_mean & ~is_rare
-        gives_up = is_searched & ~is_proven & self._is_futile(response, reading, natural)
-        arrives = is_searched & is_proven & self._shows_slope(response, reading)
-        stays = is_rare | self.is_found & (self.move == 0)
+        gives_up = is_searched & ~is_sure & self._is_futile(response, reading, natural)
+        arrives = is_searched & is_sure & self._shows_slope(response, reading)
+        stays = is_rare | self.is_found & (self.move == 0) & is_sure
         is_found = torch.where(self._is_mean, arrives | gives_up | stays, self._is_near(response, natural))
         is_found |= self.is_constant | (self.roles == Role.UNITLESS)
-        length = self._next_length(response, reading, natural, is_proven)
+        length = self._next_length(response, reading, natural, is_sure)
         move = torch.where(response.ratio > 0, -length, length).masked_fill(is_found, 0)
 
         inverse_slope = self.move.abs() / response.gain
@@ -226,13 +230,18 @@ class Search:
         self.was_quiet = response.is_quiet & (self.move != 0)
         self.move = move
         self.readings += 1
-        self.evidence = self.evidence.masked_fill(shrinks, 0)
+        self.evidence = self.evidence.masked_fill(gives_up | is_rare, _PROOF)  # or it would be searched again
         self.peak = self.peak.masked_fill(shrinks, 0)
         self.unit = unit * factor
         self.pull = reading.size * torch.where(is_found, unit, length * response.ratio.abs().clamp_min(1))
         self.has_shrunk = self.has_shrunk | shrinks
         self.is_found = is_found & ~shrinks
         return self._rescale(matrix, factor, shift, reading)
+
+    @property
+    def longest_move(self) -> float:
+        """The length of the longest among the last moves."""
+        return float(self.move.abs().max())
 
     def doubt_spread(self, reading: Reading) -> bool:
         """Search those locations like means whose spread seems far off. Returns whether there are any."""
@@ -295,8 +304,8 @@ class Search:
         noise = (2 * (1 - agreement).clamp_min(0) / reading.degrees).sqrt()  # the gain's standard error
         strength = gain / (3 * noise).clamp(*_RESPONSE)
         is_typical = torch.zeros_like(self.is_found)
-        if self.readings == 1 and (means := self._is_mean).sum() > FEW_OUTPUTS:
-            # Standardised targets are likely, so many rows vouch for each other.
+        if self.readings == 1 and (means := self._is_mean).any():
+            # Standardised targets are likely, so the rows vouch for each other.
             typical = gain[means].median()
             if typical > (2 * noise[means].median()).clamp(*_RESPONSE):
                 is_typical = means & (gain > noise / 2)
@@ -335,12 +344,21 @@ class Search:
         self.compliance = (reading.spread / reading.size).where(is_lower, self.compliance)
         return (self.roles == Role.MEAN) & self.has_shrunk & (self.peak > self.ceiling)
 
-    def _weigh_response(self, response: _Response) -> Tensor:
+    def _weigh_response(self, response: _Response, reading: Reading) -> Tensor:
         """Add to `evidence`, and return whether it proves that the row responds to its offset."""
-        is_proven = (self.evidence >= _PROOF) | response.is_typical
+        is_proven = (self.evidence >= _PROOF) | (response.gain * reading.degrees.sqrt() > _OVERWHELMING)
         added = (response.strength.clamp_max(_STRONGEST) - _CHANCE).where(self.move != 0, 0)
         self.evidence = (self.evidence + added).clamp_min(0).masked_fill(is_proven, _PROOF)
         return self.evidence >= _PROOF
+
+    def _seems_standard(self, reading: Reading, natural: Tensor, longest_move: float) -> Tensor:
+        """Whether all moves are short, so that a row needs no proof.
+
+        If chance misleads all rows, training soon shows that. It does not for one beside others in large
+        units, nor for a head with too many inputs for its batch.
+        """
+        is_short = longest_move < _GROWTH * natural.maximum(reading.spread)
+        return is_short & (reading.size * natural < _SUSPICIOUS) & (reading.visibility > _VISIBLE)
 
     def _is_futile(self, response: _Response, reading: Reading, natural: Tensor) -> Tensor:
         """Whether a vast move has met only noise, as that of a policy gradient with bounded rewards."""
@@ -364,9 +382,7 @@ class Search:
         may_be_noise = self.is_found & (size < _FAR) & (response.flips | response.is_linear)
         return (size < _NEAR) | may_be_noise | (natural.square() * self.information < _SLIGHT)
 
-    def _next_length(
-        self, response: _Response, reading: Reading, natural: Tensor, is_proven: Tensor
-    ) -> Tensor:
+    def _next_length(self, response: _Response, reading: Reading, natural: Tensor, is_sure: Tensor) -> Tensor:
         """Count the streak, and return the length of the next move."""
         # After a flip, moves of 1/2, 1/4 and 1/4 reach the bracket's other end, which may no longer hold.
         has_moved = self.move != 0
@@ -376,7 +392,7 @@ class Search:
         secant = (response.ratio.abs().clamp_min(0.5) / response.gain).where(response.is_clear, math.inf)
         factor = secant.clamp_min(1 / 8).minimum(growth)
         # A response that is not yet proven must come again, from a move as long.
-        factor = factor.where(is_proven | ~self._is_mean, torch.where(self.evidence > 0, 1, _GROWTH))
+        factor = factor.where(is_sure | ~self._is_mean, torch.where(self.evidence > 0, 1, _GROWTH))
         length = self.move.abs() * factor
 
         mean_probe = (_MEAN_PROBE * natural).maximum(reading.spread)

@@ -58,8 +58,8 @@ class WideLayer(Layer):
         self._output_reach = buffers.new_zeros(linear.outputs, 1)
         self._sum, self._rest_squares, self._rest_average = buffers.new_zeros(3, linear.outputs, features)
 
-        self._gradient = self._zeros = buffers.new_zeros(()).expand_as(self._sum)
-        self._rest_direction: Tensor | None = None
+        self._zeros = buffers.new_zeros(()).expand_as(self._sum)
+        self._gradient = self._rest_direction = self._zeros
         self._steps = 0
         self.ends_round = False
 
@@ -136,7 +136,6 @@ class WideLayer(Layer):
 
     def finish(self, share: float, weight: Tensor) -> None:
         """At a round's end, find the rest's direction, with a ``share`` of its average, and turn."""
-        self._rest_direction = None
         if self.ends_round:
             self._rest_direction = self._normalise_sum(share)
             carry = self._subspace.turn(self._as_matrix(weight))
@@ -150,7 +149,7 @@ class WideLayer(Layer):
             as_matrix(weight, self.map).addmm_(self._leading, directions, alpha=-length)
         else:
             weight.sub_(as_weight(self._leading @ directions, self.map, weight), alpha=length)
-        if self._rest_direction is not None:
+        if self.ends_round:
             weight.sub_(as_weight(self._rest_direction, self.map, weight), alpha=length)
 
     def state_dict(self) -> dict[str, Any]:
@@ -182,7 +181,7 @@ class WideLayer(Layer):
         subspace = self._subspace.vectors, self._subspace.sketch
         rest = self._sum, self._rest_squares, self._rest_average
         factors = self._input_reach, self._output_reach, self._rest_prior, self._leading_prior
-        return [self.units, self._moments, *subspace, *factors, *rest]
+        return [*super()._lasting_tensors, self._moments, *subspace, *factors, *rest]
 
     def _input_factor(self) -> Tensor:
         biases = int(self.map.has_bias)
@@ -191,8 +190,8 @@ class WideLayer(Layer):
 
 
 def _round_length(step: int) -> int:
-    """The steps between two moves of the rest: a power of two, which doubles at steps 16, 64 and 256."""
-    return min(_FOLLOWS << (math.isqrt(step) // 4).bit_length(), _LONGEST_ROUND)
+    """The steps between two moves of the rest: a power of two, which doubles after steps 16, 64 and 256."""
+    return min(_FOLLOWS << (math.isqrt(step - 1) // 4).bit_length(), _LONGEST_ROUND)
 
 
 def _mean(values: Tensor, weights: Tensor) -> Tensor:

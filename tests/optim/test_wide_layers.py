@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
-from torch.nn.functional import cross_entropy, mse_loss
+from torch.nn.functional import cross_entropy, mse_loss, normalize
 
 import infometric as im
 from infometric.optim import NaturalGradient
@@ -237,3 +237,15 @@ def test_a_step_under_autocast_keeps_its_own_precision():
         return flat(model)
 
     assert weights(True).equal(weights(False))
+
+
+@pytest.mark.parametrize("features", [200, FEATURES])
+def test_a_linear_classifier_learns_from_rows_of_unit_length(features):
+    labels = torch.randint(4, (150, 32))
+    centres = torch.randn(4, features) / features**0.5
+    inputs = normalize(5 * centres[labels] + torch.randn(150, 32, features), dim=-1)
+    model = nn.Linear(features, 4)
+    optimizer = NaturalGradient(model, "categorical")
+    for batch, classes in zip(inputs[:100], labels, strict=False):
+        step(optimizer, batch, lambda batch=batch, classes=classes: cross_entropy(model(batch), classes))
+    assert cross_entropy(model(inputs[100:].flatten(0, 1)), labels[100:].flatten()) < 0.1

@@ -31,6 +31,7 @@ class Layer:
     def __init__(self, linear: LinearMap, plan: Plan, buffers: Tensor) -> None:
         self.map = linear
         self.units = buffers.new_ones(linear.outputs)
+        self._gain = buffers.new_ones(())
         matrices = buffers.view(len(buffers), linear.outputs, -1).unbind()
         self.matrix, self._scratch, self.squares, self.scales, self.floors, self.average = matrices
         self.outputs = new_factor(buffers, linear.outputs, plan.output_rank)
@@ -70,11 +71,17 @@ class Layer:
         self.outputs.update(rows.outputs, weight, self.squares.T)
         self.inputs.update(rows.inputs, weight, self.squares)
 
+    def make_up_for_small_inputs(self) -> None:
+        """Reach as far as on standardised inputs. That is for a linear model, where no other layer can."""
+        mean_square = self.input_values.sum() / self.map.inputs
+        self._gain.copy_(mean_square.rsqrt().clamp_min(1).nan_to_num(posinf=1))
+
     def reach(self, weight: Tensor) -> Tensor:
         """The reach of each output's coordinates: about the size of a weight, as it is first drawn."""
         least = max(self.map.outputs, self.map.inputs) ** -0.5
-        size = (self._as_matrix(weight) / self.units[:, None]).square().mean().sqrt()
-        return (_WEIGHT_REACH * size).clamp(least, _MAX_WEIGHT_REACH * least) * self.units
+        units = self._gain * self.units
+        size = (self._as_matrix(weight) / units[:, None]).square().mean().sqrt()
+        return (_WEIGHT_REACH * size).clamp(least, _MAX_WEIGHT_REACH * least) * units
 
     def set_scales(self, reach: Tensor, typical: Tensor) -> None:
         """Give each coordinate its ``reach``, or less if that sways the outputs more than is ``typical``."""
@@ -105,7 +112,7 @@ class Layer:
 
     @property
     def _lasting_tensors(self) -> list[Tensor]:
-        return [self.units]
+        return [self.units, self._gain]
 
     def _as_matrix(self, weight: Tensor) -> Tensor:
         """A tensor of the weight's shape as ``(outputs, inputs)``, with the buffers' dtype and device."""

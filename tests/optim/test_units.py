@@ -30,7 +30,7 @@ def network(outputs=1):
 def open_heads(model, family, loss):
     """Train until the first layer moves. Returns the parameters before that, and the steps so far."""
     optimizer, first = NaturalGradient(model, family), flat(model[0])
-    for steps, inputs in enumerate(torch.randn(60, 64, 3)):
+    for steps, inputs in enumerate(torch.randn(60, 64, 3).to(first)):
         before = flat(model)
         step(optimizer, inputs, lambda inputs=inputs: loss(model(inputs), inputs))
         if not flat(model[0]).equal(first):
@@ -195,14 +195,37 @@ def test_a_move_that_leaves_the_domain_of_the_loss_is_taken_back():
     assert model(torch.randn(64, 3)).mean().item() == pytest.approx(0.7, abs=0.3)
 
 
-def test_a_gradient_of_pure_noise_leaves_the_head_as_it_was():
+@pytest.mark.parametrize(
+    ("std", "weights", "outputs"),
+    [
+        (1.0, torch.float32, torch.float32),
+        (0.01, torch.float32, torch.float32),  # rounding swallows the noise
+        (1.0, torch.float16, torch.float16),
+        (1.0, torch.float32, torch.float16),  # as under autocast
+    ],
+)
+def test_a_gradient_of_pure_noise_leaves_the_head_as_it_was(std, weights, outputs):
     def policy_loss(means, inputs):
-        actions = means.detach() + torch.randn_like(means)
-        return (torch.randn_like(means) * (actions - means).square() / 2).mean()
+        means = means.to(outputs).float()
+        actions = means.detach() + std * torch.randn_like(means)
+        return (torch.randn_like(means) * ((actions - means) / std).square() / 2).mean()
 
-    model = network(2)
+    model = network(2).to(weights)
     start = flat(model)
     assert open_heads(model, "gaussian", policy_loss)[0].equal(start)
+
+
+def test_importance_ratios_that_fade_leave_the_head_as_it_was():
+    model = network(3)
+    old = copy.deepcopy(model)
+
+    def surrogate_loss(means, inputs):
+        noise = torch.randn_like(means)
+        actions = old(inputs).detach() + noise / 2
+        ratios = ((noise.square() - (2 * (actions - means)).square()) / 2).sum(1).exp()
+        return (ratios * torch.randn_like(ratios)).mean()
+
+    assert open_heads(model, "gaussian", surrogate_loss)[0].equal(flat(old))
 
 
 def test_a_run_on_small_batches_resumes_in_the_opening():

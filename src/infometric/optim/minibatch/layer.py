@@ -73,7 +73,7 @@ class Layer:
 
     def make_up_for_small_inputs(self) -> None:
         """Reach as far as on standardised inputs. That is for a linear model, where no other layer can."""
-        mean_square = self.input_values.sum() / self.map.inputs
+        mean_square = self.input_values.sum() / self.map.inputs  # a bias counts as an input of 1
         self._gain.copy_(mean_square.rsqrt().clamp_min(1).nan_to_num(posinf=1))
 
     def reach(self, weight: Tensor) -> Tensor:

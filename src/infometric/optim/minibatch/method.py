@@ -245,7 +245,7 @@ class MinibatchMethod:
         for layer in basis.layers:
             if (rows := sample.rows.get(layer.map)) is not None:
                 layer.update(rows, weight)
-            if layer.map in sample.first_maps and layer.map in sample.last_maps:
+            if layer.map in sample.first_maps and layer.map in sample.last_maps:  # only in the first sample
                 layer.make_up_for_small_inputs()
 
         unit, self._checks.unit = self._units.follow(basis.layers, sample, history.steps)

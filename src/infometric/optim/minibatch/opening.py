@@ -113,7 +113,7 @@ class Opening:
             are_used = [False] * head.outputs
             if gradients.keys() >= set(head.names):
                 are_used = matrix_of(gradients, head).any(1).tolist()
-                matrix = _matrix_of(parameters, head)
+                matrix = matrix_of(parameters, head)
                 self.searches[head] = Search.of(rows, matrix, look.evidence[head], head.has_bias, may_fit)
             shapes_are_used += compress(are_used, [role == Role.SHAPE for role in rows.roles])
 
@@ -170,7 +170,7 @@ class Opening:
         if not moved or self.readings >= _MAX_READINGS:
             return False
         for head, search in moved.items():
-            search.move = search.move / 2
+            search.move, search.safe_move = search.move / 2, 0.0
             set_matrix(parameters, head, _matrix_of(parameters, head) - search.move.outer(search.direction))
         self._start_reading()
         return True

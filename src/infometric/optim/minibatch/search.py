@@ -38,7 +38,9 @@ _GENTLE_PROBE = 1 / 16  # of the outputs' spread
 _OTHER_PROBE = 0.5  # several of these rows share one divergence
 _GROWTH = 4.0
 _MAX_LOG_MOVE = 3.0
-_FUTILE = 1e6  # times the expected unit; further out, float32 loses the noise of a policy
+_LONG = 2.0  # times the natural unit or the spread, and so beyond a first move
+_FUTILE = 1e6  # times the expected unit
+_HEADROOM = 32.0  # for two more moves before a dtype overflows
 _MAX_MOVE = 1e12
 _MIN_MOVE = 1e-10
 _RESOLUTION = 3e-7  # of the offset, in float32
@@ -50,6 +52,7 @@ _CLEARLY_ALIGNED = 0.7
 _PARALLEL = 0.95
 
 _VISIBLE = 0.7
+_FADED = 1e-2  # of the largest gradient
 _SHRINK = 1 / 16
 _OWN_SIZE = (0.25, 2.0)  # of a residual that is mostly the row's own outputs, over their spread
 _LEAP = (8.0, 2.0)  # times the size and the slope of a gradient that showed only the row's own outputs
@@ -120,6 +123,7 @@ class Search:
         are_logs: Whether it goes through an exponential.
         trunk: The parameters that the head's inputs depend on.
         may_fit: Whether the model has been trained, so that the first moves must be gentle.
+        safe_move: The length beyond which moves may soon overflow. It is 0 once a loss was not finite.
         direction: That in which all rows move: the bias, or without one the mean input.
         start: The head as it was given.
         covariance: That of the last reading.
@@ -147,6 +151,7 @@ class Search:
     are_logs: Tensor
     trunk: list[str]
     may_fit: bool
+    safe_move: float
     direction: Tensor
     start: Tensor
     covariance: Tensor
@@ -171,7 +176,9 @@ class Search:
 
     @classmethod
     def of(cls, rows: HeadRows, matrix: Tensor, batch: Evidence, has_bias: bool, may_fit: bool) -> Self:
-        """The search of a head ``matrix``, before its first reading."""
+        """The search of a head ``matrix``, in its own dtype, before its first reading."""
+        safe_move = torch.finfo(matrix.dtype).max / _HEADROOM
+        matrix = matrix.cpu().double()
         if has_bias:
             direction = torch.zeros_like(matrix[0])
             direction[-1] = 1
@@ -187,9 +194,8 @@ class Search:
         progress |= dict.fromkeys(("was_quiet", "has_slope", "is_constant"), zeros.bool())
         progress |= dict.fromkeys(("has_shrunk", "has_shifted"), zeros.bool())
         progress |= {"unit": zeros + 1, "ceiling": zeros + math.inf, "is_found": roles == Role.UNITLESS}
-        return cls(
-            roles, are_logs, rows.trunk, may_fit, direction, matrix, matrix * 0, **progress, readings=0
-        )
+        progress |= {"start": matrix, "covariance": matrix * 0}
+        return cls(roles, are_logs, rows.trunk, may_fit, safe_move, direction, **progress, readings=0)
 
     def advance(self, matrix: Tensor, reading: Reading, longest_move: float) -> Tensor:
         """Take in a reading of the head ``matrix``, and return the head to read next.
@@ -202,10 +208,11 @@ class Search:
 
         natural = self._natural_unit(reading)
         is_rare = self._watch_for_leaps(reading)
-        is_proven = self._weigh_response(response, reading)
-        is_sure = is_proven | self._seems_standard(reading, natural, longest_move)
         is_searched = self._is_mean & ~is_rare
-        gives_up = is_searched & ~is_sure & self._is_futile(response, reading, natural)
+        # This comes first, since a lost gradient would pass for an overwhelming response.
+        gives_up = is_searched & self._is_futile(response, reading, natural)
+        is_proven = self._weigh_response(response, reading) & ~gives_up
+        is_sure = is_proven | self._seems_standard(reading, natural, longest_move)
         arrives = is_searched & is_sure & self._shows_slope(response, reading)
         stays = is_rare | self.is_found & (self.move == 0) & is_sure
         is_found = torch.where(self._is_mean, arrives | gives_up | stays, self._is_near(response, natural))
@@ -357,14 +364,21 @@ class Search:
         If chance misleads all rows, training soon shows that. It does not for one beside others in large
         units, nor for a head with too many inputs for its batch.
         """
-        is_short = longest_move < _GROWTH * natural.maximum(reading.spread)
+        is_short: Tensor = longest_move < _GROWTH * natural.maximum(reading.spread)
         return is_short & (reading.size * natural < _SUSPICIOUS) & (reading.visibility > _VISIBLE)
 
     def _is_futile(self, response: _Response, reading: Reading, natural: Tensor) -> Tensor:
-        """Whether a vast move has met only noise, as that of a policy gradient with bounded rewards."""
+        """Whether a row without proof has gone as far as it can, as a policy with bounded rewards does.
+
+        Its gradient may vanish on the way: rounding swallows the actions' noise, or importance ratios fade.
+        """
+        length, own = self.move.abs(), natural.maximum(reading.spread)
         residual = reading.size / reading.visibility * natural.square()  # if the loss is a log loss
-        expected = natural.maximum(reading.spread).maximum(residual)
-        return response.is_noise & (self.move.abs() > _FUTILE * expected)
+        limit = (_FUTILE * own.maximum(residual)).clamp_max(self.safe_move)
+        has_faded = reading.size < _FADED * self.peak
+        is_over = response.is_noise & ((length > limit) | has_faded) | reading.ratio.isnan()
+        is_unproven: Tensor = self.evidence < _PROOF
+        return is_over & (length > _LONG * own) & is_unproven
 
     def _shows_slope(self, response: _Response, reading: Reading) -> Tensor:
         """Whether a response gives the unit, or brackets the offset as closely as the row's outputs allow."""

@@ -215,6 +215,25 @@ def test_a_gradient_of_pure_noise_leaves_the_head_as_it_was(std, weights, output
     assert open_heads(model, "gaussian", policy_loss)[0].equal(start)
 
 
+def test_a_probe_that_overflows_float16_does_not_stall_a_grad_scaler():
+    model = network(2)
+    first, head = flat(model[0]), flat(model[2])
+    optimizer, scaler = NaturalGradient(model, "gaussian"), torch.amp.GradScaler("cpu", init_scale=64.0)
+    for inputs in torch.randn(40, 64, 3):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            means = model(inputs).float()
+        actions = means.detach() + torch.randn_like(means)
+        scaler.scale((torch.randn_like(means) * (actions - means).square() / 2).mean()).backward()
+        optimizer.observe(inputs)
+        scaler.step(optimizer)
+        scaler.update()
+
+    assert scaler.get_scale() < 64
+    assert not flat(model[0]).equal(first)
+    assert (flat(model[2]) - head).abs().max() < 1
+
+
 def test_importance_ratios_that_fade_leave_the_head_as_it_was():
     model = network(3)
     old = copy.deepcopy(model)

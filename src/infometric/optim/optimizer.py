@@ -205,8 +205,10 @@ class NaturalGradient(NoticesGradScaler, torch.optim.Optimizer):
                 parameter.grad = None
 
     def before_scaled_step(self) -> None:
-        """Let the next `observe` replace the batches, even if ``GradScaler`` skips their step."""
+        """Do what must be done even if ``GradScaler`` skips the step, such as closing its batches."""
         self._observations.are_closed = True
+        with torch.no_grad():
+            self._minibatch.before_scaled_step()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group of the model's parameters. The metric joins all groups, so it is then measured anew."""

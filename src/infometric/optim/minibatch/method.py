@@ -128,6 +128,10 @@ class MinibatchMethod:
             with self._engine.runner.autocast_only_in_forward():
                 self._step(groups, observations)
 
+    def before_scaled_step(self) -> None:
+        """See a gradient whose step ``GradScaler`` may skip."""
+        self._units.before_scaled_step()
+
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state, as tensors and plain values."""
         if self._basis is None:

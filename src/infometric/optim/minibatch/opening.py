@@ -1,7 +1,7 @@
 """The first steps of a regression, which move only its heads, until ``search.py`` has found their units."""
 
 import copy
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import compress, starmap
@@ -85,7 +85,7 @@ class Opening:
         """Add a step's gradient and batches. Returns whether the opening has used up the step."""
         parameters = engine.parameters
         gradients = {name: grad for name in moving if (grad := parameters[name].grad) is not None}
-        if not all(gradient.sum(dtype=engine.layout.dtype).isfinite() for gradient in gradients.values()):
+        if not _are_finite(gradients.values(), engine.layout.dtype):
             return self._retreat(parameters)
 
         own = [self._look_at(engine, batch) for batch in ObservedBatches(engine, batches).batches]
@@ -104,6 +104,14 @@ class Opening:
                 self.gradients[head] = _matrix_of(gradients, head) + self.gradients.get(head, 0)
                 self.batches[head] = self.batches.get(head, []) + evidence
         return self.examples < _MIN_EXAMPLES or self._advance(parameters)
+
+    def before_scaled_step(self, engine: Engine) -> None:
+        """Retreat from a move that overflows float16, or ``GradScaler`` would skip every step from now on."""
+        parameters = engine.parameters
+        if any(each.strains_float16(_matrix_of(parameters, head)) for head, each in self.searches.items()):
+            gradients = (each.grad for each in parameters.values() if each.grad is not None)
+            if not _are_finite(gradients, engine.layout.dtype):
+                self._retreat(parameters)
 
     def _start(self, look: _Look, parameters: Mapping[str, Tensor], gradients: Mapping[str, Tensor]) -> None:
         """Begin a search for each head that may move."""
@@ -198,6 +206,10 @@ class Opening:
 def information_of(sample: Sample, head: LinearMap) -> Tensor:
     """The metric of each of a map's outputs, at one of the places where it is applied."""
     return sample.rows[head].outputs.square().sum(0) * (sample.examples / sample.maps[head])
+
+
+def _are_finite(gradients: Iterable[Tensor], dtype: torch.dtype) -> bool:
+    return all(gradient.sum(dtype=dtype).isfinite() for gradient in gradients)
 
 
 def _matrix_of(tensors: Mapping[str, Tensor], head: LinearMap) -> Tensor:

@@ -84,7 +84,7 @@ class Reading:
 
         self.slope = gradient @ direction
         self.covariance = gradient - self.slope.outer(self.mean)
-        self.size = (self.covariance @ self._whitening).norm(dim=1)
+        self.size: Tensor = (self.covariance @ self._whitening).norm(dim=1)
         self.ratio = (self.slope / self.size).clamp(-LARGEST_RATIO, LARGEST_RATIO)
         self.alignment = self.agreement(matrix @ centred.T @ centred)
 

@@ -250,6 +250,11 @@ class Search:
         """The length of the longest among the last moves."""
         return float(self.move.abs().max())
 
+    def strains_float16(self, matrix: Tensor) -> bool:
+        """Whether the moves to the head ``matrix`` have taken an output near the largest float16."""
+        shifts = (matrix - self.start) @ self.direction / self.direction.square().sum()
+        return bool(shifts.abs().max() > torch.finfo(torch.float16).max / _HEADROOM)
+
     def doubt_spread(self, reading: Reading) -> bool:
         """Search those locations like means whose spread seems far off. Returns whether there are any."""
         is_large = reading.size > _SUSPICIOUS * reading.information.sqrt()
@@ -364,7 +369,7 @@ class Search:
         If chance misleads all rows, training soon shows that. It does not for one beside others in large
         units, nor for a head with too many inputs for its batch.
         """
-        is_short: Tensor = longest_move < _GROWTH * natural.maximum(reading.spread)
+        is_short = natural.maximum(reading.spread) * _GROWTH > longest_move
         return is_short & (reading.size * natural < _SUSPICIOUS) & (reading.visibility > _VISIBLE)
 
     def _is_futile(self, response: _Response, reading: Reading, natural: Tensor) -> Tensor:
@@ -377,8 +382,7 @@ class Search:
         limit = (_FUTILE * own.maximum(residual)).clamp_max(self.safe_move)
         has_faded = reading.size < _FADED * self.peak
         is_over = response.is_noise & ((length > limit) | has_faded) | reading.ratio.isnan()
-        is_unproven: Tensor = self.evidence < _PROOF
-        return is_over & (length > _LONG * own) & is_unproven
+        return is_over & (length > _LONG * own) & (self.evidence < _PROOF)
 
     def _shows_slope(self, response: _Response, reading: Reading) -> Tensor:
         """Whether a response gives the unit, or brackets the offset as closely as the row's outputs allow."""

@@ -61,6 +61,11 @@ class Units:
             return False
         return self._opening.step(self._engine, self._replicas, list(moving), batches)
 
+    def before_scaled_step(self) -> None:
+        """Let the opening see a gradient whose step ``GradScaler`` may skip."""
+        if not self._opening.is_over:
+            self._opening.before_scaled_step(self._engine)
+
     def follow(self, layers: Iterable[Layer], sample: Sample, step: int) -> tuple[float, float]:
         """Give the heads among some layers their units of today.
 

@@ -80,12 +80,12 @@ class Reading:
         ridged = variances + sampling + variances.sum() / len(direction) + _TINY
         self._whitening = vectors.T * ridged.rsqrt()
         self.degrees = (variances / ridged).sum() + _TINY
-        self.visibility = ((variances.square() / ridged).sum() / variances.sum()).sqrt().nan_to_num(1)
+        self.visibility: Tensor = ((variances.square() / ridged).sum() / variances.sum()).sqrt().nan_to_num(1)
 
         self.slope = gradient @ direction
         self.covariance = gradient - self.slope.outer(self.mean)
         self.size: Tensor = (self.covariance @ self._whitening).norm(dim=1)
-        self.ratio = (self.slope / self.size).clamp(-LARGEST_RATIO, LARGEST_RATIO)
+        self.ratio: Tensor = (self.slope / self.size).clamp(-LARGEST_RATIO, LARGEST_RATIO)
         self.alignment = self.agreement(matrix @ centred.T @ centred)
 
     def spread_of(self, matrix: Tensor) -> Tensor:

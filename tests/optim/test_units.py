@@ -122,6 +122,15 @@ def test_a_gradient_that_is_mostly_noise_gives_the_units_of_large_targets(loss):
     assert model(torch.randn(500, 200)).std(0).min() > 500
 
 
+@pytest.mark.parametrize("scale", [1.0, 1e3])
+def test_a_head_without_a_bias_finds_its_unit_on_many_centred_inputs(scale):
+    model, teacher = nn.Linear(400, 1, bias=False), normalize(torch.randn(400, 1), dim=0)
+    optimizer = NaturalGradient(model, "gaussian")
+    for inputs in torch.randn(80, 32, 400):
+        step(optimizer, inputs, lambda inputs=inputs: mse_loss(model(inputs), scale * inputs @ teacher))
+    assert (model.weight / scale - teacher.T).square().sum() < 0.2
+
+
 def test_a_constant_target_is_not_taken_for_one_in_other_units():
     model = network(2)
     open_heads(model, "gaussian", lambda outputs, inputs: mse_loss(outputs, inputs[:, :2] * torch.eye(2)[0]))

@@ -145,6 +145,9 @@ class Opening:
     def _advance(self, parameters: Mapping[str, Tensor]) -> bool:
         """Read what has been gathered, and move the heads. Returns whether the step is used up."""
         readings, before, after = {}, {}, {}
+        for head in self.gradients:
+            if not head.has_bias:
+                self.searches[head].rescale_direction(self.batches[head])
         longest_move = max(search.longest_move for search in self.searches.values())
         for head, gradient in self.gradients.items():
             search = self.searches[head]

@@ -35,6 +35,12 @@ class Evidence(NamedTuple):
     examples: float
 
 
+def joint_inputs(batches: list[Evidence]) -> Tensor:
+    """The inputs of several batches, scaled as those of one."""
+    examples = sum(batch.examples for batch in batches)
+    return torch.cat([batch.inputs * math.sqrt(batch.examples / examples) for batch in batches])
+
+
 class Reading:
     """One gradient of a head, row by row.
 
@@ -60,7 +66,7 @@ class Reading:
 
     def __init__(self, matrix: Tensor, gradient: Tensor, direction: Tensor, batches: list[Evidence]) -> None:
         examples = sum(batch.examples for batch in batches)
-        inputs = torch.cat([batch.inputs * math.sqrt(batch.examples / examples) for batch in batches])
+        inputs = joint_inputs(batches)
         self.information = torch.stack([batch.information for batch in batches]).mean(0)
 
         constant = inputs @ direction

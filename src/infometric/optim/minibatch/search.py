@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from infometric.optim.minibatch.heads import HeadRows, Role
-from infometric.optim.minibatch.readings import LARGEST_RATIO, Evidence, Reading
+from infometric.optim.minibatch.readings import LARGEST_RATIO, Evidence, Reading, joint_inputs
 
 # Sizes of the ratio.
 _NEAR = 0.7
@@ -196,6 +196,14 @@ class Search:
         progress |= {"unit": zeros + 1, "ceiling": zeros + math.inf, "is_found": roles == Role.UNITLESS}
         progress |= {"start": matrix, "covariance": matrix * 0}
         return cls(roles, are_logs, rows.trunk, may_fit, safe_move, direction, **progress, readings=0)
+
+    def rescale_direction(self, batches: list[Evidence]) -> None:
+        """Let a move of 1 change the outputs on these batches by 1, as that of a bias does on any.
+
+        The mean of one batch's centred inputs is noise, which moves the outputs of other batches far less.
+        """
+        if length := float((joint_inputs(batches) @ self.direction).norm()):
+            self.direction, self.move = self.direction / length, self.move * length
 
     def advance(self, matrix: Tensor, reading: Reading, longest_move: float) -> Tensor:
         """Take in a reading of the head ``matrix``, and return the head to read next.

@@ -131,6 +131,15 @@ def test_a_head_without_a_bias_finds_its_unit_on_many_centred_inputs(scale):
     assert (model.weight / scale - teacher.T).square().sum() < 0.2
 
 
+def test_standardised_outputs_do_not_hide_a_large_one_whose_error_is_weighted_down():
+    scales = torch.tensor([1, 1, 1e3])
+    for seed in range(6):
+        model = network(3)
+        torch.manual_seed(seed)
+        open_heads(model, "gaussian", lambda outputs, inputs: mse_loss(outputs / scales, inputs))
+        assert model(torch.randn(64, 3))[:, 2].std() > 10
+
+
 def test_a_constant_target_is_not_taken_for_one_in_other_units():
     model = network(2)
     open_heads(model, "gaussian", lambda outputs, inputs: mse_loss(outputs, inputs[:, :2] * torch.eye(2)[0]))

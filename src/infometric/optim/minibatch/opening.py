@@ -22,7 +22,7 @@ from infometric.optim.minibatch.new_weights import is_new
 from infometric.optim.minibatch.readings import Evidence, Reading
 from infometric.optim.minibatch.refusals import FEW_OUTPUTS, refuse_drowned_outputs, refuse_large_shapes
 from infometric.optim.minibatch.sampling import Sample, take_sample
-from infometric.optim.minibatch.search import Search
+from infometric.optim.minibatch.search import Peers, Search
 from infometric.optim.replicas import Replicas
 
 _MIN_EXAMPLES = 16  # for one reading, which may take several steps
@@ -144,18 +144,13 @@ class Opening:
 
     def _advance(self, parameters: Mapping[str, Tensor]) -> bool:
         """Read what has been gathered, and move the heads. Returns whether the step is used up."""
-        readings, before, after = {}, {}, {}
-        for head in self.gradients:
-            if not head.has_bias:
-                self.searches[head].rescale_direction(self.batches[head])
-        longest_move = max(search.longest_move for search in self.searches.values())
-        for head, gradient in self.gradients.items():
-            search = self.searches[head]
-            before[head] = _matrix_of(parameters, head)
-            readings[head] = Reading(before[head], gradient, search.direction, self.batches[head])
-            if not any((each.roles == Role.SHAPE).any() for each in self.searches.values()):
-                self.spread_lags |= search.doubt_spread(readings[head])
-            after[head] = search.advance(before[head], readings[head], longest_move)
+        before = {head: _matrix_of(parameters, head) for head in self.gradients}
+        readings = {head: self._read(head, matrix) for head, matrix in before.items()}
+        peers = Peers(
+            max(search.longest_move for search in self.searches.values()),
+            max((self.searches[head].typical_size(each) for head, each in readings.items()), default=0),
+        )
+        after = {head: self.searches[head].advance(before[head], readings[head], peers) for head in before}
         self._start_reading()
 
         if self._is_all_found() or self.readings >= _MAX_READINGS:
@@ -171,6 +166,15 @@ class Opening:
         for head, matrix in after.items():
             set_matrix(parameters, head, matrix)
         return not self.is_over or any(not after[head].equal(before[head]) for head in after)
+
+    def _read(self, head: LinearMap, matrix: Tensor) -> Reading:
+        search, batches = self.searches[head], self.batches[head]
+        if not head.has_bias:
+            search.rescale_direction(batches)
+        reading = Reading(matrix, self.gradients[head], search.direction, batches)
+        if not any((each.roles == Role.SHAPE).any() for each in self.searches.values()):
+            self.spread_lags |= search.doubt_spread(reading)
+        return reading
 
     def _retreat(self, parameters: Mapping[str, Tensor]) -> bool:
         """Take back half of the last moves, which may have left the loss's domain. Returns whether it has.

@@ -52,7 +52,8 @@ _CLEARLY_ALIGNED = 0.7
 _PARALLEL = 0.95
 
 _VISIBLE = 0.7
-_FADED = 1e-2  # of the largest gradient
+_FADED = 1e-2  # of a row's largest gradient
+_FAINT = 1 / 8  # of the typical gradient of all rows
 _SHRINK = 1 / 16
 _OWN_SIZE = (0.25, 2.0)  # of a residual that is mostly the row's own outputs, over their spread
 _LEAP = (8.0, 2.0)  # times the size and the slope of a gradient that showed only the row's own outputs
@@ -65,6 +66,13 @@ _FIRST_SPREAD = 0.1
 _LEAST_SHIFT = 0.6  # training makes a smaller one as well
 _LEAST_SHAPE_SHIFT = 0.4  # to undo more would raise the loss again
 _STANDARD = (0.15, 3.0)  # a unit in this range is taken for 1
+
+
+class Peers(NamedTuple):
+    """What a row is compared with: the greatest `Search.longest_move` and `Search.typical_size` of a head."""
+
+    longest_move: float
+    typical_size: float
 
 
 class _Response(NamedTuple):
@@ -205,11 +213,8 @@ class Search:
         if length := float((joint_inputs(batches) @ self.direction).norm()):
             self.direction, self.move = self.direction / length, self.move * length
 
-    def advance(self, matrix: Tensor, reading: Reading, longest_move: float) -> Tensor:
-        """Take in a reading of the head ``matrix``, and return the head to read next.
-
-        ``longest_move`` is the longest among all heads.
-        """
+    def advance(self, matrix: Tensor, reading: Reading, peers: Peers) -> Tensor:
+        """Take in a reading of the head ``matrix``, and return the head to read next."""
         self.information = reading.information.where(reading.information > 0, self.information)
         response = self._response(reading)
         self._drop_unsearchable(response, reading)
@@ -220,7 +225,7 @@ class Search:
         # This comes first, since a lost gradient would pass for an overwhelming response.
         gives_up = is_searched & self._is_futile(response, reading, natural)
         is_proven = self._weigh_response(response, reading) & ~gives_up
-        is_sure = is_proven | self._seems_standard(reading, natural, longest_move)
+        is_sure = is_proven | self._seems_standard(reading, natural, peers)
         arrives = is_searched & is_sure & self._shows_slope(response, reading)
         stays = is_rare | self.is_found & (self.move == 0) & is_sure
         is_found = torch.where(self._is_mean, arrives | gives_up | stays, self._is_near(response, natural))
@@ -257,6 +262,10 @@ class Search:
     def longest_move(self) -> float:
         """The length of the longest among the last moves."""
         return float(self.move.abs().max())
+
+    def typical_size(self, reading: Reading) -> float:
+        """The mean size of the gradients of the rows that are means; 0 if none is."""
+        return float(reading.size[self.roles == Role.MEAN].mean().nan_to_num(0))
 
     def strains_float16(self, matrix: Tensor) -> bool:
         """Whether the moves to the head ``matrix`` have taken an output near the largest float16."""
@@ -371,14 +380,15 @@ class Search:
         self.evidence = (self.evidence + added).clamp_min(0).masked_fill(is_proven, _PROOF)
         return self.evidence >= _PROOF
 
-    def _seems_standard(self, reading: Reading, natural: Tensor, longest_move: float) -> Tensor:
-        """Whether all moves are short, so that a row needs no proof.
+    def _seems_standard(self, reading: Reading, natural: Tensor, peers: Peers) -> Tensor:
+        """Whether all moves are short and a row's gradient is ordinary, so that it needs no proof.
 
         If chance misleads all rows, training soon shows that. It does not for one beside others in large
-        units, nor for a head with too many inputs for its batch.
+        units, for one whose gradient the others drown, nor for a head with too many inputs for its batch.
         """
-        is_short = natural.maximum(reading.spread) * _GROWTH > longest_move
-        return is_short & (reading.size * natural < _SUSPICIOUS) & (reading.visibility > _VISIBLE)
+        is_short = natural.maximum(reading.spread) * _GROWTH > peers.longest_move
+        is_ordinary = (reading.size >= _FAINT * peers.typical_size) & (reading.size * natural < _SUSPICIOUS)
+        return is_short & is_ordinary & (reading.visibility > _VISIBLE)
 
     def _is_futile(self, response: _Response, reading: Reading, natural: Tensor) -> Tensor:
         """Whether a row without proof has gone as far as it can, as a policy with bounded rewards does.

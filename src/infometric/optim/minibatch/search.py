@@ -53,6 +53,7 @@ _PARALLEL = 0.95
 
 _VISIBLE = 0.7
 _FADED = 1e-2  # of a row's largest gradient
+_SWOLLEN = 8.0  # times a row's `Search.calm`
 _FAINT = 1 / 8  # of the typical gradient of all rows
 _SHRINK = 1 / 16
 _OWN_SIZE = (0.25, 2.0)  # of a residual that is mostly the row's own outputs, over their spread
@@ -144,6 +145,7 @@ class Search:
         unit: The unit, as far as it is known.
         pull: The size of the row's gradient in that unit, and so its part in the gradient of the trunk.
         peak: The largest size of that gradient since the row was last shrunk.
+        calm: The largest gradient, with its mean, at the start or after a short move.
         ceiling: The largest that targets without rare events could cause.
         compliance: The spread of a residual, over the size of its gradient.
         was_quiet: Whether the last move was too short to tell anything.
@@ -172,6 +174,7 @@ class Search:
     unit: Tensor
     pull: Tensor
     peak: Tensor
+    calm: Tensor
     ceiling: Tensor
     compliance: Tensor
     was_quiet: Tensor
@@ -198,7 +201,7 @@ class Search:
         are_logs = torch.tensor(rows.are_logs, device="cpu")
         zeros = torch.zeros_like(matrix[:, 0])
         progress = dict.fromkeys(("ratio", "information", "alignment", "move", "pull"), zeros)
-        progress |= dict.fromkeys(("streak", "evidence", "peak", "compliance"), zeros)
+        progress |= dict.fromkeys(("streak", "evidence", "peak", "calm", "compliance"), zeros)
         progress |= dict.fromkeys(("was_quiet", "has_slope", "is_constant"), zeros.bool())
         progress |= dict.fromkeys(("has_shrunk", "has_shifted"), zeros.bool())
         progress |= {"unit": zeros + 1, "ceiling": zeros + math.inf, "is_found": roles == Role.UNITLESS}
@@ -223,7 +226,7 @@ class Search:
         is_rare = self._watch_for_leaps(reading)
         is_searched = self._is_mean & ~is_rare
         # This comes first, since a lost gradient would pass for an overwhelming response.
-        gives_up = is_searched & self._is_futile(response, reading, natural)
+        gives_up = is_searched & self._watch_for_futility(response, reading, natural)
         is_proven = self._weigh_response(response, reading) & ~gives_up
         is_sure = is_proven | self._seems_standard(reading, natural, peers)
         arrives = is_searched & is_sure & self._shows_slope(response, reading)
@@ -390,17 +393,21 @@ class Search:
         is_ordinary = (reading.size >= _FAINT * peers.typical_size) & (reading.size * natural < _SUSPICIOUS)
         return is_short & is_ordinary & (reading.visibility > _VISIBLE)
 
-    def _is_futile(self, response: _Response, reading: Reading, natural: Tensor) -> Tensor:
-        """Whether a row without proof has gone as far as it can, as a policy with bounded rewards does.
+    def _watch_for_futility(self, response: _Response, reading: Reading, natural: Tensor) -> Tensor:
+        """Add to `calm`, and return whether a row without proof has gone as far as it can, as a policy does.
 
         Its gradient may vanish on the way: rounding swallows the actions' noise, or importance ratios fade.
+        Under an unbounded cost its noise swells with the moves instead, and no longer move can show more.
         """
         length, own = self.move.abs(), natural.maximum(reading.spread)
         residual = reading.size / reading.visibility * natural.square()  # if the loss is a log loss
         limit = (_FUTILE * own.maximum(residual)).clamp_max(self.safe_move)
         has_faded = reading.size < _FADED * self.peak
-        is_over = response.is_noise & ((length > limit) | has_faded) | reading.ratio.isnan()
-        return is_over & (length > _LONG * own) & (self.evidence < _PROOF)
+        is_long = length > _LONG * own
+        self.calm = self.calm.maximum(reading.size.hypot(reading.slope).masked_fill(is_long, 0))
+        has_swollen = (reading.size > _SWOLLEN * self.calm) & ~self._is_curved
+        is_over = response.is_noise & ((length > limit) | has_faded | has_swollen) | reading.ratio.isnan()
+        return is_over & is_long & (self.evidence < _PROOF)
 
     def _shows_slope(self, response: _Response, reading: Reading) -> Tensor:
         """Whether a response gives the unit, or brackets the offset as closely as the row's outputs allow."""

@@ -265,15 +265,15 @@ def test_importance_ratios_that_fade_leave_the_head_as_it_was():
     assert open_heads(model, "gaussian", surrogate_loss)[0].equal(flat(old))
 
 
-def test_a_policy_whose_noise_grows_with_its_cost_is_seldom_sent_far_off():
+def test_a_policy_whose_noise_grows_with_its_cost_is_not_sent_far_off():
     def policy_loss(means, inputs):
         actions = means.detach() + 0.1 * torch.randn_like(means)
         costs = (actions - inputs[:, :2] / 2).square().sum(1, keepdim=True)
         return ((costs.mean() - costs) * (actions - means).square()).mean() / 0.1**2
 
-    models = [nn.Sequential(nn.Linear(3, 32), nn.Tanh(), nn.Linear(32, 2)) for _ in range(8)]
+    models = [nn.Sequential(nn.Linear(3, 32), nn.Tanh(), nn.Linear(32, 2)) for _ in range(12)]
     opened = [open_heads(model, im.families.Gaussian(0.1), policy_loss)[0] for model in models]
-    assert sum(weights.abs().max() > 10 for weights in opened) <= 2
+    assert torch.stack(opened).abs().max() < 10
 
 
 def test_a_run_on_small_batches_resumes_in_the_opening():

@@ -61,6 +61,7 @@ class Reading:
         visibility: The share of a typical linear function's spread that `size` shows.
         slope: The mean of that gradient.
         ratio: That over `size`; NaN for a row without a gradient.
+        norm: The length of both together.
         alignment: The cosine between that gradient and the outputs. It is near 1 if they dwarf the targets.
     """
 
@@ -92,6 +93,7 @@ class Reading:
         self.covariance = gradient - self.slope.outer(self.mean)
         self.size: Tensor = (self.covariance @ self._whitening).norm(dim=1)
         self.ratio: Tensor = (self.slope / self.size).clamp(-LARGEST_RATIO, LARGEST_RATIO)
+        self.norm = self.size.hypot(self.slope)
         self.alignment = self.agreement(matrix @ centred.T @ centred)
 
     def spread_of(self, matrix: Tensor) -> Tensor:

@@ -145,7 +145,7 @@ class Search:
         unit: The unit, as far as it is known.
         pull: The size of the row's gradient in that unit, and so its part in the gradient of the trunk.
         peak: The largest size of that gradient since the row was last shrunk.
-        calm: The largest gradient, with its mean, at the start or after a short move.
+        calm: The largest `Reading.norm` at the start, or while all moves are short.
         ceiling: The largest that targets without rare events could cause.
         compliance: The spread of a residual, over the size of its gradient.
         was_quiet: Whether the last move was too short to tell anything.
@@ -225,8 +225,9 @@ class Search:
         natural = self._natural_unit(reading)
         is_rare = self._watch_for_leaps(reading)
         is_searched = self._is_mean & ~is_rare
+        has_swollen = self._watch_for_swelling(reading, natural, peers)
         # This comes first, since a lost gradient would pass for an overwhelming response.
-        gives_up = is_searched & self._watch_for_futility(response, reading, natural)
+        gives_up = is_searched & (has_swollen | self._is_futile(response, reading, natural))
         is_proven = self._weigh_response(response, reading) & ~gives_up
         is_sure = is_proven | self._seems_standard(reading, natural, peers)
         arrives = is_searched & is_sure & self._shows_slope(response, reading)
@@ -238,10 +239,13 @@ class Search:
 
         inverse_slope = self.move.abs() / response.gain
         shift = torch.where(arrives, -response.ratio * inverse_slope, move)
-        shift = shift.where(~gives_up, (self.start - matrix) @ reading.mean)
+        way_back = (self.start - matrix) @ reading.mean
+        shift = shift.where(~gives_up, way_back)
         unit = torch.where(arrives, inverse_slope / reading.visibility, self.unit)
         unit = torch.where(is_rare, (self.peak * self.compliance).clamp_max(1), unit)
-        unit = unit.masked_fill(gives_up, 1).where(self._is_mean, natural)
+        # A gradient that swells does so in proportion to the residual.
+        first_residual = (way_back.abs() * self.calm / reading.norm).where(has_swollen, 1)
+        unit = torch.where(gives_up, first_residual.clamp_min(1), unit).where(self._is_mean, natural)
 
         shrinks = arrives | is_found & (self.roles == Role.LOCATION)
         shrinks &= _is_mostly_own(response.alignment, unit / reading.spread)
@@ -393,21 +397,29 @@ class Search:
         is_ordinary = (reading.size >= _FAINT * peers.typical_size) & (reading.size * natural < _SUSPICIOUS)
         return is_short & is_ordinary & (reading.visibility > _VISIBLE)
 
-    def _watch_for_futility(self, response: _Response, reading: Reading, natural: Tensor) -> Tensor:
-        """Add to `calm`, and return whether a row without proof has gone as far as it can, as a policy does.
+    def _watch_for_swelling(self, reading: Reading, natural: Tensor, peers: Peers) -> Tensor:
+        """Add to `calm`, and return whether a long move has added mostly noise to the gradient.
+
+        That happens under a policy's quadratic cost, or with much dropout. No longer move can show more.
+        """
+        is_disturbed = _LONG * natural.maximum(reading.spread) < peers.longest_move  # rows may share a cost
+        self.calm = self.calm.maximum(reading.norm.masked_fill(is_disturbed, 0))
+        is_noisy = (reading.size > _SWOLLEN * self.calm) & (reading.ratio.abs() < _FAR)
+        return self._is_long(reading, natural) & is_noisy & ~self._is_curved
+
+    def _is_futile(self, response: _Response, reading: Reading, natural: Tensor) -> Tensor:
+        """Whether a row has gone as far as it can and met only noise, as a policy with bounded rewards does.
 
         Its gradient may vanish on the way: rounding swallows the actions' noise, or importance ratios fade.
-        Under an unbounded cost its noise swells with the moves instead, and no longer move can show more.
         """
-        length, own = self.move.abs(), natural.maximum(reading.spread)
         residual = reading.size / reading.visibility * natural.square()  # if the loss is a log loss
-        limit = (_FUTILE * own.maximum(residual)).clamp_max(self.safe_move)
-        has_faded = reading.size < _FADED * self.peak
-        is_long = length > _LONG * own
-        self.calm = self.calm.maximum(reading.size.hypot(reading.slope).masked_fill(is_long, 0))
-        has_swollen = (reading.size > _SWOLLEN * self.calm) & ~self._is_curved
-        is_over = response.is_noise & ((length > limit) | has_faded | has_swollen) | reading.ratio.isnan()
-        return is_over & is_long & (self.evidence < _PROOF)
+        expected = natural.maximum(reading.spread).maximum(residual)
+        is_at_limit = response.is_noise & (self.move.abs() > (_FUTILE * expected).clamp_max(self.safe_move))
+        has_faded = response.is_noise & (reading.size < _FADED * self.peak) | reading.ratio.isnan()
+        return self._is_long(reading, natural) & (is_at_limit | has_faded & (self.evidence < _PROOF))
+
+    def _is_long(self, reading: Reading, natural: Tensor) -> Tensor:
+        return self.move.abs() > _LONG * natural.maximum(reading.spread)
 
     def _shows_slope(self, response: _Response, reading: Reading) -> Tensor:
         """Whether a response gives the unit, or brackets the offset as closely as the row's outputs allow."""

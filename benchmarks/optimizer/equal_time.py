@@ -25,6 +25,7 @@ import infometric as im
 from benchmarks.optimizer import (
     application_tasks,
     architecture_tasks,
+    fresh_tasks,
     mixed_tasks,
     practice_tasks,
     science_tasks,
@@ -47,6 +48,7 @@ TASK_MODULES = [
     science_tasks,
     mixed_tasks,
     unseen_tasks,
+    fresh_tasks,
 ]
 TASKS = {make.__name__: make for module in TASK_MODULES for make in module.TASKS}
 CACHE = Path(".cache/equal_time")

@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy, mse_loss, normalize
 
 import infometric as im
 from infometric.optim import NaturalGradient
+from infometric.optim.minibatch import wide_layer
 from infometric.optim.minibatch.subspace import Subspace
 from tests.optim.steps import flat, step
 
@@ -170,17 +171,34 @@ def test_weight_decay_is_a_penalty_in_the_loss_and_leaves_the_gradient_alone():
     assert model[0].weight.grad.equal(gradient)
 
 
-def test_a_run_resumes_bit_for_bit_between_two_steps_of_the_rest():
+def test_a_run_resumes_bit_for_bit_within_a_stride():
     model, optimizer = classifier()
-    train(model, optimizer, range(21))
+    train(model, optimizer, range(35))
     with pytest.raises(im.NonFiniteError):
-        train(model, optimizer, [21], change=lambda loss: torch.inf * loss)
+        train(model, optimizer, [35], change=lambda loss: torch.inf * loss)
     loaded = NaturalGradient(twin := copy.deepcopy(model), "categorical")
     loaded.load_state_dict(optimizer.state_dict())
     runs = [(twin, loaded), pickle.loads(pickle.dumps((model, optimizer))), (model, optimizer)]
 
-    expected = train(*classifier(), range(34))
-    assert all(train(*run, range(21, 34)).equal(expected) for run in runs)
+    expected = train(*classifier(), range(48))
+    assert all(train(*run, range(35, 48)).equal(expected) for run in runs)
+
+
+def test_a_weight_that_moves_in_strides_goes_as_far_as_in_single_steps(monkeypatch):
+    def moves():
+        model, optimizer = classifier(lr=1e-4, decoupled_decay=0.0)
+        weights = []
+        for number in range(128):
+            train(model, optimizer, [number])
+            weights.append(model[0].weight.detach().clone())
+        leading = optimizer._minibatch._basis.layers[-1]._subspace.vectors
+        return torch.stack(weights[63:]).diff(dim=0) @ leading
+
+    strides = moves()
+    monkeypatch.setattr(wide_layer, "_DOUBLINGS", ())
+    steps = moves()
+    assert strides.flatten(1).any(1).tolist() == 16 * [False, False, False, True]
+    assert (strides.sum(0).norm() / steps.sum(0).norm()).item() == pytest.approx(1, abs=0.3)
 
 
 def test_a_weight_without_a_gradient_stays():

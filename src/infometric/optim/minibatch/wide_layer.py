@@ -2,11 +2,14 @@
 
 Most directions of such data hold little but noise, which a normalised step would learn as fast as the signal.
 So the layer is treated as a narrow one, which reads only the leading directions (``subspace.py``) and its
-bias. The *rest* has a shorter reach, the less of the data's variance it holds. It also moves only now and
-then, along the sum of its gradients, which spares most passes over the weight.
+bias. The *rest* has a shorter reach, the less of the data's variance it holds.
+
+The weight moves only now and then, along the sum of its gradients, which spares most passes over it. The
+leading directions move after each *stride* of a few steps, and the rest after each *round* of four strides.
 """
 
 import math
+from bisect import bisect_left
 from typing import Any
 
 import torch
@@ -28,9 +31,9 @@ _DENSE_PRIOR = 3.0  # is added to the prior's factor for a feature that is alway
 _REST_WEIGHT = 0.3  # of one sum of gradients in the mean squares
 _STALE = 0.02  # the least share of those that a new sum may have, lest an outlier stall the rest
 
-_FOLLOWED_ROWS = 64  # of a gradient
-_FOLLOWS = 4  # gradients that are followed in a round, which has at least that many steps
-_LONGEST_ROUND = 32  # steps
+_FOLLOWED_ROWS = 64  # of a stride's gradient
+_DOUBLINGS = (32, 64, 384)  # the steps after which strides are twice as long; each ends a round of those
+_STRIDES = 4  # in a round
 
 
 class WideLayer(Layer):
@@ -39,7 +42,7 @@ class WideLayer(Layer):
     Its weight has no place in the flat buffers. In a step, `load` takes the gradient, `project` fills the
     `matrix`, `finish` follows the normalisation of that, and `subtract_from` moves the weight.
 
-    Rounds count only the steps in which the weight has a gradient, as it cannot move in the others.
+    Strides count only the steps in which the weight has a gradient, as it cannot move in the others.
 
     Attributes:
         ends_round: Whether this step ends a round, and so moves the rest too.
@@ -56,12 +59,13 @@ class WideLayer(Layer):
         self._input_reach = buffers.new_zeros(features)
         self._rest_prior, self._leading_prior = buffers.new_zeros(features), buffers.new_zeros(plan.leading)
         self._output_reach = buffers.new_zeros(linear.outputs, 1)
-        self._sum, self._rest_squares, self._rest_average = buffers.new_zeros(3, linear.outputs, features)
+        self._stride_sum, self._round_sum = buffers.new_zeros(2, linear.outputs, features)
+        self._rest_squares, self._rest_average = buffers.new_zeros(2, linear.outputs, features)
 
-        self._zeros = buffers.new_zeros(()).expand_as(self._sum)
+        self._zeros = buffers.new_zeros(()).expand_as(self._round_sum)
         self._gradient = self._rest_direction = self._zeros
         self._steps = 0
-        self.ends_round = False
+        self._ends_stride = self.ends_round = False
 
     @property
     def gradient(self) -> Tensor:
@@ -112,38 +116,44 @@ class WideLayer(Layer):
     def add_prior(self, offset: Tensor, penalty: float) -> None:
         matrix = self._as_matrix(offset)
         self._leading.addcmul_(matrix @ self._subspace.vectors, self._leading_prior, value=penalty)
-        self._sum.addcmul_(matrix, self._rest_prior, value=penalty)
+        self._round_sum.addcmul_(matrix, self._rest_prior, value=penalty)
 
     def project(self, clipping: float) -> None:
-        """Add the gradient's leading coordinates to `matrix`, and the gradient to the rest's sum."""
+        """Add the gradient to the stride's sum. At its end, pass that on to `matrix` and to the rest."""
         gradient, self._gradient = self._gradient, self._zeros
-        self.ends_round = False
+        self._ends_stride = self.ends_round = False
         if gradient is self._zeros:
             return
         self._steps += 1
-        length = _round_length(self._steps)
-        self.ends_round = self._steps % length == 0
+        self._stride_sum.add_(gradient, alpha=clipping)
+        strides, remainder = divmod(self._steps, _stride_length(self._steps))
+        if remainder:
+            return
 
-        leading = gradient @ self._subspace.vectors
+        self._ends_stride, self.ends_round = True, strides % _STRIDES == 0
+        leading = self._stride_sum @ self._subspace.vectors
         self._leading.add_(leading)
-        self._sum.add_(gradient, alpha=clipping)
-
-        count, remainder = divmod(self._steps, length // _FOLLOWS)
-        if not remainder:
-            stride = math.ceil(len(gradient) / _FOLLOWED_ROWS)
-            some = slice(count % stride, None, stride)
-            self._subspace.follow(gradient[some], leading[some])
+        spacing = math.ceil(len(leading) / _FOLLOWED_ROWS)
+        some = slice(strides % spacing, None, spacing)
+        self._subspace.follow(self._stride_sum[some], leading[some])
+        self._round_sum.add_(self._stride_sum)
+        self._stride_sum.zero_()
 
     def finish(self, share: float, weight: Tensor) -> None:
-        """At a round's end, find the rest's direction, with a ``share`` of its average, and turn."""
+        """Add the long average's ``share`` of a stride's other steps. At a round's end, turn the subspace."""
+        average = self.average[:, : self._subspace.rank]
+        if self._ends_stride:
+            self._leading.add_(average, alpha=share * (_stride_length(self._steps) - 1))
         if self.ends_round:
             self._rest_direction = self._normalise_sum(share)
             carry = self._subspace.turn(self._as_matrix(weight))
-            for leading in (self._leading, self.average[:, : self._subspace.rank]):
+            for leading in (self._leading, average):
                 leading.copy_(leading @ carry)
 
     def subtract_from(self, weight: Tensor, length: float) -> None:
-        """Move the weight along the direction."""
+        """Move the weight along the direction, if a stride ends."""
+        if not self._ends_stride:
+            return
         directions = self._subspace.vectors.T
         if weight.is_contiguous() and (weight.dtype, weight.device) == (directions.dtype, directions.device):
             as_matrix(weight, self.map).addmm_(self._leading, directions, alpha=-length)
@@ -161,16 +171,16 @@ class WideLayer(Layer):
 
     def _normalise_sum(self, share: float) -> Tensor:
         """Turn the sum into a direction that is as long as if each step had moved the rest, and clear it."""
-        length = _round_length(self._steps)
-        floor = self.floor_under(self._sum)
-        rest = self._subspace.remove_from(self._sum)
+        length = _STRIDES * _stride_length(self._steps)
+        floor = self.floor_under(self._round_sum)
+        rest = self._subspace.remove_from(self._round_sum)
         weight = max(_REST_WEIGHT, length / self._steps)
         fall = rest.square().mean() / self._rest_squares.mean()
         self._rest_squares.mul_((fall / _STALE).clamp_max(1).nan_to_num(1))
         self._rest_squares.lerp_(floor, weight).addcmul_(rest, rest, value=weight)
         direction: Tensor = self._rest_squares.rsqrt().mul_(rest).mul_(self._input_reach)
         direction.mul_(self._output_reach * math.sqrt(length))
-        self._sum.zero_()
+        self._round_sum.zero_()
 
         self._rest_average.lerp_(direction, schedule.average_weight(self._steps // length))
         # Normalising has brought the leading directions back in, where a long step would do most harm.
@@ -179,19 +189,19 @@ class WideLayer(Layer):
     @property
     def _lasting_tensors(self) -> list[Tensor]:
         subspace = self._subspace.vectors, self._subspace.sketch
-        rest = self._sum, self._rest_squares, self._rest_average
+        rest = self._stride_sum, self._round_sum, self._rest_squares, self._rest_average
         factors = self._input_reach, self._output_reach, self._rest_prior, self._leading_prior
         return [*super()._lasting_tensors, self._moments, *subspace, *factors, *rest]
 
     def _input_factor(self) -> Tensor:
         biases = int(self.map.has_bias)
-        basis: Tensor = torch.block_diag(self._subspace.vectors, self._sum.new_ones(biases, biases))
+        basis: Tensor = torch.block_diag(self._subspace.vectors, self._round_sum.new_ones(biases, biases))
         return basis @ self.inputs.to_dense() @ basis.T + pad(self._moments[0], (0, biases)).diag()
 
 
-def _round_length(step: int) -> int:
-    """The steps between two moves of the rest: a power of two, which doubles after steps 16, 64 and 256."""
-    return min(_FOLLOWS << (math.isqrt(step - 1) // 4).bit_length(), _LONGEST_ROUND)
+def _stride_length(step: int) -> int:
+    """The steps between two moves of the weight."""
+    return 1 << bisect_left(_DOUBLINGS, step)
 
 
 def _mean(values: Tensor, weights: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch.nn.functional import cross_entropy, mse_loss, normalize
 import infometric as im
 from infometric.optim import NaturalGradient
 from infometric.optim.minibatch import wide_layer
+from infometric.optim.minibatch.checks import Checks
 from infometric.optim.minibatch.subspace import Subspace
 from tests.optim.steps import flat, step
 
@@ -199,6 +200,25 @@ def test_a_weight_that_moves_in_strides_goes_as_far_as_in_single_steps(monkeypat
     steps = moves()
     assert strides.flatten(1).any(1).tolist() == 16 * [False, False, False, True]
     assert (strides.sum(0).norm() / steps.sum(0).norm()).item() == pytest.approx(1, abs=0.3)
+
+
+def test_the_checks_hold_a_strides_move_near_the_target():
+    inputs, directions = planted(2000, strength=30)
+    targets = inputs @ directions / 30 + 0.3 * torch.randn(2000, 3)
+    model = nn.Linear(FEATURES, 3)
+    optimizer = NaturalGradient(model, "gaussian", lr=2.0, decoupled_decay=0.0)
+    outputs = []
+    for rows in torch.randint(2000, (560, 32)):
+        step(optimizer, inputs[rows], lambda rows=rows: mse_loss(model(inputs[rows]), targets[rows]))
+        outputs.append(model(inputs[:64]).detach())
+    divergences = torch.stack(outputs[-129:]).diff(dim=0).square().mean((1, 2)) / 2
+    assert divergences.topk(16).values.median() < 0.06  # the target has fallen to 0.03
+
+
+def test_a_surprise_within_a_stride_counts_at_its_end():
+    checks = Checks()
+    steps = [(True, False), (False, False), (False, True), (False, True)]
+    assert [checks.carry_surprise(*each) for each in steps] == [True, False, True, False]
 
 
 def test_a_weight_without_a_gradient_stays():

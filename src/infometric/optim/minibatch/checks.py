@@ -78,6 +78,7 @@ class Checks:
         calm: How many checks in a row have been well within the target.
         next_step: The step from which the next check is due.
         is_held_back: Whether the scale has proved far too small, so that its recovery must not wait.
+        has_surprise: Whether a surprising gradient has come since the last typical step.
     """
 
     scale: float = 1.0
@@ -86,22 +87,40 @@ class Checks:
     calm: int = 0
     next_step: int = 0
     is_held_back: bool = False
+    has_surprise: bool = False
 
     def target(self, limit: Limit, step: int, rate: float) -> float:
         """The KL divergence per position that a step may cause, at ``rate`` times the default ``lr``."""
         # A falling rate must shorten the steps, and not just leave room for the scale to grow.
         return self.unit * max(limit.at(step) * min(rate, 1.0) ** 2, _LEAST_TARGET)
 
-    def is_due(self, limit: Limit, step: int, length: float, is_surprising: bool, account: Account) -> bool:
-        """Whether to check a step of this ``length``, which may come from a surprisingly large gradient."""
+    def carry_surprise(self, is_surprising: bool, is_typical: bool) -> bool:
+        """Whether a step counts as surprising. A typical one also answers for those since the last."""
+        has_surprise = self.has_surprise or is_surprising
+        self.has_surprise = has_surprise and not is_typical
+        return has_surprise if is_typical else is_surprising
+
+    def is_due(
+        self,
+        limit: Limit,
+        step: int,
+        length: float,
+        is_surprising: bool,
+        account: Account,
+        is_typical: bool = True,
+    ) -> bool:
+        """Whether to check a step of this ``length``, which may come from a surprisingly large gradient.
+
+        A check that can wait is kept for a step that ``is_typical``, as only that can set the `scale`.
+        """
         is_early = step <= _EARLY_STEPS
         has_grown = length > _MAX_GROWTH * self.checked_length
         is_risky = is_early or (is_surprising and self.calm < _TRUSTED)
-        if has_grown or self.is_held_back or (limit.can_leap and is_risky):
+        if has_grown or (limit.can_leap and is_risky):
             return True
-        return (is_surprising or step >= self.next_step) and account.allows(
-            is_urgent=is_surprising or is_early
-        )
+        is_wanted = is_surprising or step >= self.next_step
+        is_affordable = account.allows(is_urgent=is_surprising or is_early)
+        return is_typical and (self.is_held_back or (is_wanted and is_affordable))
 
     def record(self, step: int, length: float, ratio: float) -> None:
         """Adapt to a step whose divergence was ``ratio`` times its target."""

@@ -74,6 +74,12 @@ class Eigenbasis:
         """Whether this step also moves the rest of a wide layer, which makes it longer than the others."""
         return any(layer.ends_round for layer in self._wide.values())
 
+    @property
+    def is_within_stride(self) -> bool:
+        """Whether the wide layers put off this step's move, which makes it shorter than the others."""
+        wide = self._wide.values()
+        return any(layer.waits for layer in wide) and not any(layer.ends_stride for layer in wide)
+
     def load(self, gradients: Mapping[str, Tensor]) -> None:
         """Take a step's gradient, which is zero for the parameters that are not named."""
         if self._wide or len(gradients) < len(self._views):

@@ -306,7 +306,10 @@ class MinibatchMethod:
         rate = max(group.settings.lr for group in groups) / DEFAULT_LR
         length = rate * schedule.warmup(step)
         is_bold = step <= _BOLD_STEPS and basis.moves_rest
-        if not (is_bold or checks.is_due(self._limit, step, length, is_surprising, self._budget.checks)):
+        is_typical = not (basis.moves_rest or basis.is_within_stride)
+        is_surprising = checks.carry_surprise(is_surprising, is_typical)
+        is_due = checks.is_due(self._limit, step, length, is_surprising, self._budget.checks, is_typical)
+        if not (is_bold or is_due):
             move()
             return
 
@@ -315,7 +318,7 @@ class MinibatchMethod:
         parameters = [parameter for group in groups for parameter in group.parameters.values()]
         ratio, runs = move_within_target(parameters, move, lambda: self._replicas.mean(ratio_of()))
         self._budget.checks.spend((1 + runs) / 2)
-        if not basis.moves_rest:  # such a step says little about the others
+        if is_typical or (basis.is_within_stride and ratio > 1):  # a short step can show only an excess
             checks.record(step, length, ratio)
 
     def _apply(self, basis: Eigenbasis, groups: list[_Group], scheduled: float) -> None:

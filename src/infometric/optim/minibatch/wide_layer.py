@@ -45,7 +45,9 @@ class WideLayer(Layer):
     Strides count only the steps in which the weight has a gradient, as it cannot move in the others.
 
     Attributes:
-        ends_round: Whether this step ends a round, and so moves the rest too.
+        waits: Whether the weight has a gradient in this step, but moves only in a later one.
+        ends_stride: Whether this step ends a stride, and so moves the weight.
+        ends_round: Whether it ends a round, and so moves the rest too.
     """
 
     def __init__(self, linear: LinearMap, plan: Plan, buffers: Tensor) -> None:
@@ -65,7 +67,7 @@ class WideLayer(Layer):
         self._zeros = buffers.new_zeros(()).expand_as(self._round_sum)
         self._gradient = self._rest_direction = self._zeros
         self._steps = 0
-        self._ends_stride = self.ends_round = False
+        self.waits = self.ends_stride = self.ends_round = False
 
     @property
     def gradient(self) -> Tensor:
@@ -121,16 +123,17 @@ class WideLayer(Layer):
     def project(self, clipping: float) -> None:
         """Add the gradient to the stride's sum. At its end, pass that on to `matrix` and to the rest."""
         gradient, self._gradient = self._gradient, self._zeros
-        self._ends_stride = self.ends_round = False
+        self.waits = self.ends_stride = self.ends_round = False
         if gradient is self._zeros:
             return
         self._steps += 1
         self._stride_sum.add_(gradient, alpha=clipping)
         strides, remainder = divmod(self._steps, _stride_length(self._steps))
         if remainder:
+            self.waits = True
             return
 
-        self._ends_stride, self.ends_round = True, strides % _STRIDES == 0
+        self.ends_stride, self.ends_round = True, strides % _STRIDES == 0
         leading = self._stride_sum @ self._subspace.vectors
         self._leading.add_(leading)
         spacing = math.ceil(len(leading) / _FOLLOWED_ROWS)
@@ -142,7 +145,7 @@ class WideLayer(Layer):
     def finish(self, share: float, weight: Tensor) -> None:
         """Add the long average's ``share`` of a stride's other steps. At a round's end, turn the subspace."""
         average = self.average[:, : self._subspace.rank]
-        if self._ends_stride:
+        if self.ends_stride:
             self._leading.add_(average, alpha=share * (_stride_length(self._steps) - 1))
         if self.ends_round:
             self._rest_direction = self._normalise_sum(share)
@@ -152,7 +155,7 @@ class WideLayer(Layer):
 
     def subtract_from(self, weight: Tensor, length: float) -> None:
         """Move the weight along the direction, if a stride ends."""
-        if not self._ends_stride:
+        if not self.ends_stride:
             return
         directions = self._subspace.vectors.T
         if weight.is_contiguous() and (weight.dtype, weight.device) == (directions.dtype, directions.device):

@@ -221,6 +221,21 @@ def test_a_surprise_within_a_stride_counts_at_its_end():
     assert [checks.carry_surprise(*each) for each in steps] == [True, False, True, False]
 
 
+def test_a_prior_that_comes_within_a_stride_draws_the_leading_directions_in():
+    def leading_norm(penalty):
+        model, optimizer = classifier(momentum=0.0, decoupled_decay=0.0)
+        train(model, optimizer, range(65))
+        layer = optimizer._minibatch._basis.layers[-1]
+        load = layer.load
+        layer.load = lambda gradient: (load(gradient), layer.add_prior(model[0].weight.detach(), penalty))
+        train(model, optimizer, [65])
+        layer.load = load
+        train(model, optimizer, [66, 67])
+        return (model[0].weight @ layer._subspace.vectors).norm()
+
+    assert leading_norm(1.0) < 0.98 * leading_norm(0.0)
+
+
 def test_a_weight_without_a_gradient_stays():
     model, optimizer = classifier()
     train(model, optimizer, range(14))

@@ -61,6 +61,7 @@ class WideLayer(Layer):
         self._input_reach = buffers.new_zeros(features)
         self._rest_prior, self._leading_prior = buffers.new_zeros(features), buffers.new_zeros(plan.leading)
         self._output_reach = buffers.new_zeros(linear.outputs, 1)
+        self._prior_sum = torch.zeros_like(self._leading)  # the leading part of a stride's prior
         self._stride_sum, self._round_sum = buffers.new_zeros(2, linear.outputs, features)
         self._rest_squares, self._rest_average = buffers.new_zeros(2, linear.outputs, features)
 
@@ -117,7 +118,7 @@ class WideLayer(Layer):
 
     def add_prior(self, offset: Tensor, penalty: float) -> None:
         matrix = self._as_matrix(offset)
-        self._leading.addcmul_(matrix @ self._subspace.vectors, self._leading_prior, value=penalty)
+        self._prior_sum.addcmul_(matrix @ self._subspace.vectors, self._leading_prior, value=penalty)
         self._round_sum.addcmul_(matrix, self._rest_prior, value=penalty)
 
     def project(self, clipping: float) -> None:
@@ -135,12 +136,13 @@ class WideLayer(Layer):
 
         self.ends_stride, self.ends_round = True, strides % _STRIDES == 0
         leading = self._stride_sum @ self._subspace.vectors
-        self._leading.add_(leading)
+        self._leading.add_(leading).add_(self._prior_sum)
         spacing = math.ceil(len(leading) / _FOLLOWED_ROWS)
         some = slice(strides % spacing, None, spacing)
         self._subspace.follow(self._stride_sum[some], leading[some])
         self._round_sum.add_(self._stride_sum)
         self._stride_sum.zero_()
+        self._prior_sum.zero_()
 
     def finish(self, share: float, weight: Tensor) -> None:
         """Add the long average's ``share`` of a stride's other steps. At a round's end, turn the subspace."""
@@ -192,9 +194,10 @@ class WideLayer(Layer):
     @property
     def _lasting_tensors(self) -> list[Tensor]:
         subspace = self._subspace.vectors, self._subspace.sketch
-        rest = self._stride_sum, self._round_sum, self._rest_squares, self._rest_average
+        sums = self._prior_sum, self._stride_sum, self._round_sum
+        rest = self._rest_squares, self._rest_average
         factors = self._input_reach, self._output_reach, self._rest_prior, self._leading_prior
-        return [*super()._lasting_tensors, self._moments, *subspace, *factors, *rest]
+        return [*super()._lasting_tensors, self._moments, *subspace, *factors, *sums, *rest]
 
     def _input_factor(self) -> Tensor:
         biases = int(self.map.has_bias)

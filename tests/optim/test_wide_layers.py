@@ -264,6 +264,16 @@ def test_the_rest_of_a_weight_that_has_a_gradient_in_every_other_step_moves():
     assert (move - move @ leading @ leading.T).norm() > 0.5 * move.norm()
 
 
+def test_a_weight_whose_rate_is_zero_in_every_other_step_moves():
+    model, optimizer = classifier(params=[{"params": "0.*"}, {"params": "*"}], decoupled_decay=0.0)
+    train(model, optimizer, range(32))
+    before = model[0].weight.detach().clone()
+    for number in range(4):
+        optimizer.param_groups[0]["lr"] = 0.0 if number % 2 else 0.1
+        train(model, optimizer, [number])
+    assert not model[0].weight.equal(before)
+
+
 def test_targets_in_very_large_units_do_not_overflow_the_rest():
     model = nn.Linear(FEATURES, 1)
     optimizer = NaturalGradient(model, "gaussian")

@@ -13,7 +13,7 @@ views of it, but for the weights of wide layers (``wide_layer.py``).
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -131,9 +131,14 @@ class Eigenbasis:
             square += layer.gradient.flatten().dot(layer.gradient.flatten())
         return math.sqrt(square.item())
 
-    def precondition(self, step: int, verdict: Verdict, share: float) -> None:
-        """Turn the gradient into the direction, mixed with a ``share`` of the long average."""
-        for wide in self._wide.values():
+    def precondition(self, step: int, verdict: Verdict, share: float, moving: Collection[str]) -> None:
+        """Turn the gradient into the direction, mixed with a ``share`` of the long average.
+
+        A wide weight that is not among the ``moving`` parameters sits the step out.
+        """
+        for name, wide in self._wide.items():
+            if name not in moving:
+                wide.load(None)
             wide.project(verdict.clipping)
         for layer in self.layers:
             layer.rotate()

@@ -165,7 +165,7 @@ class MinibatchMethod:
     def _step(self, groups: list[_Group], observations: Observations) -> None:
         batches = observations.batches
         history = self._history
-        moving = (name for group in groups if group.settings.lr for name in group.parameters)
+        moving = [name for group in groups if group.settings.lr for name in group.parameters]
         if self._units.open(moving, batches):
             if history.steps:  # what the steps have learnt is in the wrong units
                 self.load_state_dict({"units": self._units.state_dict()})
@@ -198,7 +198,7 @@ class MinibatchMethod:
             self._regularise(basis, regularised, observations, sample)
         verdict = self._norms.add(norm, history.steps)
         newest, average = schedule.lengths(history.steps, groups[0].settings.momentum)
-        basis.precondition(history.steps, verdict, share=average / (newest + average))
+        basis.precondition(history.steps, verdict, share=average / (newest + average), moving=moving)
         self._move(basis, groups, newest + average, observed, verdict.is_surprising)
 
     def _read_groups(self, param_groups: Groups) -> list[_Group]:
@@ -288,8 +288,8 @@ class MinibatchMethod:
             history.next_renewal = next_capture(history.steps)
 
         if history.steps % _PRIOR_INTERVAL == 0:
-            for group in groups:
-                self._prior.add_gradient(basis.layers, group.parameters, _PRIOR_INTERVAL)
+            moving = {name for group in groups if group.settings.lr for name in group.parameters}
+            self._prior.add_gradient(basis.layers, moving, _PRIOR_INTERVAL)
 
     def _move(
         self,

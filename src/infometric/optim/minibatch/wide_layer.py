@@ -42,7 +42,7 @@ class WideLayer(Layer):
     Its weight has no place in the flat buffers. In a step, `load` takes the gradient, `project` fills the
     `matrix`, `finish` follows the normalisation of that, and `subtract_from` moves the weight.
 
-    Strides count only the steps in which the weight has a gradient, as it cannot move in the others.
+    Strides count only the steps in which the weight has a gradient and a rate, as it cannot move otherwise.
 
     Attributes:
         waits: Whether the weight has a gradient in this step, but moves only in a later one.

@@ -25,9 +25,9 @@ import infometric as im
 from benchmarks.optimizer import (
     application_tasks,
     architecture_tasks,
-    fresh_tasks,
     mixed_tasks,
     practice_tasks,
+    prediction_tasks,
     science_tasks,
     signal_tasks,
     tasks,
@@ -47,8 +47,8 @@ TASK_MODULES = [
     practice_tasks,
     science_tasks,
     mixed_tasks,
+    prediction_tasks,
     unseen_tasks,
-    fresh_tasks,
 ]
 TASKS = {make.__name__: make for module in TASK_MODULES for make in module.TASKS}
 CACHE = Path(".cache/equal_time")

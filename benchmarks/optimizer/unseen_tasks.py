@@ -1,151 +1,189 @@
-"""Tasks that were written down before the optimizer's defaults were frozen, and first run after that."""
-
-import re
-from collections import Counter
-from importlib.resources import files
+"""Five tasks that were written without running the optimizer, to test its defaults once they are frozen."""
 
 import torch
-from matplotlib import cbook, image
 from sklearn import datasets
 from torch import nn
 from torch.nn import functional
 
-from benchmarks.optimizer.tasks import MEAN, Task, generator, network, sequence_loss, squared_error, standard
+from benchmarks.optimizer.tasks import MEAN, Task, generator, network, squared_error
 
 
-def cell_types(count=20_000, genes=2000, lineages=4, types=16, programs=24):
-    """An MLP with layer norm tells a cell's type, from the RNA counts of 2,000 genes: a wide layer."""
+def keywords(count=24_000, words=12, sounds=10, frames=49, bands=40):
+    """An MLP spots a spoken word in a log spectrogram of 49 frames and 40 bands: a wide layer."""
+    random = generator()
+
+    def normal(*shape):
+        return torch.randn(count, *shape, generator=random)
+
+    # A sound is three formants' bands and their levels. A word glides through four sounds.
+    centres = torch.tensor([3, 13, 26]) + 10 * torch.rand(sounds, 3, generator=random)
+    traits = torch.cat([centres, torch.randn(sounds, 3, generator=random)], 1)
+    spellings = torch.randint(sounds, (words, 4), generator=random)
+    labels = torch.randint(words, (count,), generator=random)
+    phase = (torch.arange(frames) - frames / 2 - 4 * normal(1)) / (14 * (0.2 * normal(1)).exp())
+    blend = (-8 * (phase[..., None] - torch.linspace(-0.75, 0.75, 4)).square()).softmax(2)
+    formants, levels = (blend @ (traits[spellings[labels]] + 0.8 * normal(4, 6))).split(3, 2)
+    formants = formants * (0.07 * normal(1, 1)).exp()  # by the length of the speaker's vocal tract
+    levels = levels + 2 + normal(1, 1) - 2 * phase[..., None].pow(4).clamp(max=5)
+    power = (normal(1, 1) / 2 - (1 + normal(1, 1) / 2) * torch.linspace(0, 1, bands)).exp()  # the background
+    for formant, level in zip(formants.split(1, 2), levels.split(1, 2), strict=True):
+        power = (torch.arange(bands) - formant).square_().div_(-5).add_(level).clamp_(-20).exp_().add_(power)
+    inputs = power.log_().add_(normal(frames, bands), alpha=0.7).flatten(1)
+    inputs = inputs.sub_(inputs.mean()).div_(inputs.std())
+    model = network(frames * bands, 80, 80, 80, words)
+    return Task(inputs, labels, model, "categorical", functional.cross_entropy, batch=100, most_held=4000)
+
+
+class KnowledgeTracer(nn.Module):
+    """From the answers so far, it gives the log odds of the next. A code is 2 x skill + outcome."""
+
+    def __init__(self, skills=40, width=64):
+        super().__init__()
+        self.answers = nn.Embedding(2 * skills, 32)
+        self.lstm = nn.LSTM(32, width, batch_first=True)
+        self.head = nn.Sequential(nn.Dropout(0.1), nn.Linear(width, skills))
+
+    def forward(self, codes):
+        states, _ = self.lstm(self.answers(codes[:, :-1]))
+        return self.head(states).gather(2, codes[:, 1:, None] // 2)[..., 0]
+
+
+def knowledge_tracing(count=30_000, skills=40, topics=5, length=41):
+    """As in deep knowledge tracing, an LSTM predicts whether a pupil solves the next exercise."""
+    random = generator()
+
+    def chance(probability):
+        return torch.rand(count, generator=random) < probability
+
+    topic = torch.arange(skills) % topics
+    transfer = 0.5 * torch.eye(skills) + 0.1 * (topic[:, None] == topic)
+    talent, pace = torch.randn(2, count, 1, generator=random)
+    mastery = talent + 2 * torch.randn(count, topics, generator=random)[:, topic]
+    mastery += torch.randn(count, skills, generator=random) - torch.randn(skills, generator=random) - 0.5
+    skill, codes = torch.randint(skills, (count,), generator=random), []
+    for _ in range(length):
+        solved = chance(0.05 + 0.92 * mastery[torch.arange(count), skill].sigmoid())  # with guesses and slips
+        codes.append(2 * skill + solved)
+        mastery += (0.4 * pace).exp() * transfer[skill]
+        other = torch.randint(skills, (count,), generator=random)
+        other = torch.where(chance(0.5), (skill + topics) % skills, other)
+        skill = torch.where(chance(0.25 + 0.35 * solved), other, skill)
+    codes = torch.stack(codes, 1)
+    outcomes, loss = (codes[:, 1:] % 2).float(), functional.binary_cross_entropy_with_logits
+    return Task(codes, outcomes, KnowledgeTracer, "bernoulli", loss, options=MEAN, batch=32)
+
+
+class JetTagger(nn.Module):
+    """As in the Particle Transformer: the tokens are a set, and a class token attends to them at the end."""
+
+    def __init__(self, width=32, kinds=5):
+        super().__init__()
+        self.embedding = network(5, width, width, activation=nn.GELU)()
+        options = {"dropout": 0.0, "activation": "gelu", "batch_first": True, "norm_first": True}
+        layers = [nn.TransformerEncoderLayer(width, 4, 2 * width, **options) for _ in range(2)]
+        self.layers = nn.Sequential(*layers, nn.LayerNorm(width))
+        self.token = nn.Parameter(0.02 * torch.randn(1, 1, width))
+        self.pool = nn.MultiheadAttention(width, 4, batch_first=True)
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, kinds))
+
+    def forward(self, particles):
+        states = self.layers(self.embedding(particles))
+        pooled, _ = self.pool(self.token.expand(len(states), -1, -1), states, states, need_weights=False)
+        return self.head(pooled[:, 0])
+
+
+def jets(count=50_000, particles=14):
+    """A transformer tells a jet's origin from its particles: a quark, a gluon, or a decay into 2, 3 or 4."""
+    random = generator()
+
+    def normal(*shape):
+        return torch.randn(count, *shape, generator=random)
+
+    labels = torch.randint(5, (count,), generator=random)
+    prongs = labels.clamp(min=1)[:, None]
+    angles = 2 * torch.pi * (torch.arange(4) / prongs + normal(1)) + 0.25 * normal(4)
+    axes = torch.view_as_real(torch.polar((0.25 * normal(1) + 0.2 * normal(4)).exp(), angles))
+    shares = (0.4 * normal(4)).exp() * (torch.arange(4) < prongs)
+    parents = torch.multinomial(shares, particles, replacement=True, generator=random)
+    hardness = normal(particles, 1)
+    spread = torch.tensor([0.3, 0.55, 0.2, 0.2, 0.2])[labels, None, None] * (0.25 * normal(1, 1)).exp()
+    places = axes.take_along_dim(parents[..., None], 1)
+    places += spread * (-0.6 * hardness).exp() * normal(particles, 2)  # soft particles stray further
+    momenta = hardness.softmax(1)
+    places -= (momenta * places).sum(1, keepdim=True)
+    charges = normal(particles, 1).round().sign()
+    inputs = torch.cat([places, places.norm(dim=2, keepdim=True), momenta.log(), charges], 2)
+    inputs = (inputs - inputs.mean((0, 1))) / inputs.std((0, 1))
+    return Task(inputs, labels, JetTagger, "categorical", functional.cross_entropy, batch=32, most_held=3000)
+
+
+def render(scene, rays, samples=16):
+    """The colours of rays, each a start and a direction, on white. ``scene`` gives density and colour."""
+    starts, directions = rays[:, None].split(3, 2)
+    densities, colours = scene(starts + torch.linspace(2, 4, samples)[:, None] * directions)
+    depths = densities * 2 / samples
+    weights = (depths - depths.cumsum(1)).exp() * (1 - (-depths).exp())
+    return 1 + (weights * (colours - 1)).sum(1)
+
+
+class RadianceField(nn.Module):
+    def __init__(self, octaves=4, width=64):
+        super().__init__()
+        self.layers = network(3 + 6 * octaves, width, width, width, 4)()
+        self.register_buffer("frequencies", 2.0 ** torch.arange(octaves))
+
+    def scene(self, points):
+        angles = (points[..., None] * self.frequencies).flatten(2)
+        densities, colours = self.layers(torch.cat([points, angles.sin(), angles.cos()], 2)).split([1, 3], 2)
+        return functional.softplus(densities - 1), colours.sigmoid()
+
+    def forward(self, rays):
+        return render(self.scene, rays)
+
+
+def radiance(count=60_000, balls=12):
+    """A NeRF learns a heap of striped balls from noisy pixels, by volume rendering."""
+    random = generator()
+    centres = torch.rand(balls, 3, generator=random) - 0.5
+    radii = 0.15 + 0.2 * torch.rand(balls, generator=random)
+    paints, stripes = torch.randn(2, balls, 3, generator=random)
+
+    def scene(points):
+        distances, nearest = (torch.cdist(points, centres) - radii).min(2)
+        shade = (4 * stripes[nearest] * points).sum(2, keepdim=True).sin()
+        return 25 * (-30 * distances[..., None]).sigmoid(), (1.5 * paints[nearest] + shade).sigmoid()
+
+    starts = 3 * functional.normalize(torch.randn(count, 3, generator=random))
+    aims = 1.4 * (torch.rand(count, 3, generator=random) - 0.5)
+    rays = torch.cat([starts, functional.normalize(aims - starts)], 1)
+    colours = torch.cat([render(scene, part, samples=32) for part in rays.split(5000)])
+    colours += 0.04 * torch.randn(count, 3, generator=random)
+    return Task(rays, colours, RadianceField, "gaussian", squared_error, options=MEAN, most_held=4000)
+
+
+def registration(count=30_000, side=16):
+    """As in HomographyNet, a convolutional network finds the affine map between two patches of a photo."""
+
+    def block(inputs, outputs, stride):
+        return nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()
 
     def model():
-        first = nn.Linear(genes, 96), nn.LayerNorm(96), nn.SiLU(), nn.Dropout(0.1)
-        return nn.Sequential(*first, nn.Linear(96, 96), nn.LayerNorm(96), nn.SiLU(), nn.Linear(96, types))
+        layers = *block(2, 16, 1), *block(16, 24, 2), *block(24, 32, 2)
+        return nn.Sequential(*layers, nn.Flatten(), *network(512, 64, 6)())
 
     random = generator()
-    labels = torch.multinomial(1 / (torch.arange(types) + 3), count, replacement=True, generator=random)
-    centres = torch.randn(lineages, programs, generator=random).repeat(types // lineages, 1)
-    centres += 0.6 * torch.randn(types, programs, generator=random)
-    states = centres[labels] + torch.randn(count, programs, generator=random)
-    used = torch.rand(programs, genes, generator=random) < 0.1
-    loadings = 0.4 * used * torch.randn(programs, genes, generator=random)
-    shares = torch.addmm(torch.randn(genes, generator=random), states, loadings).softmax(1)
-    depths = 1500 * (0.5 * torch.randn(count, 1, generator=random)).exp()
-    counts = torch.poisson(shares.mul_(depths), generator=random)
-    inputs = counts.mul_(1500 / counts.sum(1, keepdim=True)).log1p_()
-    return Task(inputs, labels, model, "categorical", functional.cross_entropy, batch=64, most_held=4000)
+    photographs = torch.cat([torch.tensor(picture) for picture in datasets.load_sample_images().images])
+    picture = functional.avg_pool2d(photographs.float().mean(2)[None, None], 4)
+    warps = 2 * torch.rand(count, 2, 3, generator=random) - 1
+    maps = torch.eye(2, 3) + torch.stack([torch.zeros_like(warps), 0.2 * warps], 1)
+    grids = functional.affine_grid(maps.flatten(0, 1), [2 * count, 1, side, side], align_corners=False)
+    places = 1.6 * (torch.rand(count, 1, 2, generator=random) - 0.5)
+    grids = places + grids.reshape(count, -1, 2) * side / torch.tensor(picture.shape).flip(0)[:2]
+    pairs = functional.grid_sample(picture, grids[None], align_corners=False).view(count, 2, side, side)
+    pairs += torch.randn(pairs.shape, generator=random)
+    inputs = (pairs - pairs.mean((1, 2, 3), keepdim=True)) / pairs.std((1, 2, 3), keepdim=True)
+    targets = warps.flatten(1) / warps.std()
+    return Task(inputs, targets, model, "gaussian", squared_error, options=MEAN, batch=32)
 
 
-class WordModel(nn.Module):
-    def __init__(self, words=600, width=64):
-        super().__init__()
-        self.words = nn.Embedding(words, width)
-        self.gru = nn.GRU(width, width, batch_first=True)
-        self.head = nn.Sequential(nn.Dropout(0.1), nn.Linear(width, words))
-
-    def forward(self, tokens):
-        states, _ = self.gru(self.words(tokens))
-        return self.head(states)
-
-
-def next_word(words=600, length=13):
-    """A GRU predicts the next word of statsmodels' docstrings. Rare words count as one."""
-    sources = [file.read_text("utf-8") for file in sorted(files("statsmodels").rglob("*.py"))]
-    docstrings = [text for source in sources for text in source.split('"""')[1::2]]
-    lines = dict.fromkeys(line.strip() for text in docstrings for line in text.lower().splitlines())
-    text = re.findall(r"[a-z]+|[.,:]", " ".join(lines))
-    ranks = {word: rank for rank, (word, _) in enumerate(Counter(text).most_common(words - 1), 1)}
-    tokens = torch.tensor([ranks.get(word, 0) for word in text]).unfold(0, length, length)
-    inputs, targets = tokens[:, :-1], tokens[:, 1:]
-    return Task(
-        inputs, targets, WordModel, "categorical", sequence_loss, options=MEAN, batch=32, most_held=1000
-    )
-
-
-class PatchForecaster(nn.Module):
-    """As in PatchTST: each series is scaled by itself, and cut into patches that are the tokens."""
-
-    def __init__(self, past=96, horizon=24, patch=8, width=40):
-        super().__init__()
-        self.patch, self.embedding = patch, nn.Linear(patch, width)
-        self.places = nn.Parameter(0.02 * torch.randn(past // patch, width))
-        layers = [nn.TransformerEncoderLayer(width, 4, 2 * width, 0.0, batch_first=True) for _ in range(2)]
-        self.layers = nn.Sequential(*layers, nn.Flatten(), nn.Linear(past // patch * width, horizon))
-
-    def forward(self, series):
-        mean, spread = series.mean(1, keepdim=True), series.std(1, keepdim=True)
-        patches = ((series - mean) / spread).unflatten(1, (-1, self.patch))
-        return mean + spread * self.layers(self.embedding(patches) + self.places)
-
-
-def traffic(count=30_000, past=96, horizon=24):
-    """A transformer forecasts a day of a road's hourly traffic, with two rush hours and quiet weekends."""
-    random = generator()
-    hours = torch.randint(168, (count, 1), generator=random) + torch.arange(past + horizon)
-
-    def peak(hour, width):
-        height, delay = torch.rand(2, count, 1, generator=random)
-        return (0.5 + height) * (-((hours % 24 - hour - 2 * delay) / width).square()).exp()
-
-    working = hours % 168 < 120
-    usual = 0.2 + 0.5 * peak(12, 6) + torch.where(working, peak(7, 1.5) + peak(16, 2), 0.4 * peak(13, 3))
-    drift, noise = torch.randn(2, *hours.shape, generator=random)
-    flows = usual * (0.02 * drift.cumsum(1) + 0.1 * noise).exp()
-    inputs, targets = ((flows - flows.mean()) / flows.std()).split([past, horizon], 1)
-    return Task(inputs, targets, PatchForecaster, "gaussian", squared_error, options=MEAN, batch=32)
-
-
-class Upscaler(nn.Module):
-    """As in ESPCN: convolutions at the low resolution, then a pixel shuffle. It corrects a plain resize."""
-
-    def __init__(self, width=24):
-        super().__init__()
-        first = nn.Conv2d(3, width, 5, padding=2), nn.PReLU(width)
-        second = nn.Conv2d(width, width, 3, padding=1), nn.PReLU(width)
-        self.layers = nn.Sequential(*first, *second, nn.Conv2d(width, 12, 3, padding=1), nn.PixelShuffle(2))
-
-    def forward(self, images):
-        return functional.interpolate(images, scale_factor=2) + self.layers(images)
-
-
-def upscaling(side=12):
-    """A convolutional network doubles the resolution of patches of three colour photographs."""
-    portrait = image.imread(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))
-    pictures = map(torch.tensor, [*datasets.load_sample_images().images, portrait])
-    tiles = [picture.unfold(0, side, side).unfold(1, side, side).flatten(0, 1) for picture in pictures]
-    patches = torch.cat(tiles).float()
-    sharp = (patches - patches.mean()) / patches.std()
-    blurred = functional.avg_pool2d(sharp, 2)
-    return Task(blurred, sharp, Upscaler, "gaussian", squared_error, options=MEAN, batch=32)
-
-
-class CrossRanker(nn.Module):
-    """As in DCN-V2: layers that multiply the features by a map of their state, then an MLP."""
-
-    def __init__(self, features=32):
-        super().__init__()
-        self.crosses = nn.ModuleList(nn.Linear(features, features) for _ in range(2))
-        self.head = network(features, 64, 32, 1)()
-
-    def forward(self, documents):
-        states = documents
-        for cross in self.crosses:
-            states = states + documents * cross(states)
-        return self.head(states)[..., 0]
-
-
-def ranking(count=50_000, documents=8, features=32, rules=60):
-    """A ranker tells which of eight search results is chosen. Relevance is a sum of rules with thresholds."""
-    random = generator()
-    traits = torch.randn(count, documents, 12, generator=random)
-    traits += 0.7 * torch.randn(count, 1, 12, generator=random)  # what a query's results share
-    signals = traits @ torch.randn(12, features, generator=random) / 4
-    signals += 0.3 * torch.randn(signals.shape, generator=random)
-    relevance = torch.zeros(count, documents)
-    for pair in torch.randint(features, (rules, 2), generator=random):
-        thresholds, weight = (0.7 * torch.randn(3, generator=random)).split([2, 1])
-        relevance += 1.5 * weight * (signals[..., pair] > thresholds).all(2)
-    chosen = torch.multinomial(relevance.softmax(1), 1, generator=random)[:, 0]
-    inputs = standard(functional.softplus(2 * signals).flatten(0, 1).numpy()).view_as(signals)
-    return Task(inputs, chosen, CrossRanker, "categorical", functional.cross_entropy, most_held=5000)
-
-
-TASKS = [cell_types, next_word, traffic, upscaling, ranking]
+TASKS = [keywords, knowledge_tracing, jets, radiance, registration]

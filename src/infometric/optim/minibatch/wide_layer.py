@@ -145,10 +145,14 @@ class WideLayer(Layer):
         self._prior_sum.zero_()
 
     def finish(self, share: float, weight: Tensor) -> None:
-        """Add the long average's ``share`` of a stride's other steps. At a round's end, turn the subspace."""
+        """Mix a stride's direction, which has a ``share`` of the long average. At a round's end, turn."""
         average = self.average[:, : self._subspace.rank]
         if self.ends_stride:
-            self._leading.add_(average, alpha=share * (_stride_length(self._steps) - 1))
+            # The newest part goes only as far as in one step, or the weight would jitter at the optimum.
+            # The average makes up the stride's length.
+            steps = _stride_length(self._steps)
+            self._leading.sub_(average, alpha=share).div_(math.sqrt(steps))
+            self._leading.add_(average, alpha=steps - (1 - share) * math.sqrt(steps))
         if self.ends_round:
             self._rest_direction = self._normalise_sum(share)
             carry = self._subspace.turn(self._as_matrix(weight))

@@ -1,4 +1,4 @@
-"""Five tasks that were written without running the optimizer, to test its defaults once they are frozen."""
+"""Five tasks that were written without running the optimizer. Only `keywords` has shaped its defaults."""
 
 import torch
 from sklearn import datasets

@@ -12,6 +12,7 @@ import os
 from collections.abc import Iterator, Sequence, Sized
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -48,6 +49,7 @@ logger = logging.getLogger(__name__)
 _REPLICATES = 16
 _MIN_GROUPS = 8  # of examples; with fewer, the bootstrap says little
 _BOOTSTRAP_SAMPLES = 32
+_ROUNDING = torch.finfo(torch.float32).eps ** 2  # of the trace; some kernels leave that of a zero gradient
 _FEW_TOKENS = 1024  # held out; fewer may lack any of the rare tokens that have most of the KL
 
 
@@ -79,6 +81,14 @@ class Calibration:
     def bootstrap_samples(self) -> int:
         """How many bootstrap samples to draw: none if there are too few groups to resample."""
         return _BOOTSTRAP_SAMPLES if self.groups >= _MIN_GROUPS else 0
+
+    def count_unreached(self, sums: Tensor) -> int:
+        """How many matrices with these row or column ``sums`` have a Fisher of zero, but for rounding."""
+        return int((sums.sum(1) <= _ROUNDING * self._trace).sum())
+
+    @cached_property
+    def _trace(self) -> float:
+        return float(self.info.trace())
 
     def margins(self, parameters: Sequence[str], *, bootstrap: bool) -> dict[str, RowsAndColumns]:
         """Each parameter's margins: ``(samples, matrices, rows)`` and ``(samples, matrices, columns)``.

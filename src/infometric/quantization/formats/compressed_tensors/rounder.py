@@ -45,7 +45,7 @@ class Rounder:
         for name in layers.weights:
             _, (column_sums,) = calibration.margins([name], bootstrap=False)[name]
             self._importance[name] = column_importance(column_sums)
-            if count := int((column_sums.sum(1) == 0).sum()):
+            if count := calibration.count_unreached(column_sums):
                 self.unreached[name] = count
 
     def costs(self, name: str, schemes: Iterable[str], rng: np.random.Generator) -> list[KLSamples]:

@@ -113,7 +113,7 @@ class TrialRunner:
 
             (row_sums,), (column_sums,) = self._margins(name, bootstrap=False)
             self.importance[name] = column_importance(column_sums)
-            if count := int((row_sums.sum(1) == 0).sum()):
+            if count := calibration.count_unreached(row_sums):
                 self.unreached[name] = count
             # A row's rounding error is roughly proportional to its norm.
             expected_costs = row_sums * matches[name].row_norms.square()
